@@ -1,0 +1,54 @@
+"""Checks of arguments, with errors that name the value and the remedy."""
+
+import operator
+import re
+from typing import Any
+
+_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    """Return `value` as an int of at least `least`."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
+        raise TypeError(f"{name} must be a whole number, not {value!r}. Pass an int.")
+    if number < least:
+        raise ValueError(f"{name} is {number}. Use {least} or more.")
+    return number
+
+
+def seed_number(value: Any) -> int:
+    """Return `value` as a seed, which must fit the 64 bits of the hash."""
+    seed = whole("seed", value, 0)
+    if seed >= 2**64:
+        raise ValueError(f"seed is {seed}. Use a number below 2**64.")
+    return seed
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}. Use one of {', '.join(map(repr, choices))}.")
+    return value
+
+
+def byte_count(name: str, value: Any) -> int:
+    """Return the bytes meant by an int, or by text such as "256MiB" or "1.5 GB"."""
+    if not isinstance(value, str):
+        return whole(name, value, 0)
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]*)\s*", value.lower())
+    if match is None or match[2] not in _UNITS:
+        raise ValueError(f"{name} is {value!r}. Give bytes as an int, or as text like '256MiB'.")
+    return int(float(match[1]) * _UNITS[match[2]])

@@ -1,0 +1,65 @@
+"""Randomness derived from coordinates, so that nothing depends on who asks, or when.
+
+Saved states rely on every constant here. Changing one changes the order of stored runs.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int64]
+
+# What a key is for. Two uses of one seed must never share a stream.
+ORDER, SPLIT, AUGMENT, BATCH, SAMPLE_GLOBALS, BATCH_GLOBALS = range(1, 7)
+
+_MASK = 2**64 - 1
+_GAMMA = 0x9E3779B97F4A7C15
+_FIRST, _SECOND = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+def derive(*coordinates: int) -> int:
+    """Hash integers to 64 bits by chaining the SplitMix64 finaliser."""
+    key = 0
+    for coordinate in coordinates:
+        key = ((key ^ coordinate) + _GAMMA) & _MASK
+        key = ((key ^ (key >> 30)) * _FIRST) & _MASK
+        key = ((key ^ (key >> 27)) * _SECOND) & _MASK
+        key ^= key >> 31
+    return key
+
+
+def derive_many(key: int, counters: Ids) -> NDArray[np.uint64]:
+    """Hash each counter under `key`. Distinct counters give distinct results."""
+    words: NDArray[np.uint64] = counters.astype(np.uint64) * np.uint64(_GAMMA) + np.uint64(key)
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(_FIRST)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(_SECOND)
+    words ^= words >> np.uint64(31)
+    return words
+
+
+class KeyedGenerator:
+    """One NumPy generator, re-keyed for each use: far cheaper than building a new one."""
+
+    def __init__(self, seed: int, purpose: int) -> None:
+        self._key = [derive(seed, purpose), 0]
+        self._counter = [0, 0, 0, 0]
+        self._state = {
+            "bit_generator": "Philox",
+            "state": {"key": self._key, "counter": self._counter},
+            "buffer": [0, 0, 0, 0],
+            "buffer_pos": 4,
+            "has_uint32": 0,
+            "uinteger": 0,
+        }
+        # Built from a key it has no seed sequence, so `spawn`, which would depend on
+        # earlier calls, fails instead of quietly varying with the worker.
+        self._bits = np.random.Philox(key=0)
+        self._generator = np.random.Generator(self._bits)
+
+    def at(self, pass_index: int, position: int) -> np.random.Generator:
+        """Return the generator for one position. It is valid until the next call."""
+        self._key[1] = pass_index
+        self._counter[3] = position
+        self._bits.state = self._state  # type: ignore[assignment]
+        return self._generator

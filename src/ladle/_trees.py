@@ -1,0 +1,97 @@
+"""Walks over nested tuples, named tuples, dicts and dataclasses.
+
+A list is left to the caller, since it may be a structure, a vector or a column of strings.
+"""
+
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+_COMMON_LEAVES = frozenset({np.ndarray, int, float, bool, str, bytes, list})
+
+
+def labels(node: Any) -> Sequence[Any] | None:
+    """Return the indices, keys or field names of a container, or None for a leaf."""
+    if type(node) in _COMMON_LEAVES:
+        return None
+    if isinstance(node, tuple):
+        return range(len(node))
+    if isinstance(node, Mapping):
+        return list(node)
+    if hasattr(type(node), "__dataclass_fields__"):
+        return [field.name for field in dataclasses.fields(node)]
+    return None
+
+
+def children(node: Any, names: Sequence[Any]) -> Sequence[Any]:
+    """Return what a container, or a list, holds under `names`."""
+    if isinstance(node, (tuple, list)):
+        return node
+    if isinstance(node, Mapping):
+        return [node[name] for name in names]
+    return [getattr(node, name) for name in names]
+
+
+def rebuild(like: Any, names: Sequence[Any], values: Sequence[Any]) -> Any:
+    """Return a container of the same kind as `like` that holds `values`."""
+    if isinstance(like, tuple):
+        return like._make(values) if hasattr(like, "_make") else tuple(values)
+    if isinstance(like, list):
+        return list(values)
+    if isinstance(like, Mapping):
+        items = dict(zip(names, values, strict=True))
+        if type(like) is dict or not isinstance(like, (dict, UserDict)):
+            return items
+        mapping = copy.copy(like)
+        mapping.update(items)
+        return mapping
+    # Not through `__init__`: its checks were written for one sample, not for columns.
+    record = copy.copy(like)
+    for name, value in zip(names, values, strict=True):
+        object.__setattr__(record, name, value)
+    return record
+
+
+def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
+    """Return the same structure with `function` applied to each leaf."""
+    names = labels(node)
+    if names is None:
+        return function(node)
+    return rebuild(node, names, [map_leaves(function, child) for child in children(node, names)])
+
+
+def leaves(node: Any) -> list[Any]:
+    names = labels(node)
+    if names is None:
+        return [node]
+    return [leaf for child in children(node, names) for leaf in leaves(child)]
+
+
+def accessor(node: Any, name: Any) -> str:
+    """Spell the way from a container to one child, such as `['image']` or `.label`."""
+    return f"[{name!r}]" if isinstance(node, (tuple, list, Mapping)) else f".{name}"
+
+
+def holds_arrays(node: Any) -> bool:
+    """Tell whether an array or a tensor stands anywhere in `node`, lists included."""
+    if isinstance(node, list):
+        return any(map(holds_arrays, node))
+    names = labels(node)
+    if names is None:
+        return bool(getattr(node, "shape", ())) or isinstance(node, np.ndarray)
+    return any(map(holds_arrays, children(node, names)))
+
+
+def map_columns(function: Callable[[Any], Any], data: Any) -> Any:
+    """Apply `function` to each column of a batch: an array, or a list with one item a row."""
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, list) and holds_arrays(leaf):
+            return [map_leaves(visit, item) for item in leaf]
+        return function(leaf)
+
+    return map_leaves(visit, data)

@@ -1,0 +1,131 @@
+"""The little that Ladle needs from each framework. None is imported until it is asked for."""
+
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle import _trees
+from ladle._errors import LadleError
+
+FRAMEWORKS = ("torch", "jax", "tensorflow")
+_BY_PACKAGE = {"jaxlib": "jax"} | {name: name for name in FRAMEWORKS}
+_TORCH_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+
+class Backend(Protocol):
+    """What each of `_torch`, `_jax` and `_tensorflow` defines."""
+
+    def is_tensor(self, value: Any) -> bool: ...
+    def is_device(self, value: Any) -> bool: ...
+    def to_numpy(self, tensor: Any) -> NDArray[Any]: ...
+    def convert(self, value: Any, device: Any) -> Any: ...
+    def convert_weights(self, weights: NDArray[np.float64], device: Any) -> Any: ...
+
+
+def _backend(name: str) -> Any:
+    return sys.modules.get(f"{__name__}._{name}") or import_module(f"{__name__}._{name}")
+
+
+_frameworks_of_types: dict[type, str | None] = {}
+
+
+def _framework_of(value: Any) -> str | None:
+    kind = type(value)
+    if kind not in _frameworks_of_types:
+        packages = (str(base.__module__).partition(".")[0] for base in kind.__mro__)
+        _frameworks_of_types[kind] = next(filter(None, map(_BY_PACKAGE.get, packages)), None)
+    return _frameworks_of_types[kind]
+
+
+def is_tensor(value: Any) -> bool:
+    name = _framework_of(value)
+    return name is not None and bool(_backend(name).is_tensor(value))
+
+
+def to_numpy(tensor: Any) -> NDArray[Any]:
+    """Return a tensor's values, sharing its memory where the framework allows."""
+    backend: Backend = _backend(str(_framework_of(tensor)))
+    return backend.to_numpy(tensor)
+
+
+def copy_tensor(tensor: Any) -> Any:
+    """Return a tensor that may be written to. Only torch's can be changed in place."""
+    return tensor.clone() if _framework_of(tensor) == "torch" else tensor
+
+
+def reduce_tensor(value: Any) -> Any:
+    """Return a recipe that pickles a plain torch tensor as an array, or NotImplemented."""
+    return _backend("torch").reduce(value) if _framework_of(value) == "torch" else NotImplemented
+
+
+def process_group() -> tuple[int, int] | None:
+    """Return the rank and the world size, if a framework has a process group."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return None
+
+
+def torch_seeder() -> Callable[[int], object] | None:
+    """Return the function that seeds torch's CPU generator, if torch has been imported."""
+    torch = sys.modules.get("torch")
+    return None if torch is None else torch.default_generator.manual_seed
+
+
+def torch_generator_state() -> bytes:
+    torch = sys.modules.get("torch")
+    return b"" if torch is None else bytes(torch.default_generator.get_state().numpy())
+
+
+class Destination:
+    """A framework, and perhaps a device, to hand batches to."""
+
+    def __init__(self, to: Any) -> None:
+        name: str | None
+        if isinstance(to, str) and to in FRAMEWORKS:
+            name, device = to, None
+        elif isinstance(to, str):
+            name, device = "torch" if to.partition(":")[0] in _TORCH_DEVICES else None, to
+        else:
+            name, device = _framework_of(to), to
+        try:
+            backend: Backend | None = None if name is None else _backend(name)
+        except ModuleNotFoundError as error:
+            raise ValueError(f"to={to!r} needs {name}. Run: pip install {name}") from error
+        if backend is None or not (device is None or backend.is_device(device)):
+            raise ValueError(
+                f"to is {to!r}. Use 'torch', 'jax', 'tensorflow', a torch or JAX device such as "
+                "'cuda:0', or None for NumPy."
+            )
+        self._to, self._name, self._backend, self._device = to, name, backend, device
+
+    def data(self, data: Any) -> Any:
+        """Convert each numeric array in `data`. Strings and other objects stay as they are."""
+        return _trees.map_columns(self._column, data)
+
+    def weights(self, weights: NDArray[np.float64]) -> Any:
+        return self._backend.convert_weights(weights, self._device)
+
+    def _column(self, value: Any) -> Any:
+        if is_tensor(value):
+            if _framework_of(value) == self._name:
+                return self._backend.convert(value, self._device)
+            value = to_numpy(value)
+        if not isinstance(value, np.ndarray) or value.dtype.kind in "OUSTMm" or value.dtype.names:
+            return value
+        if not value.dtype.isnative:
+            value = value.astype(value.dtype.newbyteorder("="))
+        try:
+            return self._backend.convert(value, self._device)
+        except (TypeError, ValueError) as error:
+            raise LadleError(
+                f"An array of {value.dtype} and shape {value.shape} cannot go to {self._name}: "
+                f"{error}"
+            ) from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Destination, (self._to,)

@@ -1,0 +1,60 @@
+"""PyTorch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor)
+
+
+def is_device(value: Any) -> bool:
+    try:
+        torch.device(value)
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+def to_numpy(tensor: Any) -> NDArray[Any]:
+    if tensor.device.type != "cpu":
+        raise ValueError(
+            f"A tensor on {tensor.device} cannot be batched. Keep the data on the CPU, and "
+            "give the device as `to=`."
+        )
+    if tensor.dtype == torch.bfloat16:
+        try:
+            import ml_dtypes
+        except ModuleNotFoundError:
+            raise ValueError("NumPy needs help with bfloat16. Run: pip install ml_dtypes") from None
+        return np.asarray(tensor.detach().view(torch.int16).numpy()).view(ml_dtypes.bfloat16)
+    return np.asarray(tensor.numpy(force=True))
+
+
+def convert(value: Any, device: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        if not value.flags.writeable or min(value.strides, default=0) < 0:
+            value = value.copy()
+        if value.dtype.kind == "V" and value.dtype.name == "bfloat16":
+            value = torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
+        else:
+            value = torch.from_numpy(value)
+    return value if device is None else value.to(device)
+
+
+def convert_weights(weights: NDArray[np.float64], device: Any) -> Any:
+    # Apple's GPUs have no float64.
+    narrow = device is not None and torch.device(device).type == "mps"
+    return convert(weights.astype(np.float32) if narrow else weights, device)
+
+
+def reduce(value: Any) -> Any:
+    if type(value) is not torch.Tensor or value.requires_grad or vars(value):
+        return NotImplemented
+    try:
+        return convert, (value.numpy(), None)
+    except (TypeError, RuntimeError):
+        return NotImplemented

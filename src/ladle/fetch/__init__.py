@@ -1,0 +1,1 @@
+"""Turns planned steps into data: workers, read-ahead, shared memory and collation."""

@@ -1,0 +1,191 @@
+"""Memory shared with worker processes, and reused once the caller has let go of it.
+
+Mapping fresh memory costs several times more than filling it, so nothing is unmapped. It all lies
+in one file without a name, which vanishes with its last user, however that user ends.
+"""
+
+import mmap
+import os
+import tempfile
+import threading
+from collections import deque
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+
+# Each mapping holds a file descriptor. Doubling keeps them few, however many batches are kept.
+_FIRST_SEGMENT = 64 * 2**20
+_IDLE_BYTES = 64 * 2**20
+_IDLE_EXTENTS = 3
+
+
+class Address(NamedTuple):
+    """Where some bytes lie, in terms that another process can follow."""
+
+    segment_start: int
+    segment_size: int
+    offset: int
+
+
+class _Segment:
+    def __init__(self, descriptor: int, start: int, size: int) -> None:
+        self.map = mmap.mmap(descriptor, size, offset=start)
+        self.pointer = np.frombuffer(self.map, np.uint8).ctypes.data
+        self.start, self.size, self.used = start, size, 0
+
+
+class _Extent(NamedTuple):
+    segment: _Segment
+    offset: int
+    size: int
+
+    def give_back(self) -> None:
+        """Return the pages to the system. The addresses stay valid."""
+        if hasattr(mmap, "MADV_REMOVE"):
+            with suppress(OSError):
+                self.segment.map.madvise(mmap.MADV_REMOVE, self.offset, self.size)
+
+
+class _Lease:
+    """The owner of an array's memory, which NumPy keeps alive for as long as any view of it."""
+
+    def __init__(self, arena: "Arena", extent: _Extent, nbytes: int) -> None:
+        self._arena, self._extent = arena, extent
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "data": (extent.segment.pointer + extent.offset, False),
+        }
+
+    def __del__(self) -> None:
+        self._arena.take_back(self._extent)
+
+
+class Arena:
+    def __init__(self) -> None:
+        self.descriptor = _anonymous_file()
+        self._pid, self._getpid = os.getpid(), os.getpid
+        self._lock = threading.RLock()
+        self._segments: list[_Segment] = []
+        self._returned: deque[_Extent] = deque()  # appended to from any thread, without the lock
+        self._idle: list[_Extent] = []  # in memory, the most recently used last
+        self._emptied: dict[int, list[_Extent]] = {}
+        self._largest = 0
+        self._closed = False
+
+    def allocate(self, nbytes: int) -> Bytes | None:
+        """Return `nbytes` of shared memory, or None if the system has no more."""
+        # Eight sizes to each doubling, so that similar requests can share extents.
+        grain = max(mmap.ALLOCATIONGRANULARITY, 1 << max(0, nbytes.bit_length() - 4))
+        size = -(-max(nbytes, 1) // grain) * grain
+        with self._lock:
+            if self._closed:
+                return None
+            self._largest = max(self._largest, size)
+            try:
+                extent = self._reuse(size) or self._fresh(size)
+            except OSError:
+                return None
+            return np.asarray(_Lease(self, extent, nbytes))
+
+    def locate(self, array: NDArray[Any]) -> Address | None:
+        """Return the address of a contiguous array, if it lies in this arena."""
+        if array.base is not None and array.flags.c_contiguous:
+            pointer = array.__array_interface__["data"][0]
+            for segment in self._segments:
+                if 0 <= pointer - segment.pointer < segment.size:
+                    return Address(segment.start, segment.size, pointer - segment.pointer)
+        return None
+
+    def take_back(self, extent: _Extent) -> None:
+        if not self._closed:
+            self._returned.append(extent)
+        elif self._getpid() == self._pid:  # A forked child must not empty its parent's batches.
+            extent.give_back()
+
+    def close(self) -> None:
+        """Free all memory but that of the batches which the caller still holds."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            os.close(self.descriptor)
+            while self._returned:
+                self._returned.pop().give_back()
+            for extent in self._idle:
+                extent.give_back()
+            self._segments, self._idle, self._emptied = [], [], {}
+
+    def _reuse(self, size: int) -> _Extent | None:
+        while self._returned:
+            self._idle.append(self._returned.popleft())
+        found = next((extent for extent in reversed(self._idle) if extent.size == size), None)
+        if found is not None:
+            self._idle.remove(found)
+        excess = sum(extent.size for extent in self._idle)
+        excess -= _IDLE_BYTES + _IDLE_EXTENTS * self._largest
+        stale = 0
+        while excess > 0:
+            extent = self._idle[stale]
+            extent.give_back()
+            self._emptied.setdefault(extent.size, []).append(extent)
+            excess, stale = excess - extent.size, stale + 1
+        del self._idle[:stale]
+        return found
+
+    def _fresh(self, size: int) -> _Extent:
+        emptied = self._emptied.setdefault(size, [])
+        if not emptied:
+            if not self._segments or self._segments[-1].used + size > self._segments[-1].size:
+                self._grow(size)
+            segment = self._segments[-1]
+            emptied.append(_Extent(segment, segment.used, size))
+            segment.used += size
+        extent = emptied[-1]
+        if hasattr(os, "posix_fallocate"):
+            # Claiming the pages now turns a later bus error into an OSError.
+            os.posix_fallocate(self.descriptor, extent.segment.start + extent.offset, size)
+        return emptied.pop()
+
+    def _grow(self, needed: int) -> None:
+        end = sum(segment.size for segment in self._segments)
+        for size in (max(needed, end, _FIRST_SEGMENT), needed):
+            try:
+                os.ftruncate(self.descriptor, end + size)
+                self._segments.append(_Segment(self.descriptor, end, size))
+                return
+            except OSError:
+                if size == needed:
+                    raise
+
+
+class Mappings:
+    """A worker's view of its parent's arena."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._maps: dict[tuple[int, bool], mmap.mmap] = {}
+
+    def view(self, address: Address, nbytes: int, *, private: bool = False) -> Bytes:
+        """Return the bytes at `address`. Writes to a private view stay in this process."""
+        start, size, offset = address
+        if (start, private) not in self._maps:
+            access = mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE
+            self._maps[start, private] = mmap.mmap(
+                self._descriptor, size, access=access, offset=start
+            )
+        return np.frombuffer(self._maps[start, private], np.uint8, nbytes, offset)
+
+
+def _anonymous_file() -> int:
+    # Unlike /dev/shm, which containers keep tiny, a memfd is limited only by memory.
+    if hasattr(os, "memfd_create"):
+        with suppress(OSError):
+            return os.memfd_create("ladle")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

@@ -1,0 +1,135 @@
+"""The jobs that wait for a worker, earliest position first, and their results."""
+
+import heapq
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+
+from ladle.fetch.failure import Failure
+from ladle.fetch.stats import Tally
+from ladle.fetch.tasks import Assemble, Outcome, Task
+
+Position = tuple[int, int]  # the pass, and the position within it
+
+
+class Job:
+    """A task, and in time its outcome. A job with `inputs` starts once they have finished."""
+
+    __slots__ = ("dependents", "inputs", "losses", "outcome", "position", "task")
+
+    def __init__(self, task: Task, inputs: Sequence["Job"] = ()) -> None:
+        self.task: Task | None = task  # None once finished or released
+        self.position: Position = (task.span.pass_index, task.span.positions[0])
+        self.inputs = inputs
+        self.dependents: list[Job] = []
+        self.outcome: Outcome | None = None
+        self.losses = 0  # workers lost on it with no progress
+
+
+class Board:
+    """Shared by the training thread, which posts and awaits, and the pool, which takes."""
+
+    def __init__(self, tally: Tally) -> None:
+        # Re-entrant, because the garbage collector may close a loader on any thread.
+        self.lock = threading.RLock()
+        self.on_work: Callable[[int], object] = lambda jobs: None
+        self._finished = threading.Condition(self.lock)
+        self._tally = tally
+        self._queue: list[tuple[Position, int, Job]] = []
+        self._jobs: set[Job] = set()  # posted, and not yet released
+        self._tickets = itertools.count()
+        self._awaited: Job | None = None
+        self._fatal: Failure | None = None
+        self._held = self._budget = 0
+        self._needed: Position = (0, 0)
+        self._stalled = False
+
+    def post(self, job: Job) -> None:
+        with self.lock:
+            self._jobs.add(job)
+            unfinished = next((needed for needed in job.inputs if needed.outcome is None), None)
+            if unfinished is not None:
+                unfinished.dependents.append(job)
+                return
+            if job.inputs and isinstance(job.task, Assemble):
+                values = (needed.outcome.value for needed in job.inputs if needed.outcome)
+                parts = zip(job.task.parts, values, strict=True)
+                job.task = job.task._replace(
+                    parts=[part._replace(rows=rows) for part, rows in parts]
+                )
+                job.inputs = ()
+            heapq.heappush(self._queue, (job.position, next(self._tickets), job))
+            self.on_work(1)
+
+    def take(self) -> tuple[Job, Task] | None:
+        with self.lock:
+            while self._queue:
+                position, _, job = self._queue[0]
+                # Samples may be larger than foreseen. Then only the coming batch is read.
+                if job.task is not None and self._held >= self._budget and position > self._needed:
+                    self._stalled = True
+                    return None
+                heapq.heappop(self._queue)
+                if job.task is not None:
+                    return job, job.task
+            return None
+
+    def finish(self, job: Job, outcome: Outcome) -> None:
+        with self.lock:
+            self._tally.add(outcome.tally)
+            if job.task is None:
+                return
+            job.task, job.outcome = None, outcome
+            self._held += outcome.nbytes
+            dependents, job.dependents = job.dependents, []
+            for dependent in dependents:
+                if dependent.task is not None:
+                    self.post(dependent)
+            if job is self._awaited:
+                self._finished.notify()
+
+    def release(self, job: Job) -> None:
+        """Give up a job, whether it has run or not."""
+        with self.lock:
+            if job.outcome is not None:
+                self._held -= job.outcome.nbytes
+            job.task, job.outcome, job.inputs, job.dependents = None, None, (), []
+            self._jobs.discard(job)
+            self._resume()
+
+    def clear(self) -> None:
+        with self.lock:
+            for job in list(self._jobs):
+                self.release(job)
+            self._queue.clear()
+
+    def allow(self, budget: int, needed: Position) -> None:
+        """Let results pile up to `budget` bytes, and run all jobs up to `needed` regardless."""
+        with self.lock:
+            self._budget, self._needed = budget, needed
+            self._resume()
+
+    def fail(self, failure: Failure) -> None:
+        """Report that the pool cannot work at all."""
+        with self.lock:
+            self._fatal = self._fatal or failure
+            self._finished.notify()
+
+    def wait(self, job: Job, seconds: float) -> Outcome | None:
+        with self.lock:
+            if job.outcome is None and self._fatal is None:
+                self._awaited = job
+                self._finished.wait(seconds)
+                self._awaited = None
+            if self._fatal is not None:
+                self._fatal.throw()
+            return job.outcome
+
+    @property
+    def broken(self) -> bool:
+        return self._fatal is not None
+
+    def _resume(self) -> None:
+        if self._stalled:
+            self._stalled = False
+            self.on_work(len(self._queue))

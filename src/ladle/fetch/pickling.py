@@ -1,0 +1,118 @@
+"""How objects travel between a loader and its worker processes, once these are running."""
+
+import io
+import pickle
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle import backends
+from ladle.fetch.arena import Address, Arena, Bytes, Mappings
+from ladle.fetch.table import LARGE_BYTES
+from ladle.fetch.tasks import Sealed
+
+_ALIGNMENT = 64
+
+# Classes that were sent to the workers, under a token that both sides know. Sent back by value,
+# a class from `__main__` would overwrite the methods of the original with copies.
+_classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
+_tokens: "weakref.WeakKeyDictionary[type, int]" = weakref.WeakKeyDictionary()
+# Set in a worker process, which serves one loader only.
+mappings: Mappings | None = None
+
+
+def register_classes(classes: dict[int, type]) -> None:
+    for token, kind in classes.items():
+        _classes[token], _tokens[kind] = kind, token
+
+
+def _registered_class(token: int) -> type:
+    return _classes[token]
+
+
+def shared_array(
+    address: Address, shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int
+) -> NDArray[Any]:
+    assert mappings is not None
+    return mappings.view(address, nbytes).view(dtype).reshape(shape)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    arena: Arena | None = None
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is np.ndarray:
+            address = None if self.arena is None or not value.size else self.arena.locate(value)
+            if address is None:
+                return NotImplemented
+            return shared_array, (address, value.shape, value.dtype, value.nbytes)
+        if isinstance(value, type) and value in _tokens:
+            return _registered_class, (_tokens[value],)
+        reduced = backends.reduce_tensor(value)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+
+def dumps(
+    value: Any,
+    arena: Arena | None = None,
+    buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None,
+) -> bytes:
+    """Pickle a value. Arrays that lie in `arena` go as addresses."""
+    file = io.BytesIO()
+    pickler = _Pickler(file, 5, buffer_callback)
+    pickler.arena = arena
+    pickler.dump(value)
+    return file.getvalue()
+
+
+# A frame lies in the envelope, at an offset and with a length, or else comes as it is.
+Frame = tuple[int, int] | bytearray
+
+
+def seal(value: Any, envelope: Bytes | None) -> tuple[list[Frame], int]:
+    """Pickle a result, writing its large parts to `envelope` while they fit.
+
+    Returns the frames, and the size of an envelope that would have held them.
+    """
+    buffers: list[memoryview] = []
+
+    def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes >= LARGE_BYTES:
+            buffers.append(raw)
+        return raw.nbytes < LARGE_BYTES
+
+    head = memoryview(dumps(value, buffer_callback=keep_in_band))
+    frames: list[Frame] = []
+    used = wanted = 0
+    for buffer in (head, *buffers):
+        size = buffer.nbytes
+        padded = -(-size // _ALIGNMENT) * _ALIGNMENT if size >= LARGE_BYTES else 0
+        wanted += padded
+        if padded and envelope is not None and used + size <= len(envelope):
+            envelope[used : used + size] = np.frombuffer(buffer, np.uint8)
+            frames.append((used, size))
+            used += padded
+        else:
+            frames.append(bytearray(buffer))
+    return frames, wanted
+
+
+class Parcel(Sealed):
+    """What `seal` made. The arrays that come out of it are views of the envelope."""
+
+    def __init__(self, frames: list[Frame], envelope: Bytes | None) -> None:
+        self._buffers: list[Any] = [
+            envelope[frame[0] : sum(frame)]
+            if envelope is not None and isinstance(frame, tuple)
+            else frame
+            for frame in frames
+        ]
+
+    def open(self) -> Any:
+        return pickle.loads(self._buffers[0], buffers=self._buffers[1:])

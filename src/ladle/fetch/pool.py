@@ -1,0 +1,146 @@
+"""What threads and processes have in common: noticing a stuck worker, and retrying its job."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._errors import WorkerError
+from ladle.fetch.board import Board, Job
+from ladle.fetch.failure import Failure, name_samples
+from ladle.fetch.pipeline import ALL_ROWS, ROW, SINCE, Beacon
+from ladle.fetch.tasks import Outcome, Read, Task
+
+# With no timeout, the seconds after which a sample is named in a warning. Starting a worker,
+# which may import a framework, is always given this long.
+PATIENCE = 60.0
+CLOSING_SECONDS = 5.0
+_TRIES = 3
+_LOOK_EVERY = 0.1
+
+
+class Worker:
+    def __init__(self, number: int, beacon: Beacon) -> None:
+        self.number, self.beacon = number, beacon
+        self.jobs: deque[tuple[Job, Task]] = deque()  # the first is the one being run
+        self.born = monotonic()
+        self.ready = False
+        self.warned_of = 0.0
+
+    def row(self) -> int:
+        return int(self.beacon[ROW]) if self.beacon[SINCE] else ALL_ROWS
+
+    def activity(self) -> str:
+        if not self.ready:
+            return "starting"
+        if not self.jobs:
+            return "idle"
+        task, row = self.jobs[0][1], self.row()
+        ids = task.ids if row == ALL_ROWS else task.ids[row : row + 1]
+        return f"{'reading' if isinstance(task, Read) else 'assembling'} {name_samples(ids)}"
+
+
+W = TypeVar("W", bound=Worker)
+
+
+class Pool(ABC, Generic[W]):
+    """Workers that run the jobs on a board."""
+
+    def __init__(self, board: Board, timeout: float | None) -> None:
+        self.board, self._timeout = board, timeout
+        self._workers: list[W] = []
+        self._closed = False
+        # Raised on the training thread, where the user's warning filters expect them.
+        self._warnings: deque[str] = deque()
+
+    @abstractmethod
+    def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any] | None:
+        """Return memory that the workers can write to, or None if there is none."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _abandon(self, worker: W, fate: str) -> None:
+        """Replace a worker that has timed out. The board's lock is held."""
+
+    def result(self, job: Job) -> Outcome:
+        """Wait for a job, keeping an eye on the workers meanwhile."""
+        outcome = None if self.board.broken else job.outcome
+        while outcome is None:
+            outcome = self.board.wait(job, _LOOK_EVERY)
+            if outcome is None:
+                self._look_for_stuck_workers()
+                self._warn()
+        self._warn()
+        return outcome
+
+    def _warn(self) -> None:
+        while self._warnings:
+            warnings.warn(self._warnings.popleft(), RuntimeWarning, stacklevel=2)
+
+    def _look_for_stuck_workers(self) -> None:
+        with self.board.lock:
+            for worker in list(self._workers):
+                since = worker.beacon[SINCE] if worker.ready else worker.born
+                limit = self._timeout or PATIENCE
+                if not worker.ready:
+                    limit = max(limit, PATIENCE)
+                if not since or monotonic() - since < limit or worker.warned_of == since:
+                    continue
+                worker.warned_of = since
+                if self._timeout is not None:
+                    self._abandon(worker, f"timed out after {limit:g} s")
+                else:
+                    self._warnings.append(
+                        f"Worker {worker.number} has spent over {limit:g} s {worker.activity()}. "
+                        "Pass timeout= to the workers to make this an error."
+                    )
+
+    def _recover(self, worker: W, fate: str, timed_out: bool) -> None:
+        """Put a lost worker's jobs back on the board, with a failure where trying is hopeless."""
+        with self.board.lock:
+            story = f"Worker {worker.number} {fate} while {worker.activity()}."
+            remedy = (
+                "Find what it waits for, or raise the timeout."
+                if timed_out
+                else "Run it with workers=0 to see the crash, and check the memory in use."
+            )
+            if not worker.ready:
+                self.board.fail(Failure(WorkerError(f"{story} {remedy}")))
+                return
+            jobs, row = list(worker.jobs), worker.row()
+            worker.jobs.clear()
+            first = jobs[0][0] if jobs else None
+            failed = first and self._blame(first, row, timed_out, f"{story} {remedy}")
+            if first is None or (not failed and first.losses <= 1):
+                self._warnings.append(f"{story} A new worker takes over.")
+            for job, _ in jobs:
+                if job.task is not None:
+                    self.board.post(job)
+
+    def _blame(self, job: Job, row: int, timed_out: bool, message: str) -> bool:
+        """Count a lost worker against a job. Return whether that made a failure."""
+        task = job.task
+        if task is None:
+            return False
+        job.losses += 1
+        hopeless = timed_out or job.losses >= _TRIES
+        if isinstance(task, Read):
+            # A thread that timed out may yet wake, and write to the slab.
+            task = task._replace(slab=[])
+            if row != ALL_ROWS and hopeless:
+                failure = Failure(WorkerError(message, task.ids[row]))
+                job.task, job.losses = task._replace(failures={**task.failures, row: failure}), 0
+                return True
+            job.task = task._replace(one_by_one=True)
+            if not task.one_by_one:
+                return False
+        if hopeless:
+            self.board.finish(job, Outcome.failed(Failure(WorkerError(message))))
+        return hopeless

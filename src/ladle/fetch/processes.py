@@ -1,0 +1,263 @@
+"""A pool of fresh interpreters, fed by one thread of the training process.
+
+They are not forked, since a child forked after torch, JAX or TensorFlow has run may hang. Nor
+do they come from `multiprocessing`, which would run the user's script again in each.
+"""
+
+import json
+import math
+import os
+import pickle
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._errors import WorkerError
+from ladle.fetch import pickling, shipping
+from ladle.fetch.arena import Arena, Bytes
+from ladle.fetch.board import Board
+from ladle.fetch.channel import Channel
+from ladle.fetch.failure import Failure, describe
+from ladle.fetch.pipeline import Recipe
+from ladle.fetch.pool import CLOSING_SECONDS, Pool, Worker
+from ladle.fetch.process_main import BEACON_BYTES, IN_WORKER, Reply, as_beacon, with_slab
+from ladle.fetch.tasks import Read, Task
+
+# A worker holds its next task while it runs one, and so never waits for the feeder to wake.
+_TASKS_IN_HAND = 2
+_POLL_SECONDS = 0.5
+
+# Ctrl-C reaches the whole process group, and is for the training process to act on.
+_BOOT = """\
+import sys, json, signal
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+sys.path[:], sys.argv[:], arguments = json.loads(sys.argv[1])
+from ladle.fetch.process_main import main
+main(*arguments)
+"""
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+_DEFAULTS = {
+    "PYTHONHASHSEED": "0",  # or the order of a set would depend on the worker
+    "PYTHONUNBUFFERED": "1",
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+}
+
+
+class _Process(Worker):
+    def __init__(self, number: int, arena: Arena) -> None:
+        memory = arena.allocate(BEACON_BYTES)
+        if memory is not None:
+            memory[:] = 0
+        super().__init__(number, as_beacon(memory))
+        self.beacon_address = None if memory is None else arena.locate(memory)
+        self.envelopes: deque[Bytes | None] = deque()
+        self.timed_out: str | None = None
+        ours, theirs = socket.socketpair()
+        with theirs:
+            descriptors = [theirs.fileno(), arena.descriptor]
+            try:
+                self.process = _spawn([number, *descriptors, os.getpid()], descriptors)
+            except BaseException:
+                ours.close()
+                raise
+        ours.setblocking(False)
+        self.channel = Channel(ours)
+
+    def stop(self, seconds: float) -> int:
+        self.channel.socket.close()
+        try:
+            return self.process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            return self.process.wait()
+
+
+def _spawn(arguments: list[int], descriptors: list[int]) -> "subprocess.Popen[bytes]":
+    setup = json.dumps([list(map(str, sys.path)), list(map(str, sys.argv)), arguments])
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", _BOOT, setup],
+        stdin=subprocess.DEVNULL,
+        pass_fds=descriptors,
+        env=_DEFAULTS | dict(os.environ) | _ONE_THREAD | {IN_WORKER: "1"},
+    )
+
+
+class ProcessPool(Pool[_Process]):
+    def __init__(self, board: Board, recipe: Recipe, count: int, timeout: float | None) -> None:
+        super().__init__(board, timeout)
+        if os.name != "posix":
+            raise WorkerError("Processes need Linux or macOS. Use Threads, or WSL.")
+        if IN_WORKER in os.environ:
+            raise WorkerError(
+                "A worker process tried to start workers of its own, probably while importing "
+                "the module that defines the dataset. Put that module's training loop under "
+                "`if __name__ == '__main__':`."
+            )
+        self._keeps_sealed = recipe.collate is not None
+        self._envelope_row_bytes: dict[type, float] = {}
+        self._arena = Arena()
+        self._selector = selectors.DefaultSelector()
+        self._bell, self._clapper = socket.socketpair()
+        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._hungry = False
+        self._feeder = threading.Thread(target=self._feed, name="ladle-feeder", daemon=True)
+        try:
+            shipment, self._shipped = shipping.pack(recipe, self._arena)
+            self._shipment = pickle.dumps(shipment, 5)
+            for number in range(count):
+                self._start(number)
+        except BaseException:
+            self._shut_down()
+            raise
+        board.on_work = self._ring
+        self._feeder.start()
+
+    def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any] | None:
+        memory = self._arena.allocate(math.prod(shape) * dtype.itemsize)
+        return None if memory is None else memory.view(dtype).reshape(shape)
+
+    def close(self) -> None:
+        with self.board.lock:
+            self._closed = self._hungry = True
+            self._ring(1)
+        if threading.current_thread() is not self._feeder:
+            self._feeder.join(2 * CLOSING_SECONDS)
+
+    def _abandon(self, worker: _Process, fate: str) -> None:
+        worker.timed_out = fate
+        worker.process.kill()
+
+    def _ring(self, jobs: int) -> None:
+        if self._hungry:
+            self._hungry = False
+            with suppress(OSError):
+                self._clapper.send(b"\0")
+
+    def _start(self, number: int) -> None:
+        worker = _Process(number, self._arena)
+        with self.board.lock:
+            self._workers.append(worker)
+        self._selector.register(worker.channel.socket, selectors.EVENT_READ, worker)
+        self._send(worker, pickle.dumps(worker.beacon_address))
+        self._send(worker, self._shipment)
+
+    def _feed(self) -> None:
+        try:
+            polled = monotonic()
+            while not self._closed and not self.board.broken:
+                while self._dispatch_one():
+                    pass
+                for key, _ in self._selector.select(_POLL_SECONDS):
+                    if key.data is None:
+                        self._bell.recv(64)
+                    else:
+                        self._attend(key.data)
+                if monotonic() - polled >= _POLL_SECONDS:
+                    polled = monotonic()
+                    # A worker's own child may keep its socket open after it has died.
+                    for worker in list(self._workers):
+                        if worker.process.poll() is not None:
+                            self._attend(worker, dead=True)
+        except BaseException as error:
+            message = f"The worker processes could not be fed: {describe(error)}."
+            self.board.fail(Failure(WorkerError(message), error))
+        finally:
+            self._shut_down()
+
+    def _dispatch_one(self) -> bool:
+        with self.board.lock:
+            worker = min(self._workers, key=lambda one: (not one.ready, len(one.jobs)))
+            if self._closed or not worker.ready or len(worker.jobs) >= _TASKS_IN_HAND:
+                return False
+            taken = self.board.take()
+            self._hungry = taken is None
+            if taken is None:
+                return False
+            worker.jobs.append(taken)
+        task = taken[1]
+        wanted = int(1.25 * len(task.ids) * self._envelope_row_bytes.get(type(task), 0))
+        envelope = self._arena.allocate(wanted) if wanted >= 4096 else None
+        worker.envelopes.append(envelope)
+        self._send(worker, pickling.dumps((task, envelope), self._arena))
+        return True
+
+    def _send(self, worker: _Process, message: bytes | None) -> None:
+        channel = worker.channel
+        # If the worker has died, reading from it will say so.
+        with suppress(ConnectionError):
+            channel.flush() if message is None else channel.send(message)
+        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if channel.backed_up else 0)
+        self._selector.modify(channel.socket, events, worker)
+
+    def _attend(self, worker: _Process, dead: bool = False) -> None:
+        if worker.channel.backed_up:
+            self._send(worker, None)
+        try:
+            while (message := worker.channel.receive()) is not None:
+                self._accept(worker, pickle.loads(message))
+        except EOFError:
+            dead = True
+        if dead:
+            self._replace(worker)
+
+    def _accept(self, worker: _Process, reply: Reply | Failure | None) -> None:
+        if reply is None:
+            worker.ready = True
+        elif isinstance(reply, Failure):
+            self.board.fail(reply)
+        else:
+            job, task = worker.jobs[0]
+            guess = self._envelope_row_bytes.get(type(task), 0)
+            row_bytes = reply.envelope_wanted / len(task.ids)
+            self._envelope_row_bytes[type(task)] = max(row_bytes, 0.9 * guess)
+            value = self._open(
+                task, pickling.Parcel(reply.outcome.value, worker.envelopes.popleft())
+            )
+            with self.board.lock:
+                worker.jobs.popleft()
+                self.board.finish(job, reply.outcome._replace(value=value))
+
+    def _open(self, task: Task, parcel: pickling.Parcel) -> Any:
+        if self._keeps_sealed and isinstance(task, Read):
+            return parcel
+        try:
+            return with_slab(task, parcel.open())
+        except Exception as error:
+            return Failure.of_batch(task.ids, "Unpickling a worker's result", error)
+
+    def _replace(self, worker: _Process) -> None:
+        self._selector.unregister(worker.channel.socket)
+        code = worker.stop(1)
+        fate = f"exited with code {code}"
+        if code < 0:
+            fate = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        with self.board.lock:
+            self._recover(worker, worker.timed_out or fate, worker.timed_out is not None)
+            self._workers.remove(worker)
+        if not self.board.broken:
+            self._start(worker.number)
+
+    def _shut_down(self) -> None:
+        for worker in self._workers:
+            # Not just closed: a child forked by the user may hold this socket too.
+            with suppress(OSError):
+                worker.channel.socket.shutdown(socket.SHUT_RDWR)
+        deadline = monotonic() + CLOSING_SECONDS
+        for worker in self._workers:
+            worker.stop(max(0, deadline - monotonic()))
+        with self.board.lock:
+            self._workers, self._shipped, self._hungry = [], None, False
+            for resource in (self._selector, self._bell, self._clapper, self._arena):
+                resource.close()

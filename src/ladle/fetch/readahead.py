@@ -1,0 +1,198 @@
+"""Keeps workers busy with the steps to come, and saves their samples when the guess was wrong."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from ladle._keys import Ids
+from ladle.fetch.board import Job
+from ladle.fetch.chunks import Piece, Stock, first, last
+from ladle.fetch.failure import Failure
+from ladle.fetch.ownership import private_copy
+from ladle.fetch.pace import Pace
+from ladle.fetch.pipeline import Recipe
+from ladle.fetch.pool import Pool
+from ladle.fetch.stats import Meter
+from ladle.fetch.table import LARGE_BYTES, Layout, Part, Slab, Table, join
+from ladle.fetch.tasks import Assemble, Read
+from ladle.plan.plan import Plan, Step
+from ladle.plan.timeline import Span, Timeline
+
+# Read-ahead deepens by at most this many steps for each one taken, so that no call is slow.
+_BOOKINGS_AT_ONCE = 256
+
+
+class _Booking(NamedTuple):
+    """A step that is expected, and where its rows will be."""
+
+    step: Step
+    ids: Ids
+    pieces: list[Piece]
+    slab: Slab  # set if all the rows, and no others, go to this memory
+    assembly: Job | None
+
+
+class ReadAhead:
+    def __init__(self, recipe: Recipe, pool: Pool[Any], pace: Pace, meter: Meter) -> None:
+        self._pool, self._board, self._pace, self._meter = pool, pool.board, pace, meter
+        self._assembles, self._gathers = recipe.per_batch, recipe.gathers
+        self._stock = Stock(pool.board)
+        self._bookings: deque[_Booking] = deque()
+        self._upcoming: Iterator[Step] = iter(())
+        self._layout: Layout | None = None
+
+    def fetch(self, plan: Plan, step: Step, peek: bool = False) -> Any:
+        try:
+            return self._fetch(plan, step, peek)
+        except BaseException:
+            # So that another try reads the samples again, and starts from clean books.
+            self.forget()
+            if self._board.broken:
+                self.close()
+            raise
+
+    def forget(self) -> None:
+        """Drop all that was read ahead."""
+        self._board.clear()
+        self._bookings.clear()
+        self._stock = Stock(self._board)
+
+    def close(self) -> None:
+        self.forget()
+        self._pool.close()
+
+    @property
+    def usable(self) -> bool:
+        return not self._board.broken
+
+    def _fetch(self, plan: Plan, step: Step, peek: bool) -> Any:
+        self._board.allow(self._pace.budget(step.width), last(step.spans[-1]))
+        if not self._bookings or self._bookings[0].step[:3] != step[:3]:
+            self._start_over(plan, step)
+        self._top_up(plan, step)
+        booking = self._bookings[0]
+        # The last piece first: waking once is cheaper than waking for each.
+        parts = [self._await(piece) for piece in reversed(booking.pieces)][::-1]
+        if booking.assembly is None:
+            started = perf_counter()
+            data = join(parts, booking.ids.tolist(), booking.slab, private=peek)
+            self._meter.in_loop.seconds["collate"] += perf_counter() - started
+        else:
+            outcome = self._pool.result(booking.assembly)
+            if isinstance(outcome.value, Failure):
+                outcome.value.throw()
+            self._pace.measure_assembly(outcome, step.width)
+            data = private_copy(outcome.value) if peek else outcome.value
+        if not peek:
+            self._bookings.popleft()
+            if booking.assembly is not None:
+                self._board.release(booking.assembly)
+            for piece in booking.pieces:
+                self._stock.discard(piece)
+        return data
+
+    def _start_over(self, plan: Plan, step: Step) -> None:
+        """Throw away the batches that were foreseen, and keep their samples."""
+        pieces = [piece for booking in self._bookings for piece in booking.pieces]
+        for booking in self._bookings:
+            if booking.assembly is not None:
+                self._board.release(booking.assembly)
+        self._bookings.clear()
+        self._stock.spare = deque(
+            sorted([*pieces, *self._stock.spare], key=lambda piece: first(piece.span))
+        )
+        if not self._pace.measured:
+            self._probe(plan.timeline, step)
+        self._upcoming = plan.copy().upcoming()
+        self._book(plan, next(self._upcoming))
+
+    def _probe(self, timeline: Timeline, step: Step) -> None:
+        """Read the first few samples, to learn their size, shape and cost."""
+        span = step.spans[0]
+        if not self._pace.whole_steps:
+            span = span.part(0, self._pace.workers)
+        pieces = self._read(timeline, span, self._pace.chunk_rows(step.width), [])
+        self._stock.spare.extend(pieces)
+        self._await(pieces[0])
+
+    def _top_up(self, plan: Plan, step: Step) -> None:
+        stock, pass_rows = self._stock, plan.timeline.samples // plan.shard.world_size
+        current = sum(piece.rows for piece in self._bookings[0].pieces)
+        for _ in range(_BOOKINGS_AT_ONCE):
+            if not self._pace.wants_more(
+                self._bookings[-1].step.width,
+                rows=stock.rows - current,
+                chunks=stock.chunks - 1,
+                steps=len(self._bookings) - 1,
+                limit=pass_rows,
+            ):
+                return
+            try:
+                self._book(plan, next(self._upcoming))
+            except Exception:
+                # A fault in a user's schedule or order is raised when its step comes.
+                self._upcoming = iter(())
+                return
+
+    def _book(self, plan: Plan, step: Step) -> None:
+        ids, chunk_rows = plan.ids(step), self._pace.chunk_rows(step.width)
+        pieces: list[Piece] = []
+        slab: Slab = []
+        for span in step.spans:
+            while span.positions:
+                found = self._stock.claim(span)
+                if isinstance(found, Piece):
+                    pieces.append(found)
+                    span = span.part(found.rows)
+                    continue
+                steps = 1
+                if found == step.rows and not self._stock.spare:
+                    steps = min(step.repeats, chunk_rows // found)
+                if steps > 1:
+                    stretch = step.stretch(steps)
+                    slabs = self._allocate(steps * found)
+                    self._stock.spare.extend(self._read(plan.timeline, stretch, chunk_rows, slabs))
+                    continue
+                memory = self._allocate(found)
+                slab = memory if found == step.rows else []
+                pieces += self._read(plan.timeline, span.part(0, found), chunk_rows, memory)
+                span = span.part(found)
+        assembly = None
+        if self._assembles:
+            parts = [Part(None, piece.start, piece.start + piece.rows) for piece in pieces]
+            task = Assemble(step.spans[0], ids.tolist(), parts)
+            assembly = Job(task, [piece.chunk.job for piece in pieces])
+            self._board.post(assembly)
+        self._bookings.append(_Booking(step, ids, pieces, slab, assembly))
+
+    def _allocate(self, rows: int) -> Slab:
+        """Return memory for the large columns, each its own, so that none pins another."""
+        slab: Slab = []
+        for cell in self._layout.cells if self._layout else ():
+            large = cell and rows * math.prod(cell[1]) * cell[0].itemsize >= LARGE_BYTES
+            slab.append(self._pool.allocate((rows, *cell[1]), cell[0]) if cell and large else None)
+        return slab
+
+    def _read(self, timeline: Timeline, span: Span, chunk_rows: int, slab: Slab) -> list[Piece]:
+        """Post the reading of a span, in chunks of near equal size."""
+        ids = timeline.ids(span).tolist()
+        chunks = -(-len(ids) // chunk_rows)
+        pieces = []
+        for number in range(chunks):
+            start, stop = len(ids) * number // chunks, len(ids) * (number + 1) // chunks
+            memory = [None if column is None else column[start:stop] for column in slab]
+            task = Read(span.part(start, stop), ids[start:stop], self._layout, memory)
+            pieces.append(self._stock.add(Job(task), task.span))
+        return pieces
+
+    def _await(self, piece: Piece) -> Part:
+        chunk = piece.chunk
+        outcome = self._pool.result(chunk.job)
+        if not chunk.measured:
+            chunk.measured = True
+            self._pace.measure_read(outcome, chunk.rows)
+            tabulated = isinstance(outcome.value, Table) and not self._gathers
+            self._layout = outcome.value.layout if tabulated else None
+        return Part(outcome.value, piece.start, piece.start + piece.rows)

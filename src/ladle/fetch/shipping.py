@@ -1,0 +1,160 @@
+"""Sends a recipe to fresh interpreters, without giving each a copy of the data."""
+
+import io
+import mmap
+import os
+import pickle
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.typing import NDArray
+
+from ladle import backends
+from ladle._errors import WorkerError
+from ladle.fetch.arena import Address, Arena, Bytes, Mappings
+from ladle.fetch.failure import describe
+from ladle.fetch.packed import pack_if_worthwhile
+from ladle.fetch.pickling import register_classes
+from ladle.fetch.pipeline import Recipe
+from ladle.sources.dataset import Dataset
+
+_SHARED_FROM_BYTES = 1024
+_ALIGNMENT = 64
+
+
+class Shipment(NamedTuple):
+    pickled: bytes
+    # The large buffers of the pickle, as places in the arena if it had room.
+    buffers: list[tuple[Address, int]] | list[bytearray]
+
+
+def pack(recipe: Recipe, arena: Arena) -> tuple[Shipment, Bytes | None]:
+    """Return what to send to each worker, and the shared memory to keep while any may start."""
+    buffers: list[memoryview] = []
+
+    def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes >= _SHARED_FROM_BYTES:
+            buffers.append(raw)
+        return raw.nbytes < _SHARED_FROM_BYTES
+
+    file = io.BytesIO()
+    pickler = _Pickler(file, 5, keep_in_band)
+    pickler.classes = {}
+    try:
+        pickler.dump(recipe)
+        pickler.dump(dict(pickler.classes))
+    except Exception as error:
+        raise WorkerError(
+            f"The source or a callback cannot be sent to worker processes: {describe(error)}. "
+            "Open files and connections in the dataset's open_worker method, or use Threads."
+        ) from error
+    register_classes(pickler.classes)
+    sizes = [-(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT for buffer in buffers]
+    memory = arena.allocate(sum(sizes)) if buffers else None
+    if memory is None:
+        return Shipment(file.getvalue(), [bytearray(buffer) for buffer in buffers]), None
+    places, offset = [], 0
+    for buffer, size in zip(buffers, sizes, strict=True):
+        shared = memory[offset : offset + buffer.nbytes]
+        shared[:] = np.frombuffer(buffer, np.uint8)
+        address = arena.locate(shared)
+        assert address is not None
+        places.append((address, buffer.nbytes))
+        offset += size
+    return Shipment(file.getvalue(), places), memory
+
+
+def unpack(shipment: Shipment, mappings: Mappings) -> tuple[Recipe, dict[int, type]]:
+    """Return the recipe, and its classes, which stay registered while they are referenced."""
+    buffers = [
+        buffer if isinstance(buffer, bytearray) else mappings.view(*buffer, private=True)
+        for buffer in shipment.buffers
+    ]
+    unpickler = pickle.Unpickler(io.BytesIO(shipment.pickled), buffers=buffers)
+    recipe, classes = unpickler.load(), unpickler.load()
+    register_classes(classes)
+    return recipe, classes
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    classes: dict[int, type]
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in (np.ndarray, np.memmap):
+            return _reduce_array(value)
+        if type(value) is Dataset:
+            return _dataset, (vars(value) | {"dataset": pack_if_worthwhile(value.dataset)},)
+        reduced = backends.reduce_tensor(value)
+        if reduced is NotImplemented:
+            reduced = super().reducer_override(value)
+            if isinstance(value, type) and reduced is not NotImplemented:
+                self.classes[id(value)] = value
+        return reduced
+
+
+def _dataset(fields: dict[str, Any]) -> Dataset:
+    # Not through `__init__`: a dataset may know its length only in the process that built it.
+    dataset = Dataset.__new__(Dataset)
+    vars(dataset).update(fields)
+    return dataset
+
+
+def _reduce_array(array: NDArray[Any]) -> Any:
+    """Send a memory map by its path, and any other array as one buffer that can be shared."""
+    if array.dtype.hasobject or array.nbytes < _SHARED_FROM_BYTES:
+        return NotImplemented
+    low, high = byte_bounds(array)
+    first = array.__array_interface__["data"][0]
+    mapped = array
+    while isinstance(mapped.base, np.ndarray):
+        mapped = mapped.base
+    if isinstance(mapped, np.memmap) and _still_on_disk(mapped):
+        offset = mapped.offset + first - mapped.__array_interface__["data"][0]
+        path = os.fspath(mapped.filename or "")
+        return _mapped_array, (path, offset, array.shape, array.dtype, array.strides)
+    if high - low > array.nbytes:
+        return _reduce_array(np.ascontiguousarray(array))
+    # Overlapping views, such as windows and broadcasts, go as the little memory under them.
+    memory = np.asarray(_Window(array, low, high - low))
+    return _array, (
+        pickle.PickleBuffer(memory.data),
+        first - low,
+        array.shape,
+        array.dtype,
+        array.strides,
+    )
+
+
+class _Window:
+    """The bytes that an array spans."""
+
+    def __init__(self, owner: NDArray[Any], pointer: int, nbytes: int) -> None:
+        self._owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "data": (pointer, False),
+        }
+
+
+def _still_on_disk(mapped: "np.memmap[Any, Any]") -> bool:
+    return (
+        isinstance(mapped.base, mmap.mmap)
+        and mapped.mode != "c"
+        and mapped.filename is not None
+        and os.path.isfile(mapped.filename)
+    )
+
+
+def _array(
+    buffer: Any, offset: int, shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]
+) -> NDArray[Any]:
+    return np.ndarray(shape, dtype, buffer, offset, strides)
+
+
+def _mapped_array(path: str, *geometry: Any) -> NDArray[Any]:
+    return _array(np.memmap(path, np.uint8, "r"), *geometry)

@@ -1,0 +1,93 @@
+"""A pool of threads."""
+
+import threading
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._errors import LadleError
+from ladle.fetch.board import Board
+from ladle.fetch.failure import Failure
+from ladle.fetch.pipeline import Pipeline, Recipe
+from ladle.fetch.pool import CLOSING_SECONDS, Pool, Worker
+from ladle.fetch.tasks import perform
+
+
+class _Thread(Worker):
+    thread: threading.Thread
+    abandoned = False
+
+
+class ThreadPool(Pool[_Thread]):
+    def __init__(self, board: Board, recipe: Recipe, count: int, timeout: float | None) -> None:
+        super().__init__(board, timeout)
+        self._recipe = recipe
+        self._work = threading.Condition(board.lock)
+        board.on_work = self._work.notify
+        try:
+            for number in range(count):
+                self._workers.append(self._start(number))
+        except BaseException:
+            self.close()
+            raise
+
+    def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+        return np.empty(shape, dtype)
+
+    def close(self) -> None:
+        with self.board.lock:
+            self._closed = True
+            self._work.notify_all()
+        if any(worker.thread is threading.current_thread() for worker in self._workers):
+            return
+        deadline = monotonic() + CLOSING_SECONDS
+        for worker in self._workers:
+            worker.thread.join(max(0, deadline - monotonic()))
+
+    def _start(self, number: int) -> _Thread:
+        worker = _Thread(number, [0.0, 0.0])
+        worker.thread = threading.Thread(
+            target=self._serve, args=(worker,), name=f"ladle-{number}", daemon=True
+        )
+        worker.thread.start()
+        return worker
+
+    def _abandon(self, worker: _Thread, fate: str) -> None:
+        # A thread cannot be stopped. It is left to end by itself, and its result is ignored.
+        worker.abandoned = True
+        self._recover(worker, fate, timed_out=True)
+        self._workers.remove(worker)
+        if worker.ready:
+            self._workers.append(self._start(worker.number))
+
+    def _serve(self, worker: _Thread) -> None:
+        try:
+            pipeline = Pipeline(self._recipe, worker.number, worker.beacon)
+        except LadleError as error:
+            self.board.fail(Failure(error))
+            return
+        worker.ready = True
+        try:
+            while self._run_one(worker, pipeline):
+                pass
+        finally:
+            pipeline.close()
+
+    def _run_one(self, worker: _Thread, pipeline: Pipeline) -> bool:
+        with self.board.lock:
+            while not self._closed and (taken := self.board.take()) is None:
+                self._work.wait()
+            if self._closed or taken is None:
+                return False
+            worker.jobs.append(taken)
+        job, task = taken
+        outcome = perform(task, pipeline)
+        with self.board.lock:
+            if worker.abandoned:
+                return False
+            worker.jobs.clear()
+            self.board.finish(job, outcome)
+        return True

@@ -1,0 +1,59 @@
+"""The kinds of worker that a user can ask for."""
+
+import numbers
+from typing import Any
+
+from ladle._checks import byte_count, whole
+
+
+class _Workers:
+    def __init__(
+        self, count: int, *, prefetch: int | str | None = None, timeout: float | None = None
+    ) -> None:
+        name = type(self).__name__
+        self._count = whole(f"The number of {name}", count)
+        self._prefetch = None if prefetch is None else byte_count("prefetch", prefetch)
+        if timeout is not None and (
+            isinstance(timeout, bool) or not isinstance(timeout, numbers.Real)
+        ):
+            raise TypeError(f"timeout is {timeout!r}. Give seconds as a number, or None.")
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"timeout is {timeout}. Give more than 0 seconds, or None.")
+        self._timeout = timeout
+
+    def __repr__(self) -> str:
+        options = {"prefetch": self._prefetch, "timeout": self._timeout}
+        given = "".join(f", {name}={value}" for name, value in options.items() if value is not None)
+        return f"{type(self).__name__}({self._count}{given})"
+
+
+class Threads(_Workers):
+    """Read ahead on `count` threads: for code that waits on storage or releases the GIL.
+
+    Args:
+        count: how many threads. The source and the callbacks must be thread-safe.
+        prefetch: the bytes to read ahead, as an int or as text like "1GiB". By default, just
+            enough to keep the workers busy, within 256 MiB or two batches.
+        timeout: the seconds that one sample may take before `WorkerError` names it.
+    """
+
+
+class Processes(_Workers):
+    """Read ahead in `count` fresh interpreters: for Python code that holds the GIL.
+
+    Lambdas and classes from a script or a notebook work, and no main guard is needed.
+    `prefetch` and `timeout` are as for `Threads`.
+    """
+
+
+def as_workers(workers: Any) -> Threads | Processes | None:
+    """Return the workers that a loader's argument stands for, or None for inline."""
+    if workers is None or isinstance(workers, (Threads, Processes)):
+        return workers
+    if isinstance(workers, bool) or not isinstance(workers, numbers.Integral):
+        raise TypeError(
+            f"workers is {workers!r}. Use Threads(n), Processes(n), a number of processes, "
+            "or 0 to read inline."
+        )
+    count = whole("workers", workers, 0)
+    return Processes(count) if count else None

@@ -1,0 +1,1 @@
+"""Position to id: pure arithmetic on the arrays handed in."""

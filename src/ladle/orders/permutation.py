@@ -1,0 +1,65 @@
+"""A keyed permutation of `range(n)`, evaluated at any positions without being stored."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._keys import Ids, derive, derive_many
+
+MAX_SAMPLES = 2**62
+
+# A Feistel network mixes poorly when its halves have only a few bits. Up to this size,
+# sorting hashes is as quick, and uniform.
+_SORTED_UP_TO = 4096
+_ROUND_PAIRS = 3
+_Words = NDArray[np.uint32]
+
+
+def permute(positions: Ids, n: int, key: int) -> Ids:
+    """Return the ids that stand at `positions` in the permutation of `range(n)` under `key`."""
+    if n <= _SORTED_UP_TO:
+        table = np.argsort(derive_many(key, np.arange(n, dtype=np.int64)))
+        return table.astype(np.int64, copy=False).take(positions)
+    keys = [np.uint32(derive(key, turn) >> 32) for turn in range(2 * _ROUND_PAIRS)]
+    ids = _feistel(positions, n, keys)
+    # The network permutes a little more than `n` values. Following the cycle of an id that
+    # falls outside until it comes back in keeps the map a bijection.
+    outside = np.flatnonzero(ids >= n)
+    while outside.size:
+        ids[outside] = _feistel(ids[outside], n, keys)
+        outside = outside[ids[outside] >= n]
+    return ids
+
+
+def _feistel(values: Ids, n: int, keys: list[np.uint32]) -> Ids:
+    """Permute a grid of `rows` by `2**bits` cells, which exceeds `n` by less than one row.
+
+    Both coordinates fit in 31 bits, so all rounds run on 32-bit lanes.
+    """
+    bits = (n - 1).bit_length() // 2
+    rows = np.uint32(-(-n >> bits))
+    row_width = np.uint32(-(-(2**32) // int(rows)))
+    row = (values >> bits).astype(np.uint32)
+    column = values.astype(np.uint32)
+    column &= np.uint32(2**bits - 1)
+    noise, spare = np.empty_like(row), np.empty_like(row)
+    for row_key, column_key in zip(keys[::2], keys[1::2], strict=True):
+        _scramble(column, row_key, noise, spare)
+        noise //= row_width
+        row += noise
+        # Modulo `rows`: the difference wraps round to a huge value when it is not needed.
+        np.minimum(row, np.subtract(row, rows, out=spare), out=row)
+        _scramble(row, column_key, noise, spare)
+        noise >>= np.uint32(32 - bits)
+        column ^= noise
+    ids = row.astype(np.int64)
+    ids <<= bits
+    ids |= column
+    return ids
+
+
+def _scramble(words: _Words, key: np.uint32, out: _Words, spare: _Words) -> None:
+    """Hash `words` into `out`. The high bits are the well mixed ones."""
+    np.bitwise_xor(words, key, out=out)
+    out *= np.uint32(0x9E3779B1)
+    out ^= np.right_shift(out, np.uint32(15), out=spare)
+    out *= np.uint32(0x85EBCA6B)

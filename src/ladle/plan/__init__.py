@@ -1,0 +1,1 @@
+"""Cuts the stream of positions into steps. Nothing here reads a sample."""

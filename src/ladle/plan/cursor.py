@@ -1,0 +1,200 @@
+"""A plan in use: which loop owns it, what a `break` means, and when the rank is looked up."""
+
+import copy
+import weakref
+from typing import Any
+
+from ladle._checks import one_of
+from ladle._errors import StateError
+from ladle._keys import Ids
+from ladle.plan.plan import Plan, Step
+from ladle.plan.schedules import Sizing
+from ladle.plan.shard import Shard, detect_shard
+
+_BURST_STEPS = 256
+_BURST_ROWS = 32_768
+
+
+class Loop:
+    """The claim of one iterator on the cursor. It lives as long as the iterator does."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.finished = False
+
+
+class Cursor:
+    """The one place from which a loader's batches are taken."""
+
+    def __init__(self, plan: Plan, shard: Shard | None, on_break: str | None) -> None:
+        """With `shard=None`, the shard is looked up at first use."""
+        self._plan = plan
+        self._auto, self._pinned = shard is None, False
+        if on_break is None:
+            on_break = "restart" if plan.one_pass_epochs else "continue"
+        self._restart_on_break = one_of("on_break", on_break, ("restart", "continue")) == "restart"
+        self._loops_made = self._owner_number = 0
+        self._owner: weakref.ref[Loop] | None = None
+        self._unfinished = False  # a loop has taken steps from this epoch
+        self._resumed = False  # a state was loaded, and no step taken since
+        self._burst: list[Ids] = []
+        self._burst_left = self._burst_size = 0
+        if shard is None:
+            plan.check_size()
+        else:
+            self._pin(shard)
+
+    @property
+    def plan(self) -> Plan:
+        """The plan, standing after the last batch handed over."""
+        if taken := self._burst_left - len(self._burst):
+            self._burst_left -= taken
+            self._plan.advance(self._burst_size, taken)
+        return self._plan
+
+    def sharded(self) -> Plan:
+        """Return the plan, making sure of the shard first."""
+        if self._auto:
+            found = detect_shard()
+            if not self._pinned:
+                self._pin(found)
+            elif found != self._plan.shard:
+                raise StateError(
+                    f"This loader was first used as {self._plan.shard}, and the process is now "
+                    f"{found}. Set up the process group before calling len() or iterating, "
+                    "or pass shard=Shard(rank, world_size)."
+                )
+        return self.plan
+
+    def coming(self) -> Plan:
+        """Return a copy of the plan as the next batch will find it, after any `break`."""
+        plan = self.sharded().copy()
+        if self._will_restart():
+            plan.restart()
+        return plan
+
+    def size(self, *, per_rank: bool) -> int:
+        plan = self.plan
+        if plan.sizing.per_rank == per_rank:
+            return plan.sizing.given(plan.place.samples)
+        plan = self.sharded()
+        return -(-plan.global_size() // plan.shard.world_size) if per_rank else plan.global_size()
+
+    def describe(self) -> str:
+        """Say where the cursor stands. Unlike a use, this does not fix the shard."""
+        cursor = copy.copy(self)
+        try:
+            plan = cursor.coming()
+            steps = "endless" if plan.endless else plan.steps_in_epoch()
+            sizes = cursor.size(per_rank=True), cursor.size(per_rank=False)
+        except (StateError, ValueError) as error:
+            return f"{self._plan.timeline.order!r}, unusable: {error}"
+        schedule = "" if isinstance(plan.sizing.size, int) else f" by {plan.sizing.size!r}"
+        return (
+            f"{plan.timeline.order!r}, batch_size={sizes[0]}, global_batch_size={sizes[1]}"
+            f"{schedule}, rank {plan.shard.rank} of {plan.shard.world_size}, "
+            f"{plan.epoch_length!r}, epoch {plan.epoch}, "
+            f"step {plan.place.step - plan.start.step} of {steps}"
+        )
+
+    @property
+    def epoch(self) -> int:
+        return self.plan.epoch + self._will_restart()
+
+    def new_loop(self) -> Loop:
+        self._loops_made += 1
+        return Loop(self._loops_made)
+
+    def next_step(self, loop: Loop) -> Step | None:
+        """Return the step that `loop` is to take, or None once its epoch is over."""
+        if loop.finished:
+            return None
+        if loop.number != self._owner_number:
+            self._hand_to(loop)
+        self._end_burst()
+        step = self._plan.next_step()
+        if step is None:
+            self._plan.end_epoch()
+            loop.finished, self._unfinished = True, False
+        return step
+
+    def commit(self, loop: Loop, step: Step) -> None:
+        """Move past a step, at the moment its batch is handed over."""
+        self._plan.advance(step.global_rows)
+        loop.finished = self._plan.epoch != step.epoch
+        self._unfinished, self._resumed = not loop.finished, False
+
+    def burst(self, step: Step) -> list[Ids]:
+        """Return the ids of some repeats of the step just committed, the next one last.
+
+        Popping an item takes that step, with none of the plan's arithmetic. Steering empties
+        the list.
+        """
+        steps = min(step.repeats, _BURST_STEPS, _BURST_ROWS // step.rows)
+        if steps > 1:
+            ids = self._plan.timeline.ids(step.stretch(steps))
+            self._burst = list(ids.reshape(steps, step.rows)[:0:-1])
+            self._burst_left, self._burst_size = steps - 1, step.global_rows
+        return self._burst
+
+    def resize(self, sizing: Sizing) -> None:
+        self._end_burst()
+        trial = self._plan.copy()
+        trial.sizing = sizing
+        trial.check_size()
+        self._plan = trial
+
+    def set_epoch(self, epoch: int) -> bool:
+        """Go to the start of an epoch. Return whether that moved the cursor."""
+        self._end_burst()
+        if self._resumed and epoch == self._plan.epoch:
+            return False
+        before = self._plan.place
+        plan = self.sharded().copy() if epoch != self._plan.epoch else self._plan.copy()
+        plan.set_epoch(epoch)
+        self._plan, self._unfinished, self._resumed = plan, False, False
+        return plan.place != before
+
+    def resume(self, plan: Plan) -> None:
+        self._end_burst()
+        plan.check_size()
+        self._plan, self._unfinished, self._resumed = plan, False, True
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy has no loop of its own. It goes on from here, unless this one would not.
+        return vars(self) | {
+            "_plan": self.plan.copy(),
+            "_unfinished": self._will_restart(),
+            "_owner": None,
+            "_burst": [],
+            "_burst_left": 0,
+        }
+
+    def _pin(self, shard: Shard) -> None:
+        plan = self._plan.copy()
+        plan.shard = shard
+        plan.check_size()
+        self._plan, self._pinned = plan, True
+
+    def _will_restart(self) -> bool:
+        abandoned = self._owner is None or self._owner() is None
+        return self._restart_on_break and self._unfinished and abandoned
+
+    def _hand_to(self, loop: Loop) -> None:
+        if loop.number < self._owner_number:
+            raise StateError(
+                "A newer loop over this loader has begun, so this one cannot go on. "
+                "Use loader.copy() for a second loop with its own place."
+            )
+        self._end_burst()
+        plan = self.sharded()
+        if self._restart_on_break and self._unfinished:
+            plan.restart()
+            self._unfinished = False
+        self._owner_number, self._owner = loop.number, weakref.ref(loop)
+
+    def _end_burst(self) -> None:
+        if self._burst_left:
+            self._plan = self.plan
+            self._burst.clear()
+            self._burst_left = 0

@@ -1,0 +1,97 @@
+"""Batch sizes that follow the number of samples seen."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ladle._checks import whole
+
+# From the samples delivered so far, over all ranks, to the size of the next batch.
+Schedule = Callable[[int], int]
+
+
+class Ramp:
+    """A size that moves in a straight line from `start` to `stop` over `samples` samples."""
+
+    def __init__(self, start: int, stop: int, *, samples: int) -> None:
+        self._start = whole("Ramp's start", start)
+        self._stop = whole("Ramp's stop", stop)
+        self._samples = whole("Ramp's samples", samples)
+
+    def __call__(self, samples: int) -> int:
+        moved = self._moved(samples)
+        return self._start + (moved if self._stop > self._start else -moved)
+
+    def next_change(self, samples: int) -> int | None:
+        """Return the next count of samples at which the size changes, or None."""
+        distance, moved = abs(self._stop - self._start), self._moved(samples)
+        return None if moved == distance else -(-(moved + 1) * self._samples // distance)
+
+    def _moved(self, samples: int) -> int:
+        return abs(self._stop - self._start) * min(samples, self._samples) // self._samples
+
+    def __repr__(self) -> str:
+        return f"Ramp({self._start}, {self._stop}, samples={self._samples})"
+
+
+class Milestones:
+    """A size that changes at given counts of samples: `Milestones({0: 32, 100_000: 64})`."""
+
+    def __init__(self, sizes: Mapping[int, int]) -> None:
+        if not isinstance(sizes, Mapping):
+            raise TypeError(f"Milestones takes a dict of {{samples: size}}, not {sizes!r}.")
+        self._sizes = {
+            whole("A milestone", mark, 0): whole(f"The size at milestone {mark}", size)
+            for mark, size in sizes.items()
+        }
+        if 0 not in self._sizes:
+            raise ValueError(f"Milestones({sizes!r}) has no first size. Add one under the key 0.")
+        self._marks = sorted(self._sizes)
+
+    def __call__(self, samples: int) -> int:
+        return self._sizes[self._marks[bisect_right(self._marks, samples) - 1]]
+
+    def next_change(self, samples: int) -> int | None:
+        """Return the next count of samples at which the size changes, or None."""
+        following = bisect_right(self._marks, samples)
+        return self._marks[following] if following < len(self._marks) else None
+
+    def __repr__(self) -> str:
+        return f"Milestones({ {mark: self._sizes[mark] for mark in self._marks} })"
+
+
+class Sizing:
+    """A size or a schedule as the user gave it: for each rank, or for all ranks together."""
+
+    def __init__(self, size: Any, *, per_rank: bool) -> None:
+        self.per_rank = per_rank
+        self.name = "batch_size" if per_rank else "global_batch_size"
+        self.size: int | Schedule = size if callable(size) else whole(self.name, size)
+
+    def given(self, samples: int) -> int:
+        """Return the size, in the user's own unit, once `samples` have been delivered."""
+        if isinstance(self.size, int):
+            return self.size
+        return whole(f"The {self.name} from {self.size!r} at {samples} samples", self.size(samples))
+
+    def global_size(self, samples: int, ranks: int) -> int:
+        size = self.given(samples)
+        if self.per_rank:
+            return size * ranks
+        if size < ranks:
+            raise ValueError(
+                f"A global_batch_size of {size} leaves some of the {ranks} ranks without a row. "
+                f"Use {ranks} or more."
+            )
+        return size
+
+    def steps_unchanged(self, samples: int, global_size: int) -> int | float:
+        """Return how many steps from here are known to have `global_size`: at least 1."""
+        if isinstance(self.size, int):
+            return math.inf
+        next_change = getattr(self.size, "next_change", None)
+        if next_change is None:
+            return 1
+        change = next_change(samples)
+        return math.inf if change is None else max(1, -(-(int(change) - samples) // global_size))

@@ -1,0 +1,121 @@
+"""The saved form of a plan. `docs/state.md` describes the format."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ladle._checks import whole
+from ladle._errors import StateError
+from ladle.plan.plan import Place, Plan
+from ladle.plan.schedules import Milestones, Ramp, Schedule, Sizing
+
+VERSION = 1
+
+
+def save(plan: Plan, data_fingerprint: int) -> dict[str, Any]:
+    """Return the plan's place, and what it is a place in, as plain JSON values."""
+    timeline = plan.timeline
+    return {
+        "version": VERSION,
+        "data": {"samples": timeline.samples, "fingerprint": data_fingerprint},
+        "order": {"name": type(timeline.order).__name__, "fingerprint": timeline.fingerprint()},
+        "seed": timeline.seed,
+        "epoch_length": repr(plan.epoch_length),
+        "size": {"per_rank": plan.sizing.per_rank, "value": _save_size(plan.sizing.size)},
+        "epoch": plan.epoch,
+        "mark": plan.mark,
+        "start": plan.start._asdict(),
+        "place": plan.place._asdict(),
+    }
+
+
+def load(plan: Plan, data_fingerprint: int, state: Any, known: Iterable[Sizing]) -> Plan:
+    """Return a copy of `plan` that stands where `state` was saved.
+
+    A user's own schedule is code, which no state holds. It is looked for among `known`.
+    """
+    if not isinstance(state, Mapping) or "version" not in state:
+        found = f"the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
+        raise StateError(
+            f"This is not a Ladle state: expected a dict with a 'version', found {found}. "
+            "Pass what loader.state_dict() returned."
+        )
+    if state["version"] != VERSION:
+        raise StateError(
+            f"The state has format version {state['version']!r}, and this Ladle reads version "
+            f"{VERSION}. Load it with the release that saved it, or a later one."
+        )
+    try:
+        _refuse_foreign(state, save(plan, data_fingerprint))
+        loaded = plan.copy()
+        size = _load_size(state["size"]["value"], known)
+        loaded.sizing = Sizing(size, per_rank=bool(state["size"]["per_rank"]))
+        loaded.seek(
+            whole("epoch", state["epoch"], 0),
+            whole("mark", state["mark"], 0),
+            _load_place(state["start"]),
+            _load_place(state["place"]),
+        )
+        if not loaded.is_consistent():
+            raise ValueError("its counters contradict each other.")
+    except (KeyError, TypeError, ValueError) as error:
+        reason = f"it has no {error}." if isinstance(error, KeyError) else error
+        raise StateError(f"The state is damaged: {reason} Load an earlier checkpoint.") from error
+    return loaded
+
+
+def _refuse_foreign(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    differences = [
+        f"{label} was {theirs} and is now {ours}"
+        for label, theirs, ours in (
+            ("the number of samples", saved["data"]["samples"], own["data"]["samples"]),
+            ("the order", saved["order"]["name"], own["order"]["name"]),
+            ("the seed", saved["seed"], own["seed"]),
+            ("epoch_length", saved["epoch_length"], own["epoch_length"]),
+        )
+        if theirs != ours
+    ]
+    if differences:
+        raise StateError(
+            f"The state is from another loader: {'; '.join(differences)}. "
+            "Build the loader as it was when saved, or start without the state."
+        )
+    for part, difference in (
+        ("data", "The source has the same length, but other contents than"),
+        ("order", f"The order {own['order']['name']} gives other ids than"),
+    ):
+        if saved[part]["fingerprint"] not in (None, own[part]["fingerprint"]):
+            raise StateError(
+                f"{difference} when the state was saved. Build the loader as it was. If the "
+                f"change is deliberate, set state[{part!r}]['fingerprint'] = None."
+            )
+
+
+def _load_place(fields: Mapping[str, Any]) -> Place:
+    return Place(*(whole(name, fields[name], 0) for name in Place._fields))
+
+
+def _save_size(size: int | Schedule) -> Any:
+    if type(size) is Ramp:
+        return {"ramp": [size._start, size._stop, size._samples]}
+    if type(size) is Milestones:
+        return {"milestones": [[mark, size._sizes[mark]] for mark in size._marks]}
+    if isinstance(size, int):
+        return size
+    return {"custom": getattr(size, "__name__", type(size).__name__)}
+
+
+def _load_size(saved: Any, known: Iterable[Sizing]) -> Any:
+    if not isinstance(saved, Mapping):
+        return saved
+    if "ramp" in saved:
+        start, stop, samples = saved["ramp"]
+        return Ramp(start, stop, samples=samples)
+    if "milestones" in saved:
+        return Milestones(dict(saved["milestones"]))
+    for sizing in known:
+        if _save_size(sizing.size) == saved:
+            return sizing.size
+    raise StateError(
+        f"The state was saved under the schedule {saved['custom']}, which this loader lacks. "
+        "Give the loader that schedule before loading."
+    )

@@ -1,0 +1,1 @@
+"""Reads samples by id. Nothing here knows about steps."""

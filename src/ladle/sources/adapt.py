@@ -1,0 +1,77 @@
+"""Turns what a user passes as a source into a `Source`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ladle import _trees, backends
+from ladle.orders.permutation import MAX_SAMPLES
+from ladle.sources.array import Array
+from ladle.sources.base import Source
+from ladle.sources.columns import Columns
+from ladle.sources.dataset import Dataset
+
+
+def as_source(data: Any, name: str = "source") -> Source:
+    """Wrap `data` without copying it. `name` says where it stands, for errors."""
+    if isinstance(data, Source):
+        return data
+    if isinstance(data, np.ndarray) or backends.is_tensor(data):
+        return _array(data, name)
+    if isinstance(data, (tuple, Mapping)):
+        return _columns(data, name)
+    kind = type(data)
+    if isinstance(data, (str, bytes, os.PathLike)):
+        raise TypeError(
+            f"{name} is the {kind.__name__} {data!r:.80}, not a collection of samples. Pass "
+            "arrays, a list of samples or a dataset. A tuple or a dict holds columns."
+        )
+    if hasattr(kind, "iloc"):
+        raise TypeError(
+            f"{name} is a {kind.__name__}, which indexes by label and not by position. Pass "
+            "series.to_numpy(), or {column: frame[column].to_numpy() for column in frame}."
+        )
+    if not (hasattr(kind, "__len__") and hasattr(kind, "__getitem__")):
+        raise TypeError(
+            f"{name} is a {kind.__name__}, which lacks __len__ or __getitem__. Pass arrays, a "
+            "list of samples, or an object with both methods. A tuple or a dict holds columns."
+        )
+    return Dataset(data)
+
+
+def as_whole_source(data: Any) -> Source:
+    """Wrap `data`, and refuse a number of samples that no order can arrange."""
+    source = as_source(data)
+    if len(source) == 0:
+        raise ValueError(
+            f"The source {source!r} is empty. Check the path or the filter that made it."
+        )
+    if len(source) > MAX_SAMPLES:
+        raise ValueError(f"The source has {len(source)} samples. Use at most 2**62.")
+    return source
+
+
+def _array(data: Any, name: str) -> Array:
+    if type(data) is not np.ndarray and hasattr(data, "filled"):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost. Use .filled(value).")
+    array = np.asarray(data) if isinstance(data, np.ndarray) else backends.to_numpy(data)
+    if array.ndim == 0:
+        raise ValueError(f"{name} is the scalar {array}. Pass an array with one row a sample.")
+    return Array(array)
+
+
+def _columns(data: Any, name: str) -> Columns:
+    names = _trees.labels(data)
+    if not names:
+        raise ValueError(f"{name} is an empty {type(data).__name__}. Give it at least one column.")
+    paths = [name + _trees.accessor(data, label) for label in names]
+    columns = list(map(as_source, _trees.children(data, names), paths))
+    for path, column in zip(paths, columns, strict=True):
+        if len(column) != len(columns[0]):
+            raise ValueError(
+                f"{paths[0]} has {len(columns[0])} rows, and {path} has {len(column)}. "
+                "Give every column the same length."
+            )
+    return Columns(data, names, columns)

@@ -1,0 +1,57 @@
+"""One array, memory map or CPU tensor, read along its first axis."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._keys import Ids
+from ladle.sources.base import Source
+
+_PROBED_VALUES = 256
+
+
+class Array(Source):
+    def __init__(self, array: NDArray[Any]) -> None:
+        self.array = array
+        self._layout = (array.dtype, array.shape[1:])
+        # `take` is the quicker, but it copies the whole of any other array on each call.
+        self._takes = array.flags.c_contiguous and array.flags.aligned
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def _sample(self, index: int) -> Any:
+        return self.array[index]
+
+    def _gather(self, ids: Ids) -> NDArray[Any]:
+        if self._takes:
+            return self.array.take(ids, 0)
+        return np.ascontiguousarray(self.array[ids])
+
+    def _probe(self, index: int) -> bytes:
+        row = self.array[index : index + 1]
+        values = row.flat[:: max(1, row.size // _PROBED_VALUES)]
+        if values.dtype.hasobject or values.dtype.names:
+            return b"".join(map(plain_bytes, values.tolist()))
+        if values.dtype.kind in "biufc":
+            # By value, so that neither byte order nor padding bits count.
+            return values.astype("<c16" if values.dtype.kind == "c" else "<f8").tobytes()
+        return values.tobytes()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Array, (self.array,)
+
+    def __repr__(self) -> str:
+        return f"{self.array.dtype}{list(self.array.shape)}"
+
+
+def plain_bytes(value: Any) -> bytes:
+    """Spell out the text and numbers in a Python value. Other objects count for nothing."""
+    if type(value) in (tuple, list):
+        return b",".join(map(plain_bytes, value[:_PROBED_VALUES]))
+    if type(value) is dict:
+        return plain_bytes(list(value.values()))
+    if type(value) in (str, bytes):
+        return ascii(value[:_PROBED_VALUES]).encode()
+    return repr(value).encode() if type(value) in (bool, int, float) else b""

@@ -1,0 +1,62 @@
+"""The one interface behind which every kind of source is read."""
+
+import operator
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from ladle._keys import Ids
+
+_PROBES = 16
+
+
+class Source(ABC):
+    """Samples by id. A user's dataset needs no such parent: `as_source` wraps it.
+
+    Users hold some sources, such as `Concat`. What only Ladle may call has an underscore.
+    """
+
+    # Set where `_gather` works. Sources with equal layouts gather batches that can be joined.
+    _layout: object = None
+    # Whether `_samples` is quicker than one `_sample` after another.
+    _bulk = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Any:
+        position = operator.index(index)
+        if not -len(self) <= position < len(self):
+            raise IndexError(f"Index {position} is outside a source of {len(self)} samples.")
+        return self._sample(position % len(self))
+
+    @abstractmethod
+    def _sample(self, index: int) -> Any:
+        """Return one sample. It may share memory with the source."""
+
+    def _samples(self, ids: list[int]) -> Sequence[Any]:
+        return [self._sample(index) for index in ids]
+
+    def _gather(self, ids: Ids) -> Any:
+        """Return a whole batch in new memory, with no Python work for each sample."""
+        raise NotImplementedError
+
+    def _opened(self, worker: int, closing: ExitStack) -> "Source":
+        """Return what one worker is to read from, and put its clean-up on `closing`."""
+        return self
+
+    @abstractmethod
+    def _probe(self, index: int) -> bytes:
+        """Return a few bytes that identify a sample, without running a user's code.
+
+        They go into saved states, so they must stay the same in every release.
+        """
+
+
+def fingerprint(source: Source) -> int:
+    """Identify a source's contents by some evenly spread samples."""
+    last = len(source) - 1
+    probes = (source._probe(last * turn // (_PROBES - 1)) for turn in range(_PROBES))
+    return zlib.crc32(b"".join(probes))

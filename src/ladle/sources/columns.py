@@ -1,0 +1,51 @@
+"""Sources side by side, in a tuple, a dict or any nesting of them."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from ladle import _trees
+from ladle._keys import Ids
+from ladle.sources.base import Source
+
+
+class Columns(Source):
+    def __init__(self, like: Any, names: Sequence[Any], columns: list[Source]) -> None:
+        # An empty shell, so that pickling does not carry the data a second time.
+        self._like = _trees.rebuild(like, names, [None] * len(names))
+        self._names, self._columns = names, columns
+        self._is_tuple = type(like) is tuple
+        self._bulk = any(column._bulk for column in columns)
+        layouts = tuple(column._layout for column in columns)
+        if all(layout is not None for layout in layouts):
+            self._layout = (type(like), tuple(names), layouts)
+
+    def __len__(self) -> int:
+        return len(self._columns[0])
+
+    def _sample(self, index: int) -> Any:
+        return self._shaped([column._sample(index) for column in self._columns])
+
+    def _samples(self, ids: list[int]) -> Sequence[Any]:
+        rows = zip(*(column._samples(ids) for column in self._columns), strict=True)
+        return [self._shaped(row) for row in rows]
+
+    def _gather(self, ids: Ids) -> Any:
+        values = []
+        for column in self._columns:
+            values.append(column._gather(ids))
+        return tuple(values) if self._is_tuple else self._shaped(values)
+
+    def _opened(self, worker: int, closing: ExitStack) -> Source:
+        columns = [column._opened(worker, closing) for column in self._columns]
+        return Columns(self._like, self._names, columns)
+
+    def _probe(self, index: int) -> bytes:
+        # Sorted, so that the order of a dict's keys does not count.
+        return b"".join(sorted(column._probe(index) for column in self._columns))
+
+    def _shaped(self, values: Sequence[Any]) -> Any:
+        return tuple(values) if self._is_tuple else _trees.rebuild(self._like, self._names, values)
+
+    def __repr__(self) -> str:
+        return repr(self._shaped(self._columns))

@@ -1,0 +1,90 @@
+"""Sources end to end."""
+
+import copy
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from ladle import _trees
+from ladle._keys import Ids
+from ladle.sources.adapt import as_source
+from ladle.sources.base import Source
+
+
+class Concat(Source):
+    """Several sources as one: `Concat([(x1, y1), (x2, y2)])`. Nothing is copied.
+
+    Ids run through the first source, then the second, and so on.
+    """
+
+    def __init__(self, sources: Sequence[Any]) -> None:
+        if not isinstance(sources, (list, tuple)):
+            raise TypeError(
+                f"Concat takes a list of sources, not a {type(sources).__name__}. "
+                "Write Concat([first, second])."
+            )
+        if not sources:
+            raise ValueError("Concat was given an empty list. Give it at least one source.")
+        parts = [as_source(source, f"sources[{index}]") for index, source in enumerate(sources)]
+        self._parts = [part for part in parts if len(part)]
+        self._starts = list(accumulate(map(len, self._parts), initial=0))
+        self._start_array = np.array(self._starts, np.int64)
+        self._bulk = any(part._bulk for part in self._parts)
+        if len({part._layout for part in self._parts}) == 1:
+            self._layout = self._parts[0]._layout
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _sample(self, index: int) -> Any:
+        part, own = self._locate(index)
+        return part._sample(own)
+
+    def _samples(self, ids: list[int]) -> Sequence[Any]:
+        samples = [None] * len(ids)
+        for part, rows, own in self._divide(np.array(ids, np.int64)):
+            for row, sample in zip(rows.tolist(), part._samples(own.tolist()), strict=True):
+                samples[row] = sample
+        return samples
+
+    def _gather(self, ids: Ids) -> Any:
+        batch = None
+        for part, rows, own in self._divide(ids):
+            data = part._gather(own)
+            if len(rows) == len(ids):
+                return data
+            if batch is None:
+                batch = _trees.map_leaves(
+                    lambda column: np.empty((len(ids), *column.shape[1:]), column.dtype), data
+                )
+            for out, column in zip(_trees.leaves(batch), _trees.leaves(data), strict=True):
+                out[rows] = column
+        return batch
+
+    def _opened(self, worker: int, closing: ExitStack) -> Source:
+        opened = copy.copy(self)
+        opened._parts = [part._opened(worker, closing) for part in self._parts]
+        return opened
+
+    def _probe(self, index: int) -> bytes:
+        part, own = self._locate(index)
+        return part._probe(own)
+
+    def _locate(self, index: int) -> tuple[Source, int]:
+        number = bisect_right(self._starts, index) - 1
+        return self._parts[number], index - self._starts[number]
+
+    def _divide(self, ids: Ids) -> Iterator[tuple[Source, Ids, Ids]]:
+        """Yield each part that `ids` touch, with the rows it fills and its own ids for them."""
+        owners = self._start_array.searchsorted(ids, "right") - 1
+        for number in set(owners.tolist()):
+            rows = np.flatnonzero(owners == number)
+            yield self._parts[number], rows, ids[rows] - self._starts[number]
+
+    def __repr__(self) -> str:
+        shown = [*map(repr, self._parts[:3]), *["..."] * (len(self._parts) > 3)]
+        return f"Concat([{', '.join(shown)}])"

@@ -1,0 +1,51 @@
+"""A user's object with `__len__` and `__getitem__`."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from ladle.sources.array import plain_bytes
+from ladle.sources.base import Source
+
+
+class Dataset(Source):
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self._length = len(dataset)
+        self._bulk = callable(getattr(dataset, "__getitems__", None))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def _sample(self, index: int) -> Any:
+        return self._samples([index])[0] if self._bulk else self.dataset[index]
+
+    def _samples(self, ids: list[int]) -> Sequence[Any]:
+        if not self._bulk:
+            return super()._samples(ids)
+        samples: Sequence[Any] = self.dataset.__getitems__(list(ids))
+        if isinstance(samples, Mapping) or len(samples) != len(ids):
+            raise ValueError(
+                f"__getitems__ returned a {type(samples).__name__} of length {len(samples)} for "
+                f"{len(ids)} ids. Return a list with one sample for each id."
+            )
+        return samples
+
+    def _opened(self, worker: int, closing: ExitStack) -> Source:
+        if not any(hasattr(type(self.dataset), hook) for hook in ("open_worker", "close_worker")):
+            return self
+        # A shallow copy gives each thread its own handles, and keeps the original picklable.
+        own = copy.copy(self.dataset)
+        if hasattr(own, "open_worker"):
+            own.open_worker(worker)
+        if hasattr(own, "close_worker"):
+            closing.callback(own.close_worker)
+        return Dataset(own)
+
+    def _probe(self, index: int) -> bytes:
+        content = plain_bytes(self.dataset[index]) if type(self.dataset) is list else b""
+        return b"%d:%s" % (index, content)
+
+    def __repr__(self) -> str:
+        return f"{type(self.dataset).__name__}[{len(self)}]"
