@@ -30,7 +30,8 @@ def to_numpy(tensor: Any) -> NDArray[Any]:
             import ml_dtypes
         except ModuleNotFoundError:
             raise ValueError("NumPy needs help with bfloat16. Run: pip install ml_dtypes") from None
-        return np.asarray(tensor.detach().view(torch.int16).numpy()).view(ml_dtypes.bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return np.asarray(tensor.detach().view(torch.int16).numpy()).view(bfloat16)
     return np.asarray(tensor.numpy(force=True))
 
 

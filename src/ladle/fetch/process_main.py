@@ -2,10 +2,12 @@
 
 import os
 import pickle
+import signal
 import socket
 import threading
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple, cast
 
 from ladle._errors import LadleError, WorkerError
@@ -45,7 +47,8 @@ def _die_with(parent: int) -> None:
     """End this process if it is orphaned while it is too busy to notice the closed socket."""
     while os.getppid() == parent:
         time.sleep(0.5)
-    time.sleep(1)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(2)
     os._exit(1)
 
 
@@ -62,7 +65,7 @@ def _serve(number: int, channel: Channel, mappings: Mappings) -> None:
         channel.send(pickling.dumps(_start_failure(number, error)))
         return
     del shipment
-    with closing(pipeline):
+    with _closed_at_exit(pipeline):
         seeds.notice_torch()
         channel.send(pickling.dumps(None))
         while True:
@@ -74,6 +77,28 @@ def _serve(number: int, channel: Channel, mappings: Mappings) -> None:
                 outcome.tally.add(first.tally)
             channel.send(pickle.dumps(_reply(task, outcome, envelope), 5))
             del task, envelope, outcome
+
+
+@contextmanager
+def _closed_at_exit(pipeline: Pipeline) -> Iterator[None]:
+    """Run the close hooks at the end, or when told to stop in the middle of a sample."""
+
+    def close() -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        pipeline.close()
+
+    def terminate(number: int, frame: object) -> None:
+        try:
+            close()
+        finally:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        close()
 
 
 def _receive(channel: Channel) -> Any:

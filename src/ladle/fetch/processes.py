@@ -254,6 +254,8 @@ class ProcessPool(Pool[_Process]):
             # Not just closed: a child forked by the user may hold this socket too.
             with suppress(OSError):
                 worker.channel.socket.shutdown(socket.SHUT_RDWR)
+            if worker.jobs or not worker.ready:
+                worker.process.terminate()
         deadline = monotonic() + CLOSING_SECONDS
         for worker in self._workers:
             worker.stop(max(0, deadline - monotonic()))

@@ -1,9 +1,12 @@
 """Sends a recipe to fresh interpreters, without giving each a copy of the data."""
 
 import io
+import marshal
 import mmap
 import os
 import pickle
+from contextlib import suppress
+from types import CodeType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -85,6 +88,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (np.ndarray, np.memmap):
             return _reduce_array(value)
+        if type(value) is CodeType:
+            # cloudpickle may leave out the file's name, which a traceback needs.
+            return marshal.loads, (marshal.dumps(value),)
         if type(value) is Dataset:
             return _dataset, (vars(value) | {"dataset": pack_if_worthwhile(value.dataset)},)
         reduced = backends.reduce_tensor(value)
@@ -114,7 +120,14 @@ def _reduce_array(array: NDArray[Any]) -> Any:
     if isinstance(mapped, np.memmap) and _still_on_disk(mapped):
         offset = mapped.offset + first - mapped.__array_interface__["data"][0]
         path = os.fspath(mapped.filename or "")
-        return _mapped_array, (path, offset, array.shape, array.dtype, array.strides)
+        return _mapped_array, (
+            path,
+            os.stat(path).st_ino,
+            offset,
+            array.shape,
+            array.dtype,
+            array.strides,
+        )
     if high - low > array.nbytes:
         return _reduce_array(np.ascontiguousarray(array))
     # Overlapping views, such as windows and broadcasts, go as the little memory under them.
@@ -142,12 +155,19 @@ class _Window:
 
 
 def _still_on_disk(mapped: "np.memmap[Any, Any]") -> bool:
-    return (
-        isinstance(mapped.base, mmap.mmap)
-        and mapped.mode != "c"
-        and mapped.filename is not None
-        and os.path.isfile(mapped.filename)
-    )
+    """Tell whether opening the file again would give the same contents."""
+    path = mapped.filename
+    if not isinstance(mapped.base, mmap.mmap) or mapped.mode == "c" or path is None:
+        return False
+    # Linux tells if the file that was mapped has since given way to another of the same name.
+    address = mapped.__array_interface__["data"][0]
+    with suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            if line.endswith(b" (deleted)\n"):
+                low, high = (int(end, 16) for end in line.split()[0].split(b"-"))
+                if low <= address < high:
+                    return False
+    return os.path.isfile(path)
 
 
 def _array(
@@ -156,5 +176,7 @@ def _array(
     return np.ndarray(shape, dtype, buffer, offset, strides)
 
 
-def _mapped_array(path: str, *geometry: Any) -> NDArray[Any]:
+def _mapped_array(path: str, inode: int, *geometry: Any) -> NDArray[Any]:
+    if os.stat(path).st_ino != inode:
+        raise OSError(f"{path} was replaced while the loader was running")
     return _array(np.memmap(path, np.uint8, "r"), *geometry)

@@ -1,0 +1,231 @@
+"""What the laws are tried on. A new order, source or kind of worker joins by an entry here."""
+
+import tempfile
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+from support import BulkCalls, Calls
+
+import ladle
+
+# Wide enough that batches of a few rows go through shared slabs, and single rows do not.
+WIDTH = 2048
+_FOLDER = tempfile.TemporaryDirectory()
+
+
+class Backwards:
+    """A user's order."""
+
+    def ids(self, positions, this_pass):
+        return this_pass.samples - 1 - positions
+
+
+ORDERS = {
+    "sequential": ladle.Sequential(),
+    "shuffle": ladle.Shuffle(),
+    "shuffle once": ladle.Shuffle(reshuffle=False),
+    "own": Backwards(),
+}
+
+
+# Every source has the samples {"id": i, "x": a row filled with i}.
+def sample(index):
+    return {"id": index, "x": np.full(WIDTH, index, np.float64)}
+
+
+def arrays(n, start=0):
+    ids = np.arange(start, start + n)
+    return {"id": ids, "x": np.repeat(ids[:, None], WIDTH, axis=1).astype(np.float64)}
+
+
+def memory_map(n):
+    path = Path(_FOLDER.name, f"{n}.npy")
+    if not path.exists():
+        np.save(path, arrays(n)["x"])
+    return {"id": np.arange(n), "x": np.load(path, mmap_mode="r")}
+
+
+def tensors(n):
+    import torch
+
+    return {name: torch.from_numpy(column) for name, column in arrays(n).items()}
+
+
+def part_of_split(n):
+    whole = arrays(n + 3)
+    part, _ = ladle.split(whole, [n, 3], seed=5)
+    for name, column in arrays(n).items():
+        whole[name][part.ids] = column
+    return part
+
+
+SOURCES = {
+    "arrays": arrays,
+    "memory map": memory_map,
+    "tensors": tensors,
+    "list": lambda n: [sample(index) for index in range(n)],
+    "dataset": lambda n: Calls(n, sample),
+    "bulk dataset": lambda n: BulkCalls(n, sample),
+    "mixed columns": lambda n: {"id": range(n), "x": arrays(n)["x"]},
+    "concat": lambda n: ladle.Concat([arrays(n // 2), arrays(n - n // 2, n // 2)]),
+    "mixed concat": lambda n: ladle.Concat([BulkCalls(n // 2, sample), arrays(n - n // 2, n // 2)]),
+    "split": part_of_split,
+}
+
+# Each kind of worker, with the examples that it gets for each source. A process is slow to start.
+WORKERS = {
+    "inline": (0, 40),
+    "threads": (ladle.Threads(3), 25),
+    "threads with little room": (ladle.Threads(2, prefetch="100kB"), 10),
+    "processes": (ladle.Processes(2), 3),
+}
+
+
+# The callbacks all write to what they are given, which must do no harm.
+def augment(row, rng):
+    row["x"][0] += rng.random()
+    return row
+
+
+def collate(rows):
+    return {name: np.array([row.pop(name) for row in rows]) for name in ("id", "x")}
+
+
+def transform(data, rng):
+    data["x"][:, 1] += rng.random()
+    return data
+
+
+CALLBACKS = {
+    "none": {},
+    "augment": {"prepare": dict, "augment": augment},
+    "collate": {"collate": collate},
+    "batch_transform": {"batch_transform": transform},
+    "all": {"augment": augment, "collate": collate, "batch_transform": transform},
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    """A job, and the global batch sizes that it is steered through."""
+
+    source: str
+    workers: object
+    samples: int
+    order: str
+    seed: int
+    ranks: int
+    sizes: tuple[int | None, ...]  # before each step, in a cycle. None leaves the size alone
+    first_size: int
+    epoch_length: object
+    last: str
+    callbacks: str
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+    def loader(self, rank=0, **options):
+        defaults = {
+            "global_batch_size": self.first_size,
+            "order": ORDERS[self.order],
+            "seed": self.seed,
+            "epoch_length": self.epoch_length,
+            "last": self.last,
+            "workers": self.workers,
+            "shard": ladle.Shard(rank, self.ranks),
+            **CALLBACKS[self.callbacks],
+        }
+        source = options.pop("source") if "source" in options else self.make_source()
+        return ladle.Loader(source, **defaults | options)
+
+    def make_source(self):
+        return SOURCES[self.source](self.samples)
+
+    @contextmanager
+    def loaders(self):
+        with ExitStack() as stack:
+            yield [stack.enter_context(self.loader(rank)) for rank in range(self.ranks)]
+
+    def steer(self, loader, step):
+        if (size := self.sizes[step % len(self.sizes)]) is not None:
+            loader.global_batch_size = size
+
+    def batches(self, loader, epochs):
+        """Yield one rank's batches until `epochs` are over, steering after each."""
+        while loader.epoch < epochs:
+            for batch in loader.batches():
+                self.steer(loader, batch.step)
+                yield batch
+
+    def steps(self, epochs):
+        """Return, for each step, the batches of all ranks."""
+        with self.loaders() as loaders:
+            return list(zip(*(self.batches(loader, epochs) for loader in loaders), strict=True))
+
+    def stream(self, passes):
+        """The ids of some passes end to end, as one plain inline batch gives them."""
+        plain = ladle.Loader(
+            range(self.samples),
+            self.samples * passes,
+            order=ORDERS[self.order],
+            seed=self.seed,
+            epoch_length=ladle.Passes(passes),
+        )
+        return plain.peek().tolist()
+
+
+def real_ids(step):
+    return [index for batch in step for index in batch.ids[batch.mask].tolist()]
+
+
+@st.composite
+def runs(draw, source, workers, lasts):
+    ranks = draw(st.integers(1, 2 if isinstance(workers, ladle.Processes) else 4))
+    samples = draw(st.integers(1, 45).map(lambda n: (n + 22) % 45 + 1))
+    epochs = [ladle.Passes(1), ladle.Passes(2), ladle.Steps(3)]
+    if samples >= 3:
+        epochs += [ladle.Passes(Fraction(1, 3)), ladle.Passes(1.5)]
+    last = draw(st.sampled_from(lasts if samples >= 3 * ranks else ["keep", "pad"]))
+    size = st.integers(ranks, samples // 3 if last == "drop" else ranks + 9)
+    return Run(
+        source=source,
+        workers=workers,
+        samples=samples,
+        order=draw(st.sampled_from(sorted(ORDERS))),
+        seed=draw(st.integers(0, 2**64 - 1)),
+        ranks=ranks,
+        sizes=(None, draw(size), *draw(st.lists(st.none() | size, max_size=5))),
+        first_size=draw(size),
+        epoch_length=draw(st.sampled_from(epochs)),
+        last=last,
+        callbacks=draw(st.sampled_from(sorted(CALLBACKS))),
+    )
+
+
+def law(check=None, *, lasts=("keep", "pad", "drop"), sources=tuple(SOURCES)):
+    """Make `check(run, data)` a test over every source, order and kind of worker."""
+    if check is None:
+        return lambda check: law(check, lasts=lasts, sources=sources)
+
+    @pytest.mark.parametrize("kind", WORKERS)
+    @pytest.mark.parametrize("source", sources)
+    def test(source, kind):
+        workers, examples = WORKERS[kind]
+
+        # A seed of its own for each test, or all would try the same few runs.
+        @seed(f"{check.__name__} {source} {kind}")
+        @settings(max_examples=examples)
+        @given(runs(source, workers, lasts), st.data())
+        def holds(run, data):
+            check(run, data)
+
+        holds()
+
+    test.__name__ = check.__name__
+    return test

@@ -1,0 +1,204 @@
+"""The laws of docs/laws.md. Stable order is pinned in test_orders.py."""
+
+import json
+import tempfile
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from kit import CALLBACKS, law, real_ids, sample
+from support import Log, assert_same, flat
+
+import ladle
+
+
+def assert_same_batches(left, right):
+    for one, other in zip(left, right, strict=True):
+        assert (one.step, one.epoch) == (other.step, other.epoch)
+        assert_same(
+            (one.ids, one.data, one.loss_weights), (other.ids, other.data, other.loss_weights)
+        )
+
+
+@law(lasts=("keep", "pad"))
+def test_coverage(run, data):
+    """The steps are consecutive slices of the passes, and each pass holds each sample once."""
+    steps = run.steps(epochs=3)
+    delivered = sum(len(real_ids(step)) for step in steps)
+    passes = delivered // run.samples + 1
+    stream = run.stream(passes)
+    for whole in np.reshape(stream, (passes, run.samples)):
+        assert sorted(whole) == list(range(run.samples))
+    for step in steps:
+        ids = real_ids(step)
+        assert sorted(ids) == sorted(stream[: len(ids)])
+        del stream[: len(ids)]
+        for batch in step:
+            assert batch.data["id"].tolist() == batch.ids.tolist()
+            assert (batch.data["x"][:, 2:] == batch.ids[:, None]).all()
+    if isinstance(run.epoch_length, ladle.Passes):
+        assert delivered == 3 * run.epoch_length._ratio * run.samples // 1
+
+
+@law
+def test_next_batch(run, data):
+    """A size holds at once. Only the last step of an epoch of passes may be short."""
+    steps, size = run.steps(epochs=2), run.first_size
+    for step, following in zip(steps, [*steps[1:], None], strict=True):
+        ends_epoch = following is None or following[0].epoch != step[0].epoch
+        if ends_epoch and run.last != "drop" and isinstance(run.epoch_length, ladle.Passes):
+            assert 0 < len(real_ids(step)) <= size
+        else:
+            assert len(real_ids(step)) == size
+        size = run.sizes[step[0].step % len(run.sizes)] or size
+
+
+@law(lasts=("keep", "pad"))
+def test_next_batch_reads_nothing_twice(run, data):
+    """Each use of `augment` draws a value that belongs to its position, so a repeat is a reread."""
+    with tempfile.TemporaryDirectory() as folder:
+        log = Log(Path(folder, "draws"))
+
+        def note(row, rng):
+            log(rng.integers(2**62))
+            return row
+
+        alone = run.but(ranks=1)
+        with alone.loader(augment=note) as loader:
+            delivered = 0
+            for batch in alone.batches(loader, epochs=2):
+                delivered += batch.mask.sum()
+                if batch.step % 3 == 1:
+                    loader.peek()
+        assert len(log.lines()) >= delivered
+        assert max(Counter(log.lines()).values()) == 1
+
+
+@law
+def test_invariance_under_workers(run, data):
+    """Any workers, and peeking on the way, give what a plain inline run gives."""
+    rank = data.draw(st.integers(0, run.ranks - 1))
+    expected = list(run.batches(run.loader(rank, workers=0), epochs=2))
+    batches, peeked = [], {}
+    with run.loader(rank) as loader:
+        for batch in run.batches(loader, epochs=2):
+            batches.append(batch)
+            if batch.step % 4 == 2:
+                peeked[batch.step + 1] = loader.peek()
+    assert_same_batches(batches, expected)
+    for batch in batches:
+        assert_same(peeked.get(batch.step, batch.data), batch.data)
+
+
+@law
+def test_invariance_under_ranks(run, data):
+    """At one global size, the ranks together get the rows and the draws of a single process."""
+
+    def rows(step):
+        return sorted(flat(batch.data["x"][batch.mask][:, [2, 0]].tolist() for batch in step))
+
+    single = run.but(ranks=1, workers=0).steps(epochs=2)
+    assert list(map(rows, run.steps(epochs=2))) == list(map(rows, single))
+
+
+@law
+def test_resume(run, data):
+    """Stop anywhere, and go on in another loader with other workers."""
+    rank = data.draw(st.integers(0, run.ranks - 1))
+    whole = list(run.batches(run.loader(rank, workers=0), epochs=3))
+    stop = data.draw(st.integers(0, len(whole)))
+    first, second = data.draw(st.permutations([run.workers, 0]))
+    with run.loader(run.ranks - 1 - rank, workers=first) as loader:
+        assert len(list(islice(run.batches(loader, epochs=3), stop))) == stop
+        saved = json.dumps(loader.state_dict())
+    with run.loader(rank, workers=second) as loader:
+        loader.load_state_dict(json.loads(saved))
+        assert_same_batches(run.batches(loader, epochs=3), whole[stop:])
+        if second == 0:
+            assert loader.stats.reads <= sum(map(len, whole[stop:]))
+
+
+@law
+def test_lockstep(run, data):
+    """All ranks take the same steps, none is ever empty, and all hold the same state."""
+    with run.loaders() as loaders:
+        for step in zip(*(run.batches(loader, epochs=2) for loader in loaders), strict=True):
+            assert len({(batch.step, batch.epoch) for batch in step}) == 1
+            real = [int(batch.mask.sum()) for batch in step]
+            assert max(real) - min(real) <= 1
+            if run.last == "pad":
+                assert len(set(map(len, step))) == 1
+            else:
+                assert list(map(len, step)) == [max(rows, 1) for rows in real]
+            assert all(set(batch.ids.tolist()) <= set(real_ids(step)) for batch in step)
+            assert len({(len(loader), json.dumps(loader.state_dict())) for loader in loaders}) == 1
+
+
+@law
+def test_exact_gradients(run, data):
+    """The gradient of `w * x` is `x`, so the weights must turn any cut into the plain mean."""
+    size = data.draw(st.integers(1, 6))
+
+    def cut(columns, rows):
+        return {name: column[rows] for name, column in columns.items()}
+
+    options = {"cut": cut} if "collate" in CALLBACKS[run.callbacks] else {}
+    for step in run.steps(epochs=1):
+        by_rows = by_means = 0.0
+        for batch in step:
+            micros = list(batch.microbatches(size, **options))
+            assert [micro.is_last for micro in micros] == [False] * (len(micros) - 1) + [True]
+            for micro in micros:
+                losses = np.sqrt(micro.data["id"] + 1)
+                by_rows += (losses * micro.loss_weights).sum()
+                by_means += losses[micro.mask].sum() / max(micro.mask.sum(), 1) * micro.weight
+        expected = np.sqrt(np.array(real_ids(step)) + 1).mean()
+        assert by_rows / run.ranks == pytest.approx(expected, rel=1e-12)
+        assert by_means / run.ranks == pytest.approx(expected, rel=1e-12)
+
+
+@law
+def test_ownership(run, data):
+    """Writing to a batch changes nothing else, and a batch that is kept never changes."""
+    expected = list(run.batches(run.loader(workers=0), epochs=3))
+    source, kept = run.make_source(), []
+    with run.loader(source=source) as loader:
+        for batch in run.batches(loader, epochs=3):
+            assert_same_batches([batch], [expected[batch.step]])
+            for array in (*batch.data.values(), batch.ids, *loader.peek().values()):
+                array[...] = -batch.step
+            if batch.step % 2:
+                kept.append(batch)
+    for batch in kept:
+        assert all((array == -batch.step).all() for array in (*batch.data.values(), batch.ids))
+    for index, row in enumerate(ladle.Loader(source, 1)):
+        assert (row["x"][0] == sample(index)["x"]).all()
+
+
+@law
+def test_loud_failure(run, data):
+    """An error names its sample at its own batch, and after the cure nothing is missing."""
+    run = run.but(ranks=1, callbacks=data.draw(st.sampled_from(["none", "collate"])))
+    expected = list(run.batches(run.loader(workers=0), epochs=2))
+    bad = data.draw(st.sampled_from(flat(batch.ids.tolist() for batch in expected)))
+    due = next(batch.step for batch in expected if bad in batch.ids)
+    with tempfile.TemporaryDirectory() as folder:
+        cure = Path(folder, "cure")
+
+        def fragile(row):
+            if row["id"] == bad and not cure.exists():
+                raise OSError("unreadable")
+            return row
+
+        batches = []
+        with run.loader(prepare=fragile, on_break="continue") as loader:
+            with pytest.raises(ladle.SampleError, match=f"Sample {bad} .*unreadable") as caught:
+                batches.extend(run.batches(loader, epochs=2))
+            assert caught.value.id == bad
+            assert len(batches) == loader.state_dict()["place"]["step"] == due
+            cure.touch()
+            batches.extend(run.batches(loader, epochs=2))
+    assert_same_batches(batches, expected)

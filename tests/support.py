@@ -1,0 +1,110 @@
+"""Datasets and helpers shared by the tests. Worker processes import this, so keep it light."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ladle
+
+every_worker = pytest.mark.parametrize(
+    "workers", [0, ladle.Threads(2), ladle.Processes(2)], ids=["inline", "threads", "processes"]
+)
+both_pools = pytest.mark.parametrize("pool", [ladle.Threads, ladle.Processes])
+
+
+class Calls:
+    """A dataset whose sample `index` is `function(index)`."""
+
+    def __init__(self, length, function=int):
+        self.length, self.function = length, function
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.function(index)
+
+
+class BulkCalls(Calls):
+    def __getitems__(self, indices):
+        return [self.function(index) for index in indices]
+
+
+class Log:
+    """Lines that any process can append to."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+        self.path.write_text("")
+
+    def __call__(self, value):
+        with self.path.open("a") as file:
+            file.write(f"{value}\n")
+        return value
+
+    def lines(self):
+        return self.path.read_text().splitlines()
+
+    def numbers(self):
+        return list(map(int, self.lines()))
+
+
+def ids_of(loader, steps=None):
+    """The ids of each batch in one loop, which is broken off after `steps`."""
+    return [batch.ids.tolist() for batch in islice(loader.batches(), steps)]
+
+
+def flat(batches):
+    return [index for batch in batches for index in batch]
+
+
+def assert_same(left, right):
+    """Equal in structure, type, dtype and value."""
+    assert type(left) is type(right)
+    if isinstance(left, np.ndarray):
+        np.testing.assert_array_equal(left, right, strict=True)
+    elif isinstance(left, dict):
+        assert left.keys() == right.keys()
+        for key in left:
+            assert_same(left[key], right[key])
+    elif isinstance(left, (tuple, list)):
+        for pair in zip(left, right, strict=True):
+            assert_same(*pair)
+    elif hasattr(left, "__dataclass_fields__"):
+        assert_same(vars(left), vars(right))
+    else:
+        assert left == right
+
+
+def script(folder, code):
+    """Write a program, and return the command that runs it."""
+    path = Path(folder, "program.py")
+    path.write_text(textwrap.dedent(code))
+    return [sys.executable, str(path)]
+
+
+def run(folder, code, *arguments, prefix=(), **environment):
+    """Run a program in a fresh interpreter, and return what it printed."""
+    done = subprocess.run(
+        [*prefix, *script(folder, code), *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=folder,
+        env=os.environ | environment,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def until(condition):
+    """Wait for something that is bound to happen. The suite's timeout ends a hopeless wait."""
+    while not condition():
+        time.sleep(0.01)

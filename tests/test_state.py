@@ -1,0 +1,191 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import Calls, Log, flat, ids_of, run
+
+import ladle
+from ladle import Loader, Milestones, Passes, Ramp, Shard, StateError, Steps
+
+GOLDEN = json.loads((Path(__file__).parent / "golden" / "state-v1.json").read_text())
+
+
+def doubling(samples):
+    return 2 if samples < 6 else 4
+
+
+def golden_loader(name):
+    """The loaders that saved the golden states. Neither they nor the file may ever change."""
+    table = {
+        "x": np.arange(150, dtype=np.float32).reshape(50, 3),
+        "name": list(map(str, range(50))),
+    }
+    return {
+        "int": lambda: Loader((np.arange(5000), np.ones(5000)), 4, shuffle=True, seed=3),
+        "ramp": lambda: Loader(
+            table, Ramp(2, 9, samples=70), shuffle=True, epoch_length=Passes(0.4)
+        ),
+        "milestones": lambda: Loader(
+            ladle.Concat([range(4), range(7)]),
+            global_batch_size=Milestones({0: 3, 20: 5}),
+            epoch_length=Steps(4),
+            shard=Shard(1, 2),
+        ),
+        "custom": lambda: Loader(ladle.split(range(60), [40, 20])[0], doubling, last="drop"),
+    }[name]()
+
+
+@pytest.mark.parametrize("name", GOLDEN)
+def test_version_1_opens(name):
+    loader = golden_loader(name)
+    loader.load_state_dict(GOLDEN[name]["state"])
+    assert loader.state_dict() == GOLDEN[name]["state"]
+    assert ids_of(loader, 3) == GOLDEN[name]["next"]
+
+
+def test_every_stop_point_of_three_epochs():
+    def batches(loader):
+        while loader.epoch < 3:
+            yield from (batch.tolist() for batch in loader)
+
+    whole = list(batches(Loader(np.arange(10), 4, shuffle=True)))
+    assert len(whole) == 9
+    for stop in range(10):
+        first, second = (Loader(np.arange(10), 4, shuffle=True) for _ in range(2))
+        before = [batch for _, batch in zip(range(stop), batches(first), strict=False)]
+        second.load_state_dict(first.state_dict())
+        assert before + list(batches(second)) == whole
+
+
+def test_resume_in_a_new_process(tmp_path):
+    program = """
+        import json, sys, numpy as np, ladle
+        loader = ladle.Loader(
+            np.zeros(40), 3, shuffle=True, augment=lambda row, rng: rng.random(), workers=2
+        )
+        loader.load_state_dict(json.loads(sys.argv[1]))
+        print(json.dumps([batch.tolist() for batch in loader]))
+    """
+    loader = Loader(np.zeros(40), 3, shuffle=True, augment=lambda row, rng: rng.random())
+    loop = iter(loader)
+    next(loop)
+    loader.batch_size = 7
+    rest = json.loads(run(tmp_path, program, json.dumps(loader.state_dict())))
+    assert rest == [batch.tolist() for batch in loop]
+
+
+def test_a_late_resume_reads_only_its_own_batch(tmp_path):
+    early = Loader(Calls(10**7), 10, shuffle=True, epoch_length=Steps(660_000))
+    early.set_epoch(1)
+    log = Log(tmp_path / "reads")
+    loader = Loader(Calls(10**7, log), 10, shuffle=True, epoch_length=Steps(660_000))
+    loader.load_state_dict(early.state_dict())
+    batch = next(loader.batches())
+    assert batch.step == 660_000
+    assert log.numbers() == batch.ids.tolist() == early.peek().tolist()
+
+
+def test_fewer_ranks():
+    def loader(rank, ranks):
+        return Loader(range(96), global_batch_size=12, shuffle=True, shard=Shard(rank, ranks))
+
+    before, after = loader(3, 4), [loader(rank, 3) for rank in range(3)]
+    ids_of(before, 3)
+    for one in after:
+        one.load_state_dict(before.state_dict())
+    steps = [sorted(flat(step)) for step in zip(*map(ids_of, after), strict=True)]
+    assert steps == [sorted(batch) for batch in ids_of(loader(0, 1))[3:]]
+    assert len(steps) == 5
+
+
+def test_the_size_that_was_given_is_kept():
+    loader = Loader(range(96), global_batch_size=24, shard=Shard(0, 3))
+    loader.load_state_dict(Loader(range(96), 5, shard=Shard(0, 4)).state_dict())
+    assert (loader.batch_size, loader.global_batch_size) == (5, 15)
+
+
+def test_set_epoch_of_the_loaded_epoch_keeps_the_place():
+    first, second = Loader(range(10), 2), Loader(range(10), 2)
+    ids_of(first), ids_of(first, 3)
+    second.load_state_dict(first.state_dict())
+    second.set_epoch(1)
+    assert len(second) == 5
+    assert ids_of(second) == [[6, 7], [8, 9]]
+
+
+def test_schedules_are_restored():
+    first, second = Loader(range(50), 2), Loader(range(50), 2)
+    first.batch_size = Ramp(2, 8, samples=30)
+    second.load_state_dict(first.state_dict())
+    assert ids_of(second) == ids_of(first)
+    saved = Loader(range(50), doubling).state_dict()
+    with pytest.raises(StateError, match="schedule doubling"):
+        second.load_state_dict(saved)
+    third = Loader(range(50), doubling)
+    third.batch_size = 9
+    third.load_state_dict(saved)
+    assert list(map(len, ids_of(third, 4))) == [2, 2, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"source": np.arange(240)}, "samples was 200 and is now 240"),
+        ({"source": np.arange(200) + 1}, "same length, but other contents"),
+        ({"order": ladle.Sequential()}, "order was Shuffle and is now Sequential"),
+        ({"order": ladle.Shuffle(reshuffle=False)}, "Shuffle gives other ids"),
+        ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"epoch_length": Passes(0.5)}, r"was Passes\(1\) and is now Passes\(1/2\)"),
+    ],
+)
+def test_foreign_state_is_refused(changes, message):
+    options = {"source": np.arange(200), "batch_size": 4, "order": ladle.Shuffle()}
+    loader = Loader(**options | changes)
+    before = loader.state_dict()
+    with pytest.raises(StateError, match=message):
+        loader.load_state_dict(Loader(**options).state_dict())
+    assert loader.state_dict() == before
+
+
+def test_the_same_data_in_another_form_is_accepted():
+    values = np.arange(40.0).reshape(20, 2)
+    saved = Loader(values, 4).state_dict()
+    for source in (
+        values.astype(">f4"),
+        np.asfortranarray(values),
+        ladle.Concat([values[:7], values[7:]]),
+    ):
+        assert Loader(source, 4).state_dict() == saved
+
+
+def test_the_other_half_of_a_split_is_refused_unless_the_check_is_waived():
+    train, test = (Loader(part, 4) for part in ladle.split(Calls(40), [0.5, 0.5]))
+    ids_of(train, 4)
+    saved = train.state_dict()
+    with pytest.raises(StateError, match=r"state\['data'\]\['fingerprint'\] = None"):
+        test.load_state_dict(saved)
+    saved["data"]["fingerprint"] = None
+    test.load_state_dict(saved)
+    assert ids_of(test) == [[16, 17, 18, 19]]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda state: None, "not a Ladle state"),
+        (lambda state: {"loader": state}, r"not a Ladle state.*\['loader'\]"),
+        (lambda state: state | {"version": 2}, "version 2"),
+        (lambda state: {"version": 1}, "damaged: it has no 'data'"),
+        (lambda state: state | {"epoch": -1}, "damaged: epoch is -1"),
+        (lambda state: state | {"mark": 4}, "damaged.*contradict"),
+        (lambda state: state | {"size": {"per_rank": True, "value": 0}}, "damaged: batch_size"),
+        (lambda state: state | {"place": state["place"] | {"position": 9}}, "damaged.*contradict"),
+        (lambda state: state | {"place": "start"}, "damaged"),
+    ],
+)
+def test_damaged_state_is_refused(damage, message):
+    loader = Loader(range(20), 4)
+    ids_of(loader, 2)
+    with pytest.raises(StateError, match=message):
+        loader.load_state_dict(damage(loader.state_dict()))
