@@ -103,11 +103,11 @@ def with_nodes(dataset, passes):
     yield from nodes.Loader(batches)
 
 
-def in_spdl_subprocesses(produce, dataset, passes, *, buffer_size, arena=lambda: None):
+def spdl_subprocesses(produce, dataset, passes, *, buffer_size, arena=lambda: None):
     """Run `produce(dataset, id_batches)` in each process, on that process's share of the ids."""
     from spdl.pipeline import iterate_in_subprocess
 
-    sources = [
+    return [
         iterate_in_subprocess(
             partial(produce, dataset, share(len(dataset), passes, worker)),
             buffer_size=buffer_size,
@@ -116,8 +116,22 @@ def in_spdl_subprocesses(produce, dataset, passes, *, buffer_size, arena=lambda:
         )
         for worker in range(PROCESSES)
     ]
+
+
+def in_turn(sources):
     for batches in zip(*sources, strict=True):
         yield from batches
+
+
+def as_completed(sources):
+    from spdl.pipeline import build_pipeline
+    from spdl.pipeline.defs import Merge, PipelineConfig, SinkConfig, SourceConfig
+
+    branches = [PipelineConfig(SourceConfig(source), [], SinkConfig(4)) for source in sources]
+    config = PipelineConfig(Merge(branches), [], SinkConfig(8))
+    pipeline = build_pipeline(config, num_threads=PROCESSES, use_thread_output_queue=True)
+    with pipeline.auto_stop():
+        yield from pipeline
 
 
 def with_spdl_arena(dataset, passes):
@@ -132,7 +146,7 @@ def with_spdl_arena(dataset, passes):
     # An arena has one writer, so each process gets its own. The pool hands out views, where the
     # ring buffer copies out and is ten times slower.
     pool = partial(SharedMemorySegmentPool, dataset[0][0].nbytes * BATCH_SIZE + 4096, count=3)
-    yield from in_spdl_subprocesses(produce, dataset, passes, buffer_size=2, arena=pool)
+    yield from in_turn(spdl_subprocesses(produce, dataset, passes, buffer_size=2, arena=pool))
 
 
 def with_spdl_processes(dataset, passes):
@@ -140,8 +154,8 @@ def with_spdl_processes(dataset, passes):
         return (read_batch(dataset, ids) for ids in todo)
 
     # Workers that know their own ids need no messages from the consumer's process, as a
-    # pipeline with a process pool does.
-    yield from in_spdl_subprocesses(produce, dataset, passes, buffer_size=8)
+    # pipeline with a process pool does. Merged as they finish, neither waits for the other.
+    yield from as_completed(spdl_subprocesses(produce, dataset, passes, buffer_size=8))
 
 
 def with_spdl_threads(dataset, passes, *, threads):
@@ -158,7 +172,7 @@ def with_spdl_threads(dataset, passes, *, threads):
             yield from pipeline
 
     # The threads are split over processes because one GIL cannot wake them all in time.
-    yield from in_spdl_subprocesses(produce, dataset, passes, buffer_size=each)
+    yield from in_turn(spdl_subprocesses(produce, dataset, passes, buffer_size=each))
 
 
 def with_bare_processes(dataset, passes, *, slots):
@@ -173,7 +187,7 @@ def with_bare_processes(dataset, passes, *, slots):
     x = shared(row.dtype, PROCESSES, slots, BATCH_SIZE, *row.shape)
     y = shared(np.int64, PROCESSES, slots, BATCH_SIZE)
     free = [context.Semaphore(slots) for _ in range(PROCESSES)]
-    full = [context.Semaphore(0) for _ in range(PROCESSES)]
+    done = context.SimpleQueue()
 
     def work(worker):
         for step, ids in enumerate(share(len(dataset), passes, worker)):
@@ -181,17 +195,16 @@ def with_bare_processes(dataset, passes, *, slots):
             rows, labels = x[worker, step % slots], y[worker, step % slots]
             for place, index in enumerate(ids):
                 rows[place], labels[place] = dataset[index]
-            full[worker].release()
+            done.put((worker, step % slots))
+        done.put(None)
 
     for worker in range(PROCESSES):
         context.Process(target=work, args=(worker,), daemon=True).start()
-    step = 0
-    while step * BATCH_SIZE < passes * len(dataset):
-        turn, worker = divmod(step, PROCESSES)
-        full[worker].acquire()
-        yield x[worker, turn % slots], y[worker, turn % slots]
-        free[worker].release()
-        step += 1
+    # In the order they finish, so that a slow core does not hold back the other.
+    for _ in range(PROCESSES):
+        for worker, slot in iter(done.get, None):
+            yield x[worker, slot], y[worker, slot]
+            free[worker].release()
 
 
 def with_bare_threads(dataset, passes, *, threads):

@@ -35,10 +35,11 @@ def medians(runs):
 
 
 def number(value):
-    for scale, suffix in [(1e6, "M"), (1e3, "k")]:
-        if value >= scale * 0.9995:
-            return f"{value / scale:.3g}{suffix}"
-    return f"{value:.3g}"
+    """Three significant figures."""
+    value = float(f"{value:.3g}")
+    if value >= 1e6:
+        return f"{value / 1e6:g}M"
+    return f"{value / 1e3:g}k" if value >= 1e4 else f"{value:,g}"
 
 
 def spread(values):

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -19,3 +20,5 @@ def main(table_name, contender_name, action, settings, output):
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    # A framework takes up to a second to shut down, and the runner ends any worker that is left.
+    os._exit(0)
