@@ -56,20 +56,21 @@ def with_ladle(dataset, passes, *, threads=None):
         yield from loader
 
 
-def with_torch(dataset, passes, *, workers=PROCESSES, tensors=False):
+def with_torch(dataset, passes, *, workers=PROCESSES, tensors=False, in_order=False):
     from torch.utils.data import DataLoader
 
     # Forked workers copy every page that the garbage collector touches.
     gc.freeze()
     # One unbroken loop keeps the workers alive, as persistent_workers would, and also busy.
     # Tensors are stacked straight into shared memory, which suits large batches; small ones
-    # travel faster pickled as NumPy arrays. No worker waits for another when out of order.
+    # travel faster pickled as NumPy arrays. Out of order, no worker waits for another, but
+    # handing out each task costs more with every worker.
     yield from DataLoader(
         dataset,
         batch_sampler=id_batches(len(dataset), passes),
         num_workers=workers,
         prefetch_factor=2,
-        in_order=False,
+        in_order=in_order,
         collate_fn=None if tensors else collate,
     )
 

@@ -121,7 +121,9 @@ LATENCY = Table(
         # Its rate and its memory both grow in step with the workers, so it gets as many as the
         # others get threads.
         "torch": Contender(
-            "torch", f"{THREADS} workers", partial(pipelines.with_torch, workers=THREADS)
+            "torch",
+            f"{THREADS} workers",
+            partial(pipelines.with_torch, workers=THREADS, in_order=True),
         ),
         "bare": Contender(
             "numpy", "limit: bare threads", partial(pipelines.with_bare_threads, threads=THREADS)
