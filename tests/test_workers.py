@@ -126,6 +126,16 @@ def test_global_generators_differ_by_position_and_not_by_process():
     assert (two_epochs(BulkCalls(64, global_draws), 2) == draws).all()
 
 
+@pytest.mark.parametrize("draw", [lambda: random.random(), lambda: np.random.normal()])
+def test_a_late_and_rare_global_draw_is_seeded_too(draw):
+    def values(workers, rare):
+        dataset = Calls(2000, lambda index: draw() if index in rare else 0.0)
+        with Loader(dataset, 50, workers=workers) as loader:
+            return np.concatenate(list(loader))[[1500, 1900]].tolist()
+
+    assert values(1, (1500, 1900)) == values(2, (1500, 1900)) == values(2, range(2000))
+
+
 def test_global_generators_differ_by_rank_and_seed_in_callbacks_too():
     def draws(rank=0, seed=0, workers=1):
         with Loader(

@@ -23,12 +23,9 @@ _IDLE_BYTES = 64 * 2**20
 _IDLE_EXTENTS = 3
 
 
-class Address(NamedTuple):
-    """Where some bytes lie, in terms that another process can follow."""
-
-    segment_start: int
-    segment_size: int
-    offset: int
+# Where some bytes lie, in terms that another process can follow: the start and the size of their
+# segment within the file, their offset within the segment, and their number.
+Address = tuple[int, int, int, int]
 
 
 class _Segment:
@@ -99,7 +96,7 @@ class Arena:
             pointer = array.__array_interface__["data"][0]
             for segment in self._segments:
                 if 0 <= pointer - segment.pointer < segment.size:
-                    return Address(segment.start, segment.size, pointer - segment.pointer)
+                    return segment.start, segment.size, pointer - segment.pointer, array.nbytes
         return None
 
     def take_back(self, extent: _Extent) -> None:
@@ -171,9 +168,9 @@ class Mappings:
         self._descriptor = descriptor
         self._maps: dict[tuple[int, bool], mmap.mmap] = {}
 
-    def view(self, address: Address, nbytes: int, *, private: bool = False) -> Bytes:
+    def view(self, address: Address, *, private: bool = False) -> Bytes:
         """Return the bytes at `address`. Writes to a private view stay in this process."""
-        start, size, offset = address
+        start, size, offset, nbytes = address
         if (start, private) not in self._maps:
             access = mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE
             self._maps[start, private] = mmap.mmap(

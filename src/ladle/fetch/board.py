@@ -4,6 +4,8 @@ import heapq
 import itertools
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from ladle.fetch.failure import Failure
 from ladle.fetch.stats import Tally
@@ -33,7 +35,7 @@ class Board:
         # Re-entrant, because the garbage collector may close a loader on any thread.
         self.lock = threading.RLock()
         self.on_work: Callable[[int], object] = lambda jobs: None
-        self._finished = threading.Condition(self.lock)
+        self._finished: SimpleQueue[None] = SimpleQueue()
         self._tally = tally
         self._queue: list[tuple[Position, int, Job]] = []
         self._jobs: set[Job] = set()  # posted, and not yet released
@@ -86,7 +88,7 @@ class Board:
                 if dependent.task is not None:
                     self.post(dependent)
             if job is self._awaited:
-                self._finished.notify()
+                self._finished.put(None)
 
     def release(self, job: Job) -> None:
         """Give up a job, whether it has run or not."""
@@ -113,17 +115,19 @@ class Board:
         """Report that the pool cannot work at all."""
         with self.lock:
             self._fatal = self._fatal or failure
-            self._finished.notify()
+            self._finished.put(None)
 
     def wait(self, job: Job, seconds: float) -> Outcome | None:
-        with self.lock:
-            if job.outcome is None and self._fatal is None:
-                self._awaited = job
-                self._finished.wait(seconds)
-                self._awaited = None
-            if self._fatal is not None:
-                self._fatal.throw()
-            return job.outcome
+        """Return the job's outcome, or None if it has not come within about `seconds`."""
+        # Set before looking, so that a job which finishes in between still wakes this thread.
+        self._awaited = job
+        if job.outcome is None and self._fatal is None:
+            with suppress(Empty):
+                self._finished.get(timeout=seconds)
+        self._awaited = None
+        if self._fatal is not None:
+            self._fatal.throw()
+        return job.outcome
 
     @property
     def broken(self) -> bool:

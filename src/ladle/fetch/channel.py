@@ -13,6 +13,7 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self._unsent: deque[memoryview] = deque()
+        self._drained = False
         self._received = bytearray()
         self._scratch = memoryview(bytearray(_READ_BYTES))
 
@@ -47,6 +48,10 @@ class Channel:
                     message = received[_HEADER:end]
                     del received[:end]
                     return message
+            if self._drained:
+                # A short read emptied the socket. Asking again would only cost a system call.
+                self._drained = False
+                return None
             try:
                 count = self.socket.recv_into(self._scratch)
             except BlockingIOError:
@@ -56,3 +61,4 @@ class Channel:
             if not count:
                 raise EOFError
             received += self._scratch[:count]
+            self._drained = count < _READ_BYTES and not self.socket.getblocking()

@@ -26,7 +26,7 @@ class Delivery:
         plan = self.cursor.coming()
         while (step := plan.next_step()) is None:
             plan.end_epoch()
-        return self.convert(self.fetcher.fetch(plan, step, peek=True))
+        return self.convert(self.fetcher.fetch(plan, step, peek=True)[0])
 
     def convert(self, data: Any) -> Any:
         if self.destination is None:
@@ -62,8 +62,8 @@ class _Epoch:
         if step is None:
             raise StopIteration
         try:
-            data = self._delivery.fetcher.fetch(self._cursor.plan, step)
-            item = self._wrap(step, self._delivery.convert(data))
+            data, ids = self._delivery.fetcher.fetch(self._cursor.plan, step)
+            item = self._wrap(step, self._delivery.convert(data), ids)
             # Only now, so that neither an error nor a checkpoint can skip a batch.
             self._cursor.commit(self._loop, step)
         finally:
@@ -71,7 +71,7 @@ class _Epoch:
         self._meter.samples += step.rows
         return step, item
 
-    def _wrap(self, step: Step, data: Any) -> Any:
+    def _wrap(self, step: Step, data: Any, ids: Ids) -> Any:
         raise NotImplementedError
 
 
@@ -104,7 +104,7 @@ class DataEpoch(_Epoch):
             self._burst = self._cursor.burst(step)
         return data
 
-    def _wrap(self, step: Step, data: Any) -> Any:
+    def _wrap(self, step: Step, data: Any, ids: Ids) -> Any:
         if step.rows < step.width:
             self._delivery.warn_of_padding(step)
         return data
@@ -117,9 +117,9 @@ class BatchEpoch(_Epoch):
         batch: Batch = self._take()[1]
         return batch
 
-    def _wrap(self, step: Step, data: Any) -> Batch:
+    def _wrap(self, step: Step, data: Any, ids: Ids) -> Batch:
         plan, delivery = self._cursor.plan, self._delivery
         row_weight = plan.shard.world_size / step.global_rows
         custom_collate = delivery.fetcher.recipe.collate is not None
         facts = Facts(step.number, step.epoch, row_weight, custom_collate, Destination)
-        return Batch(data, plan.ids(step), step.rows, facts, delivery.destination)
+        return Batch(data, ids, step.rows, facts, delivery.destination)

@@ -4,6 +4,7 @@ import os
 import weakref
 from typing import Any, Protocol
 
+from ladle._keys import Ids
 from ladle.fetch.inline import Inline
 from ladle.fetch.pipeline import Recipe
 from ladle.fetch.stats import Meter
@@ -14,7 +15,7 @@ from ladle.plan.plan import Plan, Step
 class _Engine(Protocol):
     @property
     def usable(self) -> bool: ...
-    def fetch(self, plan: Plan, step: Step, peek: bool) -> Any: ...
+    def fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]: ...
     def forget(self) -> None: ...
     def close(self) -> None: ...
 
@@ -26,8 +27,8 @@ class Fetcher:
         self._stop: Any = None
         self._pid = 0
 
-    def fetch(self, plan: Plan, step: Step, peek: bool = False) -> Any:
-        """Return the data of `step`, the plan's next. After a peek its samples are kept."""
+    def fetch(self, plan: Plan, step: Step, peek: bool = False) -> tuple[Any, Ids]:
+        """Return the data and ids of `step`, the plan's next. A peek keeps the samples."""
         engine = self._running()
         if engine is None:
             self.close()

@@ -1,9 +1,13 @@
-"""Seeds `random`, `numpy.random` and torch from the position. For worker processes only."""
+"""Seeds `random`, `numpy.random` and torch from the position. For worker processes only.
 
-import _random
+Seeding the first two costs more than reading a cheap sample, and most datasets never draw from
+them. So after a trial in which nothing was drawn, they are only watched. A task that then draws
+after all is run again, seeded. The values are the same either way.
+"""
+
+import pickle
 import random
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,45 +16,71 @@ from ladle import backends
 from ladle._keys import derive, derive_many
 from ladle.plan.timeline import Span
 
+_TRIAL_SAMPLES = 256
+
 
 class GlobalSeeds:
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        self._python: Any = random.seed.__self__  # type: ignore[attr-defined]
-        self._seed_python = partial(_random.Random.seed, self._python)
-        self._seed_numpy = np.random.seed
         self._seed_torch: Callable[[int], object] | None = None
+        self._trial_left = _TRIAL_SAMPLES
+        self._in_use = False
+        # Twins that keep step with the global generators for as long as nobody else draws.
+        self._python, self._numpy = random.Random(), np.random.RandomState()
+
+    def start(self) -> None:
+        """Begin watching, once the source has been opened and has imported what it needs."""
+        self._seed_torch = backends.torch_seeder()
+        self._reseed(0)
+
+    @property
+    def needed(self) -> bool:
+        """Whether `apply` has anything to do."""
+        return self._in_use or self._trial_left > 0 or self._seed_torch is not None
 
     def keys(self, purpose: int, span: Span) -> list[int]:
         """Return what to pass to `apply` for each position of a span."""
         positions = span.positions
         counters = np.arange(positions.start, positions.stop, positions.step, dtype=np.int64)
-        keys: list[int] = derive_many(
-            derive(self._seed, purpose, span.pass_index), counters
-        ).tolist()
+        key = derive(self._seed, purpose, span.pass_index)
+        keys: list[int] = derive_many(key, counters).tolist()
         return keys
 
     def apply(self, key: int) -> None:
-        self._seed_python(key)
-        self._python.gauss_next = None
-        # NumPy and torch expand 32 bits in the same way, so each gets its own half.
-        self._seed_numpy(key & 0xFFFFFFFF)
+        # Always, since code may read `torch.initial_seed()` without drawing.
         if self._seed_torch is not None:
             self._seed_torch(key >> 32)
+        if self._trial_left and not self._in_use:
+            self._in_use = self._drawn()
+            self._trial_left -= 1
+        elif not self._in_use:
+            return
+        self._reseed(key)
 
-    def notice_torch(self) -> bool:
-        """Seed torch from now on if it has been imported. Return True the first time."""
-        if self._seed_torch is not None:
-            return False
-        self._seed_torch = backends.torch_seeder()
-        return self._seed_torch is not None
+    def missed(self) -> bool:
+        """Tell whether the task just run may have drawn from a generator that was not seeded."""
+        missed = False
+        if self._seed_torch is None:
+            self._seed_torch = backends.torch_seeder()
+            missed = self._seed_torch is not None
+        if not self._in_use and self._drawn():
+            self._in_use = True
+            missed |= not self._trial_left
+        return missed
 
     def snapshot(self) -> object:
         """Return a value that changes when anything is drawn from the generators."""
-        numpy_state: Any = np.random.get_state()
-        return (
-            random.getstate(),
-            numpy_state[1].tobytes(),
-            numpy_state[2:],
-            backends.torch_generator_state(),
-        )
+        numpy_state: Any = np.random.get_state(legacy=False)
+        return random.getstate(), pickle.dumps(numpy_state), backends.torch_generator_state()
+
+    def _reseed(self, key: int) -> None:
+        random.seed(key)
+        # NumPy and torch expand 32 bits in the same way, so each gets its own half.
+        np.random.seed(key & 0xFFFFFFFF)
+        if not self._in_use:
+            self._python.seed(key)
+            self._numpy.seed(key & 0xFFFFFFFF)
+
+    def _drawn(self) -> bool:
+        own = self._python.random(), self._numpy.random_sample()
+        return (random.random(), np.random.random_sample()) != own

@@ -3,8 +3,8 @@
 from time import perf_counter
 from typing import Any
 
+from ladle._keys import Ids
 from ladle.fetch.collate import collate
-from ladle.fetch.failure import Failure
 from ladle.fetch.ownership import private_copy
 from ladle.fetch.pipeline import Pipeline, Recipe
 from ladle.fetch.stats import Meter
@@ -20,14 +20,17 @@ class Inline:
         self._pipeline.tally = meter.in_loop
         self._peeked: dict[tuple[int, int], Any] = {}
 
-    def fetch(self, plan: Plan, step: Step, peek: bool = False) -> Any:
+    def fetch(self, plan: Plan, step: Step, peek: bool = False) -> tuple[Any, Ids]:
+        ids = plan.ids(step)
+        if not self._recipe.gathers:
+            return self._assemble(step, ids.tolist(), peek), ids
+        data = self._pipeline.gather(ids)
+        if self._recipe.per_batch:
+            data = self._pipeline.finish(data, ids.tolist(), step.spans[0])
+        return data, ids
+
+    def _assemble(self, step: Step, ids: list[int], peek: bool) -> Any:
         recipe, pipeline = self._recipe, self._pipeline
-        padded = plan.ids(step)
-        if recipe.gathers and recipe.batch_transform is None:
-            return pipeline.gather(padded)
-        ids = padded.tolist()
-        if recipe.gathers:
-            return pipeline.finish(pipeline.gather(padded), ids, step.spans[0])
         samples = self._samples(step, ids, peek)
         started = perf_counter()
         if len(samples) < step.width:
@@ -51,10 +54,7 @@ class Inline:
                 keys = [(span.pass_index, position) for position in span.positions]
             known = {row: self._peeked[key] for row, key in enumerate(keys) if key in self._peeked}
             start = len(samples)
-            for sample in self._pipeline.samples(span, ids[start:][: len(span.positions)], known):
-                if type(sample) is Failure:
-                    sample.throw()
-                samples.append(sample)
+            samples += next(self._pipeline.samples(span, ids[start:][: len(span.positions)], known))
             if peek:
                 self._peeked.update(zip(keys, samples[start:], strict=True))
         if self._peeked and not peek:

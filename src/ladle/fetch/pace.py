@@ -4,23 +4,36 @@ from ladle.fetch.pipeline import Recipe
 from ladle.fetch.tasks import Outcome
 
 _DEFAULT_BYTES = 256 * 2**20
-# Long enough to hide the cost of handing a task over, and short enough to be given up quickly.
-_CHUNK_SECONDS = 0.03
+_CHEAP_BYTES = 32 * 2**20
+# Each task costs the training process some time, so a chunk should last, and the longer the
+# more workers there are. But an assembly, which a resize makes urgent, waits for one to end.
+_CHUNK_SECONDS, _CHUNK_SECONDS_BESIDE_ASSEMBLY, _CHUNK_SECONDS_PER_WORKER = 0.1, 0.03, 0.002
+_FIRST_CHUNK_SECONDS = 0.002
 # Limits on a chunk of several batches, all of which stays in memory while any batch is held.
 _CHUNK_ROWS = 4096
 _CHUNK_BYTES = 4 * 2**20
-_CHUNKS_PER_WORKER = 3
 
 
 class Pace:
+    """Estimates from finished tasks, and the limits that follow from them.
+
+    Attributes:
+        budget: the bytes that may be held ahead of the loop.
+        rows_since_jump: rows asked for since the cursor last jumped. The caller counts them.
+    """
+
     def __init__(self, recipe: Recipe, workers: int, prefetch: int | None) -> None:
         self.workers, self._prefetch = workers, prefetch
         self._assembles = recipe.per_batch
         self._sealed = recipe.collate is not None
         # Such a source is better asked for a whole batch, however long that takes.
         self.whole_steps = recipe.gathers or recipe.source._bulk
+        seconds = _CHUNK_SECONDS_BESIDE_ASSEMBLY if recipe.per_batch else _CHUNK_SECONDS
+        self._chunk_seconds = max(seconds, workers * _CHUNK_SECONDS_PER_WORKER)
         self.measured = False
-        self._row_seconds = self._row_bytes = self._assembled_row_bytes = 0.0
+        self.budget = self.rows_since_jump = 0
+        self._row_seconds = self._row_bytes = self._assembled_row_bytes = self._held_row_bytes = 0.0
+        self._fewest_rows = self._most_rows = 1
 
     def measure_read(self, outcome: Outcome, rows: int) -> None:
         weight = 0.25 if self.measured else 1
@@ -31,41 +44,45 @@ class Pace:
     def measure_assembly(self, outcome: Outcome, rows: int) -> None:
         self._assembled_row_bytes = max(outcome.nbytes / rows, 0.9 * self._assembled_row_bytes)
 
-    def budget(self, step_rows: int) -> int:
-        """Return the bytes that may be held ahead of the loop."""
-        if self._prefetch is not None:
-            return self._prefetch
-        return max(_DEFAULT_BYTES, int(2 * step_rows * self._held_row_bytes()) + 1)
-
-    def chunk_rows(self, step_rows: int) -> int:
-        """Return the most rows for one task: part of a step, or some whole steps."""
+    def update(self, step_rows: int) -> None:
+        """Work out the limits for steps of `step_rows`."""
+        row_bytes = self._held_row_bytes = self._row_bytes
+        if self._assembles:
+            self._held_row_bytes += self._assembled_row_bytes or row_bytes
+        if self._prefetch is None:
+            self.budget = max(_DEFAULT_BYTES, int(2 * step_rows * self._held_row_bytes) + 1)
+        else:
+            self.budget = self._prefetch
+        least = step_rows if self.whole_steps else 1
         if not self.measured:
-            return step_rows if self.whole_steps else 1
-        rows = min(
-            _CHUNK_SECONDS / max(self._row_seconds, 1e-9),
-            max(self.budget(step_rows) / self._row_bytes / 2, step_rows) / self.workers,
-            # Sealed samples are unpacked a chunk at a time, for every batch that needs any.
-            step_rows if self._sealed else max(step_rows, self._several_steps()),
+            self._fewest_rows = self._most_rows = least
+            return
+        rows_a_second = 1 / (self._row_seconds + 1e-9)
+        # Sealed samples are unpacked a chunk at a time, for every batch that needs any.
+        several_steps = 0 if self._sealed else min(_CHUNK_ROWS, _CHUNK_BYTES / row_bytes)
+        most = min(
+            self._chunk_seconds * rows_a_second,
+            max(self.budget / row_bytes / 2, step_rows) / self.workers,
+            max(step_rows, several_steps),
         )
-        return max(int(rows), step_rows if self.whole_steps else 1)
+        self._most_rows = max(int(most), least)
+        self._fewest_rows = max(int(_FIRST_CHUNK_SECONDS * rows_a_second), least)
 
-    def wants_more(self, step_rows: int, *, rows: int, chunks: int, steps: int, limit: int) -> bool:
-        """Tell whether to book another step, given what is ahead of the loop already.
+    def chunk_rows(self) -> int:
+        """Return the most rows for one task: part of a step, or some whole steps."""
+        # Chunks start small and grow, so that all workers share the first batch.
+        grown = max(self._fewest_rows, 2 * self.rows_since_jump // self.workers)
+        return min(grown, self._most_rows)
+
+    def wants_more(self, step_rows: int, rows: int, chunks: int, steps: int, limit: int) -> bool:
+        """Tell whether to book another step, with `rows`, `chunks` and `steps` ahead already.
 
         `limit` is the number of rows beyond which even a generous `prefetch` is not filled.
         """
-        more = max(step_rows, self.chunk_rows(step_rows))
-        if (rows + more) * self._held_row_bytes() > self.budget(step_rows):
-            return False
-        return (
-            chunks < _CHUNKS_PER_WORKER * self.workers
+        nbytes = (rows + max(step_rows, self._most_rows)) * self._held_row_bytes
+        return nbytes <= self.budget and (
+            # One chunk to work on, one in hand, and one against jitter where that is cheap.
+            chunks < (3 if nbytes < _CHEAP_BYTES else 2) * self.workers
             or steps < (2 * self.workers if self._assembles else 2)
             or (self._prefetch is not None and rows < limit)
         )
-
-    def _several_steps(self) -> float:
-        return min(_CHUNK_ROWS, _CHUNK_BYTES / self._row_bytes)
-
-    def _held_row_bytes(self) -> float:
-        assembled = (self._assembled_row_bytes or self._row_bytes) if self._assembles else 0
-        return self._row_bytes + assembled

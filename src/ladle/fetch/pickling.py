@@ -34,11 +34,9 @@ def _registered_class(token: int) -> type:
     return _classes[token]
 
 
-def shared_array(
-    address: Address, shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int
-) -> NDArray[Any]:
+def _shared_array(address: Address, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     assert mappings is not None
-    return mappings.view(address, nbytes).view(dtype).reshape(shape)
+    return mappings.view(address).view(dtype).reshape(shape)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -50,7 +48,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             address = None if self.arena is None or not value.size else self.arena.locate(value)
             if address is None:
                 return NotImplemented
-            return shared_array, (address, value.shape, value.dtype, value.nbytes)
+            return _shared_array, (address, value.shape, value.dtype)
         if isinstance(value, type) and value in _tokens:
             return _registered_class, (_tokens[value],)
         reduced = backends.reduce_tensor(value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequence
 from contextlib import ExitStack
 from functools import cached_property
-from time import monotonic, perf_counter
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -21,10 +21,10 @@ from ladle.sources.base import Source
 if TYPE_CHECKING:
     from ladle.fetch.global_seeds import GlobalSeeds
 
-# A beacon is two floats that a worker keeps up to date, so that others can tell which row of
-# its task it is at (or ALL_ROWS) and since when (or 0 while idle), even after it has died.
-Beacon = MutableSequence[float]
-ROW, SINCE = 0, 1
+# A beacon is two integers that a worker keeps up to date, so that others can tell how far it has
+# come, even after it has died: the row that it is at, and the number of its task (0 while idle).
+Beacon = MutableSequence[int]
+ROW, TASK = 0, 1
 ALL_ROWS = -1
 
 
@@ -63,10 +63,12 @@ class Pipeline:
         seeds: GlobalSeeds | None = None,
     ) -> None:
         self.recipe, self.tally, self._seeds = recipe, Tally(), seeds
-        self.beacon = [0.0, 0.0] if beacon is None else beacon
+        self.beacon = [0, 0] if beacon is None else beacon
+        self._inline = beacon is None
         # In a worker even sys.exit() is the sample's fault. Inline it is the user's wish.
-        self._caught = Exception if beacon is None else BaseException
+        self._caught = Exception if self._inline else BaseException
         self._closing = ExitStack()
+        self.tasks_begun = 0
         try:
             self.source = recipe.source._opened(worker, self._closing)
         except self._caught as error:
@@ -75,7 +77,7 @@ class Pipeline:
                 f"Worker {worker} could not open the source: {describe(error)}. "
                 "Check its open_worker method."
             ) from error
-        self._bulk = self.source._bulk
+        self._bulk, self._read = self.source._bulk, self.source._reader()
 
     def close(self) -> None:
         self._closing.close()
@@ -88,36 +90,41 @@ class Pipeline:
         return data
 
     def samples(
-        self, span: Span, ids: list[int], known: Mapping[int, Any], one_by_one: bool = False
-    ) -> Iterator[Any]:
-        """Yield each finished sample, or a `Failure`. Rows in `known` are not read again."""
-        seconds, beacon, read = self.tally.seconds, self.beacon, self.source._sample
+        self,
+        span: Span,
+        ids: list[int],
+        known: Mapping[int, Any],
+        *,
+        group: int | None = None,
+        one_by_one: bool = False,
+    ) -> Iterator[list[Any]]:
+        """Yield the finished samples, `group` at a time, with a `Failure` for each bad one.
+
+        Inline, a failure is raised at once. Rows in `known` are not read again.
+        """
         bulk = self._read_bulk(span, ids) if self._bulk and not (known or one_by_one) else None
-        transforms = self.recipe.per_sample
-        if bulk is not None and not transforms:
-            yield from bulk
+        if bulk is not None and not self.recipe.per_sample:
+            yield list(bulk)
             return
-        seeds = self._seeds
-        keys = [] if seeds is None else seeds.keys(SAMPLE_GLOBALS, span)
-        for row, index in enumerate(ids):
-            if row in known:
-                yield known[row]
+        seeded = self._seeds is not None and self._seeds.needed
+        keys = self._seeds.keys(SAMPLE_GLOBALS, span) if self._seeds and seeded else None
+        plain = not (keys or known or self.recipe.per_sample)
+        for start in range(0, len(ids), group or len(ids)):
+            rows = range(len(ids))[start : start + (group or len(ids))]
+            if plain:
+                yield self._read_rows(ids, rows)
                 continue
-            beacon[ROW], beacon[SINCE] = row, monotonic()
-            if seeds is not None:
-                seeds.apply(keys[row])
-            if bulk is not None:
-                sample = bulk[row]
-            else:
-                started = perf_counter()
-                try:
-                    sample = read(index)
-                except self._caught as error:
-                    yield Failure.of_sample(index, "the source", error)
+            samples = []
+            for row in rows:
+                if row in known:
+                    samples.append(known[row])
                     continue
-                seconds["read"] += perf_counter() - started
-                self.tally.reads += 1
-            yield self._transform(sample, index, span, row) if transforms else sample
+                self.beacon[ROW] = row
+                if self._seeds and keys:
+                    self._seeds.apply(keys[row])
+                sample = self._read_rows(ids, (row,))[0] if bulk is None else bulk[row]
+                samples.append(self._transform(sample, ids[row], span, row))
+            yield samples
 
     def finish(self, rows: Any, ids: Sequence[int], span: Span) -> Any:
         """Run the callbacks on whole batches. `rows` must be private.
@@ -142,6 +149,25 @@ class Pipeline:
     def _batch_rng(self) -> KeyedGenerator:
         return KeyedGenerator(self.recipe.seed, BATCH)
 
+    def _failed(self, index: int, stage: str, error: BaseException) -> Failure:
+        failure = Failure.of_sample(index, stage, error)
+        if self._inline:
+            failure.throw()
+        return failure
+
+    def _read_rows(self, ids: list[int], rows: Sequence[int]) -> list[Any]:
+        # With hundreds of threads on one GIL, every operation in this loop shows.
+        samples, read, beacon, started = [], self._read, self.beacon, perf_counter()
+        for row in rows:
+            beacon[ROW] = row
+            try:
+                samples.append(read(ids[row]))
+            except self._caught as error:
+                samples.append(self._failed(ids[row], "the source", error))
+        self.tally.seconds["read"] += perf_counter() - started
+        self.tally.reads += len(samples)
+        return samples
+
     def _read_bulk(self, span: Span, ids: list[int]) -> Sequence[Any] | None:
         """Read many samples in one call, or return None to have them read one by one."""
         before = None
@@ -153,7 +179,7 @@ class Pipeline:
             samples = self.source._samples(ids)
         except self._caught as error:
             # Only single reads can tell which sample is at fault.
-            return [Failure.of_sample(ids[0], "the source", error)] if len(ids) == 1 else None
+            return [self._failed(ids[0], "the source", error)] if len(ids) == 1 else None
         finally:
             self.tally.seconds["read"] += perf_counter() - started
         self.tally.reads += len(ids)
@@ -164,7 +190,7 @@ class Pipeline:
         return samples
 
     def _transform(self, sample: Any, index: int, span: Span, row: int) -> Any:
-        if type(sample) is Failure:
+        if type(sample) is Failure or not self.recipe.per_sample:
             return sample
         prepare, augment, seconds = self.recipe.prepare, self.recipe.augment, self.tally.seconds
         stage, started = "prepare", perf_counter()
@@ -182,10 +208,10 @@ class Pipeline:
                 sample = augment(own, self._sample_rng.at(span.pass_index, span.positions[row]))
                 seconds[stage] += perf_counter() - started
         except self._caught as error:
-            return Failure.of_sample(index, stage, error)
+            return self._failed(index, stage, error)
         if sample is None:
             forgotten = TypeError("it returned None, and must return the sample")
-            return Failure.of_sample(index, stage, forgotten)
+            return self._failed(index, stage, forgotten)
         return sample
 
     def _on_batch(

@@ -4,7 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
-from time import monotonic
+from time import perf_counter
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ladle._errors import WorkerError
 from ladle.fetch.board import Board, Job
 from ladle.fetch.failure import Failure, name_samples
-from ladle.fetch.pipeline import ALL_ROWS, ROW, SINCE, Beacon
+from ladle.fetch.pipeline import ALL_ROWS, ROW, TASK, Beacon
 from ladle.fetch.tasks import Outcome, Read, Task
 
 # With no timeout, the seconds after which a sample is named in a warning. Starting a worker,
@@ -28,12 +28,20 @@ class Worker:
     def __init__(self, number: int, beacon: Beacon) -> None:
         self.number, self.beacon = number, beacon
         self.jobs: deque[tuple[Job, Task]] = deque()  # the first is the one being run
-        self.born = monotonic()
         self.ready = False
-        self.warned_of = 0.0
+        self.reported = False
+        self._seen: tuple[int, int] | None = None
+        self._seen_at = 0.0
+
+    def stuck_for(self) -> float:
+        """Return the seconds since this worker was first seen where it is now."""
+        progress = (self.beacon[TASK], self.beacon[ROW])
+        if progress != self._seen or (self.ready and not progress[0]):
+            self._seen, self._seen_at, self.reported = progress, perf_counter(), False
+        return perf_counter() - self._seen_at
 
     def row(self) -> int:
-        return int(self.beacon[ROW]) if self.beacon[SINCE] else ALL_ROWS
+        return self.beacon[ROW] if self.beacon[TASK] else ALL_ROWS
 
     def activity(self) -> str:
         if not self.ready:
@@ -87,13 +95,12 @@ class Pool(ABC, Generic[W]):
     def _look_for_stuck_workers(self) -> None:
         with self.board.lock:
             for worker in list(self._workers):
-                since = worker.beacon[SINCE] if worker.ready else worker.born
                 limit = self._timeout or PATIENCE
                 if not worker.ready:
                     limit = max(limit, PATIENCE)
-                if not since or monotonic() - since < limit or worker.warned_of == since:
+                if worker.stuck_for() < limit or worker.reported:
                     continue
-                worker.warned_of = since
+                worker.reported = True
                 if self._timeout is not None:
                     self._abandon(worker, f"timed out after {limit:g} s")
                 else:

@@ -8,30 +8,24 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Any, NamedTuple, cast
+from typing import cast
 
 from ladle._errors import LadleError, WorkerError
-from ladle.fetch import pickling, shipping
+from ladle.fetch import messages, pickling, shipping
 from ladle.fetch.arena import Address, Bytes, Mappings
 from ladle.fetch.channel import Channel
 from ladle.fetch.failure import Failure, describe
 from ladle.fetch.global_seeds import GlobalSeeds
 from ladle.fetch.pipeline import Beacon, Pipeline
-from ladle.fetch.table import Table
-from ladle.fetch.tasks import Outcome, Read, Task, perform
+from ladle.fetch.tasks import perform
 
 BEACON_BYTES = 16
 IN_WORKER = "LADLE_WORKER"
 
 
-class Reply(NamedTuple):
-    outcome: Outcome  # whose value is a list of frames
-    envelope_wanted: int
-
-
 def as_beacon(memory: Bytes | None) -> Beacon:
     """Without shared memory there is no telling which sample a worker is at."""
-    return [0.0, 0.0] if memory is None else cast(Beacon, memory.data.cast("B").cast("d"))
+    return [0, 0] if memory is None else cast(Beacon, memory.data.cast("B").cast("q"))
 
 
 def main(number: int, connection: int, arena: int, parent: int) -> None:
@@ -54,9 +48,9 @@ def _die_with(parent: int) -> None:
 
 def _serve(number: int, channel: Channel, mappings: Mappings) -> None:
     pickling.mappings = mappings
-    address: Address | None = _receive(channel)
-    shipment = _receive(channel)
-    beacon = as_beacon(address and mappings.view(address, BEACON_BYTES))
+    address: Address | None = pickle.loads(_receive(channel))
+    shipment = pickle.loads(_receive(channel))
+    beacon = as_beacon(address and mappings.view(address))
     try:
         recipe, _classes = shipping.unpack(shipment, mappings)
         seeds = GlobalSeeds(recipe.seed)
@@ -66,16 +60,15 @@ def _serve(number: int, channel: Channel, mappings: Mappings) -> None:
         return
     del shipment
     with _closed_at_exit(pipeline):
-        seeds.notice_torch()
+        seeds.start()
         channel.send(pickling.dumps(None))
         while True:
-            task, envelope = _receive(channel)
+            task, envelope = messages.read_task(_receive(channel), mappings)
             outcome = perform(task, pipeline)
-            if seeds.notice_torch():
-                # The task itself imported torch, too late for it to be seeded.
+            while seeds.missed():
                 first, outcome = outcome, perform(task, pipeline)
                 outcome.tally.add(first.tally)
-            channel.send(pickle.dumps(_reply(task, outcome, envelope), 5))
+            channel.send(messages.write_outcome(task, outcome, envelope))
             del task, envelope, outcome
 
 
@@ -101,8 +94,10 @@ def _closed_at_exit(pipeline: Pipeline) -> Iterator[None]:
         close()
 
 
-def _receive(channel: Channel) -> Any:
-    return pickle.loads(channel.receive() or b"")
+def _receive(channel: Channel) -> bytearray:
+    message = channel.receive()
+    assert message is not None  # This end blocks.
+    return message
 
 
 def _start_failure(number: int, error: Exception) -> Failure:
@@ -113,47 +108,3 @@ def _start_failure(number: int, error: Exception) -> Failure:
         "What they refer to must be defined in the main script, or be importable from sys.path."
     )
     return Failure(WorkerError(message), error)
-
-
-def _reply(task: Task, outcome: Outcome, envelope: Bytes | None) -> Reply:
-    value = outcome.value
-    try:
-        frames, wanted = pickling.seal(_without_slab(task, value), envelope)
-    except Exception as error:
-        stage = "the transfer from its worker process"
-        if isinstance(task, Read):
-            samples = value.samples(0, len(task.ids)) if isinstance(value, Table) else value
-            value = [_sendable(*pair, stage) for pair in zip(task.ids, samples, strict=True)]
-        else:
-            value = Failure.of_batch(task.ids, stage.capitalize(), error)
-        frames, wanted = pickling.seal(value, envelope)
-    return Reply(outcome._replace(value=frames), wanted)
-
-
-def _without_slab(task: Task, value: Any) -> Any:
-    """Leave out the columns that already lie in shared memory. `with_slab` puts them back."""
-    if not (isinstance(task, Read) and isinstance(value, Table) and value.in_slab):
-        return value
-    return Table(
-        cast(Any, None),
-        [
-            own if shared is None else None
-            for own, shared in zip(value.columns, task.slab, strict=True)
-        ],
-        in_slab=True,
-    )
-
-
-def with_slab(task: Task, value: Any) -> Any:
-    if not (isinstance(task, Read) and isinstance(value, Table) and value.in_slab and task.layout):
-        return value
-    pairs = zip(value.columns, task.slab, strict=True)
-    return Table(task.layout, [own if shared is None else shared for own, shared in pairs], True)
-
-
-def _sendable(index: int, sample: Any, stage: str) -> Any:
-    try:
-        pickling.dumps(sample)
-    except Exception as error:
-        return Failure.of_sample(index, stage, error)
-    return sample

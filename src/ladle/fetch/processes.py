@@ -24,15 +24,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle._errors import WorkerError
-from ladle.fetch import pickling, shipping
+from ladle.fetch import shipping
 from ladle.fetch.arena import Arena, Bytes
 from ladle.fetch.board import Board
 from ladle.fetch.channel import Channel
 from ladle.fetch.failure import Failure, describe
+from ladle.fetch.messages import Mailroom
 from ladle.fetch.pipeline import Recipe
 from ladle.fetch.pool import CLOSING_SECONDS, Pool, Worker
-from ladle.fetch.process_main import BEACON_BYTES, IN_WORKER, Reply, as_beacon, with_slab
-from ladle.fetch.tasks import Read, Task
+from ladle.fetch.process_main import BEACON_BYTES, IN_WORKER, as_beacon
 
 # A worker holds its next task while it runs one, and so never waits for the feeder to wake.
 _TASKS_IN_HAND = 2
@@ -105,9 +105,8 @@ class ProcessPool(Pool[_Process]):
                 "the module that defines the dataset. Put that module's training loop under "
                 "`if __name__ == '__main__':`."
             )
-        self._keeps_sealed = recipe.collate is not None
-        self._envelope_row_bytes: dict[type, float] = {}
         self._arena = Arena()
+        self._mailroom = Mailroom(self._arena, keep_sealed=recipe.collate is not None)
         self._selector = selectors.DefaultSelector()
         self._bell, self._clapper = socket.socketpair()
         self._selector.register(self._bell, selectors.EVENT_READ)
@@ -186,11 +185,9 @@ class ProcessPool(Pool[_Process]):
             if taken is None:
                 return False
             worker.jobs.append(taken)
-        task = taken[1]
-        wanted = int(1.25 * len(task.ids) * self._envelope_row_bytes.get(type(task), 0))
-        envelope = self._arena.allocate(wanted) if wanted >= 4096 else None
+        message, envelope = self._mailroom.write(taken[1])
         worker.envelopes.append(envelope)
-        self._send(worker, pickling.dumps((task, envelope), self._arena))
+        self._send(worker, message)
         return True
 
     def _send(self, worker: _Process, message: bytes | None) -> None:
@@ -206,36 +203,23 @@ class ProcessPool(Pool[_Process]):
             self._send(worker, None)
         try:
             while (message := worker.channel.receive()) is not None:
-                self._accept(worker, pickle.loads(message))
+                self._accept(worker, message)
         except EOFError:
             dead = True
         if dead:
             self._replace(worker)
 
-    def _accept(self, worker: _Process, reply: Reply | Failure | None) -> None:
-        if reply is None:
-            worker.ready = True
-        elif isinstance(reply, Failure):
-            self.board.fail(reply)
-        else:
+    def _accept(self, worker: _Process, message: bytearray) -> None:
+        if worker.ready:
             job, task = worker.jobs[0]
-            guess = self._envelope_row_bytes.get(type(task), 0)
-            row_bytes = reply.envelope_wanted / len(task.ids)
-            self._envelope_row_bytes[type(task)] = max(row_bytes, 0.9 * guess)
-            value = self._open(
-                task, pickling.Parcel(reply.outcome.value, worker.envelopes.popleft())
-            )
+            outcome = self._mailroom.read(message, task, worker.envelopes.popleft())
             with self.board.lock:
                 worker.jobs.popleft()
-                self.board.finish(job, reply.outcome._replace(value=value))
-
-    def _open(self, task: Task, parcel: pickling.Parcel) -> Any:
-        if self._keeps_sealed and isinstance(task, Read):
-            return parcel
-        try:
-            return with_slab(task, parcel.open())
-        except Exception as error:
-            return Failure.of_batch(task.ids, "Unpickling a worker's result", error)
+                self.board.finish(job, outcome)
+        elif (failure := pickle.loads(message)) is None:
+            worker.ready = True
+        else:
+            self.board.fail(failure)
 
     def _replace(self, worker: _Process) -> None:
         self._selector.unregister(worker.channel.socket)

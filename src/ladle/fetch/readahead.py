@@ -21,7 +21,7 @@ from ladle.plan.plan import Plan, Step
 from ladle.plan.timeline import Span, Timeline
 
 # Read-ahead deepens by at most this many steps for each one taken, so that no call is slow.
-_BOOKINGS_AT_ONCE = 256
+_BOOKINGS_AT_ONCE = 64
 
 
 class _Booking(NamedTuple):
@@ -43,7 +43,7 @@ class ReadAhead:
         self._upcoming: Iterator[Step] = iter(())
         self._layout: Layout | None = None
 
-    def fetch(self, plan: Plan, step: Step, peek: bool = False) -> Any:
+    def fetch(self, plan: Plan, step: Step, peek: bool = False) -> tuple[Any, Ids]:
         try:
             return self._fetch(plan, step, peek)
         except BaseException:
@@ -58,6 +58,7 @@ class ReadAhead:
         self._board.clear()
         self._bookings.clear()
         self._stock = Stock(self._board)
+        self._pace.rows_since_jump = 0
 
     def close(self) -> None:
         self.forget()
@@ -67,8 +68,9 @@ class ReadAhead:
     def usable(self) -> bool:
         return not self._board.broken
 
-    def _fetch(self, plan: Plan, step: Step, peek: bool) -> Any:
-        self._board.allow(self._pace.budget(step.width), last(step.spans[-1]))
+    def _fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
+        self._pace.update(step.width)
+        self._board.allow(self._pace.budget, last(step.spans[-1]))
         if not self._bookings or self._bookings[0].step[:3] != step[:3]:
             self._start_over(plan, step)
         self._top_up(plan, step)
@@ -91,7 +93,7 @@ class ReadAhead:
                 self._board.release(booking.assembly)
             for piece in booking.pieces:
                 self._stock.discard(piece)
-        return data
+        return data, booking.ids
 
     def _start_over(self, plan: Plan, step: Step) -> None:
         """Throw away the batches that were foreseen, and keep their samples."""
@@ -103,6 +105,8 @@ class ReadAhead:
         self._stock.spare = deque(
             sorted([*pieces, *self._stock.spare], key=lambda piece: first(piece.span))
         )
+        if self._stock.spare and first(self._stock.spare[-1].span) < (step.spans[0].pass_index, 0):
+            self._pace.rows_since_jump = 0
         if not self._pace.measured:
             self._probe(plan.timeline, step)
         self._upcoming = plan.copy().upcoming()
@@ -113,21 +117,17 @@ class ReadAhead:
         span = step.spans[0]
         if not self._pace.whole_steps:
             span = span.part(0, self._pace.workers)
-        pieces = self._read(timeline, span, self._pace.chunk_rows(step.width), [])
+        pieces = self._read(timeline, span, self._pace.chunk_rows(), [])
         self._stock.spare.extend(pieces)
         self._await(pieces[0])
+        self._pace.update(step.width)
 
     def _top_up(self, plan: Plan, step: Step) -> None:
-        stock, pass_rows = self._stock, plan.timeline.samples // plan.shard.world_size
-        current = sum(piece.rows for piece in self._bookings[0].pieces)
+        stock, bookings, wants_more = self._stock, self._bookings, self._pace.wants_more
+        pass_rows = plan.timeline.samples // plan.shard.world_size
         for _ in range(_BOOKINGS_AT_ONCE):
-            if not self._pace.wants_more(
-                self._bookings[-1].step.width,
-                rows=stock.rows - current,
-                chunks=stock.chunks - 1,
-                steps=len(self._bookings) - 1,
-                limit=pass_rows,
-            ):
+            ahead = stock.rows - (step.rows or 1), stock.chunks - 1, len(bookings) - 1
+            if not wants_more(bookings[-1].step.width, *ahead, pass_rows):
                 return
             try:
                 self._book(plan, next(self._upcoming))
@@ -137,7 +137,7 @@ class ReadAhead:
                 return
 
     def _book(self, plan: Plan, step: Step) -> None:
-        ids, chunk_rows = plan.ids(step), self._pace.chunk_rows(step.width)
+        ids, chunk_rows = plan.ids(step), self._pace.chunk_rows()
         pieces: list[Piece] = []
         slab: Slab = []
         for span in step.spans:
@@ -178,6 +178,7 @@ class ReadAhead:
     def _read(self, timeline: Timeline, span: Span, chunk_rows: int, slab: Slab) -> list[Piece]:
         """Post the reading of a span, in chunks of near equal size."""
         ids = timeline.ids(span).tolist()
+        self._pace.rows_since_jump += len(ids)
         chunks = -(-len(ids) // chunk_rows)
         pieces = []
         for number in range(chunks):

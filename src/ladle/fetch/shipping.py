@@ -30,7 +30,7 @@ _ALIGNMENT = 64
 class Shipment(NamedTuple):
     pickled: bytes
     # The large buffers of the pickle, as places in the arena if it had room.
-    buffers: list[tuple[Address, int]] | list[bytearray]
+    buffers: list[Address] | list[bytearray]
 
 
 def pack(recipe: Recipe, arena: Arena) -> tuple[Shipment, Bytes | None]:
@@ -65,7 +65,7 @@ def pack(recipe: Recipe, arena: Arena) -> tuple[Shipment, Bytes | None]:
         shared[:] = np.frombuffer(buffer, np.uint8)
         address = arena.locate(shared)
         assert address is not None
-        places.append((address, buffer.nbytes))
+        places.append(address)
         offset += size
     return Shipment(file.getvalue(), places), memory
 
@@ -73,7 +73,7 @@ def pack(recipe: Recipe, arena: Arena) -> tuple[Shipment, Bytes | None]:
 def unpack(shipment: Shipment, mappings: Mappings) -> tuple[Recipe, dict[int, type]]:
     """Return the recipe, and its classes, which stay registered while they are referenced."""
     buffers = [
-        buffer if isinstance(buffer, bytearray) else mappings.view(*buffer, private=True)
+        buffer if isinstance(buffer, bytearray) else mappings.view(buffer, private=True)
         for buffer in shipment.buffers
     ]
     unpickler = pickle.Unpickler(io.BytesIO(shipment.pickled), buffers=buffers)

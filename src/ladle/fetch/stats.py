@@ -27,9 +27,9 @@ class Tally:
 
     __slots__ = ("reads", "seconds")
 
-    def __init__(self) -> None:
-        self.reads = 0
-        self.seconds = dict.fromkeys(STAGES, 0.0)
+    def __init__(self, reads: int = 0, seconds: dict[str, float] | None = None) -> None:
+        self.reads = reads
+        self.seconds = seconds or dict.fromkeys(STAGES, 0.0)
 
     def add(self, other: "Tally") -> None:
         self.reads += other.reads

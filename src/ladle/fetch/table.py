@@ -4,7 +4,10 @@ A table loses nothing that default collation looks at. Cutting and joining table
 just what collating their samples would.
 """
 
+import itertools
+import math
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,16 +21,22 @@ from ladle.fetch.failure import Failure
 LARGE_BYTES = 32 * 1024
 
 Slab = list[NDArray[Any] | None]  # for each column, the memory to write it to, if any
+# The dtype and the shape of one row of a column. Without them the column is a list of values.
+Cell = tuple[np.dtype[Any], tuple[int, ...]] | None
 
 _SCALARS = frozenset({int, float, bool, str, bytes})
+_DTYPE_AND_SHAPE = attrgetter("dtype", "shape")
 
 
 class Layout(NamedTuple):
     signature: Any  # equal for samples that fit one table
     template: Any  # a sample with the number of its column in place of each leaf
     paths: list[str]
-    # The dtype and the shape of each array. Other values are kept in lists, as they come.
-    cells: list[tuple[np.dtype[Any], tuple[int, ...]] | None]
+    cells: list[Cell]
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(cell[0].itemsize * math.prod(cell[1]) for cell in self.cells if cell)
 
     def build(self, values: Sequence[Any]) -> Any:
         """Return the structure of a sample, holding one value for each column."""
@@ -41,9 +50,9 @@ class Table(NamedTuple):
 
     @classmethod
     def of_batch(cls, data: Any) -> "Table":
-        columns: list[Any] = []
-        template = _template(data, "sample", columns, [])
-        return cls(Layout(None, template, [], []), columns)
+        numbers = itertools.count()
+        template = _trees.map_leaves(lambda _: next(numbers), data)
+        return cls(Layout(None, template, [], []), _trees.leaves(data))
 
     def samples(self, start: int, stop: int) -> list[Any]:
         return [
@@ -53,25 +62,23 @@ class Table(NamedTuple):
 
 
 def tabulate(
-    samples: Iterator[Any], count: int, expected: Layout | None, slab: Slab
+    groups: Iterator[list[Any]], count: int, expected: Layout | None, slab: Slab
 ) -> Table | list[Any]:
-    """Write samples into columns as they come, or list them if they turn out to differ.
+    """Write groups of samples into columns as they come, or list them if they turn out to differ.
 
     Samples of the `expected` layout go straight into `slab`.
     """
-    table = None
-    for row, sample in enumerate(samples):
+    table, row = None, 0
+    for samples in groups:
         cells: list[Any] = []
-        try:
-            signature = Failure if type(sample) is Failure else _flatten(sample, cells)
-        except (TypeError, ValueError):
-            signature = Failure  # Collation meets the same fault, and names the sample.
+        signature = Failure if Failure in map(type, samples) else _flatten(samples, cells)
         if table is None and signature is not Failure:
-            table = _new_table(sample, signature, cells, count, expected, slab)
+            table = _new_table(samples[0], signature, count, expected, slab)
         if table is None or signature != table.layout.signature:
-            return [*(table.samples(0, row) if table else ()), sample, *samples]
-        for column, cell in zip(table.columns, cells):  # noqa: B905 - the signature matched
-            column[row] = cell
+            return [*(table.samples(0, row) if table else ()), *samples, *itertools.chain(*groups)]
+        for column, values in zip(table.columns, cells, strict=True):
+            column[row : row + len(samples)] = values
+        row += len(samples)
     assert table is not None
     return table
 
@@ -92,9 +99,8 @@ def listed(parts: Sequence[Part], width: int) -> list[Any]:
             samples += rows.samples(start, stop)
         else:
             samples += [rows] if isinstance(rows, Failure) else rows[start:stop]
-    for sample in samples:
-        if type(sample) is Failure:
-            sample.throw()
+    if Failure in map(type, samples):
+        next(sample for sample in samples if type(sample) is Failure).throw()
     return [samples[row % len(samples)] for row in range(width)]
 
 
@@ -120,7 +126,7 @@ def join(parts: Sequence[Part], ids: list[int], slab: Slab, *, private: bool) ->
             continue
         pieces = [rows.columns[number][start:stop] for rows, start, stop in parts]
         if isinstance(pieces[0], list):
-            values = [value for piece in pieces for value in piece]
+            values = list(itertools.chain(*pieces))
             values = (values * -(-len(ids) // count))[: len(ids)]
             columns.append(collate(values, ids, layout.paths[number]))
         elif share and len(pieces) == 1 and pieces[0].nbytes >= LARGE_BYTES:
@@ -132,25 +138,53 @@ def join(parts: Sequence[Part], ids: list[int], slab: Slab, *, private: bool) ->
 
 
 def _new_table(
-    sample: Any, signature: Any, cells: list[Any], count: int, expected: Layout | None, slab: Slab
+    sample: Any, signature: Any, count: int, expected: Layout | None, slab: Slab
 ) -> Table:
     layout = expected
     if layout is None or layout.signature != signature:
         paths: list[str] = []
-        template = _template(sample, "sample", [], paths)
-        kinds = [(cell.dtype, cell.shape) if _is_column(cell) else None for cell in cells]
-        layout, slab = Layout(signature, template, paths, kinds), []
+        cells: list[Cell] = []
+        template = _template(sample, signature, "sample", paths, cells)
+        layout, slab = Layout(signature, template, paths, cells), []
     columns: list[Any] = []
-    for number, kind in enumerate(layout.cells):
+    for number, cell in enumerate(layout.cells):
         if slab and slab[number] is not None:
             columns.append(slab[number])
         else:
-            columns.append([None] * count if kind is None else np.empty((count, *kind[1]), kind[0]))
+            columns.append([None] * count if cell is None else np.empty((count, *cell[1]), cell[0]))
     return Table(layout, columns, in_slab=bool(slab))
 
 
-def _is_column(cell: Any) -> bool:
-    return type(cell) is np.ndarray and cell.dtype.kind not in "OUST" and not cell.dtype.hasobject
+def _flatten(values: Sequence[Any], columns: list[Any]) -> Any:
+    """Append the leaves of some samples to `columns`, and return their signature.
+
+    The signature of a container is a list that ends in those of its children. That of a leaf is
+    its `Cell`. Whatever is irregular counts as a leaf, and is left for collation to judge.
+    """
+    first, kinds = values[0], set(map(type, values))
+    if kinds == {tuple} and len(set(map(len, values))) == 1:
+        return [tuple, [_flatten(column, columns) for column in zip(*values, strict=True)]]
+    if not kinds <= _SCALARS:
+        if len(kinds) == 1 and (names := _labels(first)) is not None:
+            if all(_labels(value) == names for value in values):
+                rows = zip(*(_trees.children(value, names) for value in values), strict=True)
+                return [type(first), names, [_flatten(column, columns) for column in rows]]
+        elif (arrays := values if kinds == {np.ndarray} else _as_arrays(values)) is not None:
+            cells = set(map(_DTYPE_AND_SHAPE, arrays))
+            dtype = arrays[0].dtype
+            if len(cells) == 1 and dtype.kind not in "UST" and not dtype.hasobject:
+                columns.append(arrays)
+                return cells.pop()
+    columns.append(values)
+    return None
+
+
+def _as_arrays(values: Sequence[Any]) -> list[Any] | None:
+    try:
+        arrays = list(map(as_array, values))
+    except (TypeError, ValueError):
+        return None
+    return None if any(array is None for array in arrays) else arrays
 
 
 def _labels(node: Any) -> Sequence[Any] | None:
@@ -159,34 +193,16 @@ def _labels(node: Any) -> Sequence[Any] | None:
     return _trees.labels(node)
 
 
-def _flatten(node: Any, cells: list[Any]) -> Any:
-    """Append the leaves of a sample to `cells`, and return its signature."""
-    kind = type(node)
-    if kind is tuple:
-        return [_flatten(child, cells) for child in node]
-    if kind in _SCALARS:
-        cells.append(node)
-        return None
-    array = node if kind is np.ndarray else as_array(node)
-    if array is not None:
-        cells.append(array)
-        return (array.shape, array.dtype) if _is_column(array) else None
+def _template(node: Any, signature: Any, path: str, paths: list[str], cells: list[Cell]) -> Any:
     names = _labels(node)
-    if names is None:
-        cells.append(node)
-        return None
-    return kind, names, [_flatten(child, cells) for child in _trees.children(node, names)]
-
-
-def _template(node: Any, path: str, leaves: list[Any], paths: list[str]) -> Any:
-    names = _labels(node)
-    if names is None:
-        leaves.append(node)
+    if names is None or not isinstance(signature, list):
         paths.append(path)
-        return len(leaves) - 1
+        cells.append(signature)
+        return len(cells) - 1
+    children = zip(names, _trees.children(node, names), signature[-1], strict=True)
     numbered = [
-        _template(child, path + _trees.accessor(node, name), leaves, paths)
-        for name, child in zip(names, _trees.children(node, names), strict=True)
+        _template(child, own, path + _trees.accessor(node, name), paths, cells)
+        for name, child, own in children
     ]
     return _trees.rebuild(node, names, numbered)
 
@@ -194,6 +210,8 @@ def _template(node: Any, path: str, leaves: list[Any], paths: list[str]) -> Any:
 def _fill(template: Any, values: Sequence[Any]) -> Any:
     if type(template) is int:
         return values[template]
+    if type(template) is tuple:
+        return tuple([_fill(child, values) for child in template])
     names = range(len(template)) if type(template) is list else _trees.labels(template)
     assert names is not None
     filled = [_fill(child, values) for child in _trees.children(template, names)]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from time import monotonic, perf_counter
+from itertools import chain
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,13 @@ import numpy as np
 from ladle._errors import LadleError
 from ladle.fetch.failure import Failure
 from ladle.fetch.ownership import private_copy, weigh
-from ladle.fetch.pipeline import ALL_ROWS, ROW, SINCE, Pipeline
+from ladle.fetch.pipeline import ALL_ROWS, ROW, TASK, Pipeline
 from ladle.fetch.stats import Tally
 from ladle.fetch.table import Layout, Part, Slab, Table, join, listed, tabulate
 from ladle.plan.timeline import Span
+
+# Samples are stored in groups: large enough to share the checks, and small enough to be in cache.
+_GROUP_BYTES = 4 * 2**20
 
 
 class Sealed:
@@ -36,10 +40,17 @@ class Read(NamedTuple):
     def run(self, pipeline: Pipeline) -> Any:
         if pipeline.recipe.gathers:
             return Table.of_batch(pipeline.gather(np.array(self.ids, np.int64)))
-        samples = pipeline.samples(self.span, self.ids, self.failures, self.one_by_one)
+        row_bytes = self.layout.row_bytes if self.layout else 0
+        groups = pipeline.samples(
+            self.span,
+            self.ids,
+            self.failures,
+            group=max(1, _GROUP_BYTES // row_bytes) if row_bytes else None,
+            one_by_one=self.one_by_one,
+        )
         if pipeline.recipe.collate is not None:
-            return list(samples)
-        return tabulate(samples, len(self.ids), self.layout, self.slab)
+            return list(chain(*groups))
+        return tabulate(groups, len(self.ids), self.layout, self.slab)
 
 
 class Assemble(NamedTuple):
@@ -79,7 +90,8 @@ class Outcome(NamedTuple):
 def perform(task: Task, pipeline: Pipeline) -> Outcome:
     """Run a task. Whatever goes wrong becomes its value."""
     pipeline.tally = Tally()
-    pipeline.beacon[ROW], pipeline.beacon[SINCE] = ALL_ROWS, monotonic()
+    pipeline.tasks_begun += 1
+    pipeline.beacon[ROW], pipeline.beacon[TASK] = ALL_ROWS, pipeline.tasks_begun
     started = perf_counter()
     try:
         value = task.run(pipeline)
@@ -88,5 +100,5 @@ def perform(task: Task, pipeline: Pipeline) -> Outcome:
         value, nbytes = Failure(error), 0
     except BaseException as error:
         value, nbytes = Failure.of_batch(task.ids, "A worker", error), 0
-    pipeline.beacon[SINCE] = 0
+    pipeline.beacon[TASK] = 0
     return Outcome(value, nbytes, perf_counter() - started, pipeline.tally)

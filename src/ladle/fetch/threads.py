@@ -1,7 +1,10 @@
 """A pool of threads."""
 
+import os
+import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -48,7 +51,7 @@ class ThreadPool(Pool[_Thread]):
             worker.thread.join(max(0, deadline - monotonic()))
 
     def _start(self, number: int) -> _Thread:
-        worker = _Thread(number, [0.0, 0.0])
+        worker = _Thread(number, [0, 0])
         worker.thread = threading.Thread(
             target=self._serve, args=(worker,), name=f"ladle-{number}", daemon=True
         )
@@ -64,6 +67,10 @@ class ThreadPool(Pool[_Thread]):
             self._workers.append(self._start(worker.number))
 
     def _serve(self, worker: _Thread) -> None:
+        if sys.platform == "linux":
+            # A thread that wakes must not displace the one with the GIL, only to wait for it.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         try:
             pipeline = Pipeline(self._recipe, worker.number, worker.beacon)
         except LadleError as error:

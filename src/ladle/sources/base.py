@@ -3,7 +3,7 @@
 import operator
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -35,6 +35,10 @@ class Source(ABC):
     @abstractmethod
     def _sample(self, index: int) -> Any:
         """Return one sample. It may share memory with the source."""
+
+    def _reader(self) -> Callable[[int], Any]:
+        """Return the quickest equivalent of `_sample`."""
+        return self._sample
 
     def _samples(self, ids: list[int]) -> Sequence[Any]:
         return [self._sample(index) for index in ids]

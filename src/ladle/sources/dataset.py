@@ -1,7 +1,7 @@
 """A user's object with `__len__` and `__getitem__`."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,6 +20,9 @@ class Dataset(Source):
 
     def _sample(self, index: int) -> Any:
         return self._samples([index])[0] if self._bulk else self.dataset[index]
+
+    def _reader(self) -> Callable[[int], Any]:
+        return self._sample if self._bulk else self.dataset.__getitem__
 
     def _samples(self, ids: list[int]) -> Sequence[Any]:
         if not self._bulk:

@@ -1,0 +1,115 @@
+"""Tasks and their outcomes, as they pass between a loader and its worker processes.
+
+They are tuples of plain values wherever that is possible: each class named in a pickle costs
+more than all the rest of a typical message.
+"""
+
+import pickle
+from functools import lru_cache
+from typing import Any
+
+from ladle.fetch import pickling
+from ladle.fetch.arena import Arena, Bytes, Mappings
+from ladle.fetch.failure import Failure
+from ladle.fetch.stats import STAGES, Tally
+from ladle.fetch.table import Layout, Slab, Table
+from ladle.fetch.tasks import Outcome, Read, Task
+from ladle.plan.timeline import Span
+
+# An envelope is shared memory for whatever a task returns beside its slab.
+_ENVELOPE_SLACK = 1.25
+_SMALLEST_ENVELOPE = 4096
+
+
+class Mailroom:
+    """The loader's end."""
+
+    def __init__(self, arena: Arena, keep_sealed: bool) -> None:
+        """With `keep_sealed`, samples stay pickled: only a worker will need to look at them."""
+        self._arena, self._keep_sealed = arena, keep_sealed
+        self._envelope_row_bytes: dict[type, float] = {}
+        self._layout: Layout | None = None
+        self._pickled_layout = pickle.dumps(None)
+
+    def write(self, task: Task) -> tuple[bytes, Bytes | None]:
+        """Return the message for a task, and the envelope to keep until it is answered."""
+        arena = self._arena
+        wanted = int(_ENVELOPE_SLACK * len(task.ids) * self._envelope_row_bytes.get(type(task), 0))
+        envelope = arena.allocate(wanted) if wanted >= _SMALLEST_ENVELOPE else None
+        body: Any
+        if isinstance(task, Read) and not (task.failures or task.one_by_one):
+            if task.layout is not self._layout:
+                self._layout, self._pickled_layout = task.layout, pickling.dumps(task.layout)
+            pass_index, positions = task.span
+            span = pass_index, positions.start, positions.stop, positions.step
+            slab = [None if column is None else arena.locate(column) for column in task.slab]
+            body = span, task.ids, self._pickled_layout, slab
+        else:
+            body = pickling.dumps(task, arena)
+        return pickle.dumps((body, None if envelope is None else arena.locate(envelope))), envelope
+
+    def read(self, message: bytearray, task: Task, envelope: Bytes | None) -> Outcome:
+        frames, wanted, in_slab, nbytes, seconds, reads, stages = pickle.loads(message)
+        guess = self._envelope_row_bytes.get(type(task), 0)
+        self._envelope_row_bytes[type(task)] = max(wanted / len(task.ids), 0.9 * guess)
+        value: Any = pickling.Parcel(frames, envelope)
+        if not (self._keep_sealed and isinstance(task, Read)):
+            try:
+                value = value.open()
+            except Exception as error:
+                value, in_slab = Failure.of_batch(task.ids, "Unpickling a result", error), False
+        if in_slab:
+            assert isinstance(task, Read) and task.layout is not None
+            pairs = zip(value, task.slab, strict=True)
+            columns = [own if shared is None else shared for own, shared in pairs]
+            value = Table(task.layout, columns, in_slab=True)
+        return Outcome(value, nbytes, seconds, Tally(reads, dict(zip(STAGES, stages, strict=True))))
+
+
+def read_task(message: bytearray, mappings: Mappings) -> tuple[Task, Bytes | None]:
+    body, place = pickle.loads(message)
+    envelope = None if place is None else mappings.view(place)
+    if isinstance(body, bytes):
+        return pickle.loads(body), envelope
+    (pass_index, *positions), ids, pickled_layout, places = body
+    layout = _layout(pickled_layout)
+    slab: Slab = [None] * len(places)
+    for number, place in enumerate(places):
+        if place is not None:
+            dtype, shape = layout.cells[number]
+            slab[number] = mappings.view(place).view(dtype).reshape(len(ids), *shape)
+    return Read(Span(pass_index, range(*positions)), ids, layout, slab), envelope
+
+
+def write_outcome(task: Task, outcome: Outcome, envelope: Bytes | None) -> bytes:
+    value, nbytes, seconds, tally = outcome
+    in_slab = isinstance(value, Table) and value.in_slab
+    loose = value
+    if in_slab and isinstance(task, Read):
+        pairs = zip(value.columns, task.slab, strict=True)
+        loose = [own if shared is None else None for own, shared in pairs]
+    try:
+        frames, wanted = pickling.seal(loose, envelope)
+    except Exception as error:
+        in_slab = False
+        frames, wanted = pickling.seal(_sendable(task, value, error), envelope)
+    stages = tuple(tally.seconds.values())
+    return pickle.dumps((frames, wanted, in_slab, nbytes, seconds, tally.reads, stages), 5)
+
+
+@lru_cache(maxsize=1)
+def _layout(pickled: bytes) -> Any:
+    return pickle.loads(pickled)
+
+
+def _sendable(task: Task, value: Any, error: Exception) -> Any:
+    """Put a failure in the place of whatever cannot be pickled."""
+    if not isinstance(task, Read):
+        return Failure.of_batch(task.ids, "The transfer from a worker process", error)
+    samples = value.samples(0, len(task.ids)) if isinstance(value, Table) else list(value)
+    for row, sample in enumerate(samples):
+        try:
+            pickling.dumps(sample)
+        except Exception as own:
+            samples[row] = Failure.of_sample(task.ids[row], "the transfer from its worker", own)
+    return samples
