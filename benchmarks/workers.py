@@ -25,7 +25,7 @@ def check(kind, contender, settings):
 
 def measure(kind, contender, settings):
     with closing(contender.run(kind(**settings), passes=math.inf)) as batches:
-        return consumer.steady_rate(batches, warm_up=0.4, seconds=1.2)
+        return consumer.steady_rate(batches, warm_up=0.8, seconds=1.5)
 
 
 TRANSPORT = Table(
@@ -87,7 +87,7 @@ PYTHON = Table(
 def measure_latency(contender, settings):
     with closing(contender.run(datasets.Remote(**settings), passes=math.inf)) as batches:
         # A reader takes a third of a second over a batch, so the region spans several of those.
-        figures = consumer.steady_rate(batches, warm_up=0.7, seconds=2)
+        figures = consumer.steady_rate(batches, warm_up=1, seconds=3)
         # Reading PSS walks page tables, which would slow the timed region. The same loop goes on.
         sizes = []
         for _ in range(3):
@@ -97,8 +97,9 @@ def measure_latency(contender, settings):
 
 
 def latency_targets(medians):
-    """The fastest peer that ran sets the targets. The other is there for information."""
-    peers = sorted(("spdl", "torch"), key=lambda peer: -(figure(medians, "rate", peer) or 0))
+    """The fastest peer that ran sets the targets. The others are there for information."""
+    peers = ["spdl", "torch", "torch-32"]
+    peers.sort(key=lambda peer: -(figure(medians, "rate", peer) or 0))
     return [
         versus(medians, metric, peer, relation, goal, binding=peer == peers[0])
         for peer in peers
@@ -108,14 +109,14 @@ def latency_targets(medians):
 
 LATENCY = Table(
     name="latency",
-    workload=f"`__getitem__` sleeps 5 ms for 1 KB, batch 64, {THREADS} reads at a time.",
+    workload="`__getitem__` sleeps 5 ms for 1 KB, batch 64.",
     contenders={
         "ladle": Contender(
             "ladle", f"Threads({THREADS})", partial(pipelines.with_ladle, threads=THREADS)
         ),
         "spdl": Contender(
             "spdl.pipeline",
-            "threads in 2 subprocesses, a batch per task",
+            f"{THREADS} threads in 2 subprocesses, a batch per task",
             partial(pipelines.with_spdl_threads, threads=THREADS),
         ),
         # Its rate and its memory both grow in step with the workers, so it gets as many as the
@@ -125,8 +126,13 @@ LATENCY = Table(
             f"{THREADS} workers",
             partial(pipelines.with_torch, workers=THREADS, in_order=True),
         ),
+        "torch-32": Contender(
+            "torch", "32 workers", partial(pipelines.with_torch, workers=32, in_order=True)
+        ),
         "bare": Contender(
-            "numpy", "limit: bare threads", partial(pipelines.with_bare_threads, threads=THREADS)
+            "numpy",
+            f"limit: {THREADS} bare threads",
+            partial(pipelines.with_bare_threads, threads=THREADS),
         ),
     },
     metrics={**METRICS, "memory": "peak PSS, MB"},

@@ -82,7 +82,8 @@ class DataEpoch(_Epoch):
         super().__init__(delivery)
         recipe = delivery.fetcher.recipe
         self._bursts = recipe.gathers and not recipe.per_batch and not delivery.fetcher.workers
-        self._gather = recipe.source._gather
+        if self._bursts:
+            self._gather = recipe.source._gatherer()
         self._converts = delivery.destination is not None
         self._burst: list[Ids] = []
 

@@ -16,7 +16,7 @@ from ladle.fetch.failure import Failure, describe
 from ladle.fetch.ownership import private_copy
 from ladle.fetch.stats import Tally
 from ladle.plan.timeline import Span
-from ladle.sources.base import Source
+from ladle.sources.base import Gather, Source
 
 if TYPE_CHECKING:
     from ladle.fetch.global_seeds import GlobalSeeds
@@ -84,7 +84,7 @@ class Pipeline:
 
     def gather(self, ids: Ids) -> Any:
         started = perf_counter()
-        data = self.source._gather(ids)
+        data = self._gather(ids)
         self.tally.seconds["read"] += perf_counter() - started
         self.tally.reads += len(ids)
         return data
@@ -140,6 +140,10 @@ class Pipeline:
             rng = self._batch_rng.at(span.pass_index, span.positions[0])
             rows = self._on_batch("batch_transform", ids, transform, rows, rng)
         return rows
+
+    @cached_property
+    def _gather(self) -> Gather:
+        return self.source._gatherer()
 
     @cached_property
     def _sample_rng(self) -> KeyedGenerator:

@@ -11,6 +11,8 @@ MAX_SAMPLES = 2**62
 # sorting hashes is as quick, and uniform.
 _SORTED_UP_TO = 4096
 _ROUND_PAIRS = 3
+# Positions worked on at once: few enough that all the scratch arrays stay in cache.
+_STRIP = 12_288
 _Words = NDArray[np.uint32]
 
 
@@ -20,7 +22,9 @@ def permute(positions: Ids, n: int, key: int) -> Ids:
         table = np.argsort(derive_many(key, np.arange(n, dtype=np.int64)))
         return table.astype(np.int64, copy=False).take(positions)
     keys = [np.uint32(derive(key, turn) >> 32) for turn in range(2 * _ROUND_PAIRS)]
-    ids = _feistel(positions, n, keys)
+    ids = np.empty(len(positions), np.int64)
+    for start in range(0, len(positions), _STRIP):
+        ids[start : start + _STRIP] = _feistel(positions[start : start + _STRIP], n, keys)
     # The network permutes a little more than `n` values. Following the cycle of an id that
     # falls outside until it comes back in keeps the map a bijection.
     outside = np.flatnonzero(ids >= n)

@@ -12,7 +12,7 @@ from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard, detect_shard
 
 _BURST_STEPS = 256
-_BURST_ROWS = 32_768
+_BURST_ROWS = 65_536
 
 
 class Loop:

@@ -104,7 +104,9 @@ class Plan:
         if size % ranks == 0:
             in_pass = (self.timeline.length(pass_index) - position) // size
             unchanged = self.sizing.steps_unchanged(self.place.samples, size)
-            repeats = int(max(1, min(in_pass, unchanged, self._full_steps_left(size) - 1)))
+            has_tail = self._ratio and self.last != "drop" and self._positions_left() % size
+            before_end = self._full_steps_left(size) - (0 if has_tail else 1)
+            repeats = int(max(1, min(in_pass, unchanged, before_end)))
         spans, rows, wanted = [], 0, count
         while wanted:
             length = self.timeline.length(pass_index)

@@ -17,7 +17,7 @@ def save(plan: Plan, data_fingerprint: int) -> dict[str, Any]:
     return {
         "version": VERSION,
         "data": {"samples": timeline.samples, "fingerprint": data_fingerprint},
-        "order": {"name": type(timeline.order).__name__, "fingerprint": timeline.fingerprint()},
+        "order": {"name": type(timeline.order).__name__, "fingerprint": timeline.fingerprint},
         "seed": timeline.seed,
         "epoch_length": repr(plan.epoch_length),
         "size": {"per_rank": plan.sizing.per_rank, "value": _save_size(plan.sizing.size)},

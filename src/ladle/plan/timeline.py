@@ -1,6 +1,7 @@
 """The passes of an order, laid end to end."""
 
 import zlib
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,8 @@ from ladle._checks import whole
 from ladle._keys import Ids
 from ladle.orders.protocol import Order, PassInfo
 
-# An order costs far less per id in bulk. This many ids still work within the L2 cache.
-_BLOCK = 32_768
+# An order costs far less per id in bulk. Blocks start small, for the first batch's sake, and grow.
+_FIRST_BLOCK, _BLOCK = 512, 65_536
 _PASSES_KEPT = 4
 
 
@@ -38,6 +39,7 @@ class Timeline:
         self.order, self.samples, self.seed = order, samples, seed
         self._measure = getattr(order, "length", None)
         self._lengths: dict[int, int] = {}
+        self._block = _FIRST_BLOCK
         self._blocks: dict[int, tuple[Span, Ids]] = {}
 
     def length(self, pass_index: int) -> int:
@@ -73,12 +75,14 @@ class Timeline:
             if row is not None and row + count <= len(ids):
                 return ids[row : row + count]
         rest = range(span.positions.start, self.length(span.pass_index), span.positions.step)
-        block = Span(span.pass_index, rest[: max(count, _BLOCK - _BLOCK % count)])
+        block = Span(span.pass_index, rest[: max(count, self._block - self._block % count)])
+        self._block = min(4 * self._block, _BLOCK)
         ids = self._ask(block)
         kept = [item for item in self._blocks.items() if item[0] != span.pass_index]
         self._blocks = dict([*kept[1 - _PASSES_KEPT :], (span.pass_index, (block, ids))])
         return ids[:count]
 
+    @cached_property
     def fingerprint(self) -> int:
         """Identify the order by how its first two passes begin, and by their lengths."""
         words = []

@@ -1,12 +1,12 @@
 """One array, memory map or CPU tensor, read along its first axis."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ladle._keys import Ids
-from ladle.sources.base import Source
+from ladle.sources.base import Gather, Source
 
 _PROBED_VALUES = 256
 
@@ -15,8 +15,6 @@ class Array(Source):
     def __init__(self, array: NDArray[Any]) -> None:
         self.array = array
         self._layout = (array.dtype, array.shape[1:])
-        # `take` is the quicker, but it copies the whole of any other array on each call.
-        self._takes = array.flags.c_contiguous and array.flags.aligned
 
     def __len__(self) -> int:
         return len(self.array)
@@ -24,10 +22,12 @@ class Array(Source):
     def _sample(self, index: int) -> Any:
         return self.array[index]
 
-    def _gather(self, ids: Ids) -> NDArray[Any]:
-        if self._takes:
-            return self.array.take(ids, 0)
-        return np.ascontiguousarray(self.array[ids])
+    def _gatherer(self) -> Gather:
+        array = self.array
+        # `take` is the quicker, but it copies the whole of any other array on each call.
+        if array.flags.c_contiguous and array.flags.aligned:
+            return array.take if array.ndim == 1 else partial(array.take, axis=0)
+        return lambda ids: np.ascontiguousarray(array[ids])
 
     def _probe(self, index: int) -> bytes:
         row = self.array[index : index + 1]
@@ -38,9 +38,6 @@ class Array(Source):
             # By value, so that neither byte order nor padding bits count.
             return values.astype("<c16" if values.dtype.kind == "c" else "<f8").tobytes()
         return values.tobytes()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Array, (self.array,)
 
     def __repr__(self) -> str:
         return f"{self.array.dtype}{list(self.array.shape)}"

@@ -9,6 +9,8 @@ from typing import Any
 
 from ladle._keys import Ids
 
+Gather = Callable[[Ids], Any]
+
 _PROBES = 16
 
 
@@ -18,7 +20,7 @@ class Source(ABC):
     Users hold some sources, such as `Concat`. What only Ladle may call has an underscore.
     """
 
-    # Set where `_gather` works. Sources with equal layouts gather batches that can be joined.
+    # Set where `_gatherer` works. Sources with equal layouts gather batches that can be joined.
     _layout: object = None
     # Whether `_samples` is quicker than one `_sample` after another.
     _bulk = False
@@ -43,8 +45,8 @@ class Source(ABC):
     def _samples(self, ids: list[int]) -> Sequence[Any]:
         return [self._sample(index) for index in ids]
 
-    def _gather(self, ids: Ids) -> Any:
-        """Return a whole batch in new memory, with no Python work for each sample."""
+    def _gatherer(self) -> Gather:
+        """Return a function from ids to a batch in new memory, with no Python work per sample."""
         raise NotImplementedError
 
     def _opened(self, worker: int, closing: ExitStack) -> "Source":

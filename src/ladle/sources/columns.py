@@ -5,8 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from ladle import _trees
-from ladle._keys import Ids
-from ladle.sources.base import Source
+from ladle.sources.base import Gather, Source
 
 
 class Columns(Source):
@@ -30,11 +29,13 @@ class Columns(Source):
         rows = zip(*(column._samples(ids) for column in self._columns), strict=True)
         return [self._shaped(row) for row in rows]
 
-    def _gather(self, ids: Ids) -> Any:
-        values = []
-        for column in self._columns:
-            values.append(column._gather(ids))
-        return tuple(values) if self._is_tuple else self._shaped(values)
+    def _gatherer(self) -> Gather:
+        gathers = [column._gatherer() for column in self._columns]
+        if self._is_tuple and len(gathers) == 2:
+            # Inputs and labels: by far the commonest source, and a loop here would show.
+            first, second = gathers
+            return lambda ids: (first(ids), second(ids))
+        return lambda ids: self._shaped([gather(ids) for gather in gathers])
 
     def _opened(self, worker: int, closing: ExitStack) -> Source:
         columns = [column._opened(worker, closing) for column in self._columns]

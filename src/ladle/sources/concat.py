@@ -4,6 +4,7 @@ import copy
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from ladle import _trees
 from ladle._keys import Ids
 from ladle.sources.adapt import as_source
-from ladle.sources.base import Source
+from ladle.sources.base import Gather, Source
 
 
 class Concat(Source):
@@ -51,10 +52,13 @@ class Concat(Source):
                 samples[row] = sample
         return samples
 
-    def _gather(self, ids: Ids) -> Any:
+    def _gatherer(self) -> Gather:
+        return partial(self._gather, {part: part._gatherer() for part in self._parts})
+
+    def _gather(self, gathers: dict[Source, Gather], ids: Ids) -> Any:
         batch = None
         for part, rows, own in self._divide(ids):
-            data = part._gather(own)
+            data = gathers[part](own)
             if len(rows) == len(ids):
                 return data
             if batch is None:

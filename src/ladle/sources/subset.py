@@ -8,7 +8,7 @@ import numpy as np
 
 from ladle._keys import Ids
 from ladle.orders.permutation import permute
-from ladle.sources.base import Source
+from ladle.sources.base import Gather, Source
 
 
 class PermutedRange:
@@ -45,8 +45,9 @@ class Subset(Source):
     def _samples(self, ids: list[int]) -> Sequence[Any]:
         return self._whole._samples(self._in_whole(ids))
 
-    def _gather(self, ids: Ids) -> Any:
-        return self._whole._gather(self._ids.take(ids))
+    def _gatherer(self) -> Gather:
+        gather, in_whole = self._whole._gatherer(), self._ids.take
+        return lambda ids: gather(in_whole(ids))
 
     def _opened(self, worker: int, closing: ExitStack) -> Source:
         return Subset(self._whole._opened(worker, closing), self._ids)
