@@ -43,7 +43,7 @@ def main():
         if not names:
             continue
         result = runner.run_table(table, names, repeats)
-        targets = table.targets(report.medians(result["runs"]))
+        targets = table.targets(report.medians(result["runs"], table.metrics))
         print(report.section(table, result, targets), flush=True)
         if result["failures"] or any(target.verdict == "MISSED" for target in targets):
             failed.append(table.name)

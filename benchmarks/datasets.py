@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 
-def fashion_mnist():
+def fashion_mnist(part="train"):
     folder = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
     def read(name, header):
@@ -16,12 +16,12 @@ def fashion_mnist():
             raise SystemExit(
                 f"Fashion-MNIST is missing: there is no {folder / name}. Install it with "
                 "`apt-get install dataset-fashion-mnist`, or set FASHION_MNIST to the folder "
-                "that holds its train-*-ubyte.gz files."
+                "that holds its *-ubyte.gz files."
             )
         return np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header)
 
-    images = read("train-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
-    return images, read("train-labels-idx1-ubyte.gz", 8).astype(np.int64)
+    images = read(f"{part}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
+    return images, read(f"{part}-labels-idx1-ubyte.gz", 8).astype(np.int64)
 
 
 def tabular():
@@ -72,6 +72,26 @@ class Remote(Ready):
         return row.copy(), label
 
 
+class Slow:
+    """Rows behind a store that serves one every `seconds`, which may be changed on the way."""
+
+    def __init__(self, x, y, seconds):
+        self.x, self.y, self.seconds = x, y, seconds
+        self._owed = 0.0
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        # A sleep of microseconds overshoots by more than it lasts, so the wait is run up as a debt.
+        self._owed += self.seconds
+        if self._owed > 0.002:
+            start = time.perf_counter()
+            time.sleep(self._owed)
+            self._owed -= time.perf_counter() - start
+        return self.x[index], self.y[index]
+
+
 class Logged(Ready):
     """Each read appends its index to a file as an int64, whichever process makes it."""
 
@@ -96,3 +116,10 @@ class Indices:
 
     def __getitem__(self, index):
         return index
+
+
+class Fresh(Indices):
+    """Each read makes 64 KiB of its own."""
+
+    def __getitem__(self, index):
+        return np.full(2**14, index, np.float32), index

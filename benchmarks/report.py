@@ -27,9 +27,9 @@ def machine():
     }
 
 
-def medians(runs):
+def medians(runs, metrics):
     return {
-        name: {metric: statistics.median(run[metric] for run in own) for metric in own[0]}
+        name: {metric: statistics.median(run[metric] for run in own) for metric in metrics}
         for name, own in runs.items()
     }
 

@@ -1,6 +1,6 @@
 """Every row that can be named on the command line, with its tables."""
 
-from . import imports, in_memory, resize, start, workers
+from . import echo, imports, in_memory, resize, start, workers
 
 ROWS = {
     "arrays": [in_memory.ARRAYS],
@@ -11,6 +11,7 @@ ROWS = {
     "resize": [resize.RESIZE],
     "start": [start.START, start.RESUME],
     "import": [imports.IMPORT],
+    "echo": [echo.TRAINING, echo.AUTO, echo.MEMORY],
 }
 
 TABLES = {table.name: table for tables in ROWS.values() for table in tables}

@@ -55,7 +55,7 @@ def run_table(table, names, repeats):
                 if name in failures:
                     continue
                 try:
-                    result = run_trial(table, name, action, settings, folder)
+                    result = run_trial(table, name, action, settings | table.vary(turn), folder)
                 except TrialError as error:
                     failures[name] = str(error)
                     del runs[name]

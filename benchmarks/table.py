@@ -34,6 +34,7 @@ class Table:
     measure: Callable
     targets: Callable
     prepare: Callable = lambda folder: {}
+    vary: Callable = lambda turn: {}  # settings that differ from round to round, such as a seed
 
 
 @dataclass(frozen=True)

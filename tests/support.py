@@ -1,6 +1,7 @@
 """Datasets and helpers shared by the tests. Worker processes import this, so keep it light."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -35,6 +36,24 @@ class Calls:
 class BulkCalls(Calls):
     def __getitems__(self, indices):
         return [self.function(index) for index in indices]
+
+
+class Counting:
+    """A stream with a state of its own."""
+
+    def __init__(self, n, function=int):
+        self.n, self.function, self.next = n, function, 0
+
+    def __iter__(self):
+        while self.next < self.n:
+            self.next += 1
+            yield self.function(self.next - 1)
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
 
 
 class Log:
@@ -102,6 +121,18 @@ def run(folder, code, *arguments, prefix=(), **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def on_two_ranks(folder, code):
+    """Run a program under torchrun, on loopback only."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    torchrun = [
+        *(sys.executable, "-m", "torch.distributed.run", "--nnodes=1", "--nproc-per-node=2"),
+        *("--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"),
+    ]
+    return run(folder, code, prefix=torchrun, GLOO_SOCKET_IFNAME=loopback)
 
 
 def until(condition):

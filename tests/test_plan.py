@@ -316,7 +316,7 @@ def test_stats(workers):
         stats = loader.stats
     assert stats.samples == 30 and stats.waited > 0
     assert stats.reads >= 30 if workers else stats.reads == 30
-    assert [stage for stage, seconds in stats.stages.items() if not seconds] == ["to"]
+    assert [stage for stage, seconds in stats.stages.items() if not seconds] == ["cache", "to"]
 
 
 def test_stats_on_the_fast_path():

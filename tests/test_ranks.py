@@ -1,10 +1,8 @@
 import json
-import socket
-import sys
 
 import numpy as np
 import pytest
-from support import Calls, every_worker, flat, ids_of, run
+from support import Calls, every_worker, flat, ids_of, on_two_ranks, run
 
 import ladle
 from ladle import Loader, Shard
@@ -138,12 +136,5 @@ DDP = """
 
 
 def test_two_real_ranks_train_as_one_process(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    torchrun = [
-        *(sys.executable, "-m", "torch.distributed.run", "--nnodes=1", "--nproc-per-node=2"),
-        *("--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"),
-    ]
-    ranks = json.loads(run(tmp_path, DDP, prefix=torchrun, GLOO_SOCKET_IFNAME=loopback))
+    ranks = json.loads(on_two_ranks(tmp_path, DDP))
     assert ranks == pytest.approx(json.loads(run(tmp_path, DDP)), abs=1e-12)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import Calls, Log, flat, ids_of, run
+from support import Calls, Counting, Log, flat, ids_of, run
 
 import ladle
 from ladle import Loader, Milestones, Passes, Ramp, Shard, StateError, Steps
@@ -33,6 +33,15 @@ def golden_loader(name):
             shard=Shard(1, 2),
         ),
         "custom": lambda: Loader(ladle.split(range(60), [40, 20])[0], doubling, last="drop"),
+        "echo": lambda: Loader(
+            range(500), 4, shuffle=True, echo=ladle.Echo(2.5, buffer=64), epoch_length=Steps(200)
+        ),
+        "stream": lambda: Loader(
+            ladle.Stream(lambda: Counting(300), shuffle_buffer=20),
+            4,
+            echo=ladle.Echo(2, buffer=100),
+            epoch_length=Steps(100),
+        ),
     }[name]()
 
 
@@ -41,7 +50,7 @@ def test_version_1_opens(name):
     loader = golden_loader(name)
     loader.load_state_dict(GOLDEN[name]["state"])
     assert loader.state_dict() == GOLDEN[name]["state"]
-    assert ids_of(loader, 3) == GOLDEN[name]["next"]
+    assert ids_of(loader, len(GOLDEN[name]["next"])) == GOLDEN[name]["next"]
 
 
 def test_every_stop_point_of_three_epochs():

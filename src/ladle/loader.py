@@ -1,4 +1,4 @@
-"""The loader: checks its arguments and wires the rooms together."""
+"""The loader: wires the rooms together."""
 
 from __future__ import annotations
 
@@ -9,25 +9,33 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from ladle._checks import flag, one_of, seed_number, whole
+from ladle import _arguments as arguments
+from ladle._checks import one_of, seed_number, whole
 from ladle.backends import Destination
 from ladle.batch import Batch
+from ladle.fetch.bookmarks import Bookmarks
+from ladle.fetch.cache import Cache
 from ladle.fetch.delivery import BatchEpoch, DataEpoch, Delivery
 from ladle.fetch.fetcher import Fetcher
-from ladle.fetch.pipeline import Recipe
+from ladle.fetch.inline import largest_sample
+from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Stats
 from ladle.fetch.workers import Processes, Threads, as_workers
-from ladle.orders.basic import Sequential, Shuffle
 from ladle.orders.protocol import Order
 from ladle.plan import state
 from ladle.plan.cursor import Cursor
+from ladle.plan.echo import Buffer, Echo, scaled
+from ladle.plan.echo_timeline import echoed
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import Schedule, Sizing
 from ladle.plan.shard import Shard
+from ladle.plan.stream_timeline import StreamTimeline
 from ladle.plan.timeline import Timeline
-from ladle.sources.adapt import as_whole_source
+from ladle.sources.adapt import as_source, as_whole_source
 from ladle.sources.base import fingerprint
+from ladle.sources.stream import Stream
+from ladle.steering.auto_echo import AutoEcho
 
 _ONE_PASS = Passes(1)
 
@@ -58,6 +66,8 @@ class Loader:
         workers: `Threads(n)`, `Processes(n)` or just `n`. None and 0 read inline.
         shard: "auto", a `Shard`, or None for all the data.
         to: "torch", "jax", "tensorflow" or a device. None gives NumPy arrays.
+        echo: an `Echo`, to use each loaded sample several times.
+        cache: a `Cache`, to keep prepared samples for later passes.
     """
 
     def __init__(
@@ -79,23 +89,46 @@ class Loader:
         workers: Threads | Processes | int | None = None,
         shard: Shard | Literal["auto"] | None = "auto",
         to: Any = None,
+        echo: Echo | None = None,
+        cache: Cache | None = None,
     ) -> None:
+        marks = Bookmarks(source) if isinstance(source, Stream) else None
         recipe = Recipe(
-            as_whole_source(source),
+            as_source([]) if marks else as_whole_source(source),
             seed_number(seed),
-            _callback("prepare", prepare),
-            _callback("augment", augment),
-            _callback("collate", collate),
-            _callback("batch_transform", batch_transform),
+            arguments.callback("prepare", prepare),
+            arguments.callback("augment", augment),
+            arguments.callback("collate", collate),
+            arguments.callback("batch_transform", batch_transform),
+            echoes=arguments.optional("echo", echo, Echo) is not None,
+            streams=marks is not None,
         )
-        self._first_sizing = _sizing(batch_size, global_batch_size)
-        timeline = Timeline(_order(shuffle, order), len(recipe.source), recipe.seed)
+        self._fetcher = Fetcher(
+            recipe, as_workers(workers), arguments.optional("cache", cache, Cache), marks
+        )
+        self._first_sizing = arguments.sizing(batch_size, global_batch_size)
+        if marks is None:
+            timeline = Timeline(arguments.order(shuffle, order), len(recipe.source), recipe.seed)
+        else:
+            arguments.refuse_for_stream(shuffle, order, echo, cache)
+            timeline = StreamTimeline(source._shuffle_buffer, recipe.seed, marks.lengths)
+        if echo is not None:
+            samples = echo._samples or (echo._bytes or 0) // largest_sample(
+                recipe, self._fetcher.meter
+            )
+            timeline = echoed(timeline, Buffer(samples, echo._bytes), echo._factor)
         one_of("last", last, ("keep", "drop", "pad"))
-        plan = Plan(timeline, self._first_sizing, _epoch_length(epoch_length), last)
-        self._cursor = Cursor(plan, _shard(shard), on_break)
-        self._fetcher = Fetcher(recipe, as_workers(workers))
-        destination = None if to is None else Destination(to)
-        self._delivery = Delivery(self._cursor, self._fetcher, destination)
+        plan = Plan(timeline, self._first_sizing, arguments.epoch_length(epoch_length), last)
+        plan.auto_echo = echo is not None and echo._auto
+        self._echo, self._cursor = echo, Cursor(plan, arguments.shard(shard), on_break)
+        self._wire(None if to is None else Destination(to))
+
+    def _wire(self, destination: Destination | None) -> None:
+        steer, fetcher = None, self._fetcher
+        if self._echo is not None:
+            workers = 0 if fetcher.workers is None else fetcher.workers._count
+            steer = AutoEcho(self._echo._max_factor, workers, fetcher.recipe.assembles)
+        self._delivery = Delivery(self._cursor, fetcher, destination, steer)
 
     def __iter__(self) -> Iterator[Any]:
         """Iterate over the data of one epoch."""
@@ -128,6 +161,16 @@ class Loader:
         self._cursor.resize(Sizing(size, per_rank=False))
 
     @property
+    def echo_factor(self) -> float:
+        """How often each new load is used. Set a number, or "auto", at any step."""
+        return self._cursor.echo_factor
+
+    @echo_factor.setter
+    def echo_factor(self, factor: float | Literal["auto"]) -> None:
+        auto = isinstance(factor, str) and factor == "auto"
+        self._cursor.set_echo(None if auto else scaled("echo_factor", factor), auto=auto)
+
+    @property
     def epoch(self) -> int:
         """The epoch of the next batch, from 0."""
         return self._cursor.epoch
@@ -151,14 +194,18 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch handed over, as plain JSON values."""
-        return state.save(self._cursor.plan, self._fingerprint)
+        plan, marks = self._cursor.plan, self._fetcher.marks
+        return state.save(plan, self._fingerprint) | {"stream": marks and marks.save(plan)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved place and size, under any number of ranks and workers."""
         plan = self._cursor.plan
         known = (plan.sizing, self._first_sizing)
-        self._cursor.resume(state.load(plan, self._fingerprint, state_dict, known))
+        loaded = state.load(plan, self._fingerprint, state_dict, known)
         self._fetcher.forget()
+        if self._fetcher.marks is not None:
+            self._fetcher.marks.load(loaded, state_dict.get("stream"))
+        self._cursor.resume(loaded)
 
     @property
     def stats(self) -> Stats:
@@ -173,7 +220,7 @@ class Loader:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         twin._cursor, twin._fetcher = copy.copy(self._cursor), copy.copy(self._fetcher)
-        twin._delivery = Delivery(twin._cursor, twin._fetcher, self._delivery.destination)
+        twin._wire(self._delivery.destination)
         return twin
 
     def close(self) -> None:
@@ -187,54 +234,10 @@ class Loader:
         self.close()
 
     def __repr__(self) -> str:
-        source, workers = self._fetcher.recipe.source, self._fetcher.workers
+        marks, workers = self._fetcher.marks, self._fetcher.workers
+        source = self._fetcher.recipe.source if marks is None else marks.stream
         return f"Loader({source!r}, {self._cursor.describe()}, workers={workers or 0})"
 
     @cached_property
-    def _fingerprint(self) -> int:
-        return fingerprint(self._fetcher.recipe.source)
-
-
-def _sizing(batch_size: Any, global_batch_size: Any) -> Sizing:
-    if (batch_size is None) == (global_batch_size is None):
-        raise ValueError(
-            f"batch_size is {batch_size!r} and global_batch_size is {global_batch_size!r}. Give "
-            "exactly one: the rows for each rank, or the rows over all ranks."
-        )
-    per_rank = batch_size is not None
-    return Sizing(batch_size if per_rank else global_batch_size, per_rank=per_rank)
-
-
-def _order(shuffle: bool, order: Order | None) -> Order:
-    shuffle = flag("shuffle", shuffle)
-    if order is None:
-        return Shuffle() if shuffle else Sequential()
-    if shuffle:
-        raise ValueError(f"shuffle=True and order={order!r} both choose the order. Keep one.")
-    if isinstance(order, type) or not callable(getattr(order, "ids", None)):
-        raise TypeError(
-            f"order is {order!r}. Pass Sequential(), Shuffle(), or an object with a method "
-            "ids(positions, this_pass)."
-        )
-    return order
-
-
-def _epoch_length(length: Any) -> Passes | Steps:
-    if not isinstance(length, (Passes, Steps)):
-        raise TypeError(f"epoch_length is {length!r}. Say which unit: Passes(n) or Steps(n).")
-    return length
-
-
-def _shard(shard: Any) -> Shard | None:
-    """Return the shard, or None where it is to be looked up."""
-    if shard is None or isinstance(shard, Shard):
-        return shard or Shard(0, 1)
-    if shard != "auto":
-        raise ValueError(f"shard is {shard!r}. Use 'auto', Shard(rank, world_size) or None.")
-    return None
-
-
-def _callback(name: str, function: Any) -> Any:
-    if function is not None and not callable(function):
-        raise TypeError(f"{name} is {function!r}, which cannot be called. Pass a function.")
-    return function
+    def _fingerprint(self) -> int | None:
+        return None if self._fetcher.marks else fingerprint(self._fetcher.recipe.source)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from support import BulkCalls, Calls
+from support import BulkCalls, Calls, Counting
 
 import ladle
 
@@ -65,7 +65,14 @@ def part_of_split(n):
     return part
 
 
-SOURCES = {
+def filtered_stream(n):
+    def items():
+        return (item for index in range(n) for item in (None, sample(index)))
+
+    return ladle.Stream(items, shuffle_buffer=7, keep=bool)
+
+
+INDEXED = {
     "arrays": arrays,
     "memory map": memory_map,
     "tensors": tensors,
@@ -76,13 +83,26 @@ SOURCES = {
     "concat": lambda n: ladle.Concat([arrays(n // 2), arrays(n - n // 2, n // 2)]),
     "mixed concat": lambda n: ladle.Concat([BulkCalls(n // 2, sample), arrays(n - n // 2, n // 2)]),
     "split": part_of_split,
+    "cached dataset": lambda n: Calls(n, sample),
+    "cached bulk dataset": lambda n: BulkCalls(n, sample),
 }
+STREAMS = {
+    "stream": lambda n: ladle.Stream(lambda: map(sample, range(n))),
+    "shuffled, filtered stream": filtered_stream,
+    "stream with state": lambda n: ladle.Stream(lambda: Counting(n, sample), shuffle_buffer=3),
+}
+ECHOED = {
+    "echoed arrays": arrays,
+    "echoed, cached bulk dataset": lambda n: BulkCalls(n, sample),
+    "echoed stream with state": STREAMS["stream with state"],
+}
+SOURCES = INDEXED | STREAMS | ECHOED
 
 # Each kind of worker, with the examples that it gets for each source. A process is slow to start.
 WORKERS = {
-    "inline": (0, 40),
-    "threads": (ladle.Threads(3), 25),
-    "threads with little room": (ladle.Threads(2, prefetch="100kB"), 10),
+    "inline": (0, 24),
+    "threads": (ladle.Threads(3), 15),
+    "threads with little room": (ladle.Threads(2, prefetch="100kB"), 6),
     "processes": (ladle.Processes(2), 3),
 }
 
@@ -126,6 +146,12 @@ class Run:
     epoch_length: object
     last: str
     callbacks: str
+    buffer: int | None = None  # of an echo
+    factors: tuple[float | None, ...] = (None,)  # the first, and then as for `sizes`
+
+    @property
+    def streams(self):
+        return "stream" in self.source
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -133,7 +159,9 @@ class Run:
     def loader(self, rank=0, **options):
         defaults = {
             "global_batch_size": self.first_size,
-            "order": ORDERS[self.order],
+            "order": None if self.streams else ORDERS[self.order],
+            "cache": ladle.Cache("300kB") if "cached" in self.source else None,
+            "echo": self.buffer and ladle.Echo(self.factors[0], buffer=self.buffer),
             "seed": self.seed,
             "epoch_length": self.epoch_length,
             "last": self.last,
@@ -155,6 +183,8 @@ class Run:
     def steer(self, loader, step):
         if (size := self.sizes[step % len(self.sizes)]) is not None:
             loader.global_batch_size = size
+        if (factor := self.factors[step % len(self.factors)]) is not None:
+            loader.echo_factor = factor
 
     def batches(self, loader, epochs):
         """Yield one rank's batches until `epochs` are over, steering after each."""
@@ -171,13 +201,13 @@ class Run:
     def stream(self, passes):
         """The ids of some passes end to end, as one plain inline batch gives them."""
         plain = ladle.Loader(
-            range(self.samples),
+            self.make_source() if self.streams else range(self.samples),
             self.samples * passes,
-            order=ORDERS[self.order],
+            order=None if self.streams else ORDERS[self.order],
             seed=self.seed,
             epoch_length=ladle.Passes(passes),
         )
-        return plain.peek().tolist()
+        return next(plain.batches()).ids.tolist()
 
 
 def real_ids(step):
@@ -187,12 +217,25 @@ def real_ids(step):
 @st.composite
 def runs(draw, source, workers, lasts):
     ranks = draw(st.integers(1, 2 if isinstance(workers, ladle.Processes) else 4))
-    samples = draw(st.integers(1, 45).map(lambda n: (n + 22) % 45 + 1))
+    most = 90 if "stream" in source else 45
+    samples = draw(st.integers(1, most).map(lambda n: (n + 22) % most + 1))
+    if source in ECHOED:
+        samples = draw(st.integers(60, 100))
     epochs = [ladle.Passes(1), ladle.Passes(2), ladle.Steps(3)]
-    if samples >= 3:
+    if samples >= 3 and "stream" not in source:
         epochs += [ladle.Passes(Fraction(1, 3)), ladle.Passes(1.5)]
     last = draw(st.sampled_from(lasts if samples >= 3 * ranks else ["keep", "pad"]))
     size = st.integers(ranks, samples // 3 if last == "drop" else ranks + 9)
+    echo = {"first_size": draw(size)}
+    if source in ECHOED:
+        # The first size lays the buffer out, in the same way for any ranks that divide it.
+        size, factor = st.integers(4, 12), st.sampled_from([2, 1, 1.5, 3.3])
+        echo = {
+            "first_size": 12,
+            "buffer": draw(st.integers(60, 130) if "stream" in source else st.integers(24, 70)),
+            "factors": (draw(factor), *draw(st.lists(st.none() | factor, max_size=6))),
+        }
+        epochs[2] = ladle.Steps(11)
     return Run(
         source=source,
         workers=workers,
@@ -201,10 +244,10 @@ def runs(draw, source, workers, lasts):
         seed=draw(st.integers(0, 2**64 - 1)),
         ranks=ranks,
         sizes=(None, draw(size), *draw(st.lists(st.none() | size, max_size=5))),
-        first_size=draw(size),
         epoch_length=draw(st.sampled_from(epochs)),
         last=last,
         callbacks=draw(st.sampled_from(sorted(CALLBACKS))),
+        **echo,
     )
 
 
@@ -217,6 +260,9 @@ def law(check=None, *, lasts=("keep", "pad", "drop"), sources=tuple(SOURCES)):
     @pytest.mark.parametrize("source", sources)
     def test(source, kind):
         workers, examples = WORKERS[kind]
+
+        if source in ECHOED:
+            examples = max(3, examples // 3)
 
         # A seed of its own for each test, or all would try the same few runs.
         @seed(f"{check.__name__} {source} {kind}")

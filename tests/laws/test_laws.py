@@ -1,7 +1,9 @@
 """The laws of docs/laws.md. Stable order is pinned in test_orders.py."""
 
 import json
+import secrets
 import tempfile
+import warnings
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -9,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from kit import CALLBACKS, law, real_ids, sample
+from kit import CALLBACKS, ECHOED, INDEXED, STREAMS, law, real_ids, sample
 from support import Log, assert_same, flat
 
 import ladle
@@ -23,7 +25,7 @@ def assert_same_batches(left, right):
         )
 
 
-@law(lasts=("keep", "pad"))
+@law(lasts=("keep", "pad"), sources=[*INDEXED, *STREAMS])
 def test_coverage(run, data):
     """The steps are consecutive slices of the passes, and each pass holds each sample once."""
     steps = run.steps(epochs=3)
@@ -43,6 +45,40 @@ def test_coverage(run, data):
         assert delivered == 3 * run.epoch_length._ratio * run.samples // 1
 
 
+@law(lasts=("keep", "pad"), sources=ECHOED)
+def test_coverage_under_echo(run, data):
+    """A pass uses every sample, as often as some factor in force says, and never twice a step."""
+    steps = run.but(epoch_length=ladle.Passes(1)).steps(epochs=2)
+    factors = [factor for factor in run.factors if factor]
+    for epoch in range(2):
+        uses = Counter(flat(real_ids(step) for step in steps if step[0].epoch == epoch))
+        assert sorted(uses) == list(range(run.samples))
+        assert int(min(factors)) <= min(uses.values()) <= max(uses.values()) < max(factors) + 1
+        if len(set(factors)) == 1:
+            assert uses.total() == int(run.samples * factors[0] + 1e-9)
+    for step in steps + run.steps(epochs=3):
+        assert len(set(real_ids(step))) == len(real_ids(step))
+        assert all(batch.data["id"].tolist() == batch.ids.tolist() for batch in step)
+
+
+@law(lasts=("keep", "pad"), sources=["echoed arrays", "echoed stream with state"])
+def test_next_batch_loads_nothing_twice_under_echo(run, data):
+    """However it is steered, all uses of a sample within a pass come from one load."""
+    alone = run.but(ranks=1, epoch_length=ladle.Passes(1))
+    uses = {}
+
+    def stamp(row):
+        row["x"][3] = secrets.randbits(50)
+        return row
+
+    with alone.loader(prepare=stamp) as loader, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Two reads")
+        for batch in alone.batches(loader, epochs=2):
+            for index, mark in zip(batch.ids, batch.data["x"][:, 3], strict=True):
+                assert uses.setdefault((batch.epoch, index), mark) == mark
+    assert len(set(uses.values())) == 2 * run.samples
+
+
 @law
 def test_next_batch(run, data):
     """A size holds at once. Only the last step of an epoch of passes may be short."""
@@ -56,7 +92,7 @@ def test_next_batch(run, data):
         size = run.sizes[step[0].step % len(run.sizes)] or size
 
 
-@law(lasts=("keep", "pad"))
+@law(lasts=("keep", "pad"), sources=[*INDEXED, *STREAMS])
 def test_next_batch_reads_nothing_twice(run, data):
     """Each use of `augment` draws a value that belongs to its position, so a repeat is a reread."""
     with tempfile.TemporaryDirectory() as folder:
@@ -117,7 +153,7 @@ def test_resume(run, data):
     with run.loader(rank, workers=second) as loader:
         loader.load_state_dict(json.loads(saved))
         assert_same_batches(run.batches(loader, epochs=3), whole[stop:])
-        if second == 0:
+        if second == 0 and run.source in INDEXED and "cached" not in run.source:
             assert loader.stats.reads <= sum(map(len, whole[stop:]))
 
 
@@ -134,7 +170,8 @@ def test_lockstep(run, data):
             else:
                 assert list(map(len, step)) == [max(rows, 1) for rows in real]
             assert all(set(batch.ids.tolist()) <= set(real_ids(step)) for batch in step)
-            assert len({(len(loader), json.dumps(loader.state_dict())) for loader in loaders}) == 1
+            assert len({json.dumps(loader.state_dict()) for loader in loaders}) == 1
+            assert run.streams or len(set(map(len, loaders))) == 1
 
 
 @law
@@ -174,8 +211,8 @@ def test_ownership(run, data):
                 kept.append(batch)
     for batch in kept:
         assert all((array == -batch.step).all() for array in (*batch.data.values(), batch.ids))
-    for index, row in enumerate(ladle.Loader(source, 1)):
-        assert (row["x"][0] == sample(index)["x"]).all()
+    for batch in ladle.Loader(source, 1).batches():
+        assert (batch.data["x"][0] == sample(batch.ids[0])["x"]).all()
 
 
 @law

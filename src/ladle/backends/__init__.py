@@ -70,6 +70,11 @@ def process_group() -> tuple[int, int] | None:
     return None
 
 
+def largest_over_ranks(value: float) -> float:
+    """Return the largest of the values that all ranks of the process group pass in now."""
+    return float(_backend("torch").largest_over_ranks(value))
+
+
 def torch_seeder() -> Callable[[int], object] | None:
     """Return the function that seeds torch's CPU generator, if torch has been imported."""
     torch = sys.modules.get("torch")

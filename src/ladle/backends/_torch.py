@@ -56,6 +56,14 @@ def reduce(value: Any) -> Any:
     if type(value) is not torch.Tensor or value.requires_grad or vars(value):
         return NotImplemented
     try:
-        return convert, (value.numpy(), None)
+        return torch.from_numpy, (value.numpy(),)
     except (TypeError, RuntimeError):
         return NotImplemented
+
+
+def largest_over_ranks(value: float) -> Any:
+    backend = str(torch.distributed.get_backend())
+    on_cpu = "nccl" not in backend or "gloo" in backend
+    tensor = torch.tensor([value], dtype=torch.float64, device="cpu" if on_cpu else "cuda")
+    torch.distributed.all_reduce(tensor, torch.distributed.ReduceOp.MAX)
+    return tensor.item()

@@ -65,7 +65,7 @@ class _Lease:
 
 class Arena:
     def __init__(self) -> None:
-        self.descriptor = _anonymous_file()
+        self.descriptor = anonymous_file()
         self._pid, self._getpid = os.getpid(), os.getpid
         self._lock = threading.RLock()
         self._segments: list[_Segment] = []
@@ -179,7 +179,7 @@ class Mappings:
         return np.frombuffer(self._maps[start, private], np.uint8, nbytes, offset)
 
 
-def _anonymous_file() -> int:
+def anonymous_file() -> int:
     # Unlike /dev/shm, which containers keep tiny, a memfd is limited only by memory.
     if hasattr(os, "memfd_create"):
         with suppress(OSError):

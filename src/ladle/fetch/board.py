@@ -9,19 +9,20 @@ from queue import Empty, SimpleQueue
 
 from ladle.fetch.failure import Failure
 from ladle.fetch.stats import Tally
-from ladle.fetch.tasks import Assemble, Outcome, Task
+from ladle.fetch.tasks import Assemble, Outcome, Task, Use
 
-Position = tuple[int, int]  # the pass, and the position within it
+Position = tuple[int, int]  # the pass, and how far into it the job is needed
 
 
 class Job:
     """A task, and in time its outcome. A job with `inputs` starts once they have finished."""
 
-    __slots__ = ("dependents", "inputs", "losses", "outcome", "position", "task")
+    __slots__ = ("dependents", "inputs", "losses", "outcome", "position", "posted", "task")
 
-    def __init__(self, task: Task, inputs: Sequence["Job"] = ()) -> None:
+    def __init__(self, task: Task, position: Position, inputs: Sequence["Job"] = ()) -> None:
         self.task: Task | None = task  # None once finished or released
-        self.position: Position = (task.span.pass_index, task.span.positions[0])
+        self.position = position
+        self.posted = False
         self.inputs = inputs
         self.dependents: list[Job] = []
         self.outcome: Outcome | None = None
@@ -48,17 +49,15 @@ class Board:
 
     def post(self, job: Job) -> None:
         with self.lock:
-            self._jobs.add(job)
+            if not job.posted:
+                job.posted = True
+                self._jobs.add(job)
             unfinished = next((needed for needed in job.inputs if needed.outcome is None), None)
             if unfinished is not None:
                 unfinished.dependents.append(job)
                 return
-            if job.inputs and isinstance(job.task, Assemble):
-                values = (needed.outcome.value for needed in job.inputs if needed.outcome)
-                parts = zip(job.task.parts, values, strict=True)
-                job.task = job.task._replace(
-                    parts=[part._replace(rows=rows) for part, rows in parts]
-                )
+            if job.inputs and isinstance(job.task, (Assemble, Use)):
+                job.task = job.task.given([one.outcome.value for one in job.inputs if one.outcome])
                 job.inputs = ()
             heapq.heappush(self._queue, (job.position, next(self._tickets), job))
             self.on_work(1)
@@ -82,7 +81,8 @@ class Board:
             if job.task is None:
                 return
             job.task, job.outcome = None, outcome
-            self._held += outcome.nbytes
+            if job in self._jobs:
+                self._held += outcome.nbytes
             dependents, job.dependents = job.dependents, []
             for dependent in dependents:
                 if dependent.task is not None:
@@ -93,11 +93,16 @@ class Board:
     def release(self, job: Job) -> None:
         """Give up a job, whether it has run or not."""
         with self.lock:
-            if job.outcome is not None:
-                self._held -= job.outcome.nbytes
+            self.disown(job)
             job.task, job.outcome, job.inputs, job.dependents = None, None, (), []
-            self._jobs.discard(job)
-            self._resume()
+
+    def disown(self, job: Job) -> None:
+        """Stop counting a job's result as read-ahead."""
+        with self.lock:
+            if job in self._jobs:
+                self._jobs.remove(job)
+                self._held -= 0 if job.outcome is None else job.outcome.nbytes
+                self._resume()
 
     def clear(self) -> None:
         with self.lock:
@@ -110,6 +115,11 @@ class Board:
         with self.lock:
             self._budget, self._needed = budget, needed
             self._resume()
+
+    def need(self, job: Job) -> None:
+        """Let a job run, and those before it, whatever is held."""
+        if job.position > self._needed:
+            self.allow(self._budget, job.position)
 
     def fail(self, failure: Failure) -> None:
         """Report that the pool cannot work at all."""

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ladle import _trees, backends
 from ladle._errors import SampleError
+from ladle.fetch.failure import Failure
 from ladle.fetch.ownership import private_copy
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
@@ -50,6 +51,13 @@ def collate(values: Sequence[Any], ids: Sequence[int], path: str = "sample") -> 
         if _trees.labels(value) is not None or _is_structure(value):
             raise _mismatch(values, ids, path, row)
     return [private_copy(value) for value in values]
+
+
+def padded(samples: list[Any], width: int) -> list[Any]:
+    """Repeat samples to fill `width` rows. Raise the first failure among them."""
+    if Failure in map(type, samples):
+        next(sample for sample in samples if type(sample) is Failure).throw()
+    return samples if len(samples) == width else (samples * -(-width // len(samples)))[:width]
 
 
 def as_array(value: Any) -> NDArray[Any] | None:

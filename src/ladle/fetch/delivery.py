@@ -4,6 +4,7 @@ They are classes and not generators, so that one goes on from the failed batch a
 """
 
 import warnings
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from ladle._keys import Ids
 from ladle.backends import Destination
 from ladle.batch import Batch, Facts
 from ladle.fetch.fetcher import Fetcher
+from ladle.fetch.stats import Meter
 from ladle.plan.cursor import Cursor
 from ladle.plan.plan import Step
 
@@ -18,14 +20,24 @@ from ladle.plan.plan import Step
 class Delivery:
     """A cursor, a fetcher and a destination, put to work together."""
 
-    def __init__(self, cursor: Cursor, fetcher: Fetcher, destination: Destination | None) -> None:
+    def __init__(
+        self,
+        cursor: Cursor,
+        fetcher: Fetcher,
+        destination: Destination | None,
+        steer: Callable[[Cursor, Meter], None] | None,
+    ) -> None:
+        """`steer` is called before each step."""
         self.cursor, self.fetcher, self.destination = cursor, fetcher, destination
-        self._warned_of_padding = False
+        self.steer = steer
+        self._warned_of: set[str] = set()
 
     def peek(self) -> Any:
         plan = self.cursor.coming()
+        self.fetcher.look_ahead(plan)
         while (step := plan.next_step()) is None:
             plan.end_epoch()
+            self.fetcher.look_ahead(plan, moved=False)
         return self.convert(self.fetcher.fetch(plan, step, peek=True)[0])
 
     def convert(self, data: Any) -> Any:
@@ -36,15 +48,11 @@ class Delivery:
         self.fetcher.meter.in_loop.seconds["to"] += perf_counter() - started
         return data
 
-    def warn_of_padding(self, step: Step) -> None:
-        if not self._warned_of_padding:
-            self._warned_of_padding = True
-            warnings.warn(
-                f"Step {step.number} has {step.width - step.rows} padding row(s), copies of real "
-                "ones, which plain iteration does not mark. Iterate over loader.batches(), and "
-                "use batch.mask or batch.loss_weights.",
-                stacklevel=5,
-            )
+    def warn(self, messages: dict[str, str]) -> None:
+        """Give each warning whose topic has not come up before."""
+        for topic in messages.keys() - self._warned_of:
+            self._warned_of.add(topic)
+            warnings.warn(messages[topic], stacklevel=4)
 
 
 class _Epoch:
@@ -57,15 +65,23 @@ class _Epoch:
         return self
 
     def _take(self) -> tuple[Step, Any]:
-        started = perf_counter()
-        step = self._cursor.next_step(self._loop)
-        if step is None:
+        cursor, delivery, meter = self._cursor, self._delivery, self._meter
+        if not cursor.begin_step(self._loop):
             raise StopIteration
+        if delivery.steer is not None:
+            delivery.steer(cursor, meter)
+        started = perf_counter()
         try:
-            data, ids = self._delivery.fetcher.fetch(self._cursor.plan, step)
-            item = self._wrap(step, self._delivery.convert(data), ids)
+            delivery.fetcher.look_ahead(cursor.plan)
+            step = cursor.next_step(self._loop)
+            if step is None:
+                raise StopIteration
+            data, ids = delivery.fetcher.fetch(cursor.plan, step)
+            item = self._wrap(step, delivery.convert(data), ids)
+            if meter.in_loop.warnings or meter.in_workers.warnings:
+                delivery.warn(meter.in_loop.warnings | meter.in_workers.warnings)
             # Only now, so that neither an error nor a checkpoint can skip a batch.
-            self._cursor.commit(self._loop, step)
+            cursor.commit(self._loop, step)
         finally:
             self._meter.waited += perf_counter() - started
         self._meter.samples += step.rows
@@ -80,10 +96,9 @@ class DataEpoch(_Epoch):
 
     def __init__(self, delivery: Delivery) -> None:
         super().__init__(delivery)
-        recipe = delivery.fetcher.recipe
-        self._bursts = recipe.gathers and not recipe.per_batch and not delivery.fetcher.workers
+        self._bursts = delivery.fetcher.gathers_inline
         if self._bursts:
-            self._gather = recipe.source._gatherer()
+            self._gather = delivery.fetcher.recipe.source._gatherer()
         self._converts = delivery.destination is not None
         self._burst: list[Ids] = []
 
@@ -107,7 +122,11 @@ class DataEpoch(_Epoch):
 
     def _wrap(self, step: Step, data: Any, ids: Ids) -> Any:
         if step.rows < step.width:
-            self._delivery.warn_of_padding(step)
+            self._meter.in_loop.warnings["padding"] = (
+                f"Step {step.number} has {step.width - step.rows} padding row(s), copies of real "
+                "ones, which plain iteration does not mark. Iterate over loader.batches(), and "
+                "use batch.mask or batch.loss_weights."
+            )
         return data
 
 

@@ -7,14 +7,13 @@ after all is run again, seeded. The values are the same either way.
 
 import pickle
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ladle import backends
 from ladle._keys import derive, derive_many
-from ladle.plan.timeline import Span
 
 _TRIAL_SAMPLES = 256
 
@@ -38,11 +37,9 @@ class GlobalSeeds:
         """Whether `apply` has anything to do."""
         return self._in_use or self._trial_left > 0 or self._seed_torch is not None
 
-    def keys(self, purpose: int, span: Span) -> list[int]:
-        """Return what to pass to `apply` for each position of a span."""
-        positions = span.positions
-        counters = np.arange(positions.start, positions.stop, positions.step, dtype=np.int64)
-        key = derive(self._seed, purpose, span.pass_index)
+    def keys(self, purpose: int, pass_index: int, positions: Sequence[int]) -> list[int]:
+        """Return what to pass to `apply` for each position."""
+        counters, key = np.array(positions, np.int64), derive(self._seed, purpose, pass_index)
         keys: list[int] = derive_many(key, counters).tolist()
         return keys
 
@@ -68,7 +65,8 @@ class GlobalSeeds:
             missed |= not self._trial_left
         return missed
 
-    def snapshot(self) -> object:
+    @staticmethod
+    def snapshot() -> object:
         """Return a value that changes when anything is drawn from the generators."""
         numpy_state: Any = np.random.get_state(legacy=False)
         return random.getstate(), pickle.dumps(numpy_state), backends.torch_generator_state()

@@ -4,6 +4,7 @@ They are tuples of plain values wherever that is possible: each class named in a
 more than all the rest of a typical message.
 """
 
+import math
 import pickle
 from functools import lru_cache
 from typing import Any
@@ -11,10 +12,9 @@ from typing import Any
 from ladle.fetch import pickling
 from ladle.fetch.arena import Arena, Bytes, Mappings
 from ladle.fetch.failure import Failure
-from ladle.fetch.stats import STAGES, Tally
+from ladle.fetch.stats import Tally
 from ladle.fetch.table import Layout, Slab, Table
 from ladle.fetch.tasks import Outcome, Read, Task
-from ladle.plan.timeline import Span
 
 # An envelope is shared memory for whatever a task returns beside its slab.
 _ENVELOPE_SLACK = 1.25
@@ -27,31 +27,31 @@ class Mailroom:
     def __init__(self, arena: Arena, keep_sealed: bool) -> None:
         """With `keep_sealed`, samples stay pickled: only a worker will need to look at them."""
         self._arena, self._keep_sealed = arena, keep_sealed
-        self._envelope_row_bytes: dict[type, float] = {}
+        self._envelope_row_bytes: dict[type, tuple[float, bool]] = {}  # and whether steady
         self._layout: Layout | None = None
         self._pickled_layout = pickle.dumps(None)
 
     def write(self, task: Task) -> tuple[bytes, Bytes | None]:
         """Return the message for a task, and the envelope to keep until it is answered."""
         arena = self._arena
-        wanted = int(_ENVELOPE_SLACK * len(task.ids) * self._envelope_row_bytes.get(type(task), 0))
+        guess, steady = self._envelope_row_bytes.get(type(task), (0, False))
+        wanted = math.ceil(len(task.ids) * guess * (1 if steady else _ENVELOPE_SLACK))
         envelope = arena.allocate(wanted) if wanted >= _SMALLEST_ENVELOPE else None
         body: Any
-        if isinstance(task, Read) and not (task.failures or task.one_by_one):
+        if isinstance(task, Read) and not (task.failures or task.one_by_one or task.items):
             if task.layout is not self._layout:
                 self._layout, self._pickled_layout = task.layout, pickling.dumps(task.layout)
-            pass_index, positions = task.span
-            span = pass_index, positions.start, positions.stop, positions.step
             slab = [None if column is None else arena.locate(column) for column in task.slab]
-            body = span, task.ids, self._pickled_layout, slab
+            body = task.pass_index, task.positions, task.ids, self._pickled_layout, slab
         else:
             body = pickling.dumps(task, arena)
         return pickle.dumps((body, None if envelope is None else arena.locate(envelope))), envelope
 
     def read(self, message: bytearray, task: Task, envelope: Bytes | None) -> Outcome:
-        frames, wanted, in_slab, nbytes, seconds, reads, stages = pickle.loads(message)
-        guess = self._envelope_row_bytes.get(type(task), 0)
-        self._envelope_row_bytes[type(task)] = max(wanted / len(task.ids), 0.9 * guess)
+        frames, wanted, in_slab, nbytes, seconds, tally = pickle.loads(message)
+        guess, _ = self._envelope_row_bytes.get(type(task), (0, False))
+        row_bytes = wanted / len(task.ids)
+        self._envelope_row_bytes[type(task)] = max(row_bytes, 0.9 * guess), row_bytes == guess
         value: Any = pickling.Parcel(frames, envelope)
         if not (self._keep_sealed and isinstance(task, Read)):
             try:
@@ -63,7 +63,7 @@ class Mailroom:
             pairs = zip(value, task.slab, strict=True)
             columns = [own if shared is None else shared for own, shared in pairs]
             value = Table(task.layout, columns, in_slab=True)
-        return Outcome(value, nbytes, seconds, Tally(reads, dict(zip(STAGES, stages, strict=True))))
+        return Outcome(value, nbytes, seconds, Tally.from_plain(tally))
 
 
 def read_task(message: bytearray, mappings: Mappings) -> tuple[Task, Bytes | None]:
@@ -71,14 +71,14 @@ def read_task(message: bytearray, mappings: Mappings) -> tuple[Task, Bytes | Non
     envelope = None if place is None else mappings.view(place)
     if isinstance(body, bytes):
         return pickle.loads(body), envelope
-    (pass_index, *positions), ids, pickled_layout, places = body
+    pass_index, positions, ids, pickled_layout, places = body
     layout = _layout(pickled_layout)
     slab: Slab = [None] * len(places)
     for number, place in enumerate(places):
         if place is not None:
             dtype, shape = layout.cells[number]
             slab[number] = mappings.view(place).view(dtype).reshape(len(ids), *shape)
-    return Read(Span(pass_index, range(*positions)), ids, layout, slab), envelope
+    return Read(pass_index, positions, ids, layout, slab), envelope
 
 
 def write_outcome(task: Task, outcome: Outcome, envelope: Bytes | None) -> bytes:
@@ -93,8 +93,7 @@ def write_outcome(task: Task, outcome: Outcome, envelope: Bytes | None) -> bytes
     except Exception as error:
         in_slab = False
         frames, wanted = pickling.seal(_sendable(task, value, error), envelope)
-    stages = tuple(tally.seconds.values())
-    return pickle.dumps((frames, wanted, in_slab, nbytes, seconds, tally.reads, stages), 5)
+    return pickle.dumps((frames, wanted, in_slab, nbytes, seconds, tally.plain()), 5)
 
 
 @lru_cache(maxsize=1)

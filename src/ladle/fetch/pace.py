@@ -1,13 +1,13 @@
 """How much to read at once, and how far ahead. None of it can change what is delivered."""
 
-from ladle.fetch.pipeline import Recipe
+from ladle.fetch.recipe import Recipe
 from ladle.fetch.tasks import Outcome
 
 _DEFAULT_BYTES = 256 * 2**20
 _CHEAP_BYTES = 32 * 2**20
 # Each task costs the training process some time, so a chunk should last, and the longer the
-# more workers there are. But an assembly, which a resize makes urgent, waits for one to end.
-_CHUNK_SECONDS, _CHUNK_SECONDS_BESIDE_ASSEMBLY, _CHUNK_SECONDS_PER_WORKER = 0.1, 0.03, 0.002
+# more workers there are. But an assembly waits for one to end, and so does automatic echo.
+_CHUNK_SECONDS, _BRIEF_CHUNK_SECONDS, _CHUNK_SECONDS_PER_WORKER = 0.1, 0.03, 0.002
 _FIRST_CHUNK_SECONDS = 0.002
 # Limits on a chunk of several batches, all of which stays in memory while any batch is held.
 _CHUNK_ROWS = 4096
@@ -23,12 +23,13 @@ class Pace:
     """
 
     def __init__(self, recipe: Recipe, workers: int, prefetch: int | None) -> None:
-        self.workers, self._prefetch = workers, prefetch
-        self._assembles = recipe.per_batch
-        self._sealed = recipe.collate is not None
+        self.workers, self.reads_ahead, self._prefetch = max(1, workers), workers > 0, prefetch
+        self._assembles = recipe.assembles
+        self._sealed = recipe.collate is not None and not recipe.buffers
         # Such a source is better asked for a whole batch, however long that takes.
-        self.whole_steps = recipe.gathers or recipe.source._bulk
-        seconds = _CHUNK_SECONDS_BESIDE_ASSEMBLY if recipe.per_batch else _CHUNK_SECONDS
+        self.whole_steps = recipe.gathers or recipe.source._bulk or not workers
+        brief = recipe.assembles or recipe.buffers
+        seconds = _BRIEF_CHUNK_SECONDS if brief else _CHUNK_SECONDS
         self._chunk_seconds = max(seconds, workers * _CHUNK_SECONDS_PER_WORKER)
         self.measured = False
         self.budget = self.rows_since_jump = 0
@@ -86,3 +87,16 @@ class Pace:
             or steps < (2 * self.workers if self._assembles else 2)
             or (self._prefetch is not None and rows < limit)
         )
+
+    def wants_loads(self, step_rows: int, rows: int, steps: int, lanes: int) -> bool:
+        """The same for a buffer, where most steps need few loads, and `lanes` may come at once."""
+        if not self.measured or (rows + step_rows) * self._held_row_bytes > self.budget:
+            return False
+        enough = max(lanes, 3 * self.workers * self.chunk_rows())
+        return rows < enough or steps < 2 * self.workers
+
+    def assemblies_ahead(self, step_rows: int) -> int:
+        """Return how many batches to assemble ahead from a buffer. They share the budget."""
+        if not (self.measured and self.reads_ahead):
+            return 0
+        return min(2 * self.workers, int(self.budget / (step_rows * self._held_row_bytes)))

@@ -30,6 +30,10 @@ def register_classes(classes: dict[int, type]) -> None:
         _classes[token], _tokens[kind] = kind, token
 
 
+def sent_classes() -> list[type]:
+    return list(_classes.values())
+
+
 def _registered_class(token: int) -> type:
     return _classes[token]
 

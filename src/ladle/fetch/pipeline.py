@@ -2,148 +2,149 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from ladle._errors import WorkerError
-from ladle._keys import AUGMENT, BATCH, BATCH_GLOBALS, SAMPLE_GLOBALS, Ids, KeyedGenerator
+from ladle._keys import (
+    AUGMENT,
+    BATCH,
+    BATCH_GLOBALS,
+    SAMPLE_GLOBALS,
+    USE_GLOBALS,
+    Ids,
+    KeyedGenerator,
+)
+from ladle.fetch.cache import MISS
+from ladle.fetch.collate import collate, padded
+from ladle.fetch.desk import ROW, Desk
 from ladle.fetch.failure import Failure, describe
+from ladle.fetch.loading import Loading
 from ladle.fetch.ownership import private_copy
-from ladle.fetch.stats import Tally
+from ladle.fetch.recipe import Recipe
 from ladle.plan.timeline import Span
-from ladle.sources.base import Gather, Source
-
-if TYPE_CHECKING:
-    from ladle.fetch.global_seeds import GlobalSeeds
-
-# A beacon is two integers that a worker keeps up to date, so that others can tell how far it has
-# come, even after it has died: the row that it is at, and the number of its task (0 while idle).
-Beacon = MutableSequence[int]
-ROW, TASK = 0, 1
-ALL_ROWS = -1
-
-
-class Recipe(NamedTuple):
-    """All that a worker needs to know of a loader."""
-
-    source: Source
-    seed: int
-    prepare: Callable[[Any], Any] | None
-    augment: Callable[[Any, np.random.Generator], Any] | None
-    collate: Callable[[list[Any]], Any] | None
-    batch_transform: Callable[[Any, np.random.Generator], Any] | None
-
-    @property
-    def per_sample(self) -> bool:
-        return self.prepare is not None or self.augment is not None
-
-    @property
-    def per_batch(self) -> bool:
-        return self.collate is not None or self.batch_transform is not None
-
-    @property
-    def gathers(self) -> bool:
-        """Whether batches can be read by column, since no callback looks at a sample."""
-        return self.source._layout is not None and not self.per_sample and self.collate is None
+from ladle.sources.base import Gather
 
 
 class Pipeline:
     """A recipe opened for one worker. It is not thread-safe."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        worker: int,
-        beacon: Beacon | None = None,
-        seeds: GlobalSeeds | None = None,
-    ) -> None:
-        self.recipe, self.tally, self._seeds = recipe, Tally(), seeds
-        self.beacon = [0, 0] if beacon is None else beacon
-        self._inline = beacon is None
-        # In a worker even sys.exit() is the sample's fault. Inline it is the user's wish.
-        self._caught = Exception if self._inline else BaseException
+    def __init__(self, recipe: Recipe, worker: int, desk: Desk) -> None:
+        self.recipe, self.desk = recipe, desk
         self._closing = ExitStack()
-        self.tasks_begun = 0
         try:
-            self.source = recipe.source._opened(worker, self._closing)
-        except self._caught as error:
+            self._source = recipe.source._opened(worker, self._closing)
+        except desk.caught as error:
             self._closing.close()
             raise WorkerError(
                 f"Worker {worker} could not open the source: {describe(error)}. "
                 "Check its open_worker method."
             ) from error
-        self._bulk, self._read = self.source._bulk, self.source._reader()
+        self._loading = Loading(recipe, self._source, desk, worker)
+        self._augments_loads = recipe.augment is not None and not recipe.echoes
 
     def close(self) -> None:
         self._closing.close()
 
     def gather(self, ids: Ids) -> Any:
-        started = perf_counter()
+        tally, started = self.desk.tally, perf_counter()
         data = self._gather(ids)
-        self.tally.seconds["read"] += perf_counter() - started
-        self.tally.reads += len(ids)
+        tally.seconds["read"] += perf_counter() - started
+        tally.reads += len(ids)
         return data
 
     def samples(
         self,
-        span: Span,
+        pass_index: int,
+        positions: Sequence[int],
         ids: list[int],
         known: Mapping[int, Any],
         *,
+        items: Sequence[Any] = (),
         group: int | None = None,
         one_by_one: bool = False,
     ) -> Iterator[list[Any]]:
-        """Yield the finished samples, `group` at a time, with a `Failure` for each bad one.
+        """Yield samples, `group` at a time, with a `Failure` for each bad one.
 
-        Inline, a failure is raised at once. Rows in `known` are not read again.
+        They are augmented, unless they are to be echoed. Rows in `known` are taken from there.
+        A stream's `items` are not read, only prepared.
         """
-        bulk = self._read_bulk(span, ids) if self._bulk and not (known or one_by_one) else None
-        if bulk is not None and not self.recipe.per_sample:
-            yield list(bulk)
+        loading, seeds = self._loading, self.desk.seeds
+        found: Mapping[int, Any] = {}
+        raw: Mapping[int, Any] = dict(enumerate(items))
+        if loading.bulk and not (known or one_by_one):
+            found, raw = loading.read_together(pass_index, positions[0], ids)
+        plain = loading.plain and not (known or self._augments_loads)
+        if plain and len(raw) == len(ids):
+            yield list(raw.values())
             return
-        seeded = self._seeds is not None and self._seeds.needed
-        keys = self._seeds.keys(SAMPLE_GLOBALS, span) if self._seeds and seeded else None
-        plain = not (keys or known or self.recipe.per_sample)
+        keys = seeds.keys(SAMPLE_GLOBALS, pass_index, positions) if seeds and seeds.needed else None
         for start in range(0, len(ids), group or len(ids)):
             rows = range(len(ids))[start : start + (group or len(ids))]
-            if plain:
-                yield self._read_rows(ids, rows)
+            if plain and not keys:
+                yield loading.read_rows(ids, rows)
                 continue
             samples = []
             for row in rows:
                 if row in known:
                     samples.append(known[row])
                     continue
-                self.beacon[ROW] = row
-                if self._seeds and keys:
-                    self._seeds.apply(keys[row])
-                sample = self._read_rows(ids, (row,))[0] if bulk is None else bulk[row]
-                samples.append(self._transform(sample, ids[row], span, row))
+                self.desk.beacon[ROW] = row
+                if seeds and keys:
+                    seeds.apply(keys[row])
+                sample = loading.load(
+                    pass_index, ids, row, found.get(row, MISS), raw.get(row, MISS)
+                )
+                if self._augments_loads:
+                    # Anew where loading may or may not have drawn, depending on the cache.
+                    if seeds and keys and self.recipe.cache:
+                        seeds.apply(seeds.keys(USE_GLOBALS, pass_index, [positions[row]])[0])
+                    sample = self._augment(sample, ids[row], pass_index, positions[row])
+                samples.append(sample)
             yield samples
+
+    def echo(self, samples: list[Any], ids: list[int], spans: Sequence[Span]) -> list[Any]:
+        """Augment the samples of a step, which stand at the positions of `spans`."""
+        seeds = self.desk.seeds
+        used: list[Any] = []
+        for pass_index, positions in spans:
+            keys = seeds.keys(USE_GLOBALS, pass_index, positions) if seeds and seeds.needed else ()
+            for number, position in enumerate(positions):
+                row = self.desk.beacon[ROW] = len(used)
+                if seeds and keys:
+                    seeds.apply(keys[number])
+                used.append(self._augment(samples[row], ids[row], pass_index, position))
+        return used
+
+    def batch(self, samples: list[Any], ids: list[int], span: Span) -> Any:
+        """Make the batch of `ids` from samples, which are repeated as padding and left intact."""
+        started = perf_counter()
+        samples = padded(samples, len(ids))
+        rows = list(map(private_copy, samples)) if self.recipe.collate else collate(samples, ids)
+        self.desk.tally.seconds["collate"] += perf_counter() - started
+        return self.finish(rows, ids, span)
 
     def finish(self, rows: Any, ids: Sequence[int], span: Span) -> Any:
         """Run the callbacks on whole batches. `rows` must be private.
 
         They are samples if there is a custom collate, and collated data otherwise.
         """
-        collate, transform = self.recipe.collate, self.recipe.batch_transform
-        if self._seeds is not None:
-            self._seeds.apply(self._seeds.keys(BATCH_GLOBALS, span.part(0, 1))[0])
-        if collate is not None:
-            rows = self._on_batch("collate", ids, collate, rows)
-        if transform is not None:
+        desk, recipe = self.desk, self.recipe
+        if desk.seeds is not None:
+            desk.seeds.apply(desk.seeds.keys(BATCH_GLOBALS, span.pass_index, span.positions[:1])[0])
+        if recipe.collate is not None:
+            rows = desk.on_batch("collate", ids, recipe.collate, rows)
+        if recipe.batch_transform is not None:
             rng = self._batch_rng.at(span.pass_index, span.positions[0])
-            rows = self._on_batch("batch_transform", ids, transform, rows, rng)
+            rows = desk.on_batch("batch_transform", ids, recipe.batch_transform, rows, rng)
         return rows
 
     @cached_property
     def _gather(self) -> Gather:
-        return self.source._gatherer()
+        return self._source._gatherer()
 
     @cached_property
     def _sample_rng(self) -> KeyedGenerator:
@@ -153,80 +154,8 @@ class Pipeline:
     def _batch_rng(self) -> KeyedGenerator:
         return KeyedGenerator(self.recipe.seed, BATCH)
 
-    def _failed(self, index: int, stage: str, error: BaseException) -> Failure:
-        failure = Failure.of_sample(index, stage, error)
-        if self._inline:
-            failure.throw()
-        return failure
-
-    def _read_rows(self, ids: list[int], rows: Sequence[int]) -> list[Any]:
-        # With hundreds of threads on one GIL, every operation in this loop shows.
-        samples, read, beacon, started = [], self._read, self.beacon, perf_counter()
-        for row in rows:
-            beacon[ROW] = row
-            try:
-                samples.append(read(ids[row]))
-            except self._caught as error:
-                samples.append(self._failed(ids[row], "the source", error))
-        self.tally.seconds["read"] += perf_counter() - started
-        self.tally.reads += len(samples)
-        return samples
-
-    def _read_bulk(self, span: Span, ids: list[int]) -> Sequence[Any] | None:
-        """Read many samples in one call, or return None to have them read one by one."""
-        before = None
-        if self._seeds is not None:
-            self._seeds.apply(self._seeds.keys(SAMPLE_GLOBALS, span.part(0, 1))[0])
-            before = self._seeds.snapshot()
-        started = perf_counter()
-        try:
-            samples = self.source._samples(ids)
-        except self._caught as error:
-            # Only single reads can tell which sample is at fault.
-            return [self._failed(ids[0], "the source", error)] if len(ids) == 1 else None
-        finally:
-            self.tally.seconds["read"] += perf_counter() - started
-        self.tally.reads += len(ids)
-        if self._seeds is not None and self._seeds.snapshot() != before:
-            # These draws depend on which ids came together, and so on the workers.
-            self._bulk = False
-            return None
-        return samples
-
-    def _transform(self, sample: Any, index: int, span: Span, row: int) -> Any:
-        if type(sample) is Failure or not self.recipe.per_sample:
+    def _augment(self, sample: Any, index: int, pass_index: int, position: int) -> Any:
+        if type(sample) is Failure or self.recipe.augment is None:
             return sample
-        prepare, augment, seconds = self.recipe.prepare, self.recipe.augment, self.tally.seconds
-        stage, started = "prepare", perf_counter()
-        try:
-            sample = private_copy(sample)
-            if prepare is not None:
-                sample = prepare(sample)
-                prepared = perf_counter()
-                seconds[stage] += prepared - started
-                started = prepared
-            if augment is not None:
-                stage = "augment"
-                # `prepare` may have returned something that it keeps, such as a row of a table.
-                own = sample if prepare is None else private_copy(sample)
-                sample = augment(own, self._sample_rng.at(span.pass_index, span.positions[row]))
-                seconds[stage] += perf_counter() - started
-        except self._caught as error:
-            return self._failed(index, stage, error)
-        if sample is None:
-            forgotten = TypeError("it returned None, and must return the sample")
-            return self._failed(index, stage, forgotten)
-        return sample
-
-    def _on_batch(
-        self, stage: str, ids: Sequence[int], callback: Callable[..., Any], *arguments: Any
-    ) -> Any:
-        started = perf_counter()
-        try:
-            data = callback(*arguments)
-            if data is None:
-                raise TypeError("it returned None, and must return the batch")
-        except self._caught as error:
-            Failure.of_batch(ids, stage, error).throw()
-        self.tally.seconds[stage] += perf_counter() - started
-        return data
+        rng = self._sample_rng.at(pass_index, position)
+        return self.desk.on_sample("augment", index, self.recipe.augment, sample, rng)

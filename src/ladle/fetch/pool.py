@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from ladle._errors import WorkerError
 from ladle.fetch.board import Board, Job
+from ladle.fetch.desk import ALL_ROWS, ROW, TASK, Beacon
 from ladle.fetch.failure import Failure, name_samples
-from ladle.fetch.pipeline import ALL_ROWS, ROW, TASK, Beacon
 from ladle.fetch.tasks import Outcome, Read, Task
 
 # With no timeout, the seconds after which a sample is named in a warning. Starting a worker,
@@ -60,7 +60,7 @@ class Pool(ABC, Generic[W]):
     """Workers that run the jobs on a board."""
 
     def __init__(self, board: Board, timeout: float | None) -> None:
-        self.board, self._timeout = board, timeout
+        self.board, self.timeout = board, timeout
         self._workers: list[W] = []
         self._closed = False
         # Raised on the training thread, where the user's warning filters expect them.
@@ -81,6 +81,7 @@ class Pool(ABC, Generic[W]):
         """Wait for a job, keeping an eye on the workers meanwhile."""
         outcome = None if self.board.broken else job.outcome
         while outcome is None:
+            self.board.need(job)
             outcome = self.board.wait(job, _LOOK_EVERY)
             if outcome is None:
                 self._look_for_stuck_workers()
@@ -95,13 +96,13 @@ class Pool(ABC, Generic[W]):
     def _look_for_stuck_workers(self) -> None:
         with self.board.lock:
             for worker in list(self._workers):
-                limit = self._timeout or PATIENCE
+                limit = self.timeout or PATIENCE
                 if not worker.ready:
                     limit = max(limit, PATIENCE)
                 if worker.stuck_for() < limit or worker.reported:
                     continue
                 worker.reported = True
-                if self._timeout is not None:
+                if self.timeout is not None:
                     self._abandon(worker, f"timed out after {limit:g} s")
                 else:
                     self._warnings.append(
@@ -149,5 +150,5 @@ class Pool(ABC, Generic[W]):
             if not task.one_by_one:
                 return False
         if hopeless:
-            self.board.finish(job, Outcome.failed(Failure(WorkerError(message))))
+            self.board.finish(job, Outcome.of(Failure(WorkerError(message))))
         return hopeless

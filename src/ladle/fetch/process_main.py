@@ -14,9 +14,10 @@ from ladle._errors import LadleError, WorkerError
 from ladle.fetch import messages, pickling, shipping
 from ladle.fetch.arena import Address, Bytes, Mappings
 from ladle.fetch.channel import Channel
+from ladle.fetch.desk import Beacon, Desk
 from ladle.fetch.failure import Failure, describe
 from ladle.fetch.global_seeds import GlobalSeeds
-from ladle.fetch.pipeline import Beacon, Pipeline
+from ladle.fetch.pipeline import Pipeline
 from ladle.fetch.tasks import perform
 
 BEACON_BYTES = 16
@@ -54,7 +55,7 @@ def _serve(number: int, channel: Channel, mappings: Mappings) -> None:
     try:
         recipe, _classes = shipping.unpack(shipment, mappings)
         seeds = GlobalSeeds(recipe.seed)
-        pipeline = Pipeline(recipe, number, beacon, seeds)
+        pipeline = Pipeline(recipe, number, Desk(beacon, seeds))
     except Exception as error:
         channel.send(pickling.dumps(_start_failure(number, error)))
         return

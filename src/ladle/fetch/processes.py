@@ -30,9 +30,9 @@ from ladle.fetch.board import Board
 from ladle.fetch.channel import Channel
 from ladle.fetch.failure import Failure, describe
 from ladle.fetch.messages import Mailroom
-from ladle.fetch.pipeline import Recipe
 from ladle.fetch.pool import CLOSING_SECONDS, Pool, Worker
 from ladle.fetch.process_main import BEACON_BYTES, IN_WORKER, as_beacon
+from ladle.fetch.recipe import Recipe
 
 # A worker holds its next task while it runs one, and so never waits for the feeder to wake.
 _TASKS_IN_HAND = 2
@@ -56,7 +56,7 @@ _DEFAULTS = {
 
 
 class _Process(Worker):
-    def __init__(self, number: int, arena: Arena) -> None:
+    def __init__(self, number: int, arena: Arena, files: list[int]) -> None:
         memory = arena.allocate(BEACON_BYTES)
         if memory is not None:
             memory[:] = 0
@@ -68,7 +68,7 @@ class _Process(Worker):
         with theirs:
             descriptors = [theirs.fileno(), arena.descriptor]
             try:
-                self.process = _spawn([number, *descriptors, os.getpid()], descriptors)
+                self.process = _spawn([number, *descriptors, os.getpid()], descriptors + files)
             except BaseException:
                 ours.close()
                 raise
@@ -106,7 +106,9 @@ class ProcessPool(Pool[_Process]):
                 "`if __name__ == '__main__':`."
             )
         self._arena = Arena()
-        self._mailroom = Mailroom(self._arena, keep_sealed=recipe.collate is not None)
+        self._files = [] if recipe.cache is None else [recipe.cache[0]]
+        sealed = recipe.collate is not None and not recipe.buffers
+        self._mailroom = Mailroom(self._arena, keep_sealed=sealed)
         self._selector = selectors.DefaultSelector()
         self._bell, self._clapper = socket.socketpair()
         self._selector.register(self._bell, selectors.EVENT_READ)
@@ -145,7 +147,7 @@ class ProcessPool(Pool[_Process]):
                 self._clapper.send(b"\0")
 
     def _start(self, number: int) -> None:
-        worker = _Process(number, self._arena)
+        worker = _Process(number, self._arena, self._files)
         with self.board.lock:
             self._workers.append(worker)
         self._selector.register(worker.channel.socket, selectors.EVENT_READ, worker)

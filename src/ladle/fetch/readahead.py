@@ -2,26 +2,21 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from ladle._keys import Ids
 from ladle.fetch.board import Job
 from ladle.fetch.chunks import Piece, Stock, first, last
-from ladle.fetch.failure import Failure
-from ladle.fetch.ownership import private_copy
+from ladle.fetch.engine import BOOKINGS_AT_ONCE, Engine
 from ladle.fetch.pace import Pace
-from ladle.fetch.pipeline import Recipe
 from ladle.fetch.pool import Pool
+from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Meter
 from ladle.fetch.table import LARGE_BYTES, Layout, Part, Slab, Table, join
 from ladle.fetch.tasks import Assemble, Read
 from ladle.plan.plan import Plan, Step
 from ladle.plan.timeline import Span, Timeline
-
-# Read-ahead deepens by at most this many steps for each one taken, so that no call is slow.
-_BOOKINGS_AT_ONCE = 64
 
 
 class _Booking(NamedTuple):
@@ -34,39 +29,16 @@ class _Booking(NamedTuple):
     assembly: Job | None
 
 
-class ReadAhead:
+class ReadAhead(Engine):
     def __init__(self, recipe: Recipe, pool: Pool[Any], pace: Pace, meter: Meter) -> None:
-        self._pool, self._board, self._pace, self._meter = pool, pool.board, pace, meter
-        self._assembles, self._gathers = recipe.per_batch, recipe.gathers
-        self._stock = Stock(pool.board)
-        self._bookings: deque[_Booking] = deque()
-        self._upcoming: Iterator[Step] = iter(())
+        super().__init__(pool, pace, meter)
+        self._assembles, self._gathers = recipe.assembles, recipe.gathers
         self._layout: Layout | None = None
+        self._reset()
 
-    def fetch(self, plan: Plan, step: Step, peek: bool = False) -> tuple[Any, Ids]:
-        try:
-            return self._fetch(plan, step, peek)
-        except BaseException:
-            # So that another try reads the samples again, and starts from clean books.
-            self.forget()
-            if self._board.broken:
-                self.close()
-            raise
-
-    def forget(self) -> None:
-        """Drop all that was read ahead."""
-        self._board.clear()
-        self._bookings.clear()
+    def _reset(self) -> None:
         self._stock = Stock(self._board)
-        self._pace.rows_since_jump = 0
-
-    def close(self) -> None:
-        self.forget()
-        self._pool.close()
-
-    @property
-    def usable(self) -> bool:
-        return not self._board.broken
+        self._bookings: deque[_Booking] = deque()
 
     def _fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
         self._pace.update(step.width)
@@ -82,15 +54,9 @@ class ReadAhead:
             data = join(parts, booking.ids.tolist(), booking.slab, private=peek)
             self._meter.in_loop.seconds["collate"] += perf_counter() - started
         else:
-            outcome = self._pool.result(booking.assembly)
-            if isinstance(outcome.value, Failure):
-                outcome.value.throw()
-            self._pace.measure_assembly(outcome, step.width)
-            data = private_copy(outcome.value) if peek else outcome.value
+            data = self._assembled(booking.assembly, step.width, peek)
         if not peek:
             self._bookings.popleft()
-            if booking.assembly is not None:
-                self._board.release(booking.assembly)
             for piece in booking.pieces:
                 self._stock.discard(piece)
         return data, booking.ids
@@ -110,7 +76,8 @@ class ReadAhead:
         if not self._pace.measured:
             self._probe(plan.timeline, step)
         self._upcoming = plan.copy().upcoming()
-        self._book(plan, next(self._upcoming))
+        next(self._upcoming)
+        self._book(plan, step)
 
     def _probe(self, timeline: Timeline, step: Step) -> None:
         """Read the first few samples, to learn their size, shape and cost."""
@@ -125,15 +92,11 @@ class ReadAhead:
     def _top_up(self, plan: Plan, step: Step) -> None:
         stock, bookings, wants_more = self._stock, self._bookings, self._pace.wants_more
         pass_rows = plan.timeline.samples // plan.shard.world_size
-        for _ in range(_BOOKINGS_AT_ONCE):
+        for _ in range(BOOKINGS_AT_ONCE):
             ahead = stock.rows - (step.rows or 1), stock.chunks - 1, len(bookings) - 1
             if not wants_more(bookings[-1].step.width, *ahead, pass_rows):
                 return
-            try:
-                self._book(plan, next(self._upcoming))
-            except Exception:
-                # A fault in a user's schedule or order is raised when its step comes.
-                self._upcoming = iter(())
+            if not self._book_next(plan):
                 return
 
     def _book(self, plan: Plan, step: Step) -> None:
@@ -163,7 +126,7 @@ class ReadAhead:
         if self._assembles:
             parts = [Part(None, piece.start, piece.start + piece.rows) for piece in pieces]
             task = Assemble(step.spans[0], ids.tolist(), parts)
-            assembly = Job(task, [piece.chunk.job for piece in pieces])
+            assembly = Job(task, first(step.spans[0]), [piece.chunk.job for piece in pieces])
             self._board.post(assembly)
         self._bookings.append(_Booking(step, ids, pieces, slab, assembly))
 
@@ -184,8 +147,9 @@ class ReadAhead:
         for number in range(chunks):
             start, stop = len(ids) * number // chunks, len(ids) * (number + 1) // chunks
             memory = [None if column is None else column[start:stop] for column in slab]
-            task = Read(span.part(start, stop), ids[start:stop], self._layout, memory)
-            pieces.append(self._stock.add(Job(task), task.span))
+            part = span.part(start, stop)
+            task = Read(*part, ids[start:stop], self._layout, memory)
+            pieces.append(self._stock.add(Job(task, first(part)), part))
         return pieces
 
     def _await(self, piece: Piece) -> Part:

@@ -20,7 +20,7 @@ from ladle.fetch.arena import Address, Arena, Bytes, Mappings
 from ladle.fetch.failure import describe
 from ladle.fetch.packed import pack_if_worthwhile
 from ladle.fetch.pickling import register_classes
-from ladle.fetch.pipeline import Recipe
+from ladle.fetch.recipe import Recipe
 from ladle.sources.dataset import Dataset
 
 _SHARED_FROM_BYTES = 1024
@@ -112,14 +112,8 @@ def _reduce_array(array: NDArray[Any]) -> Any:
     """Send a memory map by its path, and any other array as one buffer that can be shared."""
     if array.dtype.hasobject or array.nbytes < _SHARED_FROM_BYTES:
         return NotImplemented
-    low, high = byte_bounds(array)
-    first = array.__array_interface__["data"][0]
-    mapped = array
-    while isinstance(mapped.base, np.ndarray):
-        mapped = mapped.base
-    if isinstance(mapped, np.memmap) and _still_on_disk(mapped):
-        offset = mapped.offset + first - mapped.__array_interface__["data"][0]
-        path = os.fspath(mapped.filename or "")
+    if (behind := file_behind(array)) is not None:
+        path, offset = behind
         return _mapped_array, (
             path,
             os.stat(path).st_ino,
@@ -128,6 +122,8 @@ def _reduce_array(array: NDArray[Any]) -> Any:
             array.dtype,
             array.strides,
         )
+    low, high = byte_bounds(array)
+    first = array.__array_interface__["data"][0]
     if high - low > array.nbytes:
         return _reduce_array(np.ascontiguousarray(array))
     # Overlapping views, such as windows and broadcasts, go as the little memory under them.
@@ -152,6 +148,17 @@ class _Window:
             "typestr": "|u1",
             "data": (pointer, False),
         }
+
+
+def file_behind(array: NDArray[Any]) -> tuple[str, int] | None:
+    """Return the file that an array is a view of, and the offset of its first value."""
+    mapped = array
+    while isinstance(mapped.base, np.ndarray):
+        mapped = mapped.base
+    if not (isinstance(mapped, np.memmap) and _still_on_disk(mapped)):
+        return None
+    offset = array.__array_interface__["data"][0] - mapped.__array_interface__["data"][0]
+    return os.fspath(mapped.filename or ""), mapped.offset + offset
 
 
 def _still_on_disk(mapped: "np.memmap[Any, Any]") -> bool:

@@ -1,8 +1,9 @@
 """What a loader has done, and where the time went."""
 
 from dataclasses import dataclass
+from typing import Any
 
-STAGES = ("read", "prepare", "augment", "collate", "batch_transform", "to")
+STAGES = ("read", "prepare", "cache", "augment", "collate", "batch_transform", "to")
 
 
 @dataclass(frozen=True)
@@ -12,12 +13,14 @@ class Stats:
     Attributes:
         samples: real rows handed over.
         reads: samples read from the source, read-ahead included.
+        cache_hits: samples that came from the cache instead.
         waited: seconds that the loop spent getting batches.
         stages: seconds in each stage, added over the workers.
     """
 
     samples: int
     reads: int
+    cache_hits: int
     waited: float
     stages: dict[str, float]
 
@@ -25,23 +28,36 @@ class Stats:
 class Tally:
     """Running counts of work. Each has a single writer."""
 
-    __slots__ = ("reads", "seconds")
+    __slots__ = ("cache_hits", "reads", "seconds", "warnings")
 
-    def __init__(self, reads: int = 0, seconds: dict[str, float] | None = None) -> None:
-        self.reads = reads
-        self.seconds = seconds or dict.fromkeys(STAGES, 0.0)
+    def __init__(self) -> None:
+        self.reads = self.cache_hits = 0
+        self.seconds = dict.fromkeys(STAGES, 0.0)
+        self.warnings: dict[str, str] = {}  # by topic, each to be given once
 
     def add(self, other: "Tally") -> None:
         self.reads += other.reads
+        self.cache_hits += other.cache_hits
+        self.warnings.update(other.warnings)
         for stage, seconds in other.seconds.items():
             self.seconds[stage] += seconds
+
+    def plain(self) -> tuple[Any, ...]:
+        return self.reads, self.cache_hits, self.warnings, tuple(self.seconds.values())
+
+    @classmethod
+    def from_plain(cls, plain: tuple[Any, ...]) -> "Tally":
+        tally = cls()
+        tally.reads, tally.cache_hits, tally.warnings, seconds = plain
+        tally.seconds = dict(zip(STAGES, seconds, strict=True))
+        return tally
 
 
 class Meter:
     """All of one loader's counts."""
 
     def __init__(self) -> None:
-        self.in_loop, self.in_workers = Tally(), Tally()
+        self.in_loop, self.in_workers, self.in_stream = Tally(), Tally(), Tally()
         self.samples = 0
         self.waited = 0.0
         # On the fast path, waiting and reading are one and the same.
@@ -50,12 +66,13 @@ class Meter:
 
     def snapshot(self) -> Stats:
         total = Tally()
-        total.add(self.in_loop)
-        total.add(self.in_workers)
+        for tally in (self.in_loop, self.in_workers, self.in_stream):
+            total.add(tally)
         total.seconds["read"] += self.gathered_seconds
         return Stats(
             samples=self.samples + self.gathered_rows,
             reads=total.reads + self.gathered_rows,
+            cache_hits=total.cache_hits,
             waited=self.waited + self.gathered_seconds,
             stages=total.seconds,
         )

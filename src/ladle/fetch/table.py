@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle import _trees
-from ladle.fetch.collate import as_array, collate
+from ladle.fetch.collate import as_array, collate, padded
 from ladle.fetch.failure import Failure
 
 # A column smaller than this is cheaper to copy than to manage.
@@ -91,17 +91,15 @@ class Part(NamedTuple):
     stop: int
 
 
-def listed(parts: Sequence[Part], width: int) -> list[Any]:
-    """Return the samples of a batch, repeated to `width`. Raise the first failure among them."""
+def listed(parts: Sequence[Part]) -> list[Any]:
+    """Return the samples of a batch, with any failures among them."""
     samples: list[Any] = []
     for rows, start, stop in parts:
         if isinstance(rows, Table):
             samples += rows.samples(start, stop)
         else:
             samples += [rows] if isinstance(rows, Failure) else rows[start:stop]
-    if Failure in map(type, samples):
-        next(sample for sample in samples if type(sample) is Failure).throw()
-    return [samples[row % len(samples)] for row in range(width)]
+    return samples
 
 
 def join(parts: Sequence[Part], ids: list[int], slab: Slab, *, private: bool) -> Any:
@@ -114,7 +112,7 @@ def join(parts: Sequence[Part], ids: list[int], slab: Slab, *, private: bool) ->
     if not all(isinstance(table, Table) for table in tables) or any(
         table.layout.signature != tables[0].layout.signature for table in tables[1:]
     ):
-        return collate(listed(parts, len(ids)), ids)
+        return collate(padded(listed(parts), len(ids)), ids)
     layout = tables[0].layout
     count = sum(part.stop - part.start for part in parts)
     share = not private and count == len(ids)
@@ -127,8 +125,7 @@ def join(parts: Sequence[Part], ids: list[int], slab: Slab, *, private: bool) ->
         pieces = [rows.columns[number][start:stop] for rows, start, stop in parts]
         if isinstance(pieces[0], list):
             values = list(itertools.chain(*pieces))
-            values = (values * -(-len(ids) // count))[: len(ids)]
-            columns.append(collate(values, ids, layout.paths[number]))
+            columns.append(collate(padded(values, len(ids)), ids, layout.paths[number]))
         elif share and len(pieces) == 1 and pieces[0].nbytes >= LARGE_BYTES:
             columns.append(pieces[0])
         else:

@@ -1,4 +1,4 @@
-"""The two things that a worker does: read some samples, and assemble a batch from them."""
+"""What a worker does: read some samples, or make a batch from samples that have been read."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ladle._errors import LadleError
+from ladle.fetch.desk import ALL_ROWS, ROW, TASK
 from ladle.fetch.failure import Failure
-from ladle.fetch.ownership import private_copy, weigh
-from ladle.fetch.pipeline import ALL_ROWS, ROW, TASK, Pipeline
+from ladle.fetch.ownership import weigh
+from ladle.fetch.pipeline import Pipeline
 from ladle.fetch.stats import Tally
 from ladle.fetch.table import Layout, Part, Slab, Table, join, listed, tabulate
 from ladle.plan.timeline import Span
@@ -29,34 +30,45 @@ class Sealed:
 
 
 class Read(NamedTuple):
-    span: Span
+    pass_index: int
+    positions: Sequence[int]
     ids: list[int]
     layout: Layout | None
     slab: Slab
+    items: Sequence[Any] = ()  # of a stream
     # Set for another try, after a worker was lost on this task.
     failures: Mapping[int, Failure] = {}
     one_by_one: bool = False
 
     def run(self, pipeline: Pipeline) -> Any:
-        if pipeline.recipe.gathers:
+        recipe = pipeline.recipe
+        if recipe.gathers:
             return Table.of_batch(pipeline.gather(np.array(self.ids, np.int64)))
         row_bytes = self.layout.row_bytes if self.layout else 0
         groups = pipeline.samples(
-            self.span,
+            self.pass_index,
+            self.positions,
             self.ids,
             self.failures,
+            items=self.items,
             group=max(1, _GROUP_BYTES // row_bytes) if row_bytes else None,
             one_by_one=self.one_by_one,
         )
-        if pipeline.recipe.collate is not None:
+        if recipe.collate is not None or recipe.buffers:
             return list(chain(*groups))
         return tabulate(groups, len(self.ids), self.layout, self.slab)
 
 
 class Assemble(NamedTuple):
+    """Makes a batch from runs of rows. After a resize they are assembled again, so they stay."""
+
     span: Span
     ids: list[int]
     parts: Sequence[Part]
+
+    def given(self, results: Sequence[Any]) -> Assemble:
+        pairs = zip(self.parts, results, strict=True)
+        return self._replace(parts=[part._replace(rows=rows) for part, rows in pairs])
 
     def run(self, pipeline: Pipeline) -> Any:
         started = perf_counter()
@@ -64,16 +76,44 @@ class Assemble(NamedTuple):
             part._replace(rows=part.rows.open()) if isinstance(part.rows, Sealed) else part
             for part in self.parts
         ]
-        # The callbacks get copies, because after a resize these samples are assembled again.
-        if pipeline.recipe.collate is None:
-            rows = join(parts, self.ids, [], private=True)
-        else:
-            rows = list(map(private_copy, listed(parts, len(self.ids))))
-        pipeline.tally.seconds["collate"] += perf_counter() - started
-        return pipeline.finish(rows, self.ids, self.span)
+        if pipeline.recipe.collate is not None:
+            return pipeline.batch(listed(parts), self.ids, self.span)
+        data = join(parts, self.ids, [], private=True)
+        pipeline.desk.tally.seconds["collate"] += perf_counter() - started
+        return pipeline.finish(data, self.ids, self.span)
 
 
-Task = Read | Assemble
+class Pick(NamedTuple):
+    """Stands for a sample that has not been read yet: a row of one of a job's inputs."""
+
+    source: int
+    row: int
+
+
+class Use(NamedTuple):
+    """Makes a batch from samples in a buffer."""
+
+    spans: Sequence[Span]
+    ids: list[int]
+    samples: list[Any]
+
+    def given(self, results: Sequence[Any]) -> Use:
+        def picked(pick: Pick) -> Any:
+            result = results[pick.source]
+            return result if isinstance(result, Failure) else result[pick.row]
+
+        samples = [picked(sample) if type(sample) is Pick else sample for sample in self.samples]
+        return self._replace(samples=samples)
+
+    def run(self, pipeline: Pipeline) -> Any:
+        samples = self.samples
+        if pipeline.recipe.echoes:
+            samples = pipeline.echo(samples, self.ids, self.spans)
+            pipeline.desk.beacon[ROW] = ALL_ROWS
+        return pipeline.batch(samples, self.ids, self.spans[0])
+
+
+Task = Read | Assemble | Use
 
 
 class Outcome(NamedTuple):
@@ -83,22 +123,29 @@ class Outcome(NamedTuple):
     tally: Tally
 
     @classmethod
-    def failed(cls, failure: Failure) -> Outcome:
-        return cls(failure, 0, 0.0, Tally())
+    def of(cls, value: Any) -> Outcome:
+        """Return the outcome of a task that no worker has run."""
+        return cls(value, _weigh(value), 0.0, Tally())
 
 
 def perform(task: Task, pipeline: Pipeline) -> Outcome:
     """Run a task. Whatever goes wrong becomes its value."""
-    pipeline.tally = Tally()
-    pipeline.tasks_begun += 1
-    pipeline.beacon[ROW], pipeline.beacon[TASK] = ALL_ROWS, pipeline.tasks_begun
+    desk = pipeline.desk
+    desk.tally = Tally()
+    desk.tasks_begun += 1
+    desk.beacon[ROW], desk.beacon[TASK] = ALL_ROWS, desk.tasks_begun
     started = perf_counter()
     try:
         value = task.run(pipeline)
-        nbytes = weigh(value.columns if isinstance(value, Table) else value)
+        nbytes = _weigh(value)
     except LadleError as error:
         value, nbytes = Failure(error), 0
-    except BaseException as error:
+    except desk.caught as error:
         value, nbytes = Failure.of_batch(task.ids, "A worker", error), 0
-    pipeline.beacon[TASK] = 0
-    return Outcome(value, nbytes, perf_counter() - started, pipeline.tally)
+    desk.beacon[TASK] = 0
+    return Outcome(value, nbytes, perf_counter() - started, desk.tally)
+
+
+def _weigh(value: Any) -> int:
+    parts = value.columns if isinstance(value, Table) else value
+    return sum(map(weigh, parts)) if isinstance(parts, list) else weigh(parts)

@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 
 from ladle._errors import LadleError
 from ladle.fetch.board import Board
+from ladle.fetch.desk import Desk
 from ladle.fetch.failure import Failure
-from ladle.fetch.pipeline import Pipeline, Recipe
+from ladle.fetch.pipeline import Pipeline
 from ladle.fetch.pool import CLOSING_SECONDS, Pool, Worker
+from ladle.fetch.recipe import Recipe
 from ladle.fetch.tasks import perform
 
 
@@ -72,7 +74,7 @@ class ThreadPool(Pool[_Thread]):
             with suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         try:
-            pipeline = Pipeline(self._recipe, worker.number, worker.beacon)
+            pipeline = Pipeline(self._recipe, worker.number, Desk(worker.beacon))
         except LadleError as error:
             self.board.fail(Failure(error))
             return

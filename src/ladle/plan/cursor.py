@@ -7,6 +7,8 @@ from typing import Any
 from ladle._checks import one_of
 from ladle._errors import StateError
 from ladle._keys import Ids
+from ladle.plan.echo import SCALE
+from ladle.plan.echo_timeline import EchoTimeline
 from ladle.plan.plan import Plan, Step
 from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard, detect_shard
@@ -40,6 +42,7 @@ class Cursor:
         self._burst: list[Ids] = []
         self._burst_left = self._burst_size = 0
         if shard is None:
+            plan.fit_echo()
             plan.check_size()
         else:
             self._pin(shard)
@@ -71,6 +74,7 @@ class Cursor:
         plan = self.sharded().copy()
         if self._will_restart():
             plan.restart()
+        plan.fit_echo()
         return plan
 
     def size(self, *, per_rank: bool) -> int:
@@ -80,18 +84,39 @@ class Cursor:
         plan = self.sharded()
         return -(-plan.global_size() // plan.shard.world_size) if per_rank else plan.global_size()
 
+    @property
+    def echo_factor(self) -> float:
+        timeline = self._plan.timeline
+        return timeline.factor / SCALE if isinstance(timeline, EchoTimeline) else 1.0
+
+    def set_echo(self, factor: int | None, *, auto: bool) -> None:
+        """Set the scaled echo factor, or keep it with None."""
+        plan = self._plan.copy()
+        if not isinstance(plan.timeline, EchoTimeline):
+            raise ValueError(
+                "This loader has no echo buffer. Build it with echo=Echo(1, buffer=...)."
+            )
+        plan.auto_echo = auto
+        plan.set_echo(factor or plan.timeline.factor)
+        self._plan = plan
+
     def describe(self) -> str:
         """Say where the cursor stands. Unlike a use, this does not fix the shard."""
         cursor = copy.copy(self)
         try:
             plan = cursor.coming()
-            steps = "endless" if plan.endless else plan.steps_in_epoch()
+            steps: object = "endless" if plan.endless else "unknown"
+            if plan.countable:
+                steps = plan.steps_in_epoch()
             sizes = cursor.size(per_rank=True), cursor.size(per_rank=False)
         except (StateError, ValueError) as error:
             return f"{self._plan.timeline.order!r}, unusable: {error}"
         schedule = "" if isinstance(plan.sizing.size, int) else f" by {plan.sizing.size!r}"
+        echo = (
+            f", echo_factor={self.echo_factor:g}" if isinstance(plan.timeline, EchoTimeline) else ""
+        )
         return (
-            f"{plan.timeline.order!r}, batch_size={sizes[0]}, global_batch_size={sizes[1]}"
+            f"{plan.timeline.order!r}{echo}, batch_size={sizes[0]}, global_batch_size={sizes[1]}"
             f"{schedule}, rank {plan.shard.rank} of {plan.shard.world_size}, "
             f"{plan.epoch_length!r}, epoch {plan.epoch}, "
             f"step {plan.place.step - plan.start.step} of {steps}"
@@ -105,13 +130,17 @@ class Cursor:
         self._loops_made += 1
         return Loop(self._loops_made)
 
-    def next_step(self, loop: Loop) -> Step | None:
-        """Return the step that `loop` is to take, or None once its epoch is over."""
+    def begin_step(self, loop: Loop) -> bool:
+        """Make sure that `loop` has the cursor. Return False once its epoch is over."""
         if loop.finished:
-            return None
+            return False
         if loop.number != self._owner_number:
             self._hand_to(loop)
         self._end_burst()
+        return True
+
+    def next_step(self, loop: Loop) -> Step | None:
+        """Return the step that `loop` is to take, or None if the epoch has no room for one."""
         step = self._plan.next_step()
         if step is None:
             self._plan.end_epoch()
@@ -141,6 +170,7 @@ class Cursor:
         self._end_burst()
         trial = self._plan.copy()
         trial.sizing = sizing
+        trial.fit_echo()
         trial.check_size()
         self._plan = trial
 
@@ -173,6 +203,7 @@ class Cursor:
     def _pin(self, shard: Shard) -> None:
         plan = self._plan.copy()
         plan.shard = shard
+        plan.fit_echo()
         plan.check_size()
         self._plan, self._pinned = plan, True
 
@@ -191,6 +222,7 @@ class Cursor:
         if self._restart_on_break and self._unfinished:
             plan.restart()
             self._unfinished = False
+        plan.fit_echo()
         self._owner_number, self._owner = loop.number, weakref.ref(loop)
 
     def _end_burst(self) -> None:

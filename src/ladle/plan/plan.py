@@ -2,12 +2,13 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ladle._keys import Ids
+from ladle.plan.echo_timeline import EchoTimeline
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
@@ -60,11 +61,21 @@ class Plan:
         self.timeline, self.sizing = timeline, sizing
         self.epoch_length, self.last = epoch_length, last
         self.shard = Shard(0, 1)
+        self.auto_echo = False
         self._ratio = epoch_length._ratio if isinstance(epoch_length, Passes) else None
         self._steps = epoch_length._count if isinstance(epoch_length, Steps) else None
-        if self._ratio is not None and self._ratio * timeline.length(0) < 1:
+        if not timeline.sized and self._marks_per_pass > 1:
             raise ValueError(
-                f"{epoch_length!r} of {timeline.length(0)} samples is less than one sample. "
+                f"{epoch_length!r} cannot be measured on a stream, whose length is unknown. "
+                "Use whole passes, or Steps(n)."
+            )
+        if (
+            self._ratio is not None
+            and self._ratio < 1
+            and not self._at_mark(self._ratio.numerator)[1]
+        ):
+            raise ValueError(
+                f"{epoch_length!r} of {timeline.samples} samples is less than one sample. "
                 "Use a longer epoch."
             )
         self.seek(0, 0, Place(), Place())
@@ -80,17 +91,58 @@ class Plan:
     def one_pass_epochs(self) -> bool:
         return self._ratio == 1
 
+    @property
+    def last_pass(self) -> float:
+        """The pass in which this epoch ends."""
+        if self._ratio is None:
+            return math.inf
+        return (self.mark + self._ratio.numerator - 1) // self._ratio.denominator
+
+    @property
+    def countable(self) -> bool:
+        return self._steps is not None or (self._ratio is not None and self.timeline.sized)
+
     def global_size(self) -> int:
         return self.sizing.global_size(self.place.samples, self.shard.world_size)
 
     def check_size(self) -> None:
-        """Refuse a size at which this epoch could not have a single step."""
+        """Refuse a size that cannot be served, or at which this epoch would have no step."""
         size = self.global_size()
+        self.timeline.check_batch(self.place.pass_index, size)
         if self.last == "drop" and size > self._epoch_positions:
             raise ValueError(
                 f"last='drop' would drop the whole epoch: a step takes {size} samples and the "
                 f"epoch has {self._epoch_positions}. Use a smaller batch, or last='keep'."
             )
+
+    def fit_echo(self) -> None:
+        """At the start of a pass, lay an echo's buffer out anew if the sizes call for it."""
+        timeline, ranks = self.timeline, self.shard.world_size
+        step, samples, pass_index, position, _ = self.place
+        if not isinstance(timeline, EchoTimeline) or position:
+            return
+        largest, lanes = self.sizing.largest(samples, ranks), timeline.shape.lanes
+        if step == 0 or largest > lanes or lanes % ranks:
+            timeline = timeline.fitted(self.global_size(), largest, ranks, pass_index)
+        crosses_passes = self._ratio is None or self._ratio.numerator > 1
+        if crosses_passes and timeline.sized and not timeline.keeps_passes_apart(pass_index + 1):
+            raise ValueError(
+                f"Under {self.epoch_length!r} a batch may run from one pass into the next, and "
+                f"echo needs {5 * timeline.shape.lanes} samples to keep it free of repeats. Use "
+                "Passes(1), or a smaller batch."
+            )
+        self.timeline = timeline
+
+    def set_echo(self, factor: int) -> None:
+        """Give the loads that have not been used yet another scaled factor."""
+        assert isinstance(self.timeline, EchoTimeline)
+        if factor != self.timeline.factor:
+            self.timeline = self.timeline.with_factor(factor, *self.place[2:4])
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Measure the epoch again, after the length of a pass has changed or become known."""
+        self.seek(self.epoch, self.mark, self.start, self.place)
 
     def next_step(self) -> Step | None:
         """Return the coming step without moving, or None if the epoch has no room for one."""
@@ -98,6 +150,7 @@ class Plan:
         count = self._count(size)
         if count == 0:
             return None
+        self.timeline.check_batch(self.place.pass_index, size)
         rank, ranks = self.shard.rank, self.shard.world_size
         number, _, pass_index, position, lead = self.place
         repeats = 1
@@ -123,10 +176,15 @@ class Plan:
         width = -(-size // ranks) if self.last == "pad" else max(rows, 1)
         return Step(tuple(spans), rows, width, count, number, self.epoch, repeats)
 
-    def upcoming(self) -> Iterator[Step]:
-        """Yield the steps from here on, across epochs, supposing that nobody steers."""
+    def upcoming(self, ready: Callable[["Plan"], bool] | None = None) -> Iterator[Step | None]:
+        """Yield the steps from here on, across epochs, supposing that nobody steers.
+
+        For as long as `ready` says that the next one cannot be known, yield None.
+        """
         plan = self.copy()
         while True:
+            while ready is not None and not ready(plan):
+                yield None
             step = plan.next_step()
             if step is None:
                 plan.end_epoch()
@@ -171,15 +229,19 @@ class Plan:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, as if the epochs skipped had run at the present size."""
-        if epoch < self.epoch:
+        # After a change of echo factor, the epoch's start is no longer where it was.
+        lost = self.timeline.sized and not self.timeline.remembers_past and self.place != self.start
+        if epoch < self.epoch or (epoch == self.epoch and lost):
+            self.timeline = self.timeline.from_the_start()
             self.seek(0, 0, Place(), Place())
         elif epoch == self.epoch:
-            self.place = self.start
+            self.seek(epoch, self.mark, self.start, self.start)
         elif self.place != self.start:
             self.end_epoch()
         while self.epoch < epoch:
-            if self.endless:
-                self._begin(self.place.pass_index + 1)
+            if self.endless or not self.timeline.sized:
+                # With no count to go by, each epoch skipped takes its passes, or else one.
+                self._begin(self.place.pass_index + int(self._ratio or 1))
             else:
                 self._finish_epoch()
 
@@ -189,11 +251,11 @@ class Plan:
 
     def steps_before(self, epoch: int) -> int:
         """Count the steps from the start of the run to the start of `epoch`."""
-        if self.endless:
-            raise TypeError(
-                "An epoch of Passes(inf) has no length. Use Steps(n) for an endless stream "
-                "that is cut into epochs."
-            )
+        if not self.countable:
+            kind = "Passes(inf)" if self.endless else "a stream"
+            raise TypeError(f"An epoch of {kind} has no length. Give it one with Steps(n).")
+        if self._steps is not None and not self.timeline.sized:
+            return max(0, self.start.step + (epoch - self.epoch) * self._steps)
         plan = self.copy()
         if epoch <= self.epoch:
             plan.set_epoch(epoch)
@@ -210,8 +272,8 @@ class Plan:
         positions: int | float = math.inf
         if self._ratio is not None:
             pass_index, position = self._at_mark(mark + self._ratio.numerator)
-            whole_passes = self.timeline.between(start.pass_index, pass_index)
-            positions = whole_passes + position - start.position
+            left = self.timeline.between(place.pass_index, pass_index) + position - place.position
+            positions = place.samples - start.samples + left
         self.epoch, self.mark, self.start, self.place = epoch, mark, start, place
         self._epoch_positions = positions
 
@@ -219,6 +281,8 @@ class Plan:
         """Tell whether a run could have led to this place, as damage to a state rarely could."""
         start, place = self.start, self.place
         steps, moved = place.step - start.step, place.samples - start.samples
+        if not self.timeline.remembers_past:
+            return 0 <= steps <= moved and place.position < self.timeline.length(place.pass_index)
         located = self.timeline.locate(start.pass_index, start.position + moved)
         return (
             0 <= steps <= moved
@@ -234,7 +298,7 @@ class Plan:
 
     def _at_mark(self, mark: int) -> tuple[int, int]:
         pass_index, part = divmod(mark, self._marks_per_pass)
-        return pass_index, part * self.timeline.length(pass_index) // self._marks_per_pass
+        return pass_index, self.timeline.position_at(pass_index, part, self._marks_per_pass)
 
     def _begin(self, mark: int) -> None:
         place = Place(self.place.step, self.place.samples, *self._at_mark(mark))

@@ -86,6 +86,17 @@ class Sizing:
             )
         return size
 
+    def largest(self, samples: int, ranks: int) -> int:
+        """Return the largest global size that is known to come."""
+        size = self.given(samples)
+        if isinstance(self.size, Ramp):
+            size = max(size, self.size._stop)
+        elif isinstance(self.size, Milestones):
+            size = max(
+                [size, *(later for mark, later in self.size._sizes.items() if mark > samples)]
+            )
+        return size * ranks if self.per_rank else size
+
     def steps_unchanged(self, samples: int, global_size: int) -> int | float:
         """Return how many steps from here are known to have `global_size`: at least 1."""
         if isinstance(self.size, int):

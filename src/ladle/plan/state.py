@@ -5,22 +5,26 @@ from typing import Any
 
 from ladle._checks import whole
 from ladle._errors import StateError
+from ladle.plan.echo import SCALE, Buffer, Shape
+from ladle.plan.echo_timeline import EchoTimeline, Stage
 from ladle.plan.plan import Place, Plan
 from ladle.plan.schedules import Milestones, Ramp, Schedule, Sizing
 
 VERSION = 1
 
 
-def save(plan: Plan, data_fingerprint: int) -> dict[str, Any]:
+def save(plan: Plan, data_fingerprint: int | None) -> dict[str, Any]:
     """Return the plan's place, and what it is a place in, as plain JSON values."""
     timeline = plan.timeline
+    samples = timeline.samples if timeline.sized else None
     return {
         "version": VERSION,
-        "data": {"samples": timeline.samples, "fingerprint": data_fingerprint},
+        "data": {"samples": samples, "fingerprint": data_fingerprint},
         "order": {"name": type(timeline.order).__name__, "fingerprint": timeline.fingerprint},
         "seed": timeline.seed,
         "epoch_length": repr(plan.epoch_length),
         "size": {"per_rank": plan.sizing.per_rank, "value": _save_size(plan.sizing.size)},
+        "echo": _save_echo(plan),
         "epoch": plan.epoch,
         "mark": plan.mark,
         "start": plan.start._asdict(),
@@ -28,7 +32,7 @@ def save(plan: Plan, data_fingerprint: int) -> dict[str, Any]:
     }
 
 
-def load(plan: Plan, data_fingerprint: int, state: Any, known: Iterable[Sizing]) -> Plan:
+def load(plan: Plan, data_fingerprint: int | None, state: Any, known: Iterable[Sizing]) -> Plan:
     """Return a copy of `plan` that stands where `state` was saved.
 
     A user's own schedule is code, which no state holds. It is looked for among `known`.
@@ -49,6 +53,9 @@ def load(plan: Plan, data_fingerprint: int, state: Any, known: Iterable[Sizing])
         loaded = plan.copy()
         size = _load_size(state["size"]["value"], known)
         loaded.sizing = Sizing(size, per_rank=bool(state["size"]["per_rank"]))
+        if isinstance(plan.timeline, EchoTimeline):
+            loaded.timeline = _load_echo(plan.timeline, state["echo"])
+            loaded.auto_echo = bool(state["echo"]["auto"])
         loaded.seek(
             whole("epoch", state["epoch"], 0),
             whole("mark", state["mark"], 0),
@@ -71,6 +78,7 @@ def _refuse_foreign(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
             ("the order", saved["order"]["name"], own["order"]["name"]),
             ("the seed", saved["seed"], own["seed"]),
             ("epoch_length", saved["epoch_length"], own["epoch_length"]),
+            ("the echo buffer", _echo_buffer(saved["echo"]), _echo_buffer(own["echo"])),
         )
         if theirs != ours
     ]
@@ -88,6 +96,33 @@ def _refuse_foreign(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
                 f"{difference} when the state was saved. Build the loader as it was. If the "
                 f"change is deliberate, set state[{part!r}]['fingerprint'] = None."
             )
+
+
+def _save_echo(plan: Plan) -> dict[str, Any] | None:
+    timeline = plan.timeline
+    if not isinstance(timeline, EchoTimeline):
+        return None
+    return {
+        "buffer": timeline.buffer._asdict(),
+        **timeline.shape._asdict(),
+        "stages": list(map(list, timeline.stages)),
+        "auto": plan.auto_echo,
+    }
+
+
+def _echo_buffer(echo: Mapping[str, Any] | None) -> str:
+    if echo is None:
+        return "none"
+    nbytes = echo["buffer"]["nbytes"]
+    return f"{echo['buffer']['samples']} samples" if nbytes is None else f"{nbytes} bytes"
+
+
+def _load_echo(own: EchoTimeline, saved: Mapping[str, Any]) -> EchoTimeline:
+    buffer = Buffer(whole("buffer", saved["buffer"]["samples"]), own.buffer.nbytes)
+    shape = Shape(whole("lanes", saved["lanes"]), whole("depth", saved["depth"]))
+    stages = tuple(Stage(*(whole("a stage", part, 0) for part in row)) for row in saved["stages"])
+    whole("the least scaled factor", min(stage.factor for stage in stages), SCALE)
+    return EchoTimeline(own.loads, buffer, shape, stages)
 
 
 def _load_place(fields: Mapping[str, Any]) -> Place:

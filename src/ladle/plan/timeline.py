@@ -1,14 +1,13 @@
 """The passes of an order, laid end to end."""
 
 import zlib
-from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ladle._checks import whole
 from ladle._keys import Ids
-from ladle.orders.protocol import Order, PassInfo
+from ladle.orders.protocol import PassInfo
 
 # An order costs far less per id in bulk. Blocks start small, for the first batch's sake, and grow.
 _FIRST_BLOCK, _BLOCK = 512, 65_536
@@ -31,76 +30,105 @@ class Span(NamedTuple):
             return mine.index(theirs[0])
         return None
 
+    def array(self) -> Ids:
+        stride = self.positions.step
+        positions = np.arange(0, len(self.positions) * stride, stride, dtype=np.int64)
+        positions += self.positions.start
+        return positions
+
 
 class Timeline:
-    """Does arithmetic across passes, and turns spans into ids."""
+    """Does arithmetic across passes, and turns spans into ids.
 
-    def __init__(self, order: Order, samples: int, seed: int) -> None:
+    A position stands for one *use* of a sample, and a *load* is one reading of it. Here the two
+    are the same. Echo and streams have timelines of their own, which the plan treats alike.
+    """
+
+    sized = True  # lengths are known without reading
+    remembers_past = True  # positions behind the cursor still mean what they did
+
+    def __init__(self, order: Any, samples: int, seed: int) -> None:
         self.order, self.samples, self.seed = order, samples, seed
-        self._measure = getattr(order, "length", None)
+        self._uniform = not hasattr(order, "length")
         self._lengths: dict[int, int] = {}
         self._block = _FIRST_BLOCK
-        self._blocks: dict[int, tuple[Span, Ids]] = {}
+        self._blocks: dict[int, tuple[Span, int, Ids]] = {}
+        self._fingerprint: int | None = None
 
     def length(self, pass_index: int) -> int:
-        if self._measure is None:
+        if self._uniform:
             return self.samples
         if pass_index not in self._lengths:
-            length = self._measure(PassInfo(self.samples, self.seed, pass_index))
+            length = self.order.length(PassInfo(self.samples, self.seed, pass_index))
             name = f"The length of pass {pass_index} of {type(self.order).__name__}"
             self._lengths[pass_index] = whole(name, length)
         return self._lengths[pass_index]
 
     def between(self, first: int, last: int) -> int:
         """Return the number of positions from the start of one pass to the start of another."""
-        if self._measure is None:
+        if self._uniform:
             return (last - first) * self.samples
         return sum(map(self.length, range(first, last)))
 
     def locate(self, pass_index: int, position: int) -> tuple[int, int]:
         """Carry a position beyond the end of its pass into the pass where it falls."""
-        if self._measure is None:
+        if self._uniform:
             return pass_index + position // self.samples, position % self.samples
         while position >= self.length(pass_index):
             position -= self.length(pass_index)
             pass_index += 1
         return pass_index, position
 
+    def position_at(self, pass_index: int, numerator: int, denominator: int) -> int:
+        """Return the position that lies a fraction of the way through a pass."""
+        return numerator * self.length(pass_index) // denominator
+
+    def check_batch(self, pass_index: int, size: int) -> None:
+        """Refuse a global batch size that cannot be served in this pass."""
+
+    def from_the_start(self) -> "Timeline":
+        """Return the timeline of a run that had the present settings all along."""
+        return self
+
     def ids(self, span: Span) -> Ids:
         """Return the ids of a span, as a view that the caller must not write to."""
-        count = len(span.positions)
-        if span.pass_index in self._blocks:
-            block, ids = self._blocks[span.pass_index]
-            row = block.find(span)
-            if row is not None and row + count <= len(ids):
-                return ids[row : row + count]
-        rest = range(span.positions.start, self.length(span.pass_index), span.positions.step)
-        block = Span(span.pass_index, rest[: max(count, self._block - self._block % count)])
-        self._block = min(4 * self._block, _BLOCK)
-        ids = self._ask(block)
-        kept = [item for item in self._blocks.items() if item[0] != span.pass_index]
-        self._blocks = dict([*kept[1 - _PASSES_KEPT :], (span.pass_index, (block, ids))])
-        return ids[:count]
+        return self._cached(span)
 
-    @cached_property
+    def uses(self, span: Span) -> tuple[Ids, Ids, Ids]:
+        """Return, for each position, its id, its load, and 1 if it is that load's last use."""
+        return self.ids(span), span.array(), np.ones(len(span.positions), np.int64)
+
+    def oldest_load(self, pass_index: int, position: int) -> int:
+        """Return a load such that no earlier one is used from `position` on."""
+        return position
+
+    def oldest_id(self, pass_index: int, position: int) -> int:
+        """Return an id such that no lower one is used from `position` on."""
+        return 0
+
+    def horizon(self, pass_index: int, position: int) -> int:
+        """Return how much of a stream must have been read to settle all up to `position`."""
+        return 0
+
+    @property
     def fingerprint(self) -> int:
         """Identify the order by how its first two passes begin, and by their lengths."""
-        words = []
-        for pass_index in (0, 1):
-            length = self.length(pass_index)
-            words += [length, *self._ask(Span(pass_index, range(min(length, 16))))]
-        return zlib.crc32(np.array(words, "<i8").tobytes())
+        if self._fingerprint is None:
+            words = []
+            for pass_index in (0, 1):
+                length = self.length(pass_index)
+                words += [length, *self._compute(Span(pass_index, range(min(length, 16))))]
+            self._fingerprint = zlib.crc32(np.array(words, "<i8").tobytes())
+        return self._fingerprint
 
-    def _ask(self, span: Span) -> Ids:
-        wanted = span.positions
-        positions = np.arange(0, len(wanted) * wanted.step, wanted.step, dtype=np.int64)
-        positions += wanted.start
-        this_pass = PassInfo(self.samples, self.seed, span.pass_index)
+    def at(self, pass_index: int, positions: Ids) -> Ids:
+        """Return the ids at any positions of a pass."""
+        this_pass = PassInfo(self.samples, self.seed, pass_index)
         ids = np.asarray(self.order.ids(positions, this_pass))
         name = type(self.order).__name__
-        if ids.shape != (len(wanted),) or ids.dtype.kind not in "iu":
+        if ids.shape != positions.shape or ids.dtype.kind not in "iu":
             raise ValueError(
-                f"{name}.ids returned {ids.dtype} of shape {ids.shape} for {len(wanted)} "
+                f"{name}.ids returned {ids.dtype} of shape {ids.shape} for {len(positions)} "
                 "positions. Return one integer for each position."
             )
         low, high = ids.min(), ids.max()
@@ -110,3 +138,22 @@ class Timeline:
                 f"Return ids from 0 to {self.samples - 1}."
             )
         return ids.astype(np.int64, copy=False)
+
+    def _compute(self, span: Span) -> Ids:
+        """Return an array whose last axis runs over the span."""
+        return self.at(span.pass_index, span.array())
+
+    def _cached(self, span: Span) -> Ids:
+        count, length = len(span.positions), self.length(span.pass_index)
+        if span.pass_index in self._blocks:
+            block, length_then, values = self._blocks[span.pass_index]
+            row = block.find(span)
+            if row is not None and row + count <= values.shape[-1] and length == length_then:
+                return values[..., row : row + count]
+        rest = range(span.positions.start, length, span.positions.step)
+        block = Span(span.pass_index, rest[: max(count, self._block - self._block % count)])
+        self._block = min(4 * self._block, _BLOCK)
+        values = self._compute(block)
+        kept = [item for item in self._blocks.items() if item[0] != span.pass_index]
+        self._blocks = dict([*kept[1 - _PASSES_KEPT :], (span.pass_index, (block, length, values))])
+        return values[..., :count]

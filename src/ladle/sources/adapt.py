@@ -12,6 +12,7 @@ from ladle.sources.array import Array
 from ladle.sources.base import Source
 from ladle.sources.columns import Columns
 from ladle.sources.dataset import Dataset
+from ladle.sources.stream import Stream
 
 
 def as_source(data: Any, name: str = "source") -> Source:
@@ -23,6 +24,8 @@ def as_source(data: Any, name: str = "source") -> Source:
     if isinstance(data, (tuple, Mapping)):
         return _columns(data, name)
     kind = type(data)
+    if isinstance(data, Stream):
+        raise TypeError(f"{name} is a Stream, which has no ids. Give it to a Loader on its own.")
     if isinstance(data, (str, bytes, os.PathLike)):
         raise TypeError(
             f"{name} is the {kind.__name__} {data!r:.80}, not a collection of samples. Pass "
@@ -36,7 +39,7 @@ def as_source(data: Any, name: str = "source") -> Source:
     if not (hasattr(kind, "__len__") and hasattr(kind, "__getitem__")):
         raise TypeError(
             f"{name} is a {kind.__name__}, which lacks __len__ or __getitem__. Pass arrays, a "
-            "list of samples, or an object with both methods. A tuple or a dict holds columns."
+            "list of samples, or an object with both methods. Wrap an iterable in ladle.Stream."
         )
     return Dataset(data)
 

@@ -1,0 +1,199 @@
+"""Keeps prepared samples until a budget is spent, and never evicts one.
+
+Under shuffling each sample comes once a pass, so a cache that evicts has usually dropped a sample
+just before it is wanted. One that keeps its first samples serves exactly its share of each pass.
+
+The cache is one append-only file, on disk or in memory, that all workers read and write.
+`docs/cache.md` describes the format.
+"""
+
+from __future__ import annotations
+
+import os
+import struct
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ladle._checks import byte_count
+from ladle._keys import derive
+
+VERSION = 1
+MISS: Any = object()
+
+_MAGIC = b"LADLEC%02d" % VERSION
+_HEADER = struct.Struct("<8sQQHI")  # magic, end of the records, buckets, template's length, CRC-32
+_END_AT = 8
+_OFFSET = struct.Struct("<Q")
+_RECORD = struct.Struct("<QQII")  # id, the bucket's previous record, length, CRC-32
+_RECORDS_PER_BUCKET = 4
+
+# A file lock belongs to the process, so it does not keep threads apart.
+_threads = threading.RLock()
+
+
+class Cache:
+    """Keep prepared samples, as many as fit in `budget`.
+
+    Args:
+        budget: bytes, as an int or as text like "8GiB".
+        path: a folder on a local disk, where the cache outlives the process and may be shared
+            by the ranks of one machine. With None it is in memory.
+    """
+
+    def __init__(self, budget: int | str, path: str | os.PathLike[str] | None = None) -> None:
+        if os.name != "posix":
+            raise ValueError("Cache needs Linux or macOS. Use WSL, or leave it out.")
+        self._budget = byte_count("The budget of a Cache", budget)
+        if not self._budget:
+            raise ValueError(f"The budget of a Cache is {budget!r}. Give it bytes, as in '8GiB'.")
+        self._path = None if path is None else os.path.abspath(os.path.expanduser(path))
+        if self._path is not None and os.path.isfile(self._path):
+            raise ValueError(f"The path of a Cache, {self._path}, is a file. Give a folder.")
+
+    def __repr__(self) -> str:
+        return f"Cache({self._budget}{'' if self._path is None else f', path={self._path!r}'})"
+
+
+class Store:
+    """One worker's access to the file. Reads take no lock."""
+
+    def __init__(self, descriptor: int, budget: int, samples: int) -> None:
+        self.descriptor, self._budget, self._samples = descriptor, budget, samples
+        self._buckets = 0
+        self._template = b""
+        self._full = False
+
+    def get(self, index: int) -> Any:
+        """Return a new copy of a sample, or MISS. Damage counts as a miss."""
+        from ladle.fetch.cache_codec import decode
+
+        try:
+            record = self._find(index) if self._buckets or self._read_header() else None
+            return MISS if record is None else decode(record, self._template)
+        except Exception:
+            return MISS
+
+    def put(self, index: int, sample: Any) -> str | None:
+        """Keep a sample if it fits. Return a warning if the cache can take no more after all."""
+        from ladle.fetch.cache_codec import encode, outline
+
+        if self._full:
+            return None
+        try:
+            parts = outline(sample)
+        except Exception as error:
+            self._full = True
+            return f"Sample {index} cannot be pickled ({error}), so no more samples are cached."
+        try:
+            with self._locked():
+                if not self._read_header():
+                    self._write_header(parts[0], len(encode(parts, parts[0])))
+                if self._buckets and self._find(index) is None:
+                    self._append(index, encode(parts, self._template))
+        except OSError as error:
+            self._full = True
+            return f"The cache cannot grow: {error.strerror}. What it holds is still used."
+        return None
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        import fcntl
+
+        with _threads:
+            fcntl.lockf(self.descriptor, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.lockf(self.descriptor, fcntl.LOCK_UN)
+
+    def _read_header(self) -> bool:
+        header = os.pread(self.descriptor, _HEADER.size, 0)
+        if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+            return False
+        _, _, buckets, length, checksum = _HEADER.unpack(header)
+        template = os.pread(self.descriptor, length, _HEADER.size)
+        if zlib.crc32(template, zlib.crc32(_OFFSET.pack(buckets))) != checksum:
+            return False
+        self._template, self._buckets = template, buckets
+        return True
+
+    def _write_header(self, template: bytes, record_bytes: int) -> None:
+        template = template[: 2**16 - 1]
+        records = min(self._samples, self._budget // (record_bytes + _RECORD.size))
+        buckets = max(16, records // _RECORDS_PER_BUCKET)
+        end = _HEADER.size + len(template) + buckets * _OFFSET.size
+        if end > self._budget:
+            self._full = True
+            return
+        os.ftruncate(self.descriptor, 0)
+        checksum = zlib.crc32(template, zlib.crc32(_OFFSET.pack(buckets)))
+        body = _HEADER.pack(bytes(len(_MAGIC)), end, buckets, len(template), checksum) + template
+        self._write(body.ljust(end, b"\0"), 0)
+        # Last, so that a file whose writer was killed is simply begun again.
+        self._write(_MAGIC, 0)
+        self._template, self._buckets = template, buckets
+
+    def _bucket(self, index: int) -> int:
+        return _HEADER.size + len(self._template) + derive(index) % self._buckets * _OFFSET.size
+
+    def _offset_at(self, place: int) -> int:
+        return int.from_bytes(os.pread(self.descriptor, _OFFSET.size, place), "little")
+
+    def _find(self, index: int) -> bytearray | None:
+        offset = self._offset_at(self._bucket(index))
+        while 0 < offset < 2**62:
+            header = os.pread(self.descriptor, _RECORD.size, offset)
+            if len(header) < _RECORD.size:
+                return None
+            own, previous, length, checksum = _RECORD.unpack(header)
+            if own == index and (length < 2**20 or length < os.fstat(self.descriptor).st_size):
+                record = bytearray(length)
+                os.preadv(self.descriptor, [record], offset + _RECORD.size)
+                if self._checksum(index, record) == checksum:
+                    return record
+            offset = previous if previous < offset else 0
+        return None
+
+    def _append(self, index: int, record: bytes) -> None:
+        end, bucket = self._offset_at(_END_AT), self._bucket(index)
+        new_end = end + _RECORD.size + len(record)
+        if new_end > self._budget or len(record) >= 2**31:
+            # One outsize sample must not close a cache that is still mostly empty.
+            self._full = end > 0.99 * self._budget
+            return
+        checksum = self._checksum(index, record)
+        self._write(
+            _RECORD.pack(index, self._offset_at(bucket), len(record), checksum) + record, end
+        )
+        # In this order, a kill at any point loses only this record.
+        self._write(_OFFSET.pack(new_end), _END_AT)
+        self._write(_OFFSET.pack(end), bucket)
+
+    def _checksum(self, index: int, record: bytes | bytearray) -> int:
+        return zlib.crc32(record, zlib.crc32(self._template, zlib.crc32(_OFFSET.pack(index))))
+
+    def _write(self, data: bytes, offset: int) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.pwrite(self.descriptor, rest, offset + len(data) - len(rest)) :]
+
+
+def open_file(cache: Cache, source: object, prepare: object) -> int:
+    """Return the descriptor of the file in which this source's prepared samples are kept."""
+    from ladle.fetch.arena import anonymous_file
+    from ladle.fetch.cache_key import content_key
+
+    if cache._path is None:
+        return anonymous_file()
+    os.makedirs(cache._path, exist_ok=True)
+    name = f"ladle-{VERSION}-{content_key((source, prepare), ignored=cache._path)}.cache"
+    return os.open(os.path.join(cache._path, name), os.O_RDWR | os.O_CREAT, 0o600)
+
+
+def close_file(descriptor: int) -> None:
+    # Closing any descriptor of a file drops this process's lock on it.
+    with _threads:
+        os.close(descriptor)

@@ -1,0 +1,98 @@
+"""A sample as a cache record: its pickle less what that shares with the first, then its arrays.
+
+Caches on disk depend on this layout, and on the name `ladle.fetch.cache_codec.named_class`.
+"""
+
+import io
+import pickle
+import struct
+import sys
+import weakref
+from typing import Any
+
+from ladle import backends
+from ladle.fetch import pickling
+
+_SHARED = struct.Struct("<HH")  # bytes in common with the template, at its start and at its end
+
+_classes: "weakref.WeakValueDictionary[tuple[str, str], type]" = weakref.WeakValueDictionary()
+
+
+def outline(sample: Any) -> list[Any]:
+    """Return a sample's pickle, and the buffers of its arrays."""
+    file = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
+    _Pickler(file, 5, buffer_callback=buffers.append).dump(sample)
+    raws = [buffer.raw() for buffer in buffers]
+    sizes = struct.pack(f"<I{len(raws)}I", len(raws), *(raw.nbytes for raw in raws))
+    pickled = file.getvalue()
+    if pickled[2:3] == pickle.FRAME:
+        # A frame is optional, and its length would set the samples apart from the first byte on.
+        pickled = pickled[:2] + pickled[11:]
+    return [sizes + pickled, *raws]
+
+
+def encode(parts: list[Any], template: bytes) -> bytes:
+    head, template = parts[0], template[: 2**16 - 1]
+    start = _in_common(head, template)
+    end = _in_common(head[start:][::-1], template[start:][::-1])
+    middle = head[start : len(head) - end]
+    # The arrays come first, where they are aligned, and the lengths that find them come last.
+    padded = [piece for raw in parts[1:] for piece in (raw, bytes(-raw.nbytes % 8))]
+    return b"".join([*padded, middle, _SHARED.pack(start, end), _varint(len(middle))])
+
+
+def decode(record: bytearray, template: bytes) -> Any:
+    length, stop = _read_varint(record)
+    stop -= _SHARED.size
+    start, end = _SHARED.unpack_from(record, stop)
+    head = template[:start] + record[stop - length : stop] + template[len(template) - end :]
+    (count,) = struct.unpack_from("<I", head)
+    buffers, offset, memory = [], 0, memoryview(record)
+    for size in struct.unpack_from(f"<{count}I", head, 4):
+        buffers.append(memory[offset : offset + size])
+        offset += size + -size % 8
+    return pickle.loads(head[4 + 4 * count :], buffers=buffers)
+
+
+def named_class(module: str, name: str) -> type:
+    """Find a class that cannot be imported: a local one, or a script's as a worker knows it."""
+    known = [_classes.get((module, name)), _lookup(module, name), *pickling.sent_classes()]
+    return next(
+        kind for kind in known if kind and (kind.__module__, kind.__name__) == (module, name)
+    )
+
+
+def _lookup(module: str, name: str) -> Any:
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value.__module__ != "builtins":
+            module = value.__module__
+            if module == "__main__" or _lookup(module, value.__qualname__) is not value:
+                _classes[module, value.__name__] = value
+                return named_class, (module, value.__name__)
+        return backends.reduce_tensor(value)
+
+
+def _in_common(one: bytes, other: bytes) -> int:
+    """Return the length of the longest common start."""
+    length = min(len(one), len(other))
+    differences = int.from_bytes(one[:length]) ^ int.from_bytes(other[:length])
+    return length - (differences.bit_length() + 7) // 8
+
+
+def _varint(number: int) -> bytes:
+    """Spell a length so that it can be read from the end: one byte, or five if it is large."""
+    return bytes([number]) if number < 255 else number.to_bytes(4, "little") + b"\xff"
+
+
+def _read_varint(record: bytearray) -> tuple[int, int]:
+    if record[-1] < 255:
+        return record[-1], len(record) - 1
+    return int.from_bytes(record[-5:-1], "little"), len(record) - 5

@@ -1,0 +1,77 @@
+"""What the two ways of reading ahead have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+from ladle._keys import Ids
+from ladle.fetch.board import Job
+from ladle.fetch.failure import Failure
+from ladle.fetch.ownership import private_copy
+from ladle.fetch.pace import Pace
+from ladle.fetch.pool import Pool
+from ladle.fetch.stats import Meter
+from ladle.plan.plan import Plan, Step
+
+# Read-ahead deepens by at most this many steps for each one taken, so that no call is slow.
+BOOKINGS_AT_ONCE = 64
+
+
+class Engine(ABC):
+    def __init__(self, pool: Pool[Any], pace: Pace, meter: Meter) -> None:
+        self._pool, self._board, self._pace, self._meter = pool, pool.board, pace, meter
+        self._upcoming: Iterator[Step | None] = iter(())
+
+    @property
+    def usable(self) -> bool:
+        return not self._board.broken
+
+    def fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
+        try:
+            return self._fetch(plan, step, peek)
+        except BaseException:
+            # So that another try reads the samples again, and starts from clean books.
+            self.forget()
+            if self._board.broken:
+                self.close()
+            raise
+
+    def forget(self) -> None:
+        """Drop all that was read ahead."""
+        self._board.clear()
+        self._pace.rows_since_jump = 0
+        self._reset()
+
+    def close(self) -> None:
+        self.forget()
+        self._pool.close()
+
+    @abstractmethod
+    def _reset(self) -> None: ...
+
+    @abstractmethod
+    def _fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]: ...
+
+    @abstractmethod
+    def _book(self, plan: Plan, step: Step) -> None: ...
+
+    def _book_next(self, plan: Plan) -> bool:
+        """Book the next step foreseen, if it can be known yet."""
+        try:
+            step = next(self._upcoming)
+            if step is not None:
+                self._book(plan, step)
+        except Exception:
+            # A fault in a user's schedule or order is raised when its step comes.
+            self._upcoming, step = iter(()), None
+        return step is not None
+
+    def _assembled(self, assembly: Job, rows: int, peek: bool) -> Any:
+        outcome = self._pool.result(assembly)
+        if isinstance(outcome.value, Failure):
+            outcome.value.throw()
+        self._pace.measure_assembly(outcome, rows)
+        if peek:
+            return private_copy(outcome.value)
+        self._board.release(assembly)
+        return outcome.value

@@ -1,0 +1,45 @@
+"""All that a worker needs to know of a loader."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ladle.sources.base import Source
+
+
+class Recipe(NamedTuple):
+    source: Source  # empty for a stream, whose items come with each task
+    seed: int
+    prepare: Callable[[Any], Any] | None
+    augment: Callable[[Any, np.random.Generator], Any] | None
+    collate: Callable[[list[Any]], Any] | None
+    batch_transform: Callable[[Any, np.random.Generator], Any] | None
+    echoes: bool = False
+    streams: bool = False
+    cache: tuple[int, int] | None = None  # the descriptor of its file, and its budget
+
+    @property
+    def buffers(self) -> bool:
+        """Whether samples wait one by one in a buffer, instead of by column in slabs."""
+        return self.echoes or self.streams
+
+    @property
+    def assembles(self) -> bool:
+        """Whether a user's code runs after samples have been put together for a batch."""
+        per_use = self.augment if self.echoes else None
+        return any(stage is not None for stage in (per_use, self.collate, self.batch_transform))
+
+    @property
+    def gathers(self) -> bool:
+        """Whether batches can be read by column, since nothing looks at a single sample."""
+        return (
+            self.source._layout is not None
+            and self.prepare is None
+            and self.augment is None
+            and self.collate is None
+            and self.cache is None
+            and not self.buffers
+        )

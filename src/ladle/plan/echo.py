@@ -1,0 +1,94 @@
+"""The echo that a user asks for, and how its buffer is laid out."""
+
+import numbers
+from fractions import Fraction
+from typing import Any, Literal, NamedTuple
+
+from ladle._checks import byte_count, whole
+
+# Factors are whole multiples of 1 / SCALE, which holds hundredths, thirds and sevenths exactly.
+SCALE = 3_603_600
+MAX_FACTOR = 256
+_DEPTH, _MOST_DEPTH = 4, 8
+
+
+class Echo:
+    """Load each sample once a pass and use it `factor` times, spread through a sliding buffer.
+
+    Args:
+        factor: uses for each load, from 1 up. Fractions work. With "auto", the least that
+            keeps the loop from waiting.
+        buffer: the most that all ranks together hold: samples as an int, or bytes as text
+            like "2GiB".
+        max_factor: the most that "auto" may choose.
+    """
+
+    def __init__(
+        self, factor: float | Literal["auto"], *, buffer: int | str = 4096, max_factor: float = 8
+    ) -> None:
+        self._auto = isinstance(factor, str) and factor == "auto"
+        self._factor = SCALE if self._auto else scaled("Echo's factor", factor)
+        self._max_factor = scaled("max_factor", max_factor)
+        self._bytes = byte_count("buffer", buffer) if isinstance(buffer, str) else None
+        self._samples = None if isinstance(buffer, str) else whole("buffer", buffer)
+        self._given = f"Echo({factor!r}, buffer={buffer!r})"
+
+    def __repr__(self) -> str:
+        return self._given
+
+
+def scaled(name: str, factor: Any) -> int:
+    if isinstance(factor, bool) or not isinstance(factor, numbers.Real):
+        raise TypeError(f"{name} is {factor!r}. Give a number from 1 up, such as 4 or 1.5.")
+    if not 1 <= float(factor) <= MAX_FACTOR:
+        raise ValueError(f"{name} is {factor}. Use a number from 1 to {MAX_FACTOR}.")
+    return round(Fraction(float(factor)) * SCALE)
+
+
+class Shape(NamedTuple):
+    """A buffer as `lanes` queues of `depth` loads. Position p is served by lane `p % lanes`.
+
+    A load never leaves its lane. So a step of at most `lanes` positions cannot hold one twice,
+    and if the number of ranks divides `lanes`, all its uses go to one rank.
+    """
+
+    lanes: int
+    depth: int
+
+
+class Buffer(NamedTuple):
+    """The room for loads, over all ranks."""
+
+    samples: int
+    nbytes: int | None = None  # if it was given in bytes
+
+    def shape(self, size: int, largest: int, ranks: int, samples: int | None) -> Shape:
+        """Lay the buffer out for steps of `size`, and later of up to `largest`.
+
+        `samples` is the length of a pass, or None for a stream. Lanes come in multiples of the
+        global size, so that the layout does not depend on the number of ranks.
+        """
+        unit = size if size % ranks == 0 else ranks
+        least = -(-largest // unit) * unit
+        if samples is None:
+            # A stream is held for as far ahead as behind, and then some, to see its end in time.
+            lanes = max(least, self.samples // (2 * _DEPTH + 3) // unit * unit)
+            depth, needed = (self.samples // lanes - 3) // 2, 5 * least
+        else:
+            # More lanes let the batch grow further, and a deeper buffer mixes better.
+            lanes = max(least, min(self.samples // _DEPTH, samples // 5) // unit * unit)
+            depth, needed = self.samples // lanes, min(2 * least, samples)
+        if self.samples < needed:
+            raise ValueError(
+                f"An echo buffer of {self} is too small to keep a sample from standing twice in "
+                f"a global batch of {largest}. Use a buffer of at least {self.spell(needed)}."
+            )
+        return Shape(lanes, max(1, min(depth, _MOST_DEPTH)))
+
+    def spell(self, samples: int) -> str:
+        if self.nbytes is None or not self.samples:
+            return f"{samples} samples"
+        return f"{samples} samples (about {-(-samples * self.nbytes // self.samples)} bytes)"
+
+    def __str__(self) -> str:
+        return self.spell(self.samples)

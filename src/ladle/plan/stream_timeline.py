@@ -1,0 +1,82 @@
+"""The passes of a stream, whose lengths are learnt by reading. An id is an item's number."""
+
+import numpy as np
+
+from ladle._keys import ORDER, Ids, derive, derive_many
+from ladle.plan.timeline import Span, Timeline
+
+# The length of a pass whose end has not been seen.
+_UNKNOWN = 2**48
+_TIME_BITS = 16
+_WINDOWS_KEPT = 4
+
+
+class Sliding:
+    """A shuffle within a sliding buffer: each item is held back for a random part of it."""
+
+    def __init__(self, buffer: int) -> None:
+        self.buffer = buffer
+
+    def __repr__(self) -> str:
+        return f"shuffle_buffer={self.buffer}" if self.buffer > 1 else "in order"
+
+
+class StreamTimeline(Timeline):
+    sized = remembers_past = False
+
+    def __init__(self, shuffle_buffer: int, seed: int, lengths: dict[int, int]) -> None:
+        """Whoever reads the stream fills in `lengths`, and must keep ahead of `horizon`."""
+        self._buffer = max(1, shuffle_buffer)
+        super().__init__(Sliding(self._buffer), _UNKNOWN, seed)
+        self._known, self._uniform = lengths, False
+        self._window = max(1024, self._buffer)
+        self._windows: dict[tuple[int, int, int], Ids] = {}
+
+    @property
+    def fingerprint(self) -> int:
+        return self._buffer
+
+    def length(self, pass_index: int) -> int:
+        return self._known.get(pass_index, _UNKNOWN)
+
+    def ids(self, span: Span) -> Ids:
+        return self.at(span.pass_index, span.array())
+
+    def at(self, pass_index: int, positions: Ids) -> Ids:
+        if self._buffer == 1:
+            return positions
+        windows, rows = np.divmod(positions, self._window)
+        ids = np.empty_like(positions)
+        for window in range(windows.min(), windows.max() + 1):
+            inside = windows == window
+            ids[inside] = self._sorted(pass_index, window)[0, rows[inside]]
+        return ids
+
+    def oldest_id(self, pass_index: int, position: int) -> int:
+        if self._buffer == 1 or position == 0:
+            return position
+        return max(0, min(position, self._due(pass_index, position) - self._buffer + 1))
+
+    def horizon(self, pass_index: int, position: int) -> int:
+        return 1 + (position if self._buffer == 1 else self._due(pass_index, position))
+
+    def _due(self, pass_index: int, position: int) -> int:
+        """Return the time of a position, had the stream no end. No later item comes before it."""
+        window, row = divmod(position, self._window)
+        return int(self._sorted(pass_index, window, _UNKNOWN)[1, row])
+
+    def _sorted(self, pass_index: int, window: int, length: int | None = None) -> Ids:
+        """Return the ids and the times of one window of positions."""
+        start = window * self._window
+        stop = min(start + self._window + self._buffer, length or self.length(pass_index))
+        key = (pass_index, window, stop)
+        if key not in self._windows:
+            first = max(0, start - self._buffer + 1)
+            items = np.arange(first, stop)
+            chance = derive_many(derive(self.seed, ORDER, pass_index), items)
+            delays = (chance >> np.uint64(64 - _TIME_BITS)).astype(np.int64) * self._buffer
+            times = (items - first << _TIME_BITS) + delays
+            order = np.argsort(times, kind="stable")[start - first :][: self._window]
+            self._windows = dict(list(self._windows.items())[1 - 2 * _WINDOWS_KEPT :])
+            self._windows[key] = np.stack([order, times[order] >> _TIME_BITS]) + first
+        return self._windows[key]

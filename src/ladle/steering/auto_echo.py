@@ -1,0 +1,83 @@
+"""Chooses the least echo factor at which loading keeps up with the loop."""
+
+import math
+from time import perf_counter
+
+from ladle import backends
+from ladle._errors import StateError
+from ladle.fetch.stats import Meter, Stats
+from ladle.plan.cursor import Cursor
+from ladle.plan.echo import SCALE
+
+_STEPS = 8
+# Loading should have this much to spare, so that read-ahead fills up again after a hitch.
+_MARGIN = 1.15
+# Inline, loading is never hidden. This is the share of the loop's time that it may take.
+_INLINE_SHARE = 0.07
+_GRAIN = 0.25
+_LOADING = ("read", "prepare", "cache")
+_USING = ("augment", "collate", "batch_transform")
+
+
+class AutoEcho:
+    """Is told of each step before it is taken, and steers the cursor every few steps."""
+
+    def __init__(self, max_factor: int, workers: int, in_workers: bool) -> None:
+        """`in_workers` says whether the work for each use is done by the workers too."""
+        self._max_factor, self._workers, self._in_workers = max_factor / SCALE, workers, in_workers
+        self._last: tuple[int, float, float] | None = None  # a step, when it came, and the wait
+        self._busy: list[float] = []
+        self._before: Stats | None = None
+        self._load_seconds = 0.0
+        self._low_windows = 0
+
+    def __call__(self, cursor: Cursor, meter: Meter) -> None:
+        step, now = cursor.plan.place.step, perf_counter()
+        last, self._last = self._last, (step, now, meter.waited)
+        if not cursor.plan.auto_echo or (last is not None and last[0] == step):
+            return
+        if last is not None:
+            self._busy.append(now - last[1] - (meter.waited - last[2]))
+        if step % _STEPS:
+            return
+        plan = cursor.sharded()
+        current = cursor.echo_factor
+        wanted = self._wanted(meter.snapshot(), plan.global_size() / plan.shard.world_size, current)
+        if plan.shard.world_size > 1:
+            if backends.process_group() is None:
+                raise StateError(
+                    f"Echo('auto') cannot make {plan.shard.world_size} ranks agree without a "
+                    "torch.distributed process group. Start one, or give a fixed factor."
+                )
+            wanted = backends.largest_over_ranks(wanted)
+        if wanted != current:
+            cursor.set_echo(round(wanted * SCALE), auto=True)
+        # Waiting for the other ranks is not the loop's own work.
+        self._last = (step, perf_counter(), meter.waited)
+
+    def _wanted(self, stats: Stats, rows: float, current: float) -> float:
+        before, self._before = self._before, stats
+        # Without the longest step, which may hold an evaluation or a checkpoint.
+        busy, self._busy = sorted(self._busy)[:-1], []
+        if before is None or not busy or stats.samples <= before.samples:
+            return current
+
+        def spent(stages: tuple[str, ...]) -> float:
+            return sum(stats.stages[stage] - before.stages[stage] for stage in stages)
+
+        if loads := stats.reads + stats.cache_hits - before.reads - before.cache_hits:
+            self._load_seconds = spent(_LOADING) / loads
+        loop = sum(busy) / len(busy) / rows
+        use = spent(_USING) / (stats.samples - before.samples)
+        if not self._workers:
+            room = _INLINE_SHARE * (loop + use)
+        elif self._in_workers:
+            # If augmenting alone fills the workers, echo can only make loading negligible.
+            room = max(self._workers * loop - use, 0.1 * use) / _MARGIN
+        else:
+            room = self._workers * loop / _MARGIN
+        needed = math.ceil(self._load_seconds / max(room, 1e-12) / _GRAIN) * _GRAIN
+        needed = min(max(needed, 1.0), self._max_factor)
+        # Up at once, since waiting is what costs. Down only when two looks agree.
+        self._low_windows = self._low_windows + 1 if needed < current else 0
+        return current if self._low_windows == 1 else needed
