@@ -7,7 +7,7 @@ demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
 
 test: lint
-	.venv-test/bin/python -m pytest $(ARGS)
+	.venv-test/bin/python -m pytest -n auto --maxprocesses 4 $(ARGS)
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .

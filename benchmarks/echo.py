@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import statistics
 import time
 from collections import Counter
 from contextlib import closing
@@ -16,7 +15,7 @@ from .network import Network
 from .table import Contender, Table, Target, figure
 
 BATCH_SIZE, BUFFER = 128, 4096
-GOAL, SLOWNESS, LOOK_EVERY = 0.865, 6, 50
+GOAL, SLOWNESS, LOOK_EVERY, MOST_STEPS = 0.865, 6, 50, 6000
 
 
 def make_loader(factor, dataset, seed, workers):
@@ -41,14 +40,18 @@ def store(folder):
     return {"data": str(folder / "data.npz")}
 
 
-def step_seconds(x, y):
-    """Time the bare training step, just before it is needed: the machine's speed drifts."""
-    network, times = Network(0), []
-    for start in range(0, 300 * BATCH_SIZE, BATCH_SIZE):
+def rehearse(factor, x, y, test, seed):
+    """Train on instant storage. Return the steps to the goal, and the time of a bare step.
+
+    With a fixed factor, timing does not change the batches, so the real run can stop at that step.
+    """
+    network, seconds = Network(seed), 0
+    for steps, batch in enumerate(make_loader(factor, (x, y), seed, lambda ladle: 0), 1):
         began = time.perf_counter()
-        network.step(x[start : start + BATCH_SIZE], y[start : start + BATCH_SIZE])
-        times.append(time.perf_counter() - began)
-    return statistics.mean(times[50:])
+        network.step(*batch)
+        seconds += time.perf_counter() - began
+        if steps == MOST_STEPS or (steps % LOOK_EVERY == 0 and network.accuracy(*test) >= GOAL):
+            return steps, seconds / steps
 
 
 def check_uses(contender, settings):
@@ -68,7 +71,8 @@ def check_uses(contender, settings):
 
 def train(contender, settings):
     x, y, *test = np.load(settings["data"]).values()
-    step = step_seconds(x, y)
+    auto = contender.run == "auto"
+    enough, step = rehearse(None if auto else contender.run, x, y, test, settings["seed"])
     dataset = datasets.Slow(x, y, SLOWNESS * step / BATCH_SIZE)
     network, weights = Network(settings["seed"]), []
     with closing(make_loader(contender.run, dataset, settings["seed"], lambda ladle: 1)) as loader:
@@ -80,7 +84,7 @@ def train(contender, settings):
                 # Tested afterwards: a pause here would let the loader catch up for free.
                 marks.append((time.perf_counter() - began, loader.stats.reads))
                 weights.append([weight.copy() for weight in network.weights])
-            if steps == settings["steps"]:
+            if steps == (MOST_STEPS if auto else enough):
                 break
     curve = []
     for (seconds, reads), network.weights in zip(marks, weights, strict=True):
@@ -88,7 +92,7 @@ def train(contender, settings):
         if curve[-1][1] >= GOAL:
             cost, _, seconds, reads = curve[-1]
             return {"cost": cost, "seconds": seconds, "reads": reads, "curve": curve}
-    raise RuntimeError(f"The accuracy stayed below {GOAL} for {settings['steps']} steps.")
+    raise RuntimeError(f"The accuracy stayed below {GOAL} for {steps} steps.")
 
 
 def sooner(medians, name, binding):
@@ -109,14 +113,14 @@ TRAINING = Table(
     },
     metrics={"cost": "time, in bare steps", "seconds": "seconds", "reads": "samples read"},
     prepare=store,
-    vary=lambda turn: {"seed": turn, "steps": 4500},
+    vary=lambda turn: {"seed": turn},
     check=check_uses,
     measure=train,
     targets=lambda medians: [sooner(medians, "echo-6", True), sooner(medians, "auto", False)],
 )
 
 # The loop sleeps, as one that waits for an accelerator does. Reads take these parts of its time.
-STEP_SECONDS, PHASES, PHASE_STEPS = 0.005, (0.75, 3, 0.75), 1000
+STEP_SECONDS, PHASES, PHASE_STEPS = 0.01, (0.75, 3, 0.75), 600
 
 
 def follow(contender, settings):
@@ -136,7 +140,7 @@ def follow(contender, settings):
 
 AUTO = Table(
     name="echo: auto",
-    workload=f"Storage turns 4 times slower for {PHASE_STEPS} steps of 5 ms, and then recovers.",
+    workload=f"Storage turns 4 times slower for {PHASE_STEPS} steps of 10 ms, and then recovers.",
     contenders={"auto": TRAINING.contenders["auto"]},
     metrics={"waiting": "waiting while slow, %", "slow": "factor then", "after": "factor after"},
     prepare=store,

@@ -37,9 +37,18 @@ class Network:
         for weight, mean, square, gradient in zip(
             self.weights, self.means, self.squares, gradients, strict=True
         ):
-            mean += 0.1 * (gradient - mean)
-            square += 0.001 * (gradient * gradient - square)
-            weight -= rate * mean / (np.sqrt(square) + 1e-8)
+            mean -= gradient
+            mean *= 0.9
+            mean += gradient
+            gradient *= gradient
+            square -= gradient
+            square *= 0.999
+            square += gradient
+            change = np.sqrt(square, out=gradient)
+            change += 1e-8
+            np.divide(mean, change, out=change)
+            change *= rate
+            weight -= change
             if self.steps % 64 == 0:
                 # The moments of dead units decay into subnormal numbers, which are very slow.
                 mean[np.abs(mean) < 1e-20] = 0

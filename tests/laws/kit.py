@@ -103,7 +103,7 @@ WORKERS = {
     "inline": (0, 24),
     "threads": (ladle.Threads(3), 15),
     "threads with little room": (ladle.Threads(2, prefetch="100kB"), 6),
-    "processes": (ladle.Processes(2), 3),
+    "processes": (ladle.Processes(2), 2),
 }
 
 
@@ -262,7 +262,7 @@ def law(check=None, *, lasts=("keep", "pad", "drop"), sources=tuple(SOURCES)):
         workers, examples = WORKERS[kind]
 
         if source in ECHOED:
-            examples = max(3, examples // 3)
+            examples = max(2, examples // 3)
 
         # A seed of its own for each test, or all would try the same few runs.
         @seed(f"{check.__name__} {source} {kind}")

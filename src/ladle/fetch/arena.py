@@ -10,6 +10,7 @@ import tempfile
 import threading
 from collections import deque
 from contextlib import suppress
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ Bytes = NDArray[np.uint8]
 
 # Each mapping holds a file descriptor. Doubling keeps them few, however many batches are kept.
 _FIRST_SEGMENT = 64 * 2**20
-_IDLE_BYTES = 64 * 2**20
+_IDLE_BYTES = 8 * 2**20
 _IDLE_EXTENTS = 3
 
 
@@ -70,7 +71,9 @@ class Arena:
         self._lock = threading.RLock()
         self._segments: list[_Segment] = []
         self._returned: deque[_Extent] = deque()  # appended to from any thread, without the lock
-        self._idle: list[_Extent] = []  # in memory, the most recently used last
+        # By size, and still in memory. The size that was asked for least recently comes first.
+        self._idle: dict[int, list[_Extent]] = {}
+        self._idle_bytes = 0
         self._emptied: dict[int, list[_Extent]] = {}
         self._largest = 0
         self._closed = False
@@ -114,25 +117,26 @@ class Arena:
             os.close(self.descriptor)
             while self._returned:
                 self._returned.pop().give_back()
-            for extent in self._idle:
+            for extent in chain(*self._idle.values()):
                 extent.give_back()
-            self._segments, self._idle, self._emptied = [], [], {}
+            self._segments, self._idle, self._emptied = [], {}, {}
 
     def _reuse(self, size: int) -> _Extent | None:
         while self._returned:
-            self._idle.append(self._returned.popleft())
-        found = next((extent for extent in reversed(self._idle) if extent.size == size), None)
-        if found is not None:
-            self._idle.remove(found)
-        excess = sum(extent.size for extent in self._idle)
-        excess -= _IDLE_BYTES + _IDLE_EXTENTS * self._largest
-        stale = 0
-        while excess > 0:
-            extent = self._idle[stale]
-            extent.give_back()
-            self._emptied.setdefault(extent.size, []).append(extent)
-            excess, stale = excess - extent.size, stale + 1
-        del self._idle[:stale]
+            extent = self._returned.popleft()
+            self._idle.setdefault(extent.size, []).append(extent)
+            self._idle_bytes += extent.size
+        fitting = self._idle[size] = self._idle.pop(size, [])
+        found = fitting.pop() if fitting else None
+        self._idle_bytes -= size if found else 0
+        while self._idle_bytes > _IDLE_BYTES + _IDLE_EXTENTS * self._largest:
+            stale, extents = next(iter(self._idle.items()))
+            if not extents:
+                del self._idle[stale]
+                continue
+            extents[-1].give_back()
+            self._emptied.setdefault(stale, []).append(extents.pop())
+            self._idle_bytes -= stale
         return found
 
     def _fresh(self, size: int) -> _Extent:

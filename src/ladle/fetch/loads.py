@@ -1,8 +1,7 @@
-"""The loads of an echo or a stream: asked for at their first use, and let go after their last."""
+"""The loads of an echo or a stream: asked for ahead of their first use, let go after their last."""
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from typing import Any
 
@@ -14,202 +13,196 @@ from ladle.fetch.failure import Failure
 from ladle.fetch.pace import Pace
 from ladle.fetch.pool import Pool
 from ladle.fetch.recipe import Recipe
-from ladle.fetch.stats import Meter
+from ladle.fetch.shelf import Shelf
 from ladle.fetch.tape import Tape
 from ladle.fetch.tasks import Outcome, Pick, Read
-from ladle.plan.echo_timeline import EchoTimeline
-from ladle.plan.plan import Plan, Step
-from ladle.plan.timeline import Span, Timeline
+
+_NONE = -1
+
+
+class _Index:
+    """The place on the shelf of each load of one pass, in a ring that grows to span them."""
+
+    def __init__(self) -> None:
+        self.loads, self.places = np.full((2, 1024), _NONE)
+
+    def find(self, loads: Ids) -> Ids:
+        slots = loads % len(self.loads)
+        return np.where(self.loads[slots] == loads, self.places[slots], _NONE)
+
+    def add(self, loads: Ids, places: Ids) -> None:
+        size = len(self.loads)
+        if np.ptp(loads) >= size or (self.loads[loads % size] != _NONE).any():
+            present = self.loads != _NONE
+            loads = np.concatenate([self.loads[present], loads])
+            places = np.concatenate([self.places[present], places])
+            size = 2 * int(np.ptp(loads)) + 1
+            self.loads, self.places = np.full((2, size), _NONE)
+        self.loads[loads % size], self.places[loads % size] = loads, places
+
+    def remove(self, loads: Ids) -> None:
+        self.loads[loads % len(self.loads)] = _NONE
 
 
 class _Chunk:
     """Loads that one task reads. It is open to more until it has a job."""
 
-    __slots__ = ("ids", "job", "loads", "pass_index", "samples", "step")
-
-    def __init__(self, pass_index: int, step: int) -> None:
-        self.pass_index, self.step = pass_index, step
+    def __init__(self, number: int, pass_index: int, step: int) -> None:
+        self.number, self.pass_index, self.step = number, pass_index, step
         self.loads: list[int] = []
         self.ids: list[int] = []
+        self.places: list[int] = []
         self.job: Job | None = None
-        self.samples: list[Any] | None = None
-
-
-Held = tuple[_Chunk, int]  # a chunk, and a row of it
 
 
 class Loads:
-    def __init__(self, recipe: Recipe, pool: Pool[Any], pace: Pace, meter: Meter) -> None:
-        self._pool, self._board, self._pace, self._meter = pool, pool.board, pace, meter
+    """Finds each load by its pass and its number.
+
+    Attributes:
+        ahead: the loads that have been asked for, and that no batch has waited for yet.
+        in_buffer: those that have been used, and kept.
+    """
+
+    def __init__(self, recipe: Recipe, pool: Pool[Any], pace: Pace) -> None:
+        self._pool, self._board, self._pace = pool, pool.board, pace
         self.tape: Tape | None = None
+        self.shelf = Shelf()
         # Then there is nothing for a worker to do with an item.
         self._as_read = recipe.streams and recipe.prepare is None
         self._as_read &= recipe.echoes or recipe.augment is None
-        # The buffer, as the last step booked leaves it, and the loads that wait to be claimed.
-        self._pass = -1
-        self._kept: dict[int, Held] = {}
-        self._spare: dict[int, dict[int, Held]] = {}
-        self._sweep_at = 0
-        self._ahead: deque[_Chunk] = deque()  # not yet used by any batch
-        self._rows_ahead = self._lanes = 0
-        self._open: _Chunk | None = None
-        self._shape: object = None
+        self._indexes: dict[int, _Index] = {}
+        self._chunks: deque[_Chunk] = deque()  # not yet on the shelf, in order of number
+        self._numbered = self.ahead = self.in_buffer = 0
         self._weighed_rows = self._weighed_bytes = 0
 
-    def start_over(self, plan: Plan, booked: list[Held]) -> None:
-        """Make the loads of the steps that were booked available again."""
-        timeline, pass_index = plan.timeline, plan.place.pass_index
-        if booked:
-            for chunk, row in [*booked, *self._kept.values()]:
-                self._spare.setdefault(chunk.pass_index, {})[chunk.loads[row]] = chunk, row
-            self._pass, self._kept = -1, {}
-        shape = timeline.shape if isinstance(timeline, EchoTimeline) else None
-        if shape != self._shape:
-            # The same load may be another sample now.
-            self._shape, self._pass, self._spare, pass_index = shape, -1, {}, 2**63
-        self._lanes = 0 if shape is None else shape.lanes // plan.shard.world_size
-        while self._ahead and self._ahead[0].pass_index < pass_index:
-            chunk = self._ahead.popleft()
-            self._rows_ahead -= len(chunk.ids)
-            if chunk.job is not None:
-                self._board.release(chunk.job)
-        if not self._ahead:
-            self._open, self._pace.rows_since_jump = None, 0
-
-    def claim(self, plan: Plan, step: Step) -> tuple[list[Held], list[Held], Ids]:
-        """Return the load of each row, those used for the last time, and the step's ids."""
-        rows: list[Held] = []
-        finished: list[Held] = []
-        all_ids: list[int] = []
-        room, chunk_rows = self._room(plan), self._pace.chunk_rows()
-        for span in step.spans:
-            ids, loads, lasts = (values.tolist() for values in plan.timeline.uses(span))
-            all_ids += ids
-            self._sweep(plan.timeline, span)
-            kept, spare = self._kept, self._spare.get(span.pass_index, {})
-            for index, load, last in zip(ids, loads, lasts, strict=True):
-                held = kept.get(load) or spare.get(load)
-                if held is None:
-                    held = self._ask(span.pass_index, load, index, step, chunk_rows)
-                rows.append(held)
-                if not step.rows:  # padding, which is another rank's use
-                    continue
-                if spare:
-                    spare.pop(load, None)
-                if last:
-                    kept.pop(load, None)
-                    finished.append(held)
-                elif len(kept) < room:
-                    kept[load] = held
-                elif load not in kept:
-                    finished.append(held)
-                    self._overflow(plan)
-        return rows, finished, np.resize(np.array(all_ids, np.int64), step.width)
-
-    def wants_more(self, step_rows: int, steps: int) -> bool:
-        # A pass begins and ends with a run of fresh loads, which reading ahead evens out.
-        return self._pace.wants_loads(step_rows, self._rows_ahead, steps, 2 * self._lanes)
+    def places(self, pass_index: int, ids: Ids, loads: Ids, step: int) -> Ids:
+        """Return the place of each load, asking for those that are missing, in order of use."""
+        if pass_index not in self._indexes:
+            self._indexes[pass_index] = _Index()
+        index = self._indexes[pass_index]
+        places = index.find(loads)
+        if places.min() != _NONE:
+            return places
+        missing = np.flatnonzero(places == _NONE)
+        missing = missing[np.sort(np.unique(loads[missing], return_index=True)[1])]
+        fresh = self.shelf.reserve(len(missing))
+        index.add(loads[missing], np.array(fresh))
+        self._ask(pass_index, ids[missing].tolist(), loads[missing].tolist(), fresh, step)
+        return index.find(loads)
 
     def keep_busy(self) -> None:
         """Send off the chunk that is being filled, if a worker would otherwise go idle."""
-        if self._open is not None and len(self._ahead) <= 2 * self._pace.workers:
-            self._post(self._open)
+        if 0 < len(self._chunks) <= 2 * self._pace.workers:
+            self._post(self._chunks[-1])
 
-    def samples(self, rows: list[Held]) -> list[Any]:
-        """Wait for some loads."""
-        return [(chunk.samples or self._await(chunk))[row] for chunk, row in rows]
+    def wait_for(self, places: Ids) -> None:
+        newest = self.shelf.chunk[places].max()
+        while self._chunks and self._chunks[0].number <= newest:
+            self._shelve(self._chunks[0])
 
-    def sources(self, rows: list[Held]) -> tuple[list[Any], list[Job]]:
+    def sources(self, places: Ids) -> tuple[list[Any], list[Job]]:
         """Return each sample, or where it will be among the results of some jobs."""
-        numbers: dict[Job, int] = {}
-        samples = []
-        for chunk, row in rows:
-            if chunk is self._open:
-                self._post(chunk)
-            if chunk.samples is not None:
-                samples.append(chunk.samples[row])
+        samples, chunks = self.shelf.samples(places), self.shelf.chunk[places]
+        coming = {chunk.number: chunk for chunk in self._chunks}
+        inputs: dict[Job, int] = {}
+        for row, (number, own) in enumerate(
+            zip(chunks.tolist(), self.shelf.row[places].tolist(), strict=True)
+        ):
+            if number in coming:
+                samples[row] = Pick(inputs.setdefault(self._post(coming[number]), len(inputs)), own)
+        return samples, list(inputs)
+
+    def used(self, pass_index: int, loads: Ids, last: Ids, room: int) -> bool:
+        """Let go of the loads that a batch has finished with, and of any that `room` lacks.
+
+        Return whether there were any of the second kind.
+        """
+        index, shelf = self._indexes[pass_index], self.shelf
+        places = index.find(loads)
+        new = ~shelf.used[places]
+        shelf.used[places] = True
+        done = last.astype(bool)
+        self.in_buffer += int(np.count_nonzero(new) - np.count_nonzero(done))
+        excess = self.in_buffer - room
+        if excess > 0:
+            dropped = np.flatnonzero(~done)[:excess]
+            done[dropped] = True
+            self.in_buffer -= len(dropped)
+        index.remove(loads[done])
+        shelf.clear(places[done])
+        return bool(excess > 0)
+
+    def sweep(self, pass_index: int, oldest: int) -> None:
+        """Drop the loads behind the cursor, whose last use fell to another rank or was skipped."""
+        while self._chunks and self._chunks[0].pass_index < pass_index:
+            chunk = self._chunks.popleft()
+            self.ahead -= len(chunk.ids)
+            if chunk.job is not None:
+                self._board.release(chunk.job)
+        for own, index in list(self._indexes.items()):
+            behind = index.loads != _NONE
+            if own >= pass_index:
+                behind &= (index.loads < oldest) & (own == pass_index)
             else:
-                assert chunk.job is not None
-                samples.append(Pick(numbers.setdefault(chunk.job, len(numbers)), row))
-        return samples, list(numbers)
+                del self._indexes[own]
+            places = index.places[behind]
+            self.in_buffer -= int(np.count_nonzero(self.shelf.used[places]))
+            self.shelf.chunk[places] = _NONE
+            self.shelf.clear(places)
+            index.loads[behind] = _NONE
 
-    def let_go(self, finished: list[Held]) -> None:
-        for chunk, row in finished:
-            if chunk.samples is not None:
-                chunk.samples[row] = None
+    def fitting(self, nbytes: int) -> float:
+        """Return how many loads like those so far fit in some bytes."""
+        return nbytes * self._weighed_rows / max(1, self._weighed_bytes)
 
-    def _room(self, plan: Plan) -> float:
-        """Return the most loads that this rank may keep for later."""
-        if not isinstance(plan.timeline, EchoTimeline):
-            return 0
-        samples, nbytes = plan.timeline.buffer
-        if nbytes is not None and self._weighed_bytes:
-            samples = min(samples, nbytes * self._weighed_rows // self._weighed_bytes)
-        return math.ceil(samples / plan.shard.world_size)
+    def _ask(
+        self, pass_index: int, ids: list[int], loads: list[int], places: list[int], step: int
+    ) -> None:
+        self.ahead += len(ids)
+        while ids:
+            chunk = self._chunks[-1] if self._chunks else None
+            if chunk is None or chunk.job is not None or chunk.pass_index != pass_index:
+                if chunk is not None:
+                    self._post(chunk)
+                self._numbered += 1
+                self._chunks.append(chunk := _Chunk(self._numbered, pass_index, step))
+            most, start = self._pace.chunk_rows(), len(chunk.ids)
+            count = min(len(ids), max(1, most - start))
+            self.shelf.chunk[places[:count]] = chunk.number
+            self.shelf.row[places[:count]] = range(start, start + count)
+            for mine, theirs in ((ids, chunk.ids), (loads, chunk.loads), (places, chunk.places)):
+                theirs += mine[:count]
+                del mine[:count]
+            if len(chunk.ids) >= most:
+                self._post(chunk)
 
-    def _overflow(self, plan: Plan) -> None:
-        timeline = plan.timeline
-        assert isinstance(timeline, EchoTimeline)
-        if self._room(plan) * plan.shard.world_size < 0.9 * timeline.buffer.samples:
-            self._meter.in_loop.warnings["overflow"] = (
-                "Samples are larger than the few that were weighed, so the echo buffer of "
-                f"{timeline.buffer} overflows and some are read again. Give it in samples."
-            )
+    def _post(self, chunk: _Chunk) -> Job:
+        if chunk.job is None:
+            self._pace.rows_since_jump += len(chunk.ids)
+            items = [] if self.tape is None else self.tape.items(chunk.pass_index, chunk.ids)
+            task = Read(chunk.pass_index, chunk.loads, chunk.ids, None, [], items)
+            chunk.job = Job(task, (chunk.pass_index, chunk.step))
+            if self._as_read:
+                self._board.finish(chunk.job, Outcome.of(items))
+            else:
+                self._board.post(chunk.job)
+        return chunk.job
 
-    def _sweep(self, timeline: Timeline, span: Span) -> None:
-        """Now and then, drop the loads whose last use fell to another rank or was skipped."""
-        pass_index, position = span.pass_index, span.positions[0]
-        if pass_index != self._pass:
-            self._pass, self._kept, self._sweep_at = pass_index, {}, 0
-            self._spare = {key: held for key, held in self._spare.items() if key >= pass_index}
-        if position >= self._sweep_at:
-            oldest = timeline.oldest_load(pass_index, position)
-            for loads in (self._kept, self._spare.get(pass_index, {})):
-                for load in [load for load in loads if load < oldest]:
-                    del loads[load]
-            self._sweep_at = position + max(len(self._kept), 64) * span.positions.step
-
-    def _ask(self, pass_index: int, load: int, index: int, step: Step, most: int) -> Held:
-        chunk = self._open
-        if chunk is not None and chunk.pass_index != pass_index:
-            self._post(chunk)
-        if (chunk := self._open) is None:
-            chunk = self._open = _Chunk(pass_index, step.number)
-            self._ahead.append(chunk)
-        chunk.loads.append(load)
-        chunk.ids.append(index)
-        self._rows_ahead += 1
-        if len(chunk.ids) >= most:
-            self._post(chunk)
-        return chunk, len(chunk.ids) - 1
-
-    def _post(self, chunk: _Chunk) -> None:
-        self._open = None
-        self._pace.rows_since_jump += len(chunk.ids)
-        items = [] if self.tape is None else self.tape.items(chunk.pass_index, chunk.ids)
-        task = Read(chunk.pass_index, chunk.loads, chunk.ids, None, [], items)
-        chunk.job = Job(task, (chunk.pass_index, chunk.step))
-        if self._as_read:
-            self._board.finish(chunk.job, Outcome.of(items))
+    def _shelve(self, chunk: _Chunk) -> None:
+        job = self._post(chunk)
+        outcome, count = self._pool.result(job), len(chunk.ids)
+        self._chunks.popleft()
+        self.ahead -= count
+        self._board.disown(job)
+        samples = outcome.value
+        if isinstance(samples, Failure):
+            samples = [samples] * count
         else:
-            self._board.post(chunk.job)
-
-    def _await(self, chunk: _Chunk) -> list[Any]:
-        if chunk is self._open:
-            self._post(chunk)
-        assert chunk.job is not None
-        outcome = self._pool.result(chunk.job)
-        if isinstance(outcome.value, Failure):
-            outcome.value.throw()
-        self._pace.measure_read(outcome, len(chunk.ids))
-        self._weighed_rows += len(chunk.ids)
-        self._weighed_bytes += outcome.nbytes
-        # From here on it is part of the buffer. So is any earlier chunk that was passed over.
-        while chunk in self._ahead:
-            passed = self._ahead.popleft()
-            self._rows_ahead -= len(passed.ids)
-            if passed.job is not None:
-                self._board.disown(passed.job)
-        samples: list[Any] = outcome.value
-        chunk.samples = samples
-        return samples
+            self._pace.measure_read(outcome, count)
+            self._weighed_rows += count
+            self._weighed_bytes += outcome.nbytes
+        places = np.array(chunk.places)
+        # A place that was swept in the meantime may be another load's by now.
+        rows = np.flatnonzero(self.shelf.chunk[places] == chunk.number)
+        if rows.size:
+            self.shelf.fill(places[rows], rows, samples)

@@ -12,6 +12,7 @@ from typing import Any
 from ladle.fetch import pickling
 from ladle.fetch.arena import Arena, Bytes, Mappings
 from ladle.fetch.failure import Failure
+from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Tally
 from ladle.fetch.table import Layout, Slab, Table
 from ladle.fetch.tasks import Outcome, Read, Task
@@ -24,9 +25,10 @@ _SMALLEST_ENVELOPE = 4096
 class Mailroom:
     """The loader's end."""
 
-    def __init__(self, arena: Arena, keep_sealed: bool) -> None:
-        """With `keep_sealed`, samples stay pickled: only a worker will need to look at them."""
-        self._arena, self._keep_sealed = arena, keep_sealed
+    def __init__(self, arena: Arena, recipe: Recipe) -> None:
+        self._arena, self._echoes = arena, recipe.echoes
+        # Samples for a custom collate stay pickled: only a worker will need to look at them.
+        self._keep_sealed = recipe.collate is not None and not recipe.buffers
         self._envelope_row_bytes: dict[type, tuple[float, bool]] = {}  # and whether steady
         self._layout: Layout | None = None
         self._pickled_layout = pickle.dumps(None)
@@ -53,6 +55,8 @@ class Mailroom:
         row_bytes = wanted / len(task.ids)
         self._envelope_row_bytes[type(task)] = max(row_bytes, 0.9 * guess), row_bytes == guess
         value: Any = pickling.Parcel(frames, envelope)
+        if self._echoes and isinstance(task, Read):
+            value.rehouse(self._arena)
         if not (self._keep_sealed and isinstance(task, Read)):
             try:
                 value = value.open()

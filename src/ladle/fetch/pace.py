@@ -88,12 +88,17 @@ class Pace:
             or (self._prefetch is not None and rows < limit)
         )
 
-    def wants_loads(self, step_rows: int, rows: int, steps: int, lanes: int) -> bool:
-        """The same for a buffer, where most steps need few loads, and `lanes` may come at once."""
-        if not self.measured or (rows + step_rows) * self._held_row_bytes > self.budget:
+    def wants_loads(self, step_rows: int, rows: int, rush: int) -> bool:
+        """The same for a buffer, where most steps need few loads, and `rush` may come at once."""
+        if not self.measured:
             return False
-        enough = max(lanes, 3 * self.workers * self.chunk_rows())
-        return rows < enough or steps < 2 * self.workers
+        if (rows + step_rows * self.steps_at_once(step_rows)) * self._held_row_bytes > self.budget:
+            return False
+        return rows < max(rush, 3 * self.workers * self.chunk_rows(), 2 * step_rows)
+
+    def steps_at_once(self, step_rows: int) -> int:
+        """Return how many steps to ask a buffer's loads for in one go."""
+        return max(1, min(32, int(self.budget / 8 / (step_rows * self._held_row_bytes))))
 
     def assemblies_ahead(self, step_rows: int) -> int:
         """Return how many batches to assemble ahead from a buffer. They share the budget."""

@@ -116,5 +116,13 @@ class Parcel(Sealed):
             for frame in frames
         ]
 
+    def rehouse(self, arena: Arena) -> None:
+        """Move each array to memory of its own, so that none keeps the others alive."""
+        for number, buffer in enumerate(self._buffers):
+            if number and isinstance(buffer, np.ndarray):
+                own = arena.allocate(len(buffer))
+                self._buffers[number] = np.empty_like(buffer) if own is None else own
+                self._buffers[number][:] = buffer
+
     def open(self) -> Any:
         return pickle.loads(self._buffers[0], buffers=self._buffers[1:])

@@ -107,8 +107,7 @@ class ProcessPool(Pool[_Process]):
             )
         self._arena = Arena()
         self._files = [] if recipe.cache is None else [recipe.cache[0]]
-        sealed = recipe.collate is not None and not recipe.buffers
-        self._mailroom = Mailroom(self._arena, keep_sealed=sealed)
+        self._mailroom = Mailroom(self._arena, recipe)
         self._selector = selectors.DefaultSelector()
         self._bell, self._clapper = socket.socketpair()
         self._selector.register(self._bell, selectors.EVENT_READ)

@@ -20,6 +20,7 @@ from ladle.plan.timeline import Span
 
 # Samples are stored in groups: large enough to share the checks, and small enough to be in cache.
 _GROUP_BYTES = 4 * 2**20
+_SMALL_BYTES = 8192
 
 
 class Sealed:
@@ -54,7 +55,13 @@ class Read(NamedTuple):
             group=max(1, _GROUP_BYTES // row_bytes) if row_bytes else None,
             one_by_one=self.one_by_one,
         )
-        if recipe.collate is not None or recipe.buffers:
+        if recipe.buffers:
+            samples = list(chain(*groups))
+            # A user's callback must see samples as they were. Large ones are freed one by one.
+            if recipe.assembles or weigh(samples[0]) > _SMALL_BYTES:
+                return samples
+            groups = iter([samples])
+        elif recipe.collate is not None:
             return list(chain(*groups))
         return tabulate(groups, len(self.ids), self.layout, self.slab)
 

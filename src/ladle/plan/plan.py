@@ -176,10 +176,15 @@ class Plan:
         width = -(-size // ranks) if self.last == "pad" else max(rows, 1)
         return Step(tuple(spans), rows, width, count, number, self.epoch, repeats)
 
-    def upcoming(self, ready: Callable[["Plan"], bool] | None = None) -> Iterator[Step | None]:
+    def upcoming(
+        self,
+        ready: Callable[["Plan"], bool] | None = None,
+        stride: Callable[[Step], int] | None = None,
+    ) -> Iterator[Step | None]:
         """Yield the steps from here on, across epochs, supposing that nobody steers.
 
-        For as long as `ready` says that the next one cannot be known, yield None.
+        For as long as `ready` says that the next one cannot be known, yield None. With `stride`,
+        a step stands for up to that many of its repeats as well.
         """
         plan = self.copy()
         while True:
@@ -188,9 +193,12 @@ class Plan:
             step = plan.next_step()
             if step is None:
                 plan.end_epoch()
-            else:
+            elif stride is None:
                 yield step
                 plan.advance(step.global_rows)
+            else:
+                yield (step := step._replace(repeats=min(step.repeats, stride(step))))
+                plan.advance(step.global_rows, step.repeats)
 
     def ids(self, step: Step) -> Ids:
         """Return the ids of a step's rows, padding included, as a new array."""

@@ -11,7 +11,7 @@ from ladle.orders.protocol import PassInfo
 
 # An order costs far less per id in bulk. Blocks start small, for the first batch's sake, and grow.
 _FIRST_BLOCK, _BLOCK = 512, 65_536
-_PASSES_KEPT = 4
+_BLOCKS_KEPT = 4  # for the cursor and for read-ahead, on either side of the end of a pass
 
 
 class Span(NamedTuple):
@@ -52,7 +52,7 @@ class Timeline:
         self._uniform = not hasattr(order, "length")
         self._lengths: dict[int, int] = {}
         self._block = _FIRST_BLOCK
-        self._blocks: dict[int, tuple[Span, int, Ids]] = {}
+        self._blocks: list[tuple[Span, int, Ids]] = []
         self._fingerprint: int | None = None
 
     def length(self, pass_index: int) -> int:
@@ -145,8 +145,7 @@ class Timeline:
 
     def _cached(self, span: Span) -> Ids:
         count, length = len(span.positions), self.length(span.pass_index)
-        if span.pass_index in self._blocks:
-            block, length_then, values = self._blocks[span.pass_index]
+        for block, length_then, values in self._blocks:
             row = block.find(span)
             if row is not None and row + count <= values.shape[-1] and length == length_then:
                 return values[..., row : row + count]
@@ -154,6 +153,5 @@ class Timeline:
         block = Span(span.pass_index, rest[: max(count, self._block - self._block % count)])
         self._block = min(4 * self._block, _BLOCK)
         values = self._compute(block)
-        kept = [item for item in self._blocks.items() if item[0] != span.pass_index]
-        self._blocks = dict([*kept[1 - _PASSES_KEPT :], (span.pass_index, (block, length, values))])
+        self._blocks = [(block, length, values), *self._blocks[: _BLOCKS_KEPT - 1]]
         return values[..., :count]

@@ -78,6 +78,8 @@ class AutoEcho:
             room = self._workers * loop / _MARGIN
         needed = math.ceil(self._load_seconds / max(room, 1e-12) / _GRAIN) * _GRAIN
         needed = min(max(needed, 1.0), self._max_factor)
-        # Up at once, since waiting is what costs. Down only when two looks agree.
+        # Up at once, since waiting is what costs. Down only when two looks agree, and it matters.
+        if 1 < needed < current < needed * _MARGIN + _GRAIN / 2:
+            needed = current
         self._low_windows = self._low_windows + 1 if needed < current else 0
         return current if self._low_windows == 1 else needed
