@@ -10,9 +10,8 @@ import pytest
 from support import BulkCalls, Calls, Log, assert_same, every_worker, flat, run, script, until
 
 from ladle import Cache, Loader
-from ladle.fetch.cache import Store
 
-GOLDEN = Path(__file__).parent / "golden" / "cache-v1.bin"
+GOLDEN = Path(__file__).parent / "golden"
 
 
 def image(index):
@@ -224,12 +223,19 @@ def golden_sample(index):
     return {"image": np.full((2, 3), index, np.float32), "name": "n" * 100 * index, "id": index}
 
 
+def golden_loader(folder):
+    source = [golden_sample(index) for index in range(6)], np.arange(6, dtype=np.int64)
+    return Loader(source, 2, collate=list, cache=Cache("1MB", folder))
+
+
 def test_version_1_opens(tmp_path):
-    with open(shutil.copy(GOLDEN, tmp_path), "r+b") as file:
-        store = Store(file.fileno(), 10_000, 5)
-        store.put(9, golden_sample(9))
-        for index in (*range(5), 9):
-            assert_same(store.get(index), golden_sample(index))
+    """The name of the golden file pins the digest, and its contents pin the layout."""
+    (golden,) = GOLDEN.glob("ladle-1-*.cache")
+    shutil.copy(golden, tmp_path)
+    for hits in (4, 6):
+        loader = golden_loader(tmp_path)
+        assert_same(flat(loader), [(golden_sample(index), np.int64(index)) for index in range(6)])
+        assert loader.stats.cache_hits == hits
 
 
 def test_bad_cache(tmp_path):

@@ -27,6 +27,26 @@ from ladle.plan.plan import Plan, Step
 from ladle.plan.timeline import Timeline
 
 _SWEEP_STEPS = 16
+_RUN_STEPS = 16
+
+
+class _Run:
+    """Equal steps whose samples are all on the shelf, looked up and let go of together.
+
+    For small samples, doing so at each step would cost more than gathering them.
+    """
+
+    def __init__(self, plan: Plan, step: Step, steps: int, loads: Loads) -> None:
+        self.timeline, self.step = plan.timeline, step
+        self.ranks, self.span, self.taken = plan.shard.world_size, step.stretch(steps), 0
+        self.uses = plan.timeline.uses(self.span)
+        self.places = loads.places(self.span.pass_index, *self.uses[:2], step.number)
+
+    def rows_of(self, plan: Plan, step: Step) -> slice | None:
+        """Return the rows of `step`, if it is the next of this run."""
+        start, stop = self.taken * self.step.rows, (self.taken + 1) * self.step.rows
+        fits = plan.timeline is self.timeline and step.width == step.rows
+        return slice(start, stop) if fits and step.spans == (self.span.part(start, stop),) else None
 
 
 class Buffered(Engine):
@@ -68,12 +88,52 @@ class Buffered(Engine):
         self._scout: Iterator[Step | None] = iter(())
         self._scouted: Position = (-1, 0)
         self._timeline: Timeline | None = None
-        self._pass = -1
+        self._pass = self._sweep_at = -1
+        self._run: _Run | None = None
 
     def _fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
-        self._pace.update(step.width)
-        self._board.allow(self._pace.budget, (step.spans[-1].pass_index, step.number))
-        self._catch_up(plan, step)
+        run = self._run
+        rows = None if run is None else run.rows_of(plan, step)
+        if run is None or rows is None:
+            self._end_run()
+            self._pace.update(step.width)
+            self._board.allow(self._pace.budget, (step.spans[-1].pass_index, step.number))
+            self._catch_up(plan, step)
+            if (run := self._begin_run(plan, step)) is None:
+                return self._fetch_alone(plan, step, peek)
+            rows = slice(step.rows)
+        ids = run.uses[0][rows].copy()
+        data = self._collate(run.places[rows], ids)
+        run.taken += not peek
+        return data, ids
+
+    def _begin_run(self, plan: Plan, step: Step) -> _Run | None:
+        if not (self._pace.reads_ahead and self._loads.shelf.by_column):
+            return None
+        if (steps := min(step.repeats, self._stride(step), _RUN_STEPS)) < 2:
+            return None
+        run = _Run(plan, step, steps, self._loads)
+        self._read_ahead(plan, step)
+        # Waiting now for the later steps would hold up this one.
+        self._run = run if self._loads.have_come(run.places) else None
+        return self._run
+
+    def _end_run(self) -> None:
+        run, self._run = self._run, None
+        if run is not None and run.taken:
+            rows = run.taken * run.step.rows
+            _, loads, ends = (values[:rows] for values in run.uses)
+            # The last use of each load says what becomes of it.
+            latest = rows - 1 - np.unique(loads[::-1], return_index=True)[1]
+            self._let_go(run.timeline, run.ranks, run.span.pass_index, loads[latest], ends[latest])
+
+    def _collate(self, places: Ids, ids: Ids) -> Any:
+        started = perf_counter()
+        data = self._loads.shelf.batch(places, ids)
+        self._meter.in_loop.seconds["collate"] += perf_counter() - started
+        return data
+
+    def _fetch_alone(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
         uses = [plan.timeline.uses(span) for span in step.spans]
         places, ids = self._places(step, uses)
         if self._pace.reads_ahead:
@@ -86,11 +146,10 @@ class Buffered(Engine):
             if not peek:
                 self._assemblies.popleft()
         else:
-            started = perf_counter()
-            data = self._loads.shelf.batch(places, ids.tolist())
-            self._meter.in_loop.seconds["collate"] += perf_counter() - started
+            data = self._collate(places, ids)
         if step.rows and not peek:  # A rank's only row of padding is another rank's use.
-            self._let_go(plan, step, uses)
+            for span, (_, loads, ends) in zip(step.spans, uses, strict=True):
+                self._let_go(plan.timeline, plan.shard.world_size, span.pass_index, loads, ends)
         return data, ids
 
     def _catch_up(self, plan: Plan, step: Step) -> None:
@@ -106,7 +165,8 @@ class Buffered(Engine):
         if self._assemblies and self._assemblies[0][0][:3] != step[:3]:
             self._drop_assemblies()
         pass_index, position = plan.place[2:4]
-        if pass_index != self._pass or step.number % _SWEEP_STEPS == 0:
+        if pass_index != self._pass or step.number >= self._sweep_at:
+            self._sweep_at = step.number + _SWEEP_STEPS
             self._loads.sweep(pass_index, timeline.oldest_load(pass_index, position))
         if pass_index != self._pass:
             self._pass, self._scouted = pass_index, (-1, 0)
@@ -126,8 +186,13 @@ class Buffered(Engine):
 
     def _read_ahead(self, plan: Plan, step: Step) -> None:
         timeline, loads = plan.timeline, self._loads
-        # A pass begins and ends with a run of fresh loads, which reading ahead evens out.
-        rush = 2 * timeline.shape.lanes if isinstance(timeline, EchoTimeline) else 0
+        # A pass begins and ends with a run of fresh loads, and a rise of the factor needs a longer
+        # one to fill the buffer. Reading ahead evens them out.
+        rush = 0
+        if isinstance(timeline, EchoTimeline):
+            rush = timeline.shape.lanes * (
+                max(2, timeline.shape.depth + 1) if plan.auto_echo else 2
+            )
         for _ in range(BOOKINGS_AT_ONCE):
             if not self._pace.wants_loads(step.width, loads.ahead, rush // plan.shard.world_size):
                 break
@@ -171,16 +236,14 @@ class Buffered(Engine):
         self._board.post(job)
         self._assemblies.append((step, job))
 
-    def _let_go(self, plan: Plan, step: Step, uses: list[tuple[Ids, Ids, Ids]]) -> None:
-        timeline, room = plan.timeline, 0.0
-        if isinstance(timeline, EchoTimeline):
-            samples, nbytes = timeline.buffer
-            room = samples if nbytes is None else min(samples, self._loads.fitting(nbytes))
-        for span, (_, loads, ends) in zip(step.spans, uses, strict=True):
-            share = math.ceil(room / plan.shard.world_size)
-            overflowed = self._loads.used(span.pass_index, loads, ends, share)
-            if overflowed and isinstance(timeline, EchoTimeline) and room < 0.9 * samples:
-                self._meter.in_loop.warnings["overflow"] = (
-                    "Samples are larger than the few that were weighed, so the echo buffer of "
-                    f"{timeline.buffer} overflows and some are read again. Give it in samples."
-                )
+    def _let_go(
+        self, timeline: Timeline, ranks: int, pass_index: int, loads: Ids, ends: Ids
+    ) -> None:
+        samples, nbytes = timeline.buffer if isinstance(timeline, EchoTimeline) else (0, None)
+        room = samples if nbytes is None else min(samples, self._loads.fitting(nbytes))
+        overflowed = self._loads.used(pass_index, loads, ends, math.ceil(room / ranks))
+        if overflowed and room < 0.9 * samples:
+            self._meter.in_loop.warnings["overflow"] = (
+                "Samples are larger than the few that were weighed, so the echo buffer of "
+                f"{nbytes} bytes overflows and some are read again. Give it in samples."
+            )

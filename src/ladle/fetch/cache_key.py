@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from ladle import backends
 from ladle.fetch.shipping import file_behind
+from ladle.sources.base import Source
 
 _BLOCK_BYTES = 2**24
 _LONGEST_PATH = 4096
@@ -85,6 +86,8 @@ class _Walk:
 
     def _parts(self, value: Any) -> Any:
         kind = type(value)
+        if isinstance(value, Source):
+            return [value._made_of()]
         if kind is list:
             return [len(value), *value]
         if kind is dict:

@@ -39,8 +39,8 @@ class FrozenCheck:
         self.active = False
         # A check must never be what stops a run.
         with suppress(Exception):
-            tries = range(_TRIES_AFTER_A_DRAW if drew else 1)
-            if any(_contents(load_again()) != _contents(sample) for _ in tries):
+            contents, tries = _contents(sample), range(_TRIES_AFTER_A_DRAW if drew else 1)
+            if any(_contents(load_again()) != contents for _ in tries):
                 return (
                     f"Two reads of sample {index} differ, so the source or `prepare` is random. "
                     "Echo and a cache repeat one read, and freeze that randomness. Move it to "

@@ -22,14 +22,17 @@ class Loading:
         self._desk, self._source, self._prepare = desk, source, recipe.prepare
         self.bulk, self._read = source._bulk, source._reader()
         self._store = None if recipe.cache is None else Store(*recipe.cache, len(source))
-        # The buffer of an echo must hold values, not views of something that may change.
-        self._copies = recipe.prepare is not None or recipe.echoes
         self._check = None
         if worker == 0 and (recipe.echoes or recipe.cache) and not recipe.streams:
             from ladle.fetch.frozen import FrozenCheck
 
             self._check = FrozenCheck()
-        self.plain = not (self._copies or self._store)
+
+    @property
+    def plain(self) -> bool:
+        """Whether to load a sample is just to read it."""
+        checking = self._check is not None and self._check.active
+        return self._prepare is None and self._store is None and not checking
 
     def read_rows(self, ids: list[int], rows: Sequence[int]) -> list[Any]:
         # With hundreds of threads on one GIL, every operation in this loop shows.
@@ -84,10 +87,8 @@ class Loading:
 
     def _fresh(self, ids: list[int], row: int, raw: Any) -> Any:
         sample = self.read_rows(ids, (row,))[0] if raw is MISS else raw
-        if type(sample) is Failure or not self._copies:
+        if type(sample) is Failure or self._prepare is None:
             return sample
-        if self._prepare is None:
-            return private_copy(sample)
         return self._desk.on_sample("prepare", ids[row], self._prepare, sample)
 
     def _again(self, index: int) -> Any:

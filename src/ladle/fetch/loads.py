@@ -100,6 +100,15 @@ class Loads:
         while self._chunks and self._chunks[0].number <= newest:
             self._shelve(self._chunks[0])
 
+    def have_come(self, places: Ids) -> bool:
+        """Tell whether some loads are all on the shelf, putting there those that have been read."""
+        newest = self.shelf.chunk[places].max()
+        while self._chunks and (chunk := self._chunks[0]).number <= newest:
+            if chunk.job is None or chunk.job.outcome is None:
+                return False
+            self._shelve(chunk)
+        return True
+
     def sources(self, places: Ids) -> tuple[list[Any], list[Job]]:
         """Return each sample, or where it will be among the results of some jobs."""
         samples, chunks = self.shelf.samples(places), self.shelf.chunk[places]

@@ -84,7 +84,7 @@ class Pipeline:
         keys = seeds.keys(SAMPLE_GLOBALS, pass_index, positions) if seeds and seeds.needed else None
         for start in range(0, len(ids), group or len(ids)):
             rows = range(len(ids))[start : start + (group or len(ids))]
-            if plain and not keys:
+            if plain and not keys and not raw:
                 yield loading.read_rows(ids, rows)
                 continue
             samples = []

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ladle._keys import Ids
 from ladle.fetch.collate import collate, padded
-from ladle.fetch.table import Layout, Part, Table, join
+from ladle.fetch.table import Layout, Table
 
 _FIRST_PLACES = 1024
 
@@ -28,6 +28,10 @@ class Shelf:
         self._layout: Layout | None = None
         self._columns: list[NDArray[Any]] = []
         self._objects: NDArray[Any] | None = None
+
+    @property
+    def by_column(self) -> bool:
+        return self._layout is not None
 
     def reserve(self, count: int) -> list[int]:
         if len(self._free) < count:
@@ -67,11 +71,18 @@ class Shelf:
         """Return samples that were stored as objects, with None where one has yet to come."""
         return [None] * len(places) if self._objects is None else self._objects[places].tolist()
 
-    def batch(self, places: Ids, ids: list[int]) -> Any:
+    def batch(self, places: Ids, ids: Ids) -> Any:
         """Collate samples, repeated to the length of `ids`."""
-        if self._layout is None:
-            return collate(padded(self.samples(places), len(ids)), ids)
-        return join([Part(self._table(places), 0, len(places))], ids, [], private=False)
+        layout = self._layout
+        if layout is None:
+            return collate(padded(self.samples(places), len(ids)), ids.tolist())
+        places = places if len(places) == len(ids) else np.resize(places, len(ids))
+        columns = [column.take(places, 0) for column in self._columns]
+        for number, cell in enumerate(layout.cells):
+            if cell is None:
+                values = columns[number].tolist()
+                columns[number] = collate(values, ids.tolist(), layout.paths[number])
+        return layout.build(columns)
 
     def _table(self, places: Ids) -> Table:
         assert self._layout is not None

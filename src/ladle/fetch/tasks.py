@@ -12,7 +12,7 @@ import numpy as np
 from ladle._errors import LadleError
 from ladle.fetch.desk import ALL_ROWS, ROW, TASK
 from ladle.fetch.failure import Failure
-from ladle.fetch.ownership import weigh
+from ladle.fetch.ownership import private_copy, weigh
 from ladle.fetch.pipeline import Pipeline
 from ladle.fetch.stats import Tally
 from ladle.fetch.table import Layout, Part, Slab, Table, join, listed, tabulate
@@ -56,14 +56,22 @@ class Read(NamedTuple):
             one_by_one=self.one_by_one,
         )
         if recipe.buffers:
-            samples = list(chain(*groups))
-            # A user's callback must see samples as they were. Large ones are freed one by one.
-            if recipe.assembles or weigh(samples[0]) > _SMALL_BYTES:
-                return samples
-            groups = iter([samples])
-        elif recipe.collate is not None:
+            return _for_a_buffer(list(chain(*groups)), as_they_are=recipe.assembles)
+        if recipe.collate is not None:
             return list(chain(*groups))
         return tabulate(groups, len(self.ids), self.layout, self.slab)
+
+
+def _for_a_buffer(samples: list[Any], *, as_they_are: bool) -> Table | list[Any]:
+    """Return copies, since a view of a memory map, say, would not have been loaded at all."""
+    # A user's callback must see samples as they were. Large ones are freed one by one.
+    if not as_they_are and weigh(samples[0]) <= _SMALL_BYTES:
+        table = tabulate(iter([samples]), len(samples), None, [])
+        if isinstance(table, Table):
+            return table
+    for row, sample in enumerate(samples):
+        samples[row] = private_copy(sample)
+    return samples
 
 
 class Assemble(NamedTuple):

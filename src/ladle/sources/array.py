@@ -29,6 +29,9 @@ class Array(Source):
             return array.take if array.ndim == 1 else partial(array.take, axis=0)
         return lambda ids: np.ascontiguousarray(array[ids])
 
+    def _made_of(self) -> list[Any]:
+        return [self.array]
+
     def _probe(self, index: int) -> bytes:
         row = self.array[index : index + 1]
         values = row.flat[:: max(1, row.size // _PROBED_VALUES)]

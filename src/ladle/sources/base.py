@@ -54,6 +54,10 @@ class Source(ABC):
         return self
 
     @abstractmethod
+    def _made_of(self) -> list[Any]:
+        """Return the values that decide the samples. They name disk caches, in every release."""
+
+    @abstractmethod
     def _probe(self, index: int) -> bytes:
         """Return a few bytes that identify a sample, without running a user's code.
 

@@ -41,6 +41,9 @@ class Columns(Source):
         columns = [column._opened(worker, closing) for column in self._columns]
         return Columns(self._like, self._names, columns)
 
+    def _made_of(self) -> list[Any]:
+        return [self._like, *self._columns]
+
     def _probe(self, index: int) -> bytes:
         # Sorted, so that the order of a dict's keys does not count.
         return b"".join(sorted(column._probe(index) for column in self._columns))

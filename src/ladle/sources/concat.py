@@ -74,6 +74,9 @@ class Concat(Source):
         opened._parts = [part._opened(worker, closing) for part in self._parts]
         return opened
 
+    def _made_of(self) -> list[Any]:
+        return list(self._parts)
+
     def _probe(self, index: int) -> bytes:
         part, own = self._locate(index)
         return part._probe(own)

@@ -46,6 +46,9 @@ class Dataset(Source):
             closing.callback(own.close_worker)
         return Dataset(own)
 
+    def _made_of(self) -> list[Any]:
+        return [self.dataset]
+
     def _probe(self, index: int) -> bytes:
         content = plain_bytes(self.dataset[index]) if type(self.dataset) is list else b""
         return b"%d:%s" % (index, content)

@@ -52,6 +52,9 @@ class Subset(Source):
     def _opened(self, worker: int, closing: ExitStack) -> Source:
         return Subset(self._whole._opened(worker, closing), self._ids)
 
+    def _made_of(self) -> list[Any]:
+        return [self._whole, self._ids]
+
     def _probe(self, index: int) -> bytes:
         return self._whole._probe(self._in_whole([index])[0])
 

@@ -32,9 +32,12 @@ class AutoEcho:
         self._low_windows = 0
 
     def __call__(self, cursor: Cursor, meter: Meter) -> None:
+        if not cursor.plan.auto_echo:
+            self._last = None
+            return
         step, now = cursor.plan.place.step, perf_counter()
         last, self._last = self._last, (step, now, meter.waited)
-        if not cursor.plan.auto_echo or (last is not None and last[0] == step):
+        if last is not None and last[0] == step:
             return
         if last is not None:
             self._busy.append(now - last[1] - (meter.waited - last[2]))
