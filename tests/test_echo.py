@@ -1,9 +1,11 @@
 import json
 import math
 import random
+import secrets
 import weakref
 from collections import Counter, defaultdict
 from itertools import islice
+from warnings import catch_warnings, filterwarnings
 
 import numpy as np
 import pytest
@@ -90,6 +92,75 @@ def test_no_batch_repeats_a_sample_across_the_end_of_a_pass(length):
     for seed in range(10):
         loader = Loader(range(53), 10, shuffle=True, seed=seed, echo=Echo(2.3), epoch_length=length)
         assert all(len(set(batch)) == len(batch) for batch in ids_of(loader, 50))
+
+
+def small(index):
+    return {"x": np.full(3, index), "id": index, "name": str(index)}
+
+
+ACTIONS = ["take", "take", "take", "size", "factor", "break", "peek", "epoch", "save", "load"]
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(1, 40)), max_size=25),
+    st.sampled_from([Passes(1), Passes(0.4), Steps(70)]),
+    st.sampled_from(["keep", "drop", "pad"]),
+    st.sampled_from([Shard(0, 1), Shard(1, 2), Shard(2, 3)]),
+)
+def test_small_samples_follow_any_steering(actions, length, last, shard):
+    """They are kept by column and looked up in bulk, which the laws' wide rows never are."""
+
+    def play(workers):
+        options = {"epoch_length": length, "last": last, "shard": shard, "workers": workers}
+        echo = Echo(3, buffer=100)
+        loader = Loader(Calls(203, small), global_batch_size=6, shuffle=True, echo=echo, **options)
+        loop, saved, seen = loader.batches(), loader.state_dict(), []
+        for action, number in actions:
+            if action == "take":
+                taken = list(islice(loop, number))
+                for batch in taken:
+                    assert batch.data["name"] == list(map(str, batch.ids))
+                    assert (batch.ids == batch.data["x"].T).all()
+                    seen.append(batch.data["id"].tolist())
+                loop = loop if len(taken) == number else loader.batches()
+            elif action == "size":
+                loader.global_batch_size = 6 * (1 + number % 3)
+            elif action == "factor":
+                loader.echo_factor = 1 + number / 10
+            elif action == "break":
+                loop = loader.batches()
+            elif action == "peek":
+                seen.append(loader.peek()["id"].tolist())
+            elif action == "epoch":
+                loader.set_epoch(number % 3)
+            elif action == "save":
+                saved = loader.state_dict()
+            else:
+                loader.load_state_dict(saved)
+        return seen
+
+    assert play(ladle.Threads(2)) == play(0)
+
+
+@every_worker
+def test_small_samples_are_loaded_once_and_may_stop_being_alike(workers):
+    def stamped(index):
+        mark = secrets.randbits(50)  # so that a second read would show
+        return np.array([index, mark], np.int64 if index < 4000 else np.float64)
+
+    marks = {}
+    with (
+        Loader(Calls(6000, stamped), 8, echo=Echo(3, buffer=256), workers=workers) as loader,
+        catch_warnings(),
+    ):
+        filterwarnings("ignore", "Two reads")
+        for batch in loader.batches():
+            loader.batch_size = 8 + batch.step // 100 % 2 * 8
+            assert batch.data[:, 0].tolist() == batch.ids.tolist()
+            assert batch.data.dtype == (np.int64 if batch.ids.max() < 4000 else np.float64)
+            assert all(marks.setdefault(index, mark) == mark for index, mark in batch.data.tolist())
+    assert len(marks) == 6000
 
 
 def test_each_load_goes_to_one_rank():

@@ -24,7 +24,7 @@ from ladle.fetch.workers import Processes, Threads, as_workers
 from ladle.orders.protocol import Order
 from ladle.plan import state
 from ladle.plan.cursor import Cursor
-from ladle.plan.echo import Buffer, Echo, scaled
+from ladle.plan.echo import Echo, scaled
 from ladle.plan.echo_timeline import echoed
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.plan import Plan
@@ -113,10 +113,8 @@ class Loader:
             arguments.refuse_for_stream(shuffle, order, echo, cache)
             timeline = StreamTimeline(source._shuffle_buffer, recipe.seed, marks.lengths)
         if echo is not None:
-            samples = echo._samples or (echo._bytes or 0) // largest_sample(
-                recipe, self._fetcher.meter
-            )
-            timeline = echoed(timeline, Buffer(samples, echo._bytes), echo._factor)
+            buffer = echo._buffer(lambda: largest_sample(recipe, self._fetcher.meter))
+            timeline = echoed(timeline, buffer, echo._factor)
         one_of("last", last, ("keep", "drop", "pad"))
         plan = Plan(timeline, self._first_sizing, arguments.epoch_length(epoch_length), last)
         plan.auto_echo = echo is not None and echo._auto

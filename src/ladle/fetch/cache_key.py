@@ -91,7 +91,7 @@ class _Walk:
         if kind is list:
             return [len(value), *value]
         if kind is dict:
-            return [len(value), *value.items()]
+            return [len(value), *_items(value)]
         if kind in (set, frozenset):
             return sorted(content_key(item, self._ignored) for item in value)
         if isinstance(value, np.ndarray) or backends.is_tensor(value):
@@ -104,8 +104,10 @@ class _Walk:
         if isinstance(value, type):
             if library := self._library(value.__module__):
                 return [value.__qualname__, *library]
-            members = [item for item in vars(value).items() if item[0] not in _CLASS_BOOKKEEPING]
-            return [value.__qualname__, value.__bases__, *members]
+            members = {
+                key: own for key, own in vars(value).items() if key not in _CLASS_BOOKKEEPING
+            }
+            return [value.__qualname__, value.__bases__, *_items(members)]
         if isinstance(value, CodeType):
             return [value.co_code, value.co_consts, repr(value.co_names)]
         if isinstance(value, (MethodType, staticmethod, classmethod)):
@@ -181,6 +183,12 @@ class _Walk:
         ):
             return []
         return [repr((module, str(getattr(sys.modules.get(package), "__version__", ""))))]
+
+
+def _items(mapping: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    # As bytes, a key like "data" is not taken for the folder of that name.
+    for key, value in mapping.items():
+        yield key.encode() if isinstance(key, str) and key.isidentifier() else key, value
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -72,6 +72,18 @@ def dumps(
     return file.getvalue()
 
 
+def set_aside(buffers: list[memoryview], least: int) -> Callable[[pickle.PickleBuffer], bool]:
+    """Return the callback with which a pickler leaves buffers of `least` bytes to `buffers`."""
+
+    def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes >= least:
+            buffers.append(raw)
+        return raw.nbytes < least
+
+    return keep_in_band
+
+
 # A frame lies in the envelope, at an offset and with a length, or else comes as it is.
 Frame = tuple[int, int] | bytearray
 
@@ -83,13 +95,7 @@ def seal(value: Any, envelope: Bytes | None) -> tuple[list[Frame], int]:
     """
     buffers: list[memoryview] = []
 
-    def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
-        raw = buffer.raw()
-        if raw.nbytes >= LARGE_BYTES:
-            buffers.append(raw)
-        return raw.nbytes < LARGE_BYTES
-
-    head = memoryview(dumps(value, buffer_callback=keep_in_band))
+    head = memoryview(dumps(value, buffer_callback=set_aside(buffers, LARGE_BYTES)))
     frames: list[Frame] = []
     used = wanted = 0
     for buffer in (head, *buffers):

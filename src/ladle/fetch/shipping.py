@@ -19,7 +19,7 @@ from ladle._errors import WorkerError
 from ladle.fetch.arena import Address, Arena, Bytes, Mappings
 from ladle.fetch.failure import describe
 from ladle.fetch.packed import pack_if_worthwhile
-from ladle.fetch.pickling import register_classes
+from ladle.fetch.pickling import register_classes, set_aside
 from ladle.fetch.recipe import Recipe
 from ladle.sources.dataset import Dataset
 
@@ -37,14 +37,8 @@ def pack(recipe: Recipe, arena: Arena) -> tuple[Shipment, Bytes | None]:
     """Return what to send to each worker, and the shared memory to keep while any may start."""
     buffers: list[memoryview] = []
 
-    def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
-        raw = buffer.raw()
-        if raw.nbytes >= _SHARED_FROM_BYTES:
-            buffers.append(raw)
-        return raw.nbytes < _SHARED_FROM_BYTES
-
     file = io.BytesIO()
-    pickler = _Pickler(file, 5, keep_in_band)
+    pickler = _Pickler(file, 5, set_aside(buffers, _SHARED_FROM_BYTES))
     pickler.classes = {}
     try:
         pickler.dump(recipe)

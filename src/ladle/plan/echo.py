@@ -1,6 +1,7 @@
 """The echo that a user asks for, and how its buffer is laid out."""
 
 import numbers
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
@@ -32,6 +33,11 @@ class Echo:
         self._bytes = byte_count("buffer", buffer) if isinstance(buffer, str) else None
         self._samples = None if isinstance(buffer, str) else whole("buffer", buffer)
         self._given = f"Echo({factor!r}, buffer={buffer!r})"
+
+    def _buffer(self, sample_bytes: Callable[[], int]) -> "Buffer":
+        if self._bytes is None:
+            return Buffer(self._samples or 0)
+        return Buffer(self._bytes // sample_bytes(), self._bytes)
 
     def __repr__(self) -> str:
         return self._given
