@@ -1,6 +1,6 @@
 """Every row that can be named on the command line, with its tables."""
 
-from . import echo, imports, in_memory, resize, start, workers
+from . import echo, files, imports, in_memory, records, resize, series, start, training, workers
 
 ROWS = {
     "arrays": [in_memory.ARRAYS],
@@ -12,6 +12,10 @@ ROWS = {
     "start": [start.START, start.RESUME],
     "import": [imports.IMPORT],
     "echo": [echo.TRAINING, echo.AUTO, echo.MEMORY],
+    **series.ROWS,
+    **records.ROWS,
+    **files.ROWS,
+    **training.ROWS,
 }
 
 TABLES = {table.name: table for tables in ROWS.values() for table in tables}

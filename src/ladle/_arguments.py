@@ -3,12 +3,13 @@
 from typing import Any, TypeVar
 
 from ladle._checks import flag
-from ladle.orders.basic import Sequential, Shuffle
+from ladle.orders.basic import Sequential
 from ladle.orders.protocol import Order
 from ladle.plan.echo import Echo
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
+from ladle.sources.base import Source
 
 T = TypeVar("T")
 
@@ -23,10 +24,10 @@ def sizing(batch_size: Any, global_batch_size: Any) -> Sizing:
     return Sizing(batch_size if per_rank else global_batch_size, per_rank=per_rank)
 
 
-def order(shuffle: bool, order: Order | None) -> Order:
+def order(shuffle: bool, order: Order | None, source: Source) -> Order:
     shuffle = flag("shuffle", shuffle)
     if order is None:
-        return Shuffle() if shuffle else Sequential()
+        return source._shuffle() if shuffle else Sequential()
     if shuffle:
         raise ValueError(f"shuffle=True and order={order!r} both choose the order. Keep one.")
     if isinstance(order, type) or not callable(getattr(order, "ids", None)):

@@ -28,5 +28,18 @@ class WorkerError(LadleError):
         self.id = id
 
 
+class FormatError(LadleError):
+    """A file is damaged, or is not what its reader expects.
+
+    `path` is the file. `offset` is the byte at which the damage was found, or None where the
+    format cannot tell. `id` is the sample that a loader was reading, or None.
+    """
+
+    def __init__(self, message: str, path: str | None = None, offset: int | None = None) -> None:
+        super().__init__(message)
+        self.path, self.offset = path, offset
+        self.id: int | None = None
+
+
 class StateError(LadleError):
     """A saved state does not fit this loader, or an iterator is out of date."""

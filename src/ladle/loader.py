@@ -104,11 +104,12 @@ class Loader:
             streams=marks is not None,
         )
         self._fetcher = Fetcher(
-            recipe, as_workers(workers), arguments.optional("cache", cache, Cache), marks
+            recipe, as_workers(workers, recipe), arguments.optional("cache", cache, Cache), marks
         )
         self._first_sizing = arguments.sizing(batch_size, global_batch_size)
         if marks is None:
-            timeline = Timeline(arguments.order(shuffle, order), len(recipe.source), recipe.seed)
+            order = arguments.order(shuffle, order, recipe.source)
+            timeline = Timeline(order, len(recipe.source), recipe.seed)
         else:
             arguments.refuse_for_stream(shuffle, order, echo, cache)
             timeline = StreamTimeline(source._shuffle_buffer, recipe.seed, marks.lengths)

@@ -1,6 +1,5 @@
 """What the laws are tried on. A new order, source or kind of worker joins by an entry here."""
 
-import tempfile
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -8,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import record_sources
+import table_sources
+import window_sources
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
+from rows import FOLDER, arrays, sample
 from support import BulkCalls, Calls, Counting
 
 import ladle
-
-# Wide enough that batches of a few rows go through shared slabs, and single rows do not.
-WIDTH = 2048
-_FOLDER = tempfile.TemporaryDirectory()
 
 
 class Backwards:
@@ -31,21 +30,12 @@ ORDERS = {
     "shuffle": ladle.Shuffle(),
     "shuffle once": ladle.Shuffle(reshuffle=False),
     "own": Backwards(),
+    "the source's own shuffle": None,
 }
 
 
-# Every source has the samples {"id": i, "x": a row filled with i}.
-def sample(index):
-    return {"id": index, "x": np.full(WIDTH, index, np.float64)}
-
-
-def arrays(n, start=0):
-    ids = np.arange(start, start + n)
-    return {"id": ids, "x": np.repeat(ids[:, None], WIDTH, axis=1).astype(np.float64)}
-
-
 def memory_map(n):
-    path = Path(_FOLDER.name, f"{n}.npy")
+    path = Path(FOLDER.name, f"{n}.npy")
     if not path.exists():
         np.save(path, arrays(n)["x"])
     return {"id": np.arange(n), "x": np.load(path, mmap_mode="r")}
@@ -72,6 +62,8 @@ def filtered_stream(n):
     return ladle.Stream(items, shuffle_buffer=7, keep=bool)
 
 
+# These are slower to build, and differ from the rest only in how they read.
+READERS = window_sources.SOURCES | record_sources.SOURCES | table_sources.SOURCES
 INDEXED = {
     "arrays": arrays,
     "memory map": memory_map,
@@ -85,6 +77,7 @@ INDEXED = {
     "split": part_of_split,
     "cached dataset": lambda n: Calls(n, sample),
     "cached bulk dataset": lambda n: BulkCalls(n, sample),
+    **READERS,
 }
 STREAMS = {
     "stream": lambda n: ladle.Stream(lambda: map(sample, range(n))),
@@ -159,7 +152,7 @@ class Run:
     def loader(self, rank=0, **options):
         defaults = {
             "global_batch_size": self.first_size,
-            "order": None if self.streams else ORDERS[self.order],
+            **self.ordering(),
             "cache": ladle.Cache("300kB") if "cached" in self.source else None,
             "echo": self.buffer and ladle.Echo(self.factors[0], buffer=self.buffer),
             "seed": self.seed,
@@ -171,6 +164,10 @@ class Run:
         }
         source = options.pop("source") if "source" in options else self.make_source()
         return ladle.Loader(source, **defaults | options)
+
+    def ordering(self):
+        order = ORDERS[self.order]
+        return {} if self.streams else {"order": order, "shuffle": order is None}
 
     def make_source(self):
         return SOURCES[self.source](self.samples)
@@ -201,9 +198,9 @@ class Run:
     def stream(self, passes):
         """The ids of some passes end to end, as one plain inline batch gives them."""
         plain = ladle.Loader(
-            self.make_source() if self.streams else range(self.samples),
+            self.make_source(),
             self.samples * passes,
-            order=None if self.streams else ORDERS[self.order],
+            **self.ordering(),
             seed=self.seed,
             epoch_length=ladle.Passes(passes),
         )
@@ -263,6 +260,8 @@ def law(check=None, *, lasts=("keep", "pad", "drop"), sources=tuple(SOURCES)):
 
         if source in ECHOED:
             examples = max(2, examples // 3)
+        elif source in READERS:
+            examples = max(1, examples // 4)
 
         # A seed of its own for each test, or all would try the same few runs.
         @seed(f"{check.__name__} {source} {kind}")

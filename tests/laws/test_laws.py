@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from kit import CALLBACKS, ECHOED, INDEXED, STREAMS, law, real_ids, sample
+from kit import CALLBACKS, ECHOED, INDEXED, STREAMS, law, real_ids
+from rows import sample
 from support import Log, assert_same, flat
 
 import ladle

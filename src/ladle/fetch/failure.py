@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from ladle._errors import LadleError, SampleError
+from ladle._errors import FormatError, LadleError, SampleError
 
 
 class Failure:
@@ -15,6 +15,10 @@ class Failure:
 
     @classmethod
     def of_sample(cls, index: int, stage: str, cause: BaseException) -> "Failure":
+        if isinstance(cause, FormatError) and stage == "the source":
+            error = FormatError(str(cause), cause.path, cause.offset)
+            error.id = index
+            return cls(error, cause.__cause__)
         message = (
             f"Sample {index} failed in {stage}: {describe(cause)}. "
             "Mend that sample, or leave it out of the source."

@@ -27,6 +27,11 @@ class Recipe(NamedTuple):
         return self.echoes or self.streams
 
     @property
+    def has_callbacks(self) -> bool:
+        stages = self.prepare, self.augment, self.collate, self.batch_transform
+        return any(stage is not None for stage in stages)
+
+    @property
     def assembles(self) -> bool:
         """Whether a user's code runs after samples have been put together for a batch."""
         per_use = self.augment if self.echoes else None

@@ -4,6 +4,7 @@ import numbers
 from typing import Any
 
 from ladle._checks import byte_count, whole
+from ladle.fetch.recipe import Recipe
 
 
 class _Workers:
@@ -46,8 +47,10 @@ class Processes(_Workers):
     """
 
 
-def as_workers(workers: Any) -> Threads | Processes | None:
+def as_workers(workers: Any, recipe: Recipe) -> Threads | Processes | None:
     """Return the workers that a loader's argument stands for, or None for inline."""
+    if workers is None and recipe.source._threads and not recipe.has_callbacks:
+        return Threads(recipe.source._threads)
     if workers is None or isinstance(workers, (Threads, Processes)):
         return workers
     if isinstance(workers, bool) or not isinstance(workers, numbers.Integral):

@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from ladle._keys import Ids
+from ladle.orders.basic import Shuffle
+from ladle.orders.protocol import Order
 
 Gather = Callable[[Ids], Any]
 
@@ -24,6 +26,8 @@ class Source(ABC):
     _layout: object = None
     # Whether `_samples` is quicker than one `_sample` after another.
     _bulk = False
+    # The threads that `workers=None` stands for, as long as none of a user's code would run.
+    _threads = 0
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -48,6 +52,10 @@ class Source(ABC):
     def _gatherer(self) -> Gather:
         """Return a function from ids to a batch in new memory, with no Python work per sample."""
         raise NotImplementedError
+
+    def _shuffle(self) -> Order:
+        """Return the order that `shuffle=True` stands for."""
+        return Shuffle()
 
     def _opened(self, worker: int, closing: ExitStack) -> "Source":
         """Return what one worker is to read from, and put its clean-up on `closing`."""

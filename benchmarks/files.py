@@ -1,0 +1,3 @@
+"""JPEG files and Parquet."""
+
+ROWS = {}

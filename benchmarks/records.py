@@ -1,0 +1,3 @@
+"""TFRecord files."""
+
+ROWS = {}

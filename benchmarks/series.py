@@ -1,0 +1,3 @@
+"""Windows and runs over a long series, and draws."""
+
+ROWS = {}

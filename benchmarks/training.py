@@ -1,0 +1,3 @@
+"""The training step: accumulation, the ledger, and growing the batch."""
+
+ROWS = {}

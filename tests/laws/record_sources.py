@@ -1,0 +1,3 @@
+"""TFRecords and tar shards, as sources of the samples in rows.py."""
+
+SOURCES = {}

@@ -1,0 +1,3 @@
+"""Tables, arrays on disk and images, as sources of the samples in rows.py."""
+
+SOURCES = {}

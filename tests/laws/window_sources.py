@@ -1,0 +1,3 @@
+"""Windows, as sources of the samples in rows.py."""
+
+SOURCES = {}
