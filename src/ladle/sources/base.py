@@ -9,6 +9,7 @@ from typing import Any
 
 from ladle._keys import Ids
 from ladle.orders.basic import Shuffle
+from ladle.orders.blocks import Blocks, BlockShuffle
 from ladle.orders.protocol import Order
 
 Gather = Callable[[Ids], Any]
@@ -28,6 +29,8 @@ class Source(ABC):
     _bulk = False
     # The threads that `workers=None` stands for, as long as none of a user's code would run.
     _threads = 0
+    # Set where samples can only be decoded a block at a time.
+    _blocks: Blocks | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -55,7 +58,8 @@ class Source(ABC):
 
     def _shuffle(self) -> Order:
         """Return the order that `shuffle=True` stands for."""
-        return Shuffle()
+        blocks = self._blocks
+        return BlockShuffle(blocks) if blocks and blocks.windows > 1 else Shuffle()
 
     def _opened(self, worker: int, closing: ExitStack) -> "Source":
         """Return what one worker is to read from, and put its clean-up on `closing`."""
@@ -71,6 +75,12 @@ class Source(ABC):
 
         They go into saved states, so they must stay the same in every release.
         """
+
+
+def shared_threads(parts: Sequence[Source]) -> int:
+    """Return the `_threads` of a source made of `parts`: none if any might run a user's code."""
+    ours = all(part._threads or part._layout is not None for part in parts)
+    return max((part._threads for part in parts), default=0) if ours else 0
 
 
 def fingerprint(source: Source) -> int:

@@ -5,7 +5,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from ladle import _trees
-from ladle.sources.base import Gather, Source
+from ladle.sources.base import Gather, Source, shared_threads
+from ladle.sources.blocked import side_by_side
 
 
 class Columns(Source):
@@ -15,6 +16,8 @@ class Columns(Source):
         self._names, self._columns = names, columns
         self._is_tuple = type(like) is tuple
         self._bulk = any(column._bulk for column in columns)
+        self._threads = shared_threads(columns)
+        self._blocks = side_by_side([column._blocks for column in columns])
         layouts = tuple(column._layout for column in columns)
         if all(layout is not None for layout in layouts):
             self._layout = (type(like), tuple(names), layouts)

@@ -13,7 +13,8 @@ import numpy as np
 from ladle import _trees
 from ladle._keys import Ids
 from ladle.sources.adapt import as_source
-from ladle.sources.base import Gather, Source
+from ladle.sources.base import Gather, Source, shared_threads
+from ladle.sources.blocked import end_to_end
 
 
 class Concat(Source):
@@ -35,6 +36,8 @@ class Concat(Source):
         self._starts = list(accumulate(map(len, self._parts), initial=0))
         self._start_array = np.array(self._starts, np.int64)
         self._bulk = any(part._bulk for part in self._parts)
+        self._threads = shared_threads(self._parts)
+        self._blocks = end_to_end([(len(part), part._blocks) for part in self._parts])
         if len({part._layout for part in self._parts}) == 1:
             self._layout = self._parts[0]._layout
 
@@ -62,11 +65,13 @@ class Concat(Source):
             if len(rows) == len(ids):
                 return data
             if batch is None:
-                batch = _trees.map_leaves(
-                    lambda column: np.empty((len(ids), *column.shape[1:]), column.dtype), data
-                )
+                batch = _trees.map_leaves(partial(_blank, len(ids)), data)
             for out, column in zip(_trees.leaves(batch), _trees.leaves(data), strict=True):
-                out[rows] = column
+                if isinstance(out, list):
+                    for row, value in zip(rows.tolist(), column, strict=True):
+                        out[row] = value
+                else:
+                    out[rows] = column
         return batch
 
     def _opened(self, worker: int, closing: ExitStack) -> Source:
@@ -95,3 +100,10 @@ class Concat(Source):
     def __repr__(self) -> str:
         shown = [*map(repr, self._parts[:3]), *["..."] * (len(self._parts) > 3)]
         return f"Concat([{', '.join(shown)}])"
+
+
+def _blank(rows: int, like: Any) -> Any:
+    """Return room for a column, which is an array or a list with one item a row."""
+    return (
+        [None] * rows if isinstance(like, list) else np.empty((rows, *like.shape[1:]), like.dtype)
+    )

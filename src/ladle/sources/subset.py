@@ -1,5 +1,6 @@
 """Some of a source's samples."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -30,6 +31,13 @@ class Subset(Source):
     def __init__(self, whole: Source, ids: Ids | PermutedRange) -> None:
         self._whole, self._ids = whole, ids
         self._layout, self._bulk = whole._layout, whole._bulk
+        self._threads = whole._threads
+        if whole._blocks:
+            # In the order of the files, or even a plain pass would jump from block to block.
+            self._ids = np.sort(self.ids)
+            self._blocks = whole._blocks._replace(
+                starts=self._ids.searchsorted(whole._blocks.starts).astype(np.int64)
+            )
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -50,7 +58,9 @@ class Subset(Source):
         return lambda ids: gather(in_whole(ids))
 
     def _opened(self, worker: int, closing: ExitStack) -> Source:
-        return Subset(self._whole._opened(worker, closing), self._ids)
+        opened = copy.copy(self)
+        opened._whole = self._whole._opened(worker, closing)
+        return opened
 
     def _made_of(self) -> list[Any]:
         return [self._whole, self._ids]

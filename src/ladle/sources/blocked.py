@@ -1,0 +1,159 @@
+"""What sources share whose samples can only be decoded a block at a time."""
+
+import threading
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from ladle._checks import byte_count, whole
+from ladle._errors import FormatError
+from ladle._keys import Ids
+from ladle.orders.blocks import Blocks
+
+T = TypeVar("T")
+
+# The default of every reader's `shuffle_window`. It decides ids, in every release.
+WINDOW = "256MiB"
+
+# Reading counts as thrashing once this many blocks have been decoded anew, with at least
+# this many samples decoded for each one that was asked for.
+_REPEATS, _WASTE = 32, 100
+
+
+def blocks_of(lengths: Sequence[int] | Ids, nbytes: Sequence[int] | Ids, window: Any) -> Blocks:
+    """Describe blocks by their samples and decoded bytes, under a user's `shuffle_window`."""
+    starts = np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
+    size = whole("shuffle_window", byte_count("shuffle_window", window))
+    return Blocks(starts, np.asarray(nbytes, np.int64), size)
+
+
+def end_to_end(parts: Sequence[tuple[int, Blocks | None]]) -> Blocks | None:
+    """Return the blocks of sources in a row, given the length and the blocks of each."""
+    windows = [blocks.window for _, blocks in parts if blocks]
+    if not windows:
+        return None
+    lengths = [np.diff(blocks.starts) if blocks else [length] for length, blocks in parts]
+    nbytes = [blocks.nbytes if blocks else [0] for _, blocks in parts]
+    return blocks_of(np.concatenate(lengths), np.concatenate(nbytes), min(windows))
+
+
+def side_by_side(columns: Sequence[Blocks | None]) -> Blocks | None:
+    """Return the longest blocks of any column, each weighing all the blocks that it touches."""
+    blocked = [blocks for blocks in columns if blocks]
+    if not blocked:
+        return None
+    starts = min(blocked, key=lambda blocks: np.count_nonzero(blocks.nbytes)).starts
+    nbytes = np.zeros(len(starts) - 1, np.int64)
+    for blocks in blocked:
+        before = np.append(0, np.cumsum(blocks.nbytes))
+        first = blocks.starts.searchsorted(starts[:-1], "right") - 1
+        nbytes += (before[blocks.starts.searchsorted(starts[1:])] - before[first]).clip(0)
+    return Blocks(starts, nbytes, min(blocks.window for blocks in blocked))
+
+
+def divide(starts: Ids, ids: Ids) -> list[tuple[int, Ids, Ids]]:
+    """Return each stretch of `starts` that `ids` touch, the rows it fills, and its ids for them."""
+    owners = starts.searchsorted(ids, "right") - 1
+    rows = np.argsort(owners, kind="stable")
+    owners = owners[rows]
+    own = ids[rows] - starts[owners]
+    cuts = [*np.flatnonzero(np.diff(owners, prepend=-1)).tolist(), len(ids)]
+    return [(int(owners[low]), rows[low:high], own[low:high]) for low, high in pairwise(cuts)]
+
+
+def budget(blocks: Blocks) -> int:
+    """Return the bytes to keep: a window, and some slack for workers that lag behind."""
+    return blocks.window + blocks.window // 4 + 2 * int(blocks.nbytes.max(initial=0))
+
+
+class BlockCache(Generic[T]):
+    """The blocks last decoded. Threads share it, and it is pickled empty.
+
+    `decode(number)` runs once however many threads want a block. A `FormatError` from it is
+    kept like a block, so that asking again is cheap.
+    """
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks, self._room = blocks, budget(blocks)
+        self._kept: OrderedDict[int, T | FormatError] = OrderedDict()
+        self._busy: set[int] = set()
+        self._changed = threading.Condition()
+        self._seen: set[int] = set()
+        self._asked = self._decoded = self._repeats = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlockCache, (self._blocks,)
+
+    def locate(self, index: int, decode: Callable[[int], T]) -> tuple[T, int]:
+        """Return the block of one sample, and its row there."""
+        starts = self._blocks.starts
+        number = int(starts.searchsorted(index, "right")) - 1
+        self._asked += 1
+        return self._get(number, decode), index - int(starts[number])
+
+    def divide(self, ids: Ids, decode: Callable[[int], T]) -> Iterator[tuple[T, Ids, Ids]]:
+        """Yield each block that `ids` touch, the rows of the batch it fills, and its own rows."""
+        self._asked += len(ids)
+        # Those at hand first, before new ones push them out.
+        wanted = sorted(divide(self._blocks.starts, ids), key=lambda one: one[0] not in self._kept)
+        later = []
+        for number, rows, own in wanted:
+            if number in self._busy:
+                later.append((number, rows, own))
+            else:
+                yield self._get(number, decode), rows, own
+        for number, rows, own in later:
+            yield self._get(number, decode), rows, own
+
+    def _get(self, number: int, decode: Callable[[int], T]) -> T:
+        with self._changed:
+            while number in self._busy:
+                self._changed.wait()
+            if number in self._kept:
+                self._kept.move_to_end(number)
+                return _unwrapped(self._kept[number])
+            self._busy.add(number)
+            self._room -= int(self._blocks.nbytes[number])
+            while self._room < 0 and self._kept:
+                self._room += int(self._blocks.nbytes[self._kept.popitem(last=False)[0]])
+        decoded: list[T | FormatError] = []
+        try:
+            self._count(number)
+            decoded.append(decode(number))
+        except FormatError as error:
+            decoded.append(FormatError(str(error), error.path, error.offset))
+            raise
+        finally:
+            with self._changed:
+                self._busy.remove(number)
+                if decoded:
+                    self._kept[number] = decoded[0]
+                else:
+                    self._room += int(self._blocks.nbytes[number])
+                self._changed.notify_all()
+        return _unwrapped(decoded[0])
+
+    def _count(self, number: int) -> None:
+        starts = self._blocks.starts
+        self._decoded += int(starts[number + 1] - starts[number])
+        self._repeats += number in self._seen
+        self._seen.add(number)
+        if self._repeats >= _REPEATS and self._decoded >= _WASTE * self._asked:
+            waste, self._repeats = self._decoded // self._asked, -(2**62)
+            warnings.warn(
+                f"{waste} samples are being decoded for each one that is used, since these files "
+                "are stored in blocks and the order jumps between more blocks than are kept. Use "
+                "shuffle=True, which goes block by block, or give the reader a shuffle_window of "
+                f"{int(self._blocks.nbytes.sum()) // 2**20 + 1}MiB to keep them all.",
+                stacklevel=2,
+            )
+
+
+def _unwrapped(block: T | FormatError) -> T:
+    if isinstance(block, FormatError):
+        raise FormatError(str(block), block.path, block.offset)
+    return block
