@@ -1,0 +1,132 @@
+"""One file, local or remote, as it was when it was found.
+
+A `File` holds nothing open. It is safe to share between threads, and cheap to pickle.
+"""
+
+import io
+import os
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ladle._errors import FormatError
+from ladle.sources.formats.maps import Bytes, map_file
+from ladle.sources.formats.remote import Remote
+
+# Linux allows a process 65,530 maps by default.
+MOST_MAPS = 16_384
+
+_maps: OrderedDict[tuple[str, str], Bytes] = OrderedDict()
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    path: str  # absolute, or a URL
+    size: int
+    stamp: str  # differs once the file has changed
+    remote: Remote | None = field(default=None, compare=False, repr=False)
+    key: str = field(default="", compare=False, repr=False)  # its name on the remote file system
+
+    @classmethod
+    def local(cls, path: str) -> "File":
+        status = os.stat(path)
+        return cls(path, status.st_size, f"{status.st_mtime_ns}/{status.st_ctime_ns}")
+
+    def read(self, offset: int = 0, length: int | None = None) -> bytes:
+        """Return a range of bytes. It is short only where the file ends."""
+        length = self.size - offset if length is None else min(length, self.size - offset)
+        if length <= 0:
+            return b""
+        if self.remote is not None:
+            return self.remote.read(self.key, offset, length)
+        with self._opened() as stream:
+            stream.seek(offset)
+            return stream.read(length)
+
+    def open(self, buffer: int = 2**16) -> BinaryIO:
+        """Return a seekable stream, which holds no descriptor between reads."""
+        return io.BufferedReader(_Ranges(self), buffer)
+
+    def map(self) -> Bytes:
+        """Return the whole file as a read-only array: mapped if local, and fetched otherwise."""
+        if self.remote is not None:
+            return np.frombuffer(self.read(), np.uint8)
+        # To touch a map beyond the end of a file that has shrunk is a bus error.
+        self.check()
+        key = self.path, self.stamp
+        with _lock:
+            if key in _maps:
+                _maps.move_to_end(key)
+                return _maps[key]
+        with self._opened() as stream:
+            mapped = map_file(stream.fileno(), self.size)
+        with _lock:
+            _maps[key] = mapped
+            if len(_maps) > MOST_MAPS:
+                _maps.popitem(last=False)
+        return mapped
+
+    def check(self) -> None:
+        """Raise if a local file is no longer the one that was found."""
+        if self.remote is None:
+            self._compare(os.stat(self.path))
+
+    def damage(self, offset: int | None, problem: str) -> FormatError:
+        """Return the error for `problem`: whole sentences, ending in the remedy."""
+        place = "" if offset is None else f", at byte {offset}"
+        return FormatError(f"In {self.path}{place}: {problem}", self.path, offset)
+
+    def _opened(self) -> BinaryIO:
+        stream = open(self.path, "rb")  # noqa: SIM115
+        try:
+            self._compare(os.fstat(stream.fileno()))
+        except BaseException:
+            stream.close()
+            raise
+        return stream
+
+    def _compare(self, status: os.stat_result) -> None:
+        # Not the time of the last change of status, which a chmod moves too.
+        if status.st_size != self.size or not self.stamp.startswith(f"{status.st_mtime_ns}/"):
+            raise self.damage(
+                None, "the file has changed since the source was made. Make the source again."
+            )
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, file: File) -> None:
+        self._file, self._place = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._place = max(0, offset + (0, self._place, self._file.size)[whence])
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(self._place, len(buffer))
+        buffer[: len(data)] = data
+        self._place += len(data)
+        return len(data)
+
+    def readall(self) -> bytes:
+        data = self._file.read(self._place)
+        self._place += len(data)
+        return data
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
