@@ -52,6 +52,15 @@ def to_numpy(tensor: Any) -> NDArray[Any]:
     return backend.to_numpy(tensor)
 
 
+def to_host(value: Any) -> NDArray[Any]:
+    """Return the values of an array, a list, or a tensor on any device."""
+    if type(value) is np.ndarray:
+        return value
+    if _framework_of(value) == "torch":
+        return to_numpy(value.cpu())
+    return np.asarray(value)
+
+
 def copy_tensor(tensor: Any) -> Any:
     """Return a tensor that may be written to. Only torch's can be changed in place."""
     return tensor.clone() if _framework_of(tensor) == "torch" else tensor
@@ -73,6 +82,17 @@ def process_group() -> tuple[int, int] | None:
 def largest_over_ranks(value: float) -> float:
     """Return the largest of the values that all ranks of the process group pass in now."""
     return float(_backend("torch").largest_over_ranks(value))
+
+
+def ranks() -> int:
+    """Return the size of the process group, or 1 if there is none."""
+    group = process_group()
+    return 1 if group is None else group[1]
+
+
+def gather_over_ranks(value: Any) -> list[Any]:
+    """Return the value that each rank of the process group passes in now, in order of rank."""
+    return [value] if ranks() == 1 else list(_backend("torch").gather_over_ranks(value))
 
 
 def torch_seeder() -> Callable[[int], object] | None:

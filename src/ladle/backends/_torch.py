@@ -67,3 +67,9 @@ def largest_over_ranks(value: float) -> Any:
     tensor = torch.tensor([value], dtype=torch.float64, device="cpu" if on_cpu else "cuda")
     torch.distributed.all_reduce(tensor, torch.distributed.ReduceOp.MAX)
     return tensor.item()
+
+
+def gather_over_ranks(value: Any) -> list[Any]:
+    values = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value)
+    return values

@@ -1,0 +1,279 @@
+"""What training has shown about each sample."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle import backends
+from ladle._checks import whole
+from ladle._errors import StateError
+from ladle._keys import Ids
+from ladle.batch import Batch
+from ladle.sources.adapt import as_source
+from ladle.sources.subset import Subset
+from ladle.steering import ledger_file
+from ladle.steering.ledger_book import PREDICTED, RIGHT, UNSHARED, WRONG, Book
+from ladle.steering.rows import column, identify, numbers
+
+PathLike = str | os.PathLike[str]
+
+
+class _OnClassOrInstance:
+    """A method whose `self` is None on the class. As a classmethod, `ledger.load(path)` would
+    leave `ledger` empty in silence."""
+
+    def __init__(self, method: Callable[..., Ledger]) -> None:
+        self._method = method
+
+    def __get__(self, ledger: Ledger | None, owner: type) -> Callable[[PathLike], Ledger]:
+        bound = partial(self._method, ledger)
+        bound.__doc__ = self._method.__doc__
+        return bound
+
+
+class Ledger:
+    """Each sample's loss and last prediction, kept while a model trains.
+
+        ledger = ladle.Ledger(len(images))
+        for batch in loader.batches():
+            ledger.record(batch, row_losses, predictions)
+        ledger.hardest(100)
+
+    Args:
+        samples: the length of the source.
+        smoothing: the share of a sample's smoothed loss that stays at each new record.
+    """
+
+    _book: Book
+    _step: int
+
+    def __init__(self, samples: int, *, smoothing: float = 0.5) -> None:
+        if not isinstance(smoothing, Real) or not 0 <= smoothing < 1:
+            raise ValueError(f"smoothing is {smoothing!r}. Use a number from 0 up to, but not, 1.")
+        self._book = Book(whole("A ledger's number of samples", samples), float(smoothing))
+        self._step = 0
+
+    def __len__(self) -> int:
+        return len(self._book.entries)
+
+    def record(
+        self, batch: Batch | Any, losses: Any, predictions: Any = None, *, correct: Any = None
+    ) -> None:
+        """Note each row's loss. Padding is left out, and a repeated id counts each time.
+
+        Args:
+            batch: a batch, a micro-batch or an array of ids.
+            losses: one unweighted loss a row, as an array or any framework's tensor.
+            predictions: one a row, all of one shape.
+            correct: whether each row was right. By default, predicted labels or class scores
+                are compared with the whole-number labels of an `(inputs, labels)` batch.
+        """
+        ids, mask = identify(batch)
+        losses = numbers("losses", losses, len(ids))
+        if losses.dtype != np.float32:
+            with np.errstate(over="ignore"):
+                losses = losses.astype(np.float32)
+        outcomes = None
+        if predictions is not None or correct is not None:
+            outcomes, predictions = _outcomes(batch, len(ids), predictions, correct)
+        if mask is not None:
+            ids, losses = ids[mask], losses[mask]
+            outcomes = None if outcomes is None else outcomes[mask]
+            predictions = None if predictions is None else predictions[mask]
+        if not len(ids):
+            return
+        ordered = np.sort(ids)
+        self._check(ordered[0], ordered[-1])
+        if outcomes is not None:
+            self._book.enter_outcomes(ids, outcomes, predictions)
+        if isinstance(batch, Batch):
+            self._step = batch.step
+        if np.count_nonzero(ordered[1:] == ordered[:-1]):
+            self._book.enter_repeats(ids, losses, self._step)
+        else:
+            self._book.enter(ids, losses, self._step)
+
+    @property
+    def last_loss(self) -> NDArray[np.float32]:
+        """Each sample's latest loss, or NaN if it has none. Like the others, a read-only view."""
+        return _read_only(self._book.entries["last"])
+
+    @property
+    def smoothed_loss(self) -> NDArray[np.float32]:
+        """The moving average of each sample's finite losses, or NaN if it has none."""
+        return _read_only(self._book.entries["smoothed"])
+
+    @property
+    def times_seen(self) -> NDArray[np.uint32]:
+        return _read_only(self._book.entries["seen"])
+
+    @property
+    def predictions(self) -> np.ma.MaskedArray[Any, Any] | None:
+        """Each sample's latest prediction, masked where there is none. None before the first."""
+        values = self._book.predictions
+        if values is None:
+            return None
+        missing = ~self._has(PREDICTED).reshape(-1, *[1] * (values.ndim - 1))
+        return np.ma.MaskedArray(_read_only(values), np.broadcast_to(missing, values.shape))
+
+    @property
+    def correct(self) -> np.ma.MaskedArray[Any, Any]:
+        """Whether each sample was last right, masked where that is not known."""
+        return np.ma.MaskedArray(self._has(RIGHT), ~self._has(RIGHT | WRONG))
+
+    def hardest(self, k: int) -> Ids:
+        """Return the ids of the `k` largest smoothed losses, largest first, or all there are."""
+        k, losses = whole("k", k, 0), self._book.entries["smoothed"]
+        ids = np.flatnonzero(~np.isnan(losses))
+        if 0 < k < len(ids):
+            known = losses[ids]
+            ids = ids[known >= np.partition(known, -k)[-k]]
+        return self._hardest_first(ids)[:k]
+
+    def mistakes(self) -> Ids:
+        """Return the ids whose last prediction was wrong, hardest first."""
+        if not self._has(RIGHT | WRONG).any() and self.times_seen.any():
+            raise ValueError(
+                "This ledger has not been told which predictions were right. Call "
+                "record(batch, losses, predictions, correct=predictions == labels)."
+            )
+        return self._hardest_first(np.flatnonzero(self._has(WRONG)))
+
+    def subset(self, source: Any, ids: Any) -> Subset:
+        """Return a source of the samples `ids`. Its sample `i` has the id `subset.ids[i]` here."""
+        source, (ids, _) = as_source(source), identify(ids)
+        if len(source) != len(self):
+            raise ValueError(
+                f"The source has {len(source)} samples, and this ledger {len(self)}. Pass the "
+                "source whose losses were recorded."
+            )
+        self._check(ids.min(initial=0), ids.max(initial=0))
+        return Subset(source, ids.copy())
+
+    def merge(self) -> None:
+        """Give every rank the records of all. Every rank must call it, and may do so often."""
+        if backends.ranks() > 1:
+            self._book.merge(backends.gather_over_ranks(self._book.news()))
+
+    def save(self, path: PathLike) -> None:
+        """Write the ledger to a file, which is replaced whole or not at all."""
+        if backends.ranks() > 1 and len(self._book.unshared()):
+            warnings.warn(
+                f"{path} will lack what the other ranks have recorded since the last merge. "
+                "Call ledger.merge() on every rank before one of them saves.",
+                stacklevel=2,
+            )
+        ledger_file.write(self._book, Path(path))
+
+    @_OnClassOrInstance
+    def load(self: Ledger | None, path: PathLike) -> Ledger:
+        """`Ledger.load(path)` returns a saved ledger. `ledger.load(path)` makes `ledger` that."""
+        book = ledger_file.read(Path(path))
+        if self is not None and len(self) != len(book.entries):
+            raise StateError(
+                f"{path} holds a ledger of {len(book.entries)} samples, and this one has "
+                f"{len(self)}. Load the ledger that was kept for this source."
+            )
+        ledger = Ledger(1) if self is None else self
+        ledger._book, ledger._step = book, int(book.entries["step"].max())
+        return ledger
+
+    def to_frame(self) -> Any:
+        """Return a pandas data frame with one row a sample, indexed by id."""
+        try:
+            pd = import_module("pandas")
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError("to_frame needs pandas. Run: pip install pandas") from error
+        frame = pd.DataFrame(
+            {name: getattr(self, name) for name in ("last_loss", "smoothed_loss", "times_seen")}
+        ).rename_axis("id")
+        if (values := self._book.predictions) is not None:
+            cells = pd.array(values) if values.ndim == 1 else list(values.copy())
+            frame["prediction"] = pd.Series(cells).where(self._has(PREDICTED))
+        if self._has(RIGHT | WRONG).any():
+            frame["correct"] = pd.arrays.BooleanArray(self._has(RIGHT), ~self._has(RIGHT | WRONG))
+        return frame
+
+    def __repr__(self) -> str:
+        return f"<Ledger of {len(self)} samples, {np.count_nonzero(self.times_seen)} seen>"
+
+    def _frozen(self, epoch: int) -> NDArray[np.float32]:
+        """Return the smoothed losses of all ranks as they were at the first call for `epoch`."""
+        snapshot = self._peek_frozen(epoch)
+        if snapshot is None:
+            self.merge()
+            snapshot = _read_only(self._book.entries["smoothed"].copy())
+            self._book.frozen = epoch, snapshot
+        return snapshot
+
+    def _peek_frozen(self, epoch: int) -> NDArray[np.float32] | None:
+        frozen = self._book.frozen
+        return frozen[1] if frozen is not None and frozen[0] == epoch else None
+
+    def _check(self, least: int, most: int) -> None:
+        if least < 0 or most >= len(self):
+            raise ValueError(
+                f"The id {least if least < 0 else most} is outside a ledger of {len(self)} "
+                "samples. Make the ledger as long as the source: Ledger(len(source))."
+            )
+
+    def _has(self, bits: int) -> NDArray[np.bool_]:
+        outcomes = self._book.outcomes
+        return np.zeros(len(self), bool) if outcomes is None else outcomes & bits > 0
+
+    def _hardest_first(self, ids: Ids) -> Ids:
+        return ids[np.argsort(-self._book.entries["smoothed"][ids], kind="stable")]
+
+
+def _read_only(array: NDArray[Any]) -> NDArray[Any]:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def _outcomes(batch: Any, rows: int, predictions: Any, correct: Any) -> tuple[Any, Any]:
+    """Return each row's outcome, and the predictions as an array."""
+    bits = UNSHARED
+    if predictions is not None:
+        predictions, bits = column("predictions", predictions, rows), bits | PREDICTED
+        if predictions.dtype.kind not in "fiubcUS":
+            raise TypeError(
+                f"predictions has the dtype {predictions.dtype}. Give an array of numbers or text."
+            )
+    if correct is None:
+        correct = _judged(getattr(batch, "data", None), predictions)
+    else:
+        correct = numbers("correct", correct, rows)
+        if correct.dtype != bool and not np.isin(correct, (0, 1)).all():
+            raise ValueError(f"correct holds {correct!r:.80}. Give True or False for each row.")
+    if correct is None:
+        return np.full(rows, bits, np.uint8), predictions
+    return np.where(correct, np.uint8(bits | RIGHT), np.uint8(bits | WRONG)), predictions
+
+
+def _judged(data: Any, predictions: NDArray[Any]) -> NDArray[np.bool_] | None:
+    """Compare predictions with the labels of an (inputs, labels) batch, if they are labels."""
+    if not isinstance(data, (tuple, list)) or len(data) != 2:
+        return None
+    rows = len(predictions)
+    if tuple(getattr(data[1], "shape", ())) not in ((rows,), (rows, 1)):
+        return None
+    labels = backends.to_host(data[1]).reshape(rows)
+    if labels.dtype.kind not in "iub":
+        return None
+    right: NDArray[np.bool_] | None = None
+    if predictions.dtype.kind in "iub" and predictions.size == rows:
+        right = predictions.reshape(rows) == labels
+    elif predictions.dtype.kind == "f" and predictions.ndim == 2 and predictions.shape[1] > 1:
+        right = (predictions.argmax(1) == labels) & ~np.isnan(predictions).any(1)
+    return right

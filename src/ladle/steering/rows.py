@@ -1,0 +1,47 @@
+"""Checks of what a training loop reports about each row of a batch."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle import backends
+from ladle._keys import Ids
+from ladle.batch import Batch
+
+
+def identify(batch: Any) -> tuple[Ids, NDArray[np.bool_] | None]:
+    """Return the ids of a batch or of plain ids, and a mask if some rows are not real."""
+    if isinstance(batch, Batch):
+        mask = backends.to_host(batch.mask)
+        return batch.ids, None if np.count_nonzero(mask) == len(mask) else mask
+    ids = None if isinstance(batch, (tuple, dict)) else backends.to_host(batch)
+    if ids is None or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise TypeError(
+            f"Expected a Batch or an array of whole-number ids, not this {type(batch).__name__}. "
+            "Iterate over loader.batches(), whose items know their ids."
+        )
+    return ids.astype(np.int64, copy=False), None
+
+
+def column(name: str, values: Any, rows: int) -> NDArray[Any]:
+    """Return `values` as an array with one entry a row, in a dtype that NumPy itself has."""
+    array = backends.to_host(values)
+    if array.shape[:1] != (rows,):
+        raise ValueError(
+            f"{name} has the shape {array.shape}, and the batch has {rows} rows. Give one entry "
+            "for each row, padding included, and not their mean."
+        )
+    # bfloat16 and its like.
+    return array.astype(np.float32) if array.dtype.isbuiltin == 2 else array
+
+
+def numbers(name: str, values: Any, rows: int) -> NDArray[Any]:
+    """Return `values` as a vector with one number a row."""
+    array = column(name, values, rows)
+    if array.size != rows or array.dtype.kind not in "fiub":
+        raise ValueError(
+            f"{name} has the shape {array.shape} and the dtype {array.dtype}. Give one number for "
+            "each row: reduce over the other axes."
+        )
+    return array if array.ndim == 1 else array.reshape(rows)
