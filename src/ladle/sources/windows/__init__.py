@@ -1,0 +1,5 @@
+"""Sliding windows over one series or many."""
+
+from ladle.sources.windows.source import Windows
+
+__all__ = ["Windows"]

@@ -1,0 +1,182 @@
+"""Columns of points, read as the window that begins at each of them."""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from ladle import _trees
+from ladle._keys import Ids
+from ladle.sources.array import Array
+from ladle.sources.base import Gather, Source
+from ladle.sources.columns import Columns
+
+_LARGEST_ITEM = 2**31 - 1  # of a NumPy dtype, in bytes
+_VIEWS_KEPT = 1024
+
+
+class Comb(NamedTuple):
+    """The points to take, counted from a window's start."""
+
+    lead: int
+    size: int
+    stride: int
+
+    @property
+    def reach(self) -> int:
+        return self.lead + (self.size - 1) * self.stride + 1
+
+    def at(self, start: int) -> slice:
+        return slice(start + self.lead, start + self.reach, self.stride)
+
+
+class Sliding(Source):
+    """Sample `i` is what the comb takes from point `i` on. It must not run out of its array.
+
+    Views are made only for a gather, so a pickle holds no more than the arrays themselves.
+    """
+
+    def __init__(
+        self,
+        arrays: list[NDArray[Any]],
+        rows: Ids | None,
+        comb: Comb,
+        picked: int | list[int] | None = None,
+    ) -> None:
+        """`rows` gives each point's row in the arrays laid end to end, unless they are in order.
+
+        `picked` selects along their second axis.
+        """
+        self._arrays, self._rows, self._comb, self._picked = arrays, rows, comb, picked
+        self._bounds = list(accumulate(map(len, arrays), initial=0))
+        dtypes = {array.dtype for array in arrays if len(array)}
+        self._dtype = np.result_type(*dtypes) if len(dtypes) > 1 else dtypes.pop()
+        point = self._pick(next(filter(len, arrays))[:0]).shape[1:]
+        self._shape = (comb.size, *point)
+        self._layout = (self._dtype, self._shape)
+
+    def __len__(self) -> int:
+        return self._bounds[-1]
+
+    def _sample(self, index: int) -> Any:
+        array, first = self._owner(index)
+        if self._rows is None:
+            window = array[self._comb.at(index - first)]
+        else:
+            window = array[self._rows[self._comb.at(index)] - first]
+        return self._pick(window).astype(self._dtype, copy=False)
+
+    def _gatherer(self) -> Gather:
+        if len(self._arrays) == 1:
+            return self._within(0)
+        within, bounds = lru_cache(_VIEWS_KEPT)(self._within), np.array(self._bounds)
+        arrays, (lead, _, stride), reach = self._arrays, self._comb, self._comb.reach
+
+        def gather(starts: Ids) -> Any:
+            owners = bounds.searchsorted(starts, "right") - 1
+            own, numbers = starts - bounds[owners], owners.tolist()
+            if len(set(numbers)) == 1:
+                return within(numbers[0])(own).astype(self._dtype, copy=False)
+            if self._rows is not None or self._picked is not None:
+                windows = list(map(self._sample, starts.tolist()))
+            else:
+                pairs = zip(numbers, own.tolist(), strict=True)
+                windows = [arrays[number][at + lead : at + reach : stride] for number, at in pairs]
+            batch = np.empty((len(starts), *self._shape), self._dtype)
+            np.concatenate(
+                windows, out=batch.reshape(len(starts) * self._shape[0], *batch.shape[2:])
+            )
+            return batch
+
+        return gather
+
+    def _within(self, number: int) -> Gather:
+        """Return the gather for starts that are counted from the beginning of one array."""
+        array, picked, comb = self._arrays[number], self._picked, self._comb
+        if isinstance(picked, int):
+            array = array[:, picked]
+        if self._rows is None:
+            gather = _slider(array, comb)
+        else:
+            first, stop = self._bounds[number : number + 2]
+            rows, take = _slider(self._rows[first:stop], comb), Array(array)._gatherer()
+            gather = lambda starts: take(rows(starts) - first)  # noqa: E731
+        if isinstance(picked, list):
+            return lambda starts: gather(starts).take(picked, axis=2)
+        return gather
+
+    def _pick(self, points: NDArray[Any]) -> NDArray[Any]:
+        return points if self._picked is None else points[:, self._picked]
+
+    def _owner(self, point: int) -> tuple[NDArray[Any], int]:
+        number = bisect_right(self._bounds, point) - 1
+        return self._arrays[number], self._bounds[number]
+
+    def _made_of(self) -> list[Any]:
+        return [self._arrays, self._rows, tuple(self._comb), self._picked]
+
+    def _probe(self, index: int) -> bytes:
+        window = Array(self._sample(index))
+        return b"%d:" % len(window) + window._probe(0) + window._probe(len(window) - 1)
+
+    def __repr__(self) -> str:
+        return f"{self._dtype}{list(self._shape)}"
+
+
+def slide(columns: Any, rows: Ids | None, comb: Comb) -> Source:
+    """Return the columns of a `Table` as one source, read by the point where a window starts."""
+    names = _trees.labels(columns)
+    if names is None:
+        return Sliding(columns, rows, comb)
+    slid = [slide(column, rows, comb) for column in _trees.children(columns, names)]
+    return Columns(columns, names, slid)
+
+
+def slide_targets(columns: Any, rows: Ids | None, comb: Comb, targets: Any) -> Source:
+    """Do as `slide` does, for the columns that `targets` names."""
+    if targets is None:
+        return slide(columns, rows, comb)
+    several = np.ndim(targets) > 0
+    wanted = list(targets) if several else [targets]
+    names = _trees.labels(columns)
+    known: Any = names
+    if not isinstance(columns, Mapping):
+        width = len(names) if names else (*columns[0].shape, 0)[1]
+        known = range(-width, width)
+    if not wanted or any(isinstance(one, (bool, np.bool_)) or one not in known for one in wanted):
+        have = f"the columns {known!r:.300}" if isinstance(known, list) else f"{known.stop} columns"
+        raise ValueError(
+            f"targets is {targets!r}, and a window has {have}. Give a column's name or, where "
+            "they have none, its index; or a list of these."
+        )
+    if names is None:
+        return Sliding(columns, rows, comb, list(map(int, wanted)) if several else int(targets))
+    if not several:
+        return slide(columns[targets], rows, comb)
+    if isinstance(columns, tuple):
+        return slide(tuple(columns[one] for one in wanted), rows, comb)
+    return slide({one: columns[one] for one in wanted}, rows, comb)
+
+
+def _slider(array: NDArray[Any], comb: Comb) -> Gather:
+    """Return the quickest function from starts in `array` to their windows, in new memory."""
+    if array.dtype.hasobject or not array.size:
+        offsets = np.arange(comb.lead, comb.reach, comb.stride)
+        return lambda starts: np.ascontiguousarray(array[starts[:, None] + offsets])
+    step, *inner = array.strides
+    shape = (len(array) - comb.reach + 1, comb.size, *array.shape[1:])
+    windows = as_strided(array[comb.lead :], shape, (step, step * comb.stride, *inner))
+    # Seen as one item, a whole window, or else a whole point, moves by one memcpy. Left to
+    # itself, NumPy would set up an inner loop for each.
+    for axes in (1, 2)[: array.ndim]:
+        unit = windows[(0,) * axes]
+        if unit.flags.c_contiguous and unit.nbytes <= _LARGEST_ITEM:
+            items = windows.reshape(*shape[:axes], -1).view(f"V{unit.nbytes}")[..., 0]
+            unpacked = np.dtype((array.dtype, unit.shape))
+            return lambda starts: items[starts].view(unpacked)
+    return lambda starts: np.ascontiguousarray(windows[starts])

@@ -1,0 +1,184 @@
+"""Takes what a user passes to `Windows` apart into plain arrays, without copying them."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle import _trees, backends
+from ladle.sources.windows.clock import Clock
+
+_VALUES = (numbers.Number, np.generic, str, bytes)
+
+
+class Table(NamedTuple):
+    # The structure of the data. Each leaf is a list: its array in each of the series listed.
+    columns: Any
+    lengths: list[int]
+    keys: list[NDArray[Any]]
+    clock: Clock | None
+
+
+def read_table(data: Any, by: Any, time: Any) -> Table:
+    if not isinstance(data, list) or not data or isinstance(data[0], _VALUES):
+        return _read_one(data, "data", by, time)
+    if by is not None:
+        raise ValueError(
+            "data is a list of series, which are known by their places in it. Leave out by."
+        )
+    times = time if isinstance(time, list) else [time] * len(data)
+    if len(times) != len(data):
+        raise ValueError(
+            f"time has {len(times)} items, and data has {len(data)} series. Give the name of a "
+            "column, or a list with the times of each series."
+        )
+    tables = [_read_one(one, f"data[{n}]", None, times[n]) for n, one in enumerate(data)]
+    filled = {f"data[{n}]": table for n, table in enumerate(tables) if table.lengths[0]}
+    if not filled:
+        return tables[0]
+    clocks = [table.clock for table in filled.values()]
+    return Table(
+        _join([table.columns for table in filled.values()], list(filled)),
+        [table.lengths[0] for table in tables],
+        [],
+        None if time is None else Clock.joined(clocks),
+    )
+
+
+def _read_one(data: Any, name: str, by: Any, time: Any) -> Table:
+    fields = _fields(data, name)
+    given = [("by", key) for key in _keys(data, fields, by)]
+    given += [] if time is None else [("time", time)]
+    found = [_find(data, fields, name, *pair) for pair in given]
+    named = [key for _, key in given if isinstance(key, _VALUES)]
+    if named and isinstance(fields, Mapping):
+        fields = {label: column for label, column in fields.items() if label not in named}
+    lengths: dict[str, int] = {}
+    columns = _as_arrays(fields, name, lengths)
+    (first, length), *others = lengths.items()
+    for path, other in others:
+        if other != length:
+            raise ValueError(
+                f"{first} has {length} rows, and {path} has {other}. Give every column the same "
+                "length. Several series go in a list."
+            )
+    arrays = []
+    for (option, _), column in zip(given, found, strict=True):
+        arrays.append(_as_array(column, option))
+        if arrays[-1].shape != (length,):
+            raise ValueError(
+                f"{option} has the shape {arrays[-1].shape}. Give one value for each of the "
+                f"{length} rows of {name}."
+            )
+    clock = None if time is None else Clock.of(arrays.pop(), zoned=_has_zone(found[-1]))
+    return Table(columns, [length], arrays, clock)
+
+
+def _fields(data: Any, name: str) -> Any:
+    """Return a data frame as a dict of its columns, and anything else as it is."""
+    kind = type(data)
+    if hasattr(kind, "columns") and hasattr(kind, "shape"):
+        labels = list(data.column_names if hasattr(kind, "column_names") else data.columns)
+        if len(set(labels)) < len(labels):
+            raise ValueError(f"The columns of {name} are {labels}. Give each a name of its own.")
+        return {label: data[label] for label in labels}
+    return data
+
+
+def _levels(data: Any) -> list[Any]:
+    return list(data.index.names) if hasattr(type(data), "iloc") else []
+
+
+def _keys(data: Any, fields: Any, by: Any) -> list[Any]:
+    """Tell a list of several names or arrays from a list with one value for each row."""
+    if not isinstance(by, (list, tuple)) or not by:
+        return [] if by is None else [by]
+    names = [*(fields if isinstance(fields, Mapping) else ()), *_levels(data)]
+    several = len(by) <= len(names) + 1 and any(isinstance(k, str) and k in names for k in by)
+    return list(by) if several or getattr(by[0], "shape", ()) else [by]
+
+
+def _find(data: Any, fields: Any, name: str, option: str, key: Any) -> Any:
+    """Return the values that `by` or `time` stands for."""
+    if not isinstance(key, _VALUES):
+        return key
+    if isinstance(fields, Mapping) and key in fields:
+        return fields[key]
+    if key in _levels(data):
+        return data.index.get_level_values(key)
+    known = f"the columns {list(fields)!r:.300}" if isinstance(fields, Mapping) else "no names"
+    raise ValueError(
+        f"{option} is {key!r}, and {name} has {known}. Give the name of a column, or an array "
+        "with one value for each row."
+    )
+
+
+def _as_arrays(node: Any, path: str, lengths: dict[str, int]) -> Any:
+    node = _fields(node, path)
+    if not isinstance(node, (tuple, Mapping)):
+        array = _as_array(node, path)
+        lengths[path] = len(array)
+        return [array]
+    names = _trees.labels(node)
+    if not names:
+        raise ValueError(f"{path} has no column to make windows of. Give it at least one.")
+    children = zip(names, _trees.children(node, names), strict=True)
+    arrays = [_as_arrays(child, path + _trees.accessor(node, n), lengths) for n, child in children]
+    return _trees.rebuild(node, names, arrays)
+
+
+def _as_array(column: Any, path: str) -> NDArray[Any]:
+    if isinstance(column, np.ndarray) and hasattr(column, "filled"):
+        raise TypeError(f"{path} is a masked array, whose mask would be lost. Use .filled(value).")
+    if backends.is_tensor(column):
+        column = backends.to_numpy(column)
+    elif getattr(getattr(column, "dtype", None), "tz", None) is not None:
+        # Left to choose, pandas would make an object of each time.
+        column = column.to_numpy(column.dtype.base)
+    elif not (isinstance(column, (np.ndarray, list, tuple, range)) or hasattr(column, "to_numpy")):
+        raise TypeError(
+            f"{path} is a {type(column).__name__}. Windows reads arrays, memory maps, tensors, "
+            "data frames, tuples and dicts of columns, and lists of series. For a .npy file, "
+            "pass np.load(path, mmap_mode='r')."
+        )
+    try:
+        array = np.asarray(column)
+    except ValueError as error:
+        raise ValueError(f"{path} makes no array: {error} Give all its points one shape.") from None
+    if array.ndim == 0:
+        raise ValueError(f"{path} is the scalar {array}. Pass an array with one row a point.")
+    return array
+
+
+def _has_zone(column: Any) -> bool:
+    kind = getattr(column, "dtype", None) or getattr(column, "type", None)
+    return any(getattr(kind, name, None) is not None for name in ("tz", "time_zone"))
+
+
+def _join(nodes: list[Any], paths: list[str]) -> Any:
+    """Merge the columns of several series."""
+    first, expected = nodes[0], _describe(nodes[0])
+    for node, path in zip(nodes, paths, strict=True):
+        if _describe(node) != expected:
+            raise ValueError(
+                f"{paths[0]} holds {expected}, and {path} holds {_describe(node)}. Give all "
+                "series the same columns, with time along the first axis."
+            )
+    names = _trees.labels(first)
+    if names is None:
+        return [node[0] for node in nodes]
+    joined = [
+        _join([node[name] for node in nodes], [f"{path}[{name!r}]" for path in paths])
+        for name in names
+    ]
+    return _trees.rebuild(first, names, joined)
+
+
+def _describe(node: Any) -> str:
+    if isinstance(node, list):
+        dtype = node[0].dtype
+        kind = "numbers" if dtype.kind in "biuf" else "text" if dtype.kind == "U" else dtype
+        return f"{kind} with points of shape {node[0].shape[1:]}"
+    return f"the columns {', '.join(sorted(map(repr, _trees.labels(node) or ())))}"
