@@ -1,0 +1,256 @@
+"""The collator for sequences of unequal length."""
+
+import numbers
+import struct
+from collections.abc import Mapping, MutableMapping, Sequence
+from contextlib import suppress
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle import _trees, backends
+from ladle._checks import one_of, whole
+from ladle._errors import SampleError
+from ladle.fetch.collate import collate
+
+_MASK = "attention_mask"
+_VALUES = (numbers.Number, np.generic, str)
+
+
+class Pad:
+    """A `collate` that pads each sequence along its first axis, to the longest in its field.
+
+        ladle.Loader(texts, 32, collate=ladle.Pad({"input_ids": 1, "labels": -100}, mask=True))
+
+    Sequences are arrays, tensors and lists of numbers. All else is collated as by default.
+
+    Args:
+        value: what to pad with; or a dict of that by field, in which None leaves a field
+            unpadded, and fields that are left out get 0. A tuple's fields are 0, 1 and so on.
+        side: where the padding goes.
+        multiple_of: rounds the padded length up.
+        mask: True for a mask of the real steps, or a list of the fields that are to have one.
+    """
+
+    _keeps_rows = True
+
+    def __init__(
+        self,
+        value: Any = 0,
+        *,
+        side: Literal["right", "left"] = "right",
+        multiple_of: int = 1,
+        mask: bool | Sequence[Any] = False,
+    ) -> None:
+        self._value = _checked(value)
+        if self._value is None:
+            raise TypeError("value is None, which would pad nothing. Give a number.")
+        self._side = one_of("side", side, ("right", "left"))
+        self._multiple_of = whole("multiple_of", multiple_of)
+        if not isinstance(mask, (bool, list, tuple)):
+            raise TypeError(f"mask is {mask!r}. Use True, False or a list of fields.")
+        self._mask = mask if isinstance(mask, bool) else list(mask)
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        if len(samples) == 0:
+            raise ValueError("Pad was given no samples. Pass at least one.")
+        lengths: dict[tuple[Any, ...], list[int]] = {}
+        batch = self._collate(samples, self._value, (), lengths)
+        if not self._mask:
+            return batch
+        masks = {name: self._real(lengths[path]) for name, path in self._masked(lengths).items()}
+        if isinstance(batch, MutableMapping):
+            # A tokenizer's own mask stays, since it may hide more than the padding.
+            batch.update({name: masks[name] for name in masks if name not in batch})
+            return batch
+        return (*(batch if type(batch) is tuple else [batch]), *masks.values())
+
+    def _collate(
+        self, rows: Sequence[Any], value: Any, path: tuple[Any, ...], lengths: dict[Any, list[int]]
+    ) -> Any:
+        """Collate one field, and note the lengths of each that is padded."""
+        first = rows[0]
+        names = _fields(first)
+        if isinstance(value, dict) and (
+            unknown := [key for key in value if key not in (names or ())]
+        ):
+            have = f"the fields {list(names)}" if names else "no fields"
+            raise ValueError(
+                f"value names the field {unknown[0]!r}, and {_spell(path)} has {have}. "
+                "Name only fields that the samples have."
+            )
+        if value is None or (names is None and not _are_sequences(rows)):
+            return _by_default(rows, path)
+        if names is None:
+            sizes = lengths[path] = _lengths(rows, path)
+            return self._pad(rows, sizes, value, path)
+        for row, other in enumerate(rows):
+            if (own := _fields(other)) != names and (own is None or set(own) != set(names)):
+                have = "no fields" if own is None else f"the fields {list(own)}"
+                raise ValueError(
+                    f"{_spell(path)} has the fields {list(names)} in row 0, and {have} in row "
+                    f"{row}. Give all samples the same fields, and sequences as lists or arrays."
+                )
+        columns = zip(*(_trees.children(row, names) for row in rows), strict=True)
+        fields = [
+            self._collate(column, _value_for(name, value), (*path, name), lengths)
+            for name, column in zip(names, columns, strict=True)
+        ]
+        return _trees.rebuild(first, names, fields)
+
+    def _pad(self, rows: Sequence[Any], sizes: list[int], value: Any, path: tuple[Any, ...]) -> Any:
+        width = self._width(sizes)
+        leads = [width - size for size in sizes] if self._side == "left" else [0] * len(sizes)
+        longest = rows[sizes.index(max(sizes))]
+        if type(longest) is list and longest and type(longest[0]) is int:
+            # Tokens. `struct` reads them three times as fast as NumPy, and refuses all but ints.
+            with suppress(struct.error, ValueError, TypeError):
+                batch = _filled((len(rows), width), np.dtype(np.int64), value, path)
+                memory = batch.data
+                for number, (row, size, lead) in enumerate(zip(rows, sizes, leads, strict=True)):
+                    struct.pack_into(f"{size}q", memory, 8 * (number * width + lead), *row)
+                return batch
+        arrays = [row if type(row) is np.ndarray else _as_array(row, path) for row in rows]
+        # An empty list has no say in the dtype or the shape, and an empty array only at need.
+        telling = [number for number, size in enumerate(sizes) if size] or [
+            number for number, row in enumerate(rows) if not isinstance(row, (list, range))
+        ][:1]
+        step = arrays[telling[0]].shape[1:] if telling else ()
+        dtypes = {arrays[number].dtype for number in telling} or {np.asarray(value).dtype}
+        if len(dtypes) > 1 and len({dtype.kind in "US" for dtype in dtypes}) > 1:
+            raise ValueError(f"{_spell(path)} holds both text and numbers. Give it one of them.")
+        batch = _filled((len(rows), width, *step), np.result_type(*dtypes), value, path)
+        for number in telling:
+            array, lead = arrays[number], leads[number]
+            if array.shape[1:] != step:
+                raise ValueError(
+                    f"{_spell(path)} has the shape {arrays[telling[0]].shape} in row {telling[0]}, "
+                    f"and {array.shape} in row {number}. Pad fills only the first axis, so put "
+                    "the one that varies there."
+                )
+            batch[number, lead : lead + len(array)] = array
+        return batch
+
+    def _width(self, sizes: list[int]) -> int:
+        return -(-max(sizes) // self._multiple_of) * self._multiple_of
+
+    def _real(self, sizes: list[int]) -> NDArray[np.bool_]:
+        steps = np.arange(self._width(sizes), dtype=np.int32)
+        steps = steps[::-1].copy() if self._side == "left" else steps
+        return steps < np.array(sizes, np.int32)[:, None]
+
+    def _masked(self, padded: Mapping[tuple[Any, ...], Any]) -> dict[str, tuple[Any, ...]]:
+        """Return the name of each mask, and the path of its field."""
+        if isinstance(self._mask, list):
+            paths = {f"{field}_mask": (field,) for field in self._mask}
+        else:
+            paths = {_MASK: ("input_ids",) if ("input_ids",) in padded else next(iter(padded), ())}
+        for path in paths.values():
+            if path not in padded:
+                raise ValueError(
+                    f"mask is {self._mask!r}, and {_spell(path)} is not a padded sequence. Those "
+                    f"are: {', '.join(map(_spell, padded)) or 'none'}."
+                )
+        return paths
+
+    def __repr__(self) -> str:
+        return (
+            f"Pad({self._value!r}, side={self._side!r}, multiple_of={self._multiple_of}, "
+            f"mask={self._mask!r})"
+        )
+
+
+def _checked(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {field: _checked(own) for field, own in value.items()} or 0
+    if value is not None and not isinstance(value, _VALUES):
+        raise TypeError(
+            f"value is {value!r}. Give a number, or a dict of them by field, such as "
+            "{'labels': -100}, or {1: -100} for a tuple."
+        )
+    return value
+
+
+def _fields(node: Any) -> Sequence[Any] | None:
+    return getattr(node, "_fields", None) if hasattr(node, "_make") else _trees.labels(node)
+
+
+def _value_for(field: Any, value: Any) -> Any:
+    if isinstance(value, dict):
+        return value.get(field, 0)
+    # Padded with a token's number, a mask would let the model attend to the padding.
+    return 0 if isinstance(field, str) and field.endswith(_MASK) else value
+
+
+def _are_sequences(rows: Sequence[Any]) -> bool:
+    """Tell by the first row that is not an empty list."""
+    for row in rows:
+        if not isinstance(row, list):
+            return _is_sequence(row)
+        while isinstance(row, (list, tuple)) and row:
+            row = row[0]
+        if not isinstance(row, list):
+            return isinstance(row, (numbers.Number, np.bool_)) or _is_array(row)
+    return True
+
+
+def _is_sequence(value: Any) -> bool:
+    return len(value.shape) > 0 if _is_array(value) else isinstance(value, (list, range))
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or backends.is_tensor(value)
+
+
+def _lengths(rows: Sequence[Any], path: tuple[Any, ...]) -> list[int]:
+    if not set(map(type, rows)) <= {list}:
+        for number, row in enumerate(rows):
+            if not _is_sequence(row):
+                raise ValueError(
+                    f"{_spell(path)} is a sequence in some rows, and {row!r:.40} in row {number}. "
+                    "Give an empty list where there is nothing."
+                )
+    return list(map(len, rows))
+
+
+def _as_array(row: Any, path: tuple[Any, ...]) -> NDArray[Any]:
+    if backends.is_tensor(row):
+        return backends.to_numpy(row)
+    with suppress(ValueError):
+        array = np.asarray(row)
+        if isinstance(row, np.ndarray) or array.dtype.kind not in "OUS":
+            return array
+    raise ValueError(
+        f"{_spell(path)} is the list {row!r:.80}, which makes no array of numbers. Pad takes a "
+        "list for a sequence, so give a sample's fields as a tuple or a dict."
+    )
+
+
+def _filled(shape: tuple[int, ...], dtype: Any, value: Any, path: tuple[Any, ...]) -> NDArray[Any]:
+    if dtype.kind == "U" and isinstance(value, str):
+        dtype = np.promote_types(dtype, f"U{len(value)}")
+    with (
+        suppress(OverflowError, TypeError, ValueError, FloatingPointError),
+        np.errstate(all="raise"),
+    ):
+        cast = np.array(value).astype(dtype)
+        if dtype.kind not in "biuUS" or cast.item() == value:
+            return np.full(shape, cast)
+    raise ValueError(
+        f"{_spell(path)} holds {dtype}, which cannot hold the pad value {value!r}. Give this "
+        "field another value, or convert it in `prepare`."
+    )
+
+
+def _by_default(rows: Sequence[Any], path: tuple[Any, ...]) -> Any:
+    # A collator is not told the ids, so its errors count rows.
+    places: Any = [f"{row} of the batch" for row in range(len(rows))]
+    try:
+        return collate(rows, places, _spell(path))
+    except SampleError as error:
+        raise ValueError(str(error)) from error.__cause__
+
+
+def _spell(path: tuple[Any, ...]) -> str:
+    return "sample" + "".join(f"[{name!r}]" for name in path)
