@@ -5,7 +5,7 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ladle.sources.formats.files import File
 from ladle.sources.formats.remote import Remote, retried
@@ -16,10 +16,23 @@ Options = Mapping[str, Any] | None
 Wanted = Callable[[str], bool]
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
+_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _STAMPS = (
     *("ETag", "etag", "generation", "md5Hash", "Content-MD5", "blob_id"),
     *("mtime", "LastModified", "Last-Modified", "last_modified", "updated", "created"),
 )
+
+
+class _Choice(NamedTuple):
+    """Which of a folder's files to take."""
+
+    wanted: Wanted
+    deep: bool
+    hidden: tuple[str, ...]
+
+    def takes(self, path: str) -> bool:
+        parts = path.strip("/").split("/")
+        return not any(part.startswith(self.hidden) for part in parts) and self.wanted(parts[-1])
 
 
 def find(
@@ -28,12 +41,13 @@ def find(
     *,
     wanted: Wanted = lambda name: True,
     deep: bool = False,
+    hidden: tuple[str, ...] = (".", "_"),
     what: str = "files",
 ) -> list[File]:
     """Return the files that `paths` name: a list in its own order, each of its entries sorted.
 
-    A folder gives its files, with those of its subfolders if `deep`. Hidden ones (".x", "_x") are
-    left out, and so are those whose name is not `wanted`. An entry that gives none is an error.
+    A folder gives its files, with those of its subfolders if `deep`. Names that start as `hidden`
+    are left out, and so are files that are not `wanted`. An entry that gives none is an error.
     """
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}.")
@@ -42,6 +56,7 @@ def find(
     if not entries:
         raise ValueError("The list of paths is empty. If it came from a glob, check the pattern.")
     files: list[File] = []
+    choice = _Choice(wanted, deep, hidden)
     for entry in sorted(entries, key=str) if isinstance(paths, (set, frozenset)) else entries:
         if isinstance(entry, File):
             files.append(entry)
@@ -51,38 +66,39 @@ def find(
         text = os.fsdecode(entry).removeprefix("file://")
         if not text:
             raise ValueError("A path is empty. Write '.' for the working folder.")
-        if _URL.match(text):
-            found = list(_remote(Remote(text, storage_options or {}), wanted, deep))
-        else:
-            found = list(_local(os.path.expanduser(text), wanted, deep))
-        if not found:
-            raise FileNotFoundError(f"No {what} were found at {text!r}. Check the path.")
-        files += sorted(found, key=lambda file: file.path)
+        for path in _counted(text):
+            if _URL.match(path):
+                found = list(_remote(Remote(path, storage_options or {}), choice))
+            else:
+                found = list(_local(os.path.expanduser(path), choice))
+            if not found:
+                raise FileNotFoundError(f"No {what} were found at {path!r}. Check the path.")
+            files += sorted(found, key=lambda file: file.path)
     return files
 
 
-def _local(path: str, wanted: Wanted, deep: bool) -> Iterator[File]:
+def _local(path: str, choice: _Choice) -> Iterator[File]:
     for match in [path] if os.path.exists(path) else glob.glob(path, recursive=True):
         match = os.path.abspath(match)
         if not os.path.isdir(match):
             yield File.local(match)
         # `**` matches both a folder and what is in it.
         elif "**" not in path:
-            yield from _in_folder(match, wanted, deep)
+            yield from _in_folder(match, choice)
 
 
-def _in_folder(folder: str, wanted: Wanted, deep: bool) -> Iterator[File]:
+def _in_folder(folder: str, choice: _Choice) -> Iterator[File]:
     with os.scandir(folder) as scan:
-        entries = [entry for entry in scan if _is_shown(entry.name)]
+        entries = [entry for entry in scan if not entry.name.startswith(choice.hidden)]
     for entry in entries:
         if not entry.is_dir():
-            if wanted(entry.name):
+            if choice.wanted(entry.name):
                 yield File.local(entry.path)
-        elif deep:
-            yield from _in_folder(entry.path, wanted, deep)
+        elif choice.deep:
+            yield from _in_folder(entry.path, choice)
 
 
-def _remote(remote: Remote, wanted: Wanted, deep: bool) -> Iterator[File]:
+def _remote(remote: Remote, choice: _Choice) -> Iterator[File]:
     system, key = remote.connect()
     # In a web address, "?" starts the query.
     is_pattern = "*" in key.partition("?")[0] if key.startswith("http") else glob.has_magic(key)
@@ -93,13 +109,8 @@ def _remote(remote: Remote, wanted: Wanted, deep: bool) -> Iterator[File]:
             return dict(system.glob(key, detail=True))
         if (info := system.info(key))["type"] != "directory":
             return {key: info}
-        inside = system.find(key, maxdepth=None if deep else 1, detail=True)
-        return {
-            name: info
-            for name, info in inside.items()
-            if all(map(_is_shown, parts := name[len(key) :].strip("/").split("/")))
-            and wanted(parts[-1])
-        }
+        inside = system.find(key, maxdepth=None if choice.deep else 1, detail=True)
+        return {name: info for name, info in inside.items() if choice.takes(name[len(key) :])}
 
     try:
         infos = retried(listed, f"Listing {remote.url}")
@@ -118,5 +129,16 @@ def _remote(remote: Remote, wanted: Wanted, deep: bool) -> Iterator[File]:
         yield File(url, int(info["size"]), stamp, remote, name)
 
 
-def _is_shown(name: str) -> bool:
-    return not name.startswith((".", "_"))
+def _counted(text: str) -> list[str]:
+    """Spell out ranges of numbers, as in "train-{000..099}.tar"."""
+    match = _RANGE.search(text)
+    if match is None or os.path.exists(text):
+        return [text]
+    first, last = match.groups()
+    if int(first) > int(last):
+        raise ValueError(f"The range in {text!r} runs backwards. Put the smaller number first.")
+    return [
+        f"{text[: match.start()]}{number:0{len(first)}}{rest}"
+        for number in range(int(first), int(last) + 1)
+        for rest in _counted(text[match.end() :])
+    ]
