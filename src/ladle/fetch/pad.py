@@ -83,7 +83,8 @@ class Pad:
         if value is None or (names is None and not _are_sequences(rows)):
             return _by_default(rows, path)
         if names is None:
-            sizes = lengths[path] = _lengths(rows, path)
+            rows = _plain(rows, path)
+            sizes = lengths[path] = list(map(len, rows))
             return self._pad(rows, sizes, value, path)
         for row, other in enumerate(rows):
             if (own := _fields(other)) != names and (own is None or set(own) != set(names)):
@@ -111,10 +112,10 @@ class Pad:
                 for number, (row, size, lead) in enumerate(zip(rows, sizes, leads, strict=True)):
                     struct.pack_into(f"{size}q", memory, 8 * (number * width + lead), *row)
                 return batch
-        arrays = [row if type(row) is np.ndarray else _as_array(row, path) for row in rows]
+        arrays = [row if isinstance(row, np.ndarray) else _as_array(row, path) for row in rows]
         # An empty list has no say in the dtype or the shape, and an empty array only at need.
         telling = [number for number, size in enumerate(sizes) if size] or [
-            number for number, row in enumerate(rows) if not isinstance(row, (list, range))
+            number for number, row in enumerate(rows) if isinstance(row, np.ndarray)
         ][:1]
         step = arrays[telling[0]].shape[1:] if telling else ()
         dtypes = {arrays[number].dtype for number in telling} or {np.asarray(value).dtype}
@@ -187,7 +188,7 @@ def _are_sequences(rows: Sequence[Any]) -> bool:
     """Tell by the first row that is not an empty list."""
     for row in rows:
         if not isinstance(row, list):
-            return _is_sequence(row)
+            return len(row.shape) > 0 if _is_array(row) else isinstance(row, range)
         while isinstance(row, (list, tuple)) and row:
             row = row[0]
         if not isinstance(row, list):
@@ -195,31 +196,29 @@ def _are_sequences(rows: Sequence[Any]) -> bool:
     return True
 
 
-def _is_sequence(value: Any) -> bool:
-    return len(value.shape) > 0 if _is_array(value) else isinstance(value, (list, range))
-
-
 def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or backends.is_tensor(value)
 
 
-def _lengths(rows: Sequence[Any], path: tuple[Any, ...]) -> list[int]:
-    if not set(map(type, rows)) <= {list}:
-        for number, row in enumerate(rows):
-            if not _is_sequence(row):
-                raise ValueError(
-                    f"{_spell(path)} is a sequence in some rows, and {row!r:.40} in row {number}. "
-                    "Give an empty list where there is nothing."
-                )
-    return list(map(len, rows))
+def _plain(rows: Sequence[Any], path: tuple[Any, ...]) -> list[Any]:
+    """Return the sequences of a field as lists and NumPy arrays."""
+    plain = []
+    for number, row in enumerate(rows):
+        if not isinstance(row, (list, np.ndarray)) and backends.is_tensor(row):
+            row = backends.to_numpy(row)
+        if not (row.ndim if isinstance(row, np.ndarray) else isinstance(row, (list, range))):
+            raise ValueError(
+                f"{_spell(path)} is a sequence in some rows, and {row!r:.40} in row {number}. "
+                "Give an empty list where there is nothing."
+            )
+        plain.append(row)
+    return plain
 
 
-def _as_array(row: Any, path: tuple[Any, ...]) -> NDArray[Any]:
-    if backends.is_tensor(row):
-        return backends.to_numpy(row)
+def _as_array(row: Sequence[Any], path: tuple[Any, ...]) -> NDArray[Any]:
     with suppress(ValueError):
         array = np.asarray(row)
-        if isinstance(row, np.ndarray) or array.dtype.kind not in "OUS":
+        if array.dtype.kind not in "OUS":
             return array
     raise ValueError(
         f"{_spell(path)} is the list {row!r:.80}, which makes no array of numbers. Pad takes a "

@@ -75,22 +75,21 @@ class Sliding(Source):
         if len(self._arrays) == 1:
             return self._within(0)
         within, bounds = lru_cache(_VIEWS_KEPT)(self._within), np.array(self._bounds)
-        arrays, (lead, _, stride), reach = self._arrays, self._comb, self._comb.reach
+        arrays, (lead, size, stride), reach = self._arrays, self._comb, self._comb.reach
+        picked: Any = ... if self._picked is None else self._picked
 
         def gather(starts: Ids) -> Any:
             owners = bounds.searchsorted(starts, "right") - 1
             own, numbers = starts - bounds[owners], owners.tolist()
             if len(set(numbers)) == 1:
                 return within(numbers[0])(own).astype(self._dtype, copy=False)
-            if self._rows is not None or self._picked is not None:
-                windows = list(map(self._sample, starts.tolist()))
+            if self._rows is None:
+                spans = zip(numbers, (own + lead).tolist(), (own + reach).tolist(), strict=True)
+                windows = [arrays[n][low:high:stride, picked] for n, low, high in spans]
             else:
-                pairs = zip(numbers, own.tolist(), strict=True)
-                windows = [arrays[number][at + lead : at + reach : stride] for number, at in pairs]
+                windows = list(map(self._sample, starts.tolist()))
             batch = np.empty((len(starts), *self._shape), self._dtype)
-            np.concatenate(
-                windows, out=batch.reshape(len(starts) * self._shape[0], *batch.shape[2:])
-            )
+            np.concatenate(windows, out=batch.reshape(len(starts) * size, *batch.shape[2:]))
             return batch
 
         return gather

@@ -97,7 +97,7 @@ def _keys(data: Any, fields: Any, by: Any) -> list[Any]:
         return [] if by is None else [by]
     names = [*(fields if isinstance(fields, Mapping) else ()), *_levels(data)]
     several = len(by) <= len(names) + 1 and any(isinstance(k, str) and k in names for k in by)
-    return list(by) if several or getattr(by[0], "shape", ()) else [by]
+    return list(by) if several or len(getattr(by[0], "shape", ())) else [by]
 
 
 def _find(data: Any, fields: Any, name: str, option: str, key: Any) -> Any:
