@@ -1,3 +1,44 @@
 """TFRecords and tar shards, as sources of the samples in rows.py."""
 
-SOURCES = {}
+import gzip
+from pathlib import Path
+
+import numpy as np
+from records import npy, records, tar
+from rows import FOLDER, sample
+
+import ladle
+
+FEATURES = {"id": {}, "x": {"decode": "raw", "dtype": "float64", "shape": sample(0)["x"].shape}}
+
+
+def shards(name, n, count, pack):
+    """Write `count` files, of which some may be empty, each from its number and its ids."""
+    folder = Path(FOLDER.name, f"{name}-{n}")
+    if not folder.exists():
+        folder.mkdir()
+        for number, ids in enumerate(np.array_split(np.arange(n), count)):
+            (folder / f"{number}.{name}").write_bytes(pack(number, ids.tolist()))
+    return folder
+
+
+def examples(number, ids):
+    return records({"id": index, "x": sample(index)["x"].tobytes()} for index in ids)
+
+
+def mostly_gzip(number, ids):
+    return gzip.compress(examples(number, ids)) if number else examples(number, ids)
+
+
+def archive(number, ids):
+    pairs = [{"id": b"%d" % index, "npy": npy(sample(index)["x"])} for index in ids]
+    return tar((f"{pair['id'].decode()}.{end}", pair[end]) for pair in pairs for end in pair)
+
+
+SOURCES = {
+    "tfrecords": lambda n: ladle.TFRecords(shards("tfrecord", n, 3, examples), FEATURES),
+    "tfrecords in blocks": lambda n: ladle.TFRecords(
+        shards("gz", n, 5, mostly_gzip), FEATURES, shuffle_window=8192 * (n + 2)
+    ),
+    "tar": lambda n: ladle.Tar(shards("tar", n, 2, archive), {"id": "id", "x": "npy"}),
+}

@@ -1,0 +1,49 @@
+/* To touch a map whose file has shrunk, or whose disk has failed, raises SIGBUS. While the kernel
+   reads, that signal ends the reading and not the process. */
+
+#include <stdbool.h>
+
+#ifdef _WIN32
+static void raise_guard(void) {}
+static void lower_guard(void) {}
+
+static bool guarded(void (*work)(void *), void *job) {
+    work(job);
+    return true;
+}
+#else
+#include <setjmp.h>
+#include <signal.h>
+
+static _Thread_local sigjmp_buf *volatile way_out;
+static struct sigaction usual_action;
+static int guards; /* under the GIL */
+
+static void on_bus_error(int number) {
+    if (way_out) siglongjmp(*way_out, 1);
+    sigaction(number, &usual_action, NULL);
+    raise(number);
+}
+
+static void raise_guard(void) {
+    struct sigaction action = {.sa_handler = on_bus_error, .sa_flags = SA_NODEFER};
+    if (!guards++) sigaction(SIGBUS, &action, &usual_action);
+}
+
+static void lower_guard(void) {
+    if (!--guards) sigaction(SIGBUS, &usual_action, NULL);
+}
+
+/* Do `work`, and tell whether it ran to its end. */
+static bool guarded(void (*work)(void *), void *job) {
+    sigjmp_buf here;
+    if (sigsetjmp(here, 0)) {
+        way_out = NULL;
+        return false;
+    }
+    way_out = &here;
+    work(job);
+    way_out = NULL;
+    return true;
+}
+#endif

@@ -1,0 +1,151 @@
+"""The source that reads TFRecord files."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ladle._checks import flag, whole
+from ladle._errors import FormatError
+from ladle._keys import Ids
+from ladle.sources.base import Gather, Source
+from ladle.sources.blocked import WINDOW
+from ladle.sources.formats import images
+from ladle.sources.formats.indexes import indexes
+from ladle.sources.formats.paths import Options, Paths, find
+from ladle.sources.formats.shards import MEND, MOVED, Shards, size_limit
+from ladle.sources.formats.tfrecord import indexing, kernel, schema, twin
+from ladle.sources.formats.tfrecord.columns import Column, Misfit
+
+# What tools leave beside their shards.
+_SIDE_FILES = (".json", ".txt", ".pbtxt", ".md", ".yaml", ".yml", ".csv", ".idx", ".index")
+_PROBLEMS = {
+    twin.FRAME: MOVED,
+    twin.CHECKSUM: indexing.BAD_CHECKSUM,
+    twin.MALFORMED: "a record is neither an Example nor a SequenceExample. "
+    "Pass features=bytes to get records as they are.",
+}
+
+
+class TFRecords(Source):
+    """Records of `Example` or `SequenceExample`, in files that are plain, gzip or zlib.
+
+        ladle.TFRecords("train-*", {"image": {"decode": "raw", "shape": (28, 28)}, "label": {}})
+
+    A sample is a dict of features. The files are read once for an index, which is kept.
+
+    Args:
+        paths: a path, glob, folder or URL, or a list of them.
+        features: None for all; a list of names; a dict that gives each name any of `shape`,
+            `dtype`, `default` and `decode` ("raw" or "image"); or `bytes` for unparsed records.
+        verify: whether to check checksums.
+        max_record_size: a longer record counts as damage, and is never loaded.
+        max_pixels: likewise for an image.
+        shuffle_window: the bytes of compressed or remote files that `shuffle=True` mixes at once.
+        storage_options: passed to fsspec.
+    """
+
+    _bulk = True
+
+    def __init__(
+        self,
+        paths: Paths,
+        features: Sequence[str] | Mapping[str, Mapping[str, Any]] | type[bytes] | None = None,
+        *,
+        verify: bool = True,
+        max_record_size: int | str = "256MiB",
+        max_pixels: int = images.MAX_PIXELS,
+        shuffle_window: int | str = WINDOW,
+        storage_options: Options = None,
+    ) -> None:
+        self._parses = features is not bytes
+        asked = schema.requested(features) if self._parses else None
+        self._verify = flag("verify", verify)
+        self._limits = (
+            size_limit("max_record_size", max_record_size),
+            whole("max_pixels", max_pixels),
+        )
+        files = find(paths, storage_options, wanted=_may_be_shard, what="TFRecord files")
+        settings = self._limits[0], self._verify
+        found = indexes(files, indexing.KIND, partial(indexing.build, *settings), settings)
+        self._shards = Shards(files, found, shuffle_window)
+        self._forms = {"": schema.WHOLE_RECORD}
+        if self._parses:
+            self._forms = schema.forms(asked, indexing.Survey.of(found))
+        if len(self) and not self._forms:
+            problem = "no record has a feature. Pass features=bytes to get records as they are."
+            raise self._shards.error(0, problem)
+        forms = self._forms.values()
+        self._columns = [Column(form, max_pixels) for form in forms]
+        self._wanted = tuple((own.section, indexing.encoded(own.name), own.kind) for own in forms)
+        self._blocks = self._shards.blocks
+        decodes = [form.image for form in forms if form.image]
+        if decodes:
+            images.libraries()
+        self._threads = self._shards.threads(decodes=bool(decodes))
+        # Images of any size are left to collation, which stacks them if they agree.
+        if not any(None in shape for shape in decodes):
+            self._layout = (
+                TFRecords,
+                *((name, *form._replace(fill=())) for name, form in self._forms.items()),
+            )
+
+    def __len__(self) -> int:
+        return len(self._shards.extents)
+
+    def _sample(self, index: int) -> Any:
+        return self._samples([index])[0]
+
+    def _samples(self, ids: list[int]) -> Sequence[Any]:
+        data = self._gather(np.array(ids, np.int64))
+        if not self._parses:
+            return list(data)
+        return [dict(zip(data, row, strict=True)) for row in zip(*data.values(), strict=True)]
+
+    def _gatherer(self) -> Gather:
+        return self._gather
+
+    def _gather(self, ids: Ids) -> Any:
+        # Only the C kernel survives a bus error.
+        buffers, extents = self._shards.views(ids, checked=kernel.chosen is twin)
+        parsed = kernel.chosen.parse(buffers, extents, self._verify, self._wanted)
+        if isinstance(parsed, tuple):
+            raise self._error(parsed[0], int(ids[parsed[1]]), parsed[2])
+        data = {}
+        for name, column, own in zip(self._forms, self._columns, parsed, strict=True):
+            try:
+                data[name] = column.build(own)
+            except Misfit as misfit:
+                problem = f"the feature {name!r} {misfit.problem}"
+                raise self._shards.error(int(ids[misfit.row]), problem) from None
+        return data if self._parses else data[""]
+
+    def _error(self, fault: int, index: int, column: int) -> FormatError:
+        if fault in _PROBLEMS:
+            return self._shards.error(index, _PROBLEMS[fault])
+        name, form = list(self._forms.items())[column]
+        return self._shards.error(
+            index,
+            f"the feature {name!r} does not hold {schema.KINDS[form.kind]}, as it does in other "
+            f"records. {MEND}",
+        )
+
+    def _made_of(self) -> list[Any]:
+        forms = [(name, *map(_plain, form)) for name, form in self._forms.items()]
+        return ["TFRecords", self._shards.made_of(), forms, self._verify, self._limits]
+
+    def _probe(self, index: int) -> bytes:
+        return self._shards.probe(index)
+
+    def __repr__(self) -> str:
+        slow = ", without the C kernel" if kernel.chosen is twin else ""
+        return f"TFRecords({self._shards}{slow})"
+
+
+def _may_be_shard(name: str) -> bool:
+    return not name.lower().endswith(_SIDE_FILES) and name not in ("LICENSE", "README")
+
+
+def _plain(value: Any) -> Any:
+    return str(value) if isinstance(value, (np.dtype, type)) else value
