@@ -1,3 +1,5 @@
 """The training step: accumulation, the ledger, and growing the batch."""
 
-ROWS = {}
+from . import step
+
+ROWS = {"accumulate": [step.ACCUMULATE], "ledger": [step.LEDGER]}

@@ -84,6 +84,14 @@ def largest_over_ranks(value: float) -> float:
     return float(_backend("torch").largest_over_ranks(value))
 
 
+def require(name: str) -> None:
+    """Import a framework, or say how to get it."""
+    try:
+        _backend(name)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"ladle.{name} needs {name}. Run: pip install {name}") from error
+
+
 def ranks() -> int:
     """Return the size of the process group, or 1 if there is none."""
     group = process_group()
@@ -93,6 +101,13 @@ def ranks() -> int:
 def gather_over_ranks(value: Any) -> list[Any]:
     """Return the value that each rank of the process group passes in now, in order of rank."""
     return [value] if ranks() == 1 else list(_backend("torch").gather_over_ranks(value))
+
+
+def sum_over_ranks(arrays: list[Any]) -> list[NDArray[Any]]:
+    """Return the sums of the arrays that all ranks pass in now, by one all-reduce."""
+    torch = _backend("torch")
+    tensors = [torch.convert(to_host(array), None) for array in arrays]
+    return list(map(to_numpy, torch.sum_over_ranks(tensors)))
 
 
 def torch_seeder() -> Callable[[int], object] | None:

@@ -19,7 +19,8 @@ def to_numpy(tensor: Any) -> NDArray[Any]:
     return np.asarray(tensor)
 
 
-def convert(value: Any, device: Any) -> Any:
+def unwrapped(value: Any) -> Any:
+    """Return `value`, having checked that JAX's narrower integers can hold it."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.size:
         narrowed = jax.dtypes.canonicalize_dtype(value.dtype)
         if narrowed != value.dtype:
@@ -30,7 +31,11 @@ def convert(value: Any, device: Any) -> Any:
                         f"JAX would wrap {extreme} round to fit {narrowed}. "
                         "Call jax.config.update('jax_enable_x64', True), or leave out `to=`."
                     )
-    return jax.device_put(value, device)
+    return value
+
+
+def convert(value: Any, device: Any) -> Any:
+    return jax.device_put(unwrapped(value), device)
 
 
 def convert_weights(weights: NDArray[np.float64], device: Any) -> Any:

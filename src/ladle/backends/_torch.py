@@ -1,5 +1,6 @@
 """PyTorch."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -62,11 +63,28 @@ def reduce(value: Any) -> Any:
 
 
 def largest_over_ranks(value: float) -> Any:
-    backend = str(torch.distributed.get_backend())
-    on_cpu = "nccl" not in backend or "gloo" in backend
-    tensor = torch.tensor([value], dtype=torch.float64, device="cpu" if on_cpu else "cuda")
+    tensor = torch.tensor([value], dtype=torch.float64, device=_wire_device("cpu", None))
     torch.distributed.all_reduce(tensor, torch.distributed.ReduceOp.MAX)
     return tensor.item()
+
+
+def sum_over_ranks(tensors: list[Any], group: Any = None) -> list[Any]:
+    dtype = functools.reduce(torch.promote_types, {each.dtype for each in tensors}, torch.float32)
+    sizes = [tensor.numel() for tensor in tensors]
+    flat = torch.empty(sum(sizes), dtype=dtype, device=_wire_device(tensors[0].device, group))
+    parts = [
+        part.view(tensor.shape).copy_(tensor)
+        for part, tensor in zip(flat.split(sizes), tensors, strict=True)
+    ]
+    torch.distributed.all_reduce(flat, group=group)
+    return [part.to(tensor) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def _wire_device(device: Any, group: Any) -> Any:
+    """Return `device`, unless that is the CPU and the group can only send from a GPU."""
+    backend = str(torch.distributed.get_backend(group))
+    gpu_only = "nccl" in backend and "gloo" not in backend
+    return "cuda" if gpu_only and torch.device(device).type == "cpu" else device
 
 
 def gather_over_ranks(value: Any) -> list[Any]:

@@ -1,0 +1,210 @@
+"""Gradient accumulation in JAX: a loop on the host, over micro-batches of one shape."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ladle import backends
+from ladle.backends import _jax
+from ladle.batch import Batch
+from ladle.steering import micro
+from ladle.steering.accumulation import (
+    Accumulated,
+    Accumulation,
+    AllReduce,
+    Reduction,
+    Size,
+    Sums,
+    kept,
+)
+from ladle.steering.noise_scale import NoiseScale
+
+
+def accumulate(
+    params: Any,
+    batch: Batch,
+    loss_fn: Callable[..., Any],
+    micro_batch_size: Size,
+    *,
+    reduction: Reduction,
+    args: tuple[Any, ...] = (),
+    cut: micro.Cut | None = None,
+    loss_scale: Any = None,
+    noise_scale: NoiseScale | None = None,
+    all_reduce: AllReduce | Literal[False] | None = None,
+) -> Accumulated:
+    """Compute the gradient of the whole step, a few rows at a time.
+
+        for batch in loader.batches():
+            step = ladle.jax.accumulate(params, batch, loss_fn, 8, reduction="none")
+            params = update(params, step.gradients)
+
+    Call it outside `jax.jit`. It compiles `loss_fn` itself, once, whatever the size of the batch.
+
+    Args:
+        params: the pytree to differentiate by.
+        batch: from `loader.batches()`. It is cut on the host, so NumPy arrays are quickest.
+        loss_fn: `loss_fn(params, micro, *args)` returns the loss, or `(loss, outputs)`.
+        micro_batch_size: the rows at a time, or "auto" to halve that when memory runs out.
+        reduction: what the loss is: "none" for one a row, "mean", "sum", or "tokens" for
+            `(losses, weights)` with one of each a token.
+        args: further arguments of `loss_fn`, such as a key. They are traced.
+        cut: `cut(data, rows)`, after a custom `collate`. `rows` is a slice or an array.
+        loss_scale: a number, or a function that scales a loss. The gradients stay scaled.
+        noise_scale: is given this step's gradient norms.
+        all_reduce: sums a list of arrays over ranks. False keeps the gradients on this rank.
+            By default the process group does it, if there is one.
+    """
+    options = reduction, args, cut, loss_scale, noise_scale, all_reduce
+    return _Jax(params, batch, loss_fn, micro_batch_size, *options)()
+
+
+_OPS = micro.Ops(
+    widen=lambda values: values.astype(jnp.promote_types(values.dtype, jnp.float32)),
+    like=lambda values, other: values.astype(other.dtype),
+    where=jnp.where,
+    sum=jnp.sum,
+)
+
+
+@partial(jax.jit)
+def _zeros(params: Any) -> Any:
+    """Return empty sums of the gradients, the loss and the tokens."""
+    gradients = [_OPS.widen(jnp.zeros_like(leaf)) for leaf in jax.tree.leaves(params)]
+    return gradients, jnp.zeros(()), jnp.zeros(())
+
+
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _add(
+    loss_fn: Any, reduction: str, sums: Any, params: Any, part: Any, args: Any, scale: Any
+) -> Any:
+    def scaled(params: Any) -> Any:
+        returned = loss_fn(params, part, *args)
+        weighed = micro.weigh(_OPS, reduction, returned, part.loss_weights)
+        return weighed.loss if scale is None else weighed.loss * scale, weighed
+
+    gradients, weighed = jax.grad(scaled, has_aux=True)(params)
+    new = jax.tree.leaves(gradients), weighed.loss, 0 if weighed.tokens is None else weighed.tokens
+    return jax.tree.map(jnp.add, sums, new), (weighed.losses, weighed.outputs)
+
+
+@partial(jax.jit)
+def _square(gradients: Any) -> Any:
+    return sum(jnp.vdot(gradient, gradient).real for gradient in gradients)
+
+
+@partial(jax.jit, donate_argnums=0)
+def _divide(gradients: Any, loss: Any, count: Any) -> Any:
+    share = 1 / jnp.where(count != 0, count, 1)
+    return [(each * share).astype(each.dtype) for each in gradients], loss * share, share
+
+
+def _on_host(column: Any) -> Any:
+    return _jax.unwrapped(backends.to_host(column) if backends.is_tensor(column) else column)
+
+
+def _join(lengths: list[int], parts: list[Any]) -> Any:
+    # In NumPy, since JAX would compile again for each number of parts.
+    return np.concatenate([np.asarray(part)[:n] for part, n in zip(parts, lengths, strict=True)])
+
+
+class _Jax(Accumulation):
+    def owners(self) -> tuple[Any, ...]:
+        return ()
+
+    def prepare(self) -> None:
+        self.leaves, self.structure = jax.tree.flatten(self.model)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in self.leaves):
+            raise TypeError(
+                "accumulate was called under jit, where the batch would become a constant. Call "
+                "it from Python, and jit the update. It compiles the loss function itself."
+            )
+        self.whole = micro.from_batch(self.batch, self.weights, _on_host)
+        if self.reduction in micro.SCALARS:
+            self.whole = self.whole._replace(mask=np.ones(len(self.batch), bool))
+        self.scale = self.factor(lambda: np.float32(1))
+        seen: set[Any] = kept(set, getattr(self.loss_fn, "__self__", self.loss_fn))
+        self.note_new_function(not seen)
+        seen.add(self.code)
+
+    def is_cut(self) -> bool:
+        return self.bounds != [0, self.size]
+
+    def largest_part(self) -> int:
+        return int(self.size)
+
+    def run(self) -> Sums:
+        add = partial(_add, self.loss_fn, self.reduction)
+        scale = None if self.loss_scale is None else self.scale
+        sums, parts, first_square = _zeros(self.model), [], None
+        for start, stop in pairwise(self.bounds):
+            for turn, part in enumerate(self.filled(start, stop)):
+                sums, by_row = add(sums, self.model, part, self.args, scale)
+                if turn == 0:
+                    parts.append(by_row)
+            if start == 0 and self.noise_scale is not None:
+                first_square = _square(sums[0])
+        return Sums(sums[0], sums[1], sums[2], first_square, parts)
+
+    def filled(self, start: int, stop: int) -> Iterator[micro.MicroBatch]:
+        """Yield micro-batches of the full size that together weigh what these rows do."""
+        rows, size = stop - start, self.size
+        if rows == size:
+            is_whole = size == len(self.batch)
+            yield self.whole if is_whole else micro.select(self.whole, slice(start, stop), self.cut)
+            return
+        turns = np.arange(size)
+        times, spare = divmod(size, rows)
+        chosen = start + np.where(turns < size - spare, turns % rows, 0)
+        part = micro.select(self.whole, chosen, self.cut)
+        if self.reduction not in micro.SCALARS:
+            real = turns < rows
+            yield part._replace(mask=part.mask & real, loss_weights=part.loss_weights * real)
+            return
+        # A mean or a sum takes in every row. So each is there `times` over, the first fills the
+        # spare places, and a micro-batch of the first alone takes those away again.
+        weights = part.loss_weights / times
+        yield part._replace(loss_weights=weights)
+        if spare and weights[0]:
+            alone = micro.select(self.whole, np.full(size, start), self.cut)
+            yield alone._replace(loss_weights=weights * (-spare / size))
+
+    def wait(self, sums: Sums) -> None:
+        jax.block_until_ready(sums.gradients)
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, (RuntimeError, ValueError)) and bool(
+            re.search("RESOURCE_EXHAUSTED|Out of memory", str(error))
+        )
+
+    def batch_norms(self) -> list[bool]:
+        # A pytree has no layers, only the names that Flax and Haiku give them.
+        paths = jax.tree_util.tree_flatten_with_path((self.model, self.args))[0]
+        names = (jax.tree_util.keystr(path) for path, _ in paths)
+        return [True for name in names if re.search("batch_?(norm|stats)", name, re.IGNORECASE)]
+
+    def stack(self, values: list[Any], like: Any) -> Any:
+        return jnp.array(values, like.dtype)
+
+    def square(self, gradients: list[Any]) -> Any:
+        return _square(gradients)
+
+    def divide(self, gradients: list[Any], loss: Any, count: Any) -> tuple[list[Any], Any, Any]:
+        gradients, loss, share = _divide(list(map(jnp.asarray, gradients)), loss, count)
+        return gradients, loss, share
+
+    def deliver(self, gradients: list[Any]) -> Any:
+        narrowed = (
+            gradient.astype(leaf.dtype) if getattr(leaf, "itemsize", 4) < 4 else gradient
+            for gradient, leaf in zip(gradients, self.leaves, strict=True)
+        )
+        return self.structure.unflatten(narrowed)
+
+    def joiner(self) -> Callable[[list[Any]], Any]:
+        return partial(_join, [stop - start for start, stop in pairwise(self.bounds)])

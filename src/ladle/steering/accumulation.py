@@ -1,0 +1,288 @@
+"""One step of gradient accumulation, as far as it is the same in every framework."""
+
+import gc
+import math
+import warnings
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from ladle import _trees, backends
+from ladle._checks import one_of, whole
+from ladle.batch import Batch
+from ladle.steering import micro
+from ladle.steering.micro import Cut
+from ladle.steering.noise_scale import NoiseScale
+
+Size = int | Literal["auto"]
+Reduction = Literal["none", "mean", "sum", "tokens"]
+AllReduce = Callable[[list[Any]], list[Any]]
+T = TypeVar("T")
+
+_NEW_FUNCTIONS = 8
+_kept: dict[tuple[int, ...], Any] = {}
+
+
+def kept(make: Callable[[], T], *owners: Any) -> T:
+    """Return what `make` first gave for these owners. It is dropped when one of them dies."""
+    key = id(make), *map(id, owners)
+    if key not in _kept:
+        _kept[key] = [make()]
+        for owner in owners:
+            try:
+                weakref.finalize(owner, _kept.pop, key, None).atexit = False
+            except TypeError:
+                # It cannot be watched, so it is kept alive, lest another object take its id.
+                _kept[key].append(owner)
+    found: T = _kept[key][0]
+    return found
+
+
+class Memory:
+    """What one step leaves for the next, for a model and the code of a loss function."""
+
+    def __init__(self) -> None:
+        self.ceiling: float = math.inf
+        self.widest = 0
+        self.watch_batch_norm = True
+        self.fresh_functions = 0
+
+
+class Sums(NamedTuple):
+    """What the micro-batches of one rank add up to."""
+
+    gradients: list[Any]
+    loss: Any
+    tokens: Any
+    # For the noise scale: the squared norm of the first micro-batch's gradient.
+    first_square: Any
+    # The rows' losses and outputs.
+    parts: list[tuple[Any, Any]]
+
+
+class Accumulated:
+    """The result of `accumulate`.
+
+    Attributes:
+        gradients: those of the whole step, over all ranks.
+        loss: the step's mean loss, over all ranks, as a scalar tensor.
+        micro_batch_size: the size that was used.
+    """
+
+    def __init__(
+        self,
+        gradients: Any,
+        loss: Any,
+        size: int,
+        parts: list[tuple[Any, Any]],
+        join: Callable[[list[Any]], Any],
+    ) -> None:
+        self.gradients, self.loss, self.micro_batch_size = gradients, loss, size
+        self._parts, self._join = parts, join
+
+    @cached_property
+    def losses(self) -> Any:
+        """The unweighted loss of each row of this rank's batch. None for a mean or a sum."""
+        return self._joined([losses for losses, _ in self._parts])
+
+    @cached_property
+    def outputs(self) -> Any:
+        """The loss function's outputs for the whole batch, or None."""
+        return self._joined([outputs for _, outputs in self._parts])
+
+    def _joined(self, trees: list[Any]) -> Any:
+        if trees[0] is None:
+            return None
+        columns = zip(*map(_trees.leaves, trees), strict=True)
+        return _trees.map_leaves(lambda _: self._join(list(next(columns))), trees[0])
+
+    def __repr__(self) -> str:
+        return f"Accumulated(loss={self.loss}, micro_batch_size={self.micro_batch_size})"
+
+
+@dataclass
+class Accumulation(ABC):
+    """The arguments of one call to `accumulate`, and the order of its work."""
+
+    model: Any
+    batch: Any
+    loss_fn: Callable[..., Any]
+    size: Any
+    reduction: str
+    args: tuple[Any, ...]
+    cut: Cut | None
+    loss_scale: Any
+    noise_scale: NoiseScale | None
+    all_reduce: AllReduce | Literal[False] | None
+
+    def __post_init__(self) -> None:
+        one_of("reduction", self.reduction, micro.REDUCTIONS)
+        self.auto = isinstance(self.size, str) and self.size == "auto"
+        if not self.auto:
+            self.size = whole("micro_batch_size, unless it is 'auto',", self.size)
+        if not callable(self.loss_fn):
+            raise TypeError(f"loss_fn is {self.loss_fn!r:.80}. Pass a function(model, micro).")
+        if not isinstance(self.args, tuple):
+            raise TypeError(f"args is a {type(self.args).__name__}. Pass a tuple, as in (key,).")
+        if not (self.all_reduce in (None, False) or callable(self.all_reduce)):
+            raise TypeError(f"all_reduce is {self.all_reduce!r}. Pass a function, False or None.")
+        self.scale: Any = 1.0
+        function = getattr(self.loss_fn, "func", self.loss_fn)
+        # By its code, so that a lambda written inside the loop is known again.
+        self.code = getattr(function, "__code__", type(function))
+        self.memory = kept(Memory, self.code, *self.owners())
+
+    def __call__(self) -> Accumulated:
+        if not isinstance(self.batch, Batch):
+            raise TypeError(
+                f"batch is a {type(self.batch).__name__}, which has no loss weights. Iterate "
+                "over loader.batches()."
+            )
+        self.weights = backends.to_host(self.batch.loss_weights)
+        self.prepare()
+        if not self.auto:
+            return self.finish(self.attempt())
+        memory = self.memory
+        rows = memory.widest = max(memory.widest, len(self.batch))
+        # The noise scale needs two sizes to compare.
+        self.size = min(memory.ceiling, rows if self.noise_scale is None else -(-rows // 2))
+        while True:
+            try:
+                sums = self.attempt()
+                self.wait(sums)
+                break
+            except Exception as error:
+                if not (isinstance(error, MemoryError) or self.is_out_of_memory(error)):
+                    raise
+                failed = self.largest_part()
+                if failed == 1:
+                    error.add_note("Even a micro-batch of one row does not fit in memory.")
+                    raise
+            # Out here, since the error's frames hold the memory. The step begins again from
+            # nothing, because a failed backward pass may have added part of its gradients.
+            self.release()
+            self.size = memory.ceiling = -(-failed // 2)
+        return self.finish(sums)
+
+    def attempt(self) -> Sums:
+        self.bounds = micro.bounds(self.weights, self.size, self.reduction)
+        if self.is_cut():
+            if self.cut is None:
+                # Raises if the data is not plain columns.
+                next(self.batch.microbatches(1))
+            self.warn_of_batch_norm()
+        return self.run()
+
+    def warn_of_batch_norm(self) -> None:
+        if self.memory.watch_batch_norm:
+            layers = self.batch_norms()
+            if any(layers):
+                warnings.warn(
+                    "The model has batch normalisation, which takes its statistics from each "
+                    "micro-batch, so the gradients depend on the cut. Use group or layer "
+                    "normalisation, or freeze those layers.",
+                    stacklevel=5,
+                )
+            self.memory.watch_batch_norm = bool(layers) and not any(layers)
+
+    def note_new_function(self, is_new: bool) -> None:
+        self.memory.fresh_functions = self.memory.fresh_functions + 1 if is_new else 0
+        if self.memory.fresh_functions == _NEW_FUNCTIONS:
+            warnings.warn(
+                f"The last {_NEW_FUNCTIONS} steps each had a new loss_fn or cut, and each was "
+                "compiled again. Define them once, and pass what changes as args=(...).",
+                stacklevel=6,
+            )
+
+    def factor(self, one: Callable[[], Any]) -> Any:
+        """Return the loss scale as a number or a scalar tensor."""
+        if self.loss_scale is None:
+            return 1.0
+        return self.loss_scale(one()) if callable(self.loss_scale) else self.loss_scale
+
+    def finish(self, sums: Sums) -> Accumulated:
+        by_tokens, reduce = self.reduction == "tokens", self.reducer()
+        gradients, loss = sums.gradients, sums.loss
+        # Without tokens each rank counts once, so dividing by the total takes their mean.
+        counts = [loss, sums.tokens if by_tokens else 1.0]
+        if self.noise_scale is not None:
+            first = np.count_nonzero(self.weights[: self.bounds[1]])
+            counts += [sums.first_square, first, first**2, np.count_nonzero(self.weights)]
+        if reduce is not None:
+            *gradients, counts = reduce([*gradients, self.stack(counts, loss)])
+        share = 1.0
+        if by_tokens or reduce is not None:
+            gradients, loss, share = self.divide(gradients, counts[0], counts[1])
+        if self.noise_scale is not None:
+            self.measure_noise(self.noise_scale, gradients, share, counts)
+        return Accumulated(self.deliver(gradients), loss, self.size, sums.parts, self.joiner())
+
+    def measure_noise(self, noise: NoiseScale, gradients: Any, share: Any, counts: Any) -> None:
+        square, first, first_squared, rows = map(float, counts[2:])
+        unscale = float(self.scale) ** -2
+        # As if each first micro-batch had been the whole step. With unequal ones, the size that
+        # has the same noise is their mean, weighted by size.
+        small = square * (float(share) * rows) ** 2 / max(first_squared, 1)
+        large = float(self.square(gradients))
+        noise.record(first_squared / max(first, 1), small * unscale, rows, large * unscale)
+
+    def reducer(self) -> AllReduce | None:
+        if self.all_reduce is not None:
+            return self.all_reduce or None
+        return self.sum_over_ranks if backends.ranks() > 1 else None
+
+    def sum_over_ranks(self, tensors: list[Any]) -> list[Any]:
+        return backends.sum_over_ranks(tensors)
+
+    def owners(self) -> tuple[Any, ...]:
+        return (self.model,)
+
+    def is_cut(self) -> bool:
+        return len(self.bounds) > 2
+
+    def largest_part(self) -> int:
+        return int(np.diff(self.bounds).max())
+
+    def wait(self, sums: Sums) -> None:  # noqa: B027
+        """Block until the work is done, where errors come late."""
+
+    def release(self) -> None:
+        gc.collect()
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Convert the batch, and set `scale`."""
+
+    @abstractmethod
+    def run(self) -> Sums:
+        """Differentiate the micro-batches between `bounds`, starting from no gradient."""
+
+    @abstractmethod
+    def is_out_of_memory(self, error: Exception) -> bool: ...
+
+    @abstractmethod
+    def batch_norms(self) -> list[bool]:
+        """Tell for each batch normalisation layer whether it is learning now."""
+
+    @abstractmethod
+    def stack(self, values: list[Any], like: Any) -> Any: ...
+
+    @abstractmethod
+    def square(self, gradients: list[Any]) -> Any: ...
+
+    @abstractmethod
+    def divide(self, gradients: list[Any], loss: Any, count: Any) -> tuple[list[Any], Any, Any]:
+        """Divide both by a count, unless that is 0, and return the factor too."""
+
+    @abstractmethod
+    def deliver(self, gradients: list[Any]) -> Any:
+        """Return the gradients as the framework's optimisers take them."""
+
+    @abstractmethod
+    def joiner(self) -> Callable[[list[Any]], Any]:
+        """Return the function that makes one column from its parts."""

@@ -1,0 +1,120 @@
+"""Predictions and metrics that do not depend on the batch size or the number of ranks."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle import _trees, backends
+from ladle._checks import flag
+from ladle._keys import Ids
+from ladle.batch import Batch
+from ladle.steering.rows import column, identify, numbers
+
+
+class Evaluated(NamedTuple):
+    """The ids that were seen, in ascending order, their predictions, and each metric's mean."""
+
+    ids: Ids
+    predictions: Any
+    metrics: dict[str, float]
+
+
+class _Part(NamedTuple):
+    ids: Ids
+    predictions: Any
+    # For each row, the weighted sum of a metric and the sum of its weights.
+    metrics: dict[str, NDArray[np.float64]]
+
+
+class Evaluation:
+    """Collects what a model says about each row, and gives it back in the source's order.
+
+    evaluation = ladle.Evaluation()
+    for batch in loader.batches():
+        evaluation.add(batch, logits.argmax(1), loss=row_losses)
+    ids, predictions, metrics = evaluation.result()
+    """
+
+    def __init__(self) -> None:
+        self._parts: list[_Part] = []
+
+    def add(self, batch: Batch | Any, predictions: Any = None, **metrics: Any) -> None:
+        """Keep copies of the values for a batch, a micro-batch or an array of ids.
+
+        Args:
+            batch: says which sample each row is, and which rows are padding.
+            predictions: one entry a row: an array or a tensor, or a tuple or dict of them.
+            metrics: one number a row, or `(values, weights)` with one of each a token.
+        """
+        ids, mask = identify(batch)
+        real = np.arange(len(ids)) if mask is None else np.flatnonzero(mask)
+        if predictions is not None:
+            predictions = _trees.map_leaves(
+                lambda leaf: column("A prediction", leaf, len(ids))[real], predictions
+            )
+        sums = {name: _sums(name, values, len(ids))[real] for name, values in metrics.items()}
+        part = _Part(ids[real], predictions, sums)
+        _check_alike([*self._parts[:1], part])
+        self._parts.append(part)
+
+    def result(self, *, gather: bool = True) -> Evaluated:
+        """Return each sample once, as it was first added.
+
+        Under a process group every rank must call this, and gets the rows of all. Pass
+        `gather=False` for this rank's alone.
+        """
+        parts = self._parts
+        if flag("gather", gather):
+            parts = [part for own in backends.gather_over_ranks(parts) for part in own]
+        if not parts:
+            raise ValueError("This evaluation is empty. Call add(batch, ...) for each batch first.")
+        _check_alike(parts)
+        ids, rows = np.unique(np.concatenate([part.ids for part in parts]), return_index=True)
+        metrics = {}
+        for name in parts[0].metrics:
+            total, weight = np.concatenate([part.metrics[name] for part in parts])[rows].sum(0)
+            metrics[name] = float(total) / float(weight) if weight else math.nan
+        predictions = parts[0].predictions
+        if predictions is not None:
+            columns = zip(*(_trees.leaves(part.predictions) for part in parts), strict=True)
+            predictions = _trees.map_leaves(lambda _: _take(next(columns), rows), predictions)
+        return Evaluated(ids, predictions, metrics)
+
+
+def _sums(name: str, values: Any, rows: int) -> NDArray[np.float64]:
+    if not isinstance(values, tuple):
+        return np.stack([numbers(name, values, rows), np.ones(rows)], 1, dtype=np.float64)
+    arrays = [column(name, part, rows).astype(np.float64) for part in values]
+    if len(arrays) != 2 or arrays[0].shape != arrays[1].shape:
+        raise ValueError(
+            f"{name} has the shapes {[array.shape for array in arrays]}. Give (values, weights), "
+            "both of one shape."
+        )
+    values, weights = arrays
+    weighted = np.where(weights != 0, values, 0) * weights
+    axes = tuple(range(1, weights.ndim))
+    return np.stack([weighted.sum(axes), weights.sum(axes)], 1)
+
+
+def _check_alike(parts: list[_Part]) -> None:
+    def layout(part: _Part) -> Any:
+        shape = _trees.map_leaves(lambda leaf: None if leaf is None else "array", part.predictions)
+        return repr(shape), sorted(part.metrics)
+
+    first = layout(parts[0])
+    for other in map(layout, parts[1:]):
+        if other != first:
+            raise ValueError(
+                f"One batch gave the predictions and metrics {first}, and another {other}. Give "
+                "the same ones for every batch."
+            )
+
+
+def _take(parts: tuple[NDArray[Any], ...], rows: Ids) -> Any:
+    """Return some rows of the joined parts: a list, if batches were padded to unequal widths."""
+    if len({part.shape[1:] for part in parts}) == 1:
+        return np.concatenate(parts)[rows]
+    every = [row for part in parts for row in part]
+    return [every[row] for row in rows]

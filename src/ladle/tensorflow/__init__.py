@@ -1,0 +1,9 @@
+"""Ladle for TensorFlow."""
+
+from ladle import backends as _backends
+
+_backends.require("tensorflow")
+
+from ladle.tensorflow._accumulate import accumulate, traceable  # noqa: E402
+
+__all__ = ["accumulate", "traceable"]

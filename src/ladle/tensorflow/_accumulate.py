@@ -1,0 +1,301 @@
+"""Gradient accumulation in TensorFlow: one graph, which loops over the micro-batches."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
+from typing import Any, Literal
+
+import numpy as np
+import tensorflow as tf
+
+from ladle import backends
+from ladle.batch import Batch
+from ladle.steering import micro
+from ladle.steering.accumulation import (
+    Accumulated,
+    Accumulation,
+    AllReduce,
+    Reduction,
+    Size,
+    Sums,
+    kept,
+)
+from ladle.steering.micro import MicroBatch
+from ladle.steering.noise_scale import NoiseScale
+
+
+def accumulate(
+    model: Any,
+    batch: Batch | MicroBatch,
+    loss_fn: Callable[..., Any],
+    micro_batch_size: Size,
+    *,
+    reduction: Reduction,
+    args: tuple[Any, ...] = (),
+    cut: micro.Cut | None = None,
+    loss_scale: Any = None,
+    noise_scale: NoiseScale | None = None,
+    all_reduce: AllReduce | Literal[False] | None = None,
+) -> Accumulated:
+    """Compute the gradient of the whole step, a few rows at a time.
+
+        for batch in loader.batches():
+            step = ladle.tensorflow.accumulate(model, batch, loss_fn, 8, reduction="none")
+            optimizer.apply(step.gradients, model.trainable_variables)
+
+    It puts `loss_fn` under `tf.function` itself, traced once for all sizes of batch.
+
+    Args:
+        model: a Keras model, a `tf.Module`, or anything else with `trainable_variables`.
+        batch: from `loader.batches()`. Within your own `tf.function`, `traceable(batch)`.
+        loss_fn: `loss_fn(model, micro, *args)` returns the loss, or `(loss, outputs)`.
+        micro_batch_size: the most rows at a time, or "auto" to halve that when memory runs out.
+        reduction: what the loss is: "none" for one a row, "mean", "sum", or "tokens" for
+            `(losses, weights)` with one of each a token.
+        args: further arguments of `loss_fn`. A new Python value, unlike a tensor, is a new trace.
+        cut: `cut(data, rows)`, after a custom `collate`. `rows` is a slice of tensors.
+        loss_scale: a number, or a function such as `optimizer.scale_loss`. The gradients stay
+            scaled.
+        noise_scale: is given this step's gradient norms.
+        all_reduce: sums a list of tensors over ranks. False keeps the gradients on this rank.
+            By default the process group does it, if there is one.
+    """
+    if not hasattr(model, "trainable_variables"):
+        raise TypeError(
+            f"model is a {type(model).__name__}, which has no trainable_variables. Pass a Keras "
+            "model, or a tf.Module that holds your variables."
+        )
+    options = reduction, args, cut, loss_scale, noise_scale, all_reduce
+    step = _TensorFlow(model, batch, loss_fn, micro_batch_size, *options)
+    return step.traced() if isinstance(batch, MicroBatch) else step()
+
+
+def traceable(batch: Batch) -> MicroBatch:
+    """Return a batch as a named tuple of tensors, which a `tf.function` can take."""
+    return micro.from_batch(batch, backends.to_host(batch.loss_weights), _tensor)
+
+
+def _tensor(column: Any) -> Any:
+    if not tf.is_tensor(column) and backends.is_tensor(column):
+        column = backends.to_host(column)
+    return tf.convert_to_tensor(column) if isinstance(column, (np.ndarray, list)) else column
+
+
+def _widen(values: Any) -> Any:
+    return tf.cast(values, tf.float32) if values.dtype.size < 4 else values
+
+
+def _like(values: Any, other: Any) -> Any:
+    if values.shape.rank == other.shape.rank:
+        # Lengths are unknown while tracing. This fails where a product would broadcast.
+        values = tf.reshape(values, tf.shape(other))
+    return tf.cast(values, other.dtype)
+
+
+_OPS = micro.Ops(
+    widen=_widen,
+    like=_like,
+    where=lambda chosen, values, other: tf.where(chosen, values, tf.cast(other, values.dtype)),
+    sum=tf.reduce_sum,
+)
+
+
+# AutoGraph is there for the loss function. On these it would only slow the tracing.
+_select = tf.autograph.experimental.do_not_convert(micro.select)
+_weigh = tf.autograph.experimental.do_not_convert(micro.weigh)
+
+
+def _square(gradients: list[Any]) -> Any:
+    present = (gradient for gradient in gradients if gradient is not None)
+    return tf.add_n([tf.cast(tf.reduce_sum(tf.square(_widen(g))), tf.float64) for g in present])
+
+
+@partial(tf.function, autograph=False)
+def _divide(gradients: list[Any], loss: Any, count: Any) -> Any:
+    share = 1 / _OPS.where(count != 0, count, 1)
+    divided = [None if each is None else each * tf.cast(share, each.dtype) for each in gradients]
+    return divided, loss * share, share
+
+
+class _Graph:
+    """The traces for one model and loss function. It holds neither, so that they can be freed."""
+
+    def __init__(self) -> None:
+        self.step: Callable[[], Any] = lambda: None
+        self.function = tf.function(self._sums, reduce_retracing=True)
+        self.known: set[tuple[Any, ...]] = set()
+
+    def _sums(self, whole: Any, bounds: Any, args: Any, scale: Any, settings: Any) -> Any:
+        return self.step().sums(whole, bounds, args, scale)
+
+
+class _TensorFlow(Accumulation):
+    def traced(self) -> Accumulated:
+        """Do the step for a batch whose values may be unknown, as part of the caller's graph."""
+        if self.auto or self.noise_scale is not None:
+            raise ValueError(
+                "micro_batch_size='auto' and noise_scale need Python between steps. Call "
+                "accumulate outside your tf.function, with the Batch itself."
+            )
+        if backends.ranks() > 1 and self.all_reduce is None and not tf.executing_eagerly():
+            raise ValueError(
+                "A graph cannot use the torch.distributed group. Call accumulate outside your "
+                "tf.function, or pass all_reduce=."
+            )
+        weights, size, reduction = self.batch.loss_weights, self.size, self.reduction
+        if reduction in micro.SCALARS:
+            bounds = tf.numpy_function(
+                lambda known: np.array(micro.bounds(known, size, reduction), np.int32),
+                [weights],
+                tf.int32,
+            )
+        else:
+            rows = tf.size(weights)
+            bounds = tf.concat([tf.range(0, rows, size), [rows]], 0)
+        if weights.shape[0] is None or weights.shape[0] > size:
+            self.warn_of_batch_norm()
+        self.scale = self.factor(lambda: tf.ones(()))
+        bounds = tf.ensure_shape(bounds, [None])
+        return self.finish(self.sums(self.batch, bounds, self.args, self.scale))
+
+    def prepare(self) -> None:
+        if tf.inside_function():
+            raise TypeError(
+                "A Batch would become a constant of this tf.function, and each new one would "
+                "trace it again. Pass the function ladle.tensorflow.traceable(batch)."
+            )
+        self.whole = micro.from_batch(self.batch, self.weights, _tensor)
+        self.scale = self.factor(lambda: tf.ones(()))
+
+    def run(self) -> Sums:
+        functions = [getattr(each, "__self__", each) for each in (self.loss_fn, self.cut) if each]
+        graph = kept(_Graph, self.model, self.code, *functions)
+        self.note_new_function(not graph.known)
+        graph.step = weakref.ref(self)
+        variables = hash(tuple(map(id, self.model.trainable_variables)))
+        # As text, which TensorFlow compares quickly.
+        settings = f"{self.reduction} {self.noise_scale is None} {variables}"
+        scale = None if self.loss_scale is None else tf.cast(self.scale, tf.float64)
+        arguments = self.whole, tf.constant(self.bounds), self.args, scale, settings
+        if (settings, scale is None) not in graph.known:
+            # Calls are served by the most general trace, so make that one first.
+            graph.function.get_concrete_function(*self.general(arguments[1]), *arguments[2:])
+            graph.known.add((settings, scale is None))
+        sums: Sums = graph.function(*arguments)
+        return sums
+
+    def general(self, bounds: Any) -> tuple[Any, Any]:
+        """Return the specs of the batch and the bounds, for any number of rows."""
+
+        def spec(value: Any) -> Any:
+            if not isinstance(value, tf.Tensor) or not value.shape.rank:
+                return value
+            return tf.TensorSpec([None, *value.shape[1:]], value.dtype)
+
+        whole = tf.nest.map_structure(spec, self.whole)
+        # Where a custom layout has its rows is learnt from the next size that comes.
+        return whole if self.cut is None else whole._replace(data=self.whole.data), spec(bounds)
+
+    def sums(self, whole: MicroBatch, bounds: Any, args: Any, scale: Any) -> Sums:
+        if self.reduction in micro.SCALARS:
+            whole = whole._replace(mask=tf.ones_like(whole.mask))
+
+        def differentiate(turn: Any) -> Any:
+            part = _select(whole, slice(bounds[turn], bounds[turn + 1]), self.cut)
+            with tf.GradientTape() as tape:
+                returned = self.loss_fn(self.model, part, *args)
+                weighed = _weigh(_OPS, self.reduction, returned, part.loss_weights)
+                loss = weighed.loss
+                loss = loss if self.loss_scale is None else loss * tf.cast(scale, loss.dtype)
+            found = tape.gradient(loss, list(self.model.trainable_variables))
+            gradients = [None if g is None else _widen(tf.convert_to_tensor(g)) for g in found]
+            return (gradients, weighed.loss, weighed.tokens), (weighed.losses, weighed.outputs)
+
+        def step(turn: Any, totals: Any, columns: Any) -> Any:
+            new, by_row = map(_present, differentiate(turn))
+            return (
+                turn + 1,
+                [total + value for total, value in zip(totals, new, strict=True)],
+                [column.write(turn, part) for column, part in zip(columns, by_row, strict=True)],
+            )
+
+        # The first is outside the loop: it builds the model, and shows what the loop will carry.
+        first, by_row = differentiate(0)
+        count = tf.size(bounds) - 1
+        columns = [_column(count, part) for part in _present(by_row)]
+        with tf.control_dependencies(_present(first)):
+            # Or the first two would run side by side, in twice the memory.
+            second = tf.minimum(count, 1)
+        _, totals, columns = tf.while_loop(
+            lambda turn, *_: turn < count,
+            step,
+            (second, _present(first), columns),
+            parallel_iterations=1,
+        )
+        gradients, loss, tokens = _refill(first, totals)
+        square = None if self.noise_scale is None else _square(first[0])
+        joined = _refill(by_row, [column.concat() for column in columns])
+        return Sums(gradients, loss, tokens, square, [joined])
+
+    def reducer(self) -> AllReduce | None:
+        replica = tf.distribute.get_replica_context()
+        if self.all_reduce is None and replica is not None and replica.num_replicas_in_sync > 1:
+            # Under a strategy, it is the optimiser that sums the gradients.
+            return lambda tensors: [*tensors[:-1], replica.all_reduce("SUM", tensors[-1])]
+        reduce = super().reducer()
+        if reduce is None:
+            return None
+        return lambda tensors: _refill(
+            tensors, map(tf.convert_to_tensor, reduce(_present(tensors)))
+        )
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, tf.errors.ResourceExhaustedError)
+
+    def batch_norms(self) -> list[bool]:
+        layers = getattr(self.model, "submodules", ())
+        if hasattr(self.model, "_flatten_layers"):
+            layers = self.model._flatten_layers()
+        return [
+            getattr(layer, "trainable", True)
+            for layer in layers
+            if any("BatchNorm" in kind.__name__ for kind in type(layer).__mro__)
+        ]
+
+    def stack(self, values: list[Any], like: Any) -> Any:
+        return tf.stack([tf.cast(value, like.dtype) for value in values])
+
+    def square(self, gradients: list[Any]) -> Any:
+        return _square(gradients)
+
+    def divide(self, gradients: list[Any], loss: Any, count: Any) -> tuple[list[Any], Any, Any]:
+        gradients, loss, share = _divide(gradients, loss, count)
+        return gradients, loss, share
+
+    def deliver(self, gradients: list[Any]) -> Any:
+        return [
+            each if each is None or each.dtype == variable.dtype else tf.cast(each, variable.dtype)
+            for each, variable in zip(gradients, self.model.trainable_variables, strict=True)
+        ]
+
+    def joiner(self) -> Callable[[list[Any]], Any]:
+        return itemgetter(0)
+
+
+def _present(tree: Any) -> list[Any]:
+    """Return the leaves other than None, which a loop cannot carry."""
+    return [leaf for leaf in tf.nest.flatten(tree) if leaf is not None]
+
+
+def _refill(tree: Any, values: Any) -> Any:
+    values = iter(values)
+    leaves = [None if leaf is None else next(values) for leaf in tf.nest.flatten(tree)]
+    return tf.nest.pack_sequence_as(tree, leaves)
+
+
+def _column(count: Any, first: Any) -> Any:
+    shape = tf.TensorShape([None, *first.shape[1:]])
+    return tf.TensorArray(first.dtype, count, infer_shape=False, element_shape=shape).write(
+        0, first
+    )
