@@ -24,6 +24,7 @@ BLOCK = 2**23
 # `mark` identifies a sample's contents. The size of a damaged sample is 0.
 EXTENT = np.dtype([("start", "<i8"), ("size", "<u4"), ("mark", "<u4")])
 Extents = NDArray[np.void]
+Buffers = list[bytes | memoryview] | dict[int, memoryview]
 
 MEND = 'Mend or replace the file, or pass on_error="skip" to the loader.'
 MOVED = f"this sample is not as it was when the file was indexed, or cannot be read. {MEND}"
@@ -154,21 +155,21 @@ class Shards:
             found[row] = self.files[owners[row]].read(start, size)
         return found
 
-    def views(self, ids: Ids, *, checked: bool) -> tuple[list[Any], Extents]:
-        """Return a buffer for each sample, and its extent there. Local files are mapped.
+    def views(self, ids: Ids, *, checked: bool) -> tuple[Buffers, Ids, Extents, Ids]:
+        """Return buffers, the first extent in each, the extents, and which of those `ids` are.
 
-        Unless they are `checked`, to touch the map of a file that has shrunk is a bus error.
+        Local files are mapped. Unless they are `checked`, one that has shrunk gives a bus error.
         """
-        extents, owners = self.extents.take(ids), self._owners(ids)
         maps = _Maps(self.files) if checked else self._maps
         if self.blocks is None:
-            return list(map(maps.__getitem__, owners.tolist())), extents
+            return maps, self._firsts, self.extents, ids
+        extents, owners, rows = self.extents.take(ids), self._owners(ids), np.arange(len(ids))
         found: list[Any] = self._from_blocks(ids, extents, owners)
         loose = self._loose[owners]
         for row in np.flatnonzero(loose).tolist():
             found[row] = maps[int(owners[row])]
         extents["start"] *= loose
-        return found, extents
+        return found, rows, extents, rows
 
     def error(self, index: int, problem: str) -> FormatError:
         """Return the error of a sample. What indexing found there, or a change, comes first."""

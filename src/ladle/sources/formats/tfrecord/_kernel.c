@@ -9,15 +9,7 @@
 #include "example.h"
 #include "guard.h"
 
-#ifndef __GNUC__
-#define __builtin_prefetch(address) ((void)0)
-#endif
-
 enum { HEADER = 12, FRAMING = 16 };
-/* Rows to ask the memory for ahead of their turn, and the bytes of each. */
-enum { AHEAD = 4, AHEAD_BYTES = 1024 };
-/* Taking the GIL back can cost milliseconds, so less than this is copied under it. */
-enum { LONG_COPY = 1 << 20 };
 
 typedef struct {
     uint64_t start;
@@ -45,7 +37,7 @@ static inline bool is_header(const uint8_t *at) { return checksum(at, 8) == load
 
 static bool is_intact(Span record) {
     Span payload = payload_of(record);
-    return is_header(record.at) && checksum(payload.at, size_of(payload)) == load32(payload.end);
+    return checksum(payload.at, size_of(payload)) == load32(payload.end);
 }
 
 /* `features` must outlive the names, which point into it. */
@@ -112,7 +104,7 @@ static PyObject *scan(PyObject *module, PyObject *arguments) {
         if (length > limit || length > UINT32_MAX - FRAMING) break;
         Extent extent = {at, (uint32_t)length + FRAMING, 0};
         Span record = record_in(&data, extent);
-        if (!record.at || (verify && !is_intact(record))) break;
+        if (!record.at || (verify && !(is_header(record.at) && is_intact(record)))) break;
         extent.mark = load32(record.end - 4);
         extents[count++] = extent;
         at += extent.size;

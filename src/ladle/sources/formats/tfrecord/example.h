@@ -1,11 +1,20 @@
 /* Example and SequenceExample in the wire format of protocol buffers.
 
-   Only `varint` and `take` move through a span, and both check its end. */
+   Only `varint`, `take` and `expect` move through a span, and each checks its end. */
 
 enum { NO_KIND, BYTES, FLOATS, INTS, RAW, PAYLOAD };
 enum { CONTEXT = 1, SEQUENCE };
-enum { FINE, FRAME, CHECKSUM, MALFORMED, WRONG_KIND, NEW_NAME };
+enum { FINE, FRAME, CHECKSUM, MALFORMED, WRONG_KIND, NEW_NAME, NO_MEMORY };
 enum { VARINT, FIXED64, DELIMITED, FIXED32 = 5 };
+
+#ifdef __GNUC__
+#define INLINE static inline __attribute__((always_inline))
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
+#else
+#define INLINE static inline
+#define LIKELY(condition) (condition)
+#define __builtin_prefetch(...) ((void)0)
+#endif
 
 #define TAG(number, type) ((uint64_t)(number) << 3 | (type))
 
@@ -13,11 +22,16 @@ typedef struct {
     const uint8_t *at, *end;
 } Span;
 
-static inline size_t size_of(Span span) { return (size_t)(span.end - span.at); }
+INLINE size_t size_of(Span span) { return (size_t)(span.end - span.at); }
 
-static inline bool varint(Span *span, uint64_t *value) {
-    if (span->at < span->end && (*value = *span->at) < 0x80) {
+INLINE bool varint(Span *span, uint64_t *value) {
+    if (LIKELY(span->at < span->end && (*value = *span->at) < 0x80)) {
         span->at++;
+        return true;
+    }
+    if (LIKELY(size_of(*span) >= 2 && span->at[1] < 0x80)) {
+        *value = (span->at[0] & 0x7f) | span->at[1] << 7;
+        span->at += 2;
         return true;
     }
     *value = 0;
@@ -29,17 +43,17 @@ static inline bool varint(Span *span, uint64_t *value) {
     return false;
 }
 
-static inline bool take(Span *span, uint64_t size, Span *body) {
-    if (size > size_of(*span)) return false;
+INLINE bool take(Span *span, uint64_t size, Span *body) {
+    if (!LIKELY(size <= size_of(*span))) return false;
     *body = (Span){span->at, span->at + size};
     span->at = body->end;
     return true;
 }
 
-static inline bool next_field(Span *span, uint64_t *tag, Span *body) {
+INLINE bool next_field(Span *span, uint64_t *tag, Span *body) {
     uint64_t number;
-    if (!varint(span, tag) || *tag < 8) return false;
-    if ((*tag & 7) == DELIMITED) return varint(span, &number) && take(span, number, body);
+    if (!LIKELY(varint(span, tag) && *tag >= 8)) return false;
+    if (LIKELY((*tag & 7) == DELIMITED)) return varint(span, &number) && take(span, number, body);
     if ((*tag & 7) == FIXED32) return take(span, 4, body);
     if ((*tag & 7) == FIXED64) return take(span, 8, body);
     body->at = span->at;
@@ -69,107 +83,124 @@ typedef struct {
     size_t count, mask, *slots;
 } Names;
 
-static inline size_t *slot_of(const Names *names, int section, Span name) {
-    size_t hash = (size_t)section, length = size_of(name);
-    for (size_t at = 0; at < length; at++) hash = hash * 33 + name.at[at];
-    for (;; hash++) {
+/* Return the last bytes of a name: all of them if it has at most eight. */
+INLINE uint64_t ending(const uint8_t *at, size_t length) {
+    if (length >= 8) return load64(at + length - 8);
+    if (length >= 4) return load32(at) | (uint64_t)load32(at + length - 4) << 32;
+    return length ? at[0] | at[length / 2] << 8 | at[length - 1] << 16 : 0;
+}
+
+INLINE size_t *slot_of(const Names *names, int section, Span name) {
+    size_t length = size_of(name);
+    uint64_t end = ending(name.at, length), hash = end;
+    for (size_t at = 0; at + 8 < length; at += 8) hash = hash * 31 + load64(name.at + at);
+    for (hash = hash * 0x9e3779b97f4a7c15u >> 46;; hash++) {
         size_t *slot = &names->slots[hash & names->mask];
         if (!*slot) return slot;
-        const Wanted *feature = &names->features[*slot - 1];
-        if (feature->section == section && (size_t)feature->length == length &&
-            !memcmp(feature->name, name.at, length))
+        const Wanted *own = &names->features[*slot - 1];
+        if (LIKELY(own->section == section && (size_t)own->length == length &&
+                   ending((const uint8_t *)own->name, length) == end &&
+                   (length <= 8 || !memcmp(own->name, name.at, length))))
             return slot;
     }
 }
 
-/* Find the message of each wanted feature. The last of a name wins. */
-static inline int locate(Span payload, const Names *names, bool all, Span *found, size_t stride) {
+/* Read a field with a known tag. It saves a loop where a message has the usual form. */
+INLINE bool expect(Span *span, uint8_t tag, Span *body) {
+    uint64_t size;
+    return LIKELY(span->at < span->end && *span->at++ == tag && varint(span, &size) &&
+                  take(span, size, body));
+}
+
+/* Find the message of each wanted feature, in spans that are empty. The last of a name wins. */
+INLINE int locate(Span payload, const Names *names, bool all, Span *found) {
     FOR_FIELDS(payload, section, map, {
         if (section != TAG(CONTEXT, DELIMITED) && section != TAG(SEQUENCE, DELIMITED)) continue;
         FOR_FIELDS(map, entry_tag, entry, {
-            if (entry_tag != TAG(1, DELIMITED)) continue;
-            Span name = {entry.end, entry.end}, value = name;
-            FOR_FIELDS(entry, tag, body, {
-                if (tag == TAG(1, DELIMITED)) name = body;
-                if (tag == TAG(2, DELIMITED)) value = body;
-            })
+            if (!LIKELY(entry_tag == TAG(1, DELIMITED))) continue;
+            Span name, value, rest = entry;
+            if (!LIKELY(expect(&rest, TAG(1, DELIMITED), &name) &&
+                        expect(&rest, TAG(2, DELIMITED), &value) && rest.at == rest.end)) {
+                name = value = (Span){entry.end, entry.end};
+                FOR_FIELDS(entry, tag, body, {
+                    if (tag == TAG(1, DELIMITED)) name = body;
+                    if (tag == TAG(2, DELIMITED)) value = body;
+                })
+            }
             size_t number = *slot_of(names, (int)(section >> 3), name);
-            if (number) found[(number - 1) * stride] = value;
+            if (number) found[number - 1] = value;
             else if (all) return NEW_NAME;
         })
     })
     return FINE;
 }
 
-/* Where values go. A map can change between counting and filling, so the room is checked. */
+/* Memory that grows. */
 typedef struct {
-    uint8_t *at;
-    PyObject *list;
+    uint8_t *bytes;
     size_t filled, room;
 } Sink;
 
-static inline bool pour(Sink *sink, const void *from, size_t size) {
-    if (size > sink->room - sink->filled) return false;
-    memcpy(sink->at + sink->filled, from, size);
+static bool grow(Sink *sink) {
+    uint8_t *bytes = realloc(sink->bytes, 2 * sink->room + 4096);
+    if (bytes) sink->bytes = bytes, sink->room = 2 * sink->room + 4096;
+    return bytes;
+}
+
+/* Append one number or span. */
+INLINE bool pour(Sink *sink, const void *item, size_t size) {
+    if (!LIKELY(size <= sink->room - sink->filled) && !grow(sink)) return false;
+    memcpy(sink->bytes + sink->filled, item, size);
     sink->filled += size;
     return true;
 }
 
-static inline bool pour_object(Sink *sink, Span value) {
-    if (sink->filled == sink->room) return false;
-    PyObject *bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size_of(value));
-    /* The list owns it before the copy, which a bus error may cut short. */
-    if (!bytes || PyList_SetItem(sink->list, (Py_ssize_t)sink->filled++, bytes)) return false;
-    memcpy(PyBytes_AsString(bytes), value.at, size_of(value));
-    return true;
-}
-
-/* Count the values of one list, and pour them into the sink if there is one. */
-static inline int read_list(Span list, int kind, Sink *sink, int64_t *count) {
+/* Count the values of one list. A sink gets its integers, or else the spans that hold it. */
+INLINE int read_list(Span list, int kind, Sink *sink, int64_t *count) {
     FOR_FIELDS(list, tag, body, {
-        bool delimited = tag == TAG(1, DELIMITED);
-        if (kind == BYTES && delimited) {
-            *count += 1;
-            if (sink && !pour_object(sink, body)) return FRAME;
-        } else if (kind == INTS && (delimited || tag == TAG(1, VARINT))) {
+        bool delimited = LIKELY(tag == TAG(1, DELIMITED));
+        if (kind == INTS && (delimited || tag == TAG(1, VARINT))) {
             for (uint64_t value; body.at < body.end; *count += 1) {
                 if (!varint(&body, &value)) return MALFORMED;
-                if (sink && !pour(sink, &value, sizeof value)) return FRAME;
+                if (sink && !pour(sink, &value, sizeof value)) return NO_MEMORY;
             }
         } else if (delimited || (kind == FLOATS && tag == TAG(1, FIXED32))) {
             if (kind == FLOATS && size_of(body) % 4) return MALFORMED;
-            *count += (int64_t)(kind == FLOATS ? size_of(body) / 4 : size_of(body));
-            if (sink && !pour(sink, body.at, size_of(body))) return FRAME;
+            *count += kind == BYTES ? 1 : (int64_t)size_of(body) / (kind == FLOATS ? 4 : 1);
+            if (sink && !pour(sink, &body, sizeof body)) return NO_MEMORY;
         }
     })
     return FINE;
 }
 
-static inline bool is_list(uint64_t tag) {
+INLINE bool is_list(uint64_t tag) {
     return (tag & 7) == DELIMITED && tag <= TAG(INTS, DELIMITED);
 }
 
 /* Read a Feature. Its count is -1 if it has no kind. NO_KIND is wanted to learn the kind. */
-static inline int read_feature(Span feature, int wanted, Sink *sink, int *kind, int64_t *count) {
+static int read_any_feature(Span feature, int wanted, Sink *sink, int *kind, int64_t *count) {
     /* The lists are a oneof: a new kind drops those before it, and those of one kind join. */
     const uint8_t *start = feature.at, *field = start;
-    Span only = feature;
-    int lists = 0;
     *kind = NO_KIND;
     FOR_FIELDS(feature, tag, body, {
-        if (is_list(tag)) {
-            if ((int)(tag >> 3) != *kind) *kind = (int)(tag >> 3), start = field, lists = 0;
-            only = body, lists++;
-        }
+        if (is_list(tag) && (int)(tag >> 3) != *kind) *kind = (int)(tag >> 3), start = field;
         field = body.end;
     })
-    *count = lists ? 0 : -1;
-    if (!lists) return FINE;
+    *count = *kind ? 0 : -1;
+    if (!*kind) return FINE;
     int as = wanted == RAW && *kind == BYTES ? RAW : *kind, fault = FINE;
     if (as != wanted) sink = NULL;
-    if (lists == 1) fault = read_list(only, as, sink, count);
-    else FOR_FIELDS(((Span){start, feature.end}), tag, body, {
+    FOR_FIELDS(((Span){start, feature.end}), tag, body, {
         if (is_list(tag) && (fault = read_list(body, as, sink, count))) break;
     })
     return fault ? fault : wanted && as != wanted && *count ? WRONG_KIND : FINE;
+}
+
+INLINE int read_feature(Span feature, int wanted, Sink *sink, int64_t *count) {
+    Span rest = feature, list;
+    int kind = wanted == RAW ? BYTES : wanted;
+    *count = 0;
+    if (LIKELY(expect(&rest, TAG(kind, DELIMITED), &list) && rest.at == rest.end))
+        return read_list(list, wanted, sink, count);
+    return read_any_feature(feature, wanted, sink, &kind, count);
 }

@@ -1,107 +1,135 @@
-/* From records to columns, in two passes: one checks and counts, and one fills. */
+/* From records to columns. One pass checks and parses, and then the values are copied out. */
+
+/* Rows to ask the memory for ahead of their turn, and the bytes of each. */
+enum { AHEAD = 4, AHEAD_BYTES = 1024 };
+/* Taking the GIL back can cost milliseconds, so less than this is copied under it. */
+enum { LONG_COPY = 1 << 20 };
+enum { RECENT_BUFFERS = 64 };
+
+typedef struct {
+    size_t owner;
+    Extent extent;
+    Span record;
+} Row;
 
 typedef struct {
     Sink values, counts, steps;
-    size_t total, features;
-    int64_t low, high;
+    size_t total;
+    PyObject *made; /* borrowed: the values, as they are returned */
+    char *out;
 } Column;
 
 typedef struct {
-    size_t rows;
-    Py_buffer *buffers, extents;
+    Row *rows;
+    size_t row_count;
     int verify;
     Names names;
-    Span *found; /* by column, then by row */
+    Span *found;
     Column *columns;
-    bool objects; /* which columns to fill: those of bytes objects, or the others */
     int fault;
     volatile size_t row; /* read after a bus error */
     size_t column;
 } Job;
 
-static inline bool makes_objects(int kind) { return kind == BYTES || kind == PAYLOAD; }
+INLINE bool makes_objects(int kind) { return kind == BYTES || kind == PAYLOAD; }
 
-static inline int read_step(Span feature, int kind, Column *column, bool fill) {
-    int own, fault = FINE;
+INLINE int read_step(Span feature, int kind, Column *column) {
     int64_t count = 1;
-    if (kind != PAYLOAD)
-        fault = read_feature(feature, kind, fill ? &column->values : NULL, &own, &count);
-    else if (fill && !pour_object(&column->values, feature)) fault = FRAME;
+    Sink *values = &column->values;
+    /* With a constant kind, each of these becomes a loop of its own. */
+    int fault = kind == INTS     ? read_feature(feature, INTS, values, &count)
+                : kind == FLOATS ? read_feature(feature, FLOATS, values, &count)
+                : kind == BYTES  ? read_feature(feature, BYTES, values, &count)
+                : kind == RAW    ? read_feature(feature, RAW, values, &count)
+                : pour(values, &feature, sizeof feature) ? FINE
+                                                         : NO_MEMORY;
     if (fault) return fault;
-    if (fill) return pour(&column->counts, &count, sizeof count) ? FINE : FRAME;
-    column->features++;
     if (count > 0) column->total += (size_t)count;
-    if (count < column->low) column->low = count;
-    if (count > column->high) column->high = count;
-    return FINE;
+    return pour(&column->counts, &count, sizeof count) ? FINE : NO_MEMORY;
 }
 
-static inline int read_column(Job *job, bool fill) {
-    Wanted feature = job->names.features[job->column];
-    Column *column = &job->columns[job->column];
-    const Span *found = job->found + job->column * job->rows;
-    for (size_t row = 0; row < job->rows; row++) {
-        int fault;
-        int64_t steps = 0;
-        job->row = row;
-        if (feature.section != SEQUENCE) {
-            if ((fault = read_step(found[row], feature.kind, column, fill))) return fault;
-            continue;
-        }
-        FOR_FIELDS(found[row], tag, step, {
-            if (tag != TAG(1, DELIMITED)) continue;
-            if ((fault = read_step(step, feature.kind, column, fill))) return fault;
-            steps++;
-        })
-        if (fill && !pour(&column->steps, &steps, sizeof steps)) return FRAME;
-    }
-    bool full = column->values.filled == column->values.room &&
-                column->counts.filled == column->counts.room;
-    return full ? FINE : FRAME;
+static int read_steps(Span list, int kind, Column *column) {
+    int64_t steps = 0;
+    FOR_FIELDS(list, tag, step, {
+        if (tag != TAG(1, DELIMITED)) continue;
+        int fault = read_step(step, kind, column);
+        if (fault) return fault;
+        steps++;
+    })
+    return pour(&column->steps, &steps, sizeof steps) ? FINE : NO_MEMORY;
 }
 
-static inline void ask_ahead(const Job *job, size_t row) {
-    if (row >= job->rows) return;
-    Span record = record_in(&job->buffers[row], extent_at(&job->extents, row));
-    if (!record.at) return;
-    for (size_t at = 0; at < size_of(record) && at < AHEAD_BYTES; at += 64)
-        __builtin_prefetch(record.at + at);
-    __builtin_prefetch(record.end - 1);
+INLINE void ask_for(Span record, size_t from, size_t to) {
+    if (to > size_of(record)) to = size_of(record);
+    for (; from < to; from += 64) __builtin_prefetch(record.at + from, 0, 2);
 }
 
-static inline int open_record(Job *job, size_t row) {
-    Extent extent = extent_at(&job->extents, row);
-    Span record = record_in(&job->buffers[row], extent);
-    if (!record.at || load64(record.at) != extent.size - FRAMING ||
-        load32(record.end - 4) != extent.mark)
+INLINE int read_record(Job *job, const Row *row, Span later) {
+    Span record = row->record;
+    job->column = 0;
+    if (!record.at || load64(record.at) != size_of(record) - FRAMING ||
+        load32(record.end - 4) != row->extent.mark)
         return FRAME;
+    /* In two halves, since a processor can wait for only a few lines at once. */
+    ask_for(later, 0, AHEAD_BYTES / 2);
     if (job->verify && !is_intact(record)) return CHECKSUM;
-    if (job->names.features[0].kind != PAYLOAD)
-        return locate(payload_of(record), &job->names, false, job->found + row, job->rows);
-    job->found[row] = payload_of(record);
-    return FINE;
+    ask_for(later, AHEAD_BYTES / 2, AHEAD_BYTES);
+    if (later.at) __builtin_prefetch(later.end - 1, 0, 2);
+    int fault = FINE;
+    if (job->names.features[0].kind == PAYLOAD) job->found[0] = payload_of(record);
+    else fault = locate(payload_of(record), &job->names, false, job->found);
+    for (size_t number = 0; !fault && number < job->names.count; number++) {
+        const Wanted *own = &job->names.features[number];
+        Span message = job->found[number];
+        job->found[number] = (Span){NULL, NULL};
+        job->column = number;
+        fault = own->section == SEQUENCE ? read_steps(message, own->kind, &job->columns[number])
+                                         : read_step(message, own->kind, &job->columns[number]);
+    }
+    return fault;
 }
 
-static void check_and_count(void *argument) {
+static void read_records(void *argument) {
     Job *job = argument;
-    for (size_t row = 0; row < AHEAD; row++) ask_ahead(job, row);
-    for (size_t row = 0; row < job->rows; row++) {
-        ask_ahead(job, row + AHEAD);
+    for (size_t row = 0; row < job->row_count && !job->fault; row++) {
         job->row = row;
-        if ((job->fault = open_record(job, row))) return;
-    }
-    for (job->column = 0; job->column < job->names.count; job->column++) {
-        job->columns[job->column] = (Column){.low = INT64_MAX, .high = -1};
-        if ((job->fault = read_column(job, false))) return;
+        job->fault = read_record(job, &job->rows[row], job->rows[row + AHEAD].record);
     }
 }
 
-static void fill(void *argument) {
+#define FOR_SPANS(span, sink) \
+    for (const Span *span = (Span *)(sink).bytes, *last = span + (sink).filled / sizeof(Span); \
+         span < last; span++)
+
+static void copy_numbers(void *argument) {
     Job *job = argument;
-    for (job->column = 0; job->column < job->names.count; job->column++)
-        if (makes_objects(job->names.features[job->column].kind) == job->objects &&
-            (job->fault = read_column(job, true)))
-            return;
+    for (size_t number = 0; number < job->names.count; number++) {
+        Column *own = &job->columns[number];
+        char *out = own->out;
+        if (!out || !own->values.filled) continue;
+        if (job->names.features[number].kind == INTS)
+            memcpy(out, own->values.bytes, own->values.filled);
+        else FOR_SPANS(span, own->values) {
+            memcpy(out, span->at, size_of(*span));
+            out += size_of(*span);
+        }
+    }
+}
+
+static void copy_objects(void *argument) {
+    Job *job = argument;
+    for (size_t number = 0; number < job->names.count; number++) {
+        Column *own = &job->columns[number];
+        Py_ssize_t place = 0;
+        if (own->out || !own->values.filled) continue;
+        FOR_SPANS(span, own->values) {
+            PyObject *bytes = PyBytes_FromStringAndSize((char *)span->at, size_of(*span));
+            if (!bytes || PyList_SetItem(own->made, place++, bytes)) {
+                job->fault = NO_MEMORY;
+                return;
+            }
+        }
+    }
 }
 
 static void run(void (*work)(void *), Job *job, bool release) {
@@ -110,73 +138,109 @@ static void run(void (*work)(void *), Job *job, bool release) {
     if (release) PyEval_RestoreThread(state);
 }
 
-static PyObject *new_sink(Sink *sink, size_t room, bool objects) {
-    Py_ssize_t size = (Py_ssize_t)room;
-    PyObject *made = objects ? PyList_New(size) : PyByteArray_FromStringAndSize(NULL, size);
-    *sink = (Sink){.list = made, .room = room};
-    if (made && !objects) sink->at = (uint8_t *)PyByteArray_AsString(made);
-    return made;
+static PyObject *copied(Sink sink) {
+    return PyBytes_FromStringAndSize((char *)sink.bytes, (Py_ssize_t)sink.filled);
 }
 
-/* Return the columns, with room for what was counted, and add up their bytes. */
+static long long common_count(Sink counts) {
+    if (!counts.filled || memcmp(counts.bytes, counts.bytes + 8, counts.filled - 8)) return -1;
+    return (long long)load64(counts.bytes);
+}
+
+/* Return the columns, with room for their values, and add up the bytes of those. */
 static PyObject *new_columns(Job *job, size_t *bytes) {
     PyObject *columns = PyList_New((Py_ssize_t)job->names.count);
     for (size_t number = 0; columns && number < job->names.count; number++) {
-        Wanted feature = job->names.features[number];
+        int kind = job->names.features[number].kind;
         Column *own = &job->columns[number];
-        size_t room = own->total * (feature.kind == INTS ? 8 : feature.kind == FLOATS ? 4 : 1);
-        PyObject *values = new_sink(&own->values, room, makes_objects(feature.kind));
-        PyObject *counts = new_sink(&own->counts, 8 * own->features, false);
-        PyObject *steps = new_sink(&own->steps, feature.section == SEQUENCE ? 8 * job->rows : 0, 0);
-        long long common = own->low == own->high ? own->low : -1;
-        PyObject *column = Py_BuildValue("NNNL", values, counts, steps, common);
+        Py_ssize_t room = (Py_ssize_t)own->total * (kind == INTS ? 8 : kind == FLOATS ? 4 : 1);
+        if (makes_objects(kind)) own->made = PyList_New(room);
+        else if ((own->made = PyByteArray_FromStringAndSize(NULL, room)))
+            own->out = PyByteArray_AsString(own->made), *bytes += (size_t)room;
+        PyObject *column = Py_BuildValue("NNNL", own->made, copied(own->counts), copied(own->steps),
+                                         common_count(own->counts));
         if (!column || PyList_SetItem(columns, (Py_ssize_t)number, column)) Py_CLEAR(columns);
-        *bytes += room;
     }
     return columns;
 }
 
-static PyObject *parse_job(Job *job) {
+static PyObject *parse_rows(Job *job) {
     PyObject *columns = NULL;
     size_t bytes = 0;
     raise_guard();
-    /* For a single record, too, it is not worth giving up the GIL. */
-    run(check_and_count, job, job->rows > 1);
+    run(read_records, job, job->row_count > 1);
     if (!job->fault && (columns = new_columns(job, &bytes))) {
-        run(fill, job, bytes >= LONG_COPY);
-        job->objects = true;
-        if (!job->fault) run(fill, job, false);
+        run(copy_numbers, job, bytes >= LONG_COPY);
+        if (!job->fault) run(copy_objects, job, false);
     }
     lower_guard();
     if (!job->fault) return columns;
     Py_XDECREF(columns);
-    return PyErr_Occurred() ? NULL : Py_BuildValue("inn", job->fault, job->row, job->column);
+    if (job->fault == NO_MEMORY) return PyErr_NoMemory();
+    return Py_BuildValue("inn", job->fault, job->row, job->column);
+}
+
+/* Return the number of the last of `firsts` that is not above `id`. */
+INLINE size_t owner_of(const Py_buffer *firsts, uint64_t id) {
+    size_t low = 0;
+    for (size_t count = (size_t)firsts->len / 8; count > 1; count -= count / 2)
+        low += load64((uint8_t *)firsts->buf + 8 * (low + count / 2)) <= id ? count / 2 : 0;
+    return low;
+}
+
+/* Find each row's record. `held` gets the buffers, which the caller releases. */
+static bool find_rows(Job *job, PyObject *buffers, const Py_buffer *firsts,
+                      const Py_buffer *extents, const Py_buffer *ids, Py_buffer *held) {
+    struct {
+        size_t owner;
+        Py_buffer *buffer;
+    } recent[RECENT_BUFFERS] = {{0}}, *own;
+    for (size_t row = 0; row < job->row_count; row++) {
+        uint64_t id = load64((uint8_t *)ids->buf + 8 * row);
+        if (id >= (size_t)extents->len / sizeof(Extent))
+            return PyErr_Format(PyExc_IndexError, "There is no record %lld.", (long long)id);
+        job->rows[row].owner = owner_of(firsts, id);
+        job->rows[row].extent = extent_at(extents, id);
+    }
+    for (Row *row = job->rows; row < job->rows + job->row_count; row++) {
+        size_t owner = row->owner;
+        own = &recent[owner % RECENT_BUFFERS];
+        if (!own->buffer || own->owner != owner) {
+            PyObject *key = PyLong_FromSize_t(owner);
+            PyObject *buffer = key ? PyObject_GetItem(buffers, key) : NULL;
+            bool got = buffer && !PyObject_GetBuffer(buffer, held, PyBUF_SIMPLE);
+            Py_XDECREF(key);
+            Py_XDECREF(buffer);
+            if (!got) return false;
+            own->owner = owner, own->buffer = held++;
+        }
+        row->record = record_in(own->buffer, row->extent);
+    }
+    return true;
 }
 
 static PyObject *parse(PyObject *module, PyObject *arguments) {
     Job job = {0};
+    Py_buffer firsts, extents, ids;
     PyObject *buffers, *features, *result = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!y*pO!", &PyList_Type, &buffers, &job.extents, &job.verify,
+    if (!PyArg_ParseTuple(arguments, "Oy*y*y*pO!", &buffers, &firsts, &extents, &ids, &job.verify,
                           &PyTuple_Type, &features))
         return NULL;
-    size_t held = 0, count = (size_t)PyTuple_Size(features);
-    job.rows = (size_t)job.extents.len / sizeof(Extent);
-    job.buffers = calloc(job.rows + 1, sizeof(Py_buffer));
-    job.found = calloc(job.rows + 1, (count + 1) * sizeof(Span));
+    size_t count = (size_t)PyTuple_Size(features);
+    job.row_count = (size_t)ids.len / 8;
+    Py_buffer *held = calloc(job.row_count + 1, sizeof(Py_buffer));
+    job.rows = calloc(job.row_count + AHEAD, sizeof(Row));
+    job.found = calloc(count + 1, sizeof(Span));
     job.columns = calloc(count + 1, sizeof(Column));
-    if (!job.buffers || !job.found || !job.columns) PyErr_NoMemory();
-    else if (read_names(features, &job.names)) {
-        for (; held < job.rows; held++) {
-            PyObject *buffer = PyList_GetItem(buffers, (Py_ssize_t)held);
-            if (!buffer || PyObject_GetBuffer(buffer, &job.buffers[held], PyBUF_SIMPLE)) break;
-        }
-        if (held == job.rows) result = parse_job(&job);
-    }
-    while (held) PyBuffer_Release(&job.buffers[--held]);
-    free(job.buffers);
-    free(job.found);
-    free(job.columns);
+    if (!held || !job.rows || !job.found || !job.columns) PyErr_NoMemory();
+    else if (read_names(features, &job.names) &&
+             find_rows(&job, buffers, &firsts, &extents, &ids, held))
+        result = parse_rows(&job);
+    for (Py_buffer *buffer = held; buffer && buffer->obj; buffer++) PyBuffer_Release(buffer);
+    for (Column *own = job.columns; own && own < job.columns + count; own++)
+        free(own->values.bytes), free(own->counts.bytes), free(own->steps.bytes);
+    free(held), free(job.rows), free(job.found), free(job.columns);
     free_names(&job.names);
-    PyBuffer_Release(&job.extents);
+    PyBuffer_Release(&firsts), PyBuffer_Release(&extents), PyBuffer_Release(&ids);
     return result;
 }

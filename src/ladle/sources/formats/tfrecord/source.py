@@ -108,8 +108,8 @@ class TFRecords(Source):
 
     def _gather(self, ids: Ids) -> Any:
         # Only the C kernel survives a bus error.
-        buffers, extents = self._shards.views(ids, checked=kernel.chosen is twin)
-        parsed = kernel.chosen.parse(buffers, extents, self._verify, self._wanted)
+        views = self._shards.views(np.ascontiguousarray(ids, np.int64), checked=kernel.chosen is twin)
+        parsed = kernel.chosen.parse(*views, self._verify, self._wanted)
         if isinstance(parsed, tuple):
             raise self._error(parsed[0], int(ids[parsed[1]]), parsed[2])
         data = {}

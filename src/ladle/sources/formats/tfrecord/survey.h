@@ -12,7 +12,7 @@ static const Tally NOTHING = {.low = INT64_MAX, .high = -1, .fewest_steps = INT6
 static int tally_feature(Span feature, Tally *tally) {
     int kind;
     int64_t count;
-    if (read_feature(feature, NO_KIND, NULL, &kind, &count)) return MALFORMED;
+    if (read_any_feature(feature, NO_KIND, NULL, &kind, &count)) return MALFORMED;
     if (!kind) {
         tally->gaps++;
         return FINE;
@@ -26,7 +26,7 @@ static int tally_feature(Span feature, Tally *tally) {
 
 static int tally_record(Span payload, const Names *names, Span *found, Tally *tallies) {
     memset(found, 0, names->count * sizeof(Span));
-    int fault = locate(payload, names, true, found, 1);
+    int fault = locate(payload, names, true, found);
     for (size_t number = 0; number < names->count && !fault; number++) {
         Tally *tally = &tallies[number];
         int64_t steps = 0;

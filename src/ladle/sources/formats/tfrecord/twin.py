@@ -1,14 +1,15 @@
 """The kernel in Python and NumPy: its specification, its oracle in tests, and its fallback."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ladle.sources.formats.shards import EXTENT, Extents
+from ladle._keys import Ids
+from ladle.sources.formats.shards import EXTENT, Buffers, Extents
 
 # The kinds of a Feature. RAW joins its bytes into one buffer. PAYLOAD is a whole record.
 NO_KIND, BYTES, FLOATS, INTS, RAW, PAYLOAD = range(6)
@@ -27,7 +28,7 @@ NOTHING = ([0, 0, 0], NO_KIND, 0, 2**63 - 1, -1, 2**63 - 1, 0)
 
 Buffer = bytes | memoryview
 Wanted = tuple[tuple[int, bytes, int], ...]  # the section, name and kind of each feature
-Parsed = tuple[Any, bytearray, bytearray, int]
+Parsed = tuple[Any, bytes, bytes, int]
 
 _VARINT, _FIXED32, _FIRST, _SECOND = 8, 13, 10, 18  # tags
 _LISTS = {10: BYTES, 18: FLOATS, 26: INTS}
@@ -78,7 +79,7 @@ def scan(data: Buffer, limit: int, verify: bool) -> bytes:
     while at + FRAMING <= len(data):
         size = _number(data[at : at + 8]) + FRAMING
         record = data[at : at + size]
-        if size > limit + FRAMING or len(record) < size or (verify and not _is_intact(record)):
+        if size > limit + FRAMING or len(record) < size or (verify and not (_is_header(record) and _is_intact(record))):
             break
         extents.append((at, size, _number(record[-4:])))
         at += size
@@ -109,44 +110,31 @@ def survey(data: Buffer, extents: Extents, wanted: Wanted) -> tuple[int, int, by
 
 
 def parse(
-    buffers: Sequence[Buffer], extents: Extents, verify: bool, wanted: Wanted
+    buffers: Buffers, firsts: Ids, extents: Extents, ids: Ids, verify: bool, wanted: Wanted
 ) -> list[Parsed] | tuple[int, int, int]:
-    """Read one record from each buffer. Return the columns, or a fault with its row and column.
+    """Return the columns of the records `ids`, or the first fault with its row and column.
 
-    A column has its values end to end; the count of each Feature, -1 where there is none; for a
-    sequence, the Features of each row; and the count that all have in common, or -1.
+    Buffer `k` holds the records from `firsts[k]` on. A column has its values end to end; the count
+    of each Feature, -1 where there is none; for a sequence, the Features of each row; and the count
+    that all have in common, or -1.
     """
-    records, columns, row = [], list[Parsed](), 0
-    try:
-        for row, (start, size, mark) in enumerate(extents.tolist()):
-            record = _record(buffers[row], start, size)
+    columns = [(list[Any](), list[int](), list[int]()) for _ in wanted]
+    owners = firsts[1:].searchsorted(ids, "right").tolist()
+    for row, (start, size, mark) in enumerate(extents.take(ids).tolist()):
+        number = 0
+        try:
+            record = _record(buffers[owners[row]], start, size)
             if (_number(record[:8]), _number(record[-4:])) != (size - FRAMING, mark):
                 raise Fault(FRAME)
             if verify and not _is_intact(record):
                 raise Fault(CHECKSUM)
             payload = record[HEADER:-4]
-            records.append(
-                {wanted[0][:2]: payload} if wanted[0][2] == PAYLOAD else dict(entries(payload))
-            )
-        for section, name, kind in wanted:
-            values: Any = []
-            counts, steps = list[int](), list[int]()
-            for row in range(len(records)):
-                before = len(counts)
-                for feature in _steps(section, records[row].get((section, name), b"")):
-                    own, items = (kind, [feature]) if kind == PAYLOAD else _feature(feature)
-                    if items and own != (BYTES if kind == RAW else kind):
-                        raise Fault(WRONG_KIND)
-                    values += items
-                    counts.append(_count(kind, items) if own else -1)
-                steps += [len(counts) - before] * (section == SEQUENCE)
-            if kind not in (BYTES, PAYLOAD):
-                values = _packed(values, "Q") if kind == INTS else bytearray().join(values)
-            common = counts[0] if len(set(counts)) == 1 else -1
-            columns.append((values, _packed(counts, "q"), _packed(steps, "q"), common))
-    except Fault as fault:
-        return fault.args[0], row, len(columns)
-    return columns
+            found = {wanted[0][:2]: payload} if wanted[0][2] == PAYLOAD else dict(entries(payload))
+            for number, (section, name, kind) in enumerate(wanted):
+                _extend(*columns[number], section, kind, found.get((section, name), b""))
+        except Fault as fault:
+            return fault.args[0], row, number
+    return [_finished(own[2], *column) for own, column in zip(wanted, columns, strict=True)]
 
 
 def entries(payload: bytes) -> Iterator[tuple[tuple[int, bytes], bytes]]:
@@ -156,6 +144,27 @@ def entries(payload: bytes) -> Iterator[tuple[tuple[int, bytes], bytes]]:
             if tag == _FIRST:
                 parts = dict(_fields(entry))
                 yield (section >> 3, parts.get(_FIRST, b"")), parts.get(_SECOND, b"")
+
+
+def _extend(
+    values: list[Any], counts: list[int], steps: list[int], section: int, kind: int, message: bytes
+) -> None:
+    before = len(counts)
+    for feature in _steps(section, message):
+        own, items = (kind, [feature]) if kind == PAYLOAD else _feature(feature)
+        if items and own != (BYTES if kind == RAW else kind):
+            raise Fault(WRONG_KIND)
+        values += items
+        counts.append(_count(kind, items) if own else -1)
+    if section == SEQUENCE:
+        steps.append(len(counts) - before)
+
+
+def _finished(kind: int, values: list[Any], counts: list[int], steps: list[int]) -> Parsed:
+    flat = [_packed(values, "Q")] if kind == INTS else values
+    joined = values if kind in (BYTES, PAYLOAD) else bytearray().join(flat)
+    common = counts[0] if len(set(counts)) == 1 else -1
+    return joined, _packed(counts, "q"), _packed(steps, "q"), common
 
 
 def _steps(section: int, message: bytes) -> Iterator[bytes]:
@@ -244,15 +253,15 @@ def _is_header(data: Buffer) -> bool:
 
 
 def _is_intact(record: Buffer) -> bool:
-    return _is_header(record) and checksum(record[HEADER:-4]) == _number(record[-4:])
+    return checksum(record[HEADER:-4]) == _number(record[-4:])
 
 
 def _number(data: Buffer) -> int:
     return int.from_bytes(data, "little")
 
 
-def _packed(numbers: list[int], code: str) -> bytearray:
-    return bytearray(struct.pack(f"<{len(numbers)}{code}", *numbers))
+def _packed(numbers: list[int], code: str) -> bytes:
+    return struct.pack(f"<{len(numbers)}{code}", *numbers)
 
 
 @cache
