@@ -1,5 +1,12 @@
+import os
+import tempfile
+
 import pytest
 from hypothesis import HealthCheck, settings
+
+# So that no test writes an index to the user's own cache folder.
+_CACHE = tempfile.TemporaryDirectory()
+os.environ["LADLE_CACHE_DIR"] = _CACHE.name
 
 settings.register_profile(
     "ladle",
