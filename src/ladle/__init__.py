@@ -10,19 +10,28 @@ from typing import TYPE_CHECKING, Any
 from ladle._errors import FormatError, LadleError, SampleError, StateError, WorkerError
 from ladle.batch import Batch
 from ladle.fetch.cache import Cache
+from ladle.fetch.draws import Draws
 from ladle.fetch.workers import Processes, Threads
 from ladle.loader import Loader
 from ladle.orders.basic import Sequential, Shuffle
+from ladle.orders.feedback import Hardest, Prune
+from ladle.orders.weighted import Weighted
 from ladle.plan.echo import Echo
 from ladle.plan.epochs import Passes, Steps
-from ladle.plan.schedules import Milestones, Ramp
+from ladle.plan.schedules import Milestones, Ramp, Tokens
 from ladle.plan.shard import Shard
 from ladle.sources.concat import Concat
+from ladle.sources.mix import Mix
 from ladle.sources.split import split
 from ladle.sources.stream import Stream
 
 if TYPE_CHECKING:
     from ladle.fetch.pad import Pad
+    from ladle.orders.buckets import Buckets
+    from ladle.orders.class_balanced import ClassBalanced
+    from ladle.orders.curriculum import Curriculum
+    from ladle.orders.lanes import Lanes
+    from ladle.orders.runs import Runs, ShuffleBatches
     from ladle.sources.formats.csv import Csv
     from ladle.sources.formats.image_folder import ImageFolder
     from ladle.sources.formats.npy import Npy
@@ -31,56 +40,79 @@ if TYPE_CHECKING:
     from ladle.sources.formats.tar import Tar
     from ladle.sources.formats.tfrecord import TFRecords
     from ladle.sources.windows import Windows
+    from ladle.steering.evaluation import Evaluation
     from ladle.steering.ledger import Ledger
-    from ladle.steering.noise_scale import NoiseScale
+    from ladle.steering.noise_scale import NoiseScale, scale_learning_rate
 
 # Imported at first use, to keep `import ladle` quick.
 _LATE = {
+    "Buckets": "orders.buckets",
+    "ClassBalanced": "orders.class_balanced",
     "Csv": "sources.formats.csv",
+    "Curriculum": "orders.curriculum",
+    "Evaluation": "steering.evaluation",
     "ImageFolder": "sources.formats.image_folder",
+    "Lanes": "orders.lanes",
     "Ledger": "steering.ledger",
     "NoiseScale": "steering.noise_scale",
     "Npy": "sources.formats.npy",
     "Pad": "fetch.pad",
     "Parquet": "sources.formats.parquet",
+    "Runs": "orders.runs",
+    "ShuffleBatches": "orders.runs",
     "TFRecords": "sources.formats.tfrecord",
     "Tar": "sources.formats.tar",
     "Windows": "sources.windows",
     "open": "sources.formats.opening",
+    "scale_learning_rate": "steering.noise_scale",
 }
 
 # Without `open`, which would hide the built-in one after `from ladle import *`.
 __all__ = [
     "Batch",
+    "Buckets",
     "Cache",
+    "ClassBalanced",
     "Concat",
     "Csv",
+    "Curriculum",
+    "Draws",
     "Echo",
+    "Evaluation",
     "FormatError",
+    "Hardest",
     "ImageFolder",
     "LadleError",
+    "Lanes",
     "Ledger",
     "Loader",
     "Milestones",
+    "Mix",
     "NoiseScale",
     "Npy",
     "Pad",
     "Parquet",
     "Passes",
     "Processes",
+    "Prune",
     "Ramp",
+    "Runs",
     "SampleError",
     "Sequential",
     "Shard",
     "Shuffle",
+    "ShuffleBatches",
     "StateError",
     "Steps",
     "Stream",
     "TFRecords",
     "Tar",
     "Threads",
+    "Tokens",
+    "Weighted",
     "Windows",
     "WorkerError",
+    "scale_learning_rate",
     "split",
 ]
 
@@ -92,6 +124,8 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name in ("jax", "tensorflow", "torch"):
+            return import_module(f"ladle.{name}")
         if name not in _LATE:
             raise AttributeError(f"module 'ladle' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(f"ladle.{_LATE[name]}"), name)

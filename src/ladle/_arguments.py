@@ -2,16 +2,29 @@
 
 from typing import Any, TypeVar
 
-from ladle._checks import flag
+from ladle._checks import flag, one_of, whole
+from ladle.fetch.recipe import Recipe
 from ladle.orders.basic import Sequential
-from ladle.orders.protocol import Order
+from ladle.orders.feedback import Feedback
+from ladle.orders.groups import Grouped
+from ladle.orders.protocol import Shuffling
 from ladle.plan.echo import Echo
 from ladle.plan.epochs import Passes, Steps
+from ladle.plan.feedback_timeline import FeedbackTimeline
+from ladle.plan.group_plan import GroupPlan
+from ladle.plan.group_timeline import GroupTimeline
+from ladle.plan.mix_timeline import MixTimeline
+from ladle.plan.plan import Plan
+from ladle.plan.row_plan import RowPlan
 from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
+from ladle.plan.timeline import Timeline
 from ladle.sources.base import Source
+from ladle.sources.mix import Mix
 
 T = TypeVar("T")
+# By default this many samples may fail, or one in this many if that is more.
+_ERRORS = 100
 
 
 def sizing(batch_size: Any, global_batch_size: Any) -> Sizing:
@@ -24,18 +37,67 @@ def sizing(batch_size: Any, global_batch_size: Any) -> Sizing:
     return Sizing(batch_size if per_rank else global_batch_size, per_rank=per_rank)
 
 
-def order(shuffle: bool, order: Order | None, source: Source) -> Order:
+def timeline(given: Any, source: Source, shuffle: bool, order: Any, seed: int) -> Timeline:
+    """Return the timeline of an order. `given` is the source as the user gave it."""
     shuffle = flag("shuffle", shuffle)
+    if isinstance(given, Mix):
+        if order is not None:
+            raise ValueError(f"A Mix has its own order, not {order!r}. Use shuffle=True or False.")
+        return MixTimeline(given._order(shuffle), seed)
     if order is None:
-        return source._shuffle() if shuffle else Sequential()
-    if shuffle:
+        order = source._shuffle() if shuffle else Sequential()
+    elif shuffle:
         raise ValueError(f"shuffle=True and order={order!r} both choose the order. Keep one.")
+    if isinstance(order, Shuffling):
+        order._check(len(source))
+    if isinstance(order, Grouped):
+        return GroupTimeline(order, source._segments(), seed)
+    if isinstance(order, Feedback):
+        return FeedbackTimeline(order, seed)
     if isinstance(order, type) or not callable(getattr(order, "ids", None)):
         raise TypeError(
-            f"order is {order!r}. Pass Sequential(), Shuffle(), or an object with a method "
+            f"order is {order!r}. Pass an order such as Shuffle(), or an object with a method "
             "ids(positions, this_pass)."
         )
-    return order
+    return Timeline(order, len(source), seed)
+
+
+def plan(timeline: Timeline, sizing: Sizing, length: Any, last: Any) -> Plan:
+    length, last = epoch_length(length), one_of("last", last, ("keep", "drop", "pad"))
+    if isinstance(timeline, GroupTimeline):
+        return GroupPlan(timeline, sizing, length, last)
+    plan = RowPlan(timeline, sizing, length, last)
+    if isinstance(order := timeline.order, Feedback):
+        whole_passes = isinstance(length, Passes) and plan._marks_per_pass == 1
+        if plan.endless or not (whole_passes or order._refreshes_in_mid_pass):
+            remedy = "Steps(n)" if order._refreshes_in_mid_pass else "whole passes"
+            raise ValueError(
+                f"{order!r} takes up new losses as each epoch begins, and cannot do so under "
+                f"{length!r}. Use {remedy}."
+            )
+    return plan
+
+
+def on_error(on_error: Any, max_errors: Any, recipe: Recipe, order: Any, last: Any) -> Recipe:
+    """Return the recipe with its way with failed samples."""
+    handling = one_of("on_error", on_error, ("raise", "skip", "replace"))
+    grouped = isinstance(order, Grouped)
+    if handling == "replace" and (grouped or recipe.streams):
+        reason = f"would not fit the batches of {order!r}" if grouped else "needs ids to pick from"
+        raise ValueError(f"A random substitute for a failed sample {reason}. Use on_error='skip'.")
+    if handling == "skip" and (last == "pad" or (grouped and order._spans_ranks)):
+        handling = "mask"
+    most = max(_ERRORS, len(recipe.source) // _ERRORS) if max_errors is None else max_errors
+    return recipe._replace(on_error=handling, max_errors=whole("max_errors", most, 0))
+
+
+def refuse_for_echo(order: Any) -> None:
+    if isinstance(order, (Grouped, Feedback)):
+        reason = "break up its batches" if isinstance(order, Grouped) else "outlast its losses"
+        raise ValueError(
+            f"Echo cannot follow {order!r}: samples that wait in a buffer would {reason}. "
+            "Use a cache instead."
+        )
 
 
 def epoch_length(length: Any) -> Passes | Steps:
@@ -65,7 +127,7 @@ def optional(name: str, value: Any, kind: type[T]) -> T | None:
     return value
 
 
-def refuse_for_stream(shuffle: bool, order: Order | None, echo: Echo | None, cache: object) -> None:
+def refuse_for_stream(shuffle: bool, order: object, echo: Echo | None, cache: object) -> None:
     if shuffle or order is not None:
         raise ValueError(
             "A stream has no ids to put in order. Use Stream(make_iterator, shuffle_buffer=n)."

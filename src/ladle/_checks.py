@@ -1,5 +1,6 @@
 """Checks of arguments, with errors that name the value and the remedy."""
 
+import numbers
 import operator
 import re
 from typing import Any
@@ -36,6 +37,17 @@ def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
+
+
+def share(name: str, value: Any, *, zero: bool = False, one: bool = True) -> float:
+    """Return `value` as a number between 0 and 1. `zero` and `one` allow those two."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number between 0 and 1, not {value!r}.")
+    number = float(value)
+    if not (0 < number < 1 or (zero and number == 0) or (one and number == 1)):
+        low, high = "at least" if zero else "above", "at most" if one else "below"
+        raise ValueError(f"{name} is {value}. Use a number {low} 0 and {high} 1.")
+    return number
 
 
 def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:

@@ -12,7 +12,7 @@ Ids = NDArray[np.int64]
 
 # What a key is for. Two uses of one seed must never share a stream.
 ORDER, SPLIT, AUGMENT, BATCH, SAMPLE_GLOBALS, BATCH_GLOBALS, ECHO, USE_GLOBALS = range(1, 9)
-DRAWS, REPLACE = 9, 10
+DRAWS, REPLACE, MIX = 9, 10, 11
 
 _MASK = 2**64 - 1
 _GAMMA = 0x9E3779B97F4A7C15
@@ -37,6 +37,16 @@ def derive_many(key: int, counters: Ids) -> NDArray[np.uint64]:
     words = (words ^ (words >> np.uint64(27))) * np.uint64(_SECOND)
     words ^= words >> np.uint64(31)
     return words
+
+
+def fractions(words: NDArray[np.uint64]) -> NDArray[np.float64]:
+    """Turn hashes into numbers from 0 up to 1. The result is exact, so the same everywhere."""
+    return np.multiply((words >> np.uint64(11)).view(np.int64), 2.0**-53, dtype=np.float64)
+
+
+def below(words: NDArray[np.uint64], limits: Ids | int) -> Ids:
+    """Turn hashes into whole numbers from 0 up to `limits`."""
+    return (fractions(words) * limits).astype(np.int64)
 
 
 class KeyedGenerator:

@@ -95,3 +95,19 @@ def map_columns(function: Callable[[Any], Any], data: Any) -> Any:
         return function(leaf)
 
     return map_leaves(visit, data)
+
+
+def with_rows_as(shape: tuple[int, ...], data: Any) -> Any:
+    """Give the first axis of each column of a batch another shape, of one or two axes."""
+    if len(shape) == 1:
+        return data
+    rows, each = shape
+
+    def reshaped(column: Any) -> Any:
+        if isinstance(column, list):
+            return [column[row * each : (row + 1) * each] for row in range(rows)]
+        if tuple(getattr(column, "shape", ())[:1]) != (rows * each,):
+            return column
+        return column.reshape(rows, each, *column.shape[1:])
+
+    return map_columns(reshaped, data)

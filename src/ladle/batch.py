@@ -25,8 +25,29 @@ class Facts(NamedTuple):
     epoch: int
     row_weight: float
     custom_collate: bool
+    flat_draws: list[str | None]  # the names of those that a custom collate has left so
     # Handed in, because a batch lies below the backends and may not import them.
     find_converter: Callable[[Any], Converter]
+
+
+class Rows(NamedTuple):
+    """What is known of each row. Without a mask, the real ones come first."""
+
+    real: int
+    mask: NDArray[np.bool_] | None = None
+    importance: NDArray[np.float64] | None = None
+    resets: NDArray[np.bool_] | None = None
+
+    @classmethod
+    def of(cls, mask: NDArray[np.bool_], *rest: Any) -> Rows:
+        return cls(int(np.count_nonzero(mask)), mask, *rest)
+
+    def part(self, rows: Any, real: Any = True) -> Rows:
+        """Return a slice of the rows or, given a mask, any of them."""
+        if self.mask is None:
+            return Rows(max(0, min(self.real, rows.stop) - rows.start))
+        rest = (None if values is None else values[rows] for values in self[2:])
+        return Rows.of(self.mask[rows] & real, *rest)
 
 
 class Batch:
@@ -35,22 +56,26 @@ class Batch:
     Attributes:
         data: what plain iteration yields.
         ids: the index in the source of each row, as NumPy int64.
+        draws: the samples of the loader's `Draws`, by name if there are several, or None.
+        draw_ids: their ids, as NumPy int64.
         is_last: False for every micro-batch but the last of its step.
     """
 
-    __slots__ = ("_converter", "_facts", "_real_rows", "data", "ids", "is_last")
+    __slots__ = ("_converter", "_facts", "_rows", "data", "draw_ids", "draws", "ids", "is_last")
 
     def __init__(
         self,
         data: Any,
         ids: Ids,
-        real_rows: int,
+        draws: Any,
+        draw_ids: Any,
+        rows: Rows,
         facts: Facts,
         converter: Converter | None,
         is_last: bool = True,
     ) -> None:
-        self.data, self.ids, self.is_last = data, ids, is_last
-        self._real_rows, self._facts, self._converter = real_rows, facts, converter
+        self.data, self.ids, self.draws, self.draw_ids = data, ids, draws, draw_ids
+        self._rows, self._facts, self._converter, self.is_last = rows, facts, converter, is_last
 
     def __len__(self) -> int:
         """The number of rows, padding included."""
@@ -68,8 +93,13 @@ class Batch:
     @property
     def mask(self) -> Any:
         """True for each real row, False for padding."""
-        mask = self._mask()
-        return mask if self._converter is None else self._converter.data(mask)
+        return self._converted(self._mask())
+
+    @property
+    def resets(self) -> Any:
+        """Under `Lanes`, True for each row that does not continue the last batch's. Else None."""
+        resets = self._rows.resets
+        return None if resets is None else self._converted(resets.copy())
 
     @property
     def loss_weights(self) -> Any:
@@ -78,19 +108,22 @@ class Batch:
         `(row_losses * loss_weights).sum()`, added over micro-batches and averaged over ranks,
         is the mean loss of the whole step.
         """
-        weights = np.where(self._mask(), self._facts.row_weight, 0.0)
+        weights = self._weights()
         return weights if self._converter is None else self._converter.weights(weights)
 
     @property
     def weight(self) -> float:
         """The sum of `loss_weights`: the factor for a mean loss over the real rows."""
-        return self._real_rows * self._facts.row_weight
+        if self._rows.importance is not None:
+            return float(self._weights().sum())
+        return self._rows.real * self._facts.row_weight
 
     def to(self, device: Any) -> Batch:
         """Return this batch on a device or in a framework. Takes what the loader's `to` takes."""
         converter = self._facts.find_converter(device)
-        data = converter.data(self.data)
-        return Batch(data, self.ids, self._real_rows, self._facts, converter, self.is_last)
+        data, draws = converter.data((self.data, self.draws))
+        rest = self._rows, self._facts, converter, self.is_last
+        return Batch(data, self.ids, draws, self.draw_ids, *rest)
 
     def microbatches(
         self, size: int, *, cut: Callable[[Any, slice], Any] | None = None
@@ -114,13 +147,41 @@ class Batch:
         )
 
     def _mask(self) -> NDArray[np.bool_]:
-        return np.arange(len(self)) < self._real_rows
+        real, mask, *_ = self._rows
+        if mask is not None:
+            return mask.copy()
+        mask = np.zeros(len(self.ids), bool)
+        mask[:real] = True
+        return mask
+
+    def _weights(self) -> NDArray[np.float64]:
+        importance = 1.0 if self._rows.importance is None else self._rows.importance
+        return np.where(self._mask(), self._facts.row_weight * importance, 0.0)
+
+    def _converted(self, flags: NDArray[np.bool_]) -> Any:
+        return flags if self._converter is None else self._converter.data(flags)
 
     def _part(self, rows: slice, cut: Callable[[Any, slice], Any]) -> Batch:
-        real_rows = max(0, min(self._real_rows, rows.stop) - rows.start)
+        draws, draw_ids = self.draws, self.draw_ids
+        if isinstance(draw_ids, dict):
+            both = {name: self._drawn(name, rows, cut) for name in draw_ids}
+            draws, draw_ids = ({name: both[name][side] for name in both} for side in (0, 1))
+        elif draw_ids is not None:
+            draws, draw_ids = self._drawn(None, rows, cut)
         is_last = self.is_last and rows.stop == len(self)
-        data = cut(self.data, rows)
-        return Batch(data, self.ids[rows], real_rows, self._facts, self._converter, is_last)
+        rest = self._rows.part(rows), self._facts, self._converter, is_last
+        return Batch(cut(self.data, rows), self.ids[rows], draws, draw_ids, *rest)
+
+    def _drawn(
+        self, name: str | None, rows: slice, cut: Callable[[Any, slice], Any]
+    ) -> tuple[Any, Ids]:
+        """Return one draw and its ids, for some rows. A shared pool stays whole."""
+        draws, ids = (one if name is None else one[name] for one in (self.draws, self.draw_ids))
+        if ids.ndim == 1:
+            return draws, ids
+        if name in self._facts.flat_draws:
+            return cut(draws, slice(rows.start * ids.shape[1], rows.stop * ids.shape[1])), ids[rows]
+        return self._cut(draws, rows), ids[rows]
 
     def _cut(self, data: Any, rows: slice) -> Any:
         def cut_column(column: Any) -> Any:
@@ -135,6 +196,6 @@ class Batch:
         return _trees.map_columns(cut_column, data)
 
     def __repr__(self) -> str:
-        padding = len(self) - self._real_rows
+        padding = len(self) - self._rows.real
         note = f", padding={padding}" if padding else ""
         return f"Batch(rows={len(self)}{note}, step={self.step}, epoch={self.epoch})"

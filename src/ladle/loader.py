@@ -10,30 +10,30 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from ladle import _arguments as arguments
-from ladle._checks import one_of, seed_number, whole
+from ladle._checks import seed_number, whole
 from ladle.backends import Destination
 from ladle.batch import Batch
 from ladle.fetch.bookmarks import Bookmarks
 from ladle.fetch.cache import Cache
 from ladle.fetch.delivery import BatchEpoch, DataEpoch, Delivery
+from ladle.fetch.draws import Draws, with_draws
 from ladle.fetch.fetcher import Fetcher
 from ladle.fetch.inline import largest_sample
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Stats
 from ladle.fetch.workers import Processes, Threads, as_workers
-from ladle.orders.protocol import Order
+from ladle.orders.protocol import Order, Shuffling
 from ladle.plan import state
 from ladle.plan.cursor import Cursor
 from ladle.plan.echo import Echo, scaled
 from ladle.plan.echo_timeline import echoed
 from ladle.plan.epochs import Passes, Steps
-from ladle.plan.plan import Plan
-from ladle.plan.schedules import Schedule, Sizing
+from ladle.plan.schedules import Schedule, Sizing, Tokens
 from ladle.plan.shard import Shard
 from ladle.plan.stream_timeline import StreamTimeline
-from ladle.plan.timeline import Timeline
 from ladle.sources.adapt import as_source, as_whole_source
 from ladle.sources.base import fingerprint
+from ladle.sources.mix import Mix
 from ladle.sources.stream import Stream
 from ladle.steering.auto_echo import AutoEcho
 
@@ -50,7 +50,7 @@ class Loader:
     Args:
         source: an array or tensor, a tuple or dict of columns, a Ladle source, or any object
             with `__len__` and `__getitem__`.
-        batch_size: rows for each rank, or a schedule of them.
+        batch_size: rows for each rank, a schedule of them, or `Tokens(n)` under `Buckets`.
         global_batch_size: rows over all ranks, or a schedule. Give just one of the two sizes.
         shuffle: short for `order=Shuffle()`.
         order: which sample stands at each position of a pass.
@@ -66,18 +66,21 @@ class Loader:
         workers: `Threads(n)`, `Processes(n)` or just `n`. None and 0 read inline.
         shard: "auto", a `Shard`, or None for all the data.
         to: "torch", "jax", "tensorflow" or a device. None gives NumPy arrays.
+        on_error: whether a sample that fails raises, is left out, or gives way to a random one.
+        max_errors: how many different samples may fail. By default 100, or 1% if that is more.
         echo: an `Echo`, to use each loaded sample several times.
         cache: a `Cache`, to keep prepared samples for later passes.
+        draws: `Draws(k)`, or a dict of them by name. Plain iteration then yields `(data, draws)`.
     """
 
     def __init__(
         self,
         source: Any,
-        batch_size: int | Schedule | None = None,
+        batch_size: int | Schedule | Tokens | None = None,
         *,
-        global_batch_size: int | Schedule | None = None,
+        global_batch_size: int | Schedule | Tokens | None = None,
         shuffle: bool = False,
-        order: Order | None = None,
+        order: Order | Shuffling | None = None,
         seed: int = 0,
         epoch_length: Passes | Steps = _ONE_PASS,
         last: Literal["keep", "drop", "pad"] = "keep",
@@ -89,12 +92,16 @@ class Loader:
         workers: Threads | Processes | int | None = None,
         shard: Shard | Literal["auto"] | None = "auto",
         to: Any = None,
+        on_error: Literal["raise", "skip", "replace"] = "raise",
+        max_errors: int | None = None,
         echo: Echo | None = None,
         cache: Cache | None = None,
+        draws: Draws | Mapping[str, Draws] | None = None,
     ) -> None:
         marks = Bookmarks(source) if isinstance(source, Stream) else None
+        rows = source._joined if isinstance(source, Mix) else source
         recipe = Recipe(
-            as_source([]) if marks else as_whole_source(source),
+            as_source([]) if marks else as_whole_source(rows),
             seed_number(seed),
             arguments.callback("prepare", prepare),
             arguments.callback("augment", augment),
@@ -103,21 +110,21 @@ class Loader:
             echoes=arguments.optional("echo", echo, Echo) is not None,
             streams=marks is not None,
         )
-        self._fetcher = Fetcher(
-            recipe, as_workers(workers, recipe), arguments.optional("cache", cache, Cache), marks
-        )
+        recipe = arguments.on_error(on_error, max_errors, recipe, order, last)
+        recipe, drawn = (recipe, []) if draws is None else with_draws(recipe, source, draws)
+        cache = arguments.optional("cache", cache, Cache)
+        self._fetcher = Fetcher(recipe, as_workers(workers, recipe), cache, marks, drawn)
         self._first_sizing = arguments.sizing(batch_size, global_batch_size)
         if marks is None:
-            order = arguments.order(shuffle, order, recipe.source)
-            timeline = Timeline(order, len(recipe.source), recipe.seed)
+            timeline = arguments.timeline(source, recipe.source, shuffle, order, recipe.seed)
         else:
             arguments.refuse_for_stream(shuffle, order, echo, cache)
             timeline = StreamTimeline(source._shuffle_buffer, recipe.seed, marks.lengths)
         if echo is not None:
+            arguments.refuse_for_echo(order)
             buffer = echo._buffer(lambda: largest_sample(recipe, self._fetcher.meter))
             timeline = echoed(timeline, buffer, echo._factor)
-        one_of("last", last, ("keep", "drop", "pad"))
-        plan = Plan(timeline, self._first_sizing, arguments.epoch_length(epoch_length), last)
+        plan = arguments.plan(timeline, self._first_sizing, epoch_length, last)
         plan.auto_echo = echo is not None and echo._auto
         self._echo, self._cursor = echo, Cursor(plan, arguments.shard(shard), on_break)
         self._wire(None if to is None else Destination(to))
@@ -142,21 +149,21 @@ class Loader:
         return self._delivery.peek()
 
     @property
-    def batch_size(self) -> int:
+    def batch_size(self) -> Any:
         """The rows for each rank in the next full batch, rounded up if ranks get unequal parts."""
         return self._cursor.size(per_rank=True)
 
     @batch_size.setter
-    def batch_size(self, size: int | Schedule) -> None:
+    def batch_size(self, size: int | Schedule | Tokens) -> None:
         self._cursor.resize(Sizing(size, per_rank=True))
 
     @property
-    def global_batch_size(self) -> int:
+    def global_batch_size(self) -> Any:
         """The rows over all ranks in the next full batch."""
         return self._cursor.size(per_rank=False)
 
     @global_batch_size.setter
-    def global_batch_size(self, size: int | Schedule) -> None:
+    def global_batch_size(self, size: int | Schedule | Tokens) -> None:
         self._cursor.resize(Sizing(size, per_rank=False))
 
     @property
@@ -193,7 +200,8 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch handed over, as plain JSON values."""
-        plan, marks = self._cursor.plan, self._fetcher.marks
+        plan, marks = self._cursor.plan.copy(), self._fetcher.marks
+        plan.follow()
         return state.save(plan, self._fingerprint) | {"stream": marks and marks.save(plan)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -9,7 +9,7 @@ from queue import Empty, SimpleQueue
 
 from ladle.fetch.failure import Failure
 from ladle.fetch.stats import Tally
-from ladle.fetch.tasks import Assemble, Outcome, Task, Use
+from ladle.fetch.tasks import Outcome, Read, Task
 
 Position = tuple[int, int]  # the pass, and how far into it the job is needed
 
@@ -56,7 +56,7 @@ class Board:
             if unfinished is not None:
                 unfinished.dependents.append(job)
                 return
-            if job.inputs and isinstance(job.task, (Assemble, Use)):
+            if job.inputs and job.task is not None and not isinstance(job.task, Read):
                 job.task = job.task.given([one.outcome.value for one in job.inputs if one.outcome])
                 job.inputs = ()
             heapq.heappush(self._queue, (job.position, next(self._tickets), job))

@@ -23,7 +23,8 @@ from ladle.fetch.stats import Meter
 from ladle.fetch.tape import Tape
 from ladle.fetch.tasks import Use
 from ladle.plan.echo_timeline import EchoTimeline
-from ladle.plan.plan import Plan, Step
+from ladle.plan.plan import Plan
+from ladle.plan.step import Step
 from ladle.plan.timeline import Timeline
 
 _SWEEP_STEPS = 16
@@ -91,7 +92,7 @@ class Buffered(Engine):
         self._pass = self._sweep_at = -1
         self._run: _Run | None = None
 
-    def _fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
+    def fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
         run = self._run
         rows = None if run is None else run.rows_of(plan, step)
         if run is None or rows is None:
@@ -156,13 +157,13 @@ class Buffered(Engine):
         """Take note of steering, of a new pass, and of loads that have been passed over."""
         timeline, known = plan.timeline, self._timeline
         if timeline is not known:
-            if getattr(timeline, "shape", None) != getattr(known, "shape", None):
+            if timeline.version != (known and known.version):
                 # The same load may be another sample now.
                 self._board.clear()
                 self._reset_loads()
             self._timeline, self._scouted = timeline, (-1, 0)
             self._drop_assemblies()
-        if self._assemblies and self._assemblies[0][0][:3] != step[:3]:
+        if self._assemblies and not self._assemblies[0][0].has_rows_of(step):
             self._drop_assemblies()
         pass_index, position = plan.place[2:4]
         if pass_index != self._pass or step.number >= self._sweep_at:
@@ -181,8 +182,7 @@ class Buffered(Engine):
             self._loads.places(span.pass_index, ids, loads, step.number)
             for span, (ids, loads, _) in zip(step.spans, uses, strict=True)
         ]
-        ids = np.concatenate([own[0] for own in uses])
-        return np.concatenate(places), ids if len(ids) == step.width else np.resize(ids, step.width)
+        return np.concatenate(places), step.padded([own[0] for own in uses])
 
     def _read_ahead(self, plan: Plan, step: Step) -> None:
         timeline, loads = plan.timeline, self._loads
@@ -220,19 +220,25 @@ class Buffered(Engine):
 
     def _assemble_ahead(self, plan: Plan, step: Step) -> None:
         if not self._assemblies:
-            self._book(plan, step)
+            self._book(step)
             if self._pace.reads_ahead:
-                self._upcoming = plan.copy().upcoming(self._ready)
+                self._upcoming = self.foresee(plan)
                 next(self._upcoming)
         wanted = 1 + self._pace.assemblies_ahead(step.width)
-        while len(self._assemblies) < wanted and self._book_next(plan):
+        while len(self._assemblies) < wanted and self._book_next():
             pass
 
-    def _book(self, plan: Plan, step: Step) -> None:
-        places, ids = self._places(step, [plan.timeline.uses(span) for span in step.spans])
+    def foresee(self, plan: Plan) -> Iterator[Step | None]:
+        return plan.copy().upcoming(self._ready)
+
+    def _position(self, step: Step) -> Position:
+        return step.spans[0].pass_index, step.number
+
+    def _book(self, step: Step) -> None:
+        places, ids = self._places(step, [step.timeline.uses(span) for span in step.spans])
         samples, inputs = self._loads.sources(places)
         task = Use(step.spans, ids.tolist(), samples)
-        job = Job(task, (step.spans[0].pass_index, step.number), inputs)
+        job = Job(task, self._position(step), inputs)
         self._board.post(job)
         self._assemblies.append((step, job))
 

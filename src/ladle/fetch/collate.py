@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from ladle import _trees, backends
 from ladle._errors import SampleError
-from ladle.fetch.failure import Failure
 from ladle.fetch.ownership import private_copy
+from ladle.fetch.repair import filled, marked
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _NUMERIC = (*_NUMBERS, np.ndarray)
@@ -53,11 +53,10 @@ def collate(values: Sequence[Any], ids: Sequence[int], path: str = "sample") -> 
     return [private_copy(value) for value in values]
 
 
-def padded(samples: list[Any], width: int) -> list[Any]:
-    """Repeat samples to fill `width` rows. Raise the first failure among them."""
-    if Failure in map(type, samples):
-        next(sample for sample in samples if type(sample) is Failure).throw()
-    return samples if len(samples) == width else (samples * -(-width // len(samples)))[:width]
+def collate_rows(samples: list[Any], ids: Sequence[int]) -> Any:
+    """Collate a batch, with its samples repeated to the length of `ids` and failures dealt with."""
+    samples, repair = filled(samples, ids)
+    return marked(collate(samples, repair.ids if repair else ids), repair)
 
 
 def as_array(value: Any) -> NDArray[Any] | None:

@@ -8,13 +8,15 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Self
 
+import numpy as np
+
 from ladle._keys import Ids
 from ladle.backends import Destination
-from ladle.batch import Batch, Facts
-from ladle.fetch.fetcher import Fetcher
+from ladle.batch import Batch, Facts, Rows
+from ladle.fetch.fetcher import Fetched, Fetcher
 from ladle.fetch.stats import Meter
 from ladle.plan.cursor import Cursor
-from ladle.plan.plan import Step
+from ladle.plan.step import Step
 
 
 class Delivery:
@@ -37,8 +39,14 @@ class Delivery:
         self.fetcher.look_ahead(plan)
         while (step := plan.next_step()) is None:
             plan.end_epoch()
+            plan.follow()
             self.fetcher.look_ahead(plan, moved=False)
-        return self.convert(self.fetcher.fetch(plan, step, peek=True)[0])
+        return self.plain(self.fetcher.fetch(plan, step, peek=True))
+
+    def plain(self, fetched: Fetched) -> Any:
+        """Return what plain iteration yields."""
+        data = self.convert(fetched.data)
+        return (data, self.convert(fetched.draws)) if self.fetcher.draws else data
 
     def convert(self, data: Any) -> Any:
         if self.destination is None:
@@ -76,18 +84,19 @@ class _Epoch:
             step = cursor.next_step(self._loop)
             if step is None:
                 raise StopIteration
-            data, ids = delivery.fetcher.fetch(cursor.plan, step)
-            item = self._wrap(step, delivery.convert(data), ids)
+            fetched = delivery.fetcher.fetch(cursor.plan, step)
+            rows = _rows(step, fetched)
+            item = self._wrap(step, fetched, rows)
             if meter.in_loop.warnings or meter.in_workers.warnings:
                 delivery.warn(meter.in_loop.warnings | meter.in_workers.warnings)
             # Only now, so that neither an error nor a checkpoint can skip a batch.
             cursor.commit(self._loop, step)
         finally:
             self._meter.waited += perf_counter() - started
-        self._meter.samples += step.rows
+        self._meter.samples += rows.real
         return step, item
 
-    def _wrap(self, step: Step, data: Any, ids: Ids) -> Any:
+    def _wrap(self, step: Step, fetched: Fetched, rows: Rows) -> Any:
         raise NotImplementedError
 
 
@@ -104,10 +113,13 @@ class DataEpoch(_Epoch):
 
     def __next__(self) -> Any:
         burst = self._burst
-        if burst:
+        while burst:
             # Arrays in memory take microseconds a batch, so each call here counts.
             meter, started = self._meter, perf_counter()
-            data = self._gather(burst[-1])
+            try:
+                data = self._gather(burst[-1])
+            except Exception:
+                break  # The long way finds the sample at fault.
             gathered = perf_counter()
             if self._converts:
                 data = self._delivery.convert(data)
@@ -120,14 +132,19 @@ class DataEpoch(_Epoch):
             self._burst = self._cursor.burst(step)
         return data
 
-    def _wrap(self, step: Step, data: Any, ids: Ids) -> Any:
-        if step.rows < step.width:
+    def _wrap(self, step: Step, fetched: Fetched, rows: Rows) -> Any:
+        if rows.real < len(fetched.ids):
             self._meter.in_loop.warnings["padding"] = (
-                f"Step {step.number} has {step.width - step.rows} padding row(s), copies of real "
-                "ones, which plain iteration does not mark. Iterate over loader.batches(), and "
-                "use batch.mask or batch.loss_weights."
+                f"Step {step.number} has {len(fetched.ids) - rows.real} padding row(s), copies of "
+                "real ones, which plain iteration does not mark. Iterate over loader.batches(), "
+                "and use batch.mask or batch.loss_weights."
             )
-        return data
+        if rows.importance is not None:
+            self._meter.in_loop.warnings["importance"] = (
+                f"{step.timeline.order!r} biases the loss unless its rows are weighted. Iterate "
+                "over loader.batches(), and use batch.loss_weights."
+            )
+        return self._delivery.plain(fetched)
 
 
 class BatchEpoch(_Epoch):
@@ -137,9 +154,31 @@ class BatchEpoch(_Epoch):
         batch: Batch = self._take()[1]
         return batch
 
-    def _wrap(self, step: Step, data: Any, ids: Ids) -> Batch:
+    def _wrap(self, step: Step, fetched: Fetched, rows: Rows) -> Batch:
         plan, delivery = self._cursor.plan, self._delivery
         row_weight = plan.shard.world_size / step.global_rows
-        custom_collate = delivery.fetcher.recipe.collate is not None
-        facts = Facts(step.number, step.epoch, row_weight, custom_collate, Destination)
-        return Batch(data, ids, step.rows, facts, delivery.destination)
+        recipe, draws = delivery.fetcher.recipe, delivery.fetcher.draws
+        flat = [draw.name for draw in draws if not recipe.lots[draw.lot - 1].keeps_rows]
+        facts = Facts(step.number, step.epoch, row_weight, not recipe.keeps_rows, flat, Destination)
+        data, drawn = delivery.convert(fetched.data), None
+        if draws:
+            drawn = delivery.convert(fetched.draws)
+        return Batch(data, fetched.ids, drawn, fetched.draw_ids, rows, facts, delivery.destination)
+
+
+def _rows(step: Step, fetched: Fetched) -> Rows:
+    """Work out which rows of a batch are real, and what else the order says of each."""
+    timeline, repair = step.timeline, fetched.repair
+    marks = timeline.marks(step.spans[0])
+    importance = timeline.importance(step.spans[0])
+    if marks is None and importance is None and repair is None:
+        return Rows(step.rows)
+    mask, resets = np.arange(step.width) < step.rows, None
+    if marks is not None:
+        resets = np.ones(step.width, bool)
+        mask[: step.rows], resets[: step.rows] = marks
+    if importance is not None:
+        later: Any = map(timeline.importance, step.spans[1:])
+        importance = step.padded([importance, *later])
+    rows = Rows.of(mask, importance, resets)
+    return rows if repair is None else rows.part(repair.places, real=repair.real)

@@ -26,14 +26,14 @@ class Desk:
         self.tally, self.seeds = Tally(), seeds
         self.beacon = [0, 0] if beacon is None else beacon
         self.tasks_begun = 0
-        self._inline = beacon is None
+        self.throws = inline = beacon is None
         # In a worker even sys.exit() is the sample's fault. Inline it is the user's wish.
-        self.caught = Exception if self._inline else BaseException
+        self.caught = Exception if inline else BaseException
 
     def failed(self, index: int, stage: str, error: BaseException) -> Failure:
-        """Return a sample's failure, to be raised at its batch. Inline, that is now."""
+        """Return a sample's failure, to be raised at its batch. Inline, that may be now."""
         failure = Failure.of_sample(index, stage, error)
-        if self._inline:
+        if self.throws:
             failure.throw()
         return failure
 

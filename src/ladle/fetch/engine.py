@@ -1,20 +1,24 @@
 """What the two ways of reading ahead have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ladle._keys import Ids
-from ladle.fetch.board import Job
+from ladle.fetch.board import Job, Position
 from ladle.fetch.failure import Failure
-from ladle.fetch.ownership import private_copy
+from ladle.fetch.ownership import private_copy, weigh
 from ladle.fetch.pace import Pace
 from ladle.fetch.pool import Pool
 from ladle.fetch.stats import Meter
-from ladle.plan.plan import Plan, Step
+from ladle.fetch.tasks import Deal, Read
+from ladle.fetch.tickets import Posted
+from ladle.plan.plan import Plan
+from ladle.plan.step import Step
 
 # Read-ahead deepens by at most this many steps for each one taken, so that no call is slow.
 BOOKINGS_AT_ONCE = 64
+_DRAWS_AHEAD = 3
 
 
 class Engine(ABC):
@@ -26,15 +30,23 @@ class Engine(ABC):
     def usable(self) -> bool:
         return not self._board.broken
 
-    def fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
-        try:
-            return self._fetch(plan, step, peek)
-        except BaseException:
-            # So that another try reads the samples again, and starts from clean books.
-            self.forget()
-            if self._board.broken:
-                self.close()
-            raise
+    @property
+    def workers(self) -> int:
+        return self._pace.workers
+
+    @abstractmethod
+    def fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]: ...
+
+    def foresee(self, plan: Plan) -> Iterator[Step | None]:
+        """Yield the steps from the plan's next on, and None for as long as one cannot be known."""
+        return plan.copy().upcoming()
+
+    def order(self, step: Step, lots: Sequence[tuple[list[Read], list[Deal]]]) -> Posted:
+        return Posted(self._pool, self._position(step), lots)
+
+    def steps_ahead(self, value: Any) -> int:
+        """Return how many steps ahead to make values like this one."""
+        return min(_DRAWS_AHEAD, self._pace.budget // weigh(value)) * self._pace.reads_ahead
 
     def forget(self) -> None:
         """Drop all that was read ahead."""
@@ -50,17 +62,18 @@ class Engine(ABC):
     def _reset(self) -> None: ...
 
     @abstractmethod
-    def _fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]: ...
+    def _position(self, step: Step) -> Position:
+        """Return where a step's jobs stand on the board."""
 
     @abstractmethod
-    def _book(self, plan: Plan, step: Step) -> None: ...
+    def _book(self, step: Step) -> None: ...
 
-    def _book_next(self, plan: Plan) -> bool:
+    def _book_next(self) -> bool:
         """Book the next step foreseen, if it can be known yet."""
         try:
             step = next(self._upcoming)
             if step is not None:
-                self._book(plan, step)
+                self._book(step)
         except Exception:
             # A fault in a user's schedule or order is raised when its step comes.
             self._upcoming, step = iter(()), None

@@ -9,9 +9,26 @@ from ladle._errors import FormatError, LadleError, SampleError
 
 
 class Failure:
+    # Set by `excused`: what to do with the row, and a good sample that could fill it.
+    handling = "raise"
+    stand_in: Any = None
+    stand_in_id: int | None = None
+    # Stand-ins to pass over, since workers were lost on them too.
+    fatal_stand_ins = 0
+
     def __init__(self, error: LadleError, cause: BaseException | None = None) -> None:
         self.error = error
         self.cause = error.__cause__ if cause is None else cause
+
+    @property
+    def id(self) -> Any:
+        """The sample at fault, or None for a whole batch."""
+        return getattr(self.error, "id", None)
+
+    def excused(self, handling: str, index: int | None = None, sample: Any = None) -> "Failure":
+        failure = Failure(self.error, self.cause)
+        failure.handling, failure.stand_in_id, failure.stand_in = handling, index, sample
+        return failure
 
     @classmethod
     def of_sample(cls, index: int, stage: str, cause: BaseException) -> "Failure":
@@ -38,15 +55,17 @@ class Failure:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A traceback cannot be pickled, and many an exception cannot be unpickled.
+        rest = {name: value for name, value in vars(self).items() if name not in ("error", "cause")}
         if self.cause is None:
-            return Failure, (self.error,)
+            return Failure, (self.error,), rest
         from ladle.fetch.pickling import dumps
 
         try:
             pickled = dumps(self.cause)
         except Exception:
             pickled = b""
-        return _revive, (self.error, pickled, "".join(traceback.format_exception(self.cause)))
+        trace = "".join(traceback.format_exception(self.cause))
+        return _revive, (self.error, pickled, trace), rest
 
 
 def _revive(error: LadleError, pickled: bytes, trace: str) -> Failure:

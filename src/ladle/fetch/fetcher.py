@@ -5,20 +5,34 @@ from __future__ import annotations
 import copy
 import os
 import weakref
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+import numpy as np
 
 from ladle._keys import Ids
 from ladle.fetch import cache as caching
 from ladle.fetch.bookmarks import Bookmarks
+from ladle.fetch.drawer import Drawer
+from ladle.fetch.draws import Draw
 from ladle.fetch.inline import Inline
 from ladle.fetch.recipe import Recipe
+from ladle.fetch.repair import Repair, unmarked
 from ladle.fetch.stats import Meter
 from ladle.fetch.workers import Processes, Threads
-from ladle.plan.plan import Plan, Step
+from ladle.plan.plan import Plan
+from ladle.plan.step import Step
 
 if TYPE_CHECKING:
     from ladle.fetch.buffered import Buffered
     from ladle.fetch.engine import Engine
+
+
+class Fetched(NamedTuple):
+    data: Any
+    ids: Ids
+    repair: Repair | None = None
+    draws: Any = None
+    draw_ids: Any = None
 
 
 class Fetcher:
@@ -28,9 +42,11 @@ class Fetcher:
         workers: Threads | Processes | None,
         cache: caching.Cache | None,
         marks: Bookmarks | None,
+        draws: list[Draw],
     ) -> None:
         self.recipe, self.workers, self.cache, self.meter = recipe, workers, cache, Meter()
-        self.marks = marks
+        self.marks, self.draws = marks, draws
+        self._reset_drawer()
         self._cache_file: int | None = None
         self._engine: Engine | Inline | None = None
         self._stop: Any = None
@@ -39,12 +55,29 @@ class Fetcher:
     @property
     def gathers_inline(self) -> bool:
         """Whether a batch is nothing but one gather on the training thread."""
-        simple = self.recipe.gathers and not self.recipe.assembles
+        simple = self.recipe.gathers and not self.recipe.assembles and not self.draws
         return simple and self.workers is None and self.cache is None
 
-    def fetch(self, plan: Plan, step: Step, peek: bool = False) -> tuple[Any, Ids]:
-        """Return the data and ids of `step`, the plan's next. A peek keeps the samples."""
-        return self._started().fetch(plan, step, peek)
+    def fetch(self, plan: Plan, step: Step, peek: bool = False) -> Fetched:
+        """Fetch `step`, the plan's next. A peek keeps the samples."""
+        engine = self._started()
+        try:
+            data, ids = engine.fetch(plan, step, peek)
+            data, repair = unmarked(data)
+            if repair is not None:
+                ids = np.array(repair.ids, np.int64)
+                for failure in repair.failures:
+                    self.meter.excuse(failure, self.recipe.max_errors)
+            if self._drawer is None:
+                return Fetched(data, ids, repair)
+            return Fetched(data, ids, repair, *self._drawer.fetch(engine, plan, step, ids, repair))
+        except BaseException:
+            if not isinstance(engine, Inline):
+                # So that another try reads the samples again, and starts from clean books.
+                engine.forget()
+            if not engine.usable:
+                self.close()
+            raise
 
     def look_ahead(self, plan: Plan, moved: bool = True) -> None:
         """For a stream, read far enough that the plan can tell its next step."""
@@ -64,14 +97,19 @@ class Fetcher:
         """Drop what was read ahead, after the cursor has jumped."""
         if engine := self._running():
             engine.forget()
+        self._reset_drawer()
 
     def close(self) -> None:
         if self._engine is not None:
             self._engine = None
+            self._reset_drawer()
             self._stop()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fetcher, (self.recipe, self.workers, self.cache, copy.copy(self.marks))
+        return Fetcher, (self.recipe, self.workers, self.cache, copy.copy(self.marks), self.draws)
+
+    def _reset_drawer(self) -> None:
+        self._drawer = Drawer(self.draws, self.recipe, self.meter) if self.draws else None
 
     def _running(self) -> Engine | Inline | None:
         # A forked child inherits the engine, but neither its threads nor the right to its workers.

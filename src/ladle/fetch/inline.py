@@ -1,7 +1,8 @@
 """Fetching in the caller's own thread, with no read-ahead."""
 
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 from ladle._keys import Ids
 from ladle.fetch.desk import Desk
@@ -9,7 +10,10 @@ from ladle.fetch.ownership import weigh
 from ladle.fetch.pipeline import Pipeline
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Meter
-from ladle.plan.plan import Plan, Step
+from ladle.fetch.table import Part, join
+from ladle.fetch.tasks import Deal, Read
+from ladle.plan.plan import Plan
+from ladle.plan.step import Step
 
 _WEIGHED_SAMPLES = 8
 
@@ -18,29 +22,68 @@ def largest_sample(recipe: Recipe, meter: Meter) -> int:
     """Prepare a few evenly spread samples, and return the bytes of the largest."""
     last = len(recipe.source) - 1
     ids = sorted({last * turn // (_WEIGHED_SAMPLES - 1) for turn in range(_WEIGHED_SAMPLES)})
-    with closing(Pipeline(recipe._replace(augment=None, echoes=False), 0, Desk())) as pipeline:
+    with closing(
+        Pipeline(recipe._replace(augment=None, echoes=False, lots=()), 0, Desk())
+    ) as pipeline:
         pipeline.desk.tally = meter.in_loop
         return max(
             weigh(group[0]) for group in pipeline.samples(0, ids, ids, {}, group=1, one_by_one=True)
         )
 
 
+class _Done(NamedTuple):
+    """A ticket for tasks that have been run already."""
+
+    values: list[Any]
+    valid: bool = True
+
+    def results(self) -> list[Any]:
+        return self.values
+
+    def release(self) -> None:
+        pass
+
+
 class Inline:
     usable = True
+    workers = 1
 
     def __init__(self, recipe: Recipe, meter: Meter) -> None:
         self._gathers, self._assembles = recipe.gathers, recipe.assembles
         self._pipeline = Pipeline(recipe, 0, Desk())
         self._pipeline.desk.tally = meter.in_loop
         self._peeked: dict[tuple[int, int], Any] = {}
+        self._version: object = None  # of the timeline in which they were peeked at
 
     def fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
-        ids, pipeline = plan.ids(step), self._pipeline
+        ids, pipeline = step.ids(), self._pipeline
         if not self._gathers:
             listed = ids.tolist()
             return pipeline.batch(self._samples(step, listed, peek), listed, step.spans[0]), ids
-        data = pipeline.gather(ids)
+        try:
+            data = pipeline.gather(ids)
+        except Exception:
+            data = None
+        if data is None:
+            parts = [
+                Part(pipeline.gather_table(*span, step.timeline.ids(span)), 0, len(span.positions))
+                for span in step.spans
+            ]
+            data = join(parts, ids.tolist(), [], private=True)
         return pipeline.finish(data, ids.tolist(), step.spans[0]) if self._assembles else data, ids
+
+    def foresee(self, plan: Plan) -> Iterator[Step | None]:
+        return iter(())
+
+    def order(self, step: Step, lots: Sequence[tuple[list[Read], list[Deal]]]) -> _Done:
+        values = []
+        for reads, deals in lots:
+            read = [task.run(self._pipeline) for task in reads]
+            values += [deal.given(read).run(self._pipeline) for deal in deals]
+        return _Done(values)
+
+    def steps_ahead(self, value: Any) -> int:
+        return 0
 
     def forget(self) -> None:
         self._peeked.clear()
@@ -50,6 +93,8 @@ class Inline:
 
     def _samples(self, step: Step, ids: list[int], peek: bool) -> list[Any]:
         """Read the step's samples. Those that were peeked at are kept for their batch."""
+        if step.timeline.version != self._version:
+            self._version, self._peeked = step.timeline.version, {}
         samples: list[Any] = []
         for pass_index, positions in step.spans:
             keys = [(pass_index, position) for position in positions if peek or self._peeked]

@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 
 
 class Loading:
-    def __init__(self, recipe: Recipe, source: Source, desk: Desk, worker: int) -> None:
+    def __init__(self, recipe: Recipe, source: Source, desk: Desk, *, checks: bool) -> None:
         self._desk, self._source, self._prepare = desk, source, recipe.prepare
         self.bulk, self._read = source._bulk, source._reader()
         self._store = None if recipe.cache is None else Store(*recipe.cache, len(source))
         self._check = None
-        if worker == 0 and (recipe.echoes or recipe.cache) and not recipe.streams:
+        if checks and (recipe.echoes or recipe.cache) and not recipe.streams:
             from ladle.fetch.frozen import FrozenCheck
 
             self._check = FrozenCheck()

@@ -29,18 +29,20 @@ class Mailroom:
         self._arena, self._echoes = arena, recipe.echoes
         # Samples for a custom collate stay pickled: only a worker will need to look at them.
         self._keep_sealed = recipe.collate is not None and not recipe.buffers
-        self._envelope_row_bytes: dict[type, tuple[float, bool]] = {}  # and whether steady
+        self._envelope_row_bytes: dict[object, tuple[float, bool]] = {}  # and whether steady
         self._layout: Layout | None = None
         self._pickled_layout = pickle.dumps(None)
 
     def write(self, task: Task) -> tuple[bytes, Bytes | None]:
         """Return the message for a task, and the envelope to keep until it is answered."""
         arena = self._arena
-        guess, steady = self._envelope_row_bytes.get(type(task), (0, False))
+        guess, steady = self._envelope_row_bytes.get(_kind(task), (0, False))
         wanted = math.ceil(len(task.ids) * guess * (1 if steady else _ENVELOPE_SLACK))
         envelope = arena.allocate(wanted) if wanted >= _SMALLEST_ENVELOPE else None
         body: Any
-        if isinstance(task, Read) and not (task.failures or task.one_by_one or task.items):
+        if isinstance(task, Read) and not (
+            task.failures or task.one_by_one or task.items or task.lot
+        ):
             if task.layout is not self._layout:
                 self._layout, self._pickled_layout = task.layout, pickling.dumps(task.layout)
             slab = [None if column is None else arena.locate(column) for column in task.slab]
@@ -51,9 +53,9 @@ class Mailroom:
 
     def read(self, message: bytearray, task: Task, envelope: Bytes | None) -> Outcome:
         frames, wanted, in_slab, nbytes, seconds, tally = pickle.loads(message)
-        guess, _ = self._envelope_row_bytes.get(type(task), (0, False))
+        guess, _ = self._envelope_row_bytes.get(_kind(task), (0, False))
         row_bytes = wanted / len(task.ids)
-        self._envelope_row_bytes[type(task)] = max(row_bytes, 0.9 * guess), row_bytes == guess
+        self._envelope_row_bytes[_kind(task)] = max(row_bytes, 0.9 * guess), row_bytes == guess
         value: Any = pickling.Parcel(frames, envelope)
         if self._echoes and isinstance(task, Read):
             value.rehouse(self._arena)
@@ -68,6 +70,10 @@ class Mailroom:
             columns = [own if shared is None else shared for own, shared in pairs]
             value = Table(task.layout, columns, in_slab=True)
         return Outcome(value, nbytes, seconds, Tally.from_plain(tally))
+
+
+def _kind(task: Task) -> object:
+    return type(task), getattr(task, "lot", 0)
 
 
 def read_task(message: bytearray, mappings: Mappings) -> tuple[Task, Bytes | None]:

@@ -3,58 +3,81 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
+from itertools import count
 from time import perf_counter
 from typing import Any
+
+import numpy as np
 
 from ladle._errors import WorkerError
 from ladle._keys import (
     AUGMENT,
     BATCH,
     BATCH_GLOBALS,
+    REPLACE,
     SAMPLE_GLOBALS,
     USE_GLOBALS,
     Ids,
     KeyedGenerator,
+    below,
+    derive,
+    derive_many,
 )
 from ladle.fetch.cache import MISS
-from ladle.fetch.collate import collate, padded
+from ladle.fetch.collate import collate
 from ladle.fetch.desk import ROW, Desk
 from ladle.fetch.failure import Failure, describe
+from ladle.fetch.gathering import Gathering
 from ladle.fetch.loading import Loading
 from ladle.fetch.ownership import private_copy
 from ladle.fetch.recipe import Recipe
+from ladle.fetch.repair import filled, marked, unmarked
+from ladle.fetch.table import Table
 from ladle.plan.timeline import Span
-from ladle.sources.base import Gather
+from ladle.sources.base import Source
+
+_STAND_INS = 32
 
 
 class Pipeline:
     """A recipe opened for one worker. It is not thread-safe."""
 
-    def __init__(self, recipe: Recipe, worker: int, desk: Desk) -> None:
+    def __init__(
+        self, recipe: Recipe, worker: int, desk: Desk, main: Pipeline | None = None
+    ) -> None:
+        """`main` is the loader's own pipeline, if this one is for a lot of draws."""
         self.recipe, self.desk = recipe, desk
-        self._closing = ExitStack()
-        try:
-            self._source = recipe.source._opened(worker, self._closing)
-        except desk.caught as error:
-            self._closing.close()
-            raise WorkerError(
-                f"Worker {worker} could not open the source: {describe(error)}. "
-                "Check its open_worker method."
-            ) from error
-        self._loading = Loading(recipe, self._source, desk, worker)
+        desk.throws &= recipe.on_error == "raise"
+        self._closing: ExitStack = ExitStack() if main is None else main._closing
+        if main is not None and main.recipe.source is recipe.source:
+            self._source: Source = main._source
+            if main.recipe.prepare is recipe.prepare and not recipe.gathers:
+                recipe = recipe._replace(cache=main.recipe.cache)
+        else:
+            self._source = self._open(worker)
+        self._loading = Loading(recipe, self._source, desk, checks=worker == 0 and main is None)
         self._augments_loads = recipe.augment is not None and not recipe.echoes
+        self._lots = [Pipeline(lot, worker, desk, self) for lot in recipe.lots]
+
+    def lot(self, number: int) -> Pipeline:
+        return self._lots[number - 1] if number else self
 
     def close(self) -> None:
         self._closing.close()
 
-    def gather(self, ids: Ids) -> Any:
-        tally, started = self.desk.tally, perf_counter()
-        data = self._gather(ids)
-        tally.seconds["read"] += perf_counter() - started
-        tally.reads += len(ids)
-        return data
+    @cached_property
+    def gather(self) -> Gathering:
+        return Gathering(self._source, self.desk)
+
+    def gather_table(self, pass_index: int, positions: Sequence[int], ids: Ids) -> Any:
+        """Gather ids into a table, in which any samples that fail are marked."""
+        with suppress(self.desk.caught):
+            return Table.of_batch(self.gather(ids))
+        return self.gather.salvage(
+            ids, lambda row, failure: self._excuse(failure, pass_index, positions[row], row)
+        )
 
     def samples(
         self,
@@ -72,6 +95,29 @@ class Pipeline:
         They are augmented, unless they are to be echoed. Rows in `known` are taken from there.
         A stream's `items` are not read, only prepared.
         """
+        groups = self._samples(pass_index, positions, ids, known, items, group, one_by_one)
+        if self.recipe.on_error == "raise":
+            yield from groups
+            return
+        rows = count()
+        for samples in groups:
+            yield [
+                self._excuse(sample, pass_index, positions[row], row)
+                if type(sample) is Failure and sample.handling == "raise"
+                else sample
+                for sample, row in zip(samples, rows, strict=False)
+            ]
+
+    def _samples(
+        self,
+        pass_index: int,
+        positions: Sequence[int],
+        ids: list[int],
+        known: Mapping[int, Any],
+        items: Sequence[Any] = (),
+        group: int | None = None,
+        one_by_one: bool = False,
+    ) -> Iterator[list[Any]]:
         loading, seeds = self._loading, self.desk.seeds
         found: Mapping[int, Any] = {}
         raw: Mapping[int, Any] = dict(enumerate(items))
@@ -116,23 +162,29 @@ class Pipeline:
                 row = self.desk.beacon[ROW] = len(used)
                 if seeds and keys:
                     seeds.apply(keys[number])
-                used.append(self._augment(samples[row], ids[row], pass_index, position))
+                sample = self._augment(samples[row], ids[row], pass_index, position)
+                if type(sample) is Failure:
+                    sample = self._excuse(sample, pass_index, position, row, augment=True)
+                used.append(sample)
         return used
 
     def batch(self, samples: list[Any], ids: list[int], span: Span) -> Any:
         """Make the batch of `ids` from samples, which are repeated as padding and left intact."""
         started = perf_counter()
-        samples = padded(samples, len(ids))
-        rows = list(map(private_copy, samples)) if self.recipe.collate else collate(samples, ids)
+        samples, repair = filled(samples, ids)
+        if self.recipe.collate is None:
+            rows = collate(samples, repair.ids if repair else ids)
+        else:
+            rows = samples if self.recipe.keeps_rows else list(map(private_copy, samples))
         self.desk.tally.seconds["collate"] += perf_counter() - started
-        return self.finish(rows, ids, span)
+        return self.finish(marked(rows, repair), ids, span)
 
     def finish(self, rows: Any, ids: Sequence[int], span: Span) -> Any:
         """Run the callbacks on whole batches. `rows` must be private.
 
         They are samples if there is a custom collate, and collated data otherwise.
         """
-        desk, recipe = self.desk, self.recipe
+        desk, recipe, (rows, repair) = self.desk, self.recipe, unmarked(rows)
         if desk.seeds is not None:
             desk.seeds.apply(desk.seeds.keys(BATCH_GLOBALS, span.pass_index, span.positions[:1])[0])
         if recipe.collate is not None:
@@ -140,11 +192,46 @@ class Pipeline:
         if recipe.batch_transform is not None:
             rng = self._batch_rng.at(span.pass_index, span.positions[0])
             rows = desk.on_batch("batch_transform", ids, recipe.batch_transform, rows, rng)
-        return rows
+        return marked(rows, repair)
 
-    @cached_property
-    def _gather(self) -> Gather:
-        return self._source._gatherer()
+    def _open(self, worker: int) -> Source:
+        try:
+            return self.recipe.source._opened(worker, self._closing)
+        except self.desk.caught as error:
+            self._closing.close()
+            raise WorkerError(
+                f"Worker {worker} could not open the source: {describe(error)}. "
+                "Check its open_worker method."
+            ) from error
+
+    def _excuse(
+        self, failure: Failure, pass_index: int, position: int, row: int, *, augment: bool = False
+    ) -> Failure:
+        """Find a stand-in for a failed sample, if `on_error` allows. The position picks it."""
+        recipe, desk, beacon = self.recipe, self.desk, self.desk.beacon
+        if recipe.on_error == "raise" or failure.id is None:
+            return failure
+        if recipe.streams:
+            return failure.excused(recipe.on_error)
+        key = derive(recipe.seed, REPLACE, pass_index, position)
+        tries = np.arange(failure.fatal_stand_ins, _STAND_INS)
+        # Whatever befalls the worker meanwhile is put down to the failed row.
+        beacon[ROW], desk.beacon = row, [0, 0]
+        try:
+            for index in below(derive_many(key, tries), len(recipe.source)).tolist():
+                if index == failure.id:
+                    continue
+                if recipe.gathers:
+                    sample = self.gather.one(index)
+                else:
+                    (sample,) = next(self._samples(key, [index], [index], {}))
+                    sample = self._augment(sample, index, key, index) if augment else sample
+                if type(sample) is not Failure:
+                    return failure.excused(recipe.on_error, index, private_copy(sample))
+        finally:
+            desk.beacon = beacon
+        failure.error.add_note(f"No other sample could be read either, in {_STAND_INS} tries.")
+        return failure.excused("raise")
 
     @cached_property
     def _sample_rng(self) -> KeyedGenerator:

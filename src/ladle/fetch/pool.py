@@ -144,6 +144,9 @@ class Pool(ABC, Generic[W]):
             task = task._replace(slab=[])
             if row != ALL_ROWS and hopeless:
                 failure = Failure(WorkerError(message, task.ids[row]))
+                if row in task.failures:
+                    failure = task.failures[row]
+                    failure.fatal_stand_ins += 1
                 job.task, job.losses = task._replace(failures={**task.failures, row: failure}), 0
                 return True
             job.task = task._replace(one_by_one=True)

@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from ladle._keys import Ids
-from ladle.fetch.board import Job
+from ladle.fetch.board import Job, Position
 from ladle.fetch.chunks import Piece, Stock, first, last
 from ladle.fetch.engine import BOOKINGS_AT_ONCE, Engine
 from ladle.fetch.pace import Pace
@@ -15,7 +15,8 @@ from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Meter
 from ladle.fetch.table import LARGE_BYTES, Layout, Part, Slab, Table, join
 from ladle.fetch.tasks import Assemble, Read
-from ladle.plan.plan import Plan, Step
+from ladle.plan.plan import Plan
+from ladle.plan.step import Step
 from ladle.plan.timeline import Span, Timeline
 
 
@@ -39,11 +40,12 @@ class ReadAhead(Engine):
     def _reset(self) -> None:
         self._stock = Stock(self._board)
         self._bookings: deque[_Booking] = deque()
+        self._version: object = None  # of the timeline by which the spare samples were read
 
-    def _fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
+    def fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
         self._pace.update(step.width)
         self._board.allow(self._pace.budget, last(step.spans[-1]))
-        if not self._bookings or self._bookings[0].step[:3] != step[:3]:
+        if not self._bookings or not self._bookings[0].step.has_rows_of(step):
             self._start_over(plan, step)
         self._top_up(plan, step)
         booking = self._bookings[0]
@@ -63,6 +65,10 @@ class ReadAhead(Engine):
 
     def _start_over(self, plan: Plan, step: Step) -> None:
         """Throw away the batches that were foreseen, and keep their samples."""
+        versions = {self._version, *(booking.step.timeline.version for booking in self._bookings)}
+        if versions != {step.timeline.version}:
+            # The same position may hold another sample now.
+            self.forget()
         pieces = [piece for booking in self._bookings for piece in booking.pieces]
         for booking in self._bookings:
             if booking.assembly is not None:
@@ -75,9 +81,9 @@ class ReadAhead(Engine):
             self._pace.rows_since_jump = 0
         if not self._pace.measured:
             self._probe(plan.timeline, step)
-        self._upcoming = plan.copy().upcoming()
+        self._upcoming = self.foresee(plan)
         next(self._upcoming)
-        self._book(plan, step)
+        self._book(step)
 
     def _probe(self, timeline: Timeline, step: Step) -> None:
         """Read the first few samples, to learn their size, shape and cost."""
@@ -96,11 +102,15 @@ class ReadAhead(Engine):
             ahead = stock.rows - (step.rows or 1), stock.chunks - 1, len(bookings) - 1
             if not wants_more(bookings[-1].step.width, *ahead, pass_rows):
                 return
-            if not self._book_next(plan):
+            if not self._book_next():
                 return
 
-    def _book(self, plan: Plan, step: Step) -> None:
-        ids, chunk_rows = plan.ids(step), self._pace.chunk_rows()
+    def _position(self, step: Step) -> Position:
+        return first(step.spans[0])
+
+    def _book(self, step: Step) -> None:
+        self._version = step.timeline.version
+        ids, chunk_rows = step.ids(), self._pace.chunk_rows()
         pieces: list[Piece] = []
         slab: Slab = []
         for span in step.spans:
@@ -116,17 +126,17 @@ class ReadAhead(Engine):
                 if steps > 1:
                     stretch = step.stretch(steps)
                     slabs = self._allocate(steps * found)
-                    self._stock.spare.extend(self._read(plan.timeline, stretch, chunk_rows, slabs))
+                    self._stock.spare.extend(self._read(step.timeline, stretch, chunk_rows, slabs))
                     continue
                 memory = self._allocate(found)
                 slab = memory if found == step.rows else []
-                pieces += self._read(plan.timeline, span.part(0, found), chunk_rows, memory)
+                pieces += self._read(step.timeline, span.part(0, found), chunk_rows, memory)
                 span = span.part(found)
         assembly = None
         if self._assembles:
             parts = [Part(None, piece.start, piece.start + piece.rows) for piece in pieces]
             task = Assemble(step.spans[0], ids.tolist(), parts)
-            assembly = Job(task, first(step.spans[0]), [piece.chunk.job for piece in pieces])
+            assembly = Job(task, self._position(step), [piece.chunk.job for piece in pieces])
             self._board.post(assembly)
         self._bookings.append(_Booking(step, ids, pieces, slab, assembly))
 

@@ -20,6 +20,22 @@ class Recipe(NamedTuple):
     echoes: bool = False
     streams: bool = False
     cache: tuple[int, int] | None = None  # the descriptor of its file, and its budget
+    # As the user gave it, or "mask" for skipping where rows must keep their places.
+    on_error: str = "raise"
+    max_errors: int = 0
+    # How to read each source that is drawn from. Tasks number them from 1.
+    lots: tuple[Recipe, ...] = ()
+
+    def lot(self, source: Source, *, callbacks: bool) -> Recipe:
+        """Return the recipe for draws. As under echo, a load may be augmented several times."""
+        if not callbacks:
+            return Recipe(source, self.seed, None, None, None, None)
+        return Recipe(source, *self[1:6], echoes=self.augment is not None)
+
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether collation is Ladle's own, which puts rows first and changes no sample."""
+        return self.collate is None or getattr(self.collate, "_keeps_rows", False) is True
 
     @property
     def buffers(self) -> bool:

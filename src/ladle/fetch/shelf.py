@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle._keys import Ids
-from ladle.fetch.collate import collate, padded
+from ladle.fetch.collate import collate, collate_rows
 from ladle.fetch.table import Layout, Table
 
 _FIRST_PLACES = 1024
@@ -75,7 +75,7 @@ class Shelf:
         """Collate samples, repeated to the length of `ids`."""
         layout = self._layout
         if layout is None:
-            return collate(padded(self.samples(places), len(ids)), ids.tolist())
+            return collate_rows(self.samples(places), ids.tolist())
         places = places if len(places) == len(ids) else np.resize(places, len(ids))
         columns = [column.take(places, 0) for column in self._columns]
         for number, cell in enumerate(layout.cells):

@@ -1,7 +1,10 @@
 """What a loader has done, and where the time went."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from ladle._errors import SampleError
+from ladle.fetch.failure import Failure
 
 STAGES = ("read", "prepare", "cache", "augment", "collate", "batch_transform", "to")
 
@@ -16,6 +19,8 @@ class Stats:
         cache_hits: samples that came from the cache instead.
         waited: seconds that the loop spent getting batches.
         stages: seconds in each stage, added over the workers.
+        skipped: the ids that `on_error` has left out or replaced, each once.
+        errors: the message of each one's error, by id.
     """
 
     samples: int
@@ -23,6 +28,8 @@ class Stats:
     cache_hits: int
     waited: float
     stages: dict[str, float]
+    skipped: list[int] = field(default_factory=list)
+    errors: dict[int, str] = field(default_factory=dict)
 
 
 class Tally:
@@ -63,16 +70,34 @@ class Meter:
         # On the fast path, waiting and reading are one and the same.
         self.gathered_rows = 0
         self.gathered_seconds = 0.0
+        # By source and id. The loader's own source is 0, and others are drawn from.
+        self._errors: dict[tuple[int, int], str] = {}
+
+    def excuse(self, failure: Failure, most: int, source: int = 0) -> None:
+        """Count a sample that `on_error` lets pass, unless too many have been."""
+        if (source, failure.id) not in self._errors and len(self._errors) >= most:
+            raise SampleError(
+                f"Over {most} samples have failed, so the fault may not lie in single samples. "
+                f"See loader.stats.errors, or raise max_errors. The latest: {failure.error}",
+                failure.id,
+            ) from failure.cause
+        self._errors[source, failure.id] = str(failure.error)
+        self.in_loop.warnings.setdefault(
+            "skipped", f"{failure.error} The loader goes on, and lists such ids in stats.skipped."
+        )
 
     def snapshot(self) -> Stats:
         total = Tally()
         for tally in (self.in_loop, self.in_workers, self.in_stream):
             total.add(tally)
         total.seconds["read"] += self.gathered_seconds
+        errors = {index: error for (source, index), error in self._errors.items() if not source}
         return Stats(
             samples=self.samples + self.gathered_rows,
             reads=total.reads + self.gathered_rows,
             cache_hits=total.cache_hits,
             waited=self.waited + self.gathered_seconds,
             stages=total.seconds,
+            skipped=list(errors),
+            errors=errors,
         )

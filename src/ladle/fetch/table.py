@@ -6,7 +6,7 @@ just what collating their samples would.
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -14,8 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle import _trees
-from ladle.fetch.collate import as_array, collate, padded
+from ladle.fetch.collate import as_array, collate, collate_rows
 from ladle.fetch.failure import Failure
+from ladle.fetch.ownership import private_copy
+from ladle.fetch.repair import Repair, Repaired
 
 # A column smaller than this is cheaper to copy than to manage.
 LARGE_BYTES = 32 * 1024
@@ -47,6 +49,7 @@ class Table(NamedTuple):
     layout: Layout
     columns: list[Any]
     in_slab: bool = False
+    failed: Mapping[int, Failure] = {}  # by row, in a gathered table. Such a row holds a stand-in
 
     @classmethod
     def of_batch(cls, data: Any) -> "Table":
@@ -102,8 +105,22 @@ def listed(parts: Sequence[Part]) -> list[Any]:
     return samples
 
 
-def join(parts: Sequence[Part], ids: list[int], slab: Slab, *, private: bool) -> Any:
-    """Collate the rows of a batch, repeated to the length of `ids`.
+def failures(parts: Sequence[Part]) -> dict[int, Failure]:
+    """Return the failures among the rows of some parts, by row."""
+    found, offset = {}, 0
+    for rows, start, stop in parts:
+        own: Any = rows.failed.items() if isinstance(rows, Table) else [(start, rows)]
+        for row, one in enumerate(rows) if isinstance(rows, list) else own:
+            if start <= row < stop and type(one) is Failure:
+                found[offset + row - start] = one
+        offset += stop - start
+    return found
+
+
+def join(
+    parts: Sequence[Part], ids: list[int], slab: Slab, *, private: bool, picks: Any = None
+) -> Any:
+    """Collate the batch of `ids`: the rows of the parts, repeated to its length, or some `picks`.
 
     `slab` is the memory that exactly these rows were to be written to, if there was one.
     Unless `private` is set, the result may share memory with the parts.
@@ -112,12 +129,18 @@ def join(parts: Sequence[Part], ids: list[int], slab: Slab, *, private: bool) ->
     if not all(isinstance(table, Table) for table in tables) or any(
         table.layout.signature != tables[0].layout.signature for table in tables[1:]
     ):
-        return collate(padded(listed(parts), len(ids)), ids)
+        samples = listed(parts)
+        return collate_rows(samples if picks is None else [samples[row] for row in picks], ids)
     layout = tables[0].layout
     count = sum(part.stop - part.start for part in parts)
-    share = not private and count == len(ids)
+    if picks is None and any(table.failed for table in tables) and (failed := failures(parts)):
+        repair = Repair.of(failed, count, ids)
+        return Repaired(join(parts, repair.ids, [], private=True, picks=repair.rows), repair)
+    if picks is None and count != len(ids):
+        picks = np.arange(len(ids)) % count
+    share = not private and picks is None
     whole = slab if share and all(table.in_slab for table in tables) else []
-    columns = []
+    columns: list[Any] = []
     for number in range(len(tables[0].columns)):
         if whole and whole[number] is not None:
             columns.append(whole[number])
@@ -125,12 +148,16 @@ def join(parts: Sequence[Part], ids: list[int], slab: Slab, *, private: bool) ->
         pieces = [rows.columns[number][start:stop] for rows, start, stop in parts]
         if isinstance(pieces[0], list):
             values = list(itertools.chain(*pieces))
-            columns.append(collate(padded(values, len(ids)), ids, layout.paths[number]))
+            values = values if picks is None else [values[row] for row in picks]
+            if layout.signature is not None:
+                columns.append(collate(values, ids, layout.paths[number]))
+            else:  # What a source has gathered as a list stays one.
+                columns.append(values if share else private_copy(values))
         elif share and len(pieces) == 1 and pieces[0].nbytes >= LARGE_BYTES:
             columns.append(pieces[0])
         else:
             column = np.concatenate(pieces, dtype=pieces[0].dtype)
-            columns.append(column if count == len(ids) else column[np.arange(len(ids)) % count])
+            columns.append(column if picks is None else column[picks])
     return layout.build(columns)
 
 

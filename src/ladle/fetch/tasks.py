@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ladle import _trees
 from ladle._errors import LadleError
+from ladle._keys import Ids
 from ladle.fetch.desk import ALL_ROWS, ROW, TASK
 from ladle.fetch.failure import Failure
 from ladle.fetch.ownership import private_copy, weigh
 from ladle.fetch.pipeline import Pipeline
 from ladle.fetch.stats import Tally
-from ladle.fetch.table import Layout, Part, Slab, Table, join, listed, tabulate
+from ladle.fetch.table import Layout, Part, Slab, Table, failures, join, listed, tabulate
 from ladle.plan.timeline import Span
 
 # Samples are stored in groups: large enough to share the checks, and small enough to be in cache.
@@ -40,11 +42,14 @@ class Read(NamedTuple):
     # Set for another try, after a worker was lost on this task.
     failures: Mapping[int, Failure] = {}
     one_by_one: bool = False
+    lot: int = 0
 
     def run(self, pipeline: Pipeline) -> Any:
+        pipeline = pipeline.lot(self.lot)
         recipe = pipeline.recipe
         if recipe.gathers:
-            return Table.of_batch(pipeline.gather(np.array(self.ids, np.int64)))
+            ids = np.array(self.ids, np.int64)
+            return pipeline.gather_table(self.pass_index, self.positions, ids)
         row_bytes = self.layout.row_bytes if self.layout else 0
         groups = pipeline.samples(
             self.pass_index,
@@ -82,20 +87,69 @@ class Assemble(NamedTuple):
     parts: Sequence[Part]
 
     def given(self, results: Sequence[Any]) -> Assemble:
-        pairs = zip(self.parts, results, strict=True)
-        return self._replace(parts=[part._replace(rows=rows) for part, rows in pairs])
+        return self._replace(parts=_holding(self.parts, results))
 
     def run(self, pipeline: Pipeline) -> Any:
-        started = perf_counter()
-        parts = [
-            part._replace(rows=part.rows.open()) if isinstance(part.rows, Sealed) else part
-            for part in self.parts
-        ]
+        started, parts = perf_counter(), _opened(self.parts)
         if pipeline.recipe.collate is not None:
             return pipeline.batch(listed(parts), self.ids, self.span)
         data = join(parts, self.ids, [], private=True)
         pipeline.desk.tally.seconds["collate"] += perf_counter() - started
         return pipeline.finish(data, self.ids, self.span)
+
+
+def _holding(parts: Sequence[Part], results: Sequence[Any]) -> list[Part]:
+    return [part._replace(rows=rows) for part, rows in zip(parts, results, strict=True)]
+
+
+def _opened(parts: Sequence[Part]) -> list[Part]:
+    return _holding(
+        parts, [rows.open() if isinstance(rows, Sealed) else rows for rows, *_ in parts]
+    )
+
+
+class Unreadable(NamedTuple):
+    """The result of a deal in which samples have failed."""
+
+    failures: list[Failure]
+
+
+class Deal(NamedTuple):
+    """Makes one draw of a step, as a batch whose first axis is then given the draw's shape."""
+
+    lot: int
+    ids: Any
+    shape: tuple[int, ...]
+    keys: Ids  # of each row, for its `rng`
+    # What was read, and the row there of each id. Without them the ids are gathered.
+    parts: Sequence[Part] = ()
+    picks: Any = None
+
+    def given(self, results: Sequence[Any]) -> Deal:
+        return self._replace(parts=_holding(self.parts, results))
+
+    def run(self, pipeline: Pipeline) -> Any:
+        pipeline, parts = pipeline.lot(self.lot), _opened(self.parts)
+        recipe = pipeline.recipe
+        if failed := failures(parts):
+            return Unreadable(list(failed.values()))
+        if not parts and not recipe.assembles:
+            return _trees.with_rows_as(self.shape, pipeline.gather(self.ids))
+        ids = self.ids.tolist()
+        spans = [Span(key, range(self.shape[-1])) for key in self.keys.view(np.uint64).tolist()]
+        if recipe.echoes or recipe.collate is not None:
+            read = listed(parts)
+            samples = pipeline.echo([read[row] for row in self.picks], ids, spans)
+            pipeline.desk.beacon[ROW] = ALL_ROWS
+            if failed := failures([Part(samples, 0, len(ids))]):
+                return Unreadable(list(failed.values()))
+            data = pipeline.batch(samples, ids, spans[0])
+        elif parts:
+            data = join(parts, ids, [], private=True, picks=self.picks)
+            data = pipeline.finish(data, ids, spans[0])
+        else:
+            data = pipeline.finish(pipeline.gather(self.ids), ids, spans[0])
+        return _trees.with_rows_as(self.shape, data) if recipe.keeps_rows else data
 
 
 class Pick(NamedTuple):
@@ -128,7 +182,7 @@ class Use(NamedTuple):
         return pipeline.batch(samples, self.ids, self.spans[0])
 
 
-Task = Read | Assemble | Use
+Task = Read | Assemble | Use | Deal
 
 
 class Outcome(NamedTuple):

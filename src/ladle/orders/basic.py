@@ -1,9 +1,8 @@
 """The orders that give each sample once a pass."""
 
-from ladle._checks import flag
 from ladle._keys import Ids
 from ladle.orders.permutation import permute
-from ladle.orders.protocol import PassInfo
+from ladle.orders.protocol import PassInfo, Shuffling
 
 
 class Sequential:
@@ -17,20 +16,15 @@ class Sequential:
         return "Sequential()"
 
 
-class Shuffle:
+class Shuffle(Shuffling):
     """A new random permutation each pass, computed on demand in constant memory.
 
     With `reshuffle=False` every pass repeats the first.
     """
 
     def __init__(self, *, reshuffle: bool = True) -> None:
-        self._reshuffle = flag("reshuffle", reshuffle)
+        super().__init__(reshuffle)
 
     def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
         """Return the ids at `positions` of a pass."""
-        if not self._reshuffle:
-            this_pass = PassInfo(this_pass.samples, this_pass.seed, 0)
-        return permute(positions, this_pass.samples, this_pass.key)
-
-    def __repr__(self) -> str:
-        return "Shuffle()" if self._reshuffle else "Shuffle(reshuffle=False)"
+        return permute(positions, this_pass.samples, self._key(this_pass))

@@ -1,5 +1,7 @@
 """A keyed permutation of `range(n)`, evaluated at any positions without being stored."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,25 +18,55 @@ _STRIP = 12_288
 _Words = NDArray[np.uint32]
 
 
-def permute(positions: Ids, n: int, key: int) -> Ids:
-    """Return the ids that stand at `positions` in the permutation of `range(n)` under `key`."""
+def permute(positions: Ids, n: int, key: int, *, inverse: bool = False) -> Ids:
+    """Return the ids that stand at `positions` in the permutation of `range(n)` under `key`.
+
+    With `inverse`, take ids and return their positions.
+    """
     if n <= _SORTED_UP_TO:
         table = np.argsort(derive_many(key, np.arange(n, dtype=np.int64)))
+        table = np.argsort(table) if inverse else table
         return table.astype(np.int64, copy=False).take(positions)
     keys = [np.uint32(derive(key, turn) >> 32) for turn in range(2 * _ROUND_PAIRS)]
     ids = np.empty(len(positions), np.int64)
     for start in range(0, len(positions), _STRIP):
-        ids[start : start + _STRIP] = _feistel(positions[start : start + _STRIP], n, keys)
+        ids[start : start + _STRIP] = _feistel(positions[start : start + _STRIP], n, keys, inverse)
     # The network permutes a little more than `n` values. Following the cycle of an id that
     # falls outside until it comes back in keeps the map a bijection.
     outside = np.flatnonzero(ids >= n)
     while outside.size:
-        ids[outside] = _feistel(ids[outside], n, keys)
+        ids[outside] = _feistel(ids[outside], n, keys, inverse)
         outside = outside[ids[outside] >= n]
     return ids
 
 
-def _feistel(values: Ids, n: int, keys: list[np.uint32]) -> Ids:
+def shuffled(n: int, key: int) -> Ids:
+    """Return a whole permutation."""
+    return permute(np.arange(n, dtype=np.int64), n, key)
+
+
+def sorted_at_random(values: NDArray[Any], key: int) -> Ids:
+    """Return the indices that sort `values`, with equal values in random order."""
+    if values.dtype.kind in "iu" and values.min() >= 0 and values.max() < 2**16:
+        values = values.astype(np.uint16)  # These get a radix sort.
+    mixed = shuffled(len(values), key)
+    return mixed[np.argsort(values[mixed], kind="stable")]
+
+
+def reshuffled(counters: Ids, n: int, key: int) -> Ids:
+    """Return the ids at `counters` in endless permutations of `range(n)`, laid end to end."""
+    cycles, positions = np.divmod(counters, n)
+    distinct, rows = np.unique(cycles, return_inverse=True)
+    if n <= _SORTED_UP_TO:
+        tables = np.argsort(derive_many(key, distinct[:, None] * n + np.arange(n)))
+        return tables[rows, positions].astype(np.int64, copy=False)
+    ids = np.empty_like(counters)
+    for row, cycle in enumerate(distinct.tolist()):
+        ids[rows == row] = permute(positions[rows == row], n, derive(key, cycle))
+    return ids
+
+
+def _feistel(values: Ids, n: int, keys: list[np.uint32], inverse: bool) -> Ids:
     """Permute a grid of `rows` by `2**bits` cells, which exceeds `n` by less than one row.
 
     Both coordinates fit in 31 bits, so all rounds run on 32-bit lanes.
@@ -46,15 +78,17 @@ def _feistel(values: Ids, n: int, keys: list[np.uint32]) -> Ids:
     column = values.astype(np.uint32)
     column &= np.uint32(2**bits - 1)
     noise, spare = np.empty_like(row), np.empty_like(row)
-    for row_key, column_key in zip(keys[::2], keys[1::2], strict=True):
-        _scramble(column, row_key, noise, spare)
-        noise //= row_width
-        row += noise
-        # Modulo `rows`: the difference wraps round to a huge value when it is not needed.
-        np.minimum(row, np.subtract(row, rows, out=spare), out=row)
-        _scramble(row, column_key, noise, spare)
-        noise >>= np.uint32(32 - bits)
-        column ^= noise
+    for turn in range(len(keys))[:: -1 if inverse else 1]:
+        if turn % 2:
+            _scramble(row, keys[turn], noise, spare)
+            noise >>= np.uint32(32 - bits)
+            column ^= noise
+        else:
+            _scramble(column, keys[turn], noise, spare)
+            noise //= row_width
+            row += rows - noise if inverse else noise
+            # Modulo `rows`: the difference wraps round to a huge value when it is not needed.
+            np.minimum(row, np.subtract(row, rows, out=spare), out=row)
     ids = row.astype(np.int64)
     ids <<= bits
     ids |= column

@@ -4,14 +4,16 @@ import copy
 import weakref
 from typing import Any
 
+from ladle import backends
 from ladle._checks import one_of
 from ladle._errors import StateError
 from ladle._keys import Ids
 from ladle.plan.echo import SCALE
 from ladle.plan.echo_timeline import EchoTimeline
-from ladle.plan.plan import Plan, Step
-from ladle.plan.schedules import Sizing
+from ladle.plan.plan import Plan
+from ladle.plan.schedules import Sizing, Tokens
 from ladle.plan.shard import Shard, detect_shard
+from ladle.plan.step import Step
 
 _BURST_STEPS = 256
 _BURST_ROWS = 65_536
@@ -42,8 +44,7 @@ class Cursor:
         self._burst: list[Ids] = []
         self._burst_left = self._burst_size = 0
         if shard is None:
-            plan.fit_echo()
-            plan.check_size()
+            self._fit(plan)
         else:
             self._pin(shard)
 
@@ -74,15 +75,19 @@ class Cursor:
         plan = self.sharded().copy()
         if self._will_restart():
             plan.restart()
-        plan.fit_echo()
+        plan.refit()
+        plan.follow()
         return plan
 
-    def size(self, *, per_rank: bool) -> int:
+    def size(self, *, per_rank: bool) -> int | Tokens:
         plan = self.plan
         if plan.sizing.per_rank == per_rank:
-            return plan.sizing.given(plan.place.samples)
-        plan = self.sharded()
-        return -(-plan.global_size() // plan.shard.world_size) if per_rank else plan.global_size()
+            size = plan.given_size()
+        else:
+            plan = self.sharded()
+            size = plan.global_size()
+            size = -(-size // plan.shard.world_size) if per_rank else size
+        return Tokens(size) if plan.sizing.tokens else size
 
     @property
     def echo_factor(self) -> float:
@@ -137,6 +142,7 @@ class Cursor:
         if loop.number != self._owner_number:
             self._hand_to(loop)
         self._end_burst()
+        self._plan.follow()
         return True
 
     def next_step(self, loop: Loop) -> Step | None:
@@ -160,8 +166,8 @@ class Cursor:
         the list.
         """
         steps = min(step.repeats, _BURST_STEPS, _BURST_ROWS // step.rows)
-        if steps > 1:
-            ids = self._plan.timeline.ids(step.stretch(steps))
+        if steps > 1 and step.timeline.steady:
+            ids = step.timeline.ids(step.stretch(steps))
             self._burst = list(ids.reshape(steps, step.rows)[:0:-1])
             self._burst_left, self._burst_size = steps - 1, step.global_rows
         return self._burst
@@ -169,10 +175,13 @@ class Cursor:
     def resize(self, sizing: Sizing) -> None:
         self._end_burst()
         trial = self._plan.copy()
-        trial.sizing = sizing
-        trial.fit_echo()
-        trial.check_size()
-        self._plan = trial
+        # After a `break`, the pass that groups could not be changed in is as good as over.
+        restarts = trial.grouped and self._will_restart()
+        if restarts:
+            trial.restart()
+        trial.resize(sizing)
+        self._fit(trial)
+        self._plan, self._unfinished = trial, self._unfinished and not restarts
 
     def set_epoch(self, epoch: int) -> bool:
         """Go to the start of an epoch. Return whether that moved the cursor."""
@@ -187,7 +196,10 @@ class Cursor:
 
     def resume(self, plan: Plan) -> None:
         self._end_burst()
+        if plan.grouped:
+            self._fit(plan)
         plan.check_size()
+        plan.timeline.resume()
         self._plan, self._unfinished, self._resumed = plan, False, True
 
     def __getstate__(self) -> dict[str, Any]:
@@ -202,10 +214,21 @@ class Cursor:
 
     def _pin(self, shard: Shard) -> None:
         plan = self._plan.copy()
-        plan.shard = shard
-        plan.fit_echo()
-        plan.check_size()
+        if self._auto and shard.world_size > backends.ranks() and not plan.timeline.foreseeable:
+            raise ValueError(
+                f"{plan.timeline.order!r} cannot merge the ledgers of {shard.world_size} ranks "
+                "without a process group. Call torch.distributed.init_process_group first."
+            )
+        self._fit(plan, shard)
         self._plan, self._pinned = plan, True
+
+    def _fit(self, plan: Plan, shard: Shard | None = None) -> None:
+        if shard is None and plan.grouped and not self._pinned:
+            # Groups that do not suit one rank may suit the real number, so look without pinning.
+            shard = detect_shard()
+        plan.shard = shard or plan.shard
+        plan.refit()
+        plan.check_size()
 
     def _will_restart(self) -> bool:
         abandoned = self._owner is None or self._owner() is None
@@ -222,7 +245,7 @@ class Cursor:
         if self._restart_on_break and self._unfinished:
             plan.restart()
             self._unfinished = False
-        plan.fit_echo()
+        plan.refit()
         self._owner_number, self._owner = loop.number, weakref.ref(loop)
 
     def _end_burst(self) -> None:

@@ -10,7 +10,7 @@ The loads that do not fill a unit join the last unit as the *tail*, which is rep
 
 from bisect import bisect_left, bisect_right
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,7 @@ class EchoTimeline(Timeline):
         super().__init__(loads.order, loads.samples, loads.seed)
         self.loads, self.buffer, self.shape, self.stages = loads, buffer, shape, stages
         self.sized, self._uniform = loads.sized, False
+        self.steady, self.version = loads.steady, (shape, loads.version)
         self.remembers_past = loads.remembers_past and stages == (Stage(0, 0, 0, self.factor),)
 
     @property
@@ -137,7 +138,25 @@ class EchoTimeline(Timeline):
         return EchoTimeline(self.loads, self.buffer, self.shape, stages)
 
     def from_the_start(self) -> "EchoTimeline":
-        return EchoTimeline(self.loads, self.buffer, self.shape, (Stage(0, 0, 0, self.factor),))
+        stages = (Stage(0, 0, 0, self.factor),)
+        return EchoTimeline(self.loads.from_the_start(), self.buffer, self.shape, stages)
+
+    def follow(self, epoch: int, pass_index: int, position: int) -> Timeline:
+        # The loads of a pass that has begun may be in the buffer, and must stay what they are.
+        return self._over(self.loads.follow(epoch, pass_index + (position > 0), 0))
+
+    def save(self) -> dict[str, Any] | None:
+        return self.loads.save()
+
+    def restored(self, saved: Any) -> Timeline:
+        return self._over(self.loads.restored(saved))
+
+    def resume(self) -> None:
+        self.loads.resume()
+
+    def _over(self, loads: Timeline) -> "EchoTimeline":
+        same = loads is self.loads
+        return self if same else EchoTimeline(loads, self.buffer, self.shape, self.stages)
 
     def fitted(self, size: int, largest: int, ranks: int, pass_index: int) -> "EchoTimeline":
         """Return the timeline whose buffer is laid out for these sizes, from a pass's start on."""

@@ -1,59 +1,24 @@
-"""Where the cuts fall in the stream of positions, and which rank takes what."""
+"""A run as epochs of steps. Where the cuts fall is up to `RowPlan` and `GroupPlan`."""
 
 import copy
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any
 
-import numpy as np
-
-from ladle._keys import Ids
 from ladle.plan.echo_timeline import EchoTimeline
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
-from ladle.plan.timeline import Span, Timeline
+from ladle.plan.step import Place, Step
+from ladle.plan.timeline import Timeline
 
 
-class Place(NamedTuple):
-    """A point between two steps. It is the same on every rank."""
-
-    step: int = 0
-    samples: int = 0
-    pass_index: int = 0
-    position: int = 0
-    # Position p goes to rank (lead + p) % ranks. Where batches run on from one pass into
-    # the next, `lead` counts the passes behind, so that the ranks keep taking turns.
-    lead: int = 0
-
-
-class Step(NamedTuple):
-    """One rank's part of one step."""
-
-    spans: tuple[Span, ...]  # what to read
-    rows: int  # real rows: 0 where the spans hold only a row to pad with
-    width: int  # rows with padding
-    global_rows: int  # real rows over all ranks
-    number: int
-    epoch: int
-    # This many steps, counting this one, differ only in taking the next `rows` positions
-    # of the same pass. When it is above 1, none of them ends the epoch.
-    repeats: int
-
-    def stretch(self, steps: int) -> Span:
-        """Return the positions of this step and of its repeats, `steps` in all."""
-        pass_index, positions = self.spans[0]
-        start, stride = positions.start, positions.step
-        return Span(pass_index, range(start, start + steps * self.rows * stride, stride))
-
-
-class Plan:
+class Plan(ABC):
     """A cursor over the steps of a run. Its values never change in place, so a copy is cheap."""
 
-    epoch: int
-    mark: int
-    start: Place
-    place: Place
+    # Whether the order decides whole batches, which then depend on the number of ranks.
+    grouped = False
 
     def __init__(
         self, timeline: Timeline, sizing: Sizing, epoch_length: Passes | Steps, last: str
@@ -62,23 +27,9 @@ class Plan:
         self.epoch_length, self.last = epoch_length, last
         self.shard = Shard(0, 1)
         self.auto_echo = False
+        self.epoch, self.mark, self.start, self.place = 0, 0, Place(), Place()
         self._ratio = epoch_length._ratio if isinstance(epoch_length, Passes) else None
         self._steps = epoch_length._count if isinstance(epoch_length, Steps) else None
-        if not timeline.sized and self._marks_per_pass > 1:
-            raise ValueError(
-                f"{epoch_length!r} cannot be measured on a stream, whose length is unknown. "
-                "Use whole passes, or Steps(n)."
-            )
-        if (
-            self._ratio is not None
-            and self._ratio < 1
-            and not self._at_mark(self._ratio.numerator)[1]
-        ):
-            raise ValueError(
-                f"{epoch_length!r} of {timeline.samples} samples is less than one sample. "
-                "Use a longer epoch."
-            )
-        self.seek(0, 0, Place(), Place())
 
     def copy(self) -> "Plan":
         return copy.copy(self)
@@ -102,36 +53,26 @@ class Plan:
     def countable(self) -> bool:
         return self._steps is not None or (self._ratio is not None and self.timeline.sized)
 
+    def given_size(self) -> int:
+        """Return the size of the coming step, in the user's own unit."""
+        return self.sizing.given(self.place.samples)
+
     def global_size(self) -> int:
-        return self.sizing.global_size(self.place.samples, self.shard.world_size)
+        return self.sizing.over_ranks(self.given_size(), self.shard.world_size)
 
-    def check_size(self) -> None:
-        """Refuse a size that cannot be served, or at which this epoch would have no step."""
-        size = self.global_size()
-        self.timeline.check_batch(self.place.pass_index, size)
-        if self.last == "drop" and size > self._epoch_positions:
-            raise ValueError(
-                f"last='drop' would drop the whole epoch: a step takes {size} samples and the "
-                f"epoch has {self._epoch_positions}. Use a smaller batch, or last='keep'."
-            )
+    def resize(self, sizing: Sizing) -> None:
+        self.sizing = sizing
 
-    def fit_echo(self) -> None:
-        """At the start of a pass, lay an echo's buffer out anew if the sizes call for it."""
-        timeline, ranks = self.timeline, self.shard.world_size
-        step, samples, pass_index, position, _ = self.place
-        if not isinstance(timeline, EchoTimeline) or position:
-            return
-        largest, lanes = self.sizing.largest(samples, ranks), timeline.shape.lanes
-        if step == 0 or largest > lanes or lanes % ranks:
-            timeline = timeline.fitted(self.global_size(), largest, ranks, pass_index)
-        crosses_passes = self._ratio is None or self._ratio.numerator > 1
-        if crosses_passes and timeline.sized and not timeline.keeps_passes_apart(pass_index + 1):
-            raise ValueError(
-                f"Under {self.epoch_length!r} a batch may run from one pass into the next, and "
-                f"echo needs {5 * timeline.shape.lanes} samples to keep it free of repeats. Use "
-                "Passes(1), or a smaller batch."
-            )
-        self.timeline = timeline
+    def follow(self) -> None:
+        """Take up what has changed outside the plan: the weights of a mix, or a ledger's epoch."""
+        self.timeline = self.timeline.follow(self.epoch, *self.place[2:4])
+
+    def save_layout(self) -> dict[str, Any] | None:
+        """Return what the ids depend on beyond the order's arguments, as plain JSON values."""
+        return self.timeline.save()
+
+    def load_layout(self, saved: Any) -> None:
+        self.timeline = self.timeline.restored(saved)
 
     def set_echo(self, factor: int) -> None:
         """Give the loads that have not been used yet another scaled factor."""
@@ -143,38 +84,6 @@ class Plan:
     def refresh(self) -> None:
         """Measure the epoch again, after the length of a pass has changed or become known."""
         self.seek(self.epoch, self.mark, self.start, self.place)
-
-    def next_step(self) -> Step | None:
-        """Return the coming step without moving, or None if the epoch has no room for one."""
-        size = self.global_size()
-        count = self._count(size)
-        if count == 0:
-            return None
-        self.timeline.check_batch(self.place.pass_index, size)
-        rank, ranks = self.shard.rank, self.shard.world_size
-        number, _, pass_index, position, lead = self.place
-        repeats = 1
-        if size % ranks == 0:
-            in_pass = (self.timeline.length(pass_index) - position) // size
-            unchanged = self.sizing.steps_unchanged(self.place.samples, size)
-            has_tail = self._ratio and self.last != "drop" and self._positions_left() % size
-            before_end = self._full_steps_left(size) - (0 if has_tail else 1)
-            repeats = int(max(1, min(in_pass, unchanged, before_end)))
-        spans, rows, wanted = [], 0, count
-        while wanted:
-            length = self.timeline.length(pass_index)
-            stop = min(length, position + wanted)
-            mine = range(position + (rank - lead - position) % ranks, stop, ranks)
-            if mine:
-                spans.append(Span(pass_index, mine))
-                rows += len(mine)
-            wanted -= stop - position
-            pass_index, position, lead = pass_index + 1, 0, lead + length
-        if not spans:
-            first = self.place.position
-            spans.append(Span(self.place.pass_index, range(first, first + 1, ranks)))
-        width = -(-size // ranks) if self.last == "pad" else max(rows, 1)
-        return Step(tuple(spans), rows, width, count, number, self.epoch, repeats)
 
     def upcoming(
         self,
@@ -188,7 +97,9 @@ class Plan:
         """
         plan = self.copy()
         while True:
-            while ready is not None and not ready(plan):
+            while (ready is not None and not ready(plan)) or (
+                plan.epoch != self.epoch and not plan.timeline.foreseeable
+            ):
                 yield None
             step = plan.next_step()
             if step is None:
@@ -199,27 +110,6 @@ class Plan:
             else:
                 yield (step := step._replace(repeats=min(step.repeats, stride(step))))
                 plan.advance(step.global_rows, step.repeats)
-
-    def ids(self, step: Step) -> Ids:
-        """Return the ids of a step's rows, padding included, as a new array."""
-        ids = np.concatenate([self.timeline.ids(span) for span in step.spans])
-        return ids if len(ids) == step.width else np.resize(ids, step.width)
-
-    def advance(self, global_rows: int, steps: int = 1) -> None:
-        """Move past `steps` steps of `global_rows`, and into the next epoch after its last."""
-        number, samples, pass_index, position, lead = self.place
-        moved = global_rows * steps
-        new_pass, position = self.timeline.locate(pass_index, position + moved)
-        lead += self.timeline.between(pass_index, new_pass)
-        before = self.place
-        try:
-            self.place = Place(number + steps, samples + moved, new_pass, position, lead)
-            if self._count(self.global_size() if self.last == "drop" else 1) == 0:
-                self.end_epoch()
-        except Exception:
-            # A user's schedule or order failed, so the batch is not handed over.
-            self.place = before
-            raise
 
     def end_epoch(self) -> None:
         """Begin the next epoch, passing over whatever is left of a share of `Passes`."""
@@ -237,13 +127,12 @@ class Plan:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, as if the epochs skipped had run at the present size."""
-        # After a change of echo factor, the epoch's start is no longer where it was.
-        lost = self.timeline.sized and not self.timeline.remembers_past and self.place != self.start
+        lost = self.place != self.start and self._start_is_lost()
         if epoch < self.epoch or (epoch == self.epoch and lost):
             self.timeline = self.timeline.from_the_start()
-            self.seek(0, 0, Place(), Place())
+            self._go_back(0, 0, Place())
         elif epoch == self.epoch:
-            self.seek(epoch, self.mark, self.start, self.start)
+            self._go_back(epoch, self.mark, self.start)
         elif self.place != self.start:
             self.end_epoch()
         while self.epoch < epoch:
@@ -277,67 +166,47 @@ class Plan:
         `mark` is the same start as an exact fraction: for `Passes(a / b)`, in `b`-ths of a
         pass. Epochs are cut there, so that rounding never builds up.
         """
-        positions: int | float = math.inf
-        if self._ratio is not None:
-            pass_index, position = self._at_mark(mark + self._ratio.numerator)
-            left = self.timeline.between(place.pass_index, pass_index) + position - place.position
-            positions = place.samples - start.samples + left
         self.epoch, self.mark, self.start, self.place = epoch, mark, start, place
-        self._epoch_positions = positions
 
+    @abstractmethod
+    def refit(self) -> None:
+        """Lay the timeline out anew, if the size or the ranks call for it."""
+
+    @abstractmethod
+    def check_size(self) -> None:
+        """Refuse a size that cannot be served, or at which this epoch would have no step."""
+
+    @abstractmethod
+    def next_step(self) -> Step | None:
+        """Return the coming step without moving, or None if the epoch has no room for one."""
+
+    @abstractmethod
+    def advance(self, global_rows: int, steps: int = 1) -> None:
+        """Move past `steps` steps of `global_rows`, and into the next epoch after its last."""
+
+    @abstractmethod
     def is_consistent(self) -> bool:
         """Tell whether a run could have led to this place, as damage to a state rarely could."""
-        start, place = self.start, self.place
-        steps, moved = place.step - start.step, place.samples - start.samples
-        if not self.timeline.remembers_past:
-            return 0 <= steps <= moved and place.position < self.timeline.length(place.pass_index)
-        located = self.timeline.locate(start.pass_index, start.position + moved)
-        return (
-            0 <= steps <= moved
-            and located == (place.pass_index, place.position)
-            and place.lead - start.lead == self.timeline.between(start.pass_index, located[0])
-            and self._full_steps_left(1) >= (place != start)
-            and (self._steps is not None or self._at_mark(self.mark) == start[2:4])
-        )
+
+    @abstractmethod
+    def _begin(self, mark: int) -> None:
+        """Begin the next epoch at a mark."""
+
+    @abstractmethod
+    def _finish_epoch(self) -> None:
+        """Move to the end of the epoch, in one stride for each size."""
+
+    def _start_is_lost(self) -> bool:
+        """Tell whether steering has changed what the place of the epoch's start means."""
+        return self.timeline.sized and not self.timeline.remembers_past
+
+    def _go_back(self, epoch: int, mark: int, start: Place) -> None:
+        self.seek(epoch, mark, start, start)
+
+    def _steps_left(self) -> int | float:
+        """Return the steps that remain of an epoch of `Steps`."""
+        return math.inf if self._steps is None else self._steps - self.place.step + self.start.step
 
     @property
     def _marks_per_pass(self) -> int:
         return 1 if self._ratio is None else self._ratio.denominator
-
-    def _at_mark(self, mark: int) -> tuple[int, int]:
-        pass_index, part = divmod(mark, self._marks_per_pass)
-        return pass_index, self.timeline.position_at(pass_index, part, self._marks_per_pass)
-
-    def _begin(self, mark: int) -> None:
-        place = Place(self.place.step, self.place.samples, *self._at_mark(mark))
-        self.seek(self.epoch + 1, mark, place, place)
-
-    def _positions_left(self) -> int | float:
-        return self._epoch_positions - (self.place.samples - self.start.samples)
-
-    def _full_steps_left(self, size: int) -> int | float:
-        if self._steps is not None:
-            return self._steps - (self.place.step - self.start.step)
-        return math.inf if self._ratio is None else self._positions_left() // size
-
-    def _count(self, size: int) -> int:
-        """Return the positions that the next step takes: 0 once the epoch is over."""
-        if self._full_steps_left(size) > 0:
-            return size
-        if self._steps is None and self.last != "drop":
-            return int(self._positions_left())
-        if self.place == self.start:
-            self.check_size()
-        return 0
-
-    def _finish_epoch(self) -> None:
-        """Move to the end of the epoch, in one stride for each size."""
-        epoch = self.epoch
-        while self.epoch == epoch:
-            size = self.global_size()
-            unchanged = self.sizing.steps_unchanged(self.place.samples, size)
-            steps = int(max(1, min(unchanged, self._full_steps_left(size))))
-            if count := self._count(size):
-                self.advance(count, steps)
-            else:
-                self.end_epoch()

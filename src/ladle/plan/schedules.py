@@ -61,12 +61,36 @@ class Milestones:
         return f"Milestones({ {mark: self._sizes[mark] for mark in self._marks} })"
 
 
+class Tokens:
+    """A batch size for `Buckets`: as many rows as fit `count` tokens once they are padded."""
+
+    def __init__(self, count: int) -> None:
+        self._count = whole("The count of Tokens", count)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tokens) and other._count == self._count
+
+    def __hash__(self) -> int:
+        return self._count
+
+    def __int__(self) -> int:
+        return self._count
+
+    def __repr__(self) -> str:
+        return f"Tokens({self._count})"
+
+
+TOKENS_NEED_BUCKETS = "Tokens needs the length of each sample. Pass order=Buckets(lengths)."
+
+
 class Sizing:
     """A size or a schedule as the user gave it: for each rank, or for all ranks together."""
 
     def __init__(self, size: Any, *, per_rank: bool) -> None:
         self.per_rank = per_rank
         self.name = "batch_size" if per_rank else "global_batch_size"
+        self.tokens = isinstance(size, Tokens)
+        size = int(size) if self.tokens else size
         self.size: int | Schedule = size if callable(size) else whole(self.name, size)
 
     def given(self, samples: int) -> int:
@@ -75,8 +99,8 @@ class Sizing:
             return self.size
         return whole(f"The {self.name} from {self.size!r} at {samples} samples", self.size(samples))
 
-    def global_size(self, samples: int, ranks: int) -> int:
-        size = self.given(samples)
+    def over_ranks(self, size: int, ranks: int) -> int:
+        """Return the global size that a size in the user's unit stands for."""
         if self.per_rank:
             return size * ranks
         if size < ranks:

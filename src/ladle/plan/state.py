@@ -7,8 +7,9 @@ from ladle._checks import whole
 from ladle._errors import StateError
 from ladle.plan.echo import SCALE, Buffer, Shape
 from ladle.plan.echo_timeline import EchoTimeline, Stage
-from ladle.plan.plan import Place, Plan
-from ladle.plan.schedules import Milestones, Ramp, Schedule, Sizing
+from ladle.plan.plan import Plan
+from ladle.plan.schedules import Milestones, Ramp, Schedule, Sizing, Tokens
+from ladle.plan.step import Place
 
 VERSION = 1
 
@@ -17,13 +18,18 @@ def save(plan: Plan, data_fingerprint: int | None) -> dict[str, Any]:
     """Return the plan's place, and what it is a place in, as plain JSON values."""
     timeline = plan.timeline
     samples = timeline.samples if timeline.sized else None
+    order = {"name": type(timeline.order).__name__, "fingerprint": timeline.fingerprint}
+    layout, size = plan.save_layout(), _save_size(plan.sizing.size)
     return {
         "version": VERSION,
         "data": {"samples": samples, "fingerprint": data_fingerprint},
-        "order": {"name": type(timeline.order).__name__, "fingerprint": timeline.fingerprint},
+        "order": order if layout is None else order | {"layout": layout},
         "seed": timeline.seed,
         "epoch_length": repr(plan.epoch_length),
-        "size": {"per_rank": plan.sizing.per_rank, "value": _save_size(plan.sizing.size)},
+        "size": {
+            "per_rank": plan.sizing.per_rank,
+            "value": {"tokens": size} if plan.sizing.tokens else size,
+        },
         "echo": _save_echo(plan),
         "epoch": plan.epoch,
         "mark": plan.mark,
@@ -56,6 +62,7 @@ def load(plan: Plan, data_fingerprint: int | None, state: Any, known: Iterable[S
         if isinstance(plan.timeline, EchoTimeline):
             loaded.timeline = _load_echo(plan.timeline, state["echo"])
             loaded.auto_echo = bool(state["echo"]["auto"])
+        loaded.load_layout(state["order"].get("layout"))
         loaded.seek(
             whole("epoch", state["epoch"], 0),
             whole("mark", state["mark"], 0),
@@ -142,6 +149,8 @@ def _save_size(size: int | Schedule) -> Any:
 def _load_size(saved: Any, known: Iterable[Sizing]) -> Any:
     if not isinstance(saved, Mapping):
         return saved
+    if "tokens" in saved:
+        return Tokens(saved["tokens"])
     if "ramp" in saved:
         start, stop, samples = saved["ramp"]
         return Ramp(start, stop, samples=samples)

@@ -1,9 +1,11 @@
 """The passes of an order, laid end to end."""
 
 import zlib
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ladle._checks import whole
 from ladle._keys import Ids
@@ -41,11 +43,15 @@ class Timeline:
     """Does arithmetic across passes, and turns spans into ids.
 
     A position stands for one *use* of a sample, and a *load* is one reading of it. Here the two
-    are the same. Echo and streams have timelines of their own, which the plan treats alike.
+    are the same. Echo, streams, groups, mixes and feedback have timelines of their own.
     """
 
     sized = True  # lengths are known without reading
     remembers_past = True  # positions behind the cursor still mean what they did
+    foreseeable = True  # the ids of later epochs are known
+    steady = True  # only a call on the loader can change the ids of this epoch
+    # Between timelines of one loader, equal where the same positions hold the same samples.
+    version: Hashable = None
 
     def __init__(self, order: Any, samples: int, seed: int) -> None:
         self.order, self.samples, self.seed = order, samples, seed
@@ -89,6 +95,28 @@ class Timeline:
     def from_the_start(self) -> "Timeline":
         """Return the timeline of a run that had the present settings all along."""
         return self
+
+    def follow(self, epoch: int, pass_index: int, position: int) -> "Timeline":
+        """Return the timeline that holds from a place on, given what has changed outside."""
+        return self
+
+    def save(self) -> dict[str, Any] | None:
+        """Return what `restored` needs, as plain JSON values."""
+        return None
+
+    def restored(self, saved: Any) -> "Timeline":
+        return self
+
+    def resume(self) -> None:
+        """Bring what lies outside into line, once a restored timeline is put to use."""
+
+    def marks(self, span: Span) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
+        """For lanes, return which of a step's positions are real, and which begin anew."""
+        return None
+
+    def importance(self, span: Span) -> NDArray[np.float64] | None:
+        """Return the factor on the loss at each position, for an order that is biased."""
+        return None
 
     def ids(self, span: Span) -> Ids:
         """Return the ids of a span, as a view that the caller must not write to."""

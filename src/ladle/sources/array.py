@@ -12,6 +12,8 @@ _PROBED_VALUES = 256
 
 
 class Array(Source):
+    _in_memory = True
+
     def __init__(self, array: NDArray[Any]) -> None:
         self.array = array
         self._layout = (array.dtype, array.shape[1:])

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
+
 from ladle._keys import Ids
 from ladle.orders.basic import Shuffle
 from ladle.orders.blocks import Blocks, BlockShuffle
@@ -60,6 +62,16 @@ class Source(ABC):
         """Return the order that `shuffle=True` stands for."""
         blocks = self._blocks
         return BlockShuffle(blocks) if blocks and blocks.windows > 1 else Shuffle()
+
+    @property
+    def _in_memory(self) -> bool:
+        """Whether reading a sample twice costs less than finding out that it has been read."""
+        parts = [part for part in self._made_of() if isinstance(part, Source)]
+        return bool(parts) and all(part._in_memory for part in parts)
+
+    def _segments(self) -> Ids:
+        """Return the first id of each unbroken series, and then the number of samples."""
+        return np.array([0, len(self)], np.int64)
 
     def _opened(self, worker: int, closing: ExitStack) -> "Source":
         """Return what one worker is to read from, and put its clean-up on `closing`."""

@@ -1,0 +1,158 @@
+"""Turns the draws of a step into tasks, and has them run ahead of the loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import islice, takewhile
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ladle._keys import Ids, derive, derive_many
+from ladle.fetch.draws import Draw
+from ladle.fetch.recipe import Recipe
+from ladle.fetch.repair import Repair
+from ladle.fetch.stats import Meter
+from ladle.fetch.table import Part
+from ladle.fetch.tasks import Deal, Read, Unreadable
+from ladle.plan.plan import Plan
+from ladle.plan.step import Step
+
+_LEAST_GATHERED = 64
+
+
+class Ticket(Protocol):
+    """Tasks that have been ordered."""
+
+    @property
+    def valid(self) -> bool: ...
+    def results(self) -> list[Any]: ...
+    def release(self) -> None: ...
+
+
+class Runner(Protocol):
+    """What an engine does for draws."""
+
+    @property
+    def workers(self) -> int: ...
+    def order(self, step: Step, lots: Sequence[tuple[list[Read], list[Deal]]]) -> Ticket: ...
+    def foresee(self, plan: Plan) -> Iterator[Step | None]: ...
+    def steps_ahead(self, value: Any) -> int: ...
+
+
+class _Booking(NamedTuple):
+    step: Step
+    ids: list[Ids]  # of each draw
+    ticket: Ticket
+
+
+class Drawer:
+    def __init__(self, draws: list[Draw], recipe: Recipe, meter: Meter) -> None:
+        self._names = [draw.name for draw in draws]
+        self._draws = sorted(draws, key=lambda draw: draw.lot)
+        self._recipe, self._meter = recipe, meter
+        self._by_loss = any(draw.drawing.ledger is not None for draw in draws)
+        self._edges: tuple[int, list[Any]] | None = None
+        self._unreadable: dict[int, set[int]] = {draw.lot: set() for draw in draws}
+        self._bookings: list[_Booking] = []
+
+    def fetch(
+        self, runner: Runner, plan: Plan, step: Step, ids: Ids, repair: Repair | None
+    ) -> tuple[Any, Any]:
+        """Return the draws for the rows `ids` of a step, and their ids."""
+        booking = None if repair else self._booked(step)
+        while True:
+            booking = booking or self._book(runner, step, ids, repair)
+            try:
+                results = booking.ticket.results()
+            finally:
+                booking.ticket.release()
+            if not self._note_unreadable(results):
+                break
+            booking = None
+        self._look_ahead(runner, plan, step, runner.steps_ahead(results))
+        return self._named(results), self._named(booking.ids)
+
+    def _named(self, values: list[Any]) -> Any:
+        by_name = {draw.name: value for draw, value in zip(self._draws, values, strict=True)}
+        return by_name[None] if None in by_name else {name: by_name[name] for name in self._names}
+
+    def _booked(self, step: Step) -> _Booking | None:
+        for number, booking in enumerate(self._bookings):
+            alike = booking.step.has_rows_of(step) and booking.step[4:6] == step[4:6]
+            if alike and booking.ticket.valid:
+                return self._bookings.pop(number)
+        return None
+
+    def _look_ahead(self, runner: Runner, plan: Plan, step: Step, depth: int) -> None:
+        kept = []
+        try:
+            for coming in takewhile(bool, islice(runner.foresee(plan), 1, 1 + depth)):
+                assert coming is not None
+                if coming.epoch != step.epoch and self._by_loss:
+                    break
+                kept.append(self._booked(coming) or self._book(runner, coming, coming.ids(), None))
+        except Exception:
+            # A fault in a user's schedule or order is raised when its step comes.
+            pass
+        for stale in self._bookings:
+            stale.ticket.release()
+        self._bookings = kept
+
+    def _note_unreadable(self, results: list[Any]) -> bool:
+        """Learn which ids to draw again in their place, and tell whether there are any."""
+        found = [
+            (draw.lot, failure)
+            for draw, result in zip(self._draws, results, strict=True)
+            if isinstance(result, Unreadable)
+            for failure in result.failures
+        ]
+        if found and self._recipe.on_error == "raise":
+            found[0][1].throw()
+        if found and not any(failure.id not in self._unreadable[lot] for lot, failure in found):
+            found[0][1].throw()
+        for lot, failure in found:
+            own = self._recipe.lots[lot - 1].source is self._recipe.source
+            self._meter.excuse(failure, self._recipe.max_errors, source=0 if own else lot)
+            self._unreadable[lot].add(failure.id)
+        return bool(found)
+
+    def _book(self, runner: Runner, step: Step, ids: Ids, repair: Repair | None) -> _Booking:
+        if self._edges is None or self._edges[0] != step.epoch:
+            self._edges = step.epoch, [draw.drawing.edges(step.epoch) for draw in self._draws]
+        drawn, deals = [], {lot: list[Deal]() for lot in self._unreadable}
+        for draw, edges in zip(self._draws, self._edges[1], strict=True):
+            keys = _keys(draw, step, repair)
+            own = draw.drawing.ids(keys, ids[: len(keys)], edges, self._unreadable[draw.lot])
+            drawn.append(own[0] if draw.shared else own)
+            deals[draw.lot].append(Deal(draw.lot, own.flatten(), drawn[-1].shape, keys))
+        lots = [self._with_reads(runner, step, own) for own in deals.values()]
+        return _Booking(step, drawn, runner.order(step, lots))
+
+    def _with_reads(
+        self, runner: Runner, step: Step, deals: list[Deal]
+    ) -> tuple[list[Read], list[Deal]]:
+        """Read each id of a lot's deals once, unless gathering it twice is the quicker."""
+        lot = deals[0].lot
+        recipe = self._recipe.lots[lot - 1]
+        if recipe.gathers and recipe.source._in_memory:
+            return [], deals
+        distinct = np.unique(np.concatenate([deal.ids for deal in deals]))
+        size = max(-(-len(distinct) // runner.workers), _LEAST_GATHERED if recipe.gathers else 1)
+        chunks = [distinct[at : at + size].tolist() for at in range(0, len(distinct), size)]
+        # A read's global generators are seeded by the step and the id.
+        key = derive(step.number, lot, 2**63)
+        reads = [Read(key, chunk, chunk, None, [], lot=lot) for chunk in chunks]
+        parts = [Part(None, 0, len(chunk)) for chunk in chunks]
+        return reads, [
+            deal._replace(parts=parts, picks=distinct.searchsorted(deal.ids)) for deal in deals
+        ]
+
+
+def _keys(draw: Draw, step: Step, repair: Repair | None) -> Ids:
+    """Return a key for each row, from its position, or one for a pool, from the step."""
+    if draw.shared:
+        return derive_many(derive(draw.key, 0), np.array([step.number])).view(np.int64)
+    by_span = [derive_many(derive(draw.key, 1, span[0]), span.array()) for span in step.spans]
+    keys = step.padded(by_span).view(np.int64)
+    return keys if repair is None else keys[repair.rows]

@@ -1,0 +1,115 @@
+"""Batches of samples of like length, which need little padding."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ladle._checks import whole
+from ladle._keys import Ids, derive
+from ladle.orders import per_sample
+from ladle.orders.groups import Cutting, Grouped, Groups, consecutive
+from ladle.orders.permutation import permute, shuffled, sorted_at_random
+from ladle.orders.protocol import PassInfo
+
+
+class Buckets(Grouped):
+    """Sorts the samples by length, cuts them into batches, and shuffles the batches.
+
+    The batch size is a count of rows, or `Tokens(n)`. Equal lengths are sorted anew each pass.
+
+    Args:
+        lengths: the length of each sample.
+        pool: sort only within random pools of this many samples. Batches then vary more from
+            pass to pass, and need more padding.
+        reshuffle: with False, every pass repeats the first.
+    """
+
+    _takes_tokens = True
+
+    def __init__(self, lengths: Any, *, pool: int | None = None, reshuffle: bool = True) -> None:
+        super().__init__(reshuffle)
+        self._lengths = per_sample.numbers("lengths", lengths, least=0, whole=True).astype(np.int64)
+        self._pool = None if pool is None else whole("pool", pool)
+        self._checksum = per_sample.checksum(self._lengths)
+        self._last_cuts: tuple[Cutting, Ids] | None = None
+
+    def _check(self, samples: int) -> None:
+        per_sample.check_count("Buckets' lengths", len(self._lengths), samples)
+
+    def _groups(self, this_pass: PassInfo, cutting: Cutting, segments: Ids) -> Groups:
+        return _Sorted(self, cutting, self._key(this_pass))
+
+    def _sorted(self, cutting: Cutting, key: int) -> Ids:
+        """Return the ids from longest to shortest, within each pool."""
+        shortness = self._lengths.max() - self._lengths
+        if self._pool is None:
+            return sorted_at_random(shortness, key)
+        pools = shuffled(len(shortness), derive(key, 1)) // self._pool_size(cutting)
+        ids = sorted_at_random(shortness, key)
+        return ids[np.argsort(pools[ids], kind="stable")]
+
+    def _pool_size(self, cutting: Cutting) -> int:
+        pool = self._pool or len(self._lengths)
+        # Whole batches, so that only the last pool leaves a short one.
+        return pool if cutting.tokens else -(-pool // cutting.size) * cutting.size
+
+    def _cuts(self, cutting: Cutting, ids: Ids | None) -> Ids:
+        """Return the bounds of the groups. Without `ids`, for the one pool of all samples."""
+        samples = len(self._lengths)
+        if not cutting.tokens:
+            cuts = np.arange(0, samples + cutting.size, cutting.size)
+            return cuts[cuts <= samples] if cutting.full_only else np.minimum(cuts, samples)
+        if ids is not None:
+            return self._token_cuts(cutting, self._lengths[ids])
+        last = self._last_cuts
+        if last is None or last[0] != cutting:
+            last = cutting, self._token_cuts(cutting, np.sort(self._lengths)[::-1])
+            self._last_cuts = last
+        return last[1]
+
+    def _token_cuts(self, cutting: Cutting, lengths: Ids) -> Ids:
+        over = np.flatnonzero(self._lengths > cutting.size)
+        if over.size:
+            raise ValueError(
+                f"Sample {over[0]} has a length of {self._lengths[over[0]]}, and a batch holds "
+                f"{cutting.size} tokens ({over.size} too long in all). Shorten such samples, "
+                f"leave them out, or give each rank {self._lengths.max()} tokens or more."
+            )
+        cuts, pool = [0], self._pool_size(cutting)
+        while (start := cuts[-1]) < len(lengths):
+            rows = cutting.size // max(1, lengths.item(start))
+            cuts.append(min(start + rows, (start // pool + 1) * pool, len(lengths)))
+        return np.array(cuts, np.int64)
+
+    def _options(self) -> list[str]:
+        return [f"pool={self._pool}"] * (self._pool is not None)
+
+
+class _Sorted(Groups):
+    """Sorts only when ids are asked for, so that counting the steps of a run is quick."""
+
+    def __init__(self, order: Buckets, cutting: Cutting, key: int) -> None:
+        self._order, self._cutting, self._key = order, cutting, key
+        self._cuts = order._cuts(cutting, self._ids if cutting.tokens and order._pool else None)
+        self.count, self.rows = len(self._cuts) - 1, int(self._cuts[-1])
+        self.width = int(np.diff(self._cuts).max()) if cutting.tokens else cutting.size
+
+    @cached_property
+    def _ids(self) -> Ids:
+        ids = self._order._sorted(self._cutting, self._key)
+        if self._cutting.full_only and not self._cutting.tokens:
+            # Leave out a random few of the last pool, and not always the shortest.
+            last = (len(ids) - 1) // (pool := self._order._pool_size(self._cutting)) * pool
+            spare = np.arange(len(ids) % self._cutting.size)
+            return np.delete(ids, last + permute(spare, len(ids) - last, derive(self._key, 2)))
+        return ids
+
+    def ids(self, groups: Ids) -> Ids:
+        starts = self._cuts[permute(groups, self.count, derive(self._key, 3))]
+        return self._ids.take(consecutive(starts, self.width), mode="clip")
+
+    def _short(self) -> tuple[Ids, Ids]:
+        rows = np.diff(self._cuts)
+        short = np.flatnonzero(rows < self.width)
+        return permute(short, self.count, derive(self._key, 3), inverse=True), rows[short]

@@ -1,0 +1,96 @@
+"""Batches of P classes with K samples each, for metric learning and for rare classes."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ladle._checks import whole
+from ladle._keys import Ids, derive
+from ladle.orders import per_sample
+from ladle.orders.groups import Cutting, Grouped, Groups, firsts, ragged
+from ladle.orders.permutation import reshuffled, sorted_at_random
+from ladle.orders.protocol import PassInfo
+
+
+class ClassBalanced(Grouped):
+    """Each batch holds `batch_size / per_class` classes, with `per_class` samples of each.
+
+    A pass has as many batches as a plain one. All classes come equally often, so the samples of
+    a small class repeat, and a large class gives a random part of its own.
+
+    Args:
+        labels: the class of each sample.
+        per_class: the rows for one class. They are distinct, if the class is large enough.
+        reshuffle: with False, every pass repeats the first.
+    """
+
+    def __init__(self, labels: Any, *, per_class: int, reshuffle: bool = True) -> None:
+        super().__init__(reshuffle)
+        self._per_class = whole("per_class", per_class)
+        _, self._codes = per_sample.classes("labels", per_sample.column("labels", labels))
+        self._members = np.argsort(self._codes, kind="stable")
+        self._sizes = np.bincount(self._codes)
+        self._checksum = per_sample.checksum(self._codes)
+
+    def _check(self, samples: int) -> None:
+        per_sample.check_count("ClassBalanced's labels", len(self._codes), samples)
+
+    def _groups(self, this_pass: PassInfo, cutting: Cutting, segments: Ids) -> Groups:
+        each, classes = self._per_class, len(self._sizes)
+        if cutting.size % each or cutting.size > classes * each:
+            raise ValueError(
+                f"A batch of {cutting.size} rows cannot hold {each} samples each of some of the "
+                f"{classes} classes. Give each rank a multiple of {each}, up to {classes * each}."
+            )
+        return _Balanced(self, cutting.size, self._key(this_pass))
+
+    def _options(self) -> list[str]:
+        return [f"per_class={self._per_class}"]
+
+
+class _Balanced(Groups):
+    def __init__(self, order: ClassBalanced, width: int, key: int) -> None:
+        self._order, self.width, self._key = order, width, key
+        self.count = -(-len(order._codes) // width)
+        self.rows = self.count * width
+
+    def ids(self, groups: Ids) -> Ids:
+        return self._table[groups]
+
+    def _short(self) -> tuple[Ids, Ids]:
+        return np.zeros(0, np.int64), np.zeros(0, np.int64)
+
+    def _classes(self) -> Ids:
+        """Return the class of each seat: rounds of all classes, none twice in one batch."""
+        classes, seats = len(self._order._sizes), self.width // self._order._per_class
+        rounds = -(-self.count * seats // classes)
+        turns = reshuffled(np.arange(rounds * classes), classes, derive(self._key, 1))
+        recent = np.zeros(classes, bool)
+        for start in range(classes, len(turns), classes) if classes % seats else ():
+            # Where a batch runs into a new round, put off the classes that it already has.
+            if seated := start % seats:
+                recent[:] = False
+                recent[turns[start - seated : start]] = True
+                head = turns[start : start + seats]
+                head[:] = head[np.argsort(recent[head], kind="stable")]
+        return turns[: self.count * seats]
+
+    @cached_property
+    def _table(self) -> Ids:
+        order, classes = self._order, self._classes()
+        sizes, each = order._sizes, order._per_class
+        counts = np.bincount(classes, minlength=len(sizes))
+        visits = np.empty_like(classes)
+        visits[np.argsort(classes, kind="stable")] = ragged(counts)[1]
+        # A class is a deck, which is shuffled anew when it has too few samples left for a seat.
+        per_deck = np.maximum(1, sizes // each)
+        decks = -(-counts // per_deck)
+        owners = ragged(decks)[0]
+        deck_of_card, numbers = ragged(sizes[owners])
+        cards = order._members[firsts(sizes)[owners][deck_of_card] + numbers]
+        cards = cards[sorted_at_random(deck_of_card, derive(self._key, 2))]
+        deck, seat = np.divmod(visits, per_deck[classes])
+        starts = firsts(sizes[owners])[firsts(decks)[classes] + deck]
+        dealt = (seat[:, None] * each + np.arange(each)) % sizes[classes, None]
+        return np.reshape(cards[starts[:, None] + dealt], (self.count, self.width))

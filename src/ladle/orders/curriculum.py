@@ -1,0 +1,81 @@
+"""Easy samples first."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ladle._checks import share, whole
+from ladle._keys import Ids
+from ladle.orders import per_sample
+from ladle.orders.permutation import permute, sorted_at_random
+from ladle.orders.protocol import PassInfo, Shuffling
+
+_PASSES_KEPT = 2
+
+
+class Curriculum(Shuffling):
+    """Each pass goes from easy samples to hard ones, shuffled within each stage.
+
+    Args:
+        difficulty: a number for each sample. By default each distinct value is a stage.
+        stages: make this many stages of equal size instead.
+        pacing: `f(pass_index)`, the share of the samples that a pass holds: the easiest ones,
+            all shuffled together. It takes the place of stages, and must be pure.
+        reshuffle: with False, every pass is shuffled as the first.
+    """
+
+    def __init__(
+        self,
+        difficulty: Any,
+        *,
+        stages: int | None = None,
+        pacing: Callable[[int], float] | None = None,
+        reshuffle: bool = True,
+    ) -> None:
+        super().__init__(reshuffle)
+        if stages is not None and pacing is not None:
+            raise ValueError("Curriculum was given both stages and pacing. Keep one.")
+        if pacing is not None and not callable(pacing):
+            raise TypeError(f"pacing is {pacing!r}. Pass a function from a pass to a share.")
+        difficulty = per_sample.numbers("difficulty", difficulty)
+        self._samples, self._pacing = len(difficulty), pacing
+        self._stages = None if stages is None else whole("stages", stages)
+        self._passes: dict[int, Ids] = {}
+        if stages is None and pacing is None:
+            self._stage_of = per_sample.classes("difficulty", difficulty)[1]
+            return
+        # Ties fall at random, or data sorted by class would give its first classes first.
+        self._ranked = sorted_at_random(difficulty, 0)
+        if self._stages is not None:
+            self._stage_of = np.empty(self._samples, np.int64)
+            self._stage_of[self._ranked] = np.arange(self._samples) * self._stages // self._samples
+
+    def length(self, this_pass: PassInfo) -> int:
+        """Return the number of samples in a pass."""
+        if self._pacing is None:
+            return self._samples
+        paced = self._pacing(this_pass.index)
+        # Above 1 it is held at 1, so that a plain rising line will do.
+        paced = share(f"pacing({this_pass.index})", 1 if paced > 1 else paced)
+        return max(1, math.ceil(round(paced * self._samples, 6)))
+
+    def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
+        """Return the ids at `positions` of a pass."""
+        key = self._key(this_pass)
+        if self._pacing is not None:
+            return self._ranked[permute(positions, self.length(this_pass), key)]
+        ids = self._passes.get(key)
+        if ids is None:
+            ids = sorted_at_random(self._stage_of, key)
+            self._passes = dict([*self._passes.items(), (key, ids)][-_PASSES_KEPT:])
+        return ids[positions]
+
+    def _check(self, samples: int) -> None:
+        per_sample.check_count("Curriculum's difficulty", self._samples, samples)
+
+    def _options(self) -> list[str]:
+        if self._pacing is not None:
+            return [f"pacing={getattr(self._pacing, '__name__', type(self._pacing).__name__)}"]
+        return [f"stages={self._stages}"] * (self._stages is not None)

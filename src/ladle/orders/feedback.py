@@ -1,0 +1,184 @@
+"""Orders that follow the losses in a ledger, as they stood at the start of the epoch."""
+
+import numbers
+from abc import ABC, abstractmethod
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle import _checks
+from ladle._keys import Ids, derive
+from ladle.orders import per_sample
+from ladle.orders.permutation import permute, sorted_at_random
+from ladle.orders.protocol import PassInfo, Shuffling
+from ladle.orders.weighted import Line
+
+Losses = NDArray[np.float32]  # NaN for a sample that has not been seen
+Weights = NDArray[np.float64]
+FLOOR = 0.2
+
+
+class Ledger(Protocol):
+    """What is needed of `ladle.Ledger`, which lies in a higher room."""
+
+    def __len__(self) -> int: ...
+    def _frozen(self, epoch: int) -> Losses: ...
+    def _peek_frozen(self, epoch: int) -> Losses | None: ...
+
+
+def as_ledger(name: str, ledger: Any) -> Ledger:
+    if isinstance(ledger, type) or not hasattr(ledger, "_frozen"):
+        raise TypeError(f"{name} is a {type(ledger).__name__}. Pass a ladle.Ledger.")
+    checked: Ledger = ledger
+    return checked
+
+
+def chances(losses: Losses, floor: float = FLOOR, power: float = 1) -> Weights:
+    """Return how often each sample is due in a pass: by loss, but at least `floor` times."""
+    seen = np.isfinite(losses)
+    if not seen.any():
+        return np.ones(len(losses))
+    lowest, highest = min(float(losses[seen].min()), 0), float(losses[seen].max())
+    if highest == lowest:
+        return np.ones(len(losses))
+    hardness = (np.where(seen, losses, highest).astype(np.float64) - lowest) / (highest - lowest)
+    hardness = hardness if power == 1 else hardness**power
+    due: Weights = floor + (1 - floor) * len(losses) / np.cumsum(hardness)[-1] * hardness
+    return due
+
+
+class Arrangement(Protocol):
+    """An order for one snapshot of the losses."""
+
+    def ids(self, positions: Ids, this_pass: PassInfo) -> Ids: ...
+    def importance(self, ids: Ids, this_pass: PassInfo) -> Weights: ...
+
+
+class Feedback(Shuffling, ABC):
+    """The length of a pass never depends on the losses, so counting steps needs no snapshot."""
+
+    # Whether a new snapshot may come in mid-pass.
+    _refreshes_in_mid_pass = False
+
+    def __init__(self, ledger: Any, reshuffle: bool) -> None:
+        super().__init__(reshuffle)
+        self._ledger = as_ledger("ledger", ledger)
+
+    def _check(self, samples: int) -> None:
+        per_sample.check_count("The ledger", len(self._ledger), samples)
+
+    def _length(self, pass_index: int) -> int:
+        return len(self._ledger)
+
+    @abstractmethod
+    def _arranged(self, losses: Losses) -> Arrangement: ...
+
+
+class Hardest(Feedback):
+    """Samples come in proportion to their smoothed loss, with weights that undo the bias.
+
+    The weights are in `batch.loss_weights`. A sample not yet seen counts as the hardest.
+
+    Args:
+        ledger: the `Ledger` in which the loop records the losses.
+        floor: the share of a pass that is spread evenly. Every sample is due at least this often
+            in a pass, and no weight exceeds `1 / floor`.
+        power: sample by this power of the loss.
+        reshuffle: with False, passes differ only as the losses do.
+    """
+
+    _refreshes_in_mid_pass = True
+
+    def __init__(
+        self, ledger: Any, *, floor: float = FLOOR, power: float = 1, reshuffle: bool = True
+    ) -> None:
+        super().__init__(ledger, reshuffle)
+        self._floor = _checks.share("floor", floor)
+        if isinstance(power, bool) or not isinstance(power, numbers.Real):
+            raise TypeError(f"power is {power!r}. Give a number above 0.")
+        if not 0 < float(power) < np.inf:
+            raise ValueError(f"power is {power}. Use a finite number above 0.")
+        self._power: float = float(power)
+
+    def _arranged(self, losses: Losses) -> Arrangement:
+        return _ByLoss(self, chances(losses, self._floor, self._power))
+
+    def _options(self) -> list[str]:
+        return [f"floor={self._floor!r}", f"power={self._power!r}"]
+
+
+class _ByLoss:
+    def __init__(self, order: Hardest, due: Weights) -> None:
+        self._order, self._due, self._line = order, due, Line(due)
+
+    def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
+        return self._line.sample(positions, len(self._due), self._order._key(this_pass))
+
+    def importance(self, ids: Ids, this_pass: PassInfo) -> Weights:
+        return 1 / self._due[ids]
+
+
+class Prune(Feedback):
+    """Each pass skips a random part of the well-learnt samples, and upweights the rest of them.
+
+    The weights are in `batch.loss_weights`. The first pass holds every sample.
+
+    Args:
+        ledger: the `Ledger` in which the loop records the losses.
+        share: the part of the well-learnt samples to skip.
+        quantile: the part of all samples that count as well learnt: those of lowest smoothed loss.
+        until: the pass from which on nothing is skipped. End a run with a few such passes.
+        reshuffle: with False, passes differ only as the losses do.
+    """
+
+    def __init__(
+        self,
+        ledger: Any,
+        share: float = 0.5,
+        *,
+        quantile: float = 0.7,
+        until: int | None = None,
+        reshuffle: bool = True,
+    ) -> None:
+        super().__init__(ledger, reshuffle)
+        self._share = _checks.share("share", share, zero=True, one=False)
+        self._quantile = _checks.share("quantile", quantile)
+        self._until = None if until is None else _checks.whole("until", until, 0)
+        self._learnt = round(self._quantile * len(self._ledger))
+
+    def _length(self, pass_index: int) -> int:
+        prunes = pass_index > 0 and (self._until is None or pass_index < self._until)
+        # Some must stay, to stand for the rest.
+        skipped = min(round(self._share * self._learnt), max(0, self._learnt - 1))
+        return len(self._ledger) - prunes * skipped
+
+    def _arranged(self, losses: Losses) -> Arrangement:
+        return _Pruned(self, sorted_at_random(losses, 0))
+
+    def _options(self) -> list[str]:
+        return [f"share={self._share!r}", f"quantile={self._quantile!r}", f"until={self._until}"]
+
+
+class _Pruned:
+    def __init__(self, order: Prune, ranked: Ids) -> None:
+        self._order, self._ranked = order, ranked
+        self._is_learnt = np.zeros(len(ranked), bool)
+        self._is_learnt[ranked[: order._learnt]] = True
+
+    def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
+        order, key = self._order, self._order._key(this_pass)
+        length, samples = order._length(this_pass.index), len(self._ranked)
+        places = permute(positions, length, key)
+        if length == samples:
+            return places
+        places += samples - length
+        learnt = places < order._learnt
+        places[learnt] = permute(places[learnt], order._learnt, derive(key, 1))
+        return self._ranked[places]
+
+    def importance(self, ids: Ids, this_pass: PassInfo) -> Weights:
+        learnt, samples = self._order._learnt, len(self._ranked)
+        length = self._order._length(this_pass.index)
+        stands_for = learnt / (learnt - (samples - length)) if learnt else 1.0
+        return np.where(self._is_learnt[ids], stands_for, 1.0) * (length / samples)

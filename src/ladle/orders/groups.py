@@ -1,0 +1,100 @@
+"""What the plan asks of an order that decides whole batches."""
+
+import zlib
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._keys import Ids
+from ladle.orders.per_sample import checksum
+from ladle.orders.protocol import PassInfo, Shuffling
+
+
+class Cutting(NamedTuple):
+    """How a pass is to be cut."""
+
+    size: int  # rows of a full group, or its padded tokens
+    tokens: bool
+    full_only: bool
+
+    def __str__(self) -> str:
+        kind = "full batches" if self.full_only else "batches"
+        return f"{kind} of {self.size} {'tokens' if self.tokens else 'rows'}"
+
+
+class Groups(ABC):
+    """One pass as `count` batches of up to `width` rows, which hold `rows` rows in all."""
+
+    count: int
+    width: int
+    rows: int
+
+    @abstractmethod
+    def ids(self, groups: Ids) -> Ids:
+        """Return `width` ids for each group. Those beyond a group's rows mean nothing."""
+
+    @abstractmethod
+    def _short(self) -> tuple[Ids, Ids]:
+        """Return the groups that have fewer than `width` rows, in any order, and their rows."""
+
+    def marks(self, group: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
+        """For lanes, return which rows of a group are real, and which begin anew."""
+        return None
+
+    def carry(self, group: int, into: "Groups") -> int:
+        """Return where to go on in the same pass at another size, for an order that can."""
+        raise NotImplementedError
+
+    def rows_before(self, group: int) -> int:
+        if group in (0, self.count):
+            return group and self.rows
+        short, lacking = self._shortfall
+        return group * self.width - int(lacking[short.searchsorted(group)])
+
+    def next_short(self, group: int) -> int:
+        """Return the first group from `group` on that is not full, or else `count`."""
+        short, _ = self._shortfall
+        return int(short[short.searchsorted(group)])
+
+    @cached_property
+    def _shortfall(self) -> tuple[Ids, Ids]:
+        groups, rows = self._short()
+        order = np.argsort(groups)
+        lacking = np.concatenate([[0], np.cumsum(self.width - rows[order])])
+        return np.append(groups[order], self.count), lacking
+
+
+class Grouped(Shuffling, ABC):
+    # Whether a group is a whole step, of which each rank takes some rows.
+    _spans_ranks = False
+    _resizes_in_mid_pass = False
+    _takes_tokens = False
+    # Of the arrays that it was given.
+    _checksum = 0
+
+    @abstractmethod
+    def _groups(self, this_pass: PassInfo, cutting: Cutting, segments: Ids) -> Groups:
+        """Lay a pass out. `segments` are the bounds of the source's unbroken series."""
+
+    def _fingerprint(self, segments: Ids) -> int:
+        """Identify the order for saved states, whatever the size. It must never change."""
+        return zlib.crc32(repr(self).encode(), self._checksum ^ checksum(segments))
+
+
+def consecutive(starts: Ids, width: int) -> Ids:
+    """Return a row of `width` consecutive numbers from each start."""
+    return starts[:, None] + np.arange(width, dtype=np.int64)
+
+
+def ragged(counts: Ids) -> tuple[Ids, Ids]:
+    """Return the owner of each item, and its number there, given the count of each owner's."""
+    owners = np.repeat(np.arange(len(counts), dtype=np.int64), counts)
+    return owners, np.arange(len(owners), dtype=np.int64) - firsts(counts)[owners]
+
+
+def firsts(counts: Ids) -> Ids:
+    """Return where each of some stretches begins when they are laid end to end."""
+    return np.cumsum(counts) - counts

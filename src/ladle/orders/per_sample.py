@@ -1,0 +1,56 @@
+"""Arguments with one value for each sample: lengths, weights, labels."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle import backends
+from ladle._keys import Ids
+
+
+def column(name: str, values: Any) -> NDArray[Any]:
+    array = backends.to_numpy(values) if backends.is_tensor(values) else np.asarray(values)
+    if array.ndim != 1 or not array.size:
+        raise ValueError(f"{name} has the shape {array.shape}. Give one value for each sample.")
+    return array
+
+
+def numbers(name: str, values: Any, *, least: float = -np.inf, whole: bool = False) -> NDArray[Any]:
+    """Return finite numbers of at least `least`."""
+    array = column(name, values)
+    if array.dtype.kind not in ("iu" if whole else "biuf"):
+        kind = "whole numbers" if whole else "numbers"
+        raise TypeError(f"{name} holds values of type {array.dtype}. Give {kind}.")
+    wrong = np.flatnonzero(~(np.isfinite(array) & (array >= least)))
+    if wrong.size:
+        bound = "" if least == -np.inf else f" of {least:g} or more"
+        raise ValueError(
+            f"{name}[{wrong[0]}] is {array[wrong[0]]}. Give every sample a finite number{bound}."
+        )
+    return array
+
+
+def classes(name: str, labels: NDArray[Any]) -> tuple[NDArray[Any], Ids]:
+    """Return the distinct labels in order, and the number among them of each sample's."""
+    try:
+        distinct, codes = np.unique(labels, return_inverse=True)
+    except TypeError as error:
+        raise TypeError(
+            f"The values of {name} cannot be sorted: {error}. Fill in the missing ones, and "
+            "give them all one type."
+        ) from None
+    return distinct, codes.astype(np.int64, copy=False)
+
+
+def check_count(name: str, count: int, samples: int) -> None:
+    if count != samples:
+        raise ValueError(
+            f"{name} is for {count} samples, and the source has {samples}. Give one value for "
+            "each sample of the source. For a part of a split, take values[part.ids]."
+        )
+
+
+def checksum(values: Ids) -> int:
+    return zlib.crc32(np.ascontiguousarray(values, "<i8").data)

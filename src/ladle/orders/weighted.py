@@ -1,0 +1,65 @@
+"""Sampling in proportion to weights."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._checks import whole
+from ladle._keys import Ids, derive
+from ladle.orders import per_sample
+from ladle.orders.permutation import permute
+from ladle.orders.protocol import PassInfo, Shuffling
+
+_OFFSET_BITS = 20
+
+
+class Weighted(Shuffling):
+    """Each pass holds each sample in proportion to its weight, in random order.
+
+    A sample that is due 2.3 times comes twice, or with a chance of 0.3 three times.
+
+    Args:
+        weights: a number of 0 or more for each sample. Their scale does not matter.
+        length: the number of samples in a pass. By default, that of the source.
+        reshuffle: with False, every pass repeats the first.
+    """
+
+    def __init__(self, weights: Any, *, length: int | None = None, reshuffle: bool = True) -> None:
+        super().__init__(reshuffle)
+        weights = per_sample.numbers("weights", weights, least=0)
+        if not weights.any():
+            raise ValueError("All the weights are 0. Give at least one sample a weight above 0.")
+        self._line = Line(weights)
+        self._length = len(weights) if length is None else whole("length", length)
+
+    def length(self, this_pass: PassInfo) -> int:
+        """Return the number of samples in a pass."""
+        return self._length
+
+    def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
+        """Return the ids at `positions` of a pass."""
+        return self._line.sample(positions, self._length, self._key(this_pass))
+
+    def _check(self, samples: int) -> None:
+        per_sample.check_count("Weighted's weights", len(self._line.ends), samples)
+
+    def _options(self) -> list[str]:
+        return [f"length={self._length}"]
+
+
+class Line:
+    """Samples laid end to end, each as long as its weight."""
+
+    def __init__(self, weights: NDArray[Any]) -> None:
+        # A running sum adds in one order on every platform, which a plain sum does not.
+        self.ends: NDArray[np.float64] = np.divide(weights, weights.max(), dtype=np.float64)
+        np.cumsum(self.ends, out=self.ends)
+        self._last = int(self.ends.searchsorted(self.ends[-1]))
+
+    def sample(self, positions: Ids, length: int, key: int) -> Ids:
+        """Return the samples under a comb of `length` teeth, taken in random order."""
+        offset = ((derive(key, 1) >> 64 - _OFFSET_BITS) + 0.5) / 2**_OFFSET_BITS
+        points = (permute(positions, length, key) + offset) * (self.ends[-1] / length)
+        ids: Ids = self.ends.searchsorted(points, "right")
+        return ids.clip(max=self._last)

@@ -1,0 +1,209 @@
+"""Steps made of the whole batches of a grouped order. None runs from one pass into the next."""
+
+from typing import Any
+
+from ladle._checks import flag, whole
+from ladle._errors import StateError
+from ladle.orders.groups import Cutting, Groups
+from ladle.plan.epochs import Passes, Steps
+from ladle.plan.group_timeline import GroupTimeline
+from ladle.plan.plan import Plan
+from ladle.plan.schedules import TOKENS_NEED_BUCKETS, Sizing
+from ladle.plan.step import Place, Step
+from ladle.plan.timeline import Span
+
+
+class _MidPassError(StateError, ValueError):
+    """A wrong value to a setter, and a state that does not fit to `load_state_dict`."""
+
+
+class GroupPlan(Plan):
+    """A step is the next group for each rank. Under lanes it is one group, shared by all."""
+
+    grouped = True
+    timeline: GroupTimeline
+
+    def __init__(
+        self, timeline: GroupTimeline, sizing: Sizing, epoch_length: Passes | Steps, last: str
+    ) -> None:
+        super().__init__(timeline, sizing, epoch_length, last)
+        # A schedule is read as each pass begins, and holds until it ends.
+        self._given = sizing.given(0)
+
+    def given_size(self) -> int:
+        return self._given
+
+    def resize(self, sizing: Sizing) -> None:
+        self.sizing, self._given = sizing, sizing.given(self.place.samples)
+
+    def save_layout(self) -> dict[str, Any]:
+        return {"given": self._given, **self.timeline.cutting._asdict()}
+
+    def load_layout(self, saved: Any) -> None:
+        self._given = whole("given", saved["given"])
+        tokens, full_only = (flag(name, saved[name]) for name in ("tokens", "full_only"))
+        cutting = Cutting(whole("size", saved["size"]), tokens, full_only)
+        self.timeline = self.timeline.recut(cutting)
+
+    def refit(self) -> None:
+        order, (_, samples, pass_index, position, _) = self.timeline.order, self.place
+        if not position or order._resizes_in_mid_pass:
+            self._given = self.sizing.given(samples)
+        cutting, before = self._cutting(), self.timeline
+        if cutting == before.cutting:
+            return
+        if position and not order._resizes_in_mid_pass:
+            unit = "global_batch_size" if order._spans_ranks else "batch_size"
+            raise _MidPassError(
+                f"{order!r} has cut this pass into {before.cutting}, which cannot become "
+                f"{cutting} in mid-pass. Make the change between passes. To resume in mid-pass "
+                f"with another number of ranks, build the loader with a {unit}."
+            )
+        self.timeline = before.recut(cutting)
+        if position:
+            position = before.groups(pass_index).carry(position, self._groups)
+            self.place = self.place._replace(position=position)
+            self._leave_spent_pass()
+
+    def check_size(self) -> None:
+        groups = self._groups.count * min(self._ratio or 1, 1)
+        if groups < self._fewest_groups:
+            remedy = ", or last='keep'" if self.last == "drop" else ""
+            raise ValueError(
+                f"An epoch would have no step: a pass of {self.timeline.order!r} has "
+                f"{self._groups.count} {self.timeline.cutting}, a step takes "
+                f"{self._fewest_groups}, and an epoch is {self.epoch_length!r}. Use a smaller "
+                f"batch{remedy}."
+            )
+
+    def next_step(self) -> Step | None:
+        left = self._groups_left()
+        if not left:
+            return None
+        groups, group, width = self._groups, self.place.position, self._groups.width
+        rank, ranks = self.shard.rank, self.shard.world_size
+        taken = min(left, self._groups_a_step)
+        global_rows = groups.rows_before(group + taken) - groups.rows_before(group)
+        if self.timeline.order._spans_ranks:
+            start = group * width + width * rank // ranks
+            rows, full = (group * width + width * (rank + 1) // ranks) - start, -(-width // ranks)
+        elif rank < taken:
+            start, full = (group + rank) * width, width
+            rows = groups.rows_before(group + rank + 1) - groups.rows_before(group + rank)
+        else:
+            start, rows, full = group * width, 0, width
+        repeats = 1
+        if ranks == 1:
+            before_end = min(left, self._steps_left()) - 1
+            alike = min(groups.next_short(group) - group, self._steps_unchanged())
+            repeats = int(max(1, min(before_end, alike)))
+        span = Span(self.place.pass_index, range(start, start + max(rows, 1)))
+        padded = full if self.last == "pad" else max(rows, 1)
+        number = self.place.step
+        return Step((span,), rows, padded, global_rows, number, self.epoch, repeats, self.timeline)
+
+    def advance(self, global_rows: int, steps: int = 1) -> None:
+        before = dict(vars(self))
+        try:
+            self._move(steps)
+        except Exception:
+            # A user's schedule failed, or gave a size that the order refuses.
+            vars(self).update(before)
+            raise
+
+    def is_consistent(self) -> bool:
+        start, place = self.start, self.place
+        return (
+            0 <= place.step - start.step <= place.samples - start.samples
+            and start.pass_index <= place.pass_index <= self.last_pass + 1
+            and place.position < self._groups.count
+            and self._steps_left() >= 0
+        )
+
+    @property
+    def _groups(self) -> Groups:
+        return self.timeline.groups(self.place.pass_index)
+
+    @property
+    def _groups_a_step(self) -> int:
+        return 1 if self.timeline.order._spans_ranks else self.shard.world_size
+
+    @property
+    def _fewest_groups(self) -> int:
+        return self._groups_a_step if self.last == "drop" else 1
+
+    def _cutting(self) -> Cutting:
+        order, tokens, size = self.timeline.order, self.sizing.tokens, self.global_size()
+        if tokens and not order._takes_tokens:
+            raise ValueError(TOKENS_NEED_BUCKETS)
+        if tokens and self.last == "pad":
+            raise ValueError("Under Tokens there is no count of rows to pad to. Use last='keep'.")
+        if size % self._groups_a_step and not tokens:
+            raise ValueError(
+                f"{order!r} gives each rank a whole batch, so a global_batch_size of {size} "
+                f"cannot feed {self.shard.world_size} ranks. Use a multiple, or a batch_size."
+            )
+        return Cutting(size // self._groups_a_step, tokens, self.last == "drop")
+
+    def _groups_left(self) -> int:
+        """Return the groups that remain in both this pass and this epoch, or 0 for too few."""
+        stop = self._groups.count
+        if self._ratio is not None:
+            last_pass, part = divmod(self.mark + self._ratio.numerator, self._marks_per_pass)
+            if self.place.pass_index >= last_pass:
+                stop = stop * part // self._marks_per_pass * (self.place.pass_index == last_pass)
+        left = stop - self.place.position
+        return left if left >= self._fewest_groups and self._steps_left() else 0
+
+    def _steps_unchanged(self) -> int | float:
+        if not self.timeline.order._resizes_in_mid_pass:
+            return self._groups.count
+        return self.sizing.steps_unchanged(self.place.samples, self.global_size())
+
+    def _move(self, steps: int) -> None:
+        groups, (number, samples, pass_index, group, _) = self._groups, self.place
+        stop = group + min(steps * self._groups_a_step, self._groups_left())
+        samples += groups.rows_before(stop) - groups.rows_before(group)
+        self.place = Place(number + steps, samples, pass_index, stop)
+        self._leave_spent_pass()
+        if not isinstance(self.sizing.size, int):
+            self.refit()
+        if not self._groups_left():
+            self.end_epoch()
+
+    def _leave_spent_pass(self) -> None:
+        if self._groups.count - self.place.position < self._fewest_groups:
+            self._enter(self.place.pass_index + 1)
+
+    def _enter(self, pass_index: int) -> None:
+        self.place = self.place._replace(pass_index=pass_index, position=0)
+        self.refit()
+        self.check_size()
+
+    def _begin(self, mark: int) -> None:
+        pass_index, part = divmod(mark, self._marks_per_pass)
+        if pass_index > self.place.pass_index:
+            self._enter(pass_index)
+        # The cursor may be beyond the mark, after a change of size, and never goes back.
+        group = self._groups.count * part // self._marks_per_pass
+        if (pass_index, group) > self.place[2:4]:
+            self.place = self.place._replace(position=group)
+            self._leave_spent_pass()
+        self.seek(self.epoch + 1, mark, self.place, self.place)
+
+    def _finish_epoch(self) -> None:
+        epoch = self.epoch
+        while self.epoch == epoch:
+            if left := self._groups_left():
+                steps = (left - self._fewest_groups) // self._groups_a_step + 1
+                self._move(int(min(steps, self._steps_left(), self._steps_unchanged())))
+            else:
+                self.end_epoch()
+
+    def _start_is_lost(self) -> bool:
+        recut = self.timeline.order._resizes_in_mid_pass or self.place[2] != self.start[2]
+        return self.start.position > 0 and recut
+
+    def _go_back(self, epoch: int, mark: int, start: Place) -> None:
+        super()._go_back(epoch, mark, start)
+        self.refit()

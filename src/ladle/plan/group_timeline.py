@@ -1,0 +1,53 @@
+"""The passes of a grouped order, at one size. Each group has the positions of a full one."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._keys import Ids
+from ladle.orders.groups import Cutting, Grouped, Groups
+from ladle.orders.protocol import PassInfo
+from ladle.plan.timeline import Span, Timeline
+
+_UNCUT = Cutting(0, False, False)
+_PASSES_KEPT = 3  # the cursor's, and those that read-ahead or a count of steps is in
+
+
+class GroupTimeline(Timeline):
+    order: Grouped
+
+    def __init__(self, order: Grouped, segments: Ids, seed: int, cutting: Cutting = _UNCUT) -> None:
+        super().__init__(order, int(segments[-1]), seed)
+        self._segments, self._uniform = segments, False
+        self.cutting = self.version = cutting
+        self._passes: dict[int, Groups] = {}
+
+    def recut(self, cutting: Cutting) -> "GroupTimeline":
+        return GroupTimeline(self.order, self._segments, self.seed, cutting)
+
+    def groups(self, pass_index: int) -> Groups:
+        groups = self._passes.get(pass_index)
+        if groups is None:
+            this_pass = PassInfo(self.samples, self.seed, pass_index)
+            groups = self.order._groups(this_pass, self.cutting, self._segments)
+            self._passes = dict([*self._passes.items(), (pass_index, groups)][-_PASSES_KEPT:])
+        return groups
+
+    @property
+    def fingerprint(self) -> int:
+        return self.order._fingerprint(self._segments)
+
+    def length(self, pass_index: int) -> int:
+        groups = self.groups(pass_index)
+        return groups.count * groups.width
+
+    def marks(self, span: Span) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
+        groups = self.groups(span.pass_index)
+        group, start = divmod(span.positions.start, groups.width)
+        marks, rows = groups.marks(group), slice(start, start + len(span.positions))
+        return marks and (marks[0][rows], marks[1][rows])
+
+    def _compute(self, span: Span) -> Ids:
+        groups = self.groups(span.pass_index)
+        first, start = divmod(span.positions.start, groups.width)
+        wanted = np.arange(first, -(-span.positions.stop // groups.width), dtype=np.int64)
+        return groups.ids(wanted).reshape(-1)[start : start + len(span.positions)]

@@ -1,0 +1,165 @@
+"""Steps as consecutive slices of the stream, whose rows the ranks take in turn."""
+
+import math
+
+from ladle.plan.echo_timeline import EchoTimeline
+from ladle.plan.epochs import Passes, Steps
+from ladle.plan.plan import Plan
+from ladle.plan.schedules import TOKENS_NEED_BUCKETS, Sizing
+from ladle.plan.step import Place, Step
+from ladle.plan.timeline import Span, Timeline
+
+
+class RowPlan(Plan):
+    def __init__(
+        self, timeline: Timeline, sizing: Sizing, epoch_length: Passes | Steps, last: str
+    ) -> None:
+        super().__init__(timeline, sizing, epoch_length, last)
+        if not timeline.sized and self._marks_per_pass > 1:
+            raise ValueError(
+                f"{epoch_length!r} cannot be measured on a stream, whose length is unknown. "
+                "Use whole passes, or Steps(n)."
+            )
+        if (
+            self._ratio is not None
+            and self._ratio < 1
+            and not self._at_mark(self._ratio.numerator)[1]
+        ):
+            raise ValueError(
+                f"{epoch_length!r} of {timeline.samples} samples is less than one sample. "
+                "Use a longer epoch."
+            )
+        self.seek(0, 0, Place(), Place())
+
+    def check_size(self) -> None:
+        if self.sizing.tokens:
+            raise ValueError(TOKENS_NEED_BUCKETS)
+        size = self.global_size()
+        self.timeline.check_batch(self.place.pass_index, size)
+        if self.last == "drop" and size > self._epoch_positions:
+            raise ValueError(
+                f"last='drop' would drop the whole epoch: a step takes {size} samples and the "
+                f"epoch has {self._epoch_positions}. Use a smaller batch, or last='keep'."
+            )
+
+    def refit(self) -> None:
+        """At the start of a pass, lay an echo's buffer out anew if the sizes call for it."""
+        timeline, ranks = self.timeline, self.shard.world_size
+        step, samples, pass_index, position, _ = self.place
+        if not isinstance(timeline, EchoTimeline) or position:
+            return
+        largest, lanes = self.sizing.largest(samples, ranks), timeline.shape.lanes
+        if step == 0 or largest > lanes or lanes % ranks:
+            timeline = timeline.fitted(self.global_size(), largest, ranks, pass_index)
+        crosses_passes = self._ratio is None or self._ratio.numerator > 1
+        if crosses_passes and timeline.sized and not timeline.keeps_passes_apart(pass_index + 1):
+            raise ValueError(
+                f"Under {self.epoch_length!r} a batch may run from one pass into the next, and "
+                f"echo needs {5 * timeline.shape.lanes} samples to keep it free of repeats. Use "
+                "Passes(1), or a smaller batch."
+            )
+        self.timeline = timeline
+
+    def next_step(self) -> Step | None:
+        size = self.global_size()
+        count = self._count(size)
+        if count == 0:
+            return None
+        self.timeline.check_batch(self.place.pass_index, size)
+        rank, ranks = self.shard.rank, self.shard.world_size
+        number, _, pass_index, position, lead = self.place
+        repeats = 1
+        if size % ranks == 0:
+            in_pass = (self.timeline.length(pass_index) - position) // size
+            unchanged = self.sizing.steps_unchanged(self.place.samples, size)
+            has_tail = self._ratio and self.last != "drop" and self._positions_left() % size
+            before_end = self._full_steps_left(size) - (0 if has_tail else 1)
+            repeats = int(max(1, min(in_pass, unchanged, before_end)))
+        spans, rows, wanted = [], 0, count
+        while wanted:
+            length = self.timeline.length(pass_index)
+            stop = min(length, position + wanted)
+            mine = range(position + (rank - lead - position) % ranks, stop, ranks)
+            if mine:
+                spans.append(Span(pass_index, mine))
+                rows += len(mine)
+            wanted -= stop - position
+            pass_index, position, lead = pass_index + 1, 0, lead + length
+        if not spans:
+            first = self.place.position
+            spans.append(Span(self.place.pass_index, range(first, first + 1, ranks)))
+        width = -(-size // ranks) if self.last == "pad" else max(rows, 1)
+        return Step(tuple(spans), rows, width, count, number, self.epoch, repeats, self.timeline)
+
+    def advance(self, global_rows: int, steps: int = 1) -> None:
+        number, samples, pass_index, position, lead = self.place
+        moved = global_rows * steps
+        new_pass, position = self.timeline.locate(pass_index, position + moved)
+        lead += self.timeline.between(pass_index, new_pass)
+        before = self.place
+        try:
+            self.place = Place(number + steps, samples + moved, new_pass, position, lead)
+            if self._count(self.global_size() if self.last == "drop" else 1) == 0:
+                self.end_epoch()
+        except Exception:
+            # A user's schedule or order failed, so the batch is not handed over.
+            self.place = before
+            raise
+
+    def seek(self, epoch: int, mark: int, start: Place, place: Place) -> None:
+        positions: int | float = math.inf
+        if self._ratio is not None:
+            pass_index, position = self._at_mark(mark + self._ratio.numerator)
+            left = self.timeline.between(place.pass_index, pass_index) + position - place.position
+            positions = place.samples - start.samples + left
+        super().seek(epoch, mark, start, place)
+        self._epoch_positions = positions
+
+    def is_consistent(self) -> bool:
+        start, place = self.start, self.place
+        steps, moved = place.step - start.step, place.samples - start.samples
+        if not self.timeline.remembers_past:
+            return 0 <= steps <= moved and place.position < self.timeline.length(place.pass_index)
+        located = self.timeline.locate(start.pass_index, start.position + moved)
+        return (
+            0 <= steps <= moved
+            and located == (place.pass_index, place.position)
+            and place.lead - start.lead == self.timeline.between(start.pass_index, located[0])
+            and self._full_steps_left(1) >= (place != start)
+            and (self._steps is not None or self._at_mark(self.mark) == start[2:4])
+        )
+
+    def _at_mark(self, mark: int) -> tuple[int, int]:
+        pass_index, part = divmod(mark, self._marks_per_pass)
+        return pass_index, self.timeline.position_at(pass_index, part, self._marks_per_pass)
+
+    def _begin(self, mark: int) -> None:
+        place = Place(self.place.step, self.place.samples, *self._at_mark(mark))
+        self.seek(self.epoch + 1, mark, place, place)
+
+    def _positions_left(self) -> int | float:
+        return self._epoch_positions - (self.place.samples - self.start.samples)
+
+    def _full_steps_left(self, size: int) -> int | float:
+        return self._steps_left() if self._ratio is None else self._positions_left() // size
+
+    def _count(self, size: int) -> int:
+        """Return the positions that the next step takes: 0 once the epoch is over."""
+        if self._full_steps_left(size) > 0:
+            return size
+        if self._steps is None and self.last != "drop":
+            return int(self._positions_left())
+        if self.place == self.start:
+            self.check_size()
+        return 0
+
+    def _finish_epoch(self) -> None:
+        epoch = self.epoch
+        while self.epoch == epoch:
+            size = self.global_size()
+            unchanged = self.sizing.steps_unchanged(self.place.samples, size)
+            steps = int(max(1, min(unchanged, self._full_steps_left(size))))
+            if count := self._count(size):
+                self.advance(count, steps)
+            else:
+                self.end_epoch()

@@ -1,0 +1,54 @@
+"""A step, and the places between steps."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._keys import Ids
+from ladle.plan.timeline import Span, Timeline
+
+
+class Place(NamedTuple):
+    """A point between two steps. It is the same on every rank."""
+
+    step: int = 0
+    samples: int = 0
+    pass_index: int = 0
+    position: int = 0  # under a grouped order, a count of groups
+    # Position p goes to rank (lead + p) % ranks. Where batches run on from one pass into
+    # the next, `lead` counts the passes behind, so that the ranks keep taking turns.
+    lead: int = 0
+
+
+class Step(NamedTuple):
+    """One rank's part of one step."""
+
+    spans: tuple[Span, ...]  # what to read
+    rows: int  # real rows and idle lanes: 0 where the spans hold only a row to pad with
+    width: int  # rows with padding
+    global_rows: int  # real rows over all ranks
+    number: int
+    epoch: int
+    # This many steps, counting this one, differ only in taking the next `rows` positions
+    # of the same pass. When it is above 1, none of them ends the epoch.
+    repeats: int
+    timeline: Timeline
+
+    def has_rows_of(self, other: "Step") -> bool:
+        return self[:3] == other[:3] and self.timeline.version == other.timeline.version
+
+    def ids(self) -> Ids:
+        """Return the ids of the rows, padding included, as a new array."""
+        return self.padded([self.timeline.ids(span) for span in self.spans])
+
+    def padded(self, by_span: list[NDArray[Any]]) -> NDArray[Any]:
+        """Join one array for each span, and repeat its rows to the width of the step."""
+        joined = np.concatenate(by_span)
+        return joined if len(joined) == self.width else np.resize(joined, self.width)
+
+    def stretch(self, steps: int) -> Span:
+        """Return the positions of this step and of its repeats, `steps` in all."""
+        pass_index, positions = self.spans[0]
+        start, stride = positions.start, positions.step
+        return Span(pass_index, range(start, start + steps * self.rows * stride, stride))

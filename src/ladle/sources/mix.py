@@ -1,0 +1,77 @@
+"""Sources that take turns, by weight."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ladle._checks import whole
+from ladle._keys import Ids
+from ladle.orders import per_sample
+from ladle.orders.basic import Sequential
+from ladle.orders.groups import firsts
+from ladle.orders.mixture import Mixture, as_shares
+from ladle.sources.adapt import as_source
+from ladle.sources.concat import Concat
+
+
+class Mix:
+    """Several sources in exact shares: `Mix([new, memory], [0.75, 0.25])`.
+
+    Each source goes on through passes of its own, from one epoch into the next. With
+    `shuffle=True` each of those passes is shuffled. Ids are as for `Concat`.
+
+    Args:
+        sources: what a loader takes, other than streams. Their samples must batch together.
+        weights: a number of 0 or more for each source. By default they weigh the same.
+        length: the number of samples in a pass of the mix. By default, that of all sources.
+    """
+
+    def __init__(
+        self, sources: Sequence[Any], weights: Any = None, *, length: int | None = None
+    ) -> None:
+        if not isinstance(sources, (list, tuple)) or not sources:
+            raise TypeError(f"Mix takes a list of sources, not {sources!r:.80}.")
+        self._parts = [as_source(one, f"sources[{number}]") for number, one in enumerate(sources)]
+        sizes = np.array(list(map(len, self._parts)), np.int64)
+        if not sizes.all():
+            raise ValueError(f"sources[{sizes.argmin()}] is empty. Leave it out of the Mix.")
+        self._joined, self._firsts = Concat(self._parts), firsts(sizes)
+        self._length = len(self._joined) if length is None else whole("length", length)
+        self.weights = [1] * len(sources) if weights is None else weights
+
+    @property
+    def weights(self) -> tuple[float, ...]:
+        """Each source's share. Set them at any step: they hold for the next batch."""
+        return tuple(share / sum(self._shares) for share in self._shares)
+
+    @weights.setter
+    def weights(self, weights: Any) -> None:
+        if np.shape(weights) != (len(self._parts),):
+            raise ValueError(
+                f"weights is {weights!r}. Give one number for each of the {len(self._parts)} "
+                "sources."
+            )
+        checked = per_sample.numbers("weights", weights, least=0)
+        if not checked.any():
+            raise ValueError("All the weights are 0. Give at least one source a weight above 0.")
+        self._shares = as_shares(checked.tolist())
+
+    def locate(self, ids: Any) -> tuple[Ids, Ids]:
+        """Return the number of the source of each id, and the sample's own id there."""
+        ids = np.asarray(ids)
+        if ids.dtype.kind not in "iu" or ((ids < 0) | (ids >= len(self._joined))).any():
+            raise IndexError(f"The ids of this Mix run from 0 to {len(self._joined) - 1}.")
+        sources = self._firsts.searchsorted(ids, "right") - 1
+        return sources, ids - self._firsts[sources]
+
+    def _order(self, shuffle: bool) -> Mixture:
+        orders = [part._shuffle() if shuffle else Sequential() for part in self._parts]
+        return Mixture(self, list(map(len, self._parts)), orders)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        weights = ", ".join(f"{weight:.3g}" for weight in self.weights)
+        return f"Mix({self._parts!r}, [{weights}])"
