@@ -1,4 +1,6 @@
-"""What the laws are tried on. A new order, source or kind of worker joins by an entry here."""
+"""What the laws are tried on. A new order, source or kind of worker joins by an entry here,
+or in one of the tables that this imports.
+"""
 
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -10,6 +12,7 @@ import pytest
 import record_sources
 import table_sources
 import window_sources
+from arrangements import ARRANGED, GROUPED
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from rows import FOLDER, arrays, sample
@@ -90,6 +93,9 @@ ECHOED = {
     "echoed stream with state": STREAMS["stream with state"],
 }
 SOURCES = INDEXED | STREAMS | ECHOED
+# A law is tried on each source under the plain orders, and on each arrangement over these sources.
+SUBJECTS = (*SOURCES, *ARRANGED)
+ARRANGED_SOURCES = ["arrays", "dataset", "bulk dataset"]
 
 # Each kind of worker, with the examples that it gets for each source. A process is slow to start.
 WORKERS = {
@@ -146,12 +152,20 @@ class Run:
     def streams(self):
         return "stream" in self.source
 
+    @property
+    def grouped(self):
+        return self.order in GROUPED
+
+    @property
+    def covers(self):
+        return self.order not in ARRANGED or ARRANGED[self.order].covers
+
     def but(self, **changes):
         return replace(self, **changes)
 
     def loader(self, rank=0, **options):
         defaults = {
-            "global_batch_size": self.first_size,
+            "global_batch_size": self.size(self.first_size),
             **self.ordering(),
             "cache": ladle.Cache("300kB") if "cached" in self.source else None,
             "echo": self.buffer and ladle.Echo(self.factors[0], buffer=self.buffer),
@@ -163,13 +177,26 @@ class Run:
             **CALLBACKS[self.callbacks],
         }
         source = options.pop("source") if "source" in options else self.make_source()
-        return ladle.Loader(source, **defaults | options)
+        loader = ladle.Loader(source, **defaults | options)
+        loader.mix = source if self.order == "mix" else None
+        return loader
+
+    def size(self, size):
+        """Return the global size. That of a grouped order is drawn for one rank."""
+        if not self.grouped:
+            return size
+        size *= ARRANGED[self.order].unit * (1 if self.order == "lanes" else self.ranks)
+        return ladle.Tokens(size) if self.order == "tokens" else size
 
     def ordering(self):
+        if self.order in ARRANGED:
+            return ARRANGED[self.order].options(self.samples)
         order = ORDERS[self.order]
         return {} if self.streams else {"order": order, "shuffle": order is None}
 
     def make_source(self):
+        if self.order == "mix":
+            return ladle.Mix([SOURCES[self.source](5), arrays(self.samples - 5, 5)], [1, 2])
         return SOURCES[self.source](self.samples)
 
     @contextmanager
@@ -178,10 +205,17 @@ class Run:
             yield [stack.enter_context(self.loader(rank)) for rank in range(self.ranks)]
 
     def steer(self, loader, step):
-        if (size := self.sizes[step % len(self.sizes)]) is not None:
-            loader.global_batch_size = size
+        size = self.sizes[step % len(self.sizes)]
+        if size is not None and self.can_resize(loader):
+            loader.global_batch_size = self.size(size)
+        if size is not None and loader.mix:
+            loader.mix.weights = [size % 3, 2]
         if (factor := self.factors[step % len(self.factors)]) is not None:
             loader.echo_factor = factor
+
+    def can_resize(self, loader):
+        at_once = not self.grouped or self.order == "all runs"
+        return at_once or loader.state_dict()["place"]["position"] == 0
 
     def batches(self, loader, epochs):
         """Yield one rank's batches until `epochs` are over, steering after each."""
@@ -248,25 +282,65 @@ def runs(draw, source, workers, lasts):
     )
 
 
-def law(check=None, *, lasts=("keep", "pad", "drop"), sources=tuple(SOURCES)):
+@st.composite
+def arranged_runs(draw, names, workers, lasts):
+    name = draw(st.sampled_from(names))
+    ranks = draw(st.integers(1, 2 if isinstance(workers, ladle.Processes) else 3))
+    epochs = [ladle.Passes(1), ladle.Passes(2)]
+    if not ARRANGED[name].whole_passes:
+        epochs += [ladle.Steps(3), ladle.Steps(11), ladle.Passes(0.5), ladle.Passes(1.5)]
+    last = draw(st.sampled_from([one for one in lasts if (name, one) != ("tokens", "pad")]))
+    size = st.integers(ranks, 8)
+    if name in GROUPED and name != "lanes":
+        size = st.integers(1, 2 if last == "drop" else 5)
+    elif name == "lanes" and last == "drop":
+        size = st.integers(ranks, 3)
+    return Run(
+        source=draw(st.sampled_from(ARRANGED_SOURCES)),
+        workers=workers,
+        samples=draw(st.integers(25, 40)),
+        order=name,
+        seed=draw(st.integers(0, 2**64 - 1)),
+        ranks=ranks,
+        sizes=(None, draw(size), *draw(st.lists(st.none() | size, max_size=5))),
+        first_size=draw(size),
+        epoch_length=draw(st.sampled_from(epochs)),
+        last=last,
+        callbacks=draw(st.sampled_from(sorted(CALLBACKS))),
+    )
+
+
+def law(check=None, *, lasts=("keep", "pad", "drop"), subjects=SUBJECTS):
     """Make `check(run, data)` a test over every source, order and kind of worker."""
     if check is None:
-        return lambda check: law(check, lasts=lasts, sources=sources)
+        return lambda check: law(check, lasts=lasts, subjects=subjects)
+    arranged = [name for name in subjects if name in ARRANGED]
+    # An order runs in the training process, so all of them can share the slow kind's examples.
+    cases = [
+        (name, kind)
+        for name in subjects
+        for kind in WORKERS
+        if name not in ARRANGED or kind != "processes" or name == "draws"
+    ] + [("arrangements", "processes")] * bool(arranged)
 
-    @pytest.mark.parametrize("kind", WORKERS)
-    @pytest.mark.parametrize("source", sources)
-    def test(source, kind):
+    @pytest.mark.parametrize(("subject", "kind"), cases)
+    def test(subject, kind):
         workers, examples = WORKERS[kind]
-
-        if source in ECHOED:
+        if subject == "arrangements":
+            strategy, examples = arranged_runs(arranged, workers, lasts), 2 * examples
+        elif subject in ARRANGED:
+            strategy, examples = arranged_runs([subject], workers, lasts), max(2, examples // 3)
+        else:
+            strategy = runs(subject, workers, lasts)
+        if subject in ECHOED:
             examples = max(2, examples // 3)
-        elif source in READERS:
+        elif subject in READERS:
             examples = max(1, examples // 4)
 
         # A seed of its own for each test, or all would try the same few runs.
-        @seed(f"{check.__name__} {source} {kind}")
+        @seed(f"{check.__name__} {subject} {kind}")
         @settings(max_examples=examples)
-        @given(runs(source, workers, lasts), st.data())
+        @given(strategy, st.data())
         def holds(run, data):
             check(run, data)
 

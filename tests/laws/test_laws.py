@@ -10,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from arrangements import ARRANGED, BY_ROW, GROUPED
+from hypothesis import assume
 from hypothesis import strategies as st
-from kit import CALLBACKS, ECHOED, INDEXED, STREAMS, law, real_ids
+from kit import CALLBACKS, ECHOED, INDEXED, SOURCES, STREAMS, SUBJECTS, law, real_ids
 from rows import sample
 from support import Log, assert_same, flat
 
@@ -21,12 +23,21 @@ import ladle
 def assert_same_batches(left, right):
     for one, other in zip(left, right, strict=True):
         assert (one.step, one.epoch) == (other.step, other.epoch)
-        assert_same(
-            (one.ids, one.data, one.loss_weights), (other.ids, other.data, other.loss_weights)
-        )
+        for fact in ("ids", "data", "loss_weights", "resets", "draws", "draw_ids"):
+            assert_same(getattr(one, fact), getattr(other, fact))
 
 
-@law(lasts=("keep", "pad"), sources=[*INDEXED, *STREAMS])
+def plain(batch):
+    return batch.data if batch.draws is None else (batch.data, batch.draws)
+
+
+def arrays_in(node):
+    if isinstance(node, (tuple, dict)):
+        return flat(map(arrays_in, node.values() if isinstance(node, dict) else node))
+    return [] if node is None else [node]
+
+
+@law(lasts=("keep", "pad"), subjects=[*INDEXED, *STREAMS, "stages", "draws"])
 def test_coverage(run, data):
     """The steps are consecutive slices of the passes, and each pass holds each sample once."""
     steps = run.steps(epochs=3)
@@ -46,7 +57,45 @@ def test_coverage(run, data):
         assert delivered == 3 * run.epoch_length._ratio * run.samples // 1
 
 
-@law(lasts=("keep", "pad"), sources=ECHOED)
+@law(lasts=("keep", "pad"), subjects=["pacing", "weighted", "hardest", "prune"])
+def test_coverage_of_orders_that_sample(run, data):
+    """However it is steered, a pass holds what it holds as one batch. test_orders says what."""
+    run = run.but(epoch_length=ladle.Passes(1))
+    whole = run.but(ranks=1, workers=0, sizes=(None,), first_size=99, last="keep").steps(epochs=3)
+    steps = run.steps(epochs=3)
+    for epoch, step in enumerate(whole):
+        ids = flat(real_ids(own) for own in steps if own[0].epoch == epoch)
+        assert sorted(ids) == sorted(real_ids(step))
+
+
+@law(lasts=("keep", "pad"), subjects=[name for name in GROUPED if GROUPED[name].covers])
+def test_coverage_by_groups(run, data):
+    """Each pass holds each sample once, wherever the epochs end."""
+    ids = flat(map(real_ids, run.steps(epochs=4)))
+    for start in range(0, len(ids), run.samples):
+        assert len(set(ids[start : start + run.samples])) == len(ids[start : start + run.samples])
+    if isinstance(run.epoch_length, ladle.Passes):
+        assert len(ids) == 4 * run.epoch_length._ratio * run.samples
+
+
+@law(subjects=GROUPED)
+def test_next_batch_of_groups(run, data):
+    """A size holds at once where it is taken, and is refused without harm where it is not."""
+    with run.loaders() as loaders:
+        size, loader = run.size(run.first_size), loaders[0]
+        for step in zip(*(run.batches(loader, epochs=3) for loader in loaders), strict=True):
+            for batch in step:
+                assert batch.data["id"].tolist() == batch.ids.tolist()
+                if run.order != "tokens":
+                    assert len(batch) <= -(-size // run.ranks)
+                    assert run.last == "keep" or len(batch) >= size // run.ranks
+            if not run.can_resize(loader):
+                with pytest.raises(ValueError, match="in mid-pass"):
+                    loader.global_batch_size = run.size(9)
+            size = loader.global_batch_size
+
+
+@law(lasts=("keep", "pad"), subjects=ECHOED)
 def test_coverage_under_echo(run, data):
     """A pass uses every sample, as often as some factor in force says, and never twice a step."""
     steps = run.but(epoch_length=ladle.Passes(1)).steps(epochs=2)
@@ -62,7 +111,7 @@ def test_coverage_under_echo(run, data):
         assert all(batch.data["id"].tolist() == batch.ids.tolist() for batch in step)
 
 
-@law(lasts=("keep", "pad"), sources=["echoed arrays", "echoed stream with state"])
+@law(lasts=("keep", "pad"), subjects=["echoed arrays", "echoed stream with state"])
 def test_next_batch_loads_nothing_twice_under_echo(run, data):
     """However it is steered, all uses of a sample within a pass come from one load."""
     alone = run.but(ranks=1, epoch_length=ladle.Passes(1))
@@ -80,7 +129,7 @@ def test_next_batch_loads_nothing_twice_under_echo(run, data):
     assert len(set(uses.values())) == 2 * run.samples
 
 
-@law
+@law(subjects=[*SOURCES, *BY_ROW])
 def test_next_batch(run, data):
     """A size holds at once. Only the last step of an epoch of passes may be short."""
     steps, size = run.steps(epochs=2), run.first_size
@@ -93,7 +142,9 @@ def test_next_batch(run, data):
         size = run.sizes[step[0].step % len(run.sizes)] or size
 
 
-@law(lasts=("keep", "pad"), sources=[*INDEXED, *STREAMS])
+@law(
+    lasts=("keep", "pad"), subjects=[*INDEXED, *STREAMS, "stages", "pacing", "weighted", "hardest"]
+)
 def test_next_batch_reads_nothing_twice(run, data):
     """Each use of `augment` draws a value that belongs to its position, so a repeat is a reread."""
     with tempfile.TemporaryDirectory() as folder:
@@ -127,18 +178,38 @@ def test_invariance_under_workers(run, data):
                 peeked[batch.step + 1] = loader.peek()
     assert_same_batches(batches, expected)
     for batch in batches:
-        assert_same(peeked.get(batch.step, batch.data), batch.data)
+        assert_same(peeked.get(batch.step, plain(batch)), plain(batch))
 
 
-@law
+@law(subjects=[*SOURCES, *BY_ROW, "lanes"])
 def test_invariance_under_ranks(run, data):
     """At one global size, the ranks together get the rows and the draws of a single process."""
 
     def rows(step):
-        return sorted(flat(batch.data["x"][batch.mask][:, [2, 0]].tolist() for batch in step))
+        return sorted(flat(facts(batch)[batch.mask].tolist() for batch in step))
+
+    def facts(batch):
+        columns = [batch.data["x"][:, [2, 0]]]
+        if batch.draws is not None:
+            drawn = batch.draws["any"]["x"][..., 0].reshape(len(batch), -1)
+            columns += [drawn, batch.draw_ids["hard"]]
+            columns += [np.tile(batch.draws["pool"]["x"][:, 0], (len(batch), 1))]
+        return np.column_stack(columns if batch.resets is None else [*columns, batch.resets])
 
     single = run.but(ranks=1, workers=0).steps(epochs=2)
     assert list(map(rows, run.steps(epochs=2))) == list(map(rows, single))
+
+
+@law(lasts=("keep", "pad"), subjects=[name for name in GROUPED if name != "lanes"])
+def test_invariance_of_groups_under_ranks(run, data):
+    """At one size for each rank, the ranks take the batches of a single process in turn."""
+
+    def batches(run):
+        real = (batch for step in run.steps(epochs=2) for batch in step if batch.mask.any())
+        return [batch.data["x"][batch.mask][:, :3].tolist() for batch in real]
+
+    run = run.but(sizes=(None,), epoch_length=ladle.Passes(data.draw(st.sampled_from([1, 0.5]))))
+    assert batches(run) == batches(run.but(ranks=1, workers=0))
 
 
 @law
@@ -154,7 +225,12 @@ def test_resume(run, data):
     with run.loader(rank, workers=second) as loader:
         loader.load_state_dict(json.loads(saved))
         assert_same_batches(run.batches(loader, epochs=3), whole[stop:])
-        if second == 0 and run.source in INDEXED and "cached" not in run.source:
+        if (
+            second == 0
+            and run.source in INDEXED
+            and "cached" not in run.source
+            and run.order != "draws"
+        ):
             assert loader.stats.reads <= sum(map(len, whole[stop:]))
 
 
@@ -165,17 +241,31 @@ def test_lockstep(run, data):
         for step in zip(*(run.batches(loader, epochs=2) for loader in loaders), strict=True):
             assert len({(batch.step, batch.epoch) for batch in step}) == 1
             real = [int(batch.mask.sum()) for batch in step]
-            assert max(real) - min(real) <= 1
+            assert run.grouped or max(real) - min(real) <= 1
             if run.last == "pad":
                 assert len(set(map(len, step))) == 1
-            else:
+            elif run.order != "lanes":
                 assert list(map(len, step)) == [max(rows, 1) for rows in real]
             assert all(set(batch.ids.tolist()) <= set(real_ids(step)) for batch in step)
             assert len({json.dumps(loader.state_dict()) for loader in loaders}) == 1
             assert run.streams or len(set(map(len, loaders))) == 1
 
 
-@law
+@law(lasts=("keep", "pad"), subjects=["hardest", "prune"])
+def test_exact_gradients_with_importance(run, data):
+    """A sample's importance is its own, whatever the cut, and their mean is near 1."""
+    run, size, found = run.but(epoch_length=ladle.Passes(1)), data.draw(st.integers(1, 6)), []
+    for step in run.but(callbacks="none").steps(epochs=2):
+        for micro in flat(batch.microbatches(size) for batch in step if batch.epoch):
+            assert micro.weight == pytest.approx(micro.loss_weights.sum())
+            assert not micro.loss_weights[~micro.mask].any()
+            importance = micro.loss_weights * len(real_ids(step)) / run.ranks
+            found += zip(micro.ids[micro.mask], importance[micro.mask].round(9), strict=True)
+    assert len(set(found)) == len(dict(found))
+    assert np.mean([importance for _, importance in found]) == pytest.approx(1, abs=0.3)
+
+
+@law(subjects=[name for name in SUBJECTS if name not in ("hardest", "prune")])
 def test_exact_gradients(run, data):
     """The gradient of `w * x` is `x`, so the weights must turn any cut into the plain mean."""
     size = data.draw(st.integers(1, 6))
@@ -206,12 +296,12 @@ def test_ownership(run, data):
     with run.loader(source=source) as loader:
         for batch in run.batches(loader, epochs=3):
             assert_same_batches([batch], [expected[batch.step]])
-            for array in (*batch.data.values(), batch.ids, *loader.peek().values()):
+            for array in arrays_in((plain(batch), batch.ids, batch.draw_ids, loader.peek())):
                 array[...] = -batch.step
             if batch.step % 2:
                 kept.append(batch)
     for batch in kept:
-        assert all((array == -batch.step).all() for array in (*batch.data.values(), batch.ids))
+        assert all((array == -batch.step).all() for array in arrays_in((plain(batch), batch.ids)))
     for batch in ladle.Loader(source, 1).batches():
         assert (batch.data["x"][0] == sample(batch.ids[0])["x"]).all()
 
@@ -222,7 +312,11 @@ def test_loud_failure(run, data):
     run = run.but(ranks=1, callbacks=data.draw(st.sampled_from(["none", "collate"])))
     expected = list(run.batches(run.loader(workers=0), epochs=2))
     bad = data.draw(st.sampled_from(flat(batch.ids.tolist() for batch in expected)))
-    due = next(batch.step for batch in expected if bad in batch.ids)
+    due = next(
+        batch.step
+        for batch in expected
+        if any(bad in ids for ids in arrays_in((batch.ids, batch.draw_ids)))
+    )
     with tempfile.TemporaryDirectory() as folder:
         cure = Path(folder, "cure")
 
@@ -240,3 +334,39 @@ def test_loud_failure(run, data):
             cure.touch()
             batches.extend(run.batches(loader, epochs=2))
     assert_same_batches(batches, expected)
+
+
+@law(subjects=["arrays", "bulk dataset", "cached dataset", "stream", "echoed arrays", *ARRANGED])
+def test_failed_samples_keep_their_places(run, data):
+    """Under on_error, the other rows and their weights are as planned, with any workers."""
+    handling = (
+        "skip" if run.grouped or run.streams else data.draw(st.sampled_from(["skip", "replace"]))
+    )
+    run = run.but(ranks=1, samples=max(run.samples, 4), sizes=(None,))
+    run = run.but(first_size=max(run.first_size, 2), last="keep") if run.streams else run
+    expected = list(run.batches(run.loader(workers=0, prepare=dict), epochs=2))
+    bad = data.draw(st.sampled_from(flat(batch.ids.tolist() for batch in expected)))
+    assume(not run.streams or all(set(batch.ids) != {bad} for batch in expected))
+
+    def fragile(row):
+        if row["id"] == bad:
+            raise OSError("unreadable")
+        return row
+
+    def batches(**options):
+        with (
+            run.loader(prepare=fragile, on_error=handling, **options) as loader,
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return list(run.batches(loader, epochs=2)), loader.stats.skipped
+
+    found, skipped = batches()
+    assert_same_batches(found, batches(workers=0)[0])
+    assert skipped == [bad]
+    for batch, planned in zip(found, expected, strict=True):
+        assert not any(bad in ids for ids in arrays_in((batch.ids, batch.draw_ids)))
+        assert batch.data["id"].tolist() == batch.ids.tolist()
+        good = planned.mask & (planned.ids != bad)
+        rows = good if handling == "replace" else batch.mask
+        assert_same(batch.data["x"][rows, 0], planned.data["x"][good, 0])
+        assert_same(batch.loss_weights[rows], planned.loss_weights[good])
