@@ -69,7 +69,9 @@ class Drawer:
                 booking.ticket.release()
             if not self._note_unreadable(results):
                 break
+            # What was booked ahead may hold the same ids.
             booking = None
+            self._keep([])
         self._look_ahead(runner, plan, step, runner.steps_ahead(results))
         return self._named(results), self._named(booking.ids)
 
@@ -95,6 +97,9 @@ class Drawer:
         except Exception:
             # A fault in a user's schedule or order is raised when its step comes.
             pass
+        self._keep(kept)
+
+    def _keep(self, kept: list[_Booking]) -> None:
         for stale in self._bookings:
             stale.ticket.release()
         self._bookings = kept
@@ -107,10 +112,10 @@ class Drawer:
             if isinstance(result, Unreadable)
             for failure in result.failures
         ]
-        if found and self._recipe.on_error == "raise":
-            found[0][1].throw()
-        if found and not any(failure.id not in self._unreadable[lot] for lot, failure in found):
-            found[0][1].throw()
+        for lot, failure in found:
+            # An id that is known to fail is drawn only where there is no other.
+            if self._recipe.on_error == "raise" or failure.id in {None, *self._unreadable[lot]}:
+                failure.throw()
         for lot, failure in found:
             own = self._recipe.lots[lot - 1].source is self._recipe.source
             self._meter.excuse(failure, self._recipe.max_errors, source=0 if own else lot)

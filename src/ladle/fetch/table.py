@@ -149,7 +149,7 @@ def join(
         if isinstance(pieces[0], list):
             values = list(itertools.chain(*pieces))
             values = values if picks is None else [values[row] for row in picks]
-            if layout.signature is not None:
+            if layout.paths:
                 columns.append(collate(values, ids, layout.paths[number]))
             else:  # What a source has gathered as a list stays one.
                 columns.append(values if share else private_copy(values))
