@@ -4,6 +4,7 @@ from collections import UserDict, namedtuple
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -61,6 +62,7 @@ def test_equals_torch_pad_sequence(side):
         ([[[1, 2]], []], np.array([[[1, 2]], [[0, 0]]])),
         ([[(1, 2)], [np.array([3, 4])]], np.array([[[1, 2]], [[3, 4]]])),
         ([range(2), range(1)], np.array([[0, 1], [0, 0]])),
+        ([pd.Series([1, 2]), pd.Series([3], index=[7])], np.array([[1, 2], [3, 0]])),
         ([[], []], np.zeros((2, 0), np.int64)),
         ([[], np.zeros((0, 3), np.float32)], np.zeros((2, 0, 3), np.float32)),
         ([[2**63], []], np.array([[2**63], [0]], np.uint64)),

@@ -291,6 +291,11 @@ def test_only_a_missing_point_is_a_gap(name):
     assert list(map(len, windows.split_at(clock[10]))) == [5, 3]
 
 
+def test_a_year_or_a_month_cuts_at_its_first_day():
+    months = Windows(np.arange(15), 1, time=CLOCKS["months"])
+    assert list(map(len, months.split_at("2023-05", "2024"))) == [4, 8, 3]
+
+
 def test_max_step():
     days, points = pd.bdate_range("2024-01-01", periods=15), np.arange(15)
     with pytest.raises(ValueError, match=r"longest unbroken stretch of data has 5.*max_step"):

@@ -197,15 +197,16 @@ def _are_sequences(rows: Sequence[Any]) -> bool:
 
 
 def _is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or backends.is_tensor(value)
+    """Tell an array, a tensor, or the series of a data frame."""
+    return hasattr(value, "shape") and hasattr(value, "__array__")
 
 
 def _plain(rows: Sequence[Any], path: tuple[Any, ...]) -> list[Any]:
     """Return the sequences of a field as lists and NumPy arrays."""
     plain = []
     for number, row in enumerate(rows):
-        if not isinstance(row, (list, np.ndarray)) and backends.is_tensor(row):
-            row = backends.to_numpy(row)
+        if not isinstance(row, (list, np.ndarray)) and _is_array(row):
+            row = backends.to_numpy(row) if backends.is_tensor(row) else np.asarray(row)
         if not (row.ndim if isinstance(row, np.ndarray) else isinstance(row, (list, range))):
             raise ValueError(
                 f"{_spell(path)} is a sequence in some rows, and {row!r:.40} in row {number}. "

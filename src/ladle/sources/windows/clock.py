@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+_FIRST_DAY = {len("2024"): "-01-01", len("2024-06"): "-01"}
+
 
 class Clock(NamedTuple):
     times: NDArray[Any]  # by row
@@ -25,7 +27,7 @@ class Clock(NamedTuple):
             kinds = " and ".join(sorted({type(time).__name__ for time in times.tolist()}))
             raise TypeError(
                 f"time holds values of type {kinds}. Give numbers, dates or durations, with none "
-                "missing. Parse text first, as with pandas.to_datetime."
+                "missing. Parse text with pandas.to_datetime, and periods with .to_timestamp()."
             )
         return cls(times, zoned)
 
@@ -48,7 +50,8 @@ class Clock(NamedTuple):
         time = given
         if isinstance(time, str) and self.kind == "date":
             with suppress(ValueError):
-                time = datetime.datetime.fromisoformat(time)
+                # A year, or a month, stands for its first day.
+                time = datetime.datetime.fromisoformat(time + _FIRST_DAY.get(len(time), ""))
         if isinstance(time, datetime.date):
             aware = getattr(time, "tzinfo", None) is not None
             if self.kind == "date" and aware != self.zoned:

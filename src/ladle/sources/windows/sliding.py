@@ -150,7 +150,7 @@ def slide_targets(columns: Any, rows: Ids | None, comb: Comb, targets: Any) -> S
     if not wanted or any(isinstance(one, (bool, np.bool_)) or one not in known for one in wanted):
         have = f"the columns {known!r:.300}" if isinstance(known, list) else f"{known.stop} columns"
         raise ValueError(
-            f"targets is {targets!r}, and a window has {have}. Give a column's name or, where "
+            f"targets is {targets!r:.80}, and a window has {have}. Give a column's name or, where "
             "they have none, its index; or a list of these."
         )
     if names is None:
