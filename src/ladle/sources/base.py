@@ -1,6 +1,7 @@
 """The one interface behind which every kind of source is read."""
 
 import operator
+import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -87,6 +88,11 @@ class Source(ABC):
 
         They go into saved states, so they must stay the same in every release.
         """
+
+
+def cores() -> int:
+    """Return how many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def shared_threads(parts: Sequence[Source]) -> int:

@@ -1,0 +1,164 @@
+"""Image files, in one folder for each class."""
+
+import os
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ladle._checks import flag, whole
+from ladle._keys import Ids
+from ladle.sources.base import Source, cores
+from ladle.sources.formats import images
+from ladle.sources.formats.crops import EncodedImage, Size, middle, pair
+from ladle.sources.formats.files import File
+from ladle.sources.formats.images import MAX_PIXELS
+from ladle.sources.formats.paths import Options, Path, find
+
+_ENDINGS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm"),
+)
+# Not "_", with which cameras begin the names of photographs.
+HIDDEN = (".", "__MACOSX")
+_LOCAL_THREADS, _REMOTE_THREADS = 16, 32
+# No image takes more than this for each pixel, with this much beside its pixels.
+_BYTES_A_PIXEL, _SPARE_BYTES = 16, 2**24
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(_ENDINGS)
+
+
+class ImageFolder(Source):
+    """The images under `root`, as `(pixels, label)`. Each subfolder is a class.
+
+    Args:
+        root: a folder or a URL.
+        resize: the length to scale the shorter side to, or a `(height, width)`.
+        crop: the size to cut from the middle, after `resize`. A smaller image is enlarged.
+        channels: 1 (grey), 3 (RGB) or 4 (RGBA), whatever the files hold.
+        decode: False leaves decoding to `augment`, which can then choose the crop.
+        max_pixels: a larger image is refused, by its header.
+        storage_options: for fsspec.
+
+    Attributes:
+        classes: the names of the subfolders, sorted. A label is a place in this list.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        *,
+        resize: Size | None = None,
+        crop: Size | None = None,
+        channels: int = 3,
+        decode: bool = True,
+        max_pixels: int = MAX_PIXELS,
+        storage_options: Options = None,
+    ) -> None:
+        images.libraries()
+        if not isinstance(root, (str, os.PathLike)):
+            raise TypeError(f"root is {root!r:.80}. Give the one folder that holds the classes.")
+        if whole("channels", channels) not in (1, 3, 4):
+            raise ValueError(f"channels is {channels}. Use 1 for grey, 3 for RGB or 4 for RGBA.")
+        self._decodes = flag("decode", decode)
+        if not decode and (resize is not None or crop is not None):
+            raise ValueError("With decode=False, give the size to each image's decode method.")
+        self._channels, self._max_pixels = int(channels), whole("max_pixels", max_pixels)
+        self._resize: Size | None = None
+        if resize is not None:
+            self._resize = pair("resize", resize) if np.ndim(resize) else whole("resize", resize)
+        self._crop = None if crop is None else pair("crop", crop)
+        files = find(
+            root, storage_options, wanted=is_image, deep=True, hidden=HIDDEN, what="images"
+        )
+        self._files = _Listing(root, files)
+        self.classes, self._labels = self._files.classes()
+        local = min(_LOCAL_THREADS, cores())
+        self._threads = _REMOTE_THREADS if files[0].remote else local
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    @property
+    def labels(self) -> Ids:
+        """The label of each sample, as a new array."""
+        return self._labels.copy()
+
+    def path(self, index: int) -> str:
+        """Return the file of a sample."""
+        return self._files[range(len(self))[index]].path
+
+    def _sample(self, index: int) -> Any:
+        file = self._files[index]
+        if file.size > _BYTES_A_PIXEL * self._max_pixels + _SPARE_BYTES:
+            raise file.damage(
+                0, f"{file.size} bytes are too many for max_pixels={self._max_pixels}. Raise it."
+            )
+        image = EncodedImage(file.read(), file.path, self._channels, self._max_pixels)
+        label = int(self._labels[index])
+        if not self._decodes:
+            # So that a bad header fails as the source's fault, and is not cached.
+            _ = image.size
+            return image, label
+        return image._pixels(partial(middle, self._resize, self._crop)), label
+
+    def _made_of(self) -> list[Any]:
+        return [self._files, self._resize, self._crop, self._channels, self._decodes]
+
+    def _probe(self, index: int) -> bytes:
+        return b"%s:%d" % (os.fsencode(self._files.name(index)), self._files[index].size)
+
+    def __repr__(self) -> str:
+        return f"ImageFolder({len(self)} images, {len(self.classes)} classes)"
+
+
+class _Listing:
+    """Millions of files in a few arrays, which worker processes share instead of copying."""
+
+    def __init__(self, root: Path, files: list[File]) -> None:
+        first = files[0]
+        self._remote = first.remote
+        if first.remote is None:
+            folder = os.path.abspath(os.path.expanduser(os.fspath(root).removeprefix("file://")))
+            self._key = self._folder = os.path.join(folder, "")
+        else:
+            self._key = first.remote.connect()[1].rstrip("/") + "/"
+            self._folder = first.path.removesuffix(first.key[len(self._key) :])
+        if not (first.key or first.path).startswith(self._key):
+            raise ValueError(f"{root} is not a folder. Give the folder that holds the classes.")
+        # By class first, and the same on every system.
+        slash = "/" if first.remote else os.sep
+        named = sorted((file.path[len(self._folder) :].split(slash), file) for file in files)
+        texts = [os.fsencode(f"{'/'.join(parts)}\0{file.stamp}") for parts, file in named]
+        self._text = np.frombuffer(b"".join(texts), np.uint8)
+        self._starts = np.cumsum([0, *map(len, texts)])
+        self._sizes = np.array([file.size for _, file in named], np.int64)
+
+    def __getitem__(self, index: int) -> File:
+        name, stamp = self._entry(index)
+        size = int(self._sizes[index])
+        return File(self._folder + name, size, stamp, self._remote, self._key + name)
+
+    def name(self, index: int) -> str:
+        return self._entry(index)[0]
+
+    def classes(self) -> tuple[list[str], Ids]:
+        """Return the names of the subfolders, and the place of each file's among them."""
+        numbers: dict[str, int] = {}
+        labels = np.empty(len(self._sizes), np.int64)
+        for index in range(len(labels)):
+            folder, slash, _ = self.name(index).partition("/")
+            labels[index] = numbers.setdefault(folder if slash else "", len(numbers))
+        if "" in numbers and len(numbers) > 1:
+            stray = self[int(np.argmax(labels == numbers[""]))].path
+            raise ValueError(f"{stray} is in no class's folder. Move it into one, or away.")
+        return list(numbers), labels
+
+    def cache_key(self) -> list[Any]:
+        return [self._folder.encode(), self._text, self._sizes]
+
+    def _entry(self, index: int) -> list[str]:
+        start, stop = self._starts[index : index + 2]
+        return os.fsdecode(self._text[start:stop].tobytes()).split("\0")
