@@ -1,3 +1,99 @@
 """Tables, arrays on disk and images, as sources of the samples in rows.py."""
 
-SOURCES = {}
+import functools
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from rows import FOLDER, WIDTH, arrays, sample
+
+import ladle
+from ladle.sources.base import Source
+
+ROW_BYTES = 8 * (WIDTH + 1)
+
+
+def folder():
+    return Path(tempfile.mkdtemp(dir=FOLDER.name))
+
+
+def table(n, start=0):
+    import pyarrow as pa
+
+    columns = arrays(n, start)
+    return pa.table(columns | {"x": pa.FixedSizeListArray.from_arrays(columns["x"].ravel(), WIDTH)})
+
+
+@functools.cache
+def parquet_file(n):
+    import pyarrow.parquet as pq
+
+    pq.write_table(table(n), path := folder() / "rows.parquet", row_group_size=3)
+    return path
+
+
+def parquet(n):
+    return ladle.Parquet(parquet_file(n), shuffle_window=9 * ROW_BYTES)
+
+
+@functools.cache
+def archives(n):
+    """Four compressed, and one that is not."""
+    root = folder()
+    for part in range(5):
+        start, stop = n * part // 5, n * (part + 1) // 5
+        save = np.savez_compressed if part < 4 else np.savez
+        save(root / f"{part}.npz", **arrays(stop - start, start))
+    return root
+
+
+def npz_and_table(n):
+    root, most = archives(n - n // 3), n - n // 3
+    compressed = ladle.Npy(root / "[0-3].npz", shuffle_window=5 * ROW_BYTES)
+    return ladle.Concat([compressed, ladle.Npy(root / "4.npz"), table(n - most, most)])
+
+
+class Widened(Source):
+    """Makes the samples of rows.py from the ids that a narrower source holds."""
+
+    def __init__(self, inner, id_of):
+        self.inner, self.id_of = inner, id_of
+        self._blocks, self._bulk, self._threads = inner._blocks, inner._bulk, inner._threads
+
+    def __len__(self):
+        return len(self.inner)
+
+    def _sample(self, index):
+        return sample(self.id_of(self.inner._sample(index)))
+
+    def _samples(self, ids):
+        return [sample(self.id_of(own)) for own in self.inner._samples(ids)]
+
+    def _made_of(self):
+        return [self.inner]
+
+    def _probe(self, index):
+        return self.inner._probe(index)
+
+
+@functools.cache
+def text_and_pictures(n):
+    from PIL import Image
+
+    root = folder()
+    for part in range(3):
+        ids = range(n // 2 * part // 3, n // 2 * (part + 1) // 3)
+        (root / f"{part}.csv").write_text("\n".join(["id", *map(str, ids)]))
+    for index in range(n // 2, n):
+        Image.new("RGB", (1, 1), (index % 256, index // 256, 0)).save(root / f"{index:05}.png")
+    return root
+
+
+def csv_and_images(n):
+    root = text_and_pictures(n)
+    rows = Widened(ladle.Csv(root, shuffle_window=64), lambda row: int(row["id"]))
+    images = Widened(ladle.ImageFolder(root), lambda pair: int(pair[0][0, 0] @ [1, 256, 0]))
+    return ladle.Concat([rows, images])
+
+
+SOURCES = {"parquet": parquet, "npz and a table": npz_and_table, "csv and images": csv_and_images}

@@ -12,6 +12,7 @@ from ladle.sources.array import Array
 from ladle.sources.base import Source
 from ladle.sources.columns import Columns
 from ladle.sources.dataset import Dataset
+from ladle.sources.frames import frame_columns, is_a, series_column
 from ladle.sources.stream import Stream
 
 
@@ -31,6 +32,12 @@ def as_source(data: Any, name: str = "source") -> Source:
             f"{name} is the {kind.__name__} {data!r:.80}, not a collection of samples. Pass "
             "arrays, a list of samples or a dataset. A tuple or a dict holds columns."
         )
+    if (columns := frame_columns(data, name)) is not None:
+        return _columns(columns, name)
+    if is_a(data, "pandas", "Series"):
+        return series_column(data, name)
+    if is_a(data, "polars", "LazyFrame"):
+        raise TypeError(f"{name} is a LazyFrame, which has no rows yet. Call its collect method.")
     if hasattr(kind, "iloc"):
         raise TypeError(
             f"{name} is a {kind.__name__}, which indexes by label and not by position. Pass "

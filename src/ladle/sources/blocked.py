@@ -70,6 +70,31 @@ def budget(blocks: Blocks) -> int:
     return blocks.window + blocks.window // 4 + 2 * int(blocks.nbytes.max(initial=0))
 
 
+class Waste:
+    """Warns, once, when blocks are decoded again and again for a few samples each."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks = blocks
+        self._seen: set[int] = set()
+        self.asked = self._decoded = self._repeats = 0
+
+    def count(self, number: int) -> None:
+        """Note that a block is being decoded. The caller adds the samples wanted to `asked`."""
+        starts = self._blocks.starts
+        self._decoded += int(starts[number + 1] - starts[number])
+        self._repeats += number in self._seen
+        self._seen.add(number)
+        if self._repeats >= _REPEATS and self._decoded >= _WASTE * self.asked:
+            waste, self._repeats = self._decoded // self.asked, -(2**62)
+            warnings.warn(
+                f"{waste} samples are being decoded for each one that is used, since these files "
+                "are stored in blocks and the order jumps between more blocks than are kept. Use "
+                "shuffle=True, which goes block by block, or give the reader a shuffle_window of "
+                f"{int(self._blocks.nbytes.sum()) // 2**20 + 1}MiB to keep them all.",
+                stacklevel=2,
+            )
+
+
 class BlockCache(Generic[T]):
     """The blocks last decoded. Threads share it, and it is pickled empty.
 
@@ -82,8 +107,7 @@ class BlockCache(Generic[T]):
         self._kept: OrderedDict[int, T | FormatError] = OrderedDict()
         self._busy: set[int] = set()
         self._changed = threading.Condition()
-        self._seen: set[int] = set()
-        self._asked = self._decoded = self._repeats = 0
+        self._waste = Waste(blocks)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BlockCache, (self._blocks,)
@@ -92,12 +116,12 @@ class BlockCache(Generic[T]):
         """Return the block of one sample, and its row there."""
         starts = self._blocks.starts
         number = int(starts.searchsorted(index, "right")) - 1
-        self._asked += 1
+        self._waste.asked += 1
         return self._get(number, decode), index - int(starts[number])
 
     def divide(self, ids: Ids, decode: Callable[[int], T]) -> Iterator[tuple[T, Ids, Ids]]:
         """Yield each block that `ids` touch, the rows of the batch it fills, and its own rows."""
-        self._asked += len(ids)
+        self._waste.asked += len(ids)
         # Those at hand first, before new ones push them out.
         wanted = sorted(divide(self._blocks.starts, ids), key=lambda one: one[0] not in self._kept)
         later = []
@@ -122,10 +146,10 @@ class BlockCache(Generic[T]):
                 self._room += int(self._blocks.nbytes[self._kept.popitem(last=False)[0]])
         decoded: list[T | FormatError] = []
         try:
-            self._count(number)
+            self._waste.count(number)
             decoded.append(decode(number))
         except FormatError as error:
-            decoded.append(FormatError(str(error), error.path, error.offset))
+            decoded.append(afresh(error))
             raise
         finally:
             with self._changed:
@@ -137,23 +161,13 @@ class BlockCache(Generic[T]):
                 self._changed.notify_all()
         return _unwrapped(decoded[0])
 
-    def _count(self, number: int) -> None:
-        starts = self._blocks.starts
-        self._decoded += int(starts[number + 1] - starts[number])
-        self._repeats += number in self._seen
-        self._seen.add(number)
-        if self._repeats >= _REPEATS and self._decoded >= _WASTE * self._asked:
-            waste, self._repeats = self._decoded // self._asked, -(2**62)
-            warnings.warn(
-                f"{waste} samples are being decoded for each one that is used, since these files "
-                "are stored in blocks and the order jumps between more blocks than are kept. Use "
-                "shuffle=True, which goes block by block, or give the reader a shuffle_window of "
-                f"{int(self._blocks.nbytes.sum()) // 2**20 + 1}MiB to keep them all.",
-                stacklevel=2,
-            )
+
+def afresh(error: FormatError) -> FormatError:
+    """Copy an error without its traceback, which would keep buffers alive and grow."""
+    return FormatError(str(error), error.path, error.offset)
 
 
 def _unwrapped(block: T | FormatError) -> T:
     if isinstance(block, FormatError):
-        raise FormatError(str(block), block.path, block.offset)
+        raise afresh(block)
     return block

@@ -3,10 +3,12 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from ladle.sources.array import plain_bytes
-from ladle.sources.base import Source
+from ladle.sources.base import Gather, Source
+from ladle.sources.by_column import Shortcut
 
 
 class Dataset(Source):
@@ -14,6 +16,11 @@ class Dataset(Source):
         self.dataset = dataset
         self._length = len(dataset)
         self._bulk = callable(getattr(dataset, "__getitems__", None))
+        self._shortcut = Shortcut.into(dataset)
+
+    @property
+    def _layout(self) -> object:  # type: ignore[override]
+        return self._shortcut and self._shortcut.layout(self.dataset)
 
     def __len__(self) -> int:
         return self._length
@@ -34,6 +41,10 @@ class Dataset(Source):
                 f"{len(ids)} ids. Return a list with one sample for each id."
             )
         return samples
+
+    def _gatherer(self) -> Gather:
+        assert self._shortcut is not None
+        return partial(self._shortcut.gather, self.dataset)
 
     def _opened(self, worker: int, closing: ExitStack) -> Source:
         if not any(hasattr(type(self.dataset), hook) for hook in ("open_worker", "close_worker")):

@@ -1,0 +1,166 @@
+"""Finds a CSV file's delimiter and header, or says why they are in doubt."""
+
+import re
+from collections import Counter
+from itertools import islice, pairwise
+from typing import NamedTuple
+
+from ladle.sources.formats.csv.text import Dialect, Text, is_blank, records
+from ladle.sources.formats.csv.values import looks_like_a_value
+
+_DELIMITERS = ",;\t|"
+SAMPLE_BYTES, _SAMPLE_ROWS = 2**20, 200
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n|$)")
+# With this, Excel is told the delimiter.
+_HINT = re.compile(rb'"?sep=([^\r\n])"?(?:\r\n?|\n)', re.IGNORECASE)
+_NOT_CSV = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    b"PAR1": "Parquet. Use ladle.Parquet",
+}
+_WHERE = "Give skip_lines, the number of lines above the header, or `names` if there is none."
+
+
+class Layout(NamedTuple):
+    """What a user has said of the files."""
+
+    delimiter: str | None
+    skip_lines: int | None
+    names: list[str] | None
+
+
+class _Row(NamedTuple):
+    start: int
+    stop: int
+    fields: list[bytes]
+
+
+def sniff(text: Text, encoding: str, told: Layout) -> tuple[Dialect, int]:
+    """Return the dialect, and the offset of the first row of data."""
+    start = text.start
+    head = text.read(start, start + SAMPLE_BYTES)
+    if start + len(head) < text.size:
+        head = head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1]
+    for magic, kind in _NOT_CSV.items():
+        if head.startswith(magic):
+            raise text.damage(0, f"this is not CSV, but {kind}.")
+    if b"\0" in head:
+        raise text.damage(
+            start + head.index(b"\0"),
+            "a zero byte shows that this is binary, or UTF-16 without a byte-order mark. For "
+            "that, give encoding='utf-16-le'.",
+        )
+    hint = _HINT.match(head)
+    skipped = hint.end() if hint else 0
+    if told.skip_lines:
+        skipped = [line.end() for line in islice(_LINE.finditer(head), told.skip_lines)][-1]
+    known = told.delimiter or (hint and hint[1].isascii() and hint[1].decode())
+    sure = told.skip_lines is not None or told.names is not None
+    tries = {mark: _rows(head[skipped:], start + skipped, mark) for mark in known or _DELIMITERS}
+    delimiter, width = _delimiter(text, tries, sure, told.names)
+    rows = tries[delimiter]
+    if told.names is not None:
+        names, body = told.names, rows
+    elif not rows:
+        raise text.damage(start, "there is no header: the file is empty, or a quote is not closed.")
+    else:
+        at = 0 if sure else _header(text, rows, width)
+        names, body = [name.decode(encoding).strip() for name in rows[at].fields], rows[at + 1 :]
+        names += [""] * (_ends_in_a_delimiter(body, len(names) + 1))
+        skipped = rows[at].stop - start
+    later = [field for row in body for field in row.fields[1:] if field]
+    padded = bool(later) and all(field.startswith(b" ") for field in later)
+    return Dialect(encoding, delimiter, names, padded), min(start + skipped, text.size)
+
+
+def _rows(data: bytes, offset: int, delimiter: str) -> list[_Row]:
+    rows = (
+        _Row(offset + start, offset + start + len(line), fields)
+        for start, line, fields in records(data, delimiter)
+        if not is_blank(fields)
+    )
+    return list(islice(rows, _SAMPLE_ROWS))
+
+
+def _delimiter(
+    text: Text, tries: dict[str, list[_Row]], sure: bool, names: list[str] | None
+) -> tuple[str, int]:
+    """Return the delimiter under which the most rows agree, and the fields that they have."""
+    scores = {}
+    for delimiter, rows in tries.items():
+        widths = [len(row.fields) for row in rows]
+        for width, count in Counter(widths).most_common():
+            first = widths.index(width)
+            if names is not None or sure:
+                fits = width == len(names) if names else first == 0
+            else:
+                fits = first == 0 or (count > 1 and 2 * count > len(rows) - first)
+            if width > 1 and fits:
+                scores[delimiter, width] = count, -first
+                break
+    if not scores:
+        # One column. A delimiter that splits no value will do.
+        whole = (mark for mark, rows in tries.items() if all(len(row.fields) == 1 for row in rows))
+        return max(whole, key=lambda mark: len(tries[mark]), default=next(iter(tries))), 1
+    best = [choice for choice, score in scores.items() if score == max(scores.values())]
+    if len(best) > 1:
+        raise text.damage(
+            text.start,
+            f"both {best[0][0]!r} and {best[1][0]!r} divide the rows evenly. Give `delimiter`.",
+        )
+    return best[0]
+
+
+def _header(text: Text, rows: list[_Row], width: int) -> int:
+    """Return the number of the row that holds the names."""
+    full = [at for at, row in enumerate(rows) if len(row.fields) == width]
+    if not full:
+        return 0
+    used = sorted({column for at in full for column in _filled(rows[at])})
+    at = full[0]
+    if at and len(rows[at - 1].fields) == width - 1 and _ends_in_a_delimiter(rows[at:], width):
+        at -= 1
+    else:
+        # A spreadsheet pads its title with delimiters.
+        at = next(at for at in full if not _is_title(_filled(rows[at]), used))
+    header, body = rows[at], [rows[later] for later in full if later > at]
+    shown = text.read(header.start, header.stop).strip()[:60].decode("utf-8", "replace")
+    if set(used[1:]).difference(_filled(header)):
+        raise text.damage(header.start, f"{shown!r} leaves a column without a name. {_WHERE}")
+    names = [field.decode("latin-1").strip() for field in header.fields]
+    values = [name for name in names if looks_like_a_value(name)]
+    if values and not (len(values) < len(used) and _are_years(values)):
+        raise text.damage(
+            header.start,
+            f"the first row of the table, {shown!r}, looks like data rather than a header. "
+            f"{_WHERE} If a column holds decimal commas, give delimiter=';'.",
+        )
+    above = rows[at - 1] if at and rows[at - 1].stop == header.start else None
+    if above and len(_filled(above)) >= max(2, width - 1):
+        fields = (field.decode("latin-1").strip() for row in body for field in row.fields)
+        if not any(map(looks_like_a_value, fields)):
+            raise text.damage(
+                above.start,
+                f"the line above {shown!r} has {len(above.fields)} fields instead of {width}, and "
+                f"may be a title or the header. {_WHERE}",
+            )
+    return at
+
+
+def _filled(row: _Row) -> list[int]:
+    return [column for column, field in enumerate(row.fields) if field.strip()]
+
+
+def _is_title(filled: list[int], used: list[int]) -> bool:
+    return 2 * len(filled) <= len(used) and used[-1] not in filled
+
+
+def _ends_in_a_delimiter(rows: list[_Row], width: int) -> bool:
+    own = [row for row in rows if len(row.fields) == width]
+    return 2 * len(own) > len(rows) and not any(row.fields[-1].strip() for row in own)
+
+
+def _are_years(names: list[str]) -> bool:
+    if len(names) < 2 or not all(re.fullmatch(r"(18|19|20)\d\d", name) for name in names):
+        return False
+    return all(int(later) - int(earlier) == 1 for earlier, later in pairwise(names))

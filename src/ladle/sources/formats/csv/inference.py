@@ -1,0 +1,147 @@
+"""Chooses one type for each column of some CSV files, and the reading of it in each file."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from ladle.sources.cells import TEXT, Cell
+from ladle.sources.formats.csv.values import ORDERS, Evidence
+from ladle.sources.formats.files import File
+
+_FAMILIES = {"bool": "bool", "named": "date"} | dict.fromkeys(ORDERS, "date")
+_ORDER_WORDS = {"ymd": "year first", "dmy": "day first", "mdy": "month first"}
+
+
+class Seen(NamedTuple):
+    """The columns of one file."""
+
+    file: File
+    delimiter: str
+    columns: dict[str, Evidence]
+
+
+class Habits(NamedTuple):
+    """The decimal marks and the orders of dates that a file is known to use."""
+
+    marks: set[str]
+    orders: set[str]
+
+
+def habits(files: Sequence[Seen], decimal: str | None, order: str | None) -> list[Habits]:
+    """Learn from the columns that can be read in only one way: a file's own, or else the rest."""
+    own = []
+    for seen in files:
+        fits = [set(evidence.fits) for evidence in seen.columns.values() if evidence.present]
+        marks = {
+            mark
+            for one in fits
+            for mark, other in (".,", ",.")
+            if f"float{mark}" in one and not one & {f"float{other}", f"int{mark}"}
+        }
+        orders = [one.intersection(ORDERS) for one in fits]
+        # Dates with the year first stand beside either of the others.
+        own.append(Habits(marks, {o for one in orders if len(one) == 1 for o in one} - {"ymd"}))
+    marks_by: dict[str, set[str]] = {}
+    for seen, known in zip(files, own, strict=True):
+        marks_by.setdefault(seen.delimiter, set()).update(known.marks)
+    all_orders = {order for known in own for order in known.orders}
+    return [
+        Habits(
+            {decimal} if decimal else known.marks or marks_by[seen.delimiter],
+            {order} if order else known.orders or all_orders,
+        )
+        for seen, known in zip(files, own, strict=True)
+    ]
+
+
+def settle(
+    name: str, files: Sequence[Seen], known: Sequence[Habits], asked: Cell | None
+) -> tuple[Cell, list[str]]:
+    """Return a column's cell, and its reading in each file."""
+    own = [seen.columns[name] for seen in files]
+    whole = reduce(Evidence.plus, own)
+    # Leading zeros, and more digits than int64 holds, show a code rather than an amount.
+    code = any("digits" in one.fits and "int." not in one.fits for one in own)
+    if asked.dtype.hasobject if asked else whole.is_text or code:
+        return TEXT, ["text"] * len(files)
+    as_text = f"To read the column as text, give dtypes={{{name!r}: str}}."
+    readings = []
+    for seen, evidence, habit in zip(files, own, known, strict=True):
+        try:
+            readings.append(_reading(evidence, habit, seen.delimiter))
+        except ValueError as error:
+            raise seen.file.damage(None, f"column {name!r} {error} {as_text}") from None
+    families = {_FAMILIES.get(r, "number"): f for r, f in zip(readings, files, strict=True) if r}
+    if len(families) > 1:
+        (first, there), (second, here), *_ = families.items()
+        raise here.file.damage(
+            None, f"column {name!r} is a {second}, and in {there.file.path} a {first}. {as_text}"
+        )
+    fractions = any(reading.startswith("float") for reading in readings)
+    if "date" in families:
+        dtype = np.dtype(f"M8[{whole.unit}]")
+    elif fractions or whole.gaps or not families:
+        dtype = np.dtype(np.float64)
+        if "digits" in whole.fits and "small" not in whole.fits and not asked:
+            raise ValueError(
+                f"Column {name!r} has missing values, and whole numbers too long for the float64 "
+                f"that could mark them. {as_text}"
+            )
+    else:
+        dtype = np.dtype(bool if "bool" in families else np.int64)
+    if asked and families and (asked.dtype.kind in "Mm") != (dtype.kind == "M"):
+        raise ValueError(f"dtypes[{name!r}] is {asked.dtype}, and the column holds {dtype}.")
+    return asked or Cell(dtype), readings
+
+
+def _reading(evidence: Evidence, known: Habits, delimiter: str) -> str:
+    """Return "" for a column without values. A ValueError ends a sentence about the column."""
+    fits, example = evidence.fits, evidence.example
+    if not evidence.present:
+        return ""
+    if evidence.odd:
+        raise ValueError(
+            f"holds {', '.join(map(repr, evidence.odd))}, which is no number or date. If that "
+            f"marks a missing value, give missing={evidence.odd}."
+        )
+    for reading in ("bool", "named"):
+        if reading in fits:
+            return reading
+    if "digits" in fits:
+        return "int." if "int." in fits else "digits"
+    if orders := [order for order in ORDERS if order in fits]:
+        likely = orders if len(orders) == 1 else [one for one in orders if one in known.orders]
+        if len(likely) == 1:
+            return likely[0]
+        raise ValueError(
+            f"has dates such as {example!r}, which may have the "
+            f"{' or the '.join(map(_ORDER_WORDS.__getitem__, orders))}. Give "
+            f"{' or '.join(f'date_order={order!r}' for order in orders)}."
+        )
+    marks = {mark for mark in ".," if f"float{mark}" in fits}
+    if not marks:
+        raise ValueError(
+            f"has values such as {example!r}, but not all are valid and spelt in the same way."
+        )
+    if len(marks) == 2 and not {".", ","} & set(example):
+        marks = {"."}
+    elif len(known.marks) == 1 and not marks & known.marks:
+        (other,) = known.marks
+        raise ValueError(f"has values such as {example!r}, and the decimal mark is {other!r}.")
+    elif len(known.marks) == 1:
+        marks = known.marks
+    elif known.marks:
+        marks = {".", ","}
+    elif len(marks) == 2:
+        # A mark is taken for the decimal one only beside the delimiter that goes with it.
+        usual = "," if delimiter == ";" else "."
+        marks = {usual} if f"int{usual}" not in fits else marks
+    if len(marks) > 1:
+        raise ValueError(
+            f"has values such as {example!r}, and the file does not settle whether the decimal "
+            "mark is a point or a comma. Give decimal='.' or decimal=','."
+        )
+    (mark,) = marks
+    return f"int{mark}" if f"int{mark}" in fits else f"float{mark}"

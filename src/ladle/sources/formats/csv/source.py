@@ -1,0 +1,180 @@
+"""CSV files, as people save them."""
+
+import codecs
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._checks import one_of, whole
+from ladle._keys import Ids
+from ladle.sources.blocked import WINDOW, blocks_of
+from ladle.sources.cells import TEXT, arrow, to_numpy
+from ladle.sources.formats.csv import indexing, inference, values
+from ladle.sources.formats.csv.header import Layout
+from ladle.sources.formats.csv.text import Dialect, Text, cells
+from ladle.sources.formats.indexes import indexes
+from ladle.sources.formats.paths import Options, Paths, find
+from ladle.sources.formats.tabular import Tabular, asked_dtypes, chosen_columns, name_list
+
+_ENDINGS = tuple(
+    kind + packed for kind in (".csv", ".tsv", ".tab") for packed in ("", ".gz", ".bz2", ".xz")
+)
+
+
+def is_csv(name: str) -> bool:
+    return name.lower().endswith(_ENDINGS)
+
+
+class Csv(Tabular):
+    """The rows of CSV files, as dicts of columns.
+
+    What is not given is worked out for each file, and an error says so where that is in doubt.
+
+    Args:
+        paths: a path, glob, folder or URL, or a list of them.
+        columns: the names of those to read. By default all.
+        dtypes: a NumPy type or `str` for any column, in place of the one that is inferred.
+        delimiter: one character.
+        decimal: "." or ",".
+        date_order: "dmy", "mdy" or "ymd", for dates that can be read in several ways.
+        encoding: of files without a byte-order mark.
+        missing: more spellings of a missing number or date.
+        skip_lines: the number of lines above the header.
+        names: those of the columns, for files without a header.
+        shuffle_window: the decoded bytes within which `shuffle=True` mixes rows.
+        storage_options: for fsspec.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        columns: Sequence[str] | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        date_order: str | None = None,
+        encoding: str | None = None,
+        missing: Sequence[str] | None = None,
+        skip_lines: int | None = None,
+        names: Sequence[str] | None = None,
+        shuffle_window: int | str = WINDOW,
+        storage_options: Options = None,
+    ) -> None:
+        arrow("csv")
+        wanted, told = name_list("columns", columns), _layout(delimiter, skip_lines, names)
+        decimal = None if decimal is None else one_of("decimal", decimal, (".", ","))
+        order = None if date_order is None else one_of("date_order", date_order, values.ORDERS)
+        self._encoding = _encoding(encoding)
+        self._missing = [] if missing in ([], ()) else name_list("missing", missing) or []
+        files = find(paths, storage_options, wanted=is_csv, what="CSV files")
+        settings = told, self._encoding, self._missing
+        found = indexes(files, indexing.KIND, partial(indexing.build, *settings), settings)
+        self._dialects = [Dialect(*index.facts["dialect"]) for index in found]
+        named = list(map(indexing.named_columns, self._dialects, found))
+        chosen = chosen_columns(wanted, files, [[name for name, _, _ in own] for own in named])
+        seen = [
+            inference.Seen(file, dialect.delimiter, {name: facts for name, _, facts in own})
+            for file, dialect, own in zip(files, self._dialects, named, strict=True)
+        ]
+        asked, habits = asked_dtypes(dtypes, chosen), inference.habits(seen, decimal, order)
+        settled = {name: inference.settle(name, seen, habits, asked.get(name)) for name in chosen}
+        # For each file, the field and the reading of each column.
+        self._readings = []
+        for owner, own in enumerate(named):
+            fields = {name: field for name, field, _ in own}
+            self._readings.append([(fields[name], settled[name][1][owner]) for name in chosen])
+        chosen_cells = {name: cell for name, (cell, _) in settled.items()}
+        self._stretches = np.concatenate([index.arrays["blocks"] for index in found])
+        self._owners = np.repeat(range(len(files)), [len(i.arrays["blocks"]) for i in found])
+        starts, stops, rows, _ = self._stretches.T
+        nbytes = rows * sum(cell.nbytes for cell in chosen_cells.values())
+        nbytes += (stops - starts) * (TEXT in chosen_cells.values())
+        super().__init__(files, chosen_cells, blocks_of(rows, nbytes, shuffle_window))
+        firsts = self._blocks.starts[self._owners.searchsorted(range(len(files)))]
+        self._bad = np.concatenate(
+            [
+                index.arrays["bad"] + [first, 0, 0]
+                for index, first in zip(found, firsts, strict=True)
+            ]
+        )
+        self._settings = repr([settings, decimal, order])
+        for file, index in zip(files, found, strict=True):
+            if index.facts["doubt"]:
+                warnings.warn(
+                    f"{file.path} is not UTF-8. Read as Windows-1252, it holds the characters "
+                    f"{index.facts['doubt']!r}. If those are right, give encoding='cp1252', and "
+                    "otherwise the right one, such as 'cp1250'.",
+                    stacklevel=2,
+                )
+                break
+
+    def _gather(self, ids: Ids) -> dict[str, Any]:
+        if len(self._bad):
+            nearest = self._bad.take(self._bad[:, 0].searchsorted(ids), axis=0, mode="clip")
+            for index, offset, fields in nearest[nearest[:, 0] == ids][:1].tolist():
+                owner = self._owners[self._blocks.starts.searchsorted(index, "right") - 1]
+                row = index - self._blocks.starts[self._owners.searchsorted(owner)]
+                raise self._files[owner].damage(
+                    None if offset < 0 else offset,
+                    f"row {row + 1} below the header has {fields} field(s) instead of "
+                    f'{len(self._dialects[owner].names)}. Mend it, or use on_error="skip".',
+                )
+        return super()._gather(ids)
+
+    def _decode(self, number: int) -> Sequence[NDArray[Any]]:
+        owner, (start, stop, rows, _) = self._owners[number], self._stretches[number].tolist()
+        text, dialect = Text(self._files[owner], self._encoding), self._dialects[owner]
+        if text.whole:
+            parts = [cells(data, dialect) for _, data in text.blocks(start, dialect.delimiter)]
+        else:
+            parts = [cells(text.read(start, stop), dialect)]
+        table = arrow().concat_tables([part.table for part in parts])
+        if len(table) < rows:
+            # A bad row is never handed over. A neighbour holds its place.
+            good = ~np.isin(np.arange(rows) + self._blocks.starts[number], self._bad[:, 0])
+            table = table.take((np.cumsum(good) - 1).clip(0))
+        columns = []
+        pairs = zip(self._cells.items(), self._readings[owner], strict=True)
+        for (name, cell), (field, reading) in pairs:
+            column = table.column(field)
+            try:
+                if cell != TEXT:
+                    column = values.read(column, reading, self._missing, cell.dtype)
+                elif dialect.padded:
+                    column = arrow("compute").ascii_ltrim(column, " ")
+                columns.append(to_numpy(column, cell))
+            except ValueError as error:
+                raise text.damage(
+                    start,
+                    f"from here on, column {name!r} does not fit {cell.dtype}: {error}. Give it "
+                    "another type in `dtypes`.",
+                ) from None
+        return columns
+
+    def _mark(self, number: int) -> bytes:
+        return b"%d" % self._stretches[number, 3]
+
+    def _made_of(self) -> list[Any]:
+        return [*super()._made_of(), self._settings]
+
+
+def _layout(delimiter: Any, skip_lines: Any, names: Any) -> Layout:
+    single = isinstance(delimiter, str) and len(delimiter) == 1 and delimiter.isascii()
+    if delimiter is not None and not (single and delimiter not in '"\r\n\0'):
+        raise ValueError(f"delimiter is {delimiter!r}. Give one ASCII character, such as ';'.")
+    skipped = None if skip_lines is None else whole("skip_lines", skip_lines, 0)
+    return Layout(delimiter, skipped, name_list("names", names))
+
+
+def _encoding(name: Any) -> str | None:
+    try:
+        return None if name is None else codecs.lookup(name).name.removesuffix("-sig")
+    except LookupError:
+        raise ValueError(
+            f"encoding is {name!r}. Give one that Python knows, as 'cp1252'."
+        ) from None

@@ -1,0 +1,224 @@
+"""From the bytes of a CSV file to cells of text."""
+
+import bz2
+import codecs
+import gzip
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ladle.sources.cells import arrow
+from ladle.sources.formats.files import File
+
+# Blocks decide ids, in every release.
+BLOCK_BYTES = 2**22
+
+# Those of UTF-32 first, since one begins like that of UTF-16.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+_PACKED = (
+    (re.compile(b"\x1f\x8b"), gzip.decompress),
+    (re.compile(rb"BZh\d(1AY&SY|\x17rE8P)"), bz2.decompress),
+    (re.compile(b"\xfd7zXZ"), lzma.decompress),
+)
+# The letters beyond ASCII of languages that are written in Windows-1252, and then those which
+# Windows-1250 writes with the same bytes.
+_ALPHABETS = (
+    *("àâæçéèêëîïôœùûü", "áéíóúñü¿¡", "áàâãçéêíóôõúü", "àèéìòù", "åäöéü", "æøåé", "áðéíóúýþæö"),
+    "áâäçéëíîóôöúüßšž",
+)
+_SIGNS = set("€£¥¢§©®™°±µ²³¼½¾ªº·×÷«»‰…•´\xa0\xad\u2013\u2014\u2018\u2019\u201a\u201c\u201d\u201e")  # noqa: RUF001
+_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\xc2\xc3][\x80-\xbf]|[\x81\x8d\x8f\x90\x9d]")
+_SIGN_IN_A_WORD = re.compile(rb"[\xa3\xa5\xb3\xbc\xbe][a-z\xe0-\xfe]")
+
+
+class Dialect(NamedTuple):
+    encoding: str
+    delimiter: str
+    names: list[str]  # "" for a column that has none
+    padded: bool  # a space follows each delimiter
+
+
+class Text:
+    """The bytes of a file. Compressed or wide text can only be had whole, and is held here."""
+
+    def __init__(self, file: File, encoding: str | None) -> None:
+        self.file, self.encoding, self.start = file, encoding, 0
+        self._held: bytes | None = None
+        head = file.read(0, 16)
+        try:
+            for magic, unpack in _PACKED:
+                if magic.match(head):
+                    head = self._held = unpack(file.read())
+                    break
+        except (gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError, ValueError) as error:
+            raise file.damage(None, f"it cannot be unpacked ({error}). Copy it again.") from None
+        for mark, name in _MARKS:
+            if head.startswith(mark):
+                self.encoding, self.start = name, len(mark)
+                break
+        if self.encoding and not ",\n".encode(self.encoding).endswith(b",\n"):
+            wide = self.decoded(self.read(self.start, self.size), self.start, self.encoding)
+            self._held, self.encoding, self.start = wide.encode(), "utf-8", 0
+
+    @property
+    def whole(self) -> bool:
+        return self._held is not None
+
+    @property
+    def size(self) -> int:
+        return self.file.size if self._held is None else len(self._held)
+
+    def read(self, start: int, stop: int) -> bytes:
+        return self.file.read(start, stop - start) if self._held is None else self._held[start:stop]
+
+    def damage(self, offset: int, problem: str) -> Exception:
+        return self.file.damage(None if self.whole else offset, problem)
+
+    def decoded(self, data: bytes, offset: int, encoding: str) -> str:
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError as error:
+            raise self.damage(
+                offset + error.start, f"the text is not {encoding}. Give the right `encoding`."
+            ) from None
+
+    def blocks(self, start: int, delimiter: str) -> Iterator[tuple[int, bytes]]:
+        """Yield the text from `start` on, with its offsets, cut between records."""
+        while start < self.size:
+            data = self.read(start, start + BLOCK_BYTES)
+            last = start + len(data) == self.size
+            if b'"' in data:
+                records = _patterns(delimiter)[0].match(data + b"\n" * last)
+                length = records.end() if records else 0
+            else:
+                length = len(data) if last else max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+            if not length:
+                raise self.damage(
+                    start,
+                    f"the row that begins {data[:40]!r} has a quote that is not closed just before "
+                    f"a delimiter, or is over {BLOCK_BYTES >> 20} MiB long. Within quotes, write "
+                    'a quote as "".',
+                )
+            yield start, data[:length]
+            start += length
+
+
+class Guess:
+    """Weighs whether text that is not UTF-8 is Windows-1252, which any bytes could be."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+        self._odd = False
+
+    def add(self, text: Text, offset: int, data: bytes) -> None:
+        if found := _NOT_WESTERN.search(data):
+            raise text.damage(
+                offset + found.start(),
+                "the text is neither UTF-8 nor Western European. Give its `encoding`, such as "
+                "'cp1250' (Central European), 'cp1251' (Cyrillic) or 'cp932' (Japanese).",
+            )
+        self._seen.update(bytes(set(data.translate(None, bytes(range(128))))).decode("cp1252"))
+        self._odd = self._odd or bool(_SIGN_IN_A_WORD.search(data))
+
+    def doubt(self) -> str:
+        """Return the characters seen, unless they are those of one Western language."""
+        letters = {character.lower() for character in self._seen - _SIGNS}
+        sure = not self._odd and any(letters <= set(alphabet) for alphabet in _ALPHABETS)
+        return "" if sure else "".join(sorted(self._seen))
+
+
+class Cells(NamedTuple):
+    """The rows of a block, less the blank ones."""
+
+    table: Any  # of strings, with a column for each field
+    # The rows that are not in the table for having too many or too few fields: the number of
+    # each among all the rows, its offset in the block, and its fields.
+    bad: list[tuple[int, int, int]]
+
+
+def cells(data: bytes, dialect: Dialect) -> Cells:
+    """Split whole records into fields."""
+    pa = arrow()
+    bad: list[tuple[int, int, int]] = []
+    try:
+        table = _parsed(data, dialect)
+    except pa.ArrowInvalid:
+        good: list[bytes] = []
+        for offset, record, fields in records(data, dialect.delimiter):
+            if is_blank(fields) and not (len(dialect.names) == 1 and record.strip() == b'""'):
+                continue
+            if len(fields) == len(dialect.names):
+                good.append(record)
+            else:
+                bad.append((len(good) + len(bad), offset, len(fields)))
+        table = _parsed(b"".join(good), dialect)
+    # In a file of one column, a lone "" is how a missing value is written.
+    blank = np.arange(len(table) if table.num_columns > 1 else 0)
+    for column in table.columns:
+        if blank.size:
+            own = column if len(blank) == len(column) else column.take(blank)
+            blank = blank[_are_blank(own)]
+    if blank.size:
+        table = table.take(np.delete(np.arange(len(table)), blank))
+    return Cells(table, bad)
+
+
+def records(data: bytes, delimiter: str) -> Iterator[tuple[int, bytes, list[bytes]]]:
+    """Yield the offset, bytes and fields of each record, until one is malformed."""
+    _, record, field = _patterns(delimiter)
+    offset, size, data = 0, len(data), data + b"\n"
+    while offset < size and (found := record.match(data, offset)):
+        line = found[0]
+        if b'"' in line:
+            fields = field.findall(
+                line.removesuffix(b"\n").removesuffix(b"\r") + delimiter.encode()
+            )
+            fields = [f[1:-1].replace(b'""', b'"') if f.startswith(b'"') else f for f in fields]
+        else:
+            fields = line.rstrip(b"\r\n").split(delimiter.encode())
+        yield offset, line, fields
+        offset = found.end()
+
+
+def is_blank(fields: list[bytes]) -> bool:
+    return not b"".join(fields).strip()
+
+
+@cache
+def _patterns(delimiter: str) -> list[re.Pattern[bytes]]:
+    """Return those of any number of records, of one record, and of a field with its delimiter."""
+    mark = re.escape(delimiter)
+    field = rf'(?:"(?:[^"]++|"")*+"|(?!")[^{mark}\r\n]*+)'
+    record = rf"{field}(?:{mark}{field})*+(?:\r\n?|\n)"
+    return [re.compile(text.encode()) for text in (f"(?:{record})*+", record, f"({field}){mark}")]
+
+
+def _parsed(data: bytes, dialect: Dialect) -> Any:
+    pa, csv = arrow(), arrow("csv")
+    names = list(map(str, range(len(dialect.names))))
+    if dialect.encoding != "utf-8":
+        data = data.decode(dialect.encoding).encode()
+    return csv.read_csv(
+        pa.py_buffer(data + b"\n"),
+        csv.ReadOptions(
+            column_names=names, use_threads=False, block_size=min(len(data) + 2, 2**30)
+        ),
+        csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True),
+        csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+    )
+
+
+def _are_blank(column: Any) -> Any:
+    compute = arrow("compute")
+    return compute.binary_length(compute.ascii_trim_whitespace(column)).to_numpy() == 0

@@ -1,0 +1,262 @@
+"""NumPy's own files: .npy and .npz."""
+
+import io
+import math
+import struct
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Sequence
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from ladle._keys import Ids
+from ladle.sources.array import Array
+from ladle.sources.base import Gather, Source
+from ladle.sources.blocked import WINDOW, blocks_of, divide
+from ladle.sources.cells import Cell
+from ladle.sources.formats.files import File
+from ladle.sources.formats.paths import Options, Paths, find
+from ladle.sources.formats.ring import Ring
+from ladle.sources.formats.tabular import chosen_columns, name_list, threads_for
+
+MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
+
+# Of the blocks into which a remote file is cut. It decides ids, in every release.
+_BLOCK_BYTES = 2**22
+_ZIP_HEADER = struct.Struct("<26xHH")  # the lengths of the name and of the extra field
+_MARK_BYTES = 256
+
+
+class _Stored(NamedTuple):
+    """An array in a file."""
+
+    member: str | None  # its name in the archive, if it is compressed there
+    offset: int  # of its values, or of the member
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fortran: bool
+
+    def over(self, data: Any, offset: int, rows: int) -> NDArray[Any]:
+        order: Any = "F" if self.fortran else "C"
+        return np.ndarray((rows, *self.shape[1:]), self.dtype, data, offset, order=order)
+
+
+def is_npy(name: str) -> bool:
+    return name.lower().endswith((".npy", ".npz"))
+
+
+class Npy(Source):
+    """The rows of .npy files, or of the arrays in .npz files as a dict, end to end.
+
+    Args:
+        paths: a path, glob, folder or URL, or a list of them.
+        columns: the names of the arrays to read from .npz files. By default all.
+        shuffle_window: the bytes within which `shuffle=True` mixes the rows of files that are
+            compressed or remote. Other files get a true shuffle.
+        storage_options: for fsspec.
+    """
+
+    _bulk = True
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        columns: Sequence[str] | None = None,
+        shuffle_window: int | str = WINDOW,
+        storage_options: Options = None,
+    ) -> None:
+        wanted = name_list("columns", columns)
+        files = self._files = find(paths, storage_options, wanted=is_npy, what=".npy or .npz files")
+        found = [_contents(file, wanted) for file in files]
+        for file, own in zip(files, found, strict=True):
+            if ("" in own) != ("" in found[0]) or ("" in own and wanted):
+                raise ValueError(
+                    f"{file.path} is {'an .npy' if '' in own else 'an .npz'} file. Give files of "
+                    "one kind, and `columns` only for .npz."
+                )
+        self._names = chosen_columns(wanted, files, [list(own) for own in found])
+        self._stored = [[own[name] for name in self._names] for own in found]
+        self._cells = [self._cell(number) for number in range(len(self._names))]
+        self._layout = (dict, tuple(self._names), tuple(self._cells))
+        if self._names == [""]:
+            self._layout = self._cells[0]
+        lengths = list(map(self._length, files, self._stored))
+        self._starts = np.cumsum([0, *lengths])
+        row_bytes = max(1, sum(cell.nbytes for cell in self._cells))
+        # Each block as its file, its first row there, and its length.
+        cuts = []
+        for owner, (length, arrays) in enumerate(zip(lengths, self._stored, strict=True)):
+            whole = any(array.member or array.fortran for array in arrays)
+            step = max(1, length if whole else _BLOCK_BYTES // row_bytes)
+            cuts += [(owner, row, min(step, length - row)) for row in range(0, length, step)]
+        self._cuts = np.array(cuts, np.int64).reshape(-1, 3)
+        blocks = blocks_of(self._cuts[:, 2], self._cuts[:, 2] * row_bytes, shuffle_window)
+        self._ring = None
+        compressed = any(array.member for arrays in self._stored for array in arrays)
+        if compressed or any(file.remote for file in files):
+            self._blocks, self._ring = blocks, Ring(blocks, self._cells, threads_for(files))
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def _sample(self, index: int) -> Any:
+        return self._samples([index])[0]
+
+    def _samples(self, ids: list[int]) -> Sequence[Any]:
+        columns = self._columns(np.array(ids, np.int64))
+        return list(map(self._shaped, zip(*columns, strict=True)))
+
+    def _gatherer(self) -> Gather:
+        return lambda ids: self._shaped(self._columns(ids))
+
+    def _shaped(self, values: Sequence[Any]) -> Any:
+        return values[0] if self._names == [""] else dict(zip(self._names, values, strict=True))
+
+    def _columns(self, ids: Ids) -> list[NDArray[Any]]:
+        if self._ring is not None:
+            return self._ring.gather(ids, self._decode)
+        if len(self._files) == 1:
+            pairs = zip(self._mapped(0, ids), self._cells, strict=True)
+            return [rows.astype(cell.dtype, copy=False) for rows, cell in pairs]
+        columns = [np.empty((len(ids), *cell.shape), cell.dtype) for cell in self._cells]
+        for owner, rows, own in divide(self._starts, ids):
+            for column, values in zip(columns, self._mapped(owner, own), strict=True):
+                column[rows] = values
+        return columns
+
+    def _mapped(self, owner: int, rows: Ids) -> list[NDArray[Any]]:
+        data = self._files[owner].map()
+        arrays = (one.over(data, one.offset, one.shape[0]) for one in self._stored[owner])
+        return [Array(array)._gatherer()(rows) for array in arrays]
+
+    def _decode(self, number: int) -> list[NDArray[Any]]:
+        owner, first, rows = self._cuts[number].tolist()
+        file, columns = self._files[owner], []
+        for array in self._stored[owner]:
+            width = array.dtype.itemsize * math.prod(array.shape[1:])
+            if array.member is None:
+                columns.append(
+                    array.over(file.read(array.offset + first * width, rows * width), 0, rows)
+                )
+                continue
+            try:
+                with zipfile.ZipFile(file.open(_BLOCK_BYTES)) as archive:
+                    data = archive.read(array.member)
+            except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+                raise file.damage(
+                    array.offset, f"{array.member} is damaged ({error}). Copy the file again."
+                ) from None
+            stream = io.BytesIO(data)
+            _header(file, stream, array.offset, len(data))
+            columns.append(array.over(data, stream.tell(), rows))
+        return columns
+
+    def _cell(self, number: int) -> Cell:
+        """Return the type that holds a column's values from all the files."""
+        first = self._stored[0][number]
+        dtype = first.dtype.newbyteorder("=")
+        for file, arrays in zip(self._files, self._stored, strict=True):
+            array = arrays[number]
+            alike = array.dtype.kind == dtype.kind and (
+                dtype.kind != "V" or array.dtype == first.dtype
+            )
+            if array.shape[1:] != first.shape[1:] or not alike:
+                raise file.damage(
+                    None,
+                    f"the rows are {array.dtype}{list(array.shape[1:])}, and in "
+                    f"{self._files[0].path} they are {first.dtype}{list(first.shape[1:])}. For "
+                    "columns side by side, give a tuple: (Npy(first), Npy(second)).",
+                )
+            dtype = dtype if dtype.kind == "V" else np.promote_types(dtype, array.dtype)
+        return Cell(dtype, first.shape[1:])
+
+    def _length(self, file: File, arrays: list[_Stored]) -> int:
+        shapes = {name: array.shape for name, array in zip(self._names, arrays, strict=True)}
+        if len({shape[:1] for shape in shapes.values()}) > 1 or not arrays[0].shape:
+            shown = shapes.get("", shapes)
+            raise ValueError(
+                f"The shapes in {file.path} are {shown}, which are not rows of one table. From an "
+                ".npz file, choose arrays of one length with `columns`."
+            )
+        return arrays[0].shape[0]
+
+    def _made_of(self) -> list[Any]:
+        return [[(file.path, file.size, file.stamp) for file in self._files], repr(self._names)]
+
+    def _probe(self, index: int) -> bytes:
+        owner = int(self._starts.searchsorted(index, "right")) - 1
+        row, marks = index - int(self._starts[owner]), []
+        for array in self._stored[owner]:
+            width = array.dtype.itemsize * math.prod(array.shape[1:])
+            # A member's header holds its checksum, after a date that is left out.
+            skip = 14 if array.member else row * width + max(0, width - _MARK_BYTES) // 2
+            size = _MARK_BYTES if array.member else min(width, _MARK_BYTES)
+            marks.append(self._files[owner].read(array.offset + skip, size))
+        return b"".join(sorted(marks))
+
+    def __repr__(self) -> str:
+        shapes = [f"{cell.dtype}{[len(self), *cell.shape]}" for cell in self._cells]
+        return f"Npy({self._shaped(shapes)})"
+
+
+def _contents(file: File, wanted: list[str] | None) -> dict[str, Any]:
+    """Return a file's arrays, with None for unwanted ones. That of an .npy file is called ""."""
+    stream = file.open(4096)
+    if stream.read(2) != ZIP_MAGIC[:2]:
+        stream.seek(0)
+        facts = _header(file, stream, 0, file.size)
+        return {"": _Stored(None, stream.tell(), *facts)}
+    arrays: dict[str, Any] = {}
+    try:
+        archive = zipfile.ZipFile(stream)
+        for info in archive.infolist():
+            name = info.filename.removesuffix(".npy")
+            if wanted is not None and name not in wanted:
+                arrays[name] = None
+                continue
+            with archive.open(info) as member:
+                facts = _header(file, member, info.header_offset, info.file_size)
+                if info.compress_type != zipfile.ZIP_STORED:
+                    arrays[name] = _Stored(info.filename, info.header_offset, *facts)
+                    continue
+                lengths = _ZIP_HEADER.unpack(file.read(info.header_offset, _ZIP_HEADER.size))
+                offset = info.header_offset + _ZIP_HEADER.size + sum(lengths) + member.tell()
+                arrays[name] = _Stored(None, offset, *facts)
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise file.damage(
+            file.size, f"the archive is damaged or cut short ({error}). Copy the file again."
+        ) from None
+    return arrays
+
+
+def _header(
+    file: File, stream: IO[bytes], start: int, size: int
+) -> tuple[tuple[int, ...], np.dtype[Any], bool]:
+    """Read the header of an array that takes `size` bytes, and stands at `start` of the file."""
+    try:
+        major, _ = npy.read_magic(stream)
+        read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+        shape, fortran, dtype = read(stream)
+    except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
+        raise file.damage(
+            start, f"this is no NumPy array, or its header is damaged ({error}). Check the path."
+        ) from None
+    if dtype.hasobject:
+        raise file.damage(
+            start,
+            "an array holds pickled objects, which can run code when loaded. Leave it out of "
+            "`columns`, or load a file that you trust with numpy.load(path, allow_pickle=True).",
+        )
+    held, promised = size - stream.tell(), dtype.itemsize * math.prod(shape)
+    if held != promised or min(shape, default=0) < 0:
+        raise file.damage(
+            start + stream.tell() + min(held, abs(promised)),
+            f"the header promises {promised} bytes of values, and {held} follow. The file was "
+            f"{'cut short' if held < promised else 'appended to'}: save it again.",
+        )
+    return shape, dtype, fortran

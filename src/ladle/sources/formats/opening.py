@@ -1,0 +1,84 @@
+"""Picks the reader for some files."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from ladle.sources.base import Source
+from ladle.sources.formats import npy, parquet
+from ladle.sources.formats.csv import Csv, is_csv
+from ladle.sources.formats.files import File
+from ladle.sources.formats.image_folder import HIDDEN, ImageFolder, is_image
+from ladle.sources.formats.paths import Paths, find
+from ladle.sources.formats.tar import Tar, looks_like_tar
+from ladle.sources.formats.tfrecord import TFRecords, looks_like_tfrecord
+
+Reader = Callable[..., Source]
+
+_BY_NAME: dict[Reader, Callable[[str], Any]] = {
+    parquet.Parquet: parquet.ENDING.search,
+    npy.Npy: npy.is_npy,
+    Csv: is_csv,
+    ImageFolder: is_image,
+    Tar: re.compile(r"\.(tar|tar\.gz|tgz)$", re.IGNORECASE).search,
+    TFRecords: re.compile(r"\.(tfrec|(tf)?records?)(-\d+-of-\d+)?(\.\w+)?$", re.IGNORECASE).search,
+}
+_PLAIN_TEXT = (".txt", ".dat", ".data")
+_ELSEWHERE = {
+    (".h5", ".hdf5"): "h5py.File(path)",
+    (".arrow", ".feather"): "pyarrow.feather.read_table(path)",
+    (".json", ".jsonl", ".ndjson"): "pyarrow.json.read_json(path)",
+    (".xls", ".xlsx", ".ods"): "pandas.read_excel(path)",
+}
+# Of files whose names say nothing, this many are looked into.
+_TRIED = 16
+
+
+def open(paths: Paths, **options: Any) -> Any:
+    """Return the source that reads a path, glob, folder or URL, or a list of them.
+
+    It is a `Parquet`, `Csv`, `Npy`, `ImageFolder`, `Tar` or `TFRecords`, made with `options`.
+    """
+    if not isinstance(paths, (str, bytes, os.PathLike, set, frozenset)) and hasattr(
+        paths, "__iter__"
+    ):
+        paths = list(paths)
+    files = find(paths, options.get("storage_options"), deep=True, hidden=HIDDEN)
+    named: dict[Reader, File] = {}
+    for file in files:
+        # A signed address ends in a query.
+        name = file.path.partition("?")[0] if file.path.startswith("http") else file.path
+        if reader := next((one for one, fits in _BY_NAME.items() if fits(name)), None):
+            named.setdefault(reader, file)
+    if len(named) > 1:
+        (first, one), (second, other), *_ = named.items()
+        raise ValueError(
+            f"{one.path} is for {first.__name__}, and {other.path} is for {second.__name__}. "
+            f"Choose with a glob, or call the reader, as in ladle.{first.__name__}(path)."
+        )
+    for file in named.values() or sorted(files, key=lambda file: -file.size)[:_TRIED]:
+        if reader := _by_content(file) or next(iter(named), None):
+            return reader(paths, **options)
+    name = files[0].path
+    if name.lower().endswith(_PLAIN_TEXT):
+        return Csv(paths, **options)
+    for endings, call in _ELSEWHERE.items():
+        if name.lower().endswith(endings):
+            raise ValueError(f"Ladle has no reader for {name}. Give a Loader {call}.")
+    raise files[0].damage(
+        0,
+        "neither the name nor the contents are those of Parquet, CSV, .npy, .npz, images, tar or "
+        "TFRecord. If it is one of them, call its reader, as in ladle.Csv(path).",
+    )
+
+
+def _by_content(file: File) -> Reader | None:
+    head = file.read(0, 256)
+    if head.startswith(parquet.MAGIC):
+        return parquet.Parquet
+    if head.startswith(npy.MAGIC) or (head.startswith(npy.ZIP_MAGIC) and b".npy" in head):
+        return npy.Npy
+    if looks_like_tfrecord(file):
+        return TFRecords
+    return Tar if looks_like_tar(file) else None

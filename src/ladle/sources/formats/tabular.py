@@ -1,0 +1,140 @@
+"""What the readers of tables in files have in common."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._keys import Ids
+from ladle.orders.blocks import Blocks
+from ladle.sources.base import Gather, Source, cores
+from ladle.sources.cells import PYTHON, TEXT, Cell
+from ladle.sources.formats.files import File
+from ladle.sources.formats.ring import Ring
+
+# Each holds a block while it decodes it.
+_MOST_THREADS = 8
+
+
+class Tabular(Source):
+    """Named columns, decoded a block at a time. A sample and a batch are dicts."""
+
+    _bulk = True
+    _blocks: Blocks
+
+    def __init__(self, files: list[File], cells: dict[str, Cell], blocks: Blocks) -> None:
+        self._files, self._cells, self._blocks = files, cells, blocks
+        self._ring = Ring(blocks, list(cells.values()), threads_for(files))
+        self._objects = [(name, cell) for name, cell in cells.items() if not cell.is_fixed]
+        if all(cell.gathers for cell in cells.values()):
+            self._layout = (dict, tuple(cells), tuple(cells.values()))
+
+    @abstractmethod
+    def _decode(self, number: int) -> Sequence[NDArray[Any]]:
+        """Return the columns of a block."""
+
+    @abstractmethod
+    def _mark(self, number: int) -> bytes:
+        """Identify a block by its contents, without decoding it."""
+
+    def __len__(self) -> int:
+        return int(self._blocks.starts[-1])
+
+    def _sample(self, index: int) -> Any:
+        return self._samples([index])[0]
+
+    def _samples(self, ids: list[int]) -> Sequence[Any]:
+        batch = self._gather(np.array(ids, np.int64))
+        return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+
+    def _gatherer(self) -> Gather:
+        return self._gather
+
+    def _gather(self, ids: Ids) -> dict[str, Any]:
+        batch: dict[str, Any]
+        batch = dict(zip(self._cells, self._ring.gather(ids, self._decode), strict=True))
+        for name, cell in self._objects:
+            batch[name] = cell.handed_over(batch[name])
+        return batch
+
+    def _made_of(self) -> list[Any]:
+        cells = [(name, str(cell.dtype), cell.shape) for name, cell in self._cells.items()]
+        return [[(file.path, file.size, file.stamp) for file in self._files], repr(cells)]
+
+    def _probe(self, index: int) -> bytes:
+        number = int(self._blocks.starts.searchsorted(index, "right")) - 1
+        return b"%d:%s" % (index - self._blocks.starts[number], self._mark(number))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self)} rows of {listed(self._cells)})"
+
+
+def threads_for(files: Sequence[File]) -> int:
+    return _MOST_THREADS if any(file.remote for file in files) else min(_MOST_THREADS, cores())
+
+
+def listed(names: Iterable[Any]) -> str:
+    shown = list(map(repr, names))
+    return ", ".join(shown[:12]) + f" and {len(shown) - 12} more" * (len(shown) > 12)
+
+
+def name_list(option: str, names: Any) -> list[str] | None:
+    """Check an argument that lists distinct names."""
+    if names is None:
+        return None
+    if isinstance(names, (str, bytes, Mapping)) or not isinstance(names, Iterable):
+        raise TypeError(f"{option} is {names!r}. Give a list, as in ['a', 'b'].")
+    given = sorted(names) if isinstance(names, (set, frozenset)) else list(names)
+    if (
+        not given
+        or not all(isinstance(name, str) for name in given)
+        or len(set(given)) < len(given)
+    ):
+        raise ValueError(f"{option} is {given!r}. Give one string or more, each once.")
+    return list(map(str, given))
+
+
+def chosen_columns(
+    columns: list[str] | None, files: Sequence[File], names: Sequence[Sequence[str]]
+) -> list[str]:
+    """Return the columns to read, which each file must have once. `names` are each file's."""
+    chosen = columns or list(dict.fromkeys(name for own in names for name in own))
+    if not chosen:
+        raise files[0].damage(None, "there are no columns. Check the path.")
+    for file, own in zip(files, names, strict=True):
+        if absent := set(chosen).difference(own):
+            name = min(absent)
+            other = next((files[at] for at in range(len(files)) if name in names[at]), None)
+            if other is None:
+                raise ValueError(f"{file.path} has no column {name!r}. It has {listed(own)}.")
+            raise file.damage(
+                None,
+                f"there is no column {name!r}, which {other.path} has. Give `columns` that all "
+                "the files have.",
+            )
+        if len(set(own)) < len(own) and (twice := [n for n in chosen if own.count(n) > 1]):
+            raise file.damage(
+                None, f"two columns are called {twice[0]!r}. Rename one, or leave both out."
+            )
+    return chosen
+
+
+def asked_dtypes(dtypes: Any, names: Sequence[str]) -> dict[str, Cell]:
+    """Check the argument `dtypes`, and return the cell of a single value for each entry."""
+    if dtypes is not None and not isinstance(dtypes, Mapping):
+        raise TypeError(f"dtypes is {dtypes!r}. Give a dict, as in {{'price': 'float32'}}.")
+    cells = {}
+    for name, given in (dtypes or {}).items():
+        if name not in names:
+            raise ValueError(f"dtypes names {name!r}, and the columns are {listed(names)}.")
+        dtype: np.dtype[Any] = np.dtype(given)
+        timed = dtype.kind in "Mm" and np.datetime_data(dtype)[0] != "generic"
+        if not (timed or (dtype.kind in "biufUO" and dtype.isnative)):
+            raise ValueError(
+                f"dtypes[{name!r}] is {given!r}. Use a type of number, str, object, or a time "
+                "with its unit, as in 'datetime64[s]'."
+            )
+        cells[name] = {"U": TEXT, "O": PYTHON}.get(dtype.kind, Cell(dtype))
+    return cells
