@@ -1,5 +1,7 @@
 # Each command sets up a virtual environment of its own, and reuses it afterwards.
 PYTHON ?= python3
+# Without cached bytecode, every worker process would compile Ladle anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench clean
 

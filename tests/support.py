@@ -88,7 +88,9 @@ def assert_same(left, right):
     """Equal in structure, type, dtype and value."""
     assert type(left) is type(right)
     if isinstance(left, np.ndarray):
-        np.testing.assert_array_equal(left, right, strict=True)
+        # NumPy's assertion explains a difference well, and is slow to find that there is none.
+        if left.dtype != right.dtype or not np.array_equal(left, right):
+            np.testing.assert_array_equal(left, right, strict=True)
     elif isinstance(left, dict):
         assert left.keys() == right.keys()
         for key in left:

@@ -49,7 +49,7 @@ class Inline:
     workers = 1
 
     def __init__(self, recipe: Recipe, meter: Meter) -> None:
-        self._gathers, self._assembles = recipe.gathers, recipe.assembles
+        self._assembles = recipe.assembles
         self._pipeline = Pipeline(recipe, 0, Desk())
         self._pipeline.desk.tally = meter.in_loop
         self._peeked: dict[tuple[int, int], Any] = {}
@@ -57,7 +57,8 @@ class Inline:
 
     def fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
         ids, pipeline = step.ids(), self._pipeline
-        if not self._gathers:
+        # Asked each time, as a Hugging Face dataset can be given a transform at any moment.
+        if not pipeline.recipe.gathers:
             listed = ids.tolist()
             return pipeline.batch(self._samples(step, listed, peek), listed, step.spans[0]), ids
         try:
