@@ -150,6 +150,15 @@ def test_in_a_loader(workers):
         assert_same(batch.data["attention_mask"], batch.data["input_ids"] == batch.ids[:, None])
 
 
+def test_microbatches_need_no_cut():
+    samples = [{"ids": [n] * n, "words": ["a"] * n} for n in range(4)]
+    batch = next(ladle.Loader(samples, 4, collate=Pad(mask=True), to="torch").batches())
+    _, last = batch.microbatches(3)
+    assert last.data["ids"].tolist() == [[3, 3, 3]]
+    assert last.data["words"] == [["a", "a", "a"]]
+    assert last.data["attention_mask"].shape == (1, 3)
+
+
 REFUSALS = [
     (lambda: Pad(None), "value is None"),
     (lambda: Pad((0, -100)), r"\{1: -100\} for a tuple"),

@@ -398,6 +398,28 @@ def test_workers(workers):
         assert_same(list(loader), list(ladle.Loader(windows, 3, shuffle=True)))
 
 
+@pytest.mark.parametrize("starts", ["tiled", "all"])
+def test_runs_stop_at_series_and_gaps(starts):
+    times = np.delete(np.arange(60), [20, 47])
+    windows = Windows(times, 3, by=times < 33, time=times).split_at(5)[1]
+    firsts = [batch[:, 0] for batch in ladle.Loader(windows, 4, order=ladle.Runs(starts))]
+    assert all((np.diff(own) == 1).all() for own in firsts)
+    assert set(np.concatenate(firsts)) == set(everything(windows)[:, 0])
+
+
+def test_lanes_begin_anew_after_a_gap():
+    times = np.delete(np.arange(13), 6)
+    batches = list(ladle.Loader(Windows(times, 2, 2, time=times), 1, order=ladle.Lanes()).batches())
+    assert [batch.data[0, 0] for batch in batches] == [0, 2, 4, 7, 9, 11]
+    assert [batch.resets[0] for batch in batches] == [True, False, False] * 2
+
+
+def test_windows_as_draws():
+    windows = Windows([np.arange(9), np.arange(20, 29)], 3, horizon=1)
+    batch = next(ladle.Loader(windows, 4, draws=ladle.Draws(5)).batches())
+    assert_same(batch.draws, tuple(whole[batch.draw_ids] for whole in everything(windows)))
+
+
 def test_concat_gathers_windows_of_one_layout():
     both = ladle.Concat(
         [Windows(np.arange(4), 2), Windows([[7, 8], [5, 6]], 2), np.array([[0, 0]])]

@@ -41,6 +41,8 @@ class Sliding(Source):
     Views are made only for a gather, so a pickle holds no more than the arrays themselves.
     """
 
+    _in_memory = True
+
     def __init__(
         self,
         arrays: list[NDArray[Any]],
