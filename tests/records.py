@@ -5,7 +5,9 @@ import struct
 import tarfile
 
 import numpy as np
+import pytest
 
+import ladle
 from ladle.sources.formats.tfrecord import kernel
 
 
@@ -78,3 +80,19 @@ def tar(members, format=tarfile.GNU_FORMAT):
 def written(path, data):
     path.write_bytes(data)
     return path
+
+
+def rest(source, key="id", **options):
+    """Read a source under on_error="skip". Return a column of the good rows, and the errors."""
+    loader = ladle.Loader(source, 4, on_error="skip", **options)
+    with loader, pytest.warns(UserWarning):
+        values = [value for batch in loader.batches() for value in batch.data[key][batch.mask]]
+    return values, loader.stats.errors
+
+
+def refusal(source, index, match):
+    """Return the error that reading a sample raises."""
+    with pytest.raises(ladle.FormatError, match=match) as caught:
+        source[index]
+    assert f"{caught.value.path}, at byte {caught.value.offset}:" in str(caught.value)
+    return caught.value

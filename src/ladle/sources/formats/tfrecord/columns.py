@@ -36,13 +36,15 @@ class Column:
         self._unit = form.dtype.itemsize if form.kind == RAW else 1
         self._count = self._unit * math.prod(size for size in form.shape if size is not None)
         self._ragged = None in form.shape
-        as_stored = form.dtype is bytes and not form.shape if self._listed else self._stored == self._dtype
+        as_stored = (
+            form.dtype is bytes and not form.shape if self._listed else self._stored == self._dtype
+        )
         self._plain = as_stored and not (self._ragged or form.image or form.section == SEQUENCE)
 
     def build(self, parsed: Parsed) -> Any:
         values, counts, steps, common = parsed
         if self._plain and common == self._count:
-            shape = len(counts) // 8, *self._form.shape
+            shape: Any = len(counts) // 8, *self._form.shape
             return values if self._listed else np.ndarray(shape, self._dtype, values)
         if self._form.section != SEQUENCE:
             return self._features(values, counts, common)

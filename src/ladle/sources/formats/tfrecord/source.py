@@ -108,7 +108,9 @@ class TFRecords(Source):
 
     def _gather(self, ids: Ids) -> Any:
         # Only the C kernel survives a bus error.
-        views = self._shards.views(np.ascontiguousarray(ids, np.int64), checked=kernel.chosen is twin)
+        views = self._shards.views(
+            np.ascontiguousarray(ids, np.int64), checked=kernel.chosen is twin
+        )
         parsed = kernel.chosen.parse(*views, self._verify, self._wanted)
         if isinstance(parsed, tuple):
             raise self._error(parsed[0], int(ids[parsed[1]]), parsed[2])

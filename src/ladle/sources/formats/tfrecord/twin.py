@@ -79,7 +79,11 @@ def scan(data: Buffer, limit: int, verify: bool) -> bytes:
     while at + FRAMING <= len(data):
         size = _number(data[at : at + 8]) + FRAMING
         record = data[at : at + size]
-        if size > limit + FRAMING or len(record) < size or (verify and not (_is_header(record) and _is_intact(record))):
+        if (
+            size > limit + FRAMING
+            or len(record) < size
+            or (verify and not (_is_header(record) and _is_intact(record)))
+        ):
             break
         extents.append((at, size, _number(record[-4:])))
         at += size

@@ -1,0 +1,174 @@
+"""Remote files: against an S3 server and a faulty web server, both started here on loopback."""
+
+import gzip
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from records import records, refusal, tar
+from support import every_worker, until
+
+import ladle
+from ladle.sources.formats import remote
+
+
+def numbered(ids, padding=0):
+    return records({"id": index, "padding": bytes(padding)} for index in ids)
+
+
+def seen(source, **options):
+    with ladle.Loader(source, 7, shuffle=True, **options) as loader:
+        return sorted(int(index) for data in loader for index in data["id"])
+
+
+@pytest.fixture(scope="module")
+def s3():
+    """The storage options of a server with one bucket, and a client of it."""
+    import s3fs
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def listens():
+        assert server.poll() is None, "The S3 server has stopped."
+        with socket.socket() as client:
+            return not client.connect_ex(("127.0.0.1", port))
+
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("no_proxy", "127.0.0.1")
+        server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        try:
+            until(listens)
+            options = {"endpoint_url": f"http://127.0.0.1:{port}", "key": "a", "secret": "hush"}
+            options["client_kwargs"] = {"region_name": "us-east-1"}
+            client = s3fs.S3FileSystem(**options, skip_instance_cache=True)
+            client.call_s3("create_bucket", Bucket="data")
+            yield options, client
+        finally:
+            server.kill()
+            server.wait()
+
+
+@every_worker
+def test_tfrecords_on_s3(s3, workers):
+    options, client = s3
+    client.pipe("data/train/0.tfrecord", numbered(range(30)))
+    client.pipe("data/train/1.tfrecord", gzip.compress(numbered(range(30, 50))))
+    client.pipe({"data/train/info.json": b"{}", "data/train/deeper/2.tfrecord": b"?"})
+    for paths in (
+        "s3://data/train",
+        "s3://data/train/*.tfrecord",
+        "s3://data/train/{0..1}.tfrecord",
+    ):
+        source = ladle.TFRecords(paths, storage_options=options)
+        assert len(source) == 50 and "hush" not in repr(source)
+    assert seen(source, workers=workers) == list(range(50))
+
+
+def test_changed_damaged_and_missing_objects(s3):
+    options, client = s3
+    client.pipe("data/one", numbered([1, 2]))
+    old = ladle.TFRecords("s3://data/one", storage_options=options)
+    client.pipe("data/one", numbered([3, 4]))
+    assert seen(ladle.TFRecords("s3://data/one", storage_options=options)) == [3, 4]
+    refusal(old, 0, "not as it was")
+    client.pipe("data/one", numbered([1, 2])[:-1])
+    cut = ladle.TFRecords("s3://data/one", storage_options=options)
+    assert refusal(cut, 1, "the file ends").path == "s3://data/one"
+    for path in ("s3://data/two", "s3://data/two*", "s3://no-bucket/one"):
+        with pytest.raises(FileNotFoundError, match="No TFRecord files"):
+            ladle.TFRecords(path, storage_options=options)
+
+
+def test_other_formats_on_s3(s3):
+    options, client = s3
+    client.pipe("data/other/x.tar", tar((f"{index}.id", b"%d" % index) for index in range(20)))
+    assert seen(ladle.Tar("s3://data/other", storage_options=options)) == list(range(20))
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Serves ranges of `server.data`, but first commits each of `server.faults`."""
+
+    def do_HEAD(self):
+        self.answer(
+            self.server.head_faults.pop(0) if self.server.head_faults else 200, self.server.data
+        )
+
+    def do_GET(self):
+        data, fault = self.server.data, self.server.faults.pop(0) if self.server.faults else None
+        first, _, last = (
+            self.headers.get("Range", f"=0-{len(data)}").partition("=")[2].partition("-")
+        )
+        body = data if fault == "whole" else data[int(first) : int(last) + 1]
+        self.server.sent.append(len(body))
+        if fault != "hang up":
+            self.answer(
+                fault if isinstance(fault, int) else 206, body[:-1] if fault == "short" else body
+            )
+
+    def answer(self, status, body):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", f'"{hash(self.server.data)}"')
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def web(monkeypatch):
+    monkeypatch.setattr(remote, "PAUSES", (0,) * len(remote.PAUSES))
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.data, server.faults, server.head_faults, server.sent = (
+            numbered(range(50)),
+            [],
+            [],
+            [],
+        )
+        server.url = f"http://127.0.0.1:{server.server_port}/file?signature=1"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_only_ranges_are_read_once_there_is_an_index(web):
+    web.data = numbered(range(24), padding=2**20)
+    ladle.TFRecords(web.url)
+    web.sent.clear()
+    source = ladle.TFRecords(web.url, ["id"])
+    assert not web.sent
+    assert source[20] == {"id": 20} and len(web.sent) == 1 and web.sent[0] < 9 * 2**20
+    assert seen(source) == list(range(24)) and sum(web.sent) == len(web.data)
+
+
+def test_retries(web):
+    web.head_faults, web.faults = [503], [503]
+    source = ladle.TFRecords(web.url)
+    assert not web.faults
+    web.faults = [500, "hang up", "short", 429]
+    assert seen(source) == list(range(50)) and not web.faults
+
+
+def test_faults_that_last(web):
+    source = ladle.TFRecords(web.url)
+    web.faults = [503] * 6
+    with pytest.raises(OSError, match=r"/file.* at byte 0 failed 6 times.*503"):
+        source[0]
+    web.faults = [404, "unused"]
+    with pytest.raises(FileNotFoundError):
+        source[0]
+    web.faults = [403, "unused"]
+    with pytest.raises(Exception, match="403"):
+        source[0]
+    assert source[0]["id"] == 0
+    web.data, web.faults = numbered(range(60)), ["whole"]
+    with pytest.raises(ValueError, match="ignores ranges"):
+        ladle.TFRecords(web.url)
