@@ -1,22 +1,23 @@
-"""The C kernel of TFRecords. Where it cannot be built, its Python twin is used."""
+"""The C kernels. Where one cannot be built, its Python twin is used."""
 
 import sysconfig
-from glob import glob
+from pathlib import Path
 
 from setuptools import Extension, setup
 
-FOLDER = "src/ladle/sources/formats/tfrecord"
-
-kernel = Extension(
-    "ladle.sources.formats.tfrecord._kernel",
-    [f"{FOLDER}/_kernel.c"],
-    depends=sorted(glob(f"{FOLDER}/*.h")),
-    py_limited_api=True,
-    optional=True,
-)
+kernels = [
+    Extension(
+        ".".join(source.with_suffix("").parts[1:]),
+        [source.as_posix()],
+        depends=sorted(header.as_posix() for header in source.parent.glob("*.h")),
+        py_limited_api=True,
+        optional=True,
+    )
+    for source in sorted(Path("src").rglob("*.c"))
+]
 
 # A build of Python without the GIL has no stable ABI.
 if sysconfig.get_config_var("Py_GIL_DISABLED"):
     setup()
 else:
-    setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+    setup(ext_modules=kernels, options={"bdist_wheel": {"py_limited_api": "cp311"}})
