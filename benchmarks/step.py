@@ -193,7 +193,7 @@ def record(contender, settings):
 
 LEDGER = Table(
     name="ledger",
-    workload="The mean of 4,000 records of 256 shuffled rows. The bytes include an order's snapshot.",
+    workload="The mean of 4,000 records of 256 shuffled rows. Bytes include an order's snapshot.",
     contenders={
         "60k": Contender("ladle", "60,000 samples", (60_000, False)),
         "10M": Contender("ladle", "10 million samples", (10**7, False)),

@@ -144,6 +144,7 @@ def test_tensorflow_follows_frozen_layers_and_lets_go_of_the_model():
     assert_allclose(after[0], before[2], rtol=1e-6)
     model = weakref.ref(model)
     gc.collect()
+    gc.collect()
     assert model() is None
 
 
@@ -329,7 +330,8 @@ def test_under_a_mirrored_strategy(tmp_path):
         from problems import PROBLEMS, START, dataset, truth
 
         halves = [tf.config.LogicalDeviceConfiguration()] * 2
-        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
+        [cpu] = tf.config.list_physical_devices("CPU")
+        tf.config.set_logical_device_configuration(cpu, halves)
         strategy, data = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), dataset(9)
         with strategy.scope():
             problem, optimizer = PROBLEMS["tensorflow"](), keras.optimizers.SGD(1.0)

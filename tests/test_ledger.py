@@ -13,6 +13,7 @@ from support import flat, on_two_ranks
 
 import ladle
 from ladle import Ledger, Loader
+from ladle.steering import ledger_kernel
 
 NAN, INF = float("nan"), float("inf")
 GOLDEN = Path(__file__).parent / "golden" / "ledger-v1.npz"
@@ -106,6 +107,23 @@ def test_predictions_widen_and_are_never_cut():
     assert ledger.predictions.tolist() == ["cat", "giraffe"]
 
 
+@given(calls, st.sampled_from([0, 0.3, 0.9]), st.integers(0, 2**40), st.sampled_from([0, 0, -1, 1]))
+def test_the_kernel_and_its_twin_agree_to_the_bit(calls, smoothing, step, shift):
+    assert ledger_kernel.enter is not ledger_kernel.twin, "Build the kernel: pip install -e ."
+    tables = [Ledger(6)._book.entries.view(np.uint8) for _ in range(2)]
+    for call in calls:
+        ids = np.array([i + shift for i, _ in call], np.int64)
+        rest = ids, np.array([loss for _, loss in call], np.float32), step, smoothing
+        assert ledger_kernel.enter(tables[0], *rest) == ledger_kernel.twin(tables[1], *rest)
+        assert tables[0].tobytes() == tables[1].tobytes()
+
+
+def test_strided_arrays():
+    ledger = Ledger(4)
+    ledger.record(np.arange(4)[::-2], np.arange(4, dtype=np.float32)[::2])
+    assert_array_equal(ledger.last_loss, [NAN, 2, NAN, 0])
+
+
 def test_hardest():
     ledger = Ledger(7)
     ledger.record(range(6), [1, 5, NAN, 5, -2, 9])
@@ -159,8 +177,8 @@ def test_bad_arguments():
 def test_memory():
     tracemalloc.start()
     ledger = Ledger(100_000)
-    ledger.record(range(256), np.ones(256))
     ledger._frozen(0)
+    ledger.record(range(256), np.ones(256))
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held < 32 * len(ledger)

@@ -84,13 +84,15 @@ def _zeros(params: Any) -> Any:
 def _add(
     loss_fn: Any, reduction: str, sums: Any, params: Any, part: Any, args: Any, scale: Any
 ) -> Any:
-    def scaled(params: Any) -> Any:
-        returned = loss_fn(params, part, *args)
-        weighed = micro.weigh(_OPS, reduction, returned, part.loss_weights)
-        return weighed.loss if scale is None else weighed.loss * scale, weighed
+    def forward(params: Any) -> Any:
+        weighed = micro.weigh(_OPS, reduction, loss_fn(params, part, *args), part.loss_weights)
+        return weighed.target, weighed
 
-    gradients, weighed = jax.grad(scaled, has_aux=True)(params)
-    new = jax.tree.leaves(gradients), weighed.loss, 0 if weighed.tokens is None else weighed.tokens
+    _, backward, weighed = jax.vjp(forward, params, has_aux=True)
+    gradients = backward(
+        weighed.seed if scale is None else _OPS.like(weighed.seed * scale, weighed.seed)
+    )
+    new = jax.tree.leaves(gradients), *micro.totals(_OPS, weighed.losses, weighed.weights)
     return jax.tree.map(jnp.add, sums, new), (weighed.losses, weighed.outputs)
 
 
@@ -157,12 +159,12 @@ class _Jax(Accumulation):
         rows, size = stop - start, self.size
         if rows == size:
             is_whole = size == len(self.batch)
-            yield self.whole if is_whole else micro.select(self.whole, slice(start, stop), self.cut)
+            yield self.whole if is_whole else self.select(slice(start, stop))
             return
         turns = np.arange(size)
         times, spare = divmod(size, rows)
         chosen = start + np.where(turns < size - spare, turns % rows, 0)
-        part = micro.select(self.whole, chosen, self.cut)
+        part = self.select(chosen)
         if self.reduction not in micro.SCALARS:
             real = turns < rows
             yield part._replace(mask=part.mask & real, loss_weights=part.loss_weights * real)
@@ -172,8 +174,11 @@ class _Jax(Accumulation):
         weights = part.loss_weights / times
         yield part._replace(loss_weights=weights)
         if spare and weights[0]:
-            alone = micro.select(self.whole, np.full(size, start), self.cut)
+            alone = self.select(np.full(size, start))
             yield alone._replace(loss_weights=weights * (-spare / size))
+
+    def select(self, rows: Any) -> micro.MicroBatch:
+        return micro.select(self.whole, rows, self.cut, self.flat)
 
     def wait(self, sums: Sums) -> None:
         jax.block_until_ready(sums.gradients)

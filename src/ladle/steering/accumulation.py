@@ -5,7 +5,7 @@ import math
 import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -132,6 +132,7 @@ class Accumulation(ABC):
         if not (self.all_reduce in (None, False) or callable(self.all_reduce)):
             raise TypeError(f"all_reduce is {self.all_reduce!r}. Pass a function, False or None.")
         self.scale: Any = 1.0
+        self.flat: Sequence[Any] = ()
         function = getattr(self.loss_fn, "func", self.loss_fn)
         # By its code, so that a lambda written inside the loop is known again.
         self.code = getattr(function, "__code__", type(function))
@@ -143,7 +144,10 @@ class Accumulation(ABC):
                 f"batch is a {type(self.batch).__name__}, which has no loss weights. Iterate "
                 "over loader.batches()."
             )
-        self.weights = backends.to_host(self.batch.loss_weights)
+        self.weights, self.flat = (
+            backends.to_host(self.batch.loss_weights),
+            micro.flat_draws(self.batch),
+        )
         self.prepare()
         if not self.auto:
             return self.finish(self.attempt())
@@ -173,8 +177,7 @@ class Accumulation(ABC):
         self.bounds = micro.bounds(self.weights, self.size, self.reduction)
         if self.is_cut():
             if self.cut is None:
-                # Raises if the data is not plain columns.
-                next(self.batch.microbatches(1))
+                micro.check_columns(self.batch)
             self.warn_of_batch_norm()
         return self.run()
 
@@ -194,8 +197,8 @@ class Accumulation(ABC):
         self.memory.fresh_functions = self.memory.fresh_functions + 1 if is_new else 0
         if self.memory.fresh_functions == _NEW_FUNCTIONS:
             warnings.warn(
-                f"The last {_NEW_FUNCTIONS} steps each had a new loss_fn or cut, and each was "
-                "compiled again. Define them once, and pass what changes as args=(...).",
+                f"The last {_NEW_FUNCTIONS} steps were each compiled anew. Define loss_fn and "
+                "cut once, and pass what changes as tensors, in args=(...).",
                 stacklevel=6,
             )
 
@@ -220,7 +223,10 @@ class Accumulation(ABC):
             gradients, loss, share = self.divide(gradients, counts[0], counts[1])
         if self.noise_scale is not None:
             self.measure_noise(self.noise_scale, gradients, share, counts)
-        return Accumulated(self.deliver(gradients), loss, self.size, sums.parts, self.joiner())
+        parts = sums.parts
+        if self.reduction in micro.SCALARS:
+            parts = [(None, outputs) for _, outputs in parts]
+        return Accumulated(self.deliver(gradients), loss, self.size, parts, self.joiner())
 
     def measure_noise(self, noise: NoiseScale, gradients: Any, share: Any, counts: Any) -> None:
         square, first, first_squared, rows = map(float, counts[2:])

@@ -80,9 +80,6 @@ class Ledger:
         """
         ids, mask = identify(batch)
         losses = numbers("losses", losses, len(ids))
-        if losses.dtype != np.float32:
-            with np.errstate(over="ignore"):
-                losses = losses.astype(np.float32)
         outcomes = None
         if predictions is not None or correct is not None:
             outcomes, predictions = _outcomes(batch, len(ids), predictions, correct)
@@ -90,18 +87,13 @@ class Ledger:
             ids, losses = ids[mask], losses[mask]
             outcomes = None if outcomes is None else outcomes[mask]
             predictions = None if predictions is None else predictions[mask]
-        if not len(ids):
-            return
-        ordered = np.sort(ids)
-        self._check(ordered[0], ordered[-1])
         if outcomes is not None:
+            self._check(ids)
             self._book.enter_outcomes(ids, outcomes, predictions)
-        if isinstance(batch, Batch):
-            self._step = batch.step
-        if np.count_nonzero(ordered[1:] == ordered[:-1]):
-            self._book.enter_repeats(ids, losses, self._step)
-        else:
-            self._book.enter(ids, losses, self._step)
+        step = batch.step if isinstance(batch, Batch) else self._step
+        if not self._book.enter(ids, losses, step):
+            self._check(ids)
+        self._step = step
 
     @property
     def last_loss(self) -> NDArray[np.float32]:
@@ -157,7 +149,7 @@ class Ledger:
                 f"The source has {len(source)} samples, and this ledger {len(self)}. Pass the "
                 "source whose losses were recorded."
             )
-        self._check(ids.min(initial=0), ids.max(initial=0))
+        self._check(ids)
         return Subset(source, ids.copy())
 
     def merge(self) -> None:
@@ -220,10 +212,11 @@ class Ledger:
         frozen = self._book.frozen
         return frozen[1] if frozen is not None and frozen[0] == epoch else None
 
-    def _check(self, least: int, most: int) -> None:
-        if least < 0 or most >= len(self):
+    def _check(self, ids: Ids) -> None:
+        # Unsigned, a negative id is the largest.
+        if len(ids) and not 0 <= (worst := ids.item(ids.view(np.uint64).argmax())) < len(self):
             raise ValueError(
-                f"The id {least if least < 0 else most} is outside a ledger of {len(self)} "
+                f"The id {worst} is outside a ledger of {len(self)} "
                 "samples. Make the ledger as long as the source: Ledger(len(source))."
             )
 

@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 
 from ladle._errors import StateError
 from ladle._keys import Ids
+from ladle.steering import ledger_kernel
+from ladle.steering.ledger_kernel import ENTRY
 
-# Side by side, so that a record costs one cache miss a sample. `step` orders the ranks' records.
-ENTRY = np.dtype([("last", "<f4"), ("smoothed", "<f4"), ("seen", "<u4"), ("step", "<u4")])
 # The bits of an outcome. The last says that the other ranks do not have it yet.
 PREDICTED, RIGHT, WRONG, UNSHARED = 1, 2, 4, 8
 
+_FLOAT32 = np.dtype(np.float32)
 Outcomes = NDArray[np.uint8]
 
 
@@ -47,32 +48,13 @@ class Book:
     def unshared(self) -> Ids:
         return np.flatnonzero(self.entries["seen"] != self._shared_seen)
 
-    def enter(self, ids: Ids, losses: NDArray[np.float32], step: int) -> None:
-        """Record a loss for each of some distinct ids."""
-        # NumPy copies structured items field by field, and opaque ones whole.
-        opaque = self.entries.view("V16")
-        taken = opaque.take(ids)
-        floats, counts = taken.view("<f4"), taken.view("<u4")
-        before = floats[1::4]
-        if np.count_nonzero(np.isfinite(losses)) == len(ids):
-            after = before * self.smoothing
-            after += losses * (1 - self.smoothing)
-            np.copyto(after, losses, where=np.isnan(after))
-        else:
-            finite = np.where(np.isfinite(losses), losses, np.nan)
-            after = _blend(before, finite, self.smoothing)
-        floats[0::4], floats[1::4], counts[3::4] = losses, after, step & 0xFFFFFFFF
-        counts[2::4] += 1
-        opaque.put(ids, taken)
-
-    def enter_repeats(self, ids: Ids, losses: NDArray[np.float32], step: int) -> None:
-        """Record the losses as if one row came after another."""
-        order = np.argsort(ids, kind="stable")
-        ordered = ids[order]
-        turns = np.arange(len(ids)) - np.searchsorted(ordered, ordered)
-        for turn in range(turns.max() + 1):
-            rows = order[turns == turn]
-            self.enter(ids[rows], losses[rows], step)
+    def enter(self, ids: Ids, losses: NDArray[Any], step: int) -> bool:
+        """Record a loss for each id, or none and return False if an id is out of range."""
+        if losses.dtype != _FLOAT32:
+            with np.errstate(over="ignore"):
+                losses = losses.astype(np.float32)
+        ids, losses = np.ascontiguousarray(ids), np.ascontiguousarray(losses)
+        return ledger_kernel.enter(self.entries.view(np.uint8), ids, losses, step, self.smoothing)
 
     def enter_outcomes(self, ids: Ids, outcomes: Any, predictions: NDArray[Any] | None) -> None:
         """Replace the outcomes. Of repeated ids, the last counts."""
@@ -80,7 +62,7 @@ class Book:
             self._room_for(predictions)[ids] = predictions
         if self.outcomes is None:
             self.outcomes = np.zeros(len(self.entries), np.uint8)
-        self.outcomes.put(ids, outcomes)
+        self.outcomes[ids] = outcomes
 
     def _room_for(self, new: NDArray[Any]) -> NDArray[Any]:
         held = self.predictions
@@ -121,9 +103,7 @@ class Book:
         self.entries["seen"], self.entries["smoothed"] = self._shared_seen, self._shared_smoothed
         ids = np.concatenate([news.ids for news in ranks])
         steps = np.concatenate([news.entries["step"] for news in ranks])
-        order = np.lexsort((steps, ids))
-        turns = np.empty(len(ids), np.int64)
-        turns[order] = np.arange(len(ids)) - np.searchsorted(ids[order], ids[order])
+        turns = ledger_kernel.turns(ids, np.lexsort((steps, ids)))
         by_rank = np.split(turns, np.cumsum([len(news.ids) for news in ranks])[:-1])
         for turn in range(turns.max(initial=-1) + 1):
             for news, own in zip(ranks, by_rank, strict=True):
@@ -148,9 +128,3 @@ class Book:
             rows = rows[news.outcomes[rows] & UNSHARED > 0]
             predictions = None if news.predictions is None else news.predictions[rows]
             self.enter_outcomes(news.ids[rows], news.outcomes[rows], predictions)
-
-
-def _blend(before: NDArray[Any], losses: NDArray[Any], smoothing: float) -> NDArray[Any]:
-    """Return the moving average, or whichever of the two is not NaN."""
-    after = before * smoothing + losses * (1 - smoothing)
-    return np.asarray(np.where(np.isnan(after), np.fmax(before, losses), after))

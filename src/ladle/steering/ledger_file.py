@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ladle._errors import FormatError
-from ladle.steering.ledger_book import ENTRY, UNSHARED, Book
+from ladle.steering.ledger_book import UNSHARED, Book
+from ladle.steering.ledger_kernel import ENTRY
 
 VERSION = 1
 _COLUMNS = ("last", "smoothed", "seen", "step")

@@ -1,13 +1,13 @@
 """Where a step is cut, what a loss function is given, and how its answer is weighed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ladle import _trees, backends
+from ladle import _trees
 from ladle.batch import Batch
 
 REDUCTIONS = ("none", "mean", "sum", "tokens")
@@ -39,11 +39,15 @@ class Ops(NamedTuple):
 
 
 class Weighed(NamedTuple):
-    """A micro-batch's share of the loss and of the tokens, and what it says about each row."""
+    """What to differentiate and the gradient to start from, then each row's loss and weight.
 
-    loss: Any
-    tokens: Any
+    A mean or a sum counts as one row.
+    """
+
+    target: Any
+    seed: Any
     losses: Any
+    weights: Any
     outputs: Any
 
 
@@ -63,27 +67,62 @@ def bounds(weights: NDArray[Any], size: int, reduction: str) -> list[int]:
     return [start for run in pairwise(edges) for start in range(*run, size)] + edges[-1:]
 
 
+def extras(batch: Batch) -> tuple[Any, Any, Any]:
+    return tuple(getattr(batch, name, None) for name in ("draws", "draw_ids", "resets"))  # type: ignore
+
+
+def is_custom(batch: Batch) -> bool:
+    return batch._facts.custom_collate
+
+
+def flat_draws(batch: Batch) -> Sequence[str | None]:
+    """Return the names of the draws that a custom collate has left as `rows * k` samples."""
+    return getattr(batch._facts, "flat_draws", ())
+
+
 def from_batch(batch: Batch, weights: NDArray[Any], convert: Callable[[Any], Any]) -> MicroBatch:
     """Return a whole batch as a micro-batch, with `convert` applied to each column."""
-    extras = (getattr(batch, name, None) for name in ("draws", "draw_ids", "resets"))
-    return MicroBatch(
-        _trees.map_columns(convert, batch.data),
-        *map(convert, (backends.to_host(batch.mask), weights, np.arange(len(batch)))),
-        *(None if extra is None else _trees.map_columns(convert, extra) for extra in extras),
-    )
+    data, others = _trees.map_columns(convert, (batch.data, extras(batch)))
+    return MicroBatch(data, *map(convert, (weights != 0, weights, np.arange(len(batch)))), *others)
 
 
-def select(whole: MicroBatch, rows: Any, cut: Cut | None) -> MicroBatch:
+def check_columns(batch: Batch) -> None:
+    """Refuse data that cannot be cut along the first axis of each column."""
+    if is_custom(batch):
+        raise TypeError(
+            "This batch comes from a custom collate, and Ladle does not guess how to cut it. "
+            "Pass cut=lambda data, rows: ..., which returns the data of those rows."
+        )
+
+    def check(column: Any) -> None:
+        shape = (len(column),) if isinstance(column, list) else getattr(column, "shape", ())
+        if not len(shape) or shape[0] != len(batch):
+            raise ValueError(
+                f"A batch of {len(batch)} rows holds a {type(column).__name__} of shape "
+                f"{tuple(shape)}, which cannot be cut by row. Pass cut=lambda data, rows: ..."
+            )
+
+    _trees.map_columns(check, batch.data)
+
+
+def select(whole: MicroBatch, rows: Any, cut: Cut | None, flat: Sequence[Any]) -> MicroBatch:
     """Return the part of a batch that a slice, or an array of rows, stands for."""
 
     def take(data: Any) -> Any:
         return _trees.map_columns(lambda column: column[rows], data)
 
-    def drawn(draws: Any, ids: Any) -> Any:
+    def drawn(draws: Any, ids: Any, name: str | None = None) -> Any:
         if isinstance(ids, dict):
-            return {name: drawn(draws[name], ids[name]) for name in ids}
+            return {name: drawn(draws[name], ids[name], name) for name in ids}
         # A pool that the whole batch shares has no axis of rows.
-        return take(draws) if ids is not None and len(ids.shape) == 2 else draws
+        if ids is None or len(ids.shape) == 1:
+            return draws
+        if cut is None or draws is ids or name not in flat:
+            return take(draws)
+        k = ids.shape[1]
+        if isinstance(rows, slice):
+            return cut(draws, slice(rows.start * k, rows.stop * k))
+        return cut(draws, (rows[:, None] * k + np.arange(k)).ravel())
 
     data, mask, weights, places, draws, draw_ids, resets = whole
     return MicroBatch(
@@ -97,26 +136,28 @@ def select(whole: MicroBatch, rows: Any, cut: Cut | None) -> MicroBatch:
     )
 
 
-def weigh(ops: Ops, reduction: str, returned: Any, weights: Any, masked: bool = True) -> Weighed:
-    """Weigh what a loss function returned. `masked` says that some weights may be zero."""
-    rows = weights.shape[0]
-    losses, *token_weights, outputs = _unpack(reduction, returned, rows)
-    losses, tokens = ops.widen(losses), None
-    weights = ops.like(weights, losses)
+def weigh(ops: Ops, reduction: str, returned: Any, weights: Any) -> Weighed:
+    """Check and weigh what a loss function returned."""
+    target, *token_weights, outputs = _unpack(reduction, returned, weights.shape[0])
+    target = ops.widen(target)
+    weights = ops.like(weights, target)
+    if reduction == "none":
+        return Weighed(target, weights, target, weights, outputs)
     if reduction in SCALARS:
         weight = ops.sum(weights) if reduction == "mean" else weights[0]
-        loss = ops.where(weight != 0, losses, 0.0) if masked else losses
-        return Weighed(loss * weight, None, None, outputs)
-    sums = losses
-    if reduction == "tokens":
-        counts = ops.like(token_weights[0], losses)
-        sums = ops.where(counts != 0, losses, 0.0) * counts
-        if axes := tuple(range(1, len(losses.shape))):
-            sums, counts = ops.sum(sums, axes), ops.sum(counts, axes)
-        tokens, losses = ops.sum(counts * weights), sums / ops.where(counts != 0, counts, 1.0)
-    if masked:
-        sums = ops.where(weights != 0, sums, 0.0)
-    return Weighed(ops.sum(sums * weights), tokens, losses, outputs)
+        return Weighed(target, weight, target[None], weight[None], outputs)
+    counts, axes = ops.like(token_weights[0], target), tuple(range(1, len(target.shape)))
+    seed = counts * weights[(slice(None), *(None for _ in axes))]
+    sums = ops.where(counts != 0, target, 0.0) * counts
+    if axes:
+        sums, counts = ops.sum(sums, axes), ops.sum(counts, axes)
+    losses = sums / ops.where(counts != 0, counts, 1.0)
+    return Weighed(target, seed, losses, counts * weights, outputs)
+
+
+def totals(ops: Ops, losses: Any, weights: Any) -> tuple[Any, Any]:
+    """Return the weighted sum of the losses, and the sum of the weights."""
+    return ops.sum(ops.where(weights != 0, losses, 0.0) * weights), ops.sum(weights)
 
 
 def _unpack(reduction: str, returned: Any, rows: int | None) -> tuple[Any, ...]:

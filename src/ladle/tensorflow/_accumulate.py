@@ -1,6 +1,5 @@
 """Gradient accumulation in TensorFlow: one graph, which loops over the micro-batches."""
 
-import weakref
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
@@ -9,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
-from ladle import backends
+from ladle import _trees, backends
 from ladle.batch import Batch
 from ladle.steering import micro
 from ladle.steering.accumulation import (
@@ -23,6 +22,7 @@ from ladle.steering.accumulation import (
 )
 from ladle.steering.micro import MicroBatch
 from ladle.steering.noise_scale import NoiseScale
+from ladle.tensorflow._graphs import Graphs, present, refill
 
 
 def accumulate(
@@ -73,6 +73,11 @@ def accumulate(
 
 def traceable(batch: Batch) -> MicroBatch:
     """Return a batch as a named tuple of tensors, which a `tf.function` can take."""
+    if micro.flat_draws(batch):
+        raise ValueError(
+            "The draws of this batch come from a custom collate, and a tuple cannot say how to cut "
+            "them. Call accumulate outside your tf.function, with the Batch itself."
+        )
     return micro.from_batch(batch, backends.to_host(batch.loss_weights), _tensor)
 
 
@@ -118,18 +123,6 @@ def _divide(gradients: list[Any], loss: Any, count: Any) -> Any:
     return divided, loss * share, share
 
 
-class _Graph:
-    """The traces for one model and loss function. It holds neither, so that they can be freed."""
-
-    def __init__(self) -> None:
-        self.step: Callable[[], Any] = lambda: None
-        self.function = tf.function(self._sums, reduce_retracing=True)
-        self.known: set[tuple[Any, ...]] = set()
-
-    def _sums(self, whole: Any, bounds: Any, args: Any, scale: Any, settings: Any) -> Any:
-        return self.step().sums(whole, bounds, args, scale)
-
-
 class _TensorFlow(Accumulation):
     def traced(self) -> Accumulated:
         """Do the step for a batch whose values may be unknown, as part of the caller's graph."""
@@ -160,60 +153,56 @@ class _TensorFlow(Accumulation):
         return self.finish(self.sums(self.batch, bounds, self.args, self.scale))
 
     def prepare(self) -> None:
-        if tf.inside_function():
+        if tf.inside_function() or _replica() is not None:
             raise TypeError(
-                "A Batch would become a constant of this tf.function, and each new one would "
-                "trace it again. Pass the function ladle.tensorflow.traceable(batch)."
+                "A Batch cannot enter a tf.function or a replica, where it would become a "
+                "constant. Pass ladle.tensorflow.traceable(batch) in its place."
             )
-        self.whole = micro.from_batch(self.batch, self.weights, _tensor)
+        self.variables = list(self.model.trainable_variables)
         self.scale = self.factor(lambda: tf.ones(()))
 
     def run(self) -> Sums:
-        functions = [getattr(each, "__self__", each) for each in (self.loss_fn, self.cut) if each]
-        graph = kept(_Graph, self.model, self.code, *functions)
-        self.note_new_function(not graph.known)
-        graph.step = weakref.ref(self)
-        variables = hash(tuple(map(id, self.model.trainable_variables)))
-        # As text, which TensorFlow compares quickly.
-        settings = f"{self.reduction} {self.noise_scale is None} {variables}"
+        batch = self.batch
+        data, others = _trees.map_columns(_tensor, (batch.data, micro.extras(batch)))
         scale = None if self.loss_scale is None else tf.cast(self.scale, tf.float64)
-        arguments = self.whole, tf.constant(self.bounds), self.args, scale, settings
-        if (settings, scale is None) not in graph.known:
-            # Calls are served by the most general trace, so make that one first.
-            graph.function.get_concrete_function(*self.general(arguments[1]), *arguments[2:])
-            graph.known.add((settings, scale is None))
-        sums: Sums = graph.function(*arguments)
+        args = tf.nest.map_structure(_tensor, self.args)
+        by_row = tf.convert_to_tensor(self.weights), tf.constant(self.bounds), others
+        # Where a custom layout has its rows is learnt from the next size that comes.
+        plain, custom = (None, data) if micro.is_custom(batch) else (data, None)
+        functions = [getattr(each, "__self__", each) for each in (self.loss_fn, self.cut) if each]
+        graphs = kept(Graphs, self.model, self.code, *functions)
+        settings = self.reduction, self.noise_scale is None, *map(id, self.variables)
+        sums: Sums = graphs(self.from_parts, (plain, *by_row), (custom, args, scale), settings)
+        self.note_new_function(graphs.traced)
         return sums
 
-    def general(self, bounds: Any) -> tuple[Any, Any]:
-        """Return the specs of the batch and the bounds, for any number of rows."""
-
-        def spec(value: Any) -> Any:
-            if not isinstance(value, tf.Tensor) or not value.shape.rank:
-                return value
-            return tf.TensorSpec([None, *value.shape[1:]], value.dtype)
-
-        whole = tf.nest.map_structure(spec, self.whole)
-        # Where a custom layout has its rows is learnt from the next size that comes.
-        return whole if self.cut is None else whole._replace(data=self.whole.data), spec(bounds)
+    def from_parts(self, by_row: Any, others: Any) -> Sums:
+        """Rebuild the batch within the graph, since each tensor passed in costs time."""
+        (plain, weights, bounds, extras), (custom, args, scale) = by_row, others
+        data, rows = custom if plain is None else plain, tf.range(tf.size(weights, tf.int64))
+        return self.sums(
+            MicroBatch(data, weights != 0, weights, rows, *extras), bounds, args, scale
+        )
 
     def sums(self, whole: MicroBatch, bounds: Any, args: Any, scale: Any) -> Sums:
         if self.reduction in micro.SCALARS:
             whole = whole._replace(mask=tf.ones_like(whole.mask))
 
         def differentiate(turn: Any) -> Any:
-            part = _select(whole, slice(bounds[turn], bounds[turn + 1]), self.cut)
+            part = _select(whole, slice(bounds[turn], bounds[turn + 1]), self.cut, self.flat)
             with tf.GradientTape() as tape:
                 returned = self.loss_fn(self.model, part, *args)
                 weighed = _weigh(_OPS, self.reduction, returned, part.loss_weights)
-                loss = weighed.loss
-                loss = loss if self.loss_scale is None else loss * tf.cast(scale, loss.dtype)
-            found = tape.gradient(loss, list(self.model.trainable_variables))
+            seed = weighed.seed
+            seed = seed if self.loss_scale is None else seed * tf.cast(scale, seed.dtype)
+            # Only now, since the first call may have built the model.
+            self.variables = list(self.model.trainable_variables)
+            found = tape.gradient(weighed.target, self.variables, seed)
             gradients = [None if g is None else _widen(tf.convert_to_tensor(g)) for g in found]
-            return (gradients, weighed.loss, weighed.tokens), (weighed.losses, weighed.outputs)
+            return gradients, (weighed.losses, weighed.weights, weighed.outputs)
 
         def step(turn: Any, totals: Any, columns: Any) -> Any:
-            new, by_row = map(_present, differentiate(turn))
+            new, by_row = map(present, differentiate(turn))
             return (
                 turn + 1,
                 [total + value for total, value in zip(totals, new, strict=True)],
@@ -223,32 +212,29 @@ class _TensorFlow(Accumulation):
         # The first is outside the loop: it builds the model, and shows what the loop will carry.
         first, by_row = differentiate(0)
         count = tf.size(bounds) - 1
-        columns = [_column(count, part) for part in _present(by_row)]
-        with tf.control_dependencies(_present(first)):
+        columns = [_column(count, part) for part in present(by_row)]
+        with tf.control_dependencies(present(first)):
             # Or the first two would run side by side, in twice the memory.
             second = tf.minimum(count, 1)
         _, totals, columns = tf.while_loop(
             lambda turn, *_: turn < count,
             step,
-            (second, _present(first), columns),
+            (second, present(first), columns),
             parallel_iterations=1,
         )
-        gradients, loss, tokens = _refill(first, totals)
-        square = None if self.noise_scale is None else _square(first[0])
-        joined = _refill(by_row, [column.concat() for column in columns])
-        return Sums(gradients, loss, tokens, square, [joined])
+        losses, weights, outputs = refill(by_row, [column.concat() for column in columns])
+        square = None if self.noise_scale is None else _square(first)
+        loss, tokens = micro.totals(_OPS, losses, weights)
+        return Sums(refill(first, totals), loss, tokens, square, [(losses, outputs)])
 
     def reducer(self) -> AllReduce | None:
-        replica = tf.distribute.get_replica_context()
-        if self.all_reduce is None and replica is not None and replica.num_replicas_in_sync > 1:
+        if self.all_reduce is None and (replica := _replica()) is not None:
             # Under a strategy, it is the optimiser that sums the gradients.
             return lambda tensors: [*tensors[:-1], replica.all_reduce("SUM", tensors[-1])]
         reduce = super().reducer()
         if reduce is None:
             return None
-        return lambda tensors: _refill(
-            tensors, map(tf.convert_to_tensor, reduce(_present(tensors)))
-        )
+        return lambda tensors: refill(tensors, map(tf.convert_to_tensor, reduce(present(tensors))))
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, tf.errors.ResourceExhaustedError)
@@ -276,22 +262,17 @@ class _TensorFlow(Accumulation):
     def deliver(self, gradients: list[Any]) -> Any:
         return [
             each if each is None or each.dtype == variable.dtype else tf.cast(each, variable.dtype)
-            for each, variable in zip(gradients, self.model.trainable_variables, strict=True)
+            for each, variable in zip(gradients, self.variables, strict=True)
         ]
 
     def joiner(self) -> Callable[[list[Any]], Any]:
         return itemgetter(0)
 
 
-def _present(tree: Any) -> list[Any]:
-    """Return the leaves other than None, which a loop cannot carry."""
-    return [leaf for leaf in tf.nest.flatten(tree) if leaf is not None]
-
-
-def _refill(tree: Any, values: Any) -> Any:
-    values = iter(values)
-    leaves = [None if leaf is None else next(values) for leaf in tf.nest.flatten(tree)]
-    return tf.nest.pack_sequence_as(tree, leaves)
+def _replica() -> Any:
+    """Return the context of this replica, if it is one of several."""
+    replica = tf.distribute.get_replica_context()
+    return replica if replica is not None and replica.num_replicas_in_sync > 1 else None
 
 
 def _column(count: Any, first: Any) -> Any:

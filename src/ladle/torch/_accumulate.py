@@ -66,15 +66,11 @@ def accumulate(
 
 
 _OPS = micro.Ops(
-    widen=lambda values: values if values.dtype == torch.float64 else values.float(),
+    widen=lambda values: values.float() if values.itemsize < 4 else values,
     like=lambda values, other: values.to(other),
     where=torch.where,
     sum=torch.sum,
 )
-
-
-def _detach(tensor: Any) -> Any:
-    return None if tensor is None else tensor.detach()
 
 
 class _Torch(Accumulation):
@@ -83,9 +79,8 @@ class _Torch(Accumulation):
         if not self.parameters:
             raise ValueError("The model has no parameter that requires a gradient.")
         device = self.parameters[0].device
-        on_host = not isinstance(self.batch.loss_weights, torch.Tensor)
-        batch = self.batch.to(device) if on_host else self.batch
-        device = device if on_host else batch.loss_weights.device
+        on_host = not isinstance(mask := self.batch.mask, torch.Tensor)
+        batch, device = (self.batch.to(device), device) if on_host else (self.batch, mask.device)
 
         def convert(column: Any) -> Any:
             numeric = isinstance(column, np.ndarray) and column.dtype.kind in "fiub"
@@ -93,8 +88,7 @@ class _Torch(Accumulation):
 
         weights = _torch.convert_weights(self.weights, device)
         self.whole = micro.from_batch(batch, weights, convert)
-        self.masked = not self.weights.all()
-        if self.masked and self.reduction in micro.SCALARS:
+        if self.reduction in micro.SCALARS:
             self.whole = self.whole._replace(mask=torch.ones_like(self.whole.mask))
         self.scale = self.factor(lambda: torch.ones((), device=self.parameters[0].device))
         self.wrappers = self.parallel_wrappers() if backends.process_group() else []
@@ -121,40 +115,36 @@ class _Torch(Accumulation):
     def run(self) -> Sums:
         for parameter in self.parameters:
             parameter.grad = None
-        spans, first_square = list(pairwise(self.bounds)), None
-        parts = []
+        parts, first_square = [], None
         with ExitStack() as unsynced:
             for wrapper in self.wrappers:
                 unsynced.enter_context(wrapper.no_sync())
                 if self.auto:
                     # A retry on one rank must not broadcast the buffers a second time.
                     wrapper.require_forward_param_sync = False
-            for start, stop in spans:
+            for start, stop in pairwise(self.bounds):
                 if self.ddp_reduces and stop == self.bounds[-1]:
                     unsynced.close()
-                cut = len(spans) > 1
-                part = micro.select(self.whole, slice(start, stop), self.cut) if cut else self.whole
+                part = self.whole
+                if self.is_cut():
+                    part = micro.select(part, slice(start, stop), self.cut, self.flat)
                 parts.append(self.backward(part))
                 if start == 0 and self.noise_scale is not None:
                     first_square = self.square(self.gradients())
-        loss, tokens, losses, outputs = zip(*parts, strict=True)
-        return Sums(
-            self.gradients(),
-            torch.stack(loss).sum(),
-            None if tokens[0] is None else torch.stack(tokens).sum(),
-            first_square,
-            list(zip(losses, outputs, strict=True)),
-        )
+        losses, weights, outputs = zip(*parts, strict=True)
+        loss, tokens = micro.totals(_OPS, torch.cat(losses), torch.cat(weights).detach())
+        by_row = list(zip(losses, outputs, strict=True))
+        return Sums(self.gradients(), loss, tokens, first_square, by_row)
 
     def backward(self, part: micro.MicroBatch) -> tuple[Any, ...]:
         returned = self.loss_fn(self.model, part, *self.args)
-        loss, tokens, losses, outputs = micro.weigh(
-            _OPS, self.reduction, returned, part.loss_weights, self.masked
+        target, seed, losses, weights, outputs = micro.weigh(
+            _OPS, self.reduction, returned, part.loss_weights
         )
-        (loss if self.loss_scale is None else loss * self.scale).backward()
+        target.backward(seed if self.loss_scale is None else seed * self.scale)
         if outputs is not None:
-            outputs = _trees.map_leaves(_detach, outputs)
-        return loss.detach(), _detach(tokens), _detach(losses), outputs
+            outputs = _trees.map_leaves(torch.Tensor.detach, outputs)
+        return losses.detach(), weights, outputs
 
     def gradients(self) -> list[Any]:
         return [parameter.grad for parameter in self.parameters]

@@ -1,0 +1,54 @@
+"""A ledger's update for one batch: in C if that was built, since NumPy's calls cost far more."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._keys import Ids
+
+# Side by side, so that a record costs one cache miss a sample. `step` orders the ranks' records.
+ENTRY = np.dtype([("last", "f4"), ("smoothed", "f4"), ("seen", "u4"), ("step", "u4")])
+
+
+def twin(
+    table: NDArray[np.uint8], ids: Ids, losses: NDArray[np.float32], step: int, smoothing: float
+) -> bool:
+    """Enter one row after another, or none and return False if an id is outside the table.
+
+    `table` is the bytes of the entries. All arrays are contiguous.
+    """
+    # NumPy moves a number of 16 bytes far faster than a structure.
+    opaque = table.view(np.complex128)
+    if ids.view(np.uint64).max(initial=0) >= len(opaque):
+        return False
+    keep, gain = np.array([smoothing, 1 - smoothing], np.float32).astype(np.float64)
+    ordered = np.sort(ids)
+    rounds: list[Any] = [slice(None)]
+    if (ordered[1:] == ordered[:-1]).any():
+        repeats = turns(ids, np.argsort(ids, kind="stable"))
+        rounds = [repeats == turn for turn in range(repeats.max() + 1)]
+    for rows in rounds:
+        entries, new = opaque[ids[rows]].view(ENTRY), losses[rows]
+        before, usable = entries["smoothed"], np.where(np.isfinite(new), new, np.nan)
+        after = keep * before + gain * usable
+        entries["smoothed"] = np.where(np.isnan(after), np.fmax(before, usable), after)
+        entries["last"], entries["step"] = new, step & 0xFFFFFFFF
+        entries["seen"] += 1
+        opaque[ids[rows]] = entries.view(np.complex128)
+    return True
+
+
+def turns(ids: Ids, order: Ids) -> Ids:
+    """Count for each row the equal ids that come before it in `order`, which sorts them."""
+    counts = np.empty(len(ids), np.int64)
+    counts[order] = np.arange(len(ids)) - np.searchsorted(ids[order], ids[order])
+    return counts
+
+
+try:
+    enter: Callable[..., bool] = import_module(f"{__package__}._ledger_kernel").enter
+except ImportError:
+    enter = twin
