@@ -33,17 +33,6 @@ def first(data, size=None, **options):
     return next(Loader(data, size or len(data[0]), **options).batches())
 
 
-def reweighted(batch, weights):
-    """The batch with other weights, masked where they are zero."""
-
-    class Reweighted(ladle.Batch):
-        __slots__ = ()
-        mask, loss_weights = weights != 0, weights
-
-    batch.__class__ = Reweighted
-    return batch
-
-
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @settings(max_examples=25)
 @given(
@@ -73,19 +62,57 @@ def test_any_cut_gives_the_gradient_of_the_batch(
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-def test_masks_anywhere_and_importance_weights(problem, reduction):
-    data = dataset(9)
-    holes = np.array([0, 1, 1, 0, 0, 1, 1, 1, 0]) / 5
-    for weights in (holes, np.zeros(9)):
-        step = problem.step(reweighted(first(data), weights), 5, reduction)
-        exactly(problem.gradient(step), truth(data, reduction, weights)[1])
-    uneven = reweighted(first(data), holes * np.arange(9))
+def test_masks_anywhere(problem, reduction):
+    data = dataset(12)
+    lanes, masks = Loader(data, 6, order=ladle.Lanes([1, 3, 2, 1, 3, 2])), []
+    for batch in lanes.batches():
+        real = [column[batch.ids[batch.mask]] for column in data]
+        exactly(problem.gradient(problem.step(batch, 5, reduction)), truth(real, reduction)[1])
+        masks.append(batch.mask.tolist())
+    assert masks[-1] == [False, True, False, False, True, False]
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_importance_weights(problem, reduction):
+    data, ledger = dataset(9), ladle.Ledger(9)
+    ledger.record(range(9), range(9))
+    batch = first(data, order=ladle.Hardest(ledger))
     if reduction in ("mean", "sum"):
-        with pytest.raises(ValueError, match=r"weigh from 0\.2 to 1\.4.*reduction='none'"):
-            problem.step(uneven, 5, reduction)
+        with pytest.raises(ValueError, match=r"weigh from.*reduction='none'"):
+            problem.step(batch, 5, reduction)
     else:
-        step = problem.step(uneven, 5, reduction)
-        exactly(problem.gradient(step), truth(data, reduction, uneven.loss_weights)[1])
+        expected = truth(batch.data, reduction, batch.loss_weights)
+        exactly(problem.gradient(problem.step(batch, 5, reduction)), expected[1])
+
+
+@pytest.mark.parametrize("collate", [None, np.array], ids=["default", "custom"])
+def test_draws_and_resets_reach_the_loss(problem, collate):
+    def loss(model, micro):
+        own, pool = micro.draws["own"], micro.draws["pool"]
+        # After a custom collate, a row's two draws lie one after the other.
+        own = problem.xp_sum(own, 1) if collate is None else own[0::2] + own[1::2]
+        outputs = own + problem.xp_sum(pool, 0), micro.draw_ids["own"], micro.resets
+        return micro.data * problem.weights(model)[0], outputs
+
+    draws = {"own": ladle.Draws(2), "pool": ladle.Draws(3, shared=True)}
+    loader = Loader(np.arange(14.0), 7, order=ladle.Lanes(), draws=draws, collate=collate)
+    cut = collate and (lambda data, rows: data[rows])
+    for batch in loader.batches():
+        step = problem.accumulate(problem.model, batch, loss, 3, reduction="none", cut=cut)
+        ids = batch.draw_ids
+        expected = ids["own"].sum(1) + ids["pool"].sum(), ids["own"], batch.resets
+        for pair in zip(step.outputs, expected, strict=True):
+            np.testing.assert_array_equal(*pair)
+
+
+def test_sequences_of_changing_length(problem):
+    def loss(model, micro):
+        return micro.data * problem.weights(model)[0], micro.data != 0
+
+    sequences = [np.arange(1.0, 2 + row) for row in range(9)]
+    for batch in Loader(sequences, 3, collate=ladle.Pad()).batches():
+        step = problem.accumulate(problem.model, batch, loss, 2, reduction="tokens")
+        exactly(problem.gradient(step)[0], batch.data[batch.data != 0].mean())
 
 
 def on_threads(work, ranks):

@@ -136,14 +136,16 @@ def test_tensorflow_follows_frozen_layers_and_lets_go_of_the_model():
 
     from ladle.tensorflow import accumulate
 
-    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2), keras.layers.Dense(1)])
-    before = accumulate(model, BATCH, squared_error, 4, reduction="none").gradients
-    model.layers[0].trainable = False
-    after = accumulate(model, BATCH, squared_error, 4, reduction="none").gradients
-    assert (len(before), len(after)) == (4, 2)
-    assert_allclose(after[0], before[2], rtol=1e-6)
-    model = weakref.ref(model)
-    gc.collect()
+    def train():
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2), keras.layers.Dense(1)])
+        before = accumulate(model, BATCH, squared_error, 4, reduction="none").gradients
+        model.layers[0].trainable = False
+        after = accumulate(model, BATCH, squared_error, 4, reduction="none").gradients
+        assert (len(before), len(after)) == (4, 2)
+        assert_allclose(after[0], before[2], rtol=1e-6)
+        return weakref.ref(model)
+
+    model = train()
     gc.collect()
     assert model() is None
 

@@ -145,7 +145,7 @@ class Accumulation(ABC):
                 "over loader.batches()."
             )
         self.weights, self.flat = (
-            backends.to_host(self.batch.loss_weights),
+            self.batch._weights(),
             micro.flat_draws(self.batch),
         )
         self.prepare()

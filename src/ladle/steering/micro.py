@@ -68,7 +68,7 @@ def bounds(weights: NDArray[Any], size: int, reduction: str) -> list[int]:
 
 
 def extras(batch: Batch) -> tuple[Any, Any, Any]:
-    return tuple(getattr(batch, name, None) for name in ("draws", "draw_ids", "resets"))  # type: ignore
+    return batch.draws, batch.draw_ids, batch.resets
 
 
 def is_custom(batch: Batch) -> bool:
@@ -77,10 +77,10 @@ def is_custom(batch: Batch) -> bool:
 
 def flat_draws(batch: Batch) -> Sequence[str | None]:
     """Return the names of the draws that a custom collate has left as `rows * k` samples."""
-    return getattr(batch._facts, "flat_draws", ())
+    return batch._facts.flat_draws
 
 
-def from_batch(batch: Batch, weights: NDArray[Any], convert: Callable[[Any], Any]) -> MicroBatch:
+def from_batch(batch: Batch, weights: Any, convert: Callable[[Any], Any]) -> MicroBatch:
     """Return a whole batch as a micro-batch, with `convert` applied to each column."""
     data, others = _trees.map_columns(convert, (batch.data, extras(batch)))
     return MicroBatch(data, *map(convert, (weights != 0, weights, np.arange(len(batch)))), *others)
@@ -115,11 +115,11 @@ def select(whole: MicroBatch, rows: Any, cut: Cut | None, flat: Sequence[Any]) -
         if isinstance(ids, dict):
             return {name: drawn(draws[name], ids[name], name) for name in ids}
         # A pool that the whole batch shares has no axis of rows.
-        if ids is None or len(ids.shape) == 1:
+        if ids is None or len(shape := list(ids.shape)) == 1:
             return draws
         if cut is None or draws is ids or name not in flat:
             return take(draws)
-        k = ids.shape[1]
+        k = shape[1]
         if isinstance(rows, slice):
             return cut(draws, slice(rows.start * k, rows.stop * k))
         return cut(draws, (rows[:, None] * k + np.arange(k)).ravel())

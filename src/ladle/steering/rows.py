@@ -13,8 +13,8 @@ from ladle.batch import Batch
 def identify(batch: Any) -> tuple[Ids, NDArray[np.bool_] | None]:
     """Return the ids of a batch or of plain ids, and a mask if some rows are not real."""
     if isinstance(batch, Batch):
-        mask = backends.to_host(batch.mask)
-        return batch.ids, None if np.count_nonzero(mask) == len(mask) else mask
+        # Not through `mask`, which would go to the device and back.
+        return batch.ids, None if batch._rows.real == len(batch.ids) else batch._mask()
     ids = None if isinstance(batch, (tuple, dict)) else backends.to_host(batch)
     if ids is None or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise TypeError(

@@ -78,7 +78,7 @@ def traceable(batch: Batch) -> MicroBatch:
             "The draws of this batch come from a custom collate, and a tuple cannot say how to cut "
             "them. Call accumulate outside your tf.function, with the Batch itself."
         )
-    return micro.from_batch(batch, backends.to_host(batch.loss_weights), _tensor)
+    return micro.from_batch(batch, batch._weights(), _tensor)
 
 
 def _tensor(column: Any) -> Any:
