@@ -7,6 +7,8 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
+import pyarrow.parquet
 import pytest
 from records import records, refusal, tar
 from support import every_worker, until
@@ -88,7 +90,14 @@ def test_changed_damaged_and_missing_objects(s3):
 def test_other_formats_on_s3(s3):
     options, client = s3
     client.pipe("data/other/x.tar", tar((f"{index}.id", b"%d" % index) for index in range(20)))
-    assert seen(ladle.Tar("s3://data/other", storage_options=options)) == list(range(20))
+    client.pipe("data/other/x.csv", b"id;x\n" + b"".join(b"%d;0,5\n" % n for n in range(20)))
+    with client.open("data/other/x.parquet", "wb") as file:
+        pyarrow.parquet.write_table(pyarrow.table({"id": range(20)}), file, row_group_size=6)
+    with client.open("data/other/x.npz", "wb") as file:
+        np.savez(file, id=np.arange(20))
+    for ending in ("tar", "csv", "parquet", "npz"):
+        source = ladle.open(f"s3://data/other/*.{ending}", storage_options=options)
+        assert seen(source) == seen(source, workers=0) == list(range(20))
 
 
 class Handler(BaseHTTPRequestHandler):
