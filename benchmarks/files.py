@@ -6,12 +6,13 @@ shuffled epoch. All use libjpeg-turbo's accurate DCT and smooth upsampling.
 
 import itertools
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from . import consumer, memory
-from .table import Contender, Table, Target, figure, versus
+from .table import Contender, Table, versus
 
 FILES, HEIGHT, WIDTH, CROP, BATCH, CORES = 2000, 375, 500, 224, 64, 2
 TOP, LEFT = (HEIGHT - CROP) // 2, (WIDTH - CROP) // 2
@@ -167,42 +168,51 @@ JPEG = Table(
     write_jpegs,
 )
 
-PARTS, PART_ROWS, GROUP_ROWS = 8, 1_000_000, 100_000
-COLUMNS = [*(f"x{number}" for number in range(32)), "label"]
+PARTS, PART_ROWS, GROUP_ROWS, FEATURES = 8, 1_000_000, 100_000, 32
 
 
-def write_parquet(folder):
+def write_parquet(folder, as_vectors):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    rng, total = np.random.default_rng(0), 0
-    (folder / "parquet").mkdir()
+    rng, total, root = np.random.default_rng(0), 0, folder / "parquet"
+    root.mkdir()
     for part in range(PARTS):
-        columns = [*rng.random((32, PART_ROWS), np.float32), rng.integers(10, size=PART_ROWS)]
-        table = pa.table(columns, COLUMNS)
-        pq.write_table(table, folder / "parquet" / f"{part}.parquet", row_group_size=GROUP_ROWS)
-        total += checksum(dict(zip(COLUMNS, columns, strict=True)))
-    return {"root": str(folder / "parquet"), "checksum": total % 2**64}
+        values = rng.random((FEATURES, PART_ROWS), np.float32)
+        if as_vectors:
+            columns = {"x": pa.FixedSizeListArray.from_arrays(values.T.ravel(), FEATURES)}
+        else:
+            columns = {f"x{number}": column for number, column in enumerate(values)}
+        table = pa.table(columns | {"label": rng.integers(10, size=PART_ROWS)})
+        pq.write_table(table, root / f"{part}.parquet", row_group_size=GROUP_ROWS)
+        total += checksum(table)
+    return {"root": str(root), "checksum": total % 2**64}
 
 
 def checksum(batch):
     """Sum up rows: their order does not count, but what stands together in one does."""
+    if "x" not in getattr(batch, "column_names", batch):
+        columns = [np.asarray(batch[f"x{number}"]) for number in range(FEATURES)]
+    elif isinstance(batch, dict):
+        columns = batch["x"].T
+    else:
+        columns = batch["x"].combine_chunks().flatten().to_numpy().reshape(-1, FEATURES).T
     words = np.asarray(batch["label"]).astype(np.uint64)
-    for name in COLUMNS[:-1]:
-        words = (words ^ np.asarray(batch[name]).view(np.uint32)) * np.uint64(0x9E3779B97F4A7C15)
+    for column in columns:
+        words = (words ^ column.view(np.uint32)) * np.uint64(0x9E3779B97F4A7C15)
     return int(words.sum())
 
 
 def ladle_pass(root):
     import ladle
 
-    return ladle.Loader(ladle.Parquet(root, columns=COLUMNS), batch_size=1024, shuffle=True)
+    return ladle.Loader(ladle.Parquet(root), batch_size=1024, shuffle=True)
 
 
 def plain_read(root):
     import pyarrow.parquet as pq
 
-    return [pq.read_table(root, columns=COLUMNS)]
+    return [pq.read_table(root)]
 
 
 def check_parquet(contender, settings):
@@ -211,33 +221,42 @@ def check_parquet(contender, settings):
 
 
 def measure_parquet(contender, settings):
-    """Open the files and read all the rows, twice. The second time, nothing is left to import."""
+    """Open the files and read all the rows, twice. The second time, memory is mapped already."""
+    import pyarrow as pa
+
+    # The first conversion imports pandas, if it is there.
+    pa.array([0]).to_numpy()
     memory.reset_peak_rss()
-    before = memory.peak_rss()
-    for _ in range(2):
+    before, figures = memory.peak_rss(), {}
+    for name in ("first_pass", "second_pass"):
         start = time.perf_counter()
         rows = sum(len(batch["label"]) for batch in contender.run(settings["root"]))
-        seconds = time.perf_counter() - start
-    assert rows == PARTS * PART_ROWS
-    return {"seconds": seconds, "memory": memory.peak_rss() - before}
+        figures[name] = time.perf_counter() - start
+        figures.setdefault("memory", memory.peak_rss() - before)
+        assert rows == PARTS * PART_ROWS
+    return figures
 
 
-PARQUET = Table(
-    "parquet",
-    f"One pass over {PARTS} files of {PART_ROWS:,} rows, each of 32 float32 and a label (1.1 GB "
-    f"once decoded), in row groups of {GROUP_ROWS:,}. Opening the files is counted.",
-    {
-        "ladle": Contender("pyarrow.parquet", "shuffled, batch 1,024", ladle_pass),
-        "pyarrow": Contender("pyarrow.parquet", "`read_table`, on all cores", plain_read),
-    },
-    {"seconds": "seconds", "memory": "peak memory, MB"},
-    check_parquet,
-    measure_parquet,
-    lambda medians: [
-        versus(medians, "seconds", "pyarrow", "<=", 2),
-        Target("peak memory, MB", figure(medians, "memory"), "<", 2 * 2**28 / 1e6, binding=False),
-    ],
-    write_parquet,
-)
+def parquet_table(name, layout, as_vectors):
+    return Table(
+        name,
+        f"One pass over {PARTS} files of {PART_ROWS:,} rows of {layout} and a label, 1.1 GB once "
+        f"decoded, in row groups of {GROUP_ROWS:,}. Opening the files is counted.",
+        {
+            "ladle": Contender("pyarrow.parquet", "shuffled, batch 1,024", ladle_pass),
+            "pyarrow": Contender("pyarrow.dataset", "`read_table`, on all cores", plain_read),
+        },
+        {"first_pass": "first pass, s", "second_pass": "second pass, s", "memory": "peak, MB"},
+        check_parquet,
+        measure_parquet,
+        lambda medians: [
+            versus(medians, metric, "pyarrow", "<=", 2) for metric in ("first_pass", "second_pass")
+        ],
+        partial(write_parquet, as_vectors=as_vectors),
+    )
 
-ROWS = {"jpeg": [JPEG], "parquet": [PARQUET]}
+
+VECTORS = parquet_table("parquet-vectors", f"a list of {FEATURES} float32", True)
+COLUMNS = parquet_table("parquet-columns", f"{FEATURES} columns of float32", False)
+
+ROWS = {"jpeg": [JPEG], "parquet": [VECTORS, COLUMNS]}

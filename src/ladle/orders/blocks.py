@@ -1,5 +1,6 @@
 """A shuffle for samples that can only be decoded a block at a time."""
 
+from bisect import bisect_right
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from ladle.orders.protocol import PassInfo
 
 # What a key of a pass is for. Saved states rely on these.
 _BLOCKS, _WINDOW, _LOOSE = 1, 2, 3
+_MOST_CELLS = 2**17
 
 
 class Blocks(NamedTuple):
@@ -32,19 +34,38 @@ class Blocks(NamedTuple):
         return -(-int(self.nbytes[np.diff(self.starts) > 0].sum()) // self.window)
 
 
-class _Runs(NamedTuple):
-    """Runs of consecutive numbers, laid end to end."""
+class Stretches:
+    """Runs of the given lengths, laid end to end."""
 
-    ends: Ids
-    shifts: Ids
+    def __init__(self, lengths: Ids) -> None:
+        self.ends = np.cumsum(lengths)
+        self.starts = self.ends - lengths
+        # A binary search for shuffled places mispredicts at each step. Cut into cells no longer
+        # than the shortest run, a place is in the run of its cell's start, or else in the next.
+        total = int(lengths.sum())
+        self._bits = int(lengths.min(initial=total)).bit_length() - 1
+        self._cells = None
+        if self._bits >= 0 and total >> self._bits < _MOST_CELLS:
+            self._cells = self.ends.searchsorted(np.arange(0, total, 1 << self._bits), "right")
 
-    @classmethod
-    def of(cls, firsts: Ids, lengths: Ids) -> "_Runs":
-        ends = np.cumsum(lengths)
-        return cls(ends, firsts - (ends - lengths))
+    def find(self, places: Ids) -> Ids:
+        """Return the number of the run that each place is in."""
+        if self._cells is None:
+            return self.ends.searchsorted(places, "right")
+        numbers = self._cells.take(places >> self._bits)
+        numbers += places >= self.ends.take(numbers)
+        return numbers
+
+
+class _Numbering:
+    """Runs of consecutive numbers, each from its own first."""
+
+    def __init__(self, firsts: Ids, lengths: Ids) -> None:
+        self._runs = Stretches(lengths[lengths > 0])
+        self._shifts = firsts[lengths > 0] - self._runs.starts
 
     def at(self, places: Ids) -> Ids:
-        return places + self.shifts.take(self.ends.searchsorted(places, "right"))
+        return places + self._shifts.take(self._runs.find(places))
 
 
 class BlockShuffle:
@@ -57,11 +78,11 @@ class BlockShuffle:
         firsts, lengths = blocks.starts[:-1], np.diff(blocks.starts)
         held, loose = (lengths > 0) & (blocks.nbytes > 0), blocks.nbytes == 0
         self._firsts, self._lengths, self._nbytes = firsts[held], lengths[held], blocks.nbytes[held]
-        self._loose = _Runs.of(firsts[loose], lengths[loose])
+        self._loose = _Numbering(firsts[loose], lengths[loose])
         self._loose_count = int(lengths[loose].sum())
         # Equal windows, so that the last is not a poorly mixed remnant.
         self._window = -(-int(self._nbytes.sum()) // blocks.windows)
-        self._arranged: tuple[int, _Runs, list[int]] | None = None
+        self._arranged: tuple[int, _Numbering, list[int]] | None = None
 
     def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
         """Return the ids at `positions` of a pass."""
@@ -69,12 +90,13 @@ class BlockShuffle:
         if arranged is None or arranged[0] != key:
             arranged = self._arranged = (key, *self._arrange(key, samples))
         _, runs, bounds = arranged
-        windows = np.searchsorted(bounds, positions, "right") - 1
         places = np.empty(len(positions), np.int64)
-        for window in np.flatnonzero(np.bincount(windows)).tolist():
-            rows, (start, stop) = windows == window, bounds[window : window + 2]
-            mixed = permute(positions[rows] - start, stop - start, derive(key, _WINDOW, window))
-            places[rows] = mixed + start
+        first, last = (bisect_right(bounds, end) - 1 for end in (positions.min(), positions.max()))
+        for window in range(first, last + 1):
+            start, stop = bounds[window : window + 2]
+            rows = np.s_[:] if first == last else (positions >= start) & (positions < stop)
+            if len(own := positions[rows] - start):
+                places[rows] = permute(own, stop - start, derive(key, _WINDOW, window)) + start
         ids = runs.at(places)
         if self._loose_count:
             rows = ids >= samples
@@ -82,7 +104,7 @@ class BlockShuffle:
             ids[rows] = self._loose.at(mixed)
         return ids
 
-    def _arrange(self, key: int, samples: int) -> tuple[_Runs, list[int]]:
+    def _arrange(self, key: int, samples: int) -> tuple[_Numbering, list[int]]:
         """Return the samples of a pass before they are mixed, and the bounds of its windows.
 
         Each window ends in its share of the loose samples, numbered from `samples` on.
@@ -94,7 +116,7 @@ class BlockShuffle:
         cuts = np.append(np.flatnonzero(np.diff(windows)) + 1, count)
         held = [0, *np.cumsum(lengths)[cuts - 1].tolist()]
         loose = np.array([self._loose_count * rows // held[-1] for rows in held], np.int64)
-        runs = _Runs.of(
+        runs = _Numbering(
             np.insert(firsts, cuts, samples + loose[:-1]), np.insert(lengths, cuts, np.diff(loose))
         )
         return runs, (loose + held).tolist()

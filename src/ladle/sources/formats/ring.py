@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ladle._errors import FormatError
 from ladle._keys import Ids
-from ladle.orders.blocks import Blocks
+from ladle.orders.blocks import Blocks, Stretches
 from ladle.sources.blocked import Waste, afresh, budget
 from ladle.sources.cells import Cell
 
@@ -20,7 +20,8 @@ Decode = Callable[[int], Sequence[NDArray[Any]]]
 
 _ABSENT = np.iinfo(np.int64).min
 # Columns are turned into rows this many bytes at a time, which stay in the cache.
-_STRIP_BYTES = 2**18
+_STRIP_BYTES = 2**20
+_LINE_BYTES = 64
 
 
 class Ring:
@@ -33,18 +34,21 @@ class Ring:
 
     def __init__(self, blocks: Blocks, cells: Sequence[Cell], threads: int) -> None:
         self._blocks, self._cells, self._threads = blocks, cells, threads
-        self._ends, self._lengths = blocks.starts[1:], np.diff(blocks.starts)
+        self._lengths = np.diff(blocks.starts)
+        self._find = Stretches(self._lengths).find
         groups: dict[Any, list[int]] = {}
         for number, cell in enumerate(cells):
             groups.setdefault(cell if cell.shape == () else number, []).append(number)
         self._groups = list(groups.values())
+        order = np.argsort(np.concatenate(self._groups)).tolist()
+        self._order = None if order == sorted(order) else order
         self._stores: list[NDArray[Any]] = []
         # As many rows as the budget holds if they are the lightest.
         self._room = budget(blocks)
         lightest = np.argsort(blocks.nbytes / self._lengths.clip(1))
         fitting = np.cumsum(blocks.nbytes[lightest]).searchsorted(self._room, "right")
         self._size = int(self._lengths[lightest[: fitting + 1]].sum())
-        self._shifts = np.full(len(self._ends), _ABSENT)  # from an id to its place
+        self._shifts = np.full(len(self._lengths), _ABSENT)  # from an id to its place
         self._queue: deque[tuple[int, int]] = deque()  # blocks and their places, oldest first
         self._head = 0
         self._damage: dict[int, FormatError] = {}
@@ -55,7 +59,7 @@ class Ring:
 
     def gather(self, ids: Ids, decode: Decode) -> list[NDArray[Any]]:
         """Return the columns of `ids` in new memory."""
-        owners = self._ends.searchsorted(ids, "right")
+        owners = self._find(ids)
         with self._lock:
             self._waste.asked += len(ids)
             shifts = self._shifts.take(owners)
@@ -63,25 +67,16 @@ class Ring:
                 taken = self._fetch(ids, owners, decode)
             else:
                 taken = self._take(ids + shifts)
-        columns: list[Any] = [None] * len(self._cells)
-        for group, rows in zip(self._groups, taken, strict=True):
-            for number, column in zip(
-                group, np.ascontiguousarray(rows.swapaxes(0, 1)), strict=True
-            ):
-                columns[number] = column
-        return columns
+        columns: list[NDArray[Any]] = []
+        for rows in taken:
+            columns.extend(rows[None, :, 0] if rows.shape[1] == 1 else rows.T.copy())
+        return columns if self._order is None else [columns[place] for place in self._order]
 
     def _take(self, places: Ids) -> list[NDArray[Any]]:
         return [store.take(places, axis=0, mode="wrap") for store in self._stores]
 
     def _blank(self, rows: int) -> list[NDArray[Any]]:
-        cells = [(len(group), self._cells[group[0]]) for group in self._groups]
-        return [
-            np.empty((rows, count, *cell.shape), cell.dtype)
-            if cell.is_fixed
-            else np.empty((rows, 1), object)
-            for count, cell in cells
-        ]
+        return [_matrix(rows, len(group), self._cells[group[0]]) for group in self._groups]
 
     def _fetch(self, ids: Ids, owners: Ids, decode: Decode) -> list[NDArray[Any]]:
         """Take the rows at hand, and then the rest, from as many blocks at a time as fit."""
@@ -157,3 +152,12 @@ class Ring:
                 else:
                     store[start : start + count] = np.array(parts).T
                 row += count
+
+
+def _matrix(rows: int, columns: int, cell: Cell) -> NDArray[Any]:
+    """Return room for rows that starts on a cache line, so that fewer of them straddle two."""
+    if not cell.is_fixed:
+        return np.empty((rows, 1), object)
+    memory = np.empty(rows * columns * cell.nbytes + _LINE_BYTES, np.uint8)
+    offset = -memory.ctypes.data % _LINE_BYTES
+    return np.ndarray((rows, columns, *cell.shape), cell.dtype, memory, offset)
