@@ -20,10 +20,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import ladle
+from ladle.orders.blocks import BlockShuffle
+from ladle.orders.protocol import PassInfo
 from ladle.sources.blocked import blocks_of, budget
 from ladle.sources.cells import TEXT, Cell
-from ladle.sources.formats import npy
-from ladle.sources.formats.ring import Ring
+from ladle.sources.formats import decoded, npy, rows_kernel
+from ladle.sources.formats.decoded import Decoded
 
 
 def parquet(path, columns, **options):
@@ -53,28 +55,52 @@ def count_decodes(source):
     return counts
 
 
-@settings(deadline=None, max_examples=60)
+@settings(deadline=None, max_examples=100)
 @given(
     st.lists(st.tuples(st.integers(0, 9), st.integers(1, 50)), max_size=20),
     st.integers(1, 200),
     st.lists(st.lists(st.integers(0, 999), min_size=1, max_size=20), max_size=10),
+    st.booleans(),
 )
 @pytest.mark.filterwarnings("ignore:.*are being decoded")
-def test_the_ring_gives_the_right_rows_within_its_budget(sizes, window, batches):
+def test_rows_are_right_and_within_the_budget_whatever_was_foreseen(sizes, window, batches, in_c):
     blocks = blocks_of(*zip((3, 5), *sizes, strict=True), window)
     number = Cell(np.dtype(np.int64))
-    ring = Ring(blocks, [number, TEXT, number, Cell(np.dtype(np.int64), (2,))], 2)
+    rows = Decoded(blocks, [number, TEXT, number, Cell(np.dtype(np.int64), (2,))], 2)
+    BlockShuffle(blocks, rows.foresee).ids(np.arange(1), PassInfo(blocks.starts[-1], 0, 0))
 
     def columns(ids):
         return [ids, ids.astype(str).astype(object), -ids, np.stack([ids, ids + 1], 1)]
 
-    for batch in batches:
-        ids = np.array(batch) % blocks.starts[-1]
-        got = ring.gather(ids, lambda at: columns(np.arange(*blocks.starts[at : at + 2])))
-        assert_same(got, columns(ids))
-        kept = {int(text) for text in ring._stores[1].ravel() if text}
-        owners = list(set(blocks.starts.searchsorted(list(kept), "right") - 1))
-        assert blocks.nbytes[owners].sum() <= budget(blocks)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoded, "_SETTLED", 2)
+        patch.setattr(rows_kernel, "kernel", rows_kernel.kernel if in_c else None)
+        for batch in batches:
+            ids = np.array(batch) % blocks.starts[-1]
+            for _ in range(len(batch) % 4 + 1):
+                got = rows.gather(ids, lambda at: columns(np.arange(*blocks.starts[at : at + 2])))
+                assert_same(got, columns(ids))
+            kept = [int(text) for text in rows._front._stores[1].ravel() if text]
+            owners = np.unique(blocks.starts.searchsorted(kept, "right") - 1)
+            assert blocks.nbytes[owners].sum() <= budget(blocks)
+
+
+@pytest.mark.parametrize("dtype", ["?", "i2", "f4", "M8[s]", "c16", "U3", "i1,f4"])
+def test_the_kernel_agrees_with_its_twin(dtype, monkeypatch):
+    rng, kernel = np.random.default_rng(0), rows_kernel.kernel
+    for rows, count in [(1, 1), (16, 2), (50, 5)]:
+        columns = rng.integers(2 if dtype == "?" else 99, size=(count, rows)).astype(dtype)
+        places = rng.integers(2 * rows, size=rows + 7)
+        for way in (None, kernel):
+            monkeypatch.setattr(rows_kernel, "kernel", way)
+            store = np.zeros((rows, count), dtype)
+            rows_kernel.put(store, list(columns))
+            assert_same(rows_kernel.take(store, places), columns[:, places % rows])
+    for place in (-1, 100, 2**62):
+        with pytest.raises(ValueError, match="do not fit"):
+            rows_kernel.take(store, np.array([0, place]))
+    with pytest.raises(ValueError, match="do not fit"):
+        rows_kernel.put(store, list(columns[:, 1:]))
 
 
 def test_a_shuffled_pass_decodes_each_row_group_once_in_bounded_memory(tmp_path):
@@ -90,7 +116,26 @@ def test_a_shuffled_pass_decodes_each_row_group_once_in_bounded_memory(tmp_path)
     assert decodes == dict.fromkeys(range(80), 1)
     assert len(set(batches[0].ids // 250)) >= 6
     assert all(batch.data["name"] == list(map(str, batch.ids)) for batch in batches)
-    assert source._ring._size < 4000
+    assert source._decoded._front._size < 4000
+
+
+@pytest.mark.parametrize("workers", [0, ladle.Threads(1)], ids=str)
+def test_the_next_window_is_decoded_before_it_is_asked_for(workers, tmp_path, monkeypatch):
+    monkeypatch.setattr(decoded, "_SETTLED", 2)
+    path = parquet(tmp_path / "a.parquet", {"id": np.arange(200_000)}, row_group_size=10_000)
+    source = ladle.Parquet(path, shuffle_window=400_000)
+    decodes = count_decodes(source)
+    with ladle.Loader(
+        ladle.split(source, [0.9, 0.1])[0], 1000, shuffle=True, workers=workers
+    ) as it:
+        batches = iter(it)
+        first = [next(batches)["id"] for _ in range(20)]
+        source._decoded._ahead.join()
+        assert len(set(np.concatenate(first) // 10_000)) == 5
+        assert len(decodes) == 10
+        assert len(set(np.concatenate([*first, *(batch["id"] for batch in batches)]))) == 180_000
+    # Workers read on into the next pass.
+    assert decodes.total() <= (30 if workers else 20)
 
 
 def test_the_ids_of_a_file_are_those_of_every_release(tmp_path):

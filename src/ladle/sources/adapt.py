@@ -27,10 +27,15 @@ def as_source(data: Any, name: str = "source") -> Source:
     kind = type(data)
     if isinstance(data, Stream):
         raise TypeError(f"{name} is a Stream, which has no ids. Give it to a Loader on its own.")
+    if is_a(data, "ladle", "Mix"):
+        raise TypeError(
+            f"{name} is a Mix, which has an order of its own. Give it to a Loader alone."
+        )
     if isinstance(data, (str, bytes, os.PathLike)):
         raise TypeError(
             f"{name} is the {kind.__name__} {data!r:.80}, not a collection of samples. Pass "
-            "arrays, a list of samples or a dataset. A tuple or a dict holds columns."
+            "arrays, a list of samples, a dataset, or ladle.open(path). A tuple or a dict holds "
+            "columns."
         )
     if (columns := frame_columns(data, name)) is not None:
         return _columns(columns, name)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ladle._keys import Ids
 from ladle.orders.basic import Shuffle
-from ladle.orders.blocks import Blocks, BlockShuffle
+from ladle.orders.blocks import Blocks, BlockShuffle, Foresee
 from ladle.orders.protocol import Order
 
 Gather = Callable[[Ids], Any]
@@ -34,6 +34,8 @@ class Source(ABC):
     _threads = 0
     # Set where samples can only be decoded a block at a time.
     _blocks: Blocks | None = None
+    # Set where it helps to know which of them a shuffle will ask for.
+    _foresee: Foresee | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -62,7 +64,7 @@ class Source(ABC):
     def _shuffle(self) -> Order:
         """Return the order that `shuffle=True` stands for."""
         blocks = self._blocks
-        return BlockShuffle(blocks) if blocks and blocks.windows > 1 else Shuffle()
+        return BlockShuffle(blocks, self._foresee) if blocks and blocks.windows > 1 else Shuffle()
 
     @property
     def _in_memory(self) -> bool:

@@ -12,7 +12,8 @@ import numpy as np
 from ladle import backends
 from ladle._checks import seed_number
 from ladle._keys import SPLIT, Ids, derive
-from ladle.orders.permutation import permute
+from ladle.orders.per_sample import classes
+from ladle.orders.permutation import shuffled
 from ladle.sources.adapt import as_whole_source
 from ladle.sources.subset import PermutedRange, Subset
 
@@ -53,12 +54,12 @@ def split(
         bounds = pairwise(accumulate(counts, initial=0))
         parts = [Subset(whole, PermutedRange(range(*ends), total, key)) for ends in bounds]
         return tuple(Subset(whole, part.ids) if total <= _STORED_UP_TO else part for part in parts)
-    shuffled = permute(np.arange(total, dtype=np.int64), total, key)
+    mixed = shuffled(total, key)
     if groups is None:
-        owners = _by_label(_codes("stratify", stratify, total)[shuffled], counts)
+        owners = _by_label(_codes("stratify", stratify, total)[mixed], counts)
     else:
-        owners = _by_group(_codes("groups", groups, total), counts, key)[shuffled]
-    return tuple(Subset(whole, shuffled[owners == part]) for part in range(len(counts)))
+        owners = _by_group(_codes("groups", groups, total), counts, key)[mixed]
+    return tuple(Subset(whole, mixed[owners == part]) for part in range(len(counts)))
 
 
 def _counts(sizes: Any, total: int) -> list[int]:
@@ -95,13 +96,7 @@ def _codes(name: str, values: Any, total: int) -> Ids:
         raise ValueError(
             f"{name} has the shape {array.shape}. Give one value for each of the {total} samples."
         )
-    try:
-        return np.unique(array, return_inverse=True)[1].astype(np.int64)
-    except TypeError as error:
-        raise TypeError(
-            f"The values of {name} cannot be sorted: {error}. Fill in the missing ones, and "
-            "give them all one type."
-        ) from None
+    return classes(name, array)[1]
 
 
 def _by_label(labels: Ids, counts: list[int]) -> Ids:
@@ -122,12 +117,12 @@ def _by_group(groups: Ids, counts: list[int], key: int) -> Ids:
     number, parts = len(group_sizes), len(counts)
     if number < parts:
         raise ValueError(f"{number} groups cannot fill {parts} parts. Use fewer parts.")
-    shuffled = permute(np.arange(number, dtype=np.int64), number, key)
-    reached = np.cumsum(group_sizes[shuffled])
+    mixed = shuffled(number, key)
+    reached = np.cumsum(group_sizes[mixed])
     owners, start = np.empty(number, np.int64), 0
     for part, wanted in enumerate(accumulate(counts)):
         nearest = int(np.abs(reached - wanted).argmin()) + 1
         stop = min(max(nearest, start + 1), number - (parts - 1 - part))
-        owners[shuffled[start:stop]] = part
+        owners[mixed[start:stop]] = part
         start = stop
     return owners[groups]

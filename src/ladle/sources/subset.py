@@ -31,7 +31,7 @@ class Subset(Source):
     def __init__(self, whole: Source, ids: Ids | PermutedRange) -> None:
         self._whole, self._ids = whole, ids
         self._layout, self._bulk = whole._layout, whole._bulk
-        self._threads = whole._threads
+        self._threads, self._foresee = whole._threads, whole._foresee
         if whole._blocks:
             # In the order of the files, or even a plain pass would jump from block to block.
             self._ids = np.sort(self.ids)

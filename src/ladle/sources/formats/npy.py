@@ -18,9 +18,9 @@ from ladle.sources.array import Array
 from ladle.sources.base import Gather, Source
 from ladle.sources.blocked import WINDOW, blocks_of, divide
 from ladle.sources.cells import Cell
+from ladle.sources.formats.decoded import Decoded
 from ladle.sources.formats.files import File
 from ladle.sources.formats.paths import Options, Paths, find
-from ladle.sources.formats.ring import Ring
 from ladle.sources.formats.tabular import chosen_columns, name_list, threads_for
 
 MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
@@ -96,10 +96,11 @@ class Npy(Source):
             cuts += [(owner, row, min(step, length - row)) for row in range(0, length, step)]
         self._cuts = np.array(cuts, np.int64).reshape(-1, 3)
         blocks = blocks_of(self._cuts[:, 2], self._cuts[:, 2] * row_bytes, shuffle_window)
-        self._ring = None
+        self._decoded = None
         compressed = any(array.member for arrays in self._stored for array in arrays)
         if compressed or any(file.remote for file in files):
-            self._blocks, self._ring = blocks, Ring(blocks, self._cells, threads_for(files))
+            self._blocks, self._decoded = blocks, Decoded(blocks, self._cells, threads_for(files))
+            self._foresee = self._decoded.foresee
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -118,8 +119,8 @@ class Npy(Source):
         return values[0] if self._names == [""] else dict(zip(self._names, values, strict=True))
 
     def _columns(self, ids: Ids) -> list[NDArray[Any]]:
-        if self._ring is not None:
-            return self._ring.gather(ids, self._decode)
+        if self._decoded is not None:
+            return self._decoded.gather(ids, self._decode)
         if len(self._files) == 1:
             pairs = zip(self._mapped(0, ids), self._cells, strict=True)
             return [rows.astype(cell.dtype, copy=False) for rows, cell in pairs]

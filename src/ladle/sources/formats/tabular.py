@@ -11,8 +11,8 @@ from ladle._keys import Ids
 from ladle.orders.blocks import Blocks
 from ladle.sources.base import Gather, Source, cores
 from ladle.sources.cells import PYTHON, TEXT, Cell
+from ladle.sources.formats.decoded import Decoded
 from ladle.sources.formats.files import File
-from ladle.sources.formats.ring import Ring
 
 # Each holds a block while it decodes it.
 _MOST_THREADS = 8
@@ -26,7 +26,8 @@ class Tabular(Source):
 
     def __init__(self, files: list[File], cells: dict[str, Cell], blocks: Blocks) -> None:
         self._files, self._cells, self._blocks = files, cells, blocks
-        self._ring = Ring(blocks, list(cells.values()), threads_for(files))
+        self._decoded = Decoded(blocks, list(cells.values()), threads_for(files))
+        self._foresee = self._decoded.foresee
         self._objects = [(name, cell) for name, cell in cells.items() if not cell.is_fixed]
         if all(cell.gathers for cell in cells.values()):
             self._layout = (dict, tuple(cells), tuple(cells.values()))
@@ -54,7 +55,7 @@ class Tabular(Source):
 
     def _gather(self, ids: Ids) -> dict[str, Any]:
         batch: dict[str, Any]
-        batch = dict(zip(self._cells, self._ring.gather(ids, self._decode), strict=True))
+        batch = dict(zip(self._cells, self._decoded.gather(ids, self._decode), strict=True))
         for name, cell in self._objects:
             batch[name] = cell.handed_over(batch[name])
         return batch

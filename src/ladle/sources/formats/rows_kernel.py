@@ -1,0 +1,44 @@
+"""Turns columns into rows and back. The C kernel does it where it was built, and NumPy otherwise.
+
+A store is contiguous, of the shape (rows, columns, ...).
+"""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._keys import Ids
+
+# NumPy turns this many bytes at a time, which stay in the cache.
+_STRIP_BYTES = 2**20
+
+try:
+    kernel: Any = import_module(f"{__package__}._rows_kernel")
+except ImportError:
+    kernel = None
+
+
+def take(store: NDArray[Any], places: Ids) -> NDArray[Any]:
+    """Return some rows, as an array of columns. A place may go once round the end of the store."""
+    if kernel is None or store.dtype.hasobject:
+        return np.ascontiguousarray(store.take(places, axis=0, mode="wrap").swapaxes(0, 1))
+    _, columns, *shape = store.shape
+    out = np.empty((columns, len(places), *shape), store.dtype)
+    kernel.take(store, places, out, columns)
+    return out
+
+
+def put(rows: NDArray[Any], columns: Sequence[NDArray[Any]]) -> None:
+    """Fill some rows of a store. Several columns must hold single values."""
+    if len(columns) == 1:
+        rows[:, 0] = columns[0]
+    elif kernel is not None:
+        values = tuple(np.ascontiguousarray(column, rows.dtype) for column in columns)
+        kernel.put(rows, values, rows.dtype.itemsize)
+    else:
+        strip = max(256, _STRIP_BYTES // rows.strides[0])
+        for row in range(0, len(rows), strip):
+            rows[row : row + strip] = np.array([own[row : row + strip] for own in columns]).T
