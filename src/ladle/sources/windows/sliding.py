@@ -179,5 +179,5 @@ def _slider(array: NDArray[Any], comb: Comb) -> Gather:
         if unit.flags.c_contiguous and unit.nbytes <= _LARGEST_ITEM:
             items = windows.reshape(*shape[:axes], -1).view(f"V{unit.nbytes}")[..., 0]
             unpacked = np.dtype((array.dtype, unit.shape))
-            return lambda starts: items[starts].view(unpacked)
+            return lambda starts: items[starts].getfield(unpacked)
     return lambda starts: np.ascontiguousarray(windows[starts])
