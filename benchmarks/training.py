@@ -64,8 +64,8 @@ def square(gradients):
     return sum(float(np.vdot(gradient, gradient)) for gradient in gradients)
 
 
-def cosine(steps):
-    return lambda batch: RATE * (1 + math.cos(math.pi * batch.step / steps)) / 2
+def cosine(steps, rate=RATE):
+    return lambda batch: rate * (1 + math.cos(math.pi * batch.step / steps)) / 2
 
 
 def one_thread(folder):
@@ -86,14 +86,16 @@ def check_gradient(contender, settings):
 def prune(contender, settings):
     import ladle
 
-    (make_order, epochs), data = contender.run, datasets.fashion_mnist()
+    (make_order, epochs, rate), data = contender.run, datasets.fashion_mnist()
     ledger = ladle.Ledger(len(data[0]))
     loader = ladle.Loader(data, BATCH_SIZE, order=make_order(ladle, ledger), seed=settings["seed"])
-    return train(loader, ledger, settings["seed"], cosine(loader.total_steps(epochs)), epochs)
+    return train(loader, ledger, settings["seed"], cosine(loader.total_steps(epochs), rate), epochs)
 
 
-def ordered(setup, epochs, make_order):
-    return Contender("ladle", f"{setup}, {epochs} epochs", (make_order, epochs))
+def ordered(setup, epochs, make_order, rate=1.5 * RATE):
+    """Runs with a third fewer steps get a higher rate. On seeds 100 and 101, `Prune` gained from
+    it and the full run did not."""
+    return Contender("ladle", f"{setup}, {epochs} epochs from {rate:g}", (make_order, epochs, rate))
 
 
 def against(medians, name, base, metric, compare):
@@ -113,13 +115,13 @@ def saved(medians, name, base, metric, goal):
 
 METRICS = {"accuracy": "test accuracy, %", "samples": "samples", "updates": "updates"}
 SHARED = {"check": check_gradient, "prepare": one_thread, "vary": lambda turn: {"seed": turn}}
-NETWORK = f"Fashion-MNIST, a 784-128-10 network, SGD at {RATE} with momentum, batch {BATCH_SIZE}"
+NETWORK = f"Fashion-MNIST, a 784-128-10 network, SGD with momentum, batch {BATCH_SIZE}"
 
 PRUNE = Table(
     name="prune",
     workload=f"{NETWORK}. The rate follows a cosine over each run's own steps.",
     contenders={
-        "all": ordered("every sample", EPOCHS, lambda ladle, ledger: ladle.Shuffle()),
+        "all": ordered("every sample", EPOCHS, lambda ladle, ledger: ladle.Shuffle(), RATE),
         "prune": ordered(
             "Prune(share=0.5, quantile=0.8, until=14)",
             EPOCHS,
@@ -154,9 +156,7 @@ def grow(contender, settings):
         sizes = {epoch * len(data[0]): BATCH_SIZE * 4**stage for stage, epoch in marks}
         loader.batch_size = ladle.Milestones(sizes)
     if contender.run == "noise":
-        noise = ladle.NoiseScale(
-            BATCH_SIZE, 16 * BATCH_SIZE, loader=loader, factor=settings.get("factor", 1)
-        )
+        noise = ladle.NoiseScale(BATCH_SIZE, 16 * BATCH_SIZE, loader=loader)
 
     def rate(batch):
         falls = sum(batch.epoch >= stage for stage in STAGES) if contender.run == "decay" else 0
@@ -167,7 +167,7 @@ def grow(contender, settings):
 
 GROW = Table(
     name="grow",
-    workload=f"{NETWORK} at first, for {EPOCHS} epochs.",
+    workload=f"{NETWORK} and rate {RATE} at first, for {EPOCHS} epochs.",
     contenders={
         "decay": Contender("ladle", f"the rate falls fourfold at epochs {STAGES}", "decay"),
         "grow": Contender("ladle", "the batch grows fourfold there", "grow"),

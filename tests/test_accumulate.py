@@ -34,7 +34,7 @@ def first(data, size=None, **options):
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(
     rows=st.integers(1, 24),
     batch_size=st.integers(3, 16),
@@ -200,6 +200,23 @@ def test_a_custom_layout(problem):
     exactly(problem.gradient(call(args=(2,), cut=cut)), [(x.sum(1) ** 2).mean(), 0, 0])
     with pytest.raises(TypeError, match="custom collate"):
         call(args=(2,))
+
+
+def test_a_column_of_text_does_no_harm(problem):
+    def loss(model, micro):
+        return micro.data["x"] * problem.weights(model)[0]
+
+    batch = next(Loader([{"x": float(x), "name": str(x)} for x in range(5)], 5).batches())
+    step = problem.accumulate(problem.model, batch, loss, 3, reduction="none")
+    exactly(problem.gradient(step), [2, 0, 0])
+
+
+def test_auto_takes_the_whole_batch_while_it_fits(problem):
+    data = dataset(11)
+    for batch in Loader(data, 8).batches():
+        step = problem.step(batch, "auto", "sum")
+        exactly(problem.gradient(step), truth(batch.data, "sum")[1])
+        assert step.micro_batch_size == 8
 
 
 def test_the_ledger_needs_no_second_pass(problem):

@@ -223,6 +223,18 @@ def test_out_of_memory(tmp_path, name):
     assert run(tmp_path, program, MALLOC_ARENA_MAX="1") == "8 8"
 
 
+def test_a_missing_framework_names_its_install_command(tmp_path):
+    program = """
+        import sys
+        sys.modules["jax"] = None
+        try:
+            import ladle.jax
+        except ModuleNotFoundError as error:
+            print(error)
+    """
+    assert run(tmp_path, program).endswith("pip install jax")
+
+
 def test_only_a_lack_of_memory_is_retried():
     problem, sizes = PROBLEMS["torch"](), []
 

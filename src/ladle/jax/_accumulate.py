@@ -18,6 +18,7 @@ from ladle.steering.accumulation import (
     Accumulated,
     Accumulation,
     AllReduce,
+    Memory,
     Reduction,
     Size,
     Sums,
@@ -108,7 +109,14 @@ def _divide(gradients: Any, loss: Any, count: Any) -> Any:
 
 
 def _on_host(column: Any) -> Any:
-    return _jax.unwrapped(backends.to_host(column) if backends.is_tensor(column) else column)
+    """Return a column as JAX can take it, and None for text and objects, which it cannot."""
+    if backends.is_tensor(column):
+        column = backends.to_host(column)
+    if isinstance(column, list) or (
+        isinstance(column, np.ndarray) and column.dtype.kind in "OUSTMm"
+    ):
+        return None
+    return _jax.unwrapped(column)
 
 
 def _join(lengths: list[int], parts: list[Any]) -> Any:
@@ -117,11 +125,15 @@ def _join(lengths: list[int], parts: list[Any]) -> Any:
 
 
 class _Jax(Accumulation):
-    def owners(self) -> tuple[Any, ...]:
-        return ()
+    def recall(self) -> Memory:
+        # The parameters are new objects at each step, so a model is known by their shapes.
+        self.leaves, self.structure = jax.tree.flatten(self.model)
+        models: dict[Any, Memory] = kept(dict, self.code)
+        return models.setdefault(
+            tuple(getattr(leaf, "shape", ()) for leaf in self.leaves), Memory()
+        )
 
     def prepare(self) -> None:
-        self.leaves, self.structure = jax.tree.flatten(self.model)
         if any(isinstance(leaf, jax.core.Tracer) for leaf in self.leaves):
             raise TypeError(
                 "accumulate was called under jit, where the batch would become a constant. Call "
@@ -131,9 +143,6 @@ class _Jax(Accumulation):
         if self.reduction in micro.SCALARS:
             self.whole = self.whole._replace(mask=np.ones(len(self.batch), bool))
         self.scale = self.factor(lambda: np.float32(1))
-        seen: set[Any] = kept(set, getattr(self.loss_fn, "__self__", self.loss_fn))
-        self.note_new_function(not seen)
-        seen.add(self.code)
 
     def is_cut(self) -> bool:
         return self.bounds != [0, self.size]
@@ -142,6 +151,9 @@ class _Jax(Accumulation):
         return int(self.size)
 
     def run(self) -> Sums:
+        seen: set[Any] = kept(set, getattr(self.loss_fn, "__self__", self.loss_fn))
+        self.note_new_function(not seen)
+        seen.add(self.code)
         add = partial(_add, self.loss_fn, self.reduction)
         scale = None if self.loss_scale is None else self.scale
         sums, parts, first_square = _zeros(self.model), [], None

@@ -1,6 +1,7 @@
 """One step of gradient accumulation, as far as it is the same in every framework."""
 
 import gc
+import inspect
 import math
 import warnings
 import weakref
@@ -133,10 +134,10 @@ class Accumulation(ABC):
             raise TypeError(f"all_reduce is {self.all_reduce!r}. Pass a function, False or None.")
         self.scale: Any = 1.0
         self.flat: Sequence[Any] = ()
-        function = getattr(self.loss_fn, "func", self.loss_fn)
+        function = inspect.unwrap(getattr(self.loss_fn, "func", self.loss_fn))
         # By its code, so that a lambda written inside the loop is known again.
         self.code = getattr(function, "__code__", type(function))
-        self.memory = kept(Memory, self.code, *self.owners())
+        self.memory = self.recall()
 
     def __call__(self) -> Accumulated:
         if not isinstance(self.batch, Batch):
@@ -144,10 +145,7 @@ class Accumulation(ABC):
                 f"batch is a {type(self.batch).__name__}, which has no loss weights. Iterate "
                 "over loader.batches()."
             )
-        self.weights, self.flat = (
-            self.batch._weights(),
-            micro.flat_draws(self.batch),
-        )
+        self.weights, self.flat = self.batch._weights(), micro.flat_draws(self.batch)
         self.prepare()
         if not self.auto:
             return self.finish(self.attempt())
@@ -245,8 +243,8 @@ class Accumulation(ABC):
     def sum_over_ranks(self, tensors: list[Any]) -> list[Any]:
         return backends.sum_over_ranks(tensors)
 
-    def owners(self) -> tuple[Any, ...]:
-        return (self.model,)
+    def recall(self) -> Memory:
+        return kept(Memory, self.code, self.model)
 
     def is_cut(self) -> bool:
         return len(self.bounds) > 2
@@ -262,7 +260,7 @@ class Accumulation(ABC):
 
     @abstractmethod
     def prepare(self) -> None:
-        """Convert the batch, and set `scale`."""
+        """Check and convert what does not depend on the cut, and set `scale`."""
 
     @abstractmethod
     def run(self) -> Sums:

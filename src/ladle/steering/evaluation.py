@@ -71,6 +71,7 @@ class Evaluation:
         if not parts:
             raise ValueError("This evaluation is empty. Call add(batch, ...) for each batch first.")
         _check_alike(parts)
+        parts = [part for part in parts if len(part.ids)] or parts
         ids, rows = np.unique(np.concatenate([part.ids for part in parts]), return_index=True)
         metrics = {}
         for name in parts[0].metrics:

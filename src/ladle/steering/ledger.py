@@ -26,6 +26,8 @@ from ladle.steering.ledger_book import PREDICTED, RIGHT, UNSHARED, WRONG, Book
 from ladle.steering.rows import column, identify, numbers
 
 PathLike = str | os.PathLike[str]
+# The outcomes of a wrong row, a right one and an unknown one, without a prediction and with one.
+_CODES = [np.array([WRONG, RIGHT, 0], np.uint8) | UNSHARED | bit for bit in (0, PREDICTED)]
 
 
 class _OnClassOrInstance:
@@ -236,9 +238,9 @@ def _read_only(array: NDArray[Any]) -> NDArray[Any]:
 
 def _outcomes(batch: Any, rows: int, predictions: Any, correct: Any) -> tuple[Any, Any]:
     """Return each row's outcome, and the predictions as an array."""
-    bits = UNSHARED
+    codes = _CODES[predictions is not None]
     if predictions is not None:
-        predictions, bits = column("predictions", predictions, rows), bits | PREDICTED
+        predictions = column("predictions", predictions, rows)
         if predictions.dtype.kind not in "fiubcUS":
             raise TypeError(
                 f"predictions has the dtype {predictions.dtype}. Give an array of numbers or text."
@@ -249,9 +251,10 @@ def _outcomes(batch: Any, rows: int, predictions: Any, correct: Any) -> tuple[An
         correct = numbers("correct", correct, rows)
         if correct.dtype != bool and not np.isin(correct, (0, 1)).all():
             raise ValueError(f"correct holds {correct!r:.80}. Give True or False for each row.")
+        correct = correct.astype(bool, copy=False)
     if correct is None:
-        return np.full(rows, bits, np.uint8), predictions
-    return np.where(correct, np.uint8(bits | RIGHT), np.uint8(bits | WRONG)), predictions
+        return codes[2:].repeat(rows), predictions
+    return codes.take(correct), predictions
 
 
 def _judged(data: Any, predictions: NDArray[Any]) -> NDArray[np.bool_] | None:
@@ -261,12 +264,12 @@ def _judged(data: Any, predictions: NDArray[Any]) -> NDArray[np.bool_] | None:
     rows = len(predictions)
     if tuple(getattr(data[1], "shape", ())) not in ((rows,), (rows, 1)):
         return None
-    labels = backends.to_host(data[1]).reshape(rows)
+    labels = backends.to_host(data[1]).ravel()
     if labels.dtype.kind not in "iub":
         return None
     right: NDArray[np.bool_] | None = None
     if predictions.dtype.kind in "iub" and predictions.size == rows:
-        right = predictions.reshape(rows) == labels
+        right = predictions.ravel() == labels
     elif predictions.dtype.kind == "f" and predictions.ndim == 2 and predictions.shape[1] > 1:
         right = (predictions.argmax(1) == labels) & ~np.isnan(predictions).any(1)
     return right

@@ -68,9 +68,7 @@ class Book:
         held = self.predictions
         if held is None:
             held = np.zeros((len(self.entries), *new.shape[1:]), new.dtype)
-        elif held.shape[1:] != new.shape[1:] or (held.dtype.kind in "US") != (
-            new.dtype.kind in "US"
-        ):
+        elif held.shape[1:] != new.shape[1:] or _is_text(held) != _is_text(new):
             raise ValueError(
                 f"Each prediction so far is {held.dtype} of shape {held.shape[1:]}, and these are "
                 f"{new.dtype} of shape {new.shape[1:]}. Give them all one shape and kind."
@@ -128,3 +126,7 @@ class Book:
             rows = rows[news.outcomes[rows] & UNSHARED > 0]
             predictions = None if news.predictions is None else news.predictions[rows]
             self.enter_outcomes(news.ids[rows], news.outcomes[rows], predictions)
+
+
+def _is_text(array: NDArray[Any]) -> bool:
+    return array.dtype.kind in "US"

@@ -96,7 +96,7 @@ def check_columns(batch: Batch) -> None:
 
     def check(column: Any) -> None:
         shape = (len(column),) if isinstance(column, list) else getattr(column, "shape", ())
-        if not len(shape) or shape[0] != len(batch):
+        if tuple(shape)[:1] != (len(batch),):
             raise ValueError(
                 f"A batch of {len(batch)} rows holds a {type(column).__name__} of shape "
                 f"{tuple(shape)}, which cannot be cut by row. Pass cut=lambda data, rows: ..."
@@ -109,17 +109,17 @@ def select(whole: MicroBatch, rows: Any, cut: Cut | None, flat: Sequence[Any]) -
     """Return the part of a batch that a slice, or an array of rows, stands for."""
 
     def take(data: Any) -> Any:
-        return _trees.map_columns(lambda column: column[rows], data)
+        return _trees.map_columns(lambda column: None if column is None else column[rows], data)
 
     def drawn(draws: Any, ids: Any, name: str | None = None) -> Any:
         if isinstance(ids, dict):
             return {name: drawn(draws[name], ids[name], name) for name in ids}
         # A pool that the whole batch shares has no axis of rows.
-        if ids is None or len(shape := list(ids.shape)) == 1:
+        if ids is None or len(ids.shape) == 1:
             return draws
         if cut is None or draws is ids or name not in flat:
             return take(draws)
-        k = shape[1]
+        k = ids.shape[1]
         if isinstance(rows, slice):
             return cut(draws, slice(rows.start * k, rows.stop * k))
         return cut(draws, (rows[:, None] * k + np.arange(k)).ravel())
