@@ -130,6 +130,8 @@ class DataEpoch(_Epoch):
         step, data = self._take()
         if self._bursts and step.repeats > 1:
             self._burst = self._cursor.burst(step)
+            if foresee := getattr(self._gather, "foresee", None):
+                foresee(self._burst)
         return data
 
     def _wrap(self, step: Step, fetched: Fetched, rows: Rows) -> Any:

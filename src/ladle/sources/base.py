@@ -58,7 +58,10 @@ class Source(ABC):
         return [self._sample(index) for index in ids]
 
     def _gatherer(self) -> Gather:
-        """Return a function from ids to a batch in new memory, with no Python work per sample."""
+        """Return a function from ids to a batch in new memory, with no Python work per sample.
+
+        If it has a method `foresee`, that is given the live list of the ids to come, the next last.
+        """
         raise NotImplementedError
 
     def _shuffle(self) -> Order:
