@@ -126,6 +126,11 @@ def test_rnn_state():
     assert ids_of(Loader(windows, 2, order=Lanes())) == [batch.ids.tolist() for batch in batches]
 
 
+def test_series_stay_apart_in_columns_and_in_a_concat():
+    source = (ladle.Concat([series([3, 2]), np.zeros((4, 1), int)]), np.arange(9))
+    assert sorted(ids_of(Loader(source, 9, order=Runs()))) == [[0, 1, 2], [3, 4], [5, 6, 7, 8]]
+
+
 def test_lanes_of_one_long_series():
     batches = list(Loader(range(11), 3, order=Lanes()).batches())
     assert [batch.ids[batch.mask].tolist() for batch in batches] == [

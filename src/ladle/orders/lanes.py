@@ -23,7 +23,7 @@ class Lanes(Grouped):
 
     Args:
         lengths: the number of samples in each series. By default they are the series of
-            `Windows`, and any other source is one long series.
+            `Windows` or the parts of a `Concat`, and any other source is one long series.
         shuffle: whether the series come in random order.
         reshuffle: with False, every pass repeats the first.
     """

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
+
 from ladle import _trees
+from ladle._keys import Ids
 from ladle.sources.base import Gather, Source, shared_threads
 from ladle.sources.blocked import side_by_side
 
@@ -39,6 +42,9 @@ class Columns(Source):
             first, second = gathers
             return lambda ids: (first(ids), second(ids))
         return lambda ids: self._shaped([gather(ids) for gather in gathers])
+
+    def _segments(self) -> Ids:
+        return np.unique(np.concatenate([column._segments() for column in self._columns]))
 
     def _opened(self, worker: int, closing: ExitStack) -> Source:
         columns = [column._opened(worker, closing) for column in self._columns]

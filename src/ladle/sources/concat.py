@@ -74,6 +74,10 @@ class Concat(Source):
                     out[rows] = column
         return batch
 
+    def _segments(self) -> Ids:
+        pairs = zip(self._parts, self._starts, strict=False)
+        return np.concatenate([[0], *(part._segments()[1:] + start for part, start in pairs)])
+
     def _opened(self, worker: int, closing: ExitStack) -> Source:
         opened = copy.copy(self)
         opened._parts = [part._opened(worker, closing) for part in self._parts]
