@@ -114,7 +114,12 @@ def fuzz(kernel, seed, rounds):
         wanted = wanted if rng.random() < 0.95 else ((1, b"", twin.PAYLOAD),)
         ids = np.array(rng.choices(range(len(extents)), k=rng.randrange(5)), np.int64)
         firsts = np.array([0, 1, 1, len(extents)])
-        parsed = both("parse", [data] * 3, firsts, extents, ids, rng.random() < 0.5, wanted)
+        request = [data] * 3, firsts, extents, ids, rng.random() < 0.5, wanted
+        tickets = [kernel.begin(*request) for _ in range(3)]
+        del tickets[rng.randrange(3)]
+        early = kernel.collect(tickets.pop())
+        parsed = both("parse", *request)
+        assert early == kernel.collect(tickets.pop()) == parsed
         outcomes[parsed[0] if isinstance(parsed, tuple) else 0] += 1
     return outcomes
 

@@ -11,6 +11,7 @@ import zlib
 import fuzz_tfrecords
 import pytest
 from records import example, header, record, records, refusal, rest, written
+from support import run
 
 import ladle
 from ladle.sources.formats.tfrecord import kernel, twin
@@ -143,6 +144,42 @@ def test_a_file_that_changes_under_a_source(tmp_path, monkeypatch, chosen):
     written(path, b"")
     with pytest.raises(ladle.FormatError, match="has changed since the source was made"):
         source[999]
+
+
+def test_parsing_ahead_changes_nothing(tmp_path):
+    rows = [{"id": index, "text": b"%d" % index * 50} for index in range(400)]
+    data = records(rows)
+    path = written(tmp_path / "file", changed(len(records(rows[:300])) + 30, data=data))
+    loader, seen = ladle.Loader(ladle.TFRecords(path), 4), []
+    with pytest.raises(ladle.FormatError, match="checksum") as caught:
+        for step, batch in enumerate(loader):
+            assert batch["text"] == [rows[index]["text"] for index in batch["id"]]
+            seen += batch["id"].tolist()
+            if step % 20 == 19:
+                loader.batch_size += 1
+    assert caught.value.id == 300 and seen == list(range(len(seen)))
+    assert 0 <= 300 - len(seen) < loader.batch_size
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_parsing_ahead_survives_a_fork_and_a_file_that_shrinks(tmp_path):
+    written(tmp_path / "file", records({"id": n, "text": bytes(9000)} for n in range(2000)))
+    code = """
+        import os, ladle
+        source = ladle.TFRecords("file")
+        for _ in range(10):
+            batches = iter(ladle.Loader(source, 100))
+            next(batches), next(batches)
+            if not os.fork():
+                os._exit([int(data["id"][0]) for data in batches] != list(range(200, 2000, 100)))
+            assert os.wait()[1] == 0
+        os.truncate("file", 0)
+        try:
+            list(batches)
+        except ladle.FormatError as error:
+            print(error)
+    """
+    assert "has changed" in run(tmp_path, code)
 
 
 def test_the_kernel_is_built():

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ladle.sources.base import cores
 from ladle.sources.formats.files import File
 from ladle.sources.formats.progress import Progress
 
@@ -76,7 +77,7 @@ def indexes(files: Sequence[File], kind: str, build: Build, settings: Any = None
             return decode(data)[1]
 
         remote = any(file.remote for file in missing)
-        threads = _THREADS if remote else min(_THREADS, os.cpu_count() or 1)
+        threads = _THREADS if remote else min(_THREADS, cores())
         with closing(progress), ThreadPoolExecutor(threads, "ladle-index") as pool:
             try:
                 found.update(zip(missing, pool.map(make, missing), strict=True))

@@ -3,7 +3,6 @@
 A plain local file is read sample by sample. Any other is read in blocks.
 """
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from ladle._checks import byte_count, whole
 from ladle._errors import FormatError
 from ladle._keys import Ids
+from ladle.sources.base import cores
 from ladle.sources.blocked import BlockCache, blocks_of
 from ladle.sources.formats.deflate import HEAD, Broken, Point, Points, compression_of, inflate
 from ladle.sources.formats.files import MOST_MAPS, File
@@ -144,7 +144,7 @@ class Shards:
         if any(file.remote for file in self.files):
             return _THREADS
         inflates = self.blocks is not None and self.blocks.windows > 1
-        return min(_THREADS, os.cpu_count() or 1) if decodes or inflates else 0
+        return min(_THREADS, cores()) if decodes or inflates else 0
 
     def read(self, ids: Ids) -> list[bytes]:
         """Return the bytes of samples. They are short if a file is not as its index says."""

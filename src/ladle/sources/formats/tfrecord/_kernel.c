@@ -8,6 +8,7 @@
 #include "crc32c.h"
 #include "example.h"
 #include "guard.h"
+#include "helper.h"
 
 enum { HEADER = 12, FRAMING = 16 };
 
@@ -66,6 +67,7 @@ static void free_names(Names *names) {
 }
 
 #include "parse.h"
+#include "jobs.h"
 #include "survey.h"
 
 static PyObject *checksum_of(PyObject *module, PyObject *arguments) {
@@ -118,7 +120,9 @@ static PyObject *scan(PyObject *module, PyObject *arguments) {
 }
 
 static PyMethodDef functions[] = {
+    {"begin", begin, METH_VARARGS, NULL},
     {"checksum", checksum_of, METH_VARARGS, NULL},
+    {"collect", collect, METH_O, NULL},
     {"find_header", find_header, METH_VARARGS, NULL},
     {"parse", parse, METH_VARARGS, NULL},
     {"scan", scan, METH_VARARGS, NULL},
@@ -131,5 +135,6 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__kernel(void) {
     set_up_crc();
+    set_up_helper();
     return PyModule_Create(&definition);
 }

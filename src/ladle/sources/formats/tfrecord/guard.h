@@ -12,12 +12,14 @@ static bool guarded(void (*work)(void *), void *job) {
     return true;
 }
 #else
+#include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
 
 static _Thread_local sigjmp_buf *volatile way_out;
 static struct sigaction usual_action;
-static int guards; /* under the GIL */
+static pthread_mutex_t guard_lock = PTHREAD_MUTEX_INITIALIZER;
+static int guards;
 
 static void on_bus_error(int number) {
     if (way_out) siglongjmp(*way_out, 1);
@@ -27,11 +29,15 @@ static void on_bus_error(int number) {
 
 static void raise_guard(void) {
     struct sigaction action = {.sa_handler = on_bus_error, .sa_flags = SA_NODEFER};
+    pthread_mutex_lock(&guard_lock);
     if (!guards++) sigaction(SIGBUS, &action, &usual_action);
+    pthread_mutex_unlock(&guard_lock);
 }
 
 static void lower_guard(void) {
+    pthread_mutex_lock(&guard_lock);
     if (!--guards) sigaction(SIGBUS, &usual_action, NULL);
+    pthread_mutex_unlock(&guard_lock);
 }
 
 /* Do `work`, and tell whether it ran to its end. */

@@ -4,7 +4,6 @@
 enum { AHEAD = 4, AHEAD_BYTES = 1024 };
 /* Taking the GIL back can cost milliseconds, so less than this is copied under it. */
 enum { LONG_COPY = 1 << 20 };
-enum { RECENT_BUFFERS = 64 };
 
 typedef struct {
     size_t owner;
@@ -29,6 +28,9 @@ typedef struct {
     int fault;
     volatile size_t row; /* read after a bus error */
     size_t column;
+    PyObject *features; /* the names point into it */
+    Py_buffer *held;    /* the rows point into these */
+    Errand errand;
 } Job;
 
 INLINE bool makes_objects(int kind) { return kind == BYTES || kind == PAYLOAD; }
@@ -110,6 +112,7 @@ static void copy_numbers(void *argument) {
         if (job->names.features[number].kind == INTS)
             memcpy(out, own->values.bytes, own->values.filled);
         else FOR_SPANS(span, own->values) {
+            if (last - span > AHEAD) ask_for(span[AHEAD], 0, AHEAD_BYTES);
             memcpy(out, span->at, size_of(*span));
             out += size_of(*span);
         }
@@ -123,6 +126,7 @@ static void copy_objects(void *argument) {
         Py_ssize_t place = 0;
         if (own->out || !own->values.filled) continue;
         FOR_SPANS(span, own->values) {
+            if (last - span > AHEAD) ask_for(span[AHEAD], 0, AHEAD_BYTES);
             PyObject *bytes = PyBytes_FromStringAndSize((char *)span->at, size_of(*span));
             if (!bytes || PyList_SetItem(own->made, place++, bytes)) {
                 job->fault = NO_MEMORY;
@@ -132,11 +136,11 @@ static void copy_objects(void *argument) {
     }
 }
 
-static void run(void (*work)(void *), Job *job, bool release) {
-    PyThreadState *state = release ? PyEval_SaveThread() : NULL;
+static void run(void (*work)(void *), Job *job) {
     if (!guarded(work, job)) job->fault = FRAME;
-    if (release) PyEval_RestoreThread(state);
 }
+
+static void read_job(void *job) { run(read_records, job); }
 
 static PyObject *copied(Sink sink) {
     return PyBytes_FromStringAndSize((char *)sink.bytes, (Py_ssize_t)sink.filled);
@@ -164,83 +168,22 @@ static PyObject *new_columns(Job *job, size_t *bytes) {
     return columns;
 }
 
-static PyObject *parse_rows(Job *job) {
+static PyObject *finish(Job *job) {
     PyObject *columns = NULL;
     size_t bytes = 0;
     raise_guard();
-    run(read_records, job, job->row_count > 1);
+    PyThreadState *state = job->row_count > 1 ? PyEval_SaveThread() : NULL;
+    if (take_back(&job->errand)) read_job(job);
+    if (state) PyEval_RestoreThread(state);
     if (!job->fault && (columns = new_columns(job, &bytes))) {
-        run(copy_numbers, job, bytes >= LONG_COPY);
-        if (!job->fault) run(copy_objects, job, false);
+        state = bytes >= LONG_COPY ? PyEval_SaveThread() : NULL;
+        run(copy_numbers, job);
+        if (state) PyEval_RestoreThread(state);
+        if (!job->fault) run(copy_objects, job);
     }
     lower_guard();
     if (!job->fault) return columns;
     Py_XDECREF(columns);
     if (job->fault == NO_MEMORY) return PyErr_NoMemory();
     return Py_BuildValue("inn", job->fault, job->row, job->column);
-}
-
-/* Return the number of the last of `firsts` that is not above `id`. */
-INLINE size_t owner_of(const Py_buffer *firsts, uint64_t id) {
-    size_t low = 0;
-    for (size_t count = (size_t)firsts->len / 8; count > 1; count -= count / 2)
-        low += load64((uint8_t *)firsts->buf + 8 * (low + count / 2)) <= id ? count / 2 : 0;
-    return low;
-}
-
-/* Find each row's record. `held` gets the buffers, which the caller releases. */
-static bool find_rows(Job *job, PyObject *buffers, const Py_buffer *firsts,
-                      const Py_buffer *extents, const Py_buffer *ids, Py_buffer *held) {
-    struct {
-        size_t owner;
-        Py_buffer *buffer;
-    } recent[RECENT_BUFFERS] = {{0}}, *own;
-    for (size_t row = 0; row < job->row_count; row++) {
-        uint64_t id = load64((uint8_t *)ids->buf + 8 * row);
-        if (id >= (size_t)extents->len / sizeof(Extent))
-            return PyErr_Format(PyExc_IndexError, "There is no record %lld.", (long long)id);
-        job->rows[row].owner = owner_of(firsts, id);
-        job->rows[row].extent = extent_at(extents, id);
-    }
-    for (Row *row = job->rows; row < job->rows + job->row_count; row++) {
-        size_t owner = row->owner;
-        own = &recent[owner % RECENT_BUFFERS];
-        if (!own->buffer || own->owner != owner) {
-            PyObject *key = PyLong_FromSize_t(owner);
-            PyObject *buffer = key ? PyObject_GetItem(buffers, key) : NULL;
-            bool got = buffer && !PyObject_GetBuffer(buffer, held, PyBUF_SIMPLE);
-            Py_XDECREF(key);
-            Py_XDECREF(buffer);
-            if (!got) return false;
-            own->owner = owner, own->buffer = held++;
-        }
-        row->record = record_in(own->buffer, row->extent);
-    }
-    return true;
-}
-
-static PyObject *parse(PyObject *module, PyObject *arguments) {
-    Job job = {0};
-    Py_buffer firsts, extents, ids;
-    PyObject *buffers, *features, *result = NULL;
-    if (!PyArg_ParseTuple(arguments, "Oy*y*y*pO!", &buffers, &firsts, &extents, &ids, &job.verify,
-                          &PyTuple_Type, &features))
-        return NULL;
-    size_t count = (size_t)PyTuple_Size(features);
-    job.row_count = (size_t)ids.len / 8;
-    Py_buffer *held = calloc(job.row_count + 1, sizeof(Py_buffer));
-    job.rows = calloc(job.row_count + AHEAD, sizeof(Row));
-    job.found = calloc(count + 1, sizeof(Span));
-    job.columns = calloc(count + 1, sizeof(Column));
-    if (!held || !job.rows || !job.found || !job.columns) PyErr_NoMemory();
-    else if (read_names(features, &job.names) &&
-             find_rows(&job, buffers, &firsts, &extents, &ids, held))
-        result = parse_rows(&job);
-    for (Py_buffer *buffer = held; buffer && buffer->obj; buffer++) PyBuffer_Release(buffer);
-    for (Column *own = job.columns; own && own < job.columns + count; own++)
-        free(own->values.bytes), free(own->counts.bytes), free(own->steps.bytes);
-    free(held), free(job.rows), free(job.found), free(job.columns);
-    free_names(&job.names);
-    PyBuffer_Release(&firsts), PyBuffer_Release(&extents), PyBuffer_Release(&ids);
-    return result;
 }

@@ -9,7 +9,7 @@ import numpy as np
 from ladle._checks import flag, whole
 from ladle._errors import FormatError
 from ladle._keys import Ids
-from ladle.sources.base import Gather, Source
+from ladle.sources.base import Gather, Source, cores
 from ladle.sources.blocked import WINDOW
 from ladle.sources.formats import images
 from ladle.sources.formats.indexes import indexes
@@ -17,6 +17,7 @@ from ladle.sources.formats.paths import Options, Paths, find
 from ladle.sources.formats.shards import MEND, MOVED, Shards, size_limit
 from ladle.sources.formats.tfrecord import indexing, kernel, schema, twin
 from ladle.sources.formats.tfrecord.columns import Column, Misfit
+from ladle.sources.formats.tfrecord.foresight import Foresight
 
 # What tools leave beside their shards.
 _SIDE_FILES = (".json", ".txt", ".pbtxt", ".md", ".yaml", ".yml", ".csv", ".idx", ".index")
@@ -104,14 +105,19 @@ class TFRecords(Source):
         return [dict(zip(data, row, strict=True)) for row in zip(*data.values(), strict=True)]
 
     def _gatherer(self) -> Gather:
-        return self._gather
+        if kernel.chosen is twin or self._blocks or cores() == 1:
+            return self._gather
+        return Foresight(lambda ids: kernel.chosen.begin(*self._request(ids)), self._gather)
 
-    def _gather(self, ids: Ids) -> Any:
+    def _request(self, ids: Ids) -> tuple[Any, ...]:
         # Only the C kernel survives a bus error.
-        views = self._shards.views(
-            np.ascontiguousarray(ids, np.int64), checked=kernel.chosen is twin
-        )
-        parsed = kernel.chosen.parse(*views, self._verify, self._wanted)
+        checked = kernel.chosen is twin
+        views = self._shards.views(np.ascontiguousarray(ids, np.int64), checked=checked)
+        return *views, self._verify, self._wanted
+
+    def _gather(self, ids: Ids, ticket: Any = None) -> Any:
+        chosen = kernel.chosen
+        parsed = chosen.parse(*self._request(ids)) if ticket is None else chosen.collect(ticket)
         if isinstance(parsed, tuple):
             raise self._error(parsed[0], int(ids[parsed[1]]), parsed[2])
         data = {}

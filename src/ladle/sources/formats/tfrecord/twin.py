@@ -141,6 +141,16 @@ def parse(
     return [_finished(own[2], *column) for own, column in zip(wanted, columns, strict=True)]
 
 
+def begin(*arguments: Any) -> Any:
+    """Return a ticket for a call of `parse`. The kernel starts on it, on a thread of its own."""
+    return arguments
+
+
+def collect(ticket: Any) -> list[Parsed] | tuple[int, int, int]:
+    """Return what `parse` would have."""
+    return parse(*ticket)
+
+
 def entries(payload: bytes) -> Iterator[tuple[tuple[int, bytes], bytes]]:
     """Yield the section and name of each feature in a record, and its message."""
     for section, features in _fields(payload):
