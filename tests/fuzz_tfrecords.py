@@ -47,7 +47,7 @@ def any_feature(rng, usual):
     }
 
     def one_list():
-        kind = usual if rng.random() < 0.95 else rng.randint(1, 3)
+        kind = usual if rng.random() < 0.8 else rng.randint(1, 3)
         return field(kind, some(rng, runs[kind]))
 
     return some(rng, one_list)
@@ -97,7 +97,8 @@ def fuzz(kernel, seed, rounds):
     for _ in range(rounds):
         payloads = [mangled(rng, any_payload(rng), 0.15) for _ in range(rng.randint(1, 3))]
         whole = b"".join(map(record, payloads))
-        data = exact(mangled(rng, whole, 0.15))
+        flipped = whole[:-5] + bytes([whole[-5] ^ 1]) + whole[-4:]
+        data = exact(mangled(rng, whole if rng.random() < 0.9 else flipped, 0.15))
         noise = exact(rng.randbytes(rng.choice([9, 200, 3000]))[rng.randrange(9) :])
         assert both("checksum", noise) == kernel.checksum(noise, True)
         both("find_header", data[rng.randrange(3) :])
