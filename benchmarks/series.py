@@ -164,10 +164,7 @@ def prepare(folder):
 
 def windows_targets(medians):
     return [
-        versus(medians, "rate", "torch", ">=", 1.2),
-        versus(medians, "rate", "tf.data", ">=", 1.2),
-        # The goal was set against the other three. This one is the bare loop in a thin wrapper.
-        versus(medians, "rate", "nodes", ">=", 1.2, binding=False),
+        *(versus(medians, "rate", peer, ">=", 1.2) for peer in ("torch", "nodes", "tf.data")),
         versus(medians, "rate", "keras", ">=", 100),
         Target("added MB", figure(medians, "memory"), "<", 20),
     ]

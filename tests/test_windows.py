@@ -18,6 +18,7 @@ from support import assert_same, every_worker
 
 import ladle
 from ladle import Windows
+from ladle._trees import leaves
 from ladle.fetch import shipping
 from ladle.fetch.cache_key import content_key
 from ladle.sources.base import fingerprint
@@ -405,6 +406,30 @@ def test_runs_stop_at_series_and_gaps(starts):
     firsts = [batch[:, 0] for batch in ladle.Loader(windows, 4, order=ladle.Runs(starts))]
     assert all((np.diff(own) == 1).all() for own in firsts)
     assert set(np.concatenate(firsts)) == set(everything(windows)[:, 0])
+
+
+@pytest.mark.parametrize(
+    "order", [ladle.Runs(), ladle.Runs("all"), ladle.ShuffleBatches()], ids=repr
+)
+@pytest.mark.parametrize(
+    "windows",
+    [
+        Windows(CUBE, 2),
+        Windows(CUBE, 2, shift=2, horizon=1, targets=1),
+        Windows({"x": CUBE, "y": CUBE[:, 0, 0]}, 2, stride=2, by=np.arange(20) < 9),
+        Windows(CUBE, 2, time=np.delete(np.arange(21), 10)).split_at(3)[1],
+        Windows([CUBE, CUBE + 1], 3),
+        Windows(CUBE, 2, time=-np.arange(20)),
+    ],
+    ids=repr,
+)
+def test_runs_are_copied_as_they_are_gathered(windows, order):
+    loader = ladle.Loader(windows, 2, order=order, epoch_length=ladle.Passes(3))
+    expected = [batch.data for batch in loader.copy().batches()]
+    for data, wanted in zip(loader, expected, strict=True):
+        assert_same(data, wanted)
+        for column in leaves(data):
+            assert column.flags.c_contiguous and not np.may_share_memory(column, CUBE)
 
 
 def test_lanes_begin_anew_after_a_gap():

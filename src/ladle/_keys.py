@@ -32,10 +32,23 @@ def derive(*coordinates: int) -> int:
 
 def derive_many(key: int, counters: Ids) -> NDArray[np.uint64]:
     """Hash each counter under `key`. Distinct counters give distinct results."""
-    words: NDArray[np.uint64] = counters.astype(np.uint64) * np.uint64(_GAMMA) + np.uint64(key)
-    words = (words ^ (words >> np.uint64(30))) * np.uint64(_FIRST)
-    words = (words ^ (words >> np.uint64(27))) * np.uint64(_SECOND)
-    words ^= words >> np.uint64(31)
+    return _finalised(counters.astype(np.uint64) * np.uint64(_GAMMA) + np.uint64(key))
+
+
+def derive_rows(key: int, counters: Ids, width: int) -> NDArray[np.uint64]:
+    """Return `derive_many` of a row of `width` counters from each on, in fewer passes."""
+    firsts = counters.view(np.uint64) * np.uint64(_GAMMA) + np.uint64(key)
+    return _finalised(firsts[:, None] + np.arange(width, dtype=np.uint64) * np.uint64(_GAMMA))
+
+
+def _finalised(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    # In place, since fresh memory for each step would cost as much as the arithmetic.
+    spare = words >> np.uint64(30)
+    words ^= spare
+    words *= np.uint64(_FIRST)
+    words ^= np.right_shift(words, np.uint64(27), out=spare)
+    words *= np.uint64(_SECOND)
+    words ^= np.right_shift(words, np.uint64(31), out=spare)
     return words
 
 
@@ -46,7 +59,8 @@ def fractions(words: NDArray[np.uint64]) -> NDArray[np.float64]:
 
 def below(words: NDArray[np.uint64], limits: Ids | int) -> Ids:
     """Turn hashes into whole numbers from 0 up to `limits`."""
-    return (fractions(words) * limits).astype(np.int64)
+    # As `fractions(words) * limits`, since a power of two scales exactly.
+    return ((words >> np.uint64(11)).view(np.int64) * (limits * 2.0**-53)).astype(np.int64)
 
 
 class KeyedGenerator:

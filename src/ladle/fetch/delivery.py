@@ -106,10 +106,9 @@ class DataEpoch(_Epoch):
     def __init__(self, delivery: Delivery) -> None:
         super().__init__(delivery)
         self._bursts = delivery.fetcher.gathers_inline
-        if self._bursts:
-            self._gather = delivery.fetcher.recipe.source._gatherer()
+        self._gather: Any = None
         self._converts = delivery.destination is not None
-        self._burst: list[Ids] = []
+        self._burst: list[Ids] | list[range] = []
 
     def __next__(self) -> Any:
         burst = self._burst
@@ -129,10 +128,17 @@ class DataEpoch(_Epoch):
             return data
         step, data = self._take()
         if self._bursts and step.repeats > 1:
-            self._burst = self._cursor.burst(step)
-            if foresee := getattr(self._gather, "foresee", None):
-                foresee(self._burst)
+            self._refill(step)
         return data
+
+    def _refill(self, step: Step) -> None:
+        # A source may have a quicker way to read a range of ids.
+        source: Any = self._delivery.fetcher.recipe.source
+        burst = self._burst = self._cursor.burst(step, ranges=hasattr(source, "_slicer"))
+        if burst and self._gather is None:
+            self._gather = source._slicer() if type(burst[0]) is range else source._gatherer()
+        if foresee := getattr(self._gather, "foresee", None):
+            foresee(burst)
 
     def _wrap(self, step: Step, fetched: Fetched, rows: Rows) -> Any:
         if rows.real < len(fetched.ids):

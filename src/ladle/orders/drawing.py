@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ladle._keys import Ids, below, derive_many, fractions
+from ladle._keys import Ids, below, derive_rows, fractions
 from ladle.orders import per_sample
 from ladle.orders.feedback import Ledger, chances
 from ladle.orders.groups import firsts
@@ -90,7 +90,7 @@ class Drawing(NamedTuple):
         self, keys: Ids, choice: _Choice, edges: NDArray[np.float64] | None, attempt: int
     ) -> Ids:
         start, size, gap_start, gap = choice
-        words = derive_many(attempt, keys[:, None] + np.arange(self.each))
+        words = derive_rows(attempt, keys, self.each)
         if edges is not None:
             places = _by_width(fractions(words), choice, edges)
         elif self.replace:
@@ -104,7 +104,7 @@ class Drawing(NamedTuple):
             places[:] = ranks.T
         if self.classes is not None:
             places += start
-        if np.any(gap):
+        if isinstance(gap, np.ndarray) or gap:
             places += (places >= gap_start) * gap
         return places if self.classes is None else self.classes.members[places]
 

@@ -40,6 +40,10 @@ class Groups(ABC):
     def _short(self) -> tuple[Ids, Ids]:
         """Return the groups that have fewer than `width` rows, in any order, and their rows."""
 
+    def starts(self, groups: Ids) -> Ids | None:
+        """Return the first id of each group, if a group's ids are always consecutive."""
+        return None
+
     def marks(self, group: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
         """For lanes, return which rows of a group are real, and which begin anew."""
         return None

@@ -67,10 +67,13 @@ class _Tiles(Groups):
         self.rows = int((heads + full * self.width + tails).sum())
 
     def ids(self, groups: Ids) -> Ids:
+        return consecutive(self.starts(groups), self.width)
+
+    def starts(self, groups: Ids) -> Ids:
         tiles = permute(groups, self.count, self._key)
         series = self._ends.searchsorted(tiles, "right")
-        starts = self._origins[series] + (tiles - self._firsts[series]) * self.width
-        return consecutive(np.maximum(starts, self._floors[series]), self.width)
+        starts: Ids = self._origins[series] + (tiles - self._firsts[series]) * self.width
+        return np.maximum(starts, self._floors[series], out=starts)
 
     def _short(self) -> tuple[Ids, Ids]:
         tiles = np.concatenate([self._firsts, self._ends - 1])
@@ -94,7 +97,10 @@ class _EveryStart(Groups):
         self.rows = self.count * self.width - int(lacking.sum())
 
     def ids(self, groups: Ids) -> Ids:
-        return consecutive(permute(self._turns(groups), self._samples, self._key), self.width)
+        return consecutive(self.starts(groups), self.width)
+
+    def starts(self, groups: Ids) -> Ids:
+        return permute(self._turns(groups), self._samples, self._key)
 
     def carry(self, group: int, into: Groups) -> int:
         assert isinstance(into, _EveryStart)

@@ -17,6 +17,7 @@ from ladle.plan.step import Step
 
 _BURST_STEPS = 256
 _BURST_ROWS = 65_536
+_BURST_RUNS = 4096
 
 
 class Loop:
@@ -41,7 +42,7 @@ class Cursor:
         self._owner: weakref.ref[Loop] | None = None
         self._unfinished = False  # a loop has taken steps from this epoch
         self._resumed = False  # a state was loaded, and no step taken since
-        self._burst: list[Ids] = []
+        self._burst: list[Ids] | list[range] = []
         self._burst_left = self._burst_size = 0
         if shard is None:
             self._fit(plan)
@@ -159,17 +160,22 @@ class Cursor:
         loop.finished = self._plan.epoch != step.epoch
         self._unfinished, self._resumed = not loop.finished, False
 
-    def burst(self, step: Step) -> list[Ids]:
+    def burst(self, step: Step, *, ranges: bool) -> list[Ids] | list[range]:
         """Return the ids of some repeats of the step just committed, the next one last.
 
         Popping an item takes that step, with none of the plan's arithmetic. Steering empties
-        the list.
+        the list. With `ranges`, an order of consecutive ids gives them as ranges.
         """
-        steps = min(step.repeats, _BURST_STEPS, _BURST_ROWS // step.rows)
-        if steps > 1 and step.timeline.steady:
-            ids = step.timeline.ids(step.stretch(steps))
-            self._burst = list(ids.reshape(steps, step.rows)[:0:-1])
-            self._burst_left, self._burst_size = steps - 1, step.global_rows
+        rows, timeline = step.rows, step.timeline
+        if not timeline.steady:
+            return self._burst
+        steps = min(step.repeats, _BURST_STEPS, _BURST_ROWS // rows)
+        runs = step.stretch(min(step.repeats, _BURST_RUNS))
+        if ranges and (starts := timeline.run_starts(runs)) is not None:
+            self._burst = list(map(range, starts[:0:-1].tolist(), (starts[:0:-1] + rows).tolist()))
+        elif steps > 1:
+            self._burst = list(timeline.ids(step.stretch(steps)).reshape(steps, rows)[:0:-1])
+        self._burst_left, self._burst_size = len(self._burst), step.global_rows
         return self._burst
 
     def resize(self, sizing: Sizing) -> None:

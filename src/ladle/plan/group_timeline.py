@@ -46,6 +46,11 @@ class GroupTimeline(Timeline):
         marks, rows = groups.marks(group), slice(start, start + len(span.positions))
         return marks and (marks[0][rows], marks[1][rows])
 
+    def run_starts(self, span: Span) -> Ids | None:
+        groups, positions = self.groups(span.pass_index), span.positions
+        first, stop = positions.start // groups.width, positions.stop // groups.width
+        return groups.starts(np.arange(first, stop, dtype=np.int64))
+
     def _compute(self, span: Span) -> Ids:
         groups = self.groups(span.pass_index)
         first, start = divmod(span.positions.start, groups.width)

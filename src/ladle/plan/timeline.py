@@ -122,6 +122,10 @@ class Timeline:
         """Return the ids of a span, as a view that the caller must not write to."""
         return self._cached(span)
 
+    def run_starts(self, span: Span) -> Ids | None:
+        """Return the first id of each whole group in a span, if its other ids follow from that."""
+        return None
+
     def uses(self, span: Span) -> tuple[Ids, Ids, Ids]:
         """Return, for each position, its id, its load, and 1 if it is that load's last use."""
         return self.ids(span), span.array(), np.ones(len(span.positions), np.int64)

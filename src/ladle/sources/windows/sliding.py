@@ -1,7 +1,7 @@
 """Columns of points, read as the window that begins at each of them."""
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -15,6 +15,8 @@ from ladle._keys import Ids
 from ladle.sources.array import Array
 from ladle.sources.base import Gather, Source
 from ladle.sources.columns import Columns
+
+Slicer = Callable[[range], Any]
 
 _LARGEST_ITEM = 2**31 - 1  # of a NumPy dtype, in bytes
 _VIEWS_KEPT = 1024
@@ -96,6 +98,15 @@ class Sliding(Source):
 
         return gather
 
+    def _slicer(self) -> Slicer:
+        array = self._arrays[0]
+        plain = len(self._arrays) == 1 and self._rows is None and self._picked is None
+        if plain and not array.dtype.hasobject and array[self._comb.at(0)].flags.c_contiguous:
+            windows = _view(array, self._comb)
+            return lambda starts: windows[starts.start : starts.stop : starts.step].copy()
+        gather = self._gatherer()
+        return lambda starts: gather(np.arange(starts.start, starts.stop, starts.step))
+
     def _within(self, number: int) -> Gather:
         """Return the gather for starts that are counted from the beginning of one array."""
         array, picked, comb = self._arrays[number], self._picked, self._comb
@@ -164,20 +175,32 @@ def slide_targets(columns: Any, rows: Ids | None, comb: Comb, targets: Any) -> S
     return slide({one: columns[one] for one in wanted}, rows, comb)
 
 
+def slicer(slid: Any) -> Slicer:
+    """Return the gather of what `slide` made, for a range of starts within one stretch."""
+    if isinstance(slid, Sliding):
+        return slid._slicer()
+    columns = list(map(slicer, slid._columns))
+    return lambda starts: slid._shaped([column(starts) for column in columns])
+
+
+def _view(array: NDArray[Any], comb: Comb) -> NDArray[Any]:
+    step, *inner = array.strides
+    shape = (len(array) - comb.reach + 1, comb.size, *array.shape[1:])
+    return as_strided(array[comb.lead :], shape, (step, step * comb.stride, *inner))
+
+
 def _slider(array: NDArray[Any], comb: Comb) -> Gather:
     """Return the quickest function from starts in `array` to their windows, in new memory."""
     if array.dtype.hasobject or not array.size:
         offsets = np.arange(comb.lead, comb.reach, comb.stride)
         return lambda starts: np.ascontiguousarray(array[starts[:, None] + offsets])
-    step, *inner = array.strides
-    shape = (len(array) - comb.reach + 1, comb.size, *array.shape[1:])
-    windows = as_strided(array[comb.lead :], shape, (step, step * comb.stride, *inner))
+    windows = _view(array, comb)
     # Seen as one item, a whole window, or else a whole point, moves by one memcpy. Left to
     # itself, NumPy would set up an inner loop for each.
     for axes in (1, 2)[: array.ndim]:
         unit = windows[(0,) * axes]
         if unit.flags.c_contiguous and unit.nbytes <= _LARGEST_ITEM:
-            items = windows.reshape(*shape[:axes], -1).view(f"V{unit.nbytes}")[..., 0]
+            items = windows.reshape(*windows.shape[:axes], -1).view(f"V{unit.nbytes}")[..., 0]
             unpacked = np.dtype((array.dtype, unit.shape))
             return lambda starts: items[starts].getfield(unpacked)
     return lambda starts: np.ascontiguousarray(windows[starts])

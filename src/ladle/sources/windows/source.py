@@ -16,7 +16,7 @@ from ladle._keys import Ids
 from ladle.sources.base import Gather, Source
 from ladle.sources.columns import Columns
 from ladle.sources.windows.points import Points
-from ladle.sources.windows.sliding import Comb, slide, slide_targets
+from ladle.sources.windows.sliding import Comb, Slicer, slicer, slide, slide_targets
 from ladle.sources.windows.table import read_table
 
 # The windows from whose times `split` finds its cuts.
@@ -223,6 +223,21 @@ class Windows(Source):
         if len(self._firsts) > 1:
             return lambda ids: gather(self._starts(ids))
         return gather if (shift, first) == (1, 0) else lambda ids: gather(ids * shift + first)
+
+    def _slicer(self) -> Slicer:
+        """Return the gather for a range of consecutive ids, which needs no array of them."""
+        within, gather, shift = slicer(self._at), self._gatherer(), self._shift
+        if (shift, len(self._firsts), self._firsts[0]) == (1, 1, 0):
+            return within
+
+        def copy_out(ids: range) -> Any:
+            following = self._bounds.searchsorted(ids.start, "right")
+            if ids.stop > self._bounds[following]:
+                return gather(np.arange(ids.start, ids.stop))
+            first = int(self._offsets[following - 1])
+            return within(range(first + ids.start * shift, first + ids.stop * shift, shift))
+
+        return copy_out
 
     def _made_of(self) -> list[Any]:
         return [self._at, self._shift, self._firsts, self._bounds]
