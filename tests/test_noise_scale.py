@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from problems import PROBLEMS, START
+from problems import PROBLEMS
 
 import ladle
 from ladle import Loader, NoiseScale, scale_learning_rate
@@ -16,20 +16,25 @@ def feed(noise, scale, steps):
         noise.record(4, 1 + scale / 4, 16, 1 + scale / 16)
 
 
-@pytest.mark.parametrize("name", PROBLEMS)
-def test_within_a_fifth_of_the_truth(name):
+def error_of_estimate(name, mean, seed):
     # Each row's gradient is its own data, so the scale is known exactly.
-    rows = np.random.default_rng(0).normal(START / 4, [1, 2, 0.5], size=(20_000, 3))
-    problem, noise = PROBLEMS[name](), NoiseScale(1024, 1024, window=600)
-    loader = Loader(rows, 1024, shuffle=True, epoch_length=ladle.Steps(600))
+    rows = np.random.default_rng(seed).normal(mean, np.linspace(0.1, 2, 50), size=(20_000, 50))
+    problem, noise = PROBLEMS[name](), NoiseScale(256, 256)
+    model = problem.make(np.zeros(50))
 
     def loss(model, micro):
         return problem.xp_sum(micro.data * problem.weights(model), 1)
 
     with problem.float64():
+        loader = Loader(rows, 256, shuffle=True, seed=seed, epoch_length=ladle.Steps(200))
         for batch in loader.batches():
-            problem.accumulate(problem.model, batch, loss, 384, reduction="none", noise_scale=noise)
-    assert noise.value == pytest.approx(rows.var(0).sum() / (rows.mean(0) ** 2).sum(), rel=0.2)
+            problem.accumulate(model, batch, loss, 64, reduction="none", noise_scale=noise)
+    return noise.value / (rows.var(0).sum() / (rows.mean(0) ** 2).sum()) - 1
+
+
+@pytest.mark.parametrize(("name", "mean"), [("torch", 0.25), *((name, 0.07) for name in PROBLEMS)])
+def test_within_a_fifth_of_the_truth(name, mean):
+    assert abs(error_of_estimate(name, mean, seed=0)) < 0.2
 
 
 def test_steering_keeps_within_bounds_and_does_not_see_saw():

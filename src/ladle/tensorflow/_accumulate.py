@@ -111,9 +111,9 @@ _select = tf.autograph.experimental.do_not_convert(micro.select)
 _weigh = tf.autograph.experimental.do_not_convert(micro.weigh)
 
 
+@partial(tf.function, autograph=False)
 def _square(gradients: list[Any]) -> Any:
-    present = (gradient for gradient in gradients if gradient is not None)
-    return tf.add_n([tf.cast(tf.reduce_sum(tf.square(_widen(g))), tf.float64) for g in present])
+    return tf.add_n([tf.cast(tf.reduce_sum(each**2), tf.float64) for each in present(gradients)])
 
 
 @partial(tf.function, autograph=False)
