@@ -109,10 +109,12 @@ def save(tmp_path):
     return save
 
 
-@pytest.mark.parametrize("block", [text.BLOCK_BYTES, 64])
+@pytest.mark.parametrize("as_if_large", [False, True])
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form_gives_the_clean_result(form, block, save, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", block)
+def test_each_form_gives_the_clean_result(form, as_if_large, save, monkeypatch):
+    if as_if_large:
+        monkeypatch.setattr(text, "BLOCK_BYTES", 64)
+        monkeypatch.setattr("ladle.sources.formats.csv.values._FEW", 0)
     assert_same(whole(ladle.Csv(save(FORMS[form]))), EXPECTED)
 
 

@@ -367,3 +367,28 @@ def test_open_picks_the_reader(tmp_path):
         ladle.open(tmp_path / "records/info.json")
     with pytest.raises(FileNotFoundError, match=r"\*\.parquet"):
         ladle.open(tmp_path / "*.parquet")
+
+
+@pytest.mark.parametrize("workers", [0, ladle.Threads(2)], ids=str)
+@pytest.mark.parametrize("kind", ["parquet", "csv", "images"])
+def test_under_skip_the_good_rows_still_come(kind, workers, tmp_path):
+    options = {}
+    if kind == "parquet":
+        path = parquet(tmp_path / "a.parquet", numbered(0, 30), row_group_size=2)
+        offset = pq.read_metadata(path).row_group(4).column(0).dictionary_page_offset
+        path.write_bytes(path.read_bytes()[:offset] + b"\xff" + path.read_bytes()[offset + 1 :])
+    elif kind == "csv":
+        rows = (f"{n}" if n in (8, 9) else f"{n},x" for n in range(30))
+        (tmp_path / "a.csv").write_text("\n".join(["id,name", *rows]))
+    else:
+        options = {"crop": 1}
+        for n in range(30):
+            Image.new("L", (2, 2), n).save(
+                tmp_path / f"{n:02}.png", "PCX" if n in (8, 9) else "PNG"
+            )
+    source = ladle.open(tmp_path, **options)
+    loader = ladle.Loader(source, 7, shuffle=True, on_error="skip", workers=workers)
+    with loader, pytest.warns(UserWarning):
+        values = [data[0][:, 0, 0, 0] if options else data["id"] for data in loader]
+    assert sorted(np.concatenate(values)) == [*range(8), *range(10, 30)]
+    assert sorted(loader.stats.skipped) == [8, 9]

@@ -152,3 +152,9 @@ def test_a_huge_split_stores_no_ids():
     train, test = split(range(10**12), [0.9, 0.1])
     assert (len(train), len(test)) == (9 * 10**11, 10**11)
     assert len({*Loader(train, 500).peek(), *Loader(test, 500).peek()}) == 1000
+
+
+def test_a_mix_cannot_be_part_of_another_source():
+    mix = ladle.Mix([np.arange(3), np.arange(4)])
+    with pytest.raises(TypeError, match=r"sources\[0\] is a Mix"):
+        ladle.Concat([mix])

@@ -284,3 +284,15 @@ def test_hdf5_gives_the_batches_and_states_of_its_rows(mode, options, tmp_path):
 class Repeats:
     def ids(self, positions, this_pass):
         return np.where(positions % 2, 2, 90)
+
+
+def test_microbatches_cut_lists_and_ragged_columns_by_row():
+    batch = next(ladle.Loader(TABLE.select(["text", "tokens"]), 3).batches())
+    last = list(batch.microbatches(2))[-1].data
+    assert_same(last, {"text": ["é"], "tokens": ragged([2, 3])})
+
+
+def test_pad_takes_ragged_columns():
+    table = pa.table({"tokens": [[1], [2, 3]]})
+    rows = [{"tokens": np.array(row)} for row in table["tokens"].to_pylist()]
+    assert_same(whole(table, collate=ladle.Pad()), whole(rows, collate=ladle.Pad()))

@@ -62,6 +62,10 @@ class EncodedImage:
         return self._pixels(partial(_anywhere, pair("size", size), area, rng))
 
     def _pixels(self, framing: Framing) -> Pixels:
+        view = self._view(framing)
+        return view if view.base is None or view.base.nbytes == view.nbytes else view.copy()
+
+    def _view(self, framing: Framing) -> Pixels:
         try:
             return images.decode_image(
                 self.data, max_pixels=self._max_pixels, channels=self._channels, framing=framing

@@ -8,11 +8,11 @@ import numpy as np
 
 from ladle._checks import flag, whole
 from ladle._keys import Ids
-from ladle.sources.base import Source, cores
+from ladle.sources.base import Gather, Source, cores
 from ladle.sources.formats import images
 from ladle.sources.formats.crops import EncodedImage, Size, middle, pair
 from ladle.sources.formats.files import File
-from ladle.sources.formats.images import MAX_PIXELS
+from ladle.sources.formats.images import MAX_PIXELS, Pixels
 from ladle.sources.formats.paths import Options, Path, find
 
 _ENDINGS = (
@@ -77,6 +77,15 @@ class ImageFolder(Source):
         self.classes, self._labels = self._files.classes()
         local = min(_LOCAL_THREADS, cores())
         self._threads = _REMOTE_THREADS if files[0].remote else local
+        size = self._crop or self._resize
+        # A gather is one worker's job, and remote files are better asked for side by side.
+        if isinstance(size, tuple) and not files[0].remote:
+            self._shape = (*size, self._channels)
+            self._layout = (
+                tuple,
+                (0, 1),
+                ((np.dtype(np.uint8), self._shape), (np.dtype(np.int64), ())),
+            )
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -91,18 +100,31 @@ class ImageFolder(Source):
         return self._files[range(len(self))[index]].path
 
     def _sample(self, index: int) -> Any:
-        file = self._files[index]
-        if file.size > _BYTES_A_PIXEL * self._max_pixels + _SPARE_BYTES:
-            raise file.damage(
-                0, f"{file.size} bytes are too many for max_pixels={self._max_pixels}. Raise it."
-            )
-        image = EncodedImage(file.read(), file.path, self._channels, self._max_pixels)
-        label = int(self._labels[index])
+        image, label = self._image(index), int(self._labels[index])
         if not self._decodes:
             # So that a bad header fails as the source's fault, and is not cached.
             _ = image.size
             return image, label
         return image._pixels(partial(middle, self._resize, self._crop)), label
+
+    def _gatherer(self) -> Gather:
+        framing = partial(middle, self._resize, self._crop)
+
+        def gather(ids: Ids) -> tuple[Pixels, Ids]:
+            batch = np.empty((len(ids), *self._shape), np.uint8)
+            for row, index in enumerate(ids.tolist()):
+                batch[row] = self._image(index)._view(framing)
+            return batch, self._labels.take(ids)
+
+        return gather
+
+    def _image(self, index: int) -> EncodedImage:
+        file = self._files[index]
+        if file.size > _BYTES_A_PIXEL * self._max_pixels + _SPARE_BYTES:
+            raise file.damage(
+                0, f"{file.size} bytes are too many for max_pixels={self._max_pixels}. Raise it."
+            )
+        return EncodedImage(file.read(), file.path, self._channels, self._max_pixels)
 
     def _made_of(self) -> list[Any]:
         return [self._files, self._resize, self._crop, self._channels, self._decodes]
@@ -160,5 +182,5 @@ class _Listing:
         return [self._folder.encode(), self._text, self._sizes]
 
     def _entry(self, index: int) -> list[str]:
-        start, stop = self._starts[index : index + 2]
+        start, stop = self._starts[index : index + 2].tolist()
         return os.fsdecode(self._text[start:stop].tobytes()).split("\0")

@@ -43,7 +43,10 @@ def decode_image(
     channels: int | None = 3,
     framing: Framing | None = None,
 ) -> Pixels:
-    """Return new uint8 pixels of shape (height, width, channels). None keeps the image's own."""
+    """Return uint8 pixels of shape (height, width, channels). None keeps the image's own.
+
+    They are new, and with `framing` may be a view of more.
+    """
     height, width, own = _header(data, max_pixels)
     view = framing(height, width) if framing else View(0, 0, height, width, (height, width))
     if own and channels in (None, 1, 3):
@@ -174,7 +177,7 @@ def _cut(pixels: Pixels, view: View) -> Pixels:
     rows, columns = _reach(view)
     part = pixels[rows, columns]
     if _is_plain_crop(view):
-        return pixels if part.shape == pixels.shape else part.copy()
+        return part
     pillow = libraries()[1]
     top, left = view.top - rows.start, view.left - columns.start
     box = left, top, min(left + view.width, part.shape[1]), min(top + view.height, part.shape[0])

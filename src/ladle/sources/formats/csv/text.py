@@ -199,8 +199,11 @@ def is_blank(fields: list[bytes]) -> bool:
 def _patterns(delimiter: str) -> list[re.Pattern[bytes]]:
     """Return those of any number of records, of one record, and of a field with its delimiter."""
     mark = re.escape(delimiter)
-    field = rf'(?:"(?:[^"]++|"")*+"|(?!")[^{mark}\r\n]*+)'
-    record = rf"{field}(?:{mark}{field})*+(?:\r\n?|\n)"
+    quoted, inside = '"(?:[^"]++|"")*+"', rf"[^{mark}\r\n]"
+    field = rf'(?:{quoted}|(?!"){inside}*+)'
+    # A quote opens a field and must close it, or else is a character like any other.
+    quotes = rf'(?<!{inside}){quoted}(?!{inside})|(?<={inside})"'
+    record = rf'[^"\r\n]*+(?:(?:{quotes})[^"\r\n]*+)*+(?:\r\n?|\n)'
     return [re.compile(text.encode()) for text in (f"(?:{record})*+", record, f"({field}){mark}")]
 
 

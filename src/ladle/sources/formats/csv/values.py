@@ -1,9 +1,11 @@
 """The ways in which text can spell numbers and dates. Each way is called a *reading*."""
 
 import re
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ladle.sources.cells import arrow
 
@@ -42,7 +44,8 @@ _DATES = {
         rf"(?P<month>{_MONTH})[-/. ]+(?P<day>\d\d?)(?:st|nd|rd|th)?[-/, ]+(?P<year>\d{{4}})",
     ),
 }
-_TRIED_FIRST = 16
+_ISO = {"date32": r"\d{4}-\d\d-\d\d", "timestamp[us]": r"[-\d]{10}[t ][:\d]{5,8}(?:\.\d{1,6})?"}
+_TRIED_FIRST, _FEW = 16, 256
 _ODD_KEPT = 4
 
 
@@ -66,8 +69,11 @@ _PATTERNS = {
     "bool": "true|false",
 }
 _READINGS = (*_PATTERNS, *_DATES)
-_DATE_FORMS = [re.sub(r"\?P<\w+>", "?:", form + _TIME) for own in _DATES.values() for form in own]
-_VALUE = "|".join([_PATTERNS["float."], _PATTERNS["float,"], *_DATE_FORMS])
+_DATE_PATTERNS = {
+    reading: re.sub(r"\?P<\w+>", "?:", f"(?:{'|'.join(forms)}){_TIME}")
+    for reading, forms in _DATES.items()
+}
+_VALUE = "|".join([_PATTERNS["float."], _PATTERNS["float,"], *_DATE_PATTERNS.values()])
 
 
 class Evidence(NamedTuple):
@@ -110,13 +116,12 @@ def examine(column: Any, missing: list[str], before: Evidence) -> Evidence:
     """Add what a column of strings shows to what was seen before."""
     if len(before.odd) >= _ODD_KEPT:
         return before
-    compute = arrow("compute")
     values = _present(column, missing).drop_null()
     fits: list[str] = []
     unit = "D"
     for reading in before.fits:
         if reading in _DATES:
-            if _dates(values[:_TRIED_FIRST], reading) is None:
+            if not _match(values[:_TRIED_FIRST], _DATE_PATTERNS[reading]).all():
                 continue
             if (dates := _dates(values.unique(), reading)) is not None:
                 fits.append(reading)
@@ -125,7 +130,7 @@ def examine(column: Any, missing: list[str], before: Evidence) -> Evidence:
             fits.append(reading)
     odd = values[:0]
     if not fits:
-        odd = values.filter(compute.invert(_match(values, f"{_VALUE}|{_PATTERNS['bool']}")))
+        odd = values.filter(~_match(values, f"{_VALUE}|{_PATTERNS['bool']}"))
     example = "".join(values[:1].to_pylist())
     if "float." in fits and "float," in fits and "digits" not in fits:
         example = "".join(values.filter(_match(values, ".*[.,].*"))[:1].to_pylist()) or example
@@ -166,14 +171,20 @@ def _present(column: Any, missing: list[str]) -> Any:
     return compute.if_else(absent, None, values) if absent.true_count else values
 
 
-def _match(values: Any, pattern: str) -> Any:
-    return arrow("compute").match_substring_regex(values, f"(?i)^(?:{pattern})$")
+def _match(values: Any, pattern: str) -> NDArray[np.bool_]:
+    # Arrow compiles the pattern at each call, which takes longer than Python does for a few.
+    if len(values) <= _FEW:
+        matches = re.compile(pattern, re.IGNORECASE | re.ASCII | re.DOTALL).fullmatch
+        return np.array([bool(matches(text)) for text in values.to_pylist()], bool)
+    return np.asarray(arrow("compute").match_substring_regex(values, f"(?is)^(?:{pattern})$"))
+
+
+def _all_match(values: Any, pattern: str) -> bool:
+    return bool(_match(values[:_TRIED_FIRST], pattern).all() and _match(values, pattern).all())
 
 
 def _all_fit(values: Any, reading: str) -> bool:
-    if any(
-        _match(part, _PATTERNS[reading]).false_count for part in (values[:_TRIED_FIRST], values)
-    ):
+    if not _all_match(values, _PATTERNS[reading]):
         return False
     if reading.startswith("int"):
         try:
@@ -188,13 +199,19 @@ def _dates(values: Any, reading: str) -> Any:
     pa, compute = arrow(), arrow("compute")
     if not len(values):
         return np.array([], "M8[D]")
+    for kind, pattern in _ISO.items():
+        if reading == "ymd" and _all_match(values, pattern):
+            with suppress(pa.ArrowInvalid):
+                return values.cast(kind).to_numpy(zero_copy_only=False)
     lowered, found = compute.ascii_lower(values), None
     for form in _DATES[reading]:
         own = compute.extract_regex(lowered, f"^{form}{_TIME}$")
         if own.null_count < len(own):
             fields = dict(zip(own.type.names, own.flatten(), strict=True))
             found = {n: compute.coalesce(f, found[n]) if found else f for n, f in fields.items()}
-    if found is None or found["year"].null_count:
+        if found and not found["year"].null_count:
+            break
+    else:
         return None
 
     def given(name: str) -> Any:
