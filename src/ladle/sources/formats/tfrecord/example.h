@@ -141,21 +141,21 @@ typedef struct {
     size_t filled, room;
 } Sink;
 
-static bool grow(Sink *sink) {
-    uint8_t *bytes = realloc(sink->bytes, 2 * sink->room + 4096);
-    if (bytes) sink->bytes = bytes, sink->room = 2 * sink->room + 4096;
+static bool grow(Sink *sink, size_t size) {
+    size_t room = 2 * (sink->room + size) + 4096;
+    uint8_t *bytes = realloc(sink->bytes, room);
+    if (bytes) sink->bytes = bytes, sink->room = room;
     return bytes;
 }
 
-/* Append one number or span. */
 INLINE bool pour(Sink *sink, const void *item, size_t size) {
-    if (!LIKELY(size <= sink->room - sink->filled) && !grow(sink)) return false;
+    if (!LIKELY(size < sink->room - sink->filled) && !grow(sink, size)) return false;
     memcpy(sink->bytes + sink->filled, item, size);
     sink->filled += size;
     return true;
 }
 
-/* Count the values of one list. A sink gets its integers, or else the spans that hold it. */
+/* Count the values of one list. A sink gets its numbers, or the spans of its bytes. */
 INLINE int read_list(Span list, int kind, Sink *sink, int64_t *count) {
     FOR_FIELDS(list, tag, body, {
         bool delimited = LIKELY(tag == TAG(1, DELIMITED));
@@ -164,9 +164,12 @@ INLINE int read_list(Span list, int kind, Sink *sink, int64_t *count) {
                 if (!varint(&body, &value)) return MALFORMED;
                 if (sink && !pour(sink, &value, sizeof value)) return NO_MEMORY;
             }
-        } else if (delimited || (kind == FLOATS && tag == TAG(1, FIXED32))) {
-            if (kind == FLOATS && size_of(body) % 4) return MALFORMED;
-            *count += kind == BYTES ? 1 : (int64_t)size_of(body) / (kind == FLOATS ? 4 : 1);
+        } else if (kind == FLOATS && (delimited || tag == TAG(1, FIXED32))) {
+            if (size_of(body) % 4) return MALFORMED;
+            *count += (int64_t)size_of(body) / 4;
+            if (sink && !pour(sink, body.at, size_of(body))) return NO_MEMORY;
+        } else if (delimited) {
+            *count += kind == BYTES ? 1 : (int64_t)size_of(body);
             if (sink && !pour(sink, &body, sizeof body)) return NO_MEMORY;
         }
     })

@@ -13,7 +13,6 @@ INLINE size_t owner_of(const Py_buffer *firsts, uint64_t id) {
 /* Find each row's record, and hold the buffers that they lie in. */
 static bool find_rows(Job *job, PyObject *buffers, const Py_buffer *firsts,
                       const Py_buffer *extents, const Py_buffer *ids) {
-    Py_buffer *held = job->held;
     struct {
         size_t owner;
         Py_buffer *buffer;
@@ -22,29 +21,31 @@ static bool find_rows(Job *job, PyObject *buffers, const Py_buffer *firsts,
         uint64_t id = load64((uint8_t *)ids->buf + 8 * row);
         if (id >= (size_t)extents->len / sizeof(Extent))
             return PyErr_Format(PyExc_IndexError, "There is no record %lld.", (long long)id);
-        job->rows[row].owner = owner_of(firsts, id);
-        job->rows[row].extent = extent_at(extents, id);
+        __builtin_prefetch((Extent *)extents->buf + id);
+        job->rows[row].id = id;
     }
     for (Row *row = job->rows; row < job->rows + job->row_count; row++) {
-        size_t owner = row->owner;
+        size_t owner = owner_of(firsts, row->id);
         own = &recent[owner % RECENT_BUFFERS];
         if (!own->buffer || own->owner != owner) {
+            Py_buffer *held = &job->held[job->held_count];
             PyObject *key = PyLong_FromSize_t(owner);
             PyObject *buffer = key ? PyObject_GetItem(buffers, key) : NULL;
             bool got = buffer && !PyObject_GetBuffer(buffer, held, PyBUF_SIMPLE);
             Py_XDECREF(key);
             Py_XDECREF(buffer);
             if (!got) return false;
-            own->owner = owner, own->buffer = held++;
+            own->owner = owner, own->buffer = held, job->held_count++;
         }
-        row->record = record_in(own->buffer, row->extent);
+        Extent extent = extent_at(extents, row->id);
+        row->record = record_in(own->buffer, extent), row->mark = extent.mark;
     }
     return true;
 }
 
 static void free_job(Job *job) {
     take_back(&job->errand);
-    for (Py_buffer *buffer = job->held; buffer && buffer->obj; buffer++) PyBuffer_Release(buffer);
+    while (job->held_count) PyBuffer_Release(&job->held[--job->held_count]);
     for (Column *own = job->columns; own && own < job->columns + job->names.count; own++)
         free(own->values.bytes), free(own->counts.bytes), free(own->steps.bytes);
     free(job->held), free(job->rows), free(job->found), free(job->columns);
@@ -64,7 +65,7 @@ static Job *new_job(PyObject *arguments) {
         size_t count = (size_t)PyTuple_Size(features);
         job->features = Py_NewRef(features);
         job->row_count = (size_t)ids.len / 8;
-        job->held = calloc(job->row_count + 1, sizeof(Py_buffer));
+        job->held = malloc((job->row_count + 1) * sizeof(Py_buffer));
         job->rows = calloc(job->row_count + AHEAD, sizeof(Row));
         job->found = calloc(count + 1, sizeof(Span));
         job->columns = calloc(count + 1, sizeof(Column));

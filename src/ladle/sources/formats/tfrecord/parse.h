@@ -6,9 +6,9 @@ enum { AHEAD = 4, AHEAD_BYTES = 1024 };
 enum { LONG_COPY = 1 << 20 };
 
 typedef struct {
-    size_t owner;
-    Extent extent;
+    size_t id;
     Span record;
+    uint32_t mark;
 } Row;
 
 typedef struct {
@@ -30,6 +30,7 @@ typedef struct {
     size_t column;
     PyObject *features; /* the names point into it */
     Py_buffer *held;    /* the rows point into these */
+    size_t held_count;
     Errand errand;
 } Job;
 
@@ -70,7 +71,7 @@ INLINE int read_record(Job *job, const Row *row, Span later) {
     Span record = row->record;
     job->column = 0;
     if (!record.at || load64(record.at) != size_of(record) - FRAMING ||
-        load32(record.end - 4) != row->extent.mark)
+        load32(record.end - 4) != row->mark)
         return FRAME;
     /* In two halves, since a processor can wait for only a few lines at once. */
     ask_for(later, 0, AHEAD_BYTES / 2);
@@ -109,7 +110,7 @@ static void copy_numbers(void *argument) {
         Column *own = &job->columns[number];
         char *out = own->out;
         if (!out || !own->values.filled) continue;
-        if (job->names.features[number].kind == INTS)
+        if (job->names.features[number].kind != RAW)
             memcpy(out, own->values.bytes, own->values.filled);
         else FOR_SPANS(span, own->values) {
             if (last - span > AHEAD) ask_for(span[AHEAD], 0, AHEAD_BYTES);
