@@ -218,6 +218,15 @@ def test_a_damaged_row_group_fails_alone_and_cheaply(options, tmp_path):
     assert (source[99]["id"], source[200]["id"], decodes[1]) == (99, 200, 1)
 
 
+def test_a_footer_that_contradicts_itself_does_not_end_the_process(tmp_path):
+    path = parquet(tmp_path / "a.parquet", {"a": [1, 2]})
+    # In Thrift: the chunk's metadata begins, its type is INT64, and a list of encodings follows.
+    head, _, tail = path.read_bytes().rpartition(b"\x1c\x15\x04\x19")
+    path.write_bytes(head + b"\x1c\x15\x0a\x19" + tail)
+    with pytest.raises(ladle.FormatError, match="two types"):
+        ladle.Parquet(path)
+
+
 def npy_bytes(save, **arrays):
     stream = io.BytesIO()
     save(stream, **arrays)

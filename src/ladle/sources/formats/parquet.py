@@ -174,17 +174,26 @@ def _metadata(file: File) -> Any:
 
 def _footer(wanted: list[str] | None, file: File) -> _Footer:
     with _reading(file, max(0, file.size - 8), "the footer"):
-        metadata = _metadata(file)
-        schema = metadata.schema.to_arrow_schema()
+        return _summary(wanted, file, _metadata(file))
+
+
+def _summary(wanted: list[str] | None, file: File, metadata: Any) -> _Footer:
+    schema = metadata.schema.to_arrow_schema()
     types = list(zip(schema.names, schema.types, strict=True))
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     rows = np.array([group.num_rows for group in groups], np.int64)
     footer = _Footer(types, rows, np.zeros((len(groups), 3), np.int64), set(), {})
     leaves = [name for name, kind in types for _ in range(_leaves(kind))]
+    physical = [metadata.schema.column(leaf).physical_type for leaf in range(len(leaves))]
+    if rows.sum() != metadata.num_rows or any(own.num_columns != len(leaves) for own in groups):
+        raise arrow().ArrowInvalid("its counts of rows or columns disagree")
     for number, group in enumerate(groups):
         first, length, needed = file.size, 0, 0
         for leaf, name in enumerate(leaves):
             chunk = group.column(leaf)
+            # Asked for the statistics of such a chunk, pyarrow ends the process.
+            if chunk.physical_type != physical[leaf]:
+                raise arrow().ArrowInvalid(f"column {name!r} is given two types")
             first = min(first, chunk.dictionary_page_offset or chunk.data_page_offset)
             length += chunk.total_compressed_size
             if wanted is not None and name not in wanted:
