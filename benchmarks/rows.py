@@ -1,6 +1,18 @@
 """Every row that can be named on the command line, with its tables."""
 
-from . import echo, files, imports, in_memory, records, resize, series, start, training, workers
+from . import (
+    drop_in,
+    echo,
+    files,
+    imports,
+    in_memory,
+    records,
+    resize,
+    series,
+    start,
+    training,
+    workers,
+)
 
 ROWS = {
     "arrays": [in_memory.ARRAYS],
@@ -16,6 +28,7 @@ ROWS = {
     **records.ROWS,
     **files.ROWS,
     **training.ROWS,
+    **drop_in.ROWS,
 }
 
 TABLES = {table.name: table for tables in ROWS.values() for table in tables}

@@ -79,7 +79,7 @@ def check_start(contender, settings):
 
 def measure_start(contender, settings):
     # torch lists the whole permutation, which at 10**9 would need some 48 GB.
-    length = 10**7 if contender.run is with_torch else 10**9
+    length = 10**7 if contender.library.endswith("torch") else 10**9
     ids, figures = first_batch(partial(contender.run, datasets.Indices(length)))
     if len(set(ids.tolist())) != BATCH_SIZE or not length / 2 < np.ptp(ids) < length:
         raise RuntimeError(f"The first batch is not drawn from the whole dataset: {ids}")

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from ladle.fetch import pickling
-from ladle.fetch.arena import Arena, Bytes, Mappings
+from ladle.fetch.arena import Address, Arena, Bytes, Mappings
 from ladle.fetch.failure import Failure
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Tally
@@ -22,6 +22,24 @@ _ENVELOPE_SLACK = 1.25
 _SMALLEST_ENVELOPE = 4096
 
 
+class Envelopes:
+    """Sizes the envelopes for each kind of task by what the last ones returned."""
+
+    def __init__(self, arena: Arena) -> None:
+        self.arena = arena
+        self._row_bytes: dict[object, tuple[float, bool]] = {}  # and whether steady
+
+    def take(self, kind: object, rows: int) -> tuple[Bytes | None, Address | None]:
+        guess, steady = self._row_bytes.get(kind, (0, False))
+        wanted = math.ceil(rows * guess * (1 if steady else _ENVELOPE_SLACK))
+        envelope = self.arena.allocate(wanted) if wanted >= _SMALLEST_ENVELOPE else None
+        return envelope, None if envelope is None else self.arena.locate(envelope)
+
+    def note(self, kind: object, rows: int, wanted: int) -> None:
+        guess, row_bytes = self._row_bytes.get(kind, (0, False))[0], wanted / rows
+        self._row_bytes[kind] = max(row_bytes, 0.9 * guess), row_bytes == guess
+
+
 class Mailroom:
     """The loader's end."""
 
@@ -29,16 +47,14 @@ class Mailroom:
         self._arena, self._echoes = arena, recipe.echoes
         # Samples for a custom collate stay pickled: only a worker will need to look at them.
         self._keep_sealed = recipe.collate is not None and not recipe.buffers
-        self._envelope_row_bytes: dict[object, tuple[float, bool]] = {}  # and whether steady
+        self._envelopes = Envelopes(arena)
         self._layout: Layout | None = None
         self._pickled_layout = pickle.dumps(None)
 
     def write(self, task: Task) -> tuple[bytes, Bytes | None]:
         """Return the message for a task, and the envelope to keep until it is answered."""
         arena = self._arena
-        guess, steady = self._envelope_row_bytes.get(_kind(task), (0, False))
-        wanted = math.ceil(len(task.ids) * guess * (1 if steady else _ENVELOPE_SLACK))
-        envelope = arena.allocate(wanted) if wanted >= _SMALLEST_ENVELOPE else None
+        envelope, address = self._envelopes.take(_kind(task), len(task.ids))
         body: Any
         if isinstance(task, Read) and not (
             task.failures or task.one_by_one or task.items or task.lot
@@ -49,13 +65,11 @@ class Mailroom:
             body = task.pass_index, task.positions, task.ids, self._pickled_layout, slab
         else:
             body = pickling.dumps(task, arena)
-        return pickle.dumps((body, None if envelope is None else arena.locate(envelope))), envelope
+        return pickle.dumps((body, address)), envelope
 
     def read(self, message: bytearray, task: Task, envelope: Bytes | None) -> Outcome:
         frames, wanted, in_slab, nbytes, seconds, tally = pickle.loads(message)
-        guess, _ = self._envelope_row_bytes.get(_kind(task), (0, False))
-        row_bytes = wanted / len(task.ids)
-        self._envelope_row_bytes[_kind(task)] = max(row_bytes, 0.9 * guess), row_bytes == guess
+        self._envelopes.note(_kind(task), len(task.ids), wanted)
         value: Any = pickling.Parcel(frames, envelope)
         if self._echoes and isinstance(task, Read):
             value.rehouse(self._arena)

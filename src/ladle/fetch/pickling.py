@@ -88,26 +88,36 @@ def set_aside(buffers: list[memoryview], least: int) -> Callable[[pickle.PickleB
 Frame = tuple[int, int] | bytearray
 
 
-def seal(value: Any, envelope: Bytes | None) -> tuple[list[Frame], int]:
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def seal(value: Any, envelope: Bytes | None, used: int = 0) -> tuple[list[Frame], int]:
     """Pickle a result, writing its large parts to `envelope` while they fit.
 
-    Returns the frames, and the size of an envelope that would have held them.
+    Parts that already lie in its first `used` bytes stay there. Returns the frames, and the size
+    of an envelope that would have held them.
     """
     buffers: list[memoryview] = []
 
     head = memoryview(dumps(value, buffer_callback=set_aside(buffers, LARGE_BYTES)))
     frames: list[Frame] = []
-    used = wanted = 0
+    wanted, filled = 0, used
     for buffer in (head, *buffers):
         size = buffer.nbytes
-        padded = -(-size // _ALIGNMENT) * _ALIGNMENT if size >= LARGE_BYTES else 0
+        padded = aligned(size) if size >= LARGE_BYTES else 0
         wanted += padded
-        if padded and envelope is not None and used + size <= len(envelope):
-            envelope[used : used + size] = np.frombuffer(buffer, np.uint8)
-            frames.append((used, size))
-            used += padded
-        else:
-            frames.append(bytearray(buffer))
+        if padded and envelope is not None:
+            source = np.frombuffer(buffer, np.uint8)
+            if filled and 0 <= (offset := source.ctypes.data - envelope.ctypes.data) < filled:
+                frames.append((offset, size))
+                continue
+            if used + size <= len(envelope):
+                envelope[used : used + size] = source
+                frames.append((used, size))
+                used += padded
+                continue
+        frames.append(bytearray(buffer))
     return frames, wanted
 
 

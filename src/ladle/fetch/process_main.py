@@ -32,13 +32,13 @@ def as_beacon(memory: Bytes | None) -> Beacon:
 def main(number: int, connection: int, arena: int, parent: int) -> None:
     for descriptor in (connection, arena):
         os.set_inheritable(descriptor, False)
-    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=die_with, args=(parent,), daemon=True).start()
     channel = Channel(socket.socket(fileno=connection))
     with closing(channel.socket), suppress(EOFError, ConnectionError):
         _serve(number, channel, Mappings(arena))
 
 
-def _die_with(parent: int) -> None:
+def die_with(parent: int) -> None:
     """End this process if it is orphaned while it is too busy to notice the closed socket."""
     while os.getppid() == parent:
         time.sleep(0.5)
@@ -49,8 +49,8 @@ def _die_with(parent: int) -> None:
 
 def _serve(number: int, channel: Channel, mappings: Mappings) -> None:
     pickling.mappings = mappings
-    address: Address | None = pickle.loads(_receive(channel))
-    shipment = pickle.loads(_receive(channel))
+    address: Address | None = pickle.loads(receive(channel))
+    shipment = pickle.loads(receive(channel))
     beacon = as_beacon(address and mappings.view(address))
     try:
         recipe, _classes = shipping.unpack(shipment, mappings)
@@ -64,7 +64,7 @@ def _serve(number: int, channel: Channel, mappings: Mappings) -> None:
         seeds.start()
         channel.send(pickling.dumps(None))
         while True:
-            task, envelope = messages.read_task(_receive(channel), mappings)
+            task, envelope = messages.read_task(receive(channel), mappings)
             outcome = perform(task, pipeline)
             while seeds.missed():
                 first, outcome = outcome, perform(task, pipeline)
@@ -95,7 +95,7 @@ def _closed_at_exit(pipeline: Pipeline) -> Iterator[None]:
         close()
 
 
-def _receive(channel: Channel) -> bytearray:
+def receive(channel: Channel) -> bytearray:
     message = channel.receive()
     assert message is not None  # This end blocks.
     return message

@@ -43,17 +43,7 @@ def load(plan: Plan, data_fingerprint: int | None, state: Any, known: Iterable[S
 
     A user's own schedule is code, which no state holds. It is looked for among `known`.
     """
-    if not isinstance(state, Mapping) or "version" not in state:
-        found = f"the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
-        raise StateError(
-            f"This is not a Ladle state: expected a dict with a 'version', found {found}. "
-            "Pass what loader.state_dict() returned."
-        )
-    if state["version"] != VERSION:
-        raise StateError(
-            f"The state has format version {state['version']!r}, and this Ladle reads version "
-            f"{VERSION}. Load it with the release that saved it, or a later one."
-        )
+    check_version(state, VERSION)
     try:
         _refuse_foreign(state, save(plan, data_fingerprint))
         loaded = plan.copy()
@@ -77,23 +67,42 @@ def load(plan: Plan, data_fingerprint: int | None, state: Any, known: Iterable[S
     return loaded
 
 
-def _refuse_foreign(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
-    differences = [
-        f"{label} was {theirs} and is now {ours}"
-        for label, theirs, ours in (
-            ("the number of samples", saved["data"]["samples"], own["data"]["samples"]),
-            ("the order", saved["order"]["name"], own["order"]["name"]),
-            ("the seed", saved["seed"], own["seed"]),
-            ("epoch_length", saved["epoch_length"], own["epoch_length"]),
-            ("the echo buffer", _echo_buffer(saved["echo"]), _echo_buffer(own["echo"])),
+def check_version(state: Any, version: int) -> None:
+    if not isinstance(state, Mapping) or "version" not in state:
+        found = f"the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
+        raise StateError(
+            f"This is not a Ladle state: expected a dict with a 'version', found {found}. "
+            "Pass what loader.state_dict() returned."
         )
-        if theirs != ours
+    if state["version"] != version:
+        raise StateError(
+            f"The state has format version {state['version']!r}, and this Ladle reads version "
+            f"{version}. Load it with the release that saved it, or a later one."
+        )
+
+
+def refuse_differences(facts: Iterable[tuple[str, Any, Any]]) -> None:
+    """Take labels, each with what was saved and what holds now."""
+    differences = [
+        f"{label} was {theirs} and is now {ours}" for label, theirs, ours in facts if theirs != ours
     ]
     if differences:
         raise StateError(
             f"The state is from another loader: {'; '.join(differences)}. "
             "Build the loader as it was when saved, or start without the state."
         )
+
+
+def _refuse_foreign(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    refuse_differences(
+        [
+            ("the number of samples", saved["data"]["samples"], own["data"]["samples"]),
+            ("the order", saved["order"]["name"], own["order"]["name"]),
+            ("the seed", saved["seed"], own["seed"]),
+            ("epoch_length", saved["epoch_length"], own["epoch_length"]),
+            ("the echo buffer", _echo_buffer(saved["echo"]), _echo_buffer(own["echo"])),
+        ]
+    )
     for part, difference in (
         ("data", "The source has the same length, but other contents than"),
         ("order", f"The order {own['order']['name']} gives other ids than"),

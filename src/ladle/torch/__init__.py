@@ -5,5 +5,6 @@ from ladle import backends as _backends
 _backends.require("torch")
 
 from ladle.torch._accumulate import accumulate  # noqa: E402
+from ladle.torch._data.loader import DataLoader  # noqa: E402
 
-__all__ = ["accumulate"]
+__all__ = ["DataLoader", "accumulate"]

@@ -1,0 +1,146 @@
+"""Reads and collates batches as torch does, and keeps their samples for a change of size."""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+
+from ladle.fetch.ownership import private_copy
+
+
+class Job(NamedTuple):
+    dataset: Any
+    collate: Any
+    batched: bool
+    drop_last: bool
+    keeps: bool  # whether a batch may be cut anew before it is handed over
+
+
+class End:
+    """Stands for a batch once an iterable has no more."""
+
+
+class _Raised(NamedTuple):
+    error: Exception
+
+
+class Reader:
+    def __init__(self, job: Job) -> None:
+        self._job, self._iterable = job, isinstance(job.dataset, IterableDataset)
+        self._items: Iterator[Any] = iter(())
+        self._returned: deque[Any] = deque()
+        self._kept: deque[list[Any] | None] = deque()  # for each batch not yet handed over
+        self._released = 0
+
+    def begin(self, skipped: int) -> None:
+        """Begin an epoch, after some items of an iterable."""
+        self._returned.clear()
+        self._kept.clear()
+        self._released = 0
+        if self._iterable:
+            self._items = iter(self._job.dataset)
+            deque(islice(self._items, skipped), maxlen=0)
+
+    def batch(self, index: Any, ready: dict[int, Any] | None) -> tuple[Any, int]:
+        """Return a batch, and the items that an iterable gave for it.
+
+        `index` is what the sampler gave, or for an iterable the size. `ready` has samples by row.
+        """
+        job = self._job
+        if job.keeps:
+            self._kept.append(None)
+        if self._iterable:
+            samples = self._pull(index)
+            if len(samples) < (index if job.drop_last else 1):
+                return End, len(samples)
+            return job.collate(samples if job.batched else samples[0]), len(samples)
+        if not job.batched:
+            return job.collate(job.dataset[index]), 0
+        if job.collate is default_collate and (gathered := _gather(job.dataset, index)):
+            return gathered, 0
+        if ready:
+            missing = [key for row, key in enumerate(index) if row not in ready]
+            fresh = iter(self._read(missing) if missing else ())
+            samples = [ready[row] if row in ready else next(fresh) for row in range(len(index))]
+        else:
+            samples = self._read(index)
+        if job.keeps and type(samples) is list and len(samples) == len(index):
+            self._keep(samples)
+        return job.collate(samples), 0
+
+    def release(self, delivered: int) -> None:
+        """Let go of the samples of the first `delivered` batches of the epoch."""
+        while self._released < delivered and self._kept:
+            self._kept.popleft()
+            self._released += 1
+
+    def recall(self, delivered: int) -> list[list[Any] | None]:
+        """Undo the batches not handed over. Return their samples, unless they are to come again."""
+        self.release(delivered)
+        kept, self._kept = list(self._kept), deque()
+        if not self._iterable:
+            return kept
+        self._returned.extendleft(reversed([item for items in kept for item in items or ()]))
+        return [None] * len(kept)
+
+    def _read(self, keys: Any) -> Any:
+        dataset = self._job.dataset
+        if getattr(dataset, "__getitems__", None):
+            return dataset.__getitems__(keys)
+        return [dataset[key] for key in keys]
+
+    def _pull(self, size: int) -> list[Any]:
+        items: list[Any] = []
+        try:
+            while self._returned and len(items) < size:
+                item = self._returned.popleft()
+                if type(item) is _Raised:
+                    raise item.error
+                items.append(item)
+            items.extend(islice(self._items, size - len(items)))
+        except Exception as error:
+            if self._job.keeps:
+                self._kept[-1] = [*items, _Raised(error)]
+            raise
+        if len(items) < size:
+            self._items = iter(())
+        if self._job.keeps:
+            self._keep(items)
+        return items
+
+    def _keep(self, samples: list[Any]) -> None:
+        # A user's collate may change what it is given.
+        harmless = self._job.collate in (default_collate, list)
+        self._kept[-1] = samples if harmless else list(map(private_copy, samples))
+
+
+def _gather(dataset: Any, keys: Any) -> list[Any] | None:
+    """Return the batch of a `TensorDataset` with one call a column, or None for the long way."""
+    subsets = []
+    while type(dataset) is Subset:
+        subsets.append(dataset.indices)
+        dataset = dataset.dataset
+    if type(dataset) is not TensorDataset or type(keys) is not list:
+        return None
+    if default_collate_fn_map[torch.Tensor] not in PLAIN_STACKS or not all(
+        type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
+        for tensor in dataset.tensors
+    ):
+        return None
+    try:
+        for indices in subsets:
+            keys = [indices[key] for key in keys]
+        rows = torch.from_numpy(np.array(keys))
+        return [tensor.index_select(0, rows) for tensor in dataset.tensors]
+    except (IndexError, RuntimeError, TypeError, ValueError):
+        # Negative keys, another device, or a fault for which the long way has torch's own error.
+        return None
+
+
+# The ways to collate tensors that do nothing but stack them. A worker adds its own.
+PLAIN_STACKS = [collate_tensor_fn]

@@ -1,0 +1,117 @@
+"""The life of a `DataLoader`'s worker. It is started, seeded and told of itself as torch's are."""
+
+import os
+import pickle
+import random
+import signal
+import socket
+import threading
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch._utils import ExceptionWrapper
+from torch.utils.data import default_collate
+from torch.utils.data._utils import worker as torch_worker
+from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+
+from ladle.fetch import pickling
+from ladle.fetch.arena import Bytes, Mappings
+from ladle.fetch.channel import Channel
+from ladle.fetch.process_main import die_with, receive
+from ladle.fetch.table import LARGE_BYTES
+from ladle.torch._data.reader import PLAIN_STACKS, Job, Reader
+
+BEGIN, BATCH, RECALL = range(3)
+
+
+class Post(NamedTuple):
+    """What one worker is."""
+
+    job: Job
+    number: int
+    workers: int
+    seed: int
+    init: Any
+
+
+class _Stacker:
+    """Stacks tensors straight into shared memory. Torch's own would map fresh memory each time."""
+
+    def __init__(self) -> None:
+        self.envelope: Bytes | None = None
+        self.used = 0
+
+    def __call__(self, batch: Any, *, collate_fn_map: Any = None) -> Any:
+        first = batch[0]
+        if type(first) is not torch.Tensor or first.layout is not torch.strided or first.is_nested:
+            return collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
+        envelope, start, nbytes = self.envelope, self.used, len(batch) * first.nbytes
+        fits = envelope is not None and LARGE_BYTES <= nbytes <= len(envelope) - start
+        if envelope is None or not fits or not first.is_cpu or first.dtype not in _NUMPY_HAS:
+            # Given `out`, as in torch's workers, the first sample decides the dtype.
+            return torch.stack(batch, out=first.new_empty((len(batch), *first.shape)))
+        self.used += pickling.aligned(nbytes)
+        out = torch.from_numpy(envelope[start : start + nbytes]).view(first.dtype)
+        return torch.stack(batch, out=out.view(len(batch), *first.shape))
+
+
+_NUMPY_HAS = {torch.from_numpy(np.zeros(1, code)).dtype for code in "?bBhilefdFD"}
+
+
+def main(post: Post, connection: socket.socket, arena: Any) -> None:
+    """`arena` is a descriptor, or under another start method than fork, a handle to one."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=die_with, args=(os.getppid(),), daemon=True).start()
+    torch.set_num_threads(1)
+    seed = post.seed + post.number
+    random.seed(seed)
+    torch.manual_seed(seed)
+    np.random.seed(torch_worker._generate_state(post.seed, post.number))
+    torch_worker._worker_info = torch_worker.WorkerInfo(
+        id=post.number, num_workers=post.workers, seed=seed, dataset=post.job.dataset
+    )
+    connection.setblocking(True)
+    mappings = Mappings(arena if isinstance(arena, int) else arena.detach())
+    with connection, suppress(EOFError, ConnectionError):
+        _serve(post, Channel(connection), mappings)
+
+
+def _serve(post: Post, channel: Channel, mappings: Mappings) -> None:
+    reader, stacker, init = Reader(post.job), _Stacker(), post.init
+    if default_collate_fn_map[torch.Tensor] is collate_tensor_fn:
+        default_collate_fn_map[torch.Tensor] = stacker
+        PLAIN_STACKS.append(stacker)
+    where, fault = f"in DataLoader worker process {post.number}", None
+    while True:
+        command, *details = pickle.loads(receive(channel))
+        if command == BEGIN:
+            fault = None
+            try:
+                if init is not None:
+                    init(post.number)
+                init = None
+                reader.begin(*details)
+            except Exception:
+                fault = ExceptionWrapper(where=where)
+            continue
+        if command == RECALL:
+            kept, answer = reader.recall(*details), pickle.dumps([])
+            with suppress(Exception):  # Samples that cannot travel are read again.
+                answer = pickling.dumps(kept)
+            channel.send(answer)
+            continue
+        index, ready, delivered, address = details
+        reader.release(delivered)
+        envelope = None if address is None else mappings.view(address)
+        # A user's collate might keep a tensor, whose memory would then be reused under it.
+        stacker.envelope = envelope if post.job.collate is default_collate else None
+        stacker.used = count = 0
+        try:
+            data, count = (fault, 0) if fault else reader.batch(index, ready)
+            frames, wanted = pickling.seal(data, envelope, stacker.used)
+        except Exception:
+            frames, wanted = pickling.seal(ExceptionWrapper(where=where), None)
+        channel.send(pickle.dumps((frames, wanted, count), 5))

@@ -1,0 +1,245 @@
+"""Those who make a `DataLoader`'s batches: the loop's own thread, or a crew of processes."""
+
+import math
+import os
+import pickle
+import select
+import socket
+import weakref
+from collections import deque
+from contextlib import suppress
+from multiprocessing import reduction
+from time import monotonic
+from typing import Any
+
+import torch.multiprocessing
+
+from ladle._errors import WorkerError
+from ladle.fetch import pickling
+from ladle.fetch.arena import Arena, Bytes
+from ladle.fetch.channel import Channel
+from ladle.fetch.messages import Envelopes
+from ladle.fetch.pool import CLOSING_SECONDS
+from ladle.torch._data import worker_main
+from ladle.torch._data.reader import Job, Reader
+from ladle.torch._data.worker_main import BATCH, BEGIN, RECALL, Post
+
+_LOOK_EVERY = 0.5
+
+
+class Order:
+    """One batch that has been asked for."""
+
+    __slots__ = ("count", "data", "done", "envelope", "keys", "ready", "staged")
+
+    def __init__(self, keys: list[Any], ready: dict[int, Any] | None) -> None:
+        self.keys, self.ready = keys, ready
+        self.done, self.count = False, 0
+        self.data: Any = None
+        self.staged: Any = None
+        self.envelope: Bytes | None = None
+
+
+class Failed:
+    """What the loop's own thread raised, kept until its batch is due."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def reraise(self) -> None:
+        raise self._error
+
+
+class OwnThread:
+    number = 0
+
+    def __init__(self, job: Job) -> None:
+        self._reader = Reader(job)
+        self.orders: deque[Order] = deque()
+        self.delivered = 0
+
+    def begin(self, skipped: int) -> None:
+        self._reader.begin(skipped)
+
+    def ask(self, order: Order, index: Any) -> None:
+        self._reader.release(self.delivered)
+        try:
+            order.data, order.count = self._reader.batch(index, order.ready)
+        except Exception as error:
+            order.data = Failed(error)
+        order.done = True
+        self.orders.append(order)
+
+    def collect(self) -> None:
+        pass
+
+    def recall(self) -> None:
+        pass
+
+    def recalled(self) -> list[Any]:
+        self.orders.clear()
+        return self._reader.recall(self.delivered)
+
+
+class Worker:
+    def __init__(self, post: Post, context: Any, envelopes: Envelopes, timeout: float) -> None:
+        self.number, self._envelopes, self._timeout = post.number, envelopes, timeout
+        self.orders: deque[Order] = deque()
+        self._unanswered: deque[Order] = deque()
+        self._recalled: list[Any] | None = None
+        self.delivered = 0
+        ours, theirs = socket.socketpair()
+        ours.setblocking(False)
+        self.channel = Channel(ours)
+        arena: Any = envelopes.arena.descriptor
+        arena = arena if context.get_start_method() == "fork" else _Handle(arena)
+        self.process = context.Process(
+            target=worker_main.main, args=(post, theirs, arena), daemon=True
+        )
+        with theirs:
+            try:
+                self.process.start()
+            except BaseException:
+                ours.close()
+                raise
+
+    def begin(self, skipped: int) -> None:
+        self.orders.clear()
+        self.delivered = 0
+        self._send(BEGIN, skipped)
+
+    def ask(self, order: Order, index: Any) -> None:
+        order.envelope, address = self._envelopes.take(None, len(order.keys))
+        self._send(
+            BATCH, index, order.ready, self.delivered, address, has_samples=bool(order.ready)
+        )
+        order.ready = None
+        self.orders.append(order)
+        self._unanswered.append(order)
+
+    def collect(self) -> None:
+        """Take in the answers that have come."""
+        with suppress(ConnectionError):
+            self.channel.flush()
+        try:
+            while (message := self.channel.receive()) is not None:
+                self._accept(message)
+                if self._recalled is not None:
+                    return
+        except EOFError:
+            if not (self.orders and self.orders[0].done):
+                raise self.death() from None
+
+    def recall(self) -> None:
+        self._send(RECALL, self.delivered)
+
+    def recalled(self) -> list[Any]:
+        """Wait for the answer to `recall`: for each order, its samples or None."""
+        self.orders.clear()
+        wait([self], lambda worker: worker._recalled is not None)
+        kept, self._recalled = self._recalled or [], None
+        return kept
+
+    def death(self) -> RuntimeError:
+        self.process.join(1)
+        return RuntimeError(
+            f"DataLoader worker (pid(s) {self.process.pid}) exited unexpectedly with code "
+            f"{self.process.exitcode}{self.activity()}. Run with num_workers=0 to see the crash."
+        )
+
+    def activity(self) -> str:
+        keys = self._unanswered[0].keys if self._unanswered else []
+        return f" while reading the keys {keys!r:.200}" if keys and keys[0] is not None else ""
+
+    def _send(self, *message: Any, has_samples: bool = False) -> None:
+        # If the worker has died, waiting for it will say so.
+        with suppress(ConnectionError):
+            self.channel.send(pickling.dumps(message) if has_samples else pickle.dumps(message, 5))
+
+    def _accept(self, message: bytearray) -> None:
+        if not self._unanswered:
+            self._recalled = pickle.loads(message)
+            return
+        order = self._unanswered.popleft()
+        frames, wanted, order.count = pickle.loads(message)
+        self._envelopes.note(None, len(order.keys), wanted)
+        order.data = pickling.Parcel(frames, order.envelope).open()
+        order.done, order.envelope = True, None
+
+
+class _Handle:
+    """A descriptor that reaches a process which is not forked."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _same, (reduction.DupFd(self._descriptor),)
+
+
+def _same(handle: Any) -> Any:
+    return handle
+
+
+def wait(workers: Any, wanted: Any) -> Any:
+    """Return the first of some workers for which `wanted(worker)` holds, once there is one."""
+    started, stirred = None, workers
+    while True:
+        for worker in stirred:
+            if not wanted(worker):
+                worker.collect()
+            if wanted(worker):
+                return worker
+        started = started or monotonic()
+        timeout, poll = workers[0]._timeout, select.poll()
+        left = (timeout or math.inf) - (monotonic() - started)
+        if left <= 0:
+            raise RuntimeError(
+                f"DataLoader timed out after {timeout} seconds{workers[0].activity()}."
+            )
+        by_descriptor = {worker.channel.socket.fileno(): worker for worker in workers}
+        for descriptor, worker in by_descriptor.items():
+            poll.register(descriptor, select.POLLIN | select.POLLOUT * worker.channel.backed_up)
+        events = poll.poll(1000 * min(left, _LOOK_EVERY))
+        stirred = [by_descriptor[descriptor] for descriptor, _ in events]
+        # A worker's own child may keep its socket open after it has died.
+        for worker in () if events else workers:
+            if not worker.process.is_alive():
+                raise worker.death()
+
+
+class Crew:
+    """The workers of one loop or, if they are persistent, of all of a loader's."""
+
+    def __init__(self, loader: Any, job: Job, seed: int) -> None:
+        if os.name != "posix":
+            raise WorkerError("num_workers above 0 needs Linux or macOS. Use WSL, or torch's own.")
+        context = loader.multiprocessing_context or torch.multiprocessing
+        self.seed = seed
+        self.epoch: object = None  # the progress of the loop that they work for
+        self.workers: list[Worker] = []
+        envelopes = Envelopes(Arena())
+        self.close = weakref.finalize(self, _dismiss, self.workers, envelopes.arena, os.getpid())
+        for number in range(loader.num_workers):
+            post = Post(job, number, loader.num_workers, seed, loader.worker_init_fn)
+            self.workers.append(Worker(post, context, envelopes, loader.timeout))
+
+
+def _dismiss(workers: list[Worker], arena: Arena, pid: int) -> None:
+    if os.getpid() != pid:
+        return
+    for worker in workers:
+        # Not just closed: the workers forked after it hold this socket too.
+        with suppress(OSError):
+            worker.channel.socket.shutdown(socket.SHUT_RDWR)
+        worker.channel.socket.close()
+    deadline = monotonic() + CLOSING_SECONDS
+    for worker in workers:
+        worker.process.join(max(0, deadline - monotonic()))
+        if worker.process.is_alive():
+            worker.process.kill()
+            worker.process.join()
+        worker.process.close()
+        worker.orders.clear()
+        worker._unanswered.clear()
+    arena.close()
