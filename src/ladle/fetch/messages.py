@@ -25,9 +25,9 @@ _SMALLEST_ENVELOPE = 4096
 class Envelopes:
     """Sizes the envelopes for each kind of task by what the last ones returned."""
 
-    def __init__(self, arena: Arena) -> None:
-        self.arena = arena
-        self._row_bytes: dict[object, tuple[float, bool]] = {}  # and whether steady
+    def __init__(self, arena: Arena, row_bytes: dict[object, tuple[float, bool]]) -> None:
+        """`row_bytes` is where to keep the estimates, each with whether it is steady."""
+        self.arena, self._row_bytes = arena, row_bytes
 
     def take(self, kind: object, rows: int) -> tuple[Bytes | None, Address | None]:
         guess, steady = self._row_bytes.get(kind, (0, False))
@@ -47,7 +47,7 @@ class Mailroom:
         self._arena, self._echoes = arena, recipe.echoes
         # Samples for a custom collate stay pickled: only a worker will need to look at them.
         self._keep_sealed = recipe.collate is not None and not recipe.buffers
-        self._envelopes = Envelopes(arena)
+        self._envelopes = Envelopes(arena, {})
         self._layout: Layout | None = None
         self._pickled_layout = pickle.dumps(None)
 

@@ -35,6 +35,7 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         self.echo, self.to = arguments.optional("echo", echo, Echo), as_device(to)
         self._is_pipe = isinstance(dataset, (data.IterDataPipe, data.MapDataPipe))
         self._crew: Crew | None = None
+        self._row_bytes: dict[object, Any] = {}  # outlives each epoch's workers
         self._progress = state.Progress()
         self._latest: Any = None
         if self._is_pipe and (echo is not None or to is not None):

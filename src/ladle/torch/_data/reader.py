@@ -69,8 +69,10 @@ class Reader:
             samples = [ready[row] if row in ready else next(fresh) for row in range(len(index))]
         else:
             samples = self._read(index)
-        if job.keeps and type(samples) is list and len(samples) == len(index):
-            self._keep(samples)
+        # A user's collate may change its samples, and copying them would slow every batch.
+        whole = type(samples) is list and len(samples) == len(index)
+        if job.keeps and whole and job.collate is default_collate:
+            self._kept[-1] = samples
         return job.collate(samples), 0
 
     def release(self, delivered: int) -> None:
@@ -110,13 +112,10 @@ class Reader:
         if len(items) < size:
             self._items = iter(())
         if self._job.keeps:
-            self._keep(items)
+            # These cannot be read again, so here the copy is worth its cost.
+            intact = self._job.collate is default_collate
+            self._kept[-1] = items if intact else list(map(private_copy, items))
         return items
-
-    def _keep(self, samples: list[Any]) -> None:
-        # A user's collate may change what it is given.
-        harmless = self._job.collate in (default_collate, list)
-        self._kept[-1] = samples if harmless else list(map(private_copy, samples))
 
 
 def _gather(dataset: Any, keys: Any) -> list[Any] | None:

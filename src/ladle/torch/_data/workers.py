@@ -218,7 +218,7 @@ class Crew:
         self.seed = seed
         self.epoch: object = None  # the progress of the loop that they work for
         self.workers: list[Worker] = []
-        envelopes = Envelopes(Arena())
+        envelopes = Envelopes(Arena(), loader._row_bytes)
         self.close = weakref.finalize(self, _dismiss, self.workers, envelopes.arena, os.getpid())
         for number in range(loader.num_workers):
             post = Post(job, number, loader.num_workers, seed, loader.worker_init_fn)
