@@ -69,7 +69,7 @@ class Epoch:
         raise StopIteration
 
     def resize(self, size: int) -> None:
-        """Cut the batches that have been asked for anew. Samples that were kept are not read again."""
+        """Cut anew the batches that have been asked for, from the samples that were kept."""
         if size == self._size:
             return
         for hand in self._turn:
