@@ -12,6 +12,7 @@ RESULTS = {
     "stateful_rnn": "with the state carried over",
     "memory_network": "Test accuracy",
     "siamese": "in the right order",
+    "torch_swap": "Test accuracy",
 }
 
 

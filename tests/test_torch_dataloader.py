@@ -336,6 +336,7 @@ def test_resume_reads_only_what_is_left(tmp_path):
     first, second = DataLoader(range(1000), 10, True), DataLoader(Calls(1000, log), 3, True)
     rest = listed(islice(first, 90))
     second.load_state_dict(first.state_dict())
+    iter(second)  # Trainers make iterators that they never use.
     assert len(second) == 100
     assert sorted(flat(rest) + flat(listed(second))) == list(range(1000))
     assert len(log.numbers()) == 100
@@ -402,6 +403,7 @@ def test_resume_under_echo(stop, dataset, workers):
     list(islice(loop, stop))
     first.batch_size = 3
     second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    iter(second)
     assert listed(second) == listed(loop)
 
 

@@ -58,10 +58,10 @@ class EchoedEpoch:
         assert samples.origin is not None
         echoing = _echoing(loader, samples, samples.origin.seed)
         if resumed is not None:
-            echoing.load_state_dict(resumed.echo)
+            echoing.load_state_dict(resumed.saved_echo())
             echoing.batch_size = loader.batch_size
         self.progress.origin, self.progress.echo = samples.origin, echoing
-        self._batches = iter(echoing)
+        self.progress.loaded, self._batches = resumed is not None, iter(echoing)
 
     @staticmethod
     def check(loader: Any) -> None:
@@ -78,6 +78,7 @@ class EchoedEpoch:
         return self
 
     def __next__(self) -> Any:
+        self.progress.loaded = False
         try:
             data = next(self._batches)
         except StopIteration:

@@ -39,7 +39,7 @@ class Epoch:
             loader.drop_last and not raw,
             keeps=bool(self._depth and self._size and not raw),
         )
-        self._generators, self._restarts = Generators(loader), resumed is not None and not raw
+        self._generators, self._raw = Generators(loader), raw
         self._crew: Crew | None = None
         self.progress = Progress()
         self._begin(resumed)
@@ -57,9 +57,8 @@ class Epoch:
             hand, order = found
             if order.data is not End:
                 return self._hand_over(hand, order)
-        if self._restarts:
+        if self.progress.loaded and not self._raw:
             # The state was saved after the epoch's last batch.
-            self._restarts = False
             self._begin(None)
             return next(self)
         self.progress.origin = None
@@ -90,7 +89,7 @@ class Epoch:
         loader, generators, progress = self._loader, self._generators, self.progress
         persists = loader.persistent_workers and loader.num_workers > 0
         crew = loader._crew if persists and loader._crew and loader._crew.close.alive else None
-        origin = resumed and resumed.origin
+        origin, progress.loaded = resumed and resumed.origin, resumed is not None
         progress.place, progress.last_key = resumed.place if resumed else Place(), None
         marks = [] if origin else [generators.mark()]
         with generators.at(origin.marks[0]) if origin else nullcontext():
@@ -183,7 +182,7 @@ class Epoch:
 
     def _hand_over(self, hand: Any, order: Order) -> Any:
         progress, place, data = self.progress, self.progress.place, order.data
-        self._restarts = False
+        progress.loaded = False
         place.steps += 1
         if self._iterable:
             place.taken += order.count

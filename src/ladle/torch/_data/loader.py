@@ -92,7 +92,9 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
             self.batch_size = size
 
     def __getstate__(self) -> dict[str, Any]:
-        progress = self._progress if self._progress.loaded else state.Progress()
+        progress = state.Progress()
+        if self._progress.loaded:
+            vars(progress).update(vars(self._progress), echo=self._progress.saved_echo())
         return vars(self) | {"_crew": None, "_latest": None, "_progress": progress}
 
     def _running(self) -> Any:

@@ -45,7 +45,7 @@ class Progress:
         self.place = Place()
         self.last_key: Any = None
         self.echo: Any = None  # under echo, its `Loader`, or the state that was loaded
-        self.loaded = False
+        self.loaded = False  # from a state, with no batch handed over since
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -56,6 +56,10 @@ class Progress:
             return self.echo["place"]["step"], self.echo["place"]["samples"]
         steps, rows, *_ = self.echo._cursor.plan.place
         return steps, rows
+
+    def saved_echo(self) -> Any:
+        plain = self.echo is None or isinstance(self.echo, Mapping)
+        return copy.deepcopy(self.echo) if plain else self.echo.state_dict()
 
     def saved_place(self) -> dict[str, Any]:
         check = self.place.check if self.last_key is None else checksum(self.last_key)
@@ -77,8 +81,9 @@ def save(loader: Any, progress: Progress) -> dict[str, Any]:
             "With in_order=False, the batches handed over are no prefix of the epoch, so it cannot "
             "be resumed. Save between epochs, or use in_order=True."
         )
-    if echo is not None and not isinstance(echo, Mapping):
-        echo = echo.state_dict()
+    marks = origin.marks if origin else []
+    # Before the sampler is first advanced, the mark for that moment is the present one.
+    marks = marks if len(marks) == 2 else [*marks, Generators(loader).mark()]
     epochs = [getattr(sampler, "epoch", None) for sampler in samplers(loader)]
     return {
         "version": VERSION,
@@ -86,9 +91,9 @@ def save(loader: Any, progress: Progress) -> dict[str, Any]:
         "batch_size": loader.batch_size,
         "sampler_epochs": [epoch if isinstance(epoch, int) else None for epoch in epochs],
         "seed": origin and origin.seed,
-        "marks": to_json(origin.marks if origin else [Generators(loader).mark()]),
+        "marks": to_json(marks),
         "place": progress.saved_place() if origin and echo is None else None,
-        "echo": copy.deepcopy(echo) if origin else None,
+        "echo": progress.saved_echo() if origin else None,
     }
 
 
