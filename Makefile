@@ -23,7 +23,7 @@ bench: .venv-bench/ready
 clean:
 	rm -rf .venv-demo .venv-test .venv-bench build
 
-.venv-%/ready: pyproject.toml $(wildcard setup.py src/ladle/sources/formats/tfrecord/*.[ch])
+.venv-%/ready: pyproject.toml setup.py $(wildcard kernel/*.[ch] kernel/*/*.h)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Ladle needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install --quiet 'pip>=25.1'

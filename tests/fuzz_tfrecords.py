@@ -130,7 +130,7 @@ def sanitized(seed, rounds):
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/_kernel.so"
         flags = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-        source = Path(twin.__file__).with_name("_kernel.c")
+        source = Path(__file__).parent.parent / "kernel" / "module.c"
         include = f"-I{sysconfig.get_path('include')}"
         subprocess.run(
             ["gcc", "-shared", "-fPIC", *flags, include, source, "-o", library], check=True

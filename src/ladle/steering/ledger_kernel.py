@@ -49,6 +49,6 @@ def turns(ids: Ids, order: Ids) -> Ids:
 
 
 try:
-    enter: Callable[..., bool] = import_module(f"{__package__}._ledger_kernel").enter
+    enter: Callable[..., bool] = import_module("ladle._kernel").enter
 except ImportError:
     enter = twin

@@ -16,7 +16,7 @@ from ladle._keys import Ids
 _STRIP_BYTES = 2**20
 
 try:
-    kernel: Any = import_module(f"{__package__}._rows_kernel")
+    kernel: Any = import_module("ladle._kernel")
 except ImportError:
     kernel = None
 

@@ -9,6 +9,6 @@ if TYPE_CHECKING:
     chosen = twin
 else:
     try:
-        chosen = import_module(f"{__package__}._kernel")
+        chosen = import_module("ladle._kernel")
     except ImportError:
         chosen = twin

@@ -1,15 +1,8 @@
 /* A ledger's update for one batch. ledger_kernel.py documents it, and holds its twin. */
 
-#define Py_LIMITED_API 0x030B0000
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
-
-#ifndef __GNUC__
-#define __builtin_prefetch(address) ((void)0)
-#endif
 
 typedef struct {
     float last, smoothed;
@@ -53,11 +46,3 @@ static PyObject *enter(PyObject *module, PyObject *arguments) {
     PyBuffer_Release(&losses);
     return PyBool_FromLong(fits);
 }
-
-static PyMethodDef functions[] = {{"enter", enter, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
-
-static struct PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, "_ledger_kernel", NULL, 0, functions, NULL, NULL, NULL, NULL,
-};
-
-PyMODINIT_FUNC PyInit__ledger_kernel(void) { return PyModuleDef_Init(&definition); }

@@ -1,17 +1,10 @@
 /* Turns columns into rows and back. rows_kernel.py documents both, and holds their twins. */
 
-#define Py_LIMITED_API 0x030B0000
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
 #include <stdint.h>
 #include <string.h>
 
-#ifndef __GNUC__
-#define __builtin_prefetch(address) ((void)0)
-#endif
-
 /* Rows are moved a tile at a time, so that each column's cache lines are used whole. */
-enum { TILE = 16, AHEAD = 2 * TILE, LINE = 64, PREFETCHED = 4 * LINE };
+enum { TILE = 16, ROWS_AHEAD = 2 * TILE, LINE = 64, PREFETCHED = 4 * LINE };
 
 /* With a constant width, memcpy becomes one move. */
 #define BY_WIDTH(width, LOOP) \
@@ -35,7 +28,7 @@ static int gather(const Py_buffer *store, const Py_buffer *places, char *out, si
     size_t stride = columns * width, size = (size_t)store->len / stride;
     for (size_t first = 0, asked = 0; first < count; first += TILE) {
         size_t tile = count - first < TILE ? count - first : TILE;
-        for (; asked < count && asked < first + TILE + AHEAD; asked++) {
+        for (; asked < count && asked < first + TILE + ROWS_AHEAD; asked++) {
             const char *row = (const char *)store->buf + place_at(places, asked, size) * stride;
             for (size_t at = 0; at < stride && at < PREFETCHED; at += LINE)
                 __builtin_prefetch(row + at);
@@ -75,7 +68,7 @@ static PyObject *outcome(int fits) {
     return NULL;
 }
 
-static PyObject *take(PyObject *module, PyObject *arguments) {
+static PyObject *take_rows(PyObject *module, PyObject *arguments) {
     Py_buffer store, places, out;
     Py_ssize_t columns;
     if (!PyArg_ParseTuple(arguments, "y*y*w*n", &store, &places, &out, &columns)) return NULL;
@@ -93,7 +86,7 @@ static PyObject *take(PyObject *module, PyObject *arguments) {
     return outcome(fits);
 }
 
-static PyObject *put(PyObject *module, PyObject *arguments) {
+static PyObject *put_rows(PyObject *module, PyObject *arguments) {
     Py_buffer rows;
     PyObject *given;
     Py_ssize_t width, held = 0;
@@ -116,13 +109,3 @@ static PyObject *put(PyObject *module, PyObject *arguments) {
     PyBuffer_Release(&rows);
     return outcome(fits);
 }
-
-static PyMethodDef functions[] = {
-    {"take", take, METH_VARARGS, NULL}, {"put", put, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL},
-};
-
-static struct PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, "_rows_kernel", NULL, 0, functions, NULL, NULL, NULL, NULL,
-};
-
-PyMODINIT_FUNC PyInit__rows_kernel(void) { return PyModuleDef_Init(&definition); }

@@ -1,8 +1,5 @@
 /* Frames, checks and parses TFRecords without the GIL. twin.py documents each function. */
 
-#define Py_LIMITED_API 0x030B0000
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
 #include <stdlib.h>
 
 #include "crc32c.h"
@@ -117,24 +114,4 @@ static PyObject *scan(PyObject *module, PyObject *arguments) {
     PyObject *result = PyBytes_FromStringAndSize((char *)extents, count * sizeof(Extent));
     free(extents);
     return result;
-}
-
-static PyMethodDef functions[] = {
-    {"begin", begin, METH_VARARGS, NULL},
-    {"checksum", checksum_of, METH_VARARGS, NULL},
-    {"collect", collect, METH_O, NULL},
-    {"find_header", find_header, METH_VARARGS, NULL},
-    {"parse", parse, METH_VARARGS, NULL},
-    {"scan", scan, METH_VARARGS, NULL},
-    {"survey", survey, METH_VARARGS, NULL},
-    {NULL, NULL, 0, NULL},
-};
-
-static struct PyModuleDef definition = {
-    .m_base = PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_size = -1, .m_methods = functions};
-
-PyMODINIT_FUNC PyInit__kernel(void) {
-    set_up_crc();
-    set_up_helper();
-    return PyModule_Create(&definition);
 }

@@ -1,0 +1,38 @@
+/* Ladle's one C extension, `ladle._kernel`. Each function has a twin in Python. */
+
+#define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#ifndef __GNUC__
+#define __builtin_prefetch(address) ((void)0)
+#endif
+
+#include "ledger.h"
+#include "rows.h"
+#include "tfrecord/records.h"
+
+static PyMethodDef functions[] = {
+    {"enter", enter, METH_VARARGS, NULL},
+
+    {"put", put_rows, METH_VARARGS, NULL},
+    {"take", take_rows, METH_VARARGS, NULL},
+
+    {"begin", begin, METH_VARARGS, NULL},
+    {"checksum", checksum_of, METH_VARARGS, NULL},
+    {"collect", collect, METH_O, NULL},
+    {"find_header", find_header, METH_VARARGS, NULL},
+    {"parse", parse, METH_VARARGS, NULL},
+    {"scan", scan, METH_VARARGS, NULL},
+    {"survey", survey, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_size = -1, .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__kernel(void) {
+    set_up_crc();
+    set_up_helper();
+    return PyModule_Create(&definition);
+}
