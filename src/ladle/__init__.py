@@ -124,7 +124,7 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in ("jax", "tensorflow", "torch"):
+        if name in ("jax", "keras", "lightning", "tensorflow", "torch", "transformers"):
             return import_module(f"ladle.{name}")
         if name not in _LATE:
             raise AttributeError(f"module 'ladle' has no attribute {name!r}")
