@@ -9,12 +9,6 @@ typedef struct {
     uint32_t seen, step;
 } Entry;
 
-static inline uint64_t id_at(const Py_buffer *ids, size_t row) {
-    uint64_t id;
-    memcpy(&id, (const char *)ids->buf + row * sizeof id, sizeof id);
-    return id;
-}
-
 static PyObject *enter(PyObject *module, PyObject *arguments) {
     Py_buffer table, ids, losses;
     unsigned int step;

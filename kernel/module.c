@@ -8,6 +8,8 @@
 #define __builtin_prefetch(address) ((void)0)
 #endif
 
+#include "pick.h"
+
 #include "ledger.h"
 #include "rows.h"
 #include "tfrecord/records.h"
@@ -15,6 +17,7 @@
 static PyMethodDef functions[] = {
     {"enter", enter, METH_VARARGS, NULL},
 
+    {"pick", pick, METH_VARARGS, NULL},
     {"put", put_rows, METH_VARARGS, NULL},
     {"take", take_rows, METH_VARARGS, NULL},
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle.sources.base import Gather, Source
+from ladle.sources.picking import picker
 
 _PROBED_VALUES = 256
 
@@ -26,6 +27,8 @@ class Array(Source):
 
     def _gatherer(self) -> Gather:
         array = self.array
+        if picked := picker(array, array.shape[1:]):
+            return picked
         # `take` is the quicker, but it copies the whole of any other array on each call.
         if array.flags.c_contiguous and array.flags.aligned:
             return array.take if array.ndim == 1 else partial(array.take, axis=0)

@@ -15,6 +15,7 @@ from ladle._keys import Ids
 from ladle.sources.array import Array
 from ladle.sources.base import Gather, Source
 from ladle.sources.columns import Columns
+from ladle.sources.picking import picker
 
 Slicer = Callable[[range], Any]
 
@@ -194,6 +195,8 @@ def _slider(array: NDArray[Any], comb: Comb) -> Gather:
     if array.dtype.hasobject or not array.size:
         offsets = np.arange(comb.lead, comb.reach, comb.stride)
         return lambda starts: np.ascontiguousarray(array[starts[:, None] + offsets])
+    if comb.stride == 1 and (picked := picker(array[comb.lead :], (comb.size, *array.shape[1:]))):
+        return picked
     windows = _view(array, comb)
     # Seen as one item, a whole window, or else a whole point, moves by one memcpy. Left to
     # itself, NumPy would set up an inner loop for each.
