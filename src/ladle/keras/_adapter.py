@@ -1,0 +1,111 @@
+"""A loader for a model's own `fit`, `evaluate` and `predict`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+from keras.src.trainers.data_adapters import data_adapter_utils
+from keras.src.trainers.data_adapters.data_adapter import DataAdapter
+
+from ladle.batch import Batch
+from ladle.fetch.lender import Lender
+from ladle.keras import _parts as parts
+from ladle.keras._loops import check_loader, length
+from ladle.keras._parts import Feeder
+from ladle.keras._runner import build, check_model
+from ladle.loader import Loader
+from ladle.steering.micro import Cut
+
+
+def data_and_steps(
+    model: Any,
+    loader: Loader,
+    *,
+    feed: Callable[..., Any] | None = None,
+    cut: Cut | None = None,
+    class_weight: Mapping[int, float] | None = None,
+) -> tuple[Any, int | None]:
+    """Return what to pass to a model's own loop, as its data and its number of steps.
+
+        data, steps = ladle.keras.data_and_steps(model, loader)
+        model.fit(data, steps_per_epoch=steps, epochs=10)
+
+    The data runs on from epoch to epoch. The other arguments are as for `ladle.keras.fit`.
+    """
+    check_model(model, compiled=False)
+    check_loader(loader)
+    feeder, steps = Feeder(feed, None, cut, class_weight), length(loader)
+    strategy, lender = getattr(model, "_distribute_strategy", None), Lender(loader)
+    first = lender.look()
+    data = feeder.data(first.data, first.draws)
+    if model.compiled and parts.unpack(data)[1] is not None:
+        # Now, so that Keras has no need to take a batch for it.
+        with nullcontext() if strategy is None else strategy.scope():
+            build(model, lambda: data, training=True)
+    # Decided once, since all batches must have the same fields.
+    weighted = strategy is not None or _may_be_uneven(loader, first)
+    return _Adapter(lender, feeder, strategy, repeat=steps is not None, weighted=weighted), steps
+
+
+def _may_be_uneven(loader: Loader, first: Batch) -> bool:
+    plan = loader._cursor.sharded()
+    return (
+        plan.last == "pad"
+        or plan.shard.world_size > 1
+        or first._rows.mask is not None
+        or loader._fetcher.recipe.on_error in ("skip", "mask")
+    )
+
+
+class _Adapter(DataAdapter):  # type: ignore[misc]
+    """Unlike a generator, this is not peeked at or prefetched, and can be begun again."""
+
+    def __init__(
+        self, lender: Lender, feeder: Feeder, strategy: Any, *, repeat: bool, weighted: bool
+    ) -> None:
+        self._lender, self._feeder, self._strategy = lender, feeder, strategy
+        self._repeat, self._weighted, self._dataset = repeat, weighted, None
+
+    def _element(self, batch: Batch) -> tuple[Any, ...]:
+        data = self._feeder.data(batch.data, batch.draws)
+        if self._weighted and parts.unpack(data)[1] is not None:
+            # Keras takes the mean over all rows, and then over the replicas or ranks.
+            return parts.with_sample_weight(data, batch._weights() * len(batch))
+        if not parts.is_even(batch):
+            message = (
+                f"Step {batch.step} has padding or weighted rows, and no targets to give a "
+                "sample_weight to. Use ladle.keras.fit, evaluate or predict."
+            )
+            self._lender.loader._delivery.warn({"keras": message})
+        return data if isinstance(data, tuple) else (data,)
+
+    def _elements(self) -> Iterator[Any]:
+        return map(self._element, self._lender.batches(repeat=self._repeat))
+
+    def get_numpy_iterator(self) -> Any:
+        return data_adapter_utils.get_numpy_iterator(self._elements())
+
+    def get_jax_iterator(self, super_batch: int | None = None) -> Any:
+        elements = data_adapter_utils.get_jax_iterator(self._elements())
+        if super_batch:
+            return data_adapter_utils.super_batch_iterator(elements, super_batch)
+        return elements
+
+    def get_torch_dataloader(self) -> Any:
+        return map(parts.placed, self._elements())
+
+    def get_tf_dataset(self) -> Any:
+        from ladle.tensorflow._dataset import dataset
+
+        if self._dataset is None:
+            self._dataset = dataset(
+                self._lender.loader,
+                element=self._element,
+                repeat=self._repeat,
+                strategy=self._strategy,
+                cut=self._feeder.cut,
+            )
+        return self._dataset
+
+    # Keras is to ask for batches, and never to count them or their rows.
+    num_batches = batch_size = has_partial_batch = partial_batch_size = None

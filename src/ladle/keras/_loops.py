@@ -1,0 +1,299 @@
+"""`fit`, `evaluate` and `predict`. Keras's own loops peek, prefetch and fix an epoch's length."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import keras
+from keras.src.utils.python_utils import pythonify_logs
+
+from ladle._checks import whole
+from ladle.batch import Batch
+from ladle.fetch.delivery import BatchEpoch
+from ladle.fetch.lender import steps_taken
+from ladle.keras import _parts as parts
+from ladle.keras._backend import backend
+from ladle.keras._parts import Feeder
+from ladle.keras._reports import Reports
+from ladle.keras._runner import Runner, build, check_model
+from ladle.loader import Loader
+from ladle.steering.evaluation import Evaluation
+from ladle.steering.ledger import Ledger
+from ladle.steering.micro import Cut
+
+Verbose = Literal["auto", 0, 1, 2]
+Function = Callable[..., Any]
+
+
+class BatchResult(NamedTuple):
+    """The loss and metrics of one batch, and each row's unweighted loss and prediction."""
+
+    logs: dict[str, float]
+    losses: Any
+    predictions: Any
+
+
+def fit(
+    model: Any,
+    loader: Loader,
+    *,
+    epochs: int | None = None,
+    validation: Loader | None = None,
+    validation_freq: int = 1,
+    micro_batch_size: int | None = None,
+    ledger: Ledger | None = None,
+    keep: Function | None = None,
+    callbacks: Sequence[Any] | None = None,
+    feed: Function | None = None,
+    cut: Cut | None = None,
+    class_weight: Mapping[int, float] | None = None,
+    verbose: Verbose = "auto",
+) -> Any:
+    """Train a compiled model from where the loader stands, and return a Keras `History`.
+
+    Args:
+        epochs: train until `loader.epoch` is this. By default, to the end of the present epoch.
+        validation: a loader to evaluate on, after every `validation_freq` epochs.
+        micro_batch_size: the most rows in one forward pass. A batch is still one update.
+        ledger: gets each sample's loss and prediction.
+        keep: `f(predictions)`, which returns what the ledger is to store of them, or None.
+        callbacks: Keras's. One may also define `on_train_samples(batch, losses, predictions)`,
+            and `on_test_samples` likewise.
+        feed: `f(data)` or `f(data, draws)`, which returns `(x, y)` or `(x, y, sample_weight)`.
+        cut: `f(data, rows)`, to make micro-batches after a custom `collate`.
+        class_weight: the weight of each class in the training loss.
+    """
+    check_model(model, compiled=True)
+    feeder = _for(loader, Feeder(feed, micro_batch_size, cut, class_weight))
+    epochs = loader.epoch + 1 if epochs is None else whole("epochs", epochs, 0)
+    validation_freq = whole("validation_freq", validation_freq)
+    if validation is not None:
+        tester = _for(validation, Feeder(feed, micro_batch_size, cut), "validation")
+        if validation is loader:
+            raise ValueError("validation is the training loader itself. Pass loader.copy().")
+    if 0 < epochs <= loader.epoch:
+        warnings.warn(
+            f"The loader has done {loader.epoch} epochs, so epochs={epochs} leaves none to run. "
+            f"For that many more, pass epochs=loader.epoch + {epochs}.",
+            stacklevel=2,
+        )
+    hooks = _callbacks(model, loader, callbacks, verbose, epochs, history=True)
+    reports = Reports(ledger, keep, hooks.callbacks, "on_train_samples")
+    test_reports = Reports(None, None, hooks.callbacks, "on_test_samples")
+    build(model, lambda: feeder.peek(loader), training=True)
+
+    model.stop_training = False
+    _begin(model, loader, hooks)
+    logs: dict[str, Any] = {}
+    while loader.epoch < epochs and not model.stop_training:
+        epoch = loader.epoch
+        model.reset_metrics()
+        _set_steps(hooks, loader)
+        hooks.on_epoch_begin(epoch)
+        # A callback may have compiled the model again, to train more of its layers.
+        build(model, lambda: feeder.peek(loader), training=True)
+        logs = _epoch(model, loader, feeder, hooks, reports, "train")
+        if validation is not None and (epoch + 1) % validation_freq == 0:
+            found = _test(model, validation, tester, hooks, test_reports)
+            logs |= {f"val_{name}": value for name, value in found.items()}
+        hooks.on_epoch_end(epoch, logs)
+    if logs and isinstance(model.optimizer, keras.Optimizer):
+        model.optimizer.finalize_variable_values(model.trainable_weights)
+    hooks.on_train_end(logs)
+    return model.history
+
+
+def evaluate(
+    model: Any,
+    loader: Loader,
+    *,
+    micro_batch_size: int | None = None,
+    ledger: Ledger | None = None,
+    keep: Function | None = None,
+    callbacks: Sequence[Any] | None = None,
+    feed: Function | None = None,
+    cut: Cut | None = None,
+    verbose: Verbose = "auto",
+) -> dict[str, float]:
+    """Return the loss and the metrics over one epoch, by name. Arguments are as for `fit`."""
+    check_model(model, compiled=True)
+    feeder = _for(loader, Feeder(feed, micro_batch_size, cut))
+    hooks = _callbacks(model, loader, callbacks, verbose)
+    reports = Reports(ledger, keep, hooks.callbacks, "on_test_samples")
+    return _test(model, loader, feeder, hooks, reports)
+
+
+def predict(
+    model: Any,
+    loader: Loader,
+    *,
+    return_ids: bool = False,
+    micro_batch_size: int | None = None,
+    callbacks: Sequence[Any] | None = None,
+    feed: Function | None = None,
+    cut: Cut | None = None,
+    verbose: Verbose = "auto",
+) -> Any:
+    """Return the outputs over one epoch: once for each sample, in the order of the source.
+
+    With `return_ids`, return `(ids, outputs)`. The other arguments are as for `fit`.
+    """
+    check_model(model, compiled=False)
+    feeder = _for(loader, Feeder(feed, micro_batch_size, cut))
+    hooks, evaluation = _callbacks(model, loader, callbacks, verbose), Evaluation()
+    if not all(layer.built for layer in model._flatten_layers()):
+        with keras.StatelessScope():
+            model(parts.placed(parts.unpack(feeder.peek(loader))[0]))
+    runner = Runner(model, feeder, training=False, reports=False)
+    model.stop_predicting = False
+    hooks.on_predict_begin()
+    with runner.running():
+        for number, batch in _numbered(loader, hooks.on_predict_batch_begin):
+            outputs = runner.predict(batch)
+            evaluation.add(batch, tuple(keras.tree.flatten(outputs)))
+            hooks.on_predict_batch_end(number, {"outputs": outputs})
+            if model.stop_predicting:
+                break
+    hooks.on_predict_end()
+    ids, columns, _ = evaluation.result()
+    outputs = keras.tree.pack_sequence_as(outputs, list(columns))
+    if return_ids:
+        return ids, outputs
+    if len(ids) < max(ids.max(initial=-1) + 1, len(loader._fetcher.recipe.source)):
+        warnings.warn(
+            f"This epoch held {len(ids)} of the source's samples and not all, so the predictions "
+            "do not line up with it. Pass return_ids=True.",
+            stacklevel=2,
+        )
+    return outputs
+
+
+def train_on_batch(
+    model: Any,
+    batch: Batch,
+    *,
+    micro_batch_size: int | None = None,
+    ledger: Ledger | None = None,
+    keep: Function | None = None,
+    feed: Function | None = None,
+    cut: Cut | None = None,
+    class_weight: Mapping[int, float] | None = None,
+) -> BatchResult:
+    """Make one update, and return `(logs, losses, predictions)`. Arguments are as for `fit`."""
+    check_model(model, compiled=True)
+    if not isinstance(batch, Batch):
+        raise TypeError(f"batch is a {type(batch).__name__}. Iterate over loader.batches().")
+    feeder, reports = (
+        Feeder(feed, micro_batch_size, cut, class_weight),
+        Reports(ledger, keep, [], ""),
+    )
+    build(model, lambda: feeder.data(batch.data, batch.draws), training=True)
+    runner = Runner(model, feeder, training=True, reports=True)
+    model.reset_metrics()
+    with runner.running():
+        result = runner.step(batch)
+    reports.send(model, batch, result)
+    return BatchResult(pythonify_logs(result.logs), result.losses, result.predictions)
+
+
+def check_loader(loader: Any, name: str = "loader") -> None:
+    if not isinstance(loader, Loader):
+        raise TypeError(f"{name} is a {type(loader).__name__}. Pass a ladle.Loader.")
+
+
+def length(loader: Loader) -> int | None:
+    return len(loader) if loader._cursor.plan.countable else None
+
+
+def _for(loader: Loader, feeder: Feeder, name: str = "loader") -> Feeder:
+    check_loader(loader, name)
+    return replace(feeder, pads=loader._cursor.plan.last == "pad")
+
+
+def _callbacks(
+    model: Any, loader: Loader, given: Any, verbose: Verbose, epochs: int = 1, history: bool = False
+) -> Any:
+    backend.check(model)
+    if verbose not in ("auto", 0, 1, 2):
+        raise ValueError(f"verbose is {verbose!r}. Use 'auto', 0, 1 or 2.")
+    given = getattr(given, "callbacks", given)
+    callbacks = keras.tree.flatten(given) if given else []
+    for callback in callbacks:
+        if not isinstance(callback, keras.callbacks.Callback):
+            raise TypeError(
+                f"callbacks holds {callback!r:.80}. Pass keras.callbacks.Callback objects."
+            )
+    return keras.callbacks.CallbackList(
+        callbacks,
+        add_history=history,
+        add_progbar=verbose != 0,
+        model=model,
+        verbose=verbose,
+        epochs=epochs,
+        steps=length(loader),
+    )
+
+
+def _begin(model: Any, loader: Loader, hooks: Any) -> None:
+    """Call `on_train_begin`, where `BackupAndRestore` names the epoch to go on from."""
+    before, model._initial_epoch = model._initial_epoch, None
+    try:
+        hooks.on_train_begin()
+        if (model._initial_epoch or 0) > loader.epoch:
+            loader.set_epoch(model._initial_epoch)
+    finally:
+        model._initial_epoch = before
+
+
+def _test(model: Any, loader: Loader, feeder: Feeder, hooks: Any, reports: Reports) -> Any:
+    build(model, lambda: feeder.peek(loader), training=False)
+    model.stop_evaluating = False
+    hooks.on_test_begin()
+    model.reset_metrics()
+    logs = _epoch(model, loader, feeder, hooks, reports, "test")
+    hooks.on_test_end(logs)
+    return logs
+
+
+def _epoch(
+    model: Any, loader: Loader, feeder: Feeder, hooks: Any, reports: Reports, kind: str
+) -> dict[str, Any]:
+    training, logs = kind == "train", {}
+    runner = Runner(model, feeder, training=training, reports=reports.wanted)
+    begin, end = (getattr(hooks, f"on_{kind}_batch_{edge}") for edge in ("begin", "end"))
+    resized = partial(_set_steps, hooks, loader) if training else None
+    with runner.running():
+        for number, batch in _numbered(loader, begin, resized):
+            result = runner.step(batch)
+            reports.send(model, batch, result)
+            end(number, logs := result.logs)
+            if model.stop_training if training else model.stop_evaluating:
+                break
+    return dict(pythonify_logs(model._get_metrics_result_or_logs(logs)))
+
+
+def _numbered(
+    loader: Loader, begin: Function, resized: Function | None = None
+) -> Iterator[tuple[int, Batch]]:
+    """Yield an epoch's batches and their numbers. Each is taken only after `begin(number)`."""
+    loop, number, sizing = BatchEpoch(loader._delivery), steps_taken(loader), None
+    while not loop._loop.finished:
+        begin(number)
+        if resized is not None and sizing is not (sizing := loader._cursor.plan.sizing):
+            resized()
+        batch = next(loop, None)
+        if batch is not None:
+            yield number, batch
+            number += 1
+
+
+def _set_steps(hooks: Any, loader: Loader) -> None:
+    """Tell the callbacks how long this epoch is at the present size."""
+    steps = hooks.params["steps"] = length(loader)
+    for callback in hooks.callbacks:
+        if isinstance(callback, keras.callbacks.ProgbarLogger):
+            callback.target = steps
+            if callback.progbar is not None:
+                callback.progbar.target = steps

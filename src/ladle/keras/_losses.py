@@ -1,0 +1,151 @@
+"""Listens to a model's compiled losses before they are reduced, and weighs their rows."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import keras
+from keras import ops
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.losses.loss import apply_mask, squeeze_or_expand_to_same_rank
+
+from ladle.keras._parts import Part
+
+_SUMS = ("sum", "none", None)
+
+
+@contextmanager
+def shadowed(target: Any, **methods: Any) -> Iterator[None]:
+    """Hide some methods of one object for a while, unseen by Keras's tracking."""
+    own = vars(target)
+    before = {name: own[name] for name in methods if name in own}
+    own.update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            del own[name]
+        own.update(before)
+
+
+class Tap:
+    """Makes each compiled loss the mean over a part's real rows, and notes what went into it.
+
+    Attributes:
+        counts: for each loss, what it is a mean over: rows, unmasked tokens or sample weights.
+    """
+
+    def __init__(self, model: Any, part: Part, *, reports: bool) -> None:
+        self._compiled, self._part, self._reports = model._compile_loss, part, reports
+        self._rows: list[Any] = []
+        self.counts: list[Any] = []
+        self._outputs: Any = None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        compiled = self._compiled
+        with ExitStack() as stack:
+            if compiled is not None:
+                call = partial(self._all_losses, compiled.call)
+                one = partial(self._one_loss, compiled._call_loss)
+                stack.enter_context(shadowed(compiled, call=call, _call_loss=one))
+                for tracker in compiled.metrics:
+                    update = partial(self._track, tracker.update_state)
+                    stack.enter_context(shadowed(tracker, update_state=update))
+            yield
+        if self._part.weights is not None and not self.counts:
+            raise ValueError(
+                "This batch has padding or weighted rows, and the model did not use the loss it "
+                "was compiled with, which takes them. Call super().compute_loss, or compile with "
+                "loss=None and use the sample_weight that the model is then given."
+            )
+
+    def heard(self, detached: Callable[[Any], Any]) -> tuple[Any, Any]:
+        """Return each row's unweighted loss over all outputs, and the outputs. Each may be None."""
+        outputs = keras.tree.map_structure(detached, self._outputs)
+        if not self._rows or any(rows is None for rows in self._rows):
+            return None, outputs
+        # A step of the model's own may compute its loss again, and the first is the one to report.
+        pairs = zip(self._compiled._flat_losses, map(detached, self._rows), strict=False)
+        weighed = (
+            rows * (1 if one.loss_weights is None else one.loss_weights) for one, rows in pairs
+        )
+        return sum(weighed), outputs
+
+    def _all_losses(self, call: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        self._outputs = y_pred if self._outputs is None else self._outputs
+        return call(y_true, y_pred, sample_weight)
+
+    def _track(self, update: Any, value: Any, sample_weight: Any = None) -> None:
+        update(value, sample_weight=self.counts[-1])
+
+    def _one_loss(
+        self, call: Any, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any, name: str
+    ) -> Any:
+        heard = len(self.counts)
+        unreduced = partial(self._values, loss, loss.call, get_keras_mask(y_pred), sample_weight)
+        with shadowed(loss, call=unreduced):
+            value = call(loss, y_true, y_pred, sample_weight, name)
+        if len(self.counts) == heard:
+            self._note_scalar(loss)
+        if loss.reduction in _SUMS:
+            # The parts are averaged, so each must stand for the whole step.
+            return value * ops.cast(self._part.scale, value.dtype)
+        return value
+
+    def _values(self, loss: Any, call: Any, mask: Any, weight: Any, *pair: Any) -> Any:
+        """Stand in for `Loss.call`. Keras reduces the result, and leaves out what it masks."""
+        values, part = call(*pair), self._part
+        if not len(values.shape):
+            return values
+        mask = _both(mask, get_keras_mask(values))
+        weight = None if weight is None else ops.cast(weight, values.dtype)
+        if self._reports:
+            self._rows.append(_row_means(values, mask, weight))
+        by_weight = loss.reduction == "mean_with_sample_weight" and weight is not None
+        by_row = loss.reduction in _SUMS or (mask is None and not by_weight)
+        if part.weights is not None:
+            like = mask if mask is not None else weight if by_weight else values
+            mask = _both(mask, ops.broadcast_to(_column(part.real, like), ops.shape(like)))
+            values = ops.where(_column(part.real, values), values, 0)
+            values = values * ops.cast(_column(part.weights, values), values.dtype)
+            set_keras_mask(values, mask)
+        if by_row:
+            self.counts.append(part.rows)
+        else:
+            counted = apply_mask(weight if by_weight else None, mask, "float32", "sum")
+            self.counts.append(ops.sum(ops.cast(counted, "float32")))
+        return values
+
+    def _note_scalar(self, loss: Any) -> None:
+        if self._part.weights is not None:
+            raise ValueError(
+                f"The loss {loss.name!r} gives one number for the whole batch, which cannot leave "
+                "out padding or weigh rows. Return one value for each row."
+            )
+        self.counts.append(self._part.rows)
+        self._rows.append(None)
+
+
+def _both(first: Any, second: Any) -> Any:
+    return second if first is None else first if second is None else first & second
+
+
+def _column(by_row: Any, like: Any) -> Any:
+    return ops.reshape(by_row, (-1,) + (1,) * (len(like.shape) - 1))
+
+
+def _row_means(values: Any, mask: Any, weight: Any) -> Any:
+    """Average each row over its tokens. Only weights that tell tokens apart have a say."""
+    values, axes = ops.cast(values, "float32"), tuple(range(1, len(values.shape)))
+    if not axes:
+        return values
+    by_token = weight is not None and any(size != 1 for size in weight.shape[1:])
+    counts = apply_mask(weight if by_token else None, mask, "float32", "sum")
+    if counts is None:
+        return ops.mean(values, axes)
+    values, counts = squeeze_or_expand_to_same_rank(values, ops.cast(counts, "float32"))
+    counts, axes = counts * ops.ones_like(values), tuple(range(1, len(values.shape)))
+    total = ops.sum(ops.where(counts != 0, values, 0) * counts, axes)
+    return ops.divide_no_nan(total, ops.sum(counts, axes))

@@ -1,0 +1,158 @@
+"""A model's compiled steps. Nothing here holds the model, or stays on it."""
+
+import weakref
+from functools import partial
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+
+from ladle.keras._backend import backend
+from ladle.keras._losses import Tap
+from ladle.keras._parts import Part, unpack
+
+
+class Done(NamedTuple):
+    """What a part gave. Whatever was not asked for is None."""
+
+    logs: Any = None
+    losses: Any = None
+    outputs: Any = None
+    masks: Any = None
+    # Of a part that is to be added to others. The gradients are multiplied by the first count.
+    gradients: Any = None
+    counts: Any = None
+
+
+_known: weakref.WeakKeyDictionary[Any, "Steps"] = weakref.WeakKeyDictionary()
+
+
+def overrides(model: Any, method: str) -> bool:
+    return method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)
+
+
+def steps_of(model: Any) -> "Steps":
+    """Return the model's steps, which are made anew after `compile` or a change of variables."""
+    steps = Steps(model)
+    if model not in _known or _known[model].key != steps.key:
+        _known[model] = steps
+    return _known[model]
+
+
+class Steps:
+    """Compiles each of its methods at first need, once for each set of options."""
+
+    def __init__(self, model: Any) -> None:
+        backend.check(model)
+        self._model = weakref.ref(model)
+        self._functions: dict[Any, Any] = {}
+        layers, optimizer = model._flatten_layers(), getattr(model, "optimizer", None)
+        stateful = [layer for layer in layers if getattr(layer, "stateful", False)]
+        states = keras.tree.flatten([getattr(layer, "states", None) for layer in stateful])
+        self.states = [state for state in states if state is not None]
+        self.trainable = model.trainable_variables
+        self.norms = any(
+            isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+            for layer in layers
+        )
+        self.shared = False  # whether all ranks have been given the same weights
+        variables = [
+            *self.trainable,
+            *model.non_trainable_variables,
+            *self.states,
+            *model.metrics_variables,
+            *getattr(optimizer, "variables", ()),
+        ]
+        self._variables = list({id(variable): variable for variable in variables}.values())
+        self._caller = backend.caller(model)
+        # `make_train_function(force=True)` is how Keras is told that Python values have changed.
+        how = model.run_eagerly, model.jit_compile, id(model.train_function)
+        self.key = how, len(self.trainable), list(map(id, self._variables))
+
+    def run(self, method: Any, *arguments: Any, **options: Any) -> Any:
+        """Call `method(self, model, *arguments, **options)`, where only arguments hold tensors."""
+        key = method, *options.items()
+        if key not in self._functions:
+
+            def function(*tensors: Any) -> Any:
+                return method(self, self._model(), *tensors, **options)
+
+            self._functions[key] = backend.compiled(function, self._model(), self._variables)
+        return self._functions[key](*arguments)
+
+    def step(self, model: Any, part: Part, *, training: bool, whole: bool, reports: bool) -> Done:
+        """Train or test on a part. Unless it is the `whole` step, the update is left to `apply`."""
+        forward = partial(self._forward, model, part, training, reports)
+        gradients = None
+        if training:
+            gradients, (loss, done) = backend.gradients(forward, self.trainable)
+        else:
+            loss, done = forward()[1]
+        model._loss_tracker.update_state(loss, sample_weight=done.counts[0])
+        if gradients is not None and whole:
+            backend.apply(model.optimizer, gradients, self.trainable)
+        elif gradients is not None:
+            done = done._replace(gradients=[_times(one, done.counts[0]) for one in gradients])
+        if part.real is not None:
+            return done
+        logs = self.metrics(model, part.data, done.outputs, done.masks, None)
+        return done._replace(logs=logs, outputs=done.outputs if reports else None, masks=None)
+
+    def own_step(self, model: Any, part: Part, *, training: bool, reports: bool) -> Done:
+        tap = Tap(model, part, reports=reports)
+        with tap.listening():
+            logs = backend.own_step(model, part.data, training)
+        if not reports:
+            return Done(logs)
+        return Done(logs, *tap.heard(backend.detached))
+
+    def metrics(self, model: Any, data: Any, outputs: Any, masks: list[Any], rows: Any) -> Any:
+        """Update the metrics with some `rows` of the outputs, to which `data` is already cut."""
+        if rows is not None:
+
+            def take(leaf: Any) -> Any:
+                return None if leaf is None else ops.take(leaf, rows, axis=0)
+
+            outputs, masks = keras.tree.map_structure(take, (outputs, masks))
+        for output, mask in zip(keras.tree.flatten(outputs), masks, strict=True):
+            if mask is not None:
+                set_keras_mask(output, mask)
+        x, y, weight = unpack(data)
+        return model.compute_metrics(x, y, outputs, sample_weight=weight)
+
+    def apply(self, model: Any, sums: list[Any], count: Any) -> None:
+        share = ops.divide_no_nan(1.0, count)
+        gradients = [
+            None if one is None else ops.cast(_times(one, share), variable.dtype)
+            for one, variable in zip(sums, self.trainable, strict=True)
+        ]
+        backend.apply(model.optimizer, gradients, self.trainable)
+
+    def predict(self, model: Any, x: Any) -> Any:
+        if overrides(model, "predict_step"):
+            return backend.own_prediction(model, x)
+        return self._call(model, x, training=False)
+
+    def _call(self, model: Any, x: Any, training: bool) -> Any:
+        options = {"training": training} if model._call_has_training_arg else {}
+        return self._caller(model, x, **options)
+
+    def _forward(self, model: Any, part: Part, training: bool, reports: bool) -> Any:
+        x, y, weight = unpack(part.data)
+        outputs, tap = self._call(model, x, training), Tap(model, part, reports=reports)
+        with tap.listening():
+            loss = model._compute_loss(x, y, outputs, sample_weight=weight, training=training)
+        masks = list(map(get_keras_mask, keras.tree.flatten(outputs)))
+        by_row = all(count is part.rows for count in tap.counts)
+        counts = [part.rows] if by_row else tap.counts
+        losses = tap.heard(lambda tensor: tensor)[0] if reports else None
+        done = Done(losses=losses, outputs=outputs, masks=masks, counts=counts)
+        return model.optimizer.scale_loss(loss) if training else loss, (loss, done)
+
+
+def _times(gradient: Any, factor: Any) -> Any:
+    if gradient is None:
+        return None
+    dtype = keras.backend.result_type(gradient.dtype, "float32")
+    return ops.cast(backend.dense(gradient), dtype) * ops.cast(factor, dtype)

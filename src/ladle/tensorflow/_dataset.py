@@ -1,0 +1,180 @@
+"""A loader as a `tf.data.Dataset`."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ladle import _arguments as arguments
+from ladle import _trees, backends
+from ladle._checks import flag
+from ladle.batch import Batch
+from ladle.fetch.lender import Lender
+from ladle.fetch.pad import Pad
+from ladle.loader import Loader
+from ladle.steering.micro import Cut
+
+
+def dataset(
+    loader: Loader,
+    *,
+    element: Callable[[Batch], Any] | None = None,
+    repeat: bool = False,
+    strategy: Any = None,
+    signature: Any = None,
+    cut: Cut | None = None,
+) -> Any:
+    """Return a `tf.data.Dataset` whose every iteration is the loader's next epoch.
+
+    It takes no batch before it is asked for one, so a new size and `state_dict()` are exact.
+
+    Args:
+        element: `f(batch)`, which returns what to yield. By default, as plain iteration does.
+        repeat: go on from epoch to epoch without end.
+        strategy: a `tf.distribute` strategy. Each batch is then cut among its replicas, and the
+            result is a distributed dataset.
+        signature: the specs of one element, where the first batch would mislead.
+        cut: `f(data, rows)`, to cut the result of a custom `collate` among the replicas.
+    """
+    if not isinstance(loader, Loader):
+        raise TypeError(f"loader is a {type(loader).__name__}. Pass a ladle.Loader.")
+    element, cut = arguments.callback("element", element), arguments.callback("cut", cut)
+    repeat, lender = flag("repeat", repeat), Lender(loader)
+    if not (strategy is None or isinstance(strategy, tf.distribute.Strategy)):
+        raise TypeError(f"strategy is {strategy!r:.80}. Pass a tf.distribute strategy, or None.")
+
+    def value(batch: Batch) -> Any:
+        return _nested(_plain(loader, batch) if element is None else element(batch))
+
+    def make(replicas: int) -> Any:
+        specs = signature
+        if specs is None:
+            first = _shares(lender.look(), replicas, cut)[0]
+            specs = tf.nest.map_structure(_spec_maker(loader), value(first))
+
+        def generate() -> Iterator[Any]:
+            for batch in lender.batches(repeat=repeat):
+                for share in _shares(batch, replicas, cut):
+                    yield _checked(value(share), specs, batch)
+
+        made = tf.data.Dataset.from_generator(generate, output_signature=specs)
+        return made.with_options(_no_look_ahead())
+
+    if strategy is None:
+        return make(1)
+    return strategy.distribute_datasets_from_function(
+        lambda context: make(_local_replicas(loader, context)),
+        tf.distribute.InputOptions(experimental_per_replica_buffer_size=0),
+    )
+
+
+def _no_look_ahead() -> Any:
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.inject_prefetch = False
+    # The loader has taken its shard already.
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    return options
+
+
+def _local_replicas(loader: Loader, context: Any) -> int:
+    shard, workers = loader._cursor.sharded().shard, context.num_input_pipelines
+    if workers > 1 and (shard.rank, shard.world_size) != (context.input_pipeline_id, workers):
+        raise ValueError(
+            f"This is worker {context.input_pipeline_id} of {workers}, and the loader reads "
+            f"{shard}. Build it with shard=ladle.Shard({context.input_pipeline_id}, {workers})."
+        )
+    return int(context.num_replicas_in_sync // workers)
+
+
+def _shares(batch: Batch, replicas: int, cut: Cut | None) -> list[Batch]:
+    """Cut a batch into even runs of rows, weighted as if the replicas were ranks."""
+    if replicas == 1:
+        return [batch]
+    if cut is None and batch._facts.custom_collate:
+        raise TypeError(
+            "The batches come from a custom collate, and Ladle does not guess how to cut them "
+            "among replicas. Pass cut=lambda data, rows: ..., where rows is a slice."
+        )
+    edges = [-(-len(batch) * replica // replicas) for replica in range(replicas + 1)]
+    shares = [batch._part(slice(*rows), cut or batch._cut) for rows in pairwise(edges)]
+    for share in shares:
+        share._facts = batch._facts._replace(row_weight=batch._facts.row_weight * replicas)
+    return shares
+
+
+def _plain(loader: Loader, batch: Batch) -> Any:
+    if batch._rows.real < len(batch) or batch._rows.importance is not None:
+        message = (
+            f"Step {batch.step} has padding or weighted rows, which this dataset does not mark. "
+            "Pass element=lambda batch: (batch.data, batch.loss_weights)."
+        )
+        loader._delivery.warn({"dataset": message})
+    return batch.data if batch.draw_ids is None else (batch.data, batch.draws)
+
+
+def _nested(node: Any) -> Any:
+    """Return tensors in the containers that tf.data knows: tuples, named tuples and dicts."""
+    if isinstance(node, list) and _trees.holds_arrays(node):
+        node = tuple(node)
+    names = _trees.labels(node)
+    if names is None:
+        return _tensor(node)
+    values = [_nested(child) for child in _trees.children(node, names)]
+    if isinstance(node, tuple):
+        return _trees.rebuild(node, names, values)
+    return dict(zip(names, values, strict=True))
+
+
+def _tensor(column: Any) -> Any:
+    if column is None or tf.is_tensor(column):
+        return column
+    # Through NumPy's own text types, bytes would lose their trailing zeros.
+    if isinstance(column, list) and all(isinstance(item, (str, bytes)) for item in column):
+        return tf.constant(column, tf.string)
+    array = backends.to_host(column)
+    if array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray):
+        rows = list(array)
+        return tf.RaggedTensor.from_row_lengths(np.concatenate(rows), list(map(len, rows)))
+    if array.dtype.kind in "OUST":
+        return tf.constant(array.astype(object), tf.string)
+    if array.dtype.kind in "Mm":
+        return array.astype(np.int64)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _spec_maker(loader: Loader) -> Callable[[Any], Any]:
+    """Return a function that frees those axes of a column whose length may change."""
+    collate, free = loader._fetcher.recipe.collate, 1
+    if collate is not None:
+        # `Pad` changes the axis after the rows, or in a draw the next. Others may change any.
+        free = 2 + bool(loader._fetcher.draws) if isinstance(collate, Pad) else 64
+
+    def spec(column: Any) -> Any:
+        if column is None:
+            return tf.NoneTensorSpec()
+        shape = [None if axis < free else size for axis, size in enumerate(column.shape)]
+        if isinstance(column, tf.RaggedTensor):
+            shape[1 : 1 + column.ragged_rank] = [None] * column.ragged_rank
+            splits = column.row_splits.dtype
+            return tf.RaggedTensorSpec(shape, column.dtype, column.ragged_rank, splits)
+        kind = tf.SparseTensorSpec if isinstance(column, tf.SparseTensor) else tf.TensorSpec
+        return kind(shape, tf.as_dtype(column.dtype))
+
+    return spec
+
+
+def _checked(value: Any, specs: Any, batch: Batch) -> Any:
+    """Refuse what does not fit, such as fractions that TensorFlow would cut to whole numbers."""
+    for column, spec in zip(tf.nest.flatten(value), tf.nest.flatten(specs), strict=True):
+        if isinstance(column, np.ndarray) and isinstance(spec, tf.TensorSpec):
+            castable = np.can_cast(column.dtype, spec.dtype.as_numpy_dtype, "same_kind")
+            if not (castable and spec.shape.is_compatible_with(column.shape)):
+                raise ValueError(
+                    f"Step {batch.step} holds an array of {column.dtype} and shape {column.shape}, "
+                    f"which does not fit {spec}. Pass signature=, with None for each length that "
+                    "changes."
+                )
+    return value
