@@ -247,7 +247,9 @@ def _begin(model: Any, loader: Loader, hooks: Any) -> None:
         model._initial_epoch = before
 
 
-def _test(model: Any, loader: Loader, feeder: Feeder, hooks: Any, reports: Reports) -> Any:
+def _test(
+    model: Any, loader: Loader, feeder: Feeder, hooks: Any, reports: Reports
+) -> dict[str, Any]:
     build(model, lambda: feeder.peek(loader), training=False)
     model.stop_evaluating = False
     hooks.on_test_begin()

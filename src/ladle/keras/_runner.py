@@ -140,10 +140,8 @@ class Runner:
             mask = micro._mask()
             part = part._replace(real=mask, weights=parts.importance(micro).astype(np.float32))
         part, options = parts.placed(part), {"training": self._training, "reports": self._reports}
-        done: Done
         if self._own_step:
-            done = steps.run(Steps.own_step, part, **options)
-            return done
+            return steps.run(Steps.own_step, part, **options)
         done = steps.run(Steps.step, part, whole=whole, **options)
         if mask is None:
             return done

@@ -1,8 +1,9 @@
 """A model's compiled steps. Nothing here holds the model, or stays on it."""
 
 import weakref
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import keras
 from keras import ops
@@ -11,6 +12,8 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from ladle.keras._backend import backend
 from ladle.keras._losses import Tap
 from ladle.keras._parts import Part, unpack
+
+T = TypeVar("T")
 
 
 class Done(NamedTuple):
@@ -70,7 +73,7 @@ class Steps:
         how = model.run_eagerly, model.jit_compile, id(model.train_function)
         self.key = how, len(self.trainable), list(map(id, self._variables))
 
-    def run(self, method: Any, *arguments: Any, **options: Any) -> Any:
+    def run(self, method: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Call `method(self, model, *arguments, **options)`, where only arguments hold tensors."""
         key = method, *options.items()
         if key not in self._functions:
@@ -79,16 +82,16 @@ class Steps:
                 return method(self, self._model(), *tensors, **options)
 
             self._functions[key] = backend.compiled(function, self._model(), self._variables)
-        return self._functions[key](*arguments)
+        return cast(T, self._functions[key](*arguments))
 
     def step(self, model: Any, part: Part, *, training: bool, whole: bool, reports: bool) -> Done:
         """Train or test on a part. Unless it is the `whole` step, the update is left to `apply`."""
         forward = partial(self._forward, model, part, training, reports)
-        gradients = None
         if training:
-            gradients, (loss, done) = backend.gradients(forward, self.trainable)
+            gradients, rest = backend.gradients(forward, self.trainable)
         else:
-            loss, done = forward()[1]
+            gradients, rest = None, forward()[1]
+        loss, done = cast(tuple[Any, Done], rest)
         model._loss_tracker.update_state(loss, sample_weight=done.counts[0])
         if gradients is not None and whole:
             backend.apply(model.optimizer, gradients, self.trainable)

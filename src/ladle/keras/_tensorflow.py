@@ -1,6 +1,7 @@
 """Keras on TensorFlow."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -26,9 +27,10 @@ def placed(column: Any) -> Any:
 def compiled(function: Any, model: Any, variables: list[Any]) -> Any:
     if model.run_eagerly:
         return function
-    # As in Keras's own steps, which also leave Python's control flow alone.
+    # As in Keras's own steps, which also leave Python's control flow alone. Without the
+    # partial, all steps would share one code object, and TensorFlow would warn of retracing.
     return tf.function(
-        function, autograph=False, reduce_retracing=True, jit_compile=model.jit_compile
+        partial(function), autograph=False, reduce_retracing=True, jit_compile=model.jit_compile
     )
 
 
