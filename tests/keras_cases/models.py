@@ -1,6 +1,7 @@
 """Tiny models whose right answers NumPy can give."""
 
 import runpy
+import sys
 from pathlib import Path
 
 import keras
@@ -8,6 +9,10 @@ import numpy as np
 from keras import layers, ops
 
 import ladle
+
+if keras.config.backend() != "tensorflow":
+    # As if it were not installed. Keras would otherwise spend seconds importing it.
+    sys.modules["tensorflow"] = None
 
 N = 20
 _rng = np.random.default_rng(0)
@@ -21,21 +26,24 @@ RATE = 0.002
 class Tally(layers.Layer):
     """Counts how often each id has gone through a forward pass in training."""
 
-    def build(self, shape):
-        self.seen = self.add_weight((N,), "zeros", trainable=False, aggregation="sum")
+    def __init__(self, replicas):
+        super().__init__()
+        self.replicas = replicas
+        self.seen = self.add_weight((N,), "zeros", trainable=False, aggregation="mean")
 
     def call(self, x, training=False):
         if training:
-            self.seen.assign_add(ops.sum(ops.one_hot(ops.cast(x[:, 0], "int32"), N), axis=0))
+            counts = ops.sum(ops.one_hot(ops.cast(x[:, 0], "int32"), N), axis=0)
+            self.seen.assign_add(counts * self.replicas)
         return x
 
     def compute_output_shape(self, shape):
         return shape
 
 
-def linear(kind=keras.Model, loss="mse", metrics=("mae",), **options):
+def linear(kind=keras.Model, loss="mse", metrics=("mae",), replicas=1, **options):
     x = keras.Input((3,))
-    model = kind(x, layers.Dense(1, use_bias=False, **options)(Tally(name="tally")(x)))
+    model = kind(x, layers.Dense(1, use_bias=False, **options)(Tally(replicas)(x)))
     model.compile(keras.optimizers.SGD(RATE), loss, metrics=list(metrics) or None)
     return rewound(model)
 

@@ -57,7 +57,7 @@ def test_weights_under_unequal_replicas():
 
 def test_keras_under_the_strategy():
     with STRATEGY.scope():
-        model = linear(metrics=())
+        model = linear(metrics=(), replicas=2)
     watch = Watch(shuffled(4), resize={1: 5})
     with pytest.raises(ValueError, match="data_and_steps"):
         ladle.keras.fit(model, watch.loader)

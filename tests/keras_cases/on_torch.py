@@ -78,6 +78,23 @@ def test_every_stop_point():
         assert first.ids + second.ids == whole
 
 
+def test_a_model_saved_in_mid_epoch_goes_on_to_the_same_weights(tmp_path):
+    model, loader, states = keras.Sequential([keras.Input((3,)), layers.Dense(1)]), shuffled(8), []
+    model.compile("adam", "mse")
+
+    def save(number, logs):
+        if not states:
+            model.save(tmp_path / "model.keras")
+            states.append(loader.state_dict())
+
+    saver = keras.callbacks.LambdaCallback(on_train_batch_end=save)
+    fit(model, loader, epochs=2, callbacks=[saver], verbose=0)
+    loaded, resumed = keras.saving.load_model(tmp_path / "model.keras"), shuffled(8)
+    resumed.load_state_dict(states[0])
+    fit(loaded, resumed, epochs=2, verbose=0)
+    np.testing.assert_array_equal(loaded.get_weights()[0], model.get_weights()[0])
+
+
 def test_stock_callbacks(tmp_path):
     model, backup = linear(), keras.callbacks.BackupAndRestore(tmp_path / "backup")
     crash = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: 1 / (1 - epoch))
