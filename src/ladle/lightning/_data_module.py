@@ -1,0 +1,132 @@
+"""Loaders as a `LightningDataModule`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+
+from ladle.lightning._feeds import EvaluationFeed, TrainingFeed
+from ladle.lightning._hooks import Hooks
+from ladle.loader import Loader
+from ladle.steering.groups import Groups
+from ladle.steering.ledger import Ledger
+
+Loaders = Loader | Sequence[Loader] | None
+
+
+class DataModule(LightningDataModule):  # type: ignore[misc]
+    """Gives a `Trainer` the batches of some loaders, and keeps their place in its checkpoints.
+
+        trainer.fit(model, ladle.lightning.DataModule(train, validation))
+
+    Each step gets a `Batch`. The arguments are attributes, which a subclass may set in `setup`.
+
+    Args:
+        train: a loader, which may be steered from any hook.
+        validation: a loader or a list of them. Each run starts from the beginning.
+        test: likewise.
+        predict: likewise.
+        ledger: is saved with checkpoints, and records the `losses`, `predictions` and `correct`
+            that `training_step` returns beside its `loss`.
+    """
+
+    def __init__(
+        self,
+        train: Loader | None = None,
+        validation: Loaders = None,
+        test: Loaders = None,
+        predict: Loaders = None,
+        *,
+        ledger: Ledger | None = None,
+    ) -> None:
+        super().__init__()
+        self.train, self.validation, self.test, self.predict = train, validation, test, predict
+        self.ledger = ledger
+        self._groups: Groups | None = None
+        self._feed: TrainingFeed | None = None
+        if train is not None:
+            self._training()
+        for name in ("validation", "test", "predict"):
+            self._loaders(name)
+
+    @property
+    def trainer(self) -> Any:
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Any) -> None:
+        self._trainer = trainer
+        if trainer is not None and not any(isinstance(one, Hooks) for one in trainer.callbacks):
+            # First, so that progress bars and checkpoints see what it has done.
+            trainer.callbacks = [Hooks(), *trainer.callbacks]
+
+    def train_dataloader(self) -> Any:
+        self._feed = TrainingFeed(self._training(), self.trainer)
+        return self._feed
+
+    @property
+    def val_dataloader(self) -> Callable[[], Any]:
+        # Lightning decides whether to validate by whether this method is its own.
+        if self.validation is None and type(self).setup is LightningDataModule.setup:
+            absent: Callable[[], Any] = super().val_dataloader
+            return absent
+        return self._val_dataloader
+
+    def test_dataloader(self) -> Any:
+        return self._feeds("test") or _missing("test")
+
+    def predict_dataloader(self) -> Any:
+        return self._feeds("predict") or _missing("predict")
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.train is None:
+            return {}
+        state = self._training().state_dict()
+        if "ledger" in state:
+            state["ledger"] = torch.from_numpy(np.frombuffer(state["ledger"], np.uint8).copy())
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # Testing an earlier checkpoint must not turn back the loader and the ledger.
+        if self.trainer is not None and self.trainer.state.fn not in (None, "fit"):
+            return
+        if "ledger" in state_dict:
+            state_dict = state_dict | {"ledger": state_dict["ledger"].cpu().numpy().tobytes()}
+        self._training().load_state_dict(state_dict)
+
+    def _val_dataloader(self) -> Any:
+        return self._feeds("validation")
+
+    def _training(self) -> Groups:
+        if self.train is None:
+            _missing("train")
+        groups = self._groups
+        if groups is None or groups.loader is not self.train or groups.ledger is not self.ledger:
+            groups = self._groups = Groups(_checked("train", self.train), self.ledger)
+        return groups
+
+    def _loaders(self, name: str) -> list[Loader]:
+        given = getattr(self, name)
+        loaders = [] if given is None else given if isinstance(given, (list, tuple)) else [given]
+        if any(loader is self.train for loader in loaders):
+            raise ValueError(
+                f"{name} holds the training loader, which would lose its place. Pass train.copy()."
+            )
+        return [_checked(name, loader) for loader in loaders]
+
+    def _feeds(self, name: str) -> Any:
+        loaders = enumerate(self._loaders(name))
+        feeds = [EvaluationFeed(loader, self.trainer, index) for index, loader in loaders]
+        return feeds[0] if len(feeds) == 1 else feeds
+
+
+def _checked(name: str, loader: Any) -> Loader:
+    if not isinstance(loader, Loader):
+        raise TypeError(f"{name} is a {type(loader).__name__}. Pass a ladle.Loader.")
+    return loader
+
+
+def _missing(name: str) -> None:
+    raise ValueError(f"This DataModule has no {name} loader. Pass {name}=ladle.Loader(...).")

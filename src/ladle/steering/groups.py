@@ -1,0 +1,143 @@
+"""A loader as a trainer needs it: the batches of one optimiser step at a time."""
+
+import math
+import tempfile
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ladle._errors import StateError
+from ladle.batch import Batch
+from ladle.steering.ledger import Ledger
+
+VERSION = 1
+
+
+class Member(NamedTuple):
+    """A batch, and its share of the rows of its group, over all ranks."""
+
+    batch: Batch
+    share: float
+
+
+class Groups:
+    """Takes a whole group before any of it is used, so that its weights can be exact.
+
+    `queue` holds what the trainer has not had yet. Until it calls `stepped`, a checkpoint stands
+    before the group, since no trainer saves the gradients that it has accumulated.
+    """
+
+    def __init__(self, loader: Any, ledger: Ledger | None) -> None:
+        if ledger is not None and not isinstance(ledger, Ledger):
+            raise TypeError(f"ledger is a {type(ledger).__name__}. Pass a ladle.Ledger, or None.")
+        self.loader, self.ledger = loader, ledger
+        self.queue: deque[Member] = deque()
+        self._loop: Any = None
+        self._before: dict[str, Any] | None = None
+        self._counted: Any = None
+
+    @property
+    def over(self) -> bool:
+        """Whether the epoch's last batch has been taken."""
+        return self._loop is not None and bool(self._loop._loop.finished)
+
+    @property
+    def unstepped(self) -> bool:
+        return self._before is not None
+
+    def begin(self) -> None:
+        """Start a new loop. What `on_break` says happens at once, so that a state shows it."""
+        cursor = self.loader._cursor
+        if cursor._restart_on_break or not self.queue:
+            cursor.begin_step(cursor.new_loop())
+            self._forget()
+            self._loop = self.loader.batches()
+
+    def take(self, count: int) -> None:
+        """Queue the next `count` batches, or as many as the epoch has left."""
+        if self._loop is None:
+            self.begin()
+        self._before = self.loader.state_dict()
+        batches: list[Batch] = []
+        try:
+            while len(batches) < count and not self.over:
+                batches.append(self._next())
+        except StopIteration:
+            pass
+        except Exception:
+            if batches:
+                self.loader.load_state_dict(self._before)
+            self._before = None
+            raise
+        rows = [1 / batch._facts.row_weight for batch in batches]
+        self.queue.extend(map(Member, batches, (own / sum(rows) for own in rows)))
+        if not batches:
+            self.stepped()
+
+    def stepped(self) -> None:
+        self._before = None
+
+    def left(self) -> int | float:
+        """Count the batches of this epoch that have not been taken, at the present size."""
+        plan = self.loader._cursor.plan
+        if not plan.countable:
+            return math.inf
+        if self._counted is None or self._counted[0] != self.steering():
+            coming = self.loader._cursor.coming()
+            self._counted = self.steering(), coming.start.step + coming.steps_in_epoch()
+        return max(1, int(self._counted[1] - plan.place.step))
+
+    def steering(self) -> tuple[Any, ...]:
+        """Return a value that changes whenever the steps have to be counted again."""
+        plan = self.loader._cursor.plan
+        return plan.sizing, plan.timeline, plan.epoch
+
+    def state_dict(self, *, with_ledger: bool = True) -> dict[str, Any]:
+        """Return the place of the last optimiser step. Under ranks, all must call this."""
+        state = {"version": VERSION, "loader": self._before or self.loader.state_dict()}
+        if self.ledger is not None:
+            self.ledger.merge()
+            if with_ledger:
+                with tempfile.TemporaryDirectory() as folder:
+                    self.ledger.save(path := Path(folder, "ledger"))
+                    state["ledger"] = path.read_bytes()
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("version") != VERSION or "loader" not in state:
+            raise StateError(
+                f"The checkpoint's data state has the version {state.get('version')!r} and the "
+                f"keys {list(state)}, and this Ladle reads version {VERSION}. Load it with the "
+                "release that saved it, or a later one."
+            )
+        if self.ledger is not None and state.get("ledger") is None:
+            raise StateError(
+                "The checkpoint was saved without a ledger, so this one cannot be restored. "
+                "Resume without ledger=, and call ledger.record yourself."
+            )
+        self.loader.load_state_dict(state["loader"])
+        if self.ledger is not None:
+            with tempfile.TemporaryDirectory() as folder:
+                (path := Path(folder, "the checkpoint's ledger")).write_bytes(state["ledger"])
+                self.ledger.load(path)
+        self._forget()
+
+    def _forget(self) -> None:
+        self.queue.clear()
+        self._loop = self._before = self._counted = None
+
+    def _next(self) -> Batch:
+        cursor, batch = self.loader._cursor, None
+        plan = cursor.plan
+        if plan.last == "drop" and plan.countable and not plan.grouped:
+            # A new size may leave no full batch, when the trainer was told that one would come.
+            sizing, rest = plan.sizing, plan._positions_left()
+            if plan.place != plan.start and rest < plan.global_size():
+                self.loader.global_batch_size = rest
+                try:
+                    batch = next(self._loop)
+                finally:
+                    cursor.resize(sizing)
+        taken: Batch = next(self._loop) if batch is None else batch
+        return taken
