@@ -1,0 +1,57 @@
+"""A loader in a loop of your own under Accelerate."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ladle.batch import Batch
+from ladle.loader import Loader
+from ladle.steering.groups import Groups
+from ladle.steering.ledger import Ledger
+
+
+def prepare(accelerator: Any, loader: Loader, *, ledger: Ledger | None = None) -> Iterable[Batch]:
+    """Return what to train on, in place of `accelerator.prepare(loader)`.
+
+        batches = ladle.transformers.prepare(accelerator, loader)
+        for batch in batches:
+            with accelerator.accumulate(model):
+                accelerator.backward((row_losses(batch.data) * batch.loss_weights).sum())
+
+    Each loop over it is one epoch, on the accelerator's device. The weights are exact for the
+    accumulated step, and the epoch's last batch ends a step. `accelerator.save_state` and
+    `load_state` take in the loader and the ledger.
+    """
+    if not isinstance(loader, Loader):
+        raise TypeError(
+            f"loader is a {type(loader).__name__}. Call prepare(accelerator, ladle.Loader(...))."
+        )
+    prepared = _Prepared(accelerator, Groups(loader, ledger))
+    accelerator.register_for_checkpointing(prepared._groups)
+    return prepared
+
+
+class _Prepared:
+    def __init__(self, accelerator: Any, groups: Groups) -> None:
+        self._accelerator, self._groups = accelerator, groups
+
+    def __len__(self) -> int:
+        return len(self._groups.loader)
+
+    def __iter__(self) -> Iterator[Batch]:
+        accelerator, groups = self._accelerator, self._groups
+        groups.begin()
+        while True:
+            size = accelerator.gradient_accumulation_steps
+            if not groups.queue:
+                groups.take(size)
+            if not groups.queue:
+                return
+            batch, share = groups.queue.popleft()
+            # `accumulate` adds one, and steps at a multiple of the size.
+            accelerator.step = size - 1 - len(groups.queue)
+            if not groups.queue:
+                groups.stepped()
+            # `backward` divides each loss by the size, however many rows and batches there are.
+            facts = batch._facts
+            batch._facts = facts._replace(row_weight=facts.row_weight * share * size)
+            yield batch.to(accelerator.device)

@@ -1,0 +1,75 @@
+"""A batch as the keyword arguments of a model, whose loss knows nothing of padding rows."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ladle import _trees
+from ladle.batch import Batch
+
+
+class Inputs(NamedTuple):
+    """What the model is given, and a batch of the same rows that holds only the labels."""
+
+    arguments: dict[str, Any]
+    batch: Batch
+
+    @property
+    def real(self) -> int:
+        return self.batch._rows.real
+
+
+def as_inputs(batch: Batch, columns: Collection[str] | None) -> Inputs:
+    """Keep `columns`, or all, and the real rows. With none, keep one for the ranks' sake."""
+    if not isinstance(batch.data, Mapping):
+        raise TypeError(
+            f"A Trainer needs batches that are dicts of the model's arguments, and this one is a "
+            f"{type(batch.data).__name__}. Give the loader a dict of columns, or dicts as samples."
+        )
+    batch, mask = batch.to("torch"), batch._mask()
+    arguments = {
+        "labels" if name in ("label", "label_ids") and "labels" not in batch.data else name: column
+        for name, column in batch.data.items()
+        if columns is None or name in columns
+    }
+    draws, rows = batch.draws, np.arange(len(batch))
+    if not mask.all():
+        rows = np.flatnonzero(mask) if mask.any() else rows[:1]
+    if len(rows) < len(batch):
+        arguments, draws = _take(arguments, rows, len(batch)), _drawn(batch, rows)
+    if draws is not None:
+        arguments["draws"] = draws
+    marks = batch._rows._replace(mask=mask).part(rows)
+    data = None, arguments.get("labels")
+    return Inputs(arguments, Batch(data, batch.ids[rows], None, None, marks, batch._facts, None))
+
+
+def _drawn(batch: Batch, rows: Any) -> Any:
+    def take(name: str | None, draws: Any, ids: Any) -> Any:
+        if ids is None or ids.ndim == 1:
+            return draws
+        if name in batch._facts.flat_draws:
+            return _take(draws, np.arange(ids.size).reshape(ids.shape)[rows].ravel(), ids.size)
+        return _take(draws, rows, len(ids))
+
+    if isinstance(batch.draw_ids, dict):
+        return {name: take(name, batch.draws[name], ids) for name, ids in batch.draw_ids.items()}
+    return take(None, batch.draws, batch.draw_ids)
+
+
+def _take(data: Any, rows: Any, length: int) -> Any:
+    def take(column: Any) -> Any:
+        if isinstance(column, list) and len(column) == length:
+            return [column[row] for row in rows]
+        if not getattr(column, "shape", ()):
+            return column
+        if len(column) != length:
+            raise ValueError(
+                f"A batch of {length} rows holds a column of shape {tuple(column.shape)}, so its "
+                "padding rows cannot be taken out. Use last='keep', or a collate that keeps rows."
+            )
+        return column[torch.from_numpy(rows) if torch.is_tensor(column) else rows]
+
+    return _trees.map_columns(take, data)
