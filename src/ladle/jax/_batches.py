@@ -1,0 +1,185 @@
+"""Batches of few shapes, laid out over devices."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+from numpy.typing import NDArray
+
+from ladle import _trees, backends
+from ladle._checks import whole
+from ladle._keys import Ids
+from ladle.batch import Batch
+from ladle.loader import Loader
+from ladle.plan.schedules import Tokens
+from ladle.steering.micro import Cut
+
+
+def batches(
+    loader: Loader,
+    sharding: Any = None,
+    *,
+    sizes: Iterable[int] | None = None,
+    cut: Cut | None = None,
+) -> Iterator[Batch]:
+    """Iterate over one epoch, with each batch padded to one of a few sizes.
+
+        for batch in ladle.jax.batches(loader, NamedSharding(mesh, PartitionSpec("data"))):
+            params = train_step(params, batch.data, batch.loss_weights)
+
+    A padding row copies a real one, with `mask` false and loss weight 0. Nothing is taken ahead.
+
+    Args:
+        loader: its size may change between any two batches.
+        sharding: a `NamedSharding` whose first axis is the rows, or a device. With None, the
+            data stays as the loader gives it.
+        sizes: the numbers of rows to pad to. Above them, the largest is doubled. By default they
+            are the loader's first size, doubled or halved at will.
+        cut: `cut(data, rows)`, after a custom `collate`. `rows` is an array of row numbers.
+    """
+    if not isinstance(loader, Loader):
+        raise TypeError(f"loader is a {type(loader).__name__}. Pass a ladle.Loader.")
+    if cut is None and not loader._fetcher.recipe.keeps_rows:
+        raise TypeError(
+            "This loader has a custom collate, and Ladle does not guess how to pad its batches. "
+            "Pass cut=lambda data, rows: ..., where rows is an array of row numbers."
+        )
+    if isinstance(sharding, jax.Device):
+        sharding = SingleDeviceSharding(sharding)
+    placement = None if sharding is None else _Placement(sharding)
+    multiple = 1 if placement is None else placement.multiple
+    ladder = _halves(loader, multiple) if sizes is None else _checked(sizes, multiple)
+    return _Epoch(loader, ladder, placement, cut)
+
+
+def _halves(loader: Loader, multiple: int) -> list[int]:
+    """Go by the size given at construction, so that a resumed run has the same shapes."""
+    sizing, ranks = loader._first_sizing, loader._cursor.sharded().shard.world_size
+    first = 1 if sizing.tokens else -(-sizing.over_ranks(sizing.given(0), ranks) // ranks)
+    units = -(-first // multiple)
+    return sorted({multiple * -(-units >> halved) for halved in range(units.bit_length() + 1)})
+
+
+def _checked(sizes: Any, multiple: int) -> list[int]:
+    ladder = sorted(whole("A size", size) for size in sizes) if isinstance(sizes, Iterable) else []
+    if not ladder or any(size % multiple for size in ladder):
+        raise ValueError(
+            f"sizes is {sizes!r}, and the rows are split {multiple} way(s). Give a list of "
+            f"multiples of {multiple}."
+        )
+    return ladder
+
+
+class _Placement:
+    """A batch's converter, which also places its mask and weights."""
+
+    def __init__(self, sharding: Any) -> None:
+        if not isinstance(sharding, (NamedSharding, SingleDeviceSharding)):
+            raise TypeError(
+                f"sharding is {sharding!r:.80}. Pass NamedSharding(mesh, PartitionSpec('data')), "
+                "a device, or None."
+            )
+        if not sharding.is_fully_addressable:
+            raise ValueError(
+                "The sharding has devices of other processes. Leave it out, and hand the padded "
+                "data to jax.make_array_from_process_local_data."
+            )
+        self._sharding, self.multiple = sharding, 1
+        self._by_axes: dict[int, Any] = {}
+        if isinstance(sharding, NamedSharding) and len(sharding.spec) and sharding.spec[0]:
+            names = sharding.spec[0]
+            names = names if isinstance(names, tuple) else (names,)
+            self.multiple = math.prod(sharding.mesh.shape[name] for name in names)
+
+    def data(self, data: Any, rows: int | None = None) -> Any:
+        """Split the columns that have `rows` rows, or all. The others go whole to each device."""
+        return _trees.map_columns(lambda column: self._for(column, rows).data(column), data)
+
+    def weights(self, weights: NDArray[np.float64]) -> Any:
+        return self._for(weights, None).weights(weights)
+
+    def _for(self, array: Any, rows: int | None) -> Any:
+        shape = getattr(array, "shape", ())
+        splits = shape and rows in (None, shape[0]) and not shape[0] % self.multiple
+        axes = len(shape) if splits else 0
+        if axes not in self._by_axes:
+            sharding = self._sharding
+            if isinstance(sharding, NamedSharding):
+                sharding = sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:axes]))
+            destination = self._by_axes[axes] = backends.Destination("jax")
+            destination._device = sharding
+        return self._by_axes[axes]
+
+
+class _Epoch:
+    """A class, so that it goes on from the failed batch after an error, as a loader's own does."""
+
+    def __init__(
+        self, loader: Loader, ladder: list[int], placement: _Placement | None, cut: Cut | None
+    ) -> None:
+        self._loader, self._batches = loader, loader.batches()
+        self._ladder, self._placement, self._cut = ladder, placement, cut
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        full = self._loader.batch_size
+        batch = next(self._batches)
+        # By the full size, so that an epoch's short last batch adds no shape.
+        rows = len(batch) if isinstance(full, Tokens) else max(full, len(batch))
+        size = next((size for size in self._ladder if size >= rows), self._ladder[-1])
+        while size < rows:
+            size *= 2
+        if size != len(batch):
+            batch = _padded(batch, size, self._cut)
+        if (placement := self._placement) is not None:
+            batch._converter, batch.data = placement, placement.data(batch.data, size)
+            batch.draws = _each_draw(
+                batch, lambda _, draws, ids: placement.data(draws, None if ids.ndim > 1 else -1)
+            )
+        return batch
+
+
+def _padded(batch: Batch, size: int, cut: Cut | None) -> Batch:
+    real = np.arange(size) < len(batch)
+    rows = np.where(real, np.arange(size), batch._mask().argmax())
+
+    def take(column: Any) -> Any:
+        shape = (len(column),) if isinstance(column, list) else getattr(column, "shape", ())
+        if tuple(shape[:1]) != (len(batch),):
+            raise ValueError(
+                f"A batch of {len(batch)} rows holds a {type(column).__name__} of shape "
+                f"{tuple(shape)}, which cannot be padded by row. Pass cut=lambda data, rows: ..."
+            )
+        if isinstance(column, list):
+            return [column[row] for row in rows]
+        # On the host, since JAX would compile a gather for each size.
+        return backends.to_host(column)[rows]
+
+    def drawn(name: str | None, draws: Any, ids: Ids) -> Any:
+        if ids.ndim == 1:
+            return draws
+        if cut is not None and name in batch._facts.flat_draws:
+            return cut(draws, np.arange(ids.size).reshape(ids.shape)[rows].ravel())
+        return _trees.map_columns(take, draws)
+
+    data = _trees.map_columns(take, batch.data) if cut is None else cut(batch.data, rows)
+    draws, converter = _each_draw(batch, drawn), batch._converter
+    if converter is not None:
+        data, draws = converter.data((data, draws))
+    draw_ids = _each_draw(batch, lambda _, __, ids: ids if ids.ndim == 1 else ids[rows])
+    marks = batch._rows._replace(mask=batch._mask()).part(rows, real=real)
+    return Batch(data, batch.ids[rows], draws, draw_ids, marks, batch._facts, converter)
+
+
+def _each_draw(batch: Batch, function: Callable[[str | None, Any, Ids], Any]) -> Any:
+    """Return `function(name, draws, ids)` in the structure of `batch.draws`."""
+    if isinstance(batch.draw_ids, dict):
+        return {
+            name: function(name, batch.draws[name], ids) for name, ids in batch.draw_ids.items()
+        }
+    return None if batch.draw_ids is None else function(None, batch.draws, batch.draw_ids)
