@@ -6,8 +6,6 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from ladle.lightning import DataModule
 
-__all__ = ["DataModule", "Model", "ModelCheckpoint", "Saver", "fit"]
-
 
 class Model(lightning.LightningModule):
     def __init__(self, sizes=None):
@@ -71,11 +69,9 @@ class Saver(lightning.Callback):
         self.saved.append((hook, path, self.stepped, validated))
 
 
-def fit(model, data, checkpoint=None, **options):
+def quiet_trainer(**options):
     saves = any(isinstance(one, ModelCheckpoint) for one in options.get("callbacks", ()))
-    if data.validation is None and type(data) is DataModule:
-        model.validation_step = None
-    trainer = lightning.Trainer(
+    return lightning.Trainer(
         accelerator="cpu",
         logger=False,
         enable_checkpointing=saves,
@@ -83,5 +79,11 @@ def fit(model, data, checkpoint=None, **options):
         enable_model_summary=False,
         **options,
     )
+
+
+def fit(model, data, checkpoint=None, **options):
+    if data.validation is None and type(data) is DataModule:
+        model.validation_step = None
+    trainer = quiet_trainer(**options)
     trainer.fit(model, data, ckpt_path=checkpoint)
     return trainer

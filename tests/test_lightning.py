@@ -160,6 +160,18 @@ def test_a_failed_sample_loses_no_earlier_batch_of_its_step():
     assert model.epochs() == [[[0, 1, 2, 3], [4, 5, 6, 7]]]
 
 
+def test_the_search_for_a_learning_rate_moves_nothing(tmp_path):
+    from lightning.pytorch.tuner import Tuner
+
+    model, data = kit.Model(), plain()()
+    model.lr = 0.1
+    trainer = kit.quiet_trainer(default_root_dir=tmp_path, max_epochs=1)
+    Tuner(trainer).lr_find(model, datamodule=data, num_training=30, max_lr=0.1, update_attr=False)
+    model.seen.clear()
+    trainer.fit(model, data)
+    assert model.epochs() == [ids_of(loader_of(6))]
+
+
 def test_a_size_that_leaves_no_full_batch_still_ends_in_a_validation():
     model = kit.Model({2: 8})
     kit.fit(model, plain(last="drop")(), max_epochs=1)

@@ -1,14 +1,14 @@
 """Loaders as a `LightningDataModule`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 
 from ladle.lightning._feeds import EvaluationFeed, TrainingFeed
-from ladle.lightning._hooks import Hooks
+from ladle.lightning._hooks import attach
 from ladle.loader import Loader
 from ladle.steering.groups import Groups
 from ladle.steering.ledger import Ledger
@@ -58,12 +58,12 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
     @trainer.setter
     def trainer(self, trainer: Any) -> None:
         self._trainer = trainer
-        if trainer is not None and not any(isinstance(one, Hooks) for one in trainer.callbacks):
+        if trainer is not None:
             # First, so that progress bars and checkpoints see what it has done.
-            trainer.callbacks = [Hooks(), *trainer.callbacks]
+            attach(trainer, 0)
 
     def train_dataloader(self) -> Any:
-        self._feed = TrainingFeed(self._training(), self.trainer)
+        self._feed = TrainingFeed(self._training(), self.trainer, attach)
         return self._feed
 
     @property
@@ -128,5 +128,5 @@ def _checked(name: str, loader: Any) -> Loader:
     return loader
 
 
-def _missing(name: str) -> None:
+def _missing(name: str) -> NoReturn:
     raise ValueError(f"This DataModule has no {name} loader. Pass {name}=ladle.Loader(...).")

@@ -5,7 +5,7 @@ feed corrects the count as it goes.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from ladle.batch import Batch
@@ -44,8 +44,9 @@ class TrainingFeed(_Feed):
         factor: turns Lightning's equal division of the present group into one by rows.
     """
 
-    def __init__(self, groups: Groups, trainer: Any) -> None:
+    def __init__(self, groups: Groups, trainer: Any, attach: Callable[..., None]) -> None:
         super().__init__(groups.loader, trainer)
+        self._attach = attach
         self.groups, self.first, self.factor = groups, 0, 1.0
 
     def __iter__(self) -> Self:
@@ -61,6 +62,8 @@ class TrainingFeed(_Feed):
             raise StopIteration
         done = progress.current.ready
         if not done:
+            # Again, since the `Tuner` replaces all callbacks by one, which must stay the first.
+            self._attach(self.trainer, 1)
             groups.begin()
         if not groups.queue:
             self.first = done

@@ -82,6 +82,12 @@ class Hooks(Callback):  # type: ignore[misc]
             )
 
 
+def attach(trainer: Any, place: int) -> None:
+    others = trainer.callbacks
+    if not any(isinstance(callback, Hooks) for callback in others):
+        trainer.callbacks = [*others[:place], Hooks(), *others[place:]]
+
+
 def _feed(trainer: Any) -> TrainingFeed | None:
     feed = trainer.train_dataloader
     return feed if isinstance(feed, TrainingFeed) else None
