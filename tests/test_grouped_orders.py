@@ -246,7 +246,7 @@ def test_a_size_changes_between_passes_only(workers):
         for step, _ in enumerate(loader):
             loader.batch_size = 4
             if step < 9:
-                with pytest.raises(ValueError, match="batches of 4 rows.*of 8 rows in mid-pass"):
+                with pytest.raises(ValueError, match=r"batches of 4 rows.*of 8 rows in mid-pass"):
                     loader.batch_size = 8
         loader.peek()
         loader.batch_size = 8

@@ -142,8 +142,7 @@ def test_on_four_devices(tmp_path):
             return (params - micro.data[1]) ** 2
 
         params = jax.device_put(np.float32(0), NamedSharding(mesh, P()))
-        with jax.set_mesh(mesh):
-            step = ladle.jax.accumulate(params, batch, loss, 4, reduction="none")
+        step = ladle.jax.accumulate(params, batch, loss, 4, reduction="none")
         assert float(step.gradients) == pytest.approx(-2 * x[:, 0].mean())
         assert len(step.losses) == len(batch)
         batch = next(ladle.jax.batches(ladle.Loader(x, 5), rows))

@@ -74,7 +74,7 @@ def test_the_cap_counts_each_sample_once():
     loader = Loader(failing(7, 42), 10, on_error="skip", max_errors=2)
     assert [len(flat(loader)) for _ in range(3)] == [98] * 3
     loader = Loader(failing(7, 42, 55), 10, on_error="skip", max_errors=2)
-    with pytest.raises(ladle.SampleError, match="Over 2 samples have failed.*Sample 55"):
+    with pytest.raises(ladle.SampleError, match=r"Over 2 samples have failed.*Sample 55"):
         list(loader)
     assert loader.state_dict()["place"]["step"] == 5
 

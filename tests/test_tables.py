@@ -296,3 +296,10 @@ def test_pad_takes_ragged_columns():
     table = pa.table({"tokens": [[1], [2, 3]]})
     rows = [{"tokens": np.array(row)} for row in table["tokens"].to_pylist()]
     assert_same(whole(table, collate=ladle.Pad()), whole(rows, collate=ladle.Pad()))
+
+
+def test_a_polars_frame_keeps_the_fingerprint_of_a_dataset():
+    import polars
+
+    state = ladle.Loader(range(40), 4).state_dict()
+    assert ladle.Loader(polars.DataFrame({"x": range(40)}), 4).state_dict() == state

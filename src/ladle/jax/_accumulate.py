@@ -74,7 +74,8 @@ _OPS = micro.Ops(
 )
 
 
-@partial(jax.jit)
+# Unused, the parameters would be dropped, and with them the mesh that they lie on.
+@partial(jax.jit, keep_unused=True)
 def _zeros(params: Any) -> Any:
     """Return empty sums of the gradients, the loss and the tokens."""
     gradients = [_OPS.widen(jnp.zeros_like(leaf)) for leaf in jax.tree.leaves(params)]

@@ -38,7 +38,7 @@ def as_source(data: Any, name: str = "source") -> Source:
             "columns."
         )
     if (columns := frame_columns(data, name)) is not None:
-        return _columns(columns, name)
+        return _columns(columns, name, _Polars if is_a(data, "polars", "DataFrame") else Columns)
     if is_a(data, "pandas", "Series"):
         return series_column(data, name)
     if is_a(data, "polars", "LazyFrame"):
@@ -77,7 +77,14 @@ def _array(data: Any, name: str) -> Array:
     return Array(array)
 
 
-def _columns(data: Any, name: str) -> Columns:
+class _Polars(Columns):
+    """Known to a state by its length alone, as any dataset is: stored states have it so."""
+
+    def _probe(self, index: int) -> bytes:
+        return b"%d:" % index
+
+
+def _columns(data: Any, name: str, kind: type[Columns] = Columns) -> Columns:
     names = _trees.labels(data)
     if not names:
         raise ValueError(f"{name} is an empty {type(data).__name__}. Give it at least one column.")
@@ -89,4 +96,4 @@ def _columns(data: Any, name: str) -> Columns:
                 f"{paths[0]} has {len(columns[0])} rows, and {path} has {len(column)}. "
                 "Give every column the same length."
             )
-    return Columns(data, names, columns)
+    return kind(data, names, columns)
