@@ -2,6 +2,7 @@
 or in one of the tables that this imports.
 """
 
+import os
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -19,6 +20,9 @@ from rows import FOLDER, arrays, sample
 from support import BulkCalls, Calls, Counting
 
 import ladle
+
+# The whole grid of laws, subjects and workers takes too long for every run of the suite.
+THOROUGH = bool(os.environ.get("THOROUGH"))
 
 
 class Backwards:
@@ -283,8 +287,7 @@ def runs(draw, source, workers, lasts):
 
 
 @st.composite
-def arranged_runs(draw, names, workers, lasts):
-    name = draw(st.sampled_from(names))
+def arranged_runs(draw, name, workers, lasts):
     ranks = draw(st.integers(1, 2 if isinstance(workers, ladle.Processes) else 3))
     epochs = [ladle.Passes(1), ladle.Passes(2)]
     if not ARRANGED[name].whole_passes:
@@ -310,37 +313,50 @@ def arranged_runs(draw, names, workers, lasts):
     )
 
 
-def law(check=None, *, lasts=("keep", "pad", "drop"), subjects=SUBJECTS):
-    """Make `check(run, data)` a test over every source, order and kind of worker."""
-    if check is None:
-        return lambda check: law(check, lasts=lasts, subjects=subjects)
-    arranged = [name for name in subjects if name in ARRANGED]
-    # An order runs in the training process, so all of them can share the slow kind's examples.
-    cases = [
-        (name, kind)
-        for name in subjects
-        for kind in WORKERS
-        if name not in ARRANGED or kind != "processes" or name == "draws"
-    ] + [("arrangements", "processes")] * bool(arranged)
+def examples_for(subject, kind):
+    examples = WORKERS[kind][1]
+    if subject in ECHOED or subject in ARRANGED:
+        return max(2, examples // 3)
+    return max(1, examples // 4) if subject in READERS else examples
 
-    @pytest.mark.parametrize(("subject", "kind"), cases)
-    def test(subject, kind):
+
+def law(check=None, *, lasts=("keep", "pad", "drop"), subjects=SUBJECTS, of_workers=False):
+    """Make `check(run, data)` a test over every source, order and kind of worker.
+
+    With THOROUGH, each subject is a test of its own under each kind. Otherwise that is so inline,
+    and for a law `of_workers`. The other laws look only at the batches, which the invariance law
+    holds equal to the inline ones, so there each kind of worker draws its subjects.
+    """
+    if check is None:
+        return lambda check: law(check, lasts=lasts, subjects=subjects, of_workers=of_workers)
+
+    def stands_alone(subject, kind):
+        # An order runs in the training process, so a worker process cannot tell one from another.
+        alike = kind == "processes" and subject in ARRANGED and subject != "draws"
+        return THOROUGH or kind == "inline" or (of_workers and not alike)
+
+    cases = []
+    for kind in WORKERS:
+        cases += [([one], kind) for one in subjects if stands_alone(one, kind)]
+        if rest := [one for one in subjects if not stands_alone(one, kind)]:
+            cases.append((rest, kind))
+    names = [f"{own[0] if len(own) == 1 else 'any'}-{kind}" for own, kind in cases]
+
+    @pytest.mark.parametrize(("own", "kind"), cases, ids=names)
+    def test(own, kind):
         workers, examples = WORKERS[kind]
-        if subject == "arrangements":
-            strategy, examples = arranged_runs(arranged, workers, lasts), 2 * examples
-        elif subject in ARRANGED:
-            strategy, examples = arranged_runs([subject], workers, lasts), max(2, examples // 3)
+        if len(own) == 1:
+            examples = examples_for(own[0], kind)
+            # Hypothesis always begins with the simplest run, so one alone would try little.
+            examples = examples if THOROUGH else max(min(examples, 2), examples // 2)
         else:
-            strategy = runs(subject, workers, lasts)
-        if subject in ECHOED:
-            examples = max(2, examples // 3)
-        elif subject in READERS:
-            examples = max(1, examples // 4)
+            examples *= 2
+        each = [(arranged_runs if one in ARRANGED else runs)(one, workers, lasts) for one in own]
 
         # A seed of its own for each test, or all would try the same few runs.
-        @seed(f"{check.__name__} {subject} {kind}")
+        @seed(f"{check.__name__} {own[0]} {kind}")
         @settings(max_examples=examples)
-        @given(strategy, st.data())
+        @given(st.one_of(each), st.data())
         def holds(run, data):
             check(run, data)
 

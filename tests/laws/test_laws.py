@@ -111,7 +111,7 @@ def test_coverage_under_echo(run, data):
         assert all(batch.data["id"].tolist() == batch.ids.tolist() for batch in step)
 
 
-@law(lasts=("keep", "pad"), subjects=["echoed arrays", "echoed stream with state"])
+@law(lasts=("keep", "pad"), subjects=["echoed arrays", "echoed stream with state"], of_workers=True)
 def test_next_batch_loads_nothing_twice_under_echo(run, data):
     """However it is steered, all uses of a sample within a pass come from one load."""
     alone = run.but(ranks=1, epoch_length=ladle.Passes(1))
@@ -143,7 +143,9 @@ def test_next_batch(run, data):
 
 
 @law(
-    lasts=("keep", "pad"), subjects=[*INDEXED, *STREAMS, "stages", "pacing", "weighted", "hardest"]
+    lasts=("keep", "pad"),
+    subjects=[*INDEXED, *STREAMS, "stages", "pacing", "weighted", "hardest"],
+    of_workers=True,
 )
 def test_next_batch_reads_nothing_twice(run, data):
     """Each use of `augment` draws a value that belongs to its position, so a repeat is a reread."""
@@ -165,7 +167,7 @@ def test_next_batch_reads_nothing_twice(run, data):
         assert max(Counter(log.lines()).values()) == 1
 
 
-@law
+@law(of_workers=True)
 def test_invariance_under_workers(run, data):
     """Any workers, and peeking on the way, give what a plain inline run gives."""
     rank = data.draw(st.integers(0, run.ranks - 1))
@@ -212,7 +214,7 @@ def test_invariance_of_groups_under_ranks(run, data):
     assert batches(run) == batches(run.but(ranks=1, workers=0))
 
 
-@law
+@law(of_workers=True)
 def test_resume(run, data):
     """Stop anywhere, and go on in another loader with other workers."""
     rank = data.draw(st.integers(0, run.ranks - 1))
@@ -288,7 +290,7 @@ def test_exact_gradients(run, data):
         assert by_means / run.ranks == pytest.approx(expected, rel=1e-12)
 
 
-@law
+@law(of_workers=True)
 def test_ownership(run, data):
     """Writing to a batch changes nothing else, and a batch that is kept never changes."""
     expected = list(run.batches(run.loader(workers=0), epochs=3))
@@ -306,7 +308,7 @@ def test_ownership(run, data):
         assert (batch.data["x"][0] == sample(batch.ids[0])["x"]).all()
 
 
-@law
+@law(of_workers=True)
 def test_loud_failure(run, data):
     """An error names its sample at its own batch, and after the cure nothing is missing."""
     run = run.but(ranks=1, callbacks=data.draw(st.sampled_from(["none", "collate"])))
