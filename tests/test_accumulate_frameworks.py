@@ -176,6 +176,8 @@ HUNGRY = {
     "jax": """
         import jax
         jax.config.update("jax_enable_x64", True)
+        # Or the CPU may hold two micro-batches' memory at once, and 8 rows would not fit either.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
         def hungry(losses, micro):
             wide = jax.numpy.zeros((len(losses), 2**22)).at[:, micro.rows[0]].set(1.0)
             return losses * wide.sum(1)
