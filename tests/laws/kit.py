@@ -316,8 +316,11 @@ def arranged_runs(draw, name, workers, lasts):
 def examples_for(subject, kind):
     examples = WORKERS[kind][1]
     if subject in ECHOED or subject in ARRANGED:
-        return max(2, examples // 3)
-    return max(1, examples // 4) if subject in READERS else examples
+        examples = max(2, examples // 3)
+    elif subject in READERS:
+        examples = max(1, examples // 4)
+    # Hypothesis always begins with the simplest run, so one alone would try little.
+    return examples if THOROUGH else max(min(examples, 2), examples // 2)
 
 
 def law(check=None, *, lasts=("keep", "pad", "drop"), subjects=SUBJECTS, of_workers=False):
@@ -345,12 +348,7 @@ def law(check=None, *, lasts=("keep", "pad", "drop"), subjects=SUBJECTS, of_work
     @pytest.mark.parametrize(("own", "kind"), cases, ids=names)
     def test(own, kind):
         workers, examples = WORKERS[kind]
-        if len(own) == 1:
-            examples = examples_for(own[0], kind)
-            # Hypothesis always begins with the simplest run, so one alone would try little.
-            examples = examples if THOROUGH else max(min(examples, 2), examples // 2)
-        else:
-            examples *= 2
+        examples = min(2 * examples, sum(examples_for(one, kind) for one in own))
         each = [(arranged_runs if one in ARRANGED else runs)(one, workers, lasts) for one in own]
 
         # A seed of its own for each test, or all would try the same few runs.
