@@ -12,6 +12,9 @@ static inline uint64_t id_at(const Py_buffer *ids, size_t row) {
     return id;
 }
 
+/* Through a pointer: knowing that pieces are short, GCC would copy them by the slow `rep movsq`. */
+static void *(*volatile const copy_piece)(void *, const void *, size_t) = memcpy;
+
 static int copy_rows(const Py_buffer *from, const Py_buffer *ids, char *out, size_t count,
                      size_t step, size_t width) {
     uint64_t last = ((size_t)from->len - width) / step;
@@ -28,7 +31,7 @@ static int copy_rows(const Py_buffer *from, const Py_buffer *ids, char *out, siz
             for (size_t line = 0; line < size; line += PICK_LINE)
                 __builtin_prefetch(later + at + line);
             __builtin_prefetch(later + at + size - 1);
-            memcpy(out + at, now + at, size);
+            copy_piece(out + at, now + at, size);
         }
     }
     return 1;

@@ -10,12 +10,9 @@ from typing import TYPE_CHECKING, Any
 from ladle._errors import FormatError, LadleError, SampleError, StateError, WorkerError
 from ladle.batch import Batch
 from ladle.fetch.cache import Cache
-from ladle.fetch.draws import Draws
 from ladle.fetch.workers import Processes, Threads
 from ladle.loader import Loader
 from ladle.orders.basic import Sequential, Shuffle
-from ladle.orders.feedback import Hardest, Prune
-from ladle.orders.weighted import Weighted
 from ladle.plan.echo import Echo
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.schedules import Milestones, Ramp, Tokens
@@ -26,12 +23,15 @@ from ladle.sources.split import split
 from ladle.sources.stream import Stream
 
 if TYPE_CHECKING:
+    from ladle.fetch.draws import Draws
     from ladle.fetch.pad import Pad
     from ladle.orders.buckets import Buckets
     from ladle.orders.class_balanced import ClassBalanced
     from ladle.orders.curriculum import Curriculum
+    from ladle.orders.feedback import Hardest, Prune
     from ladle.orders.lanes import Lanes
     from ladle.orders.runs import Runs, ShuffleBatches
+    from ladle.orders.weighted import Weighted
     from ladle.sources.formats.csv import Csv
     from ladle.sources.formats.image_folder import ImageFolder
     from ladle.sources.formats.npy import Npy
@@ -50,7 +50,9 @@ _LATE = {
     "ClassBalanced": "orders.class_balanced",
     "Csv": "sources.formats.csv",
     "Curriculum": "orders.curriculum",
+    "Draws": "fetch.draws",
     "Evaluation": "steering.evaluation",
+    "Hardest": "orders.feedback",
     "ImageFolder": "sources.formats.image_folder",
     "Lanes": "orders.lanes",
     "Ledger": "steering.ledger",
@@ -58,10 +60,12 @@ _LATE = {
     "Npy": "sources.formats.npy",
     "Pad": "fetch.pad",
     "Parquet": "sources.formats.parquet",
+    "Prune": "orders.feedback",
     "Runs": "orders.runs",
     "ShuffleBatches": "orders.runs",
     "TFRecords": "sources.formats.tfrecord",
     "Tar": "sources.formats.tar",
+    "Weighted": "orders.weighted",
     "Windows": "sources.windows",
     "open": "sources.formats.opening",
     "scale_learning_rate": "steering.noise_scale",

@@ -1,6 +1,9 @@
-"""Checks the loader's arguments, and spells out their short forms."""
+"""Checks the loader's arguments, and spells out their short forms.
 
-from typing import Any, TypeVar
+What only some orders need is imported for them, to keep `import ladle` quick.
+"""
+
+from typing import Any, TypeVar, cast
 
 from ladle._checks import flag, one_of, whole
 from ladle.fetch.recipe import Recipe
@@ -10,10 +13,6 @@ from ladle.orders.groups import Grouped
 from ladle.orders.protocol import Shuffling
 from ladle.plan.echo import Echo
 from ladle.plan.epochs import Passes, Steps
-from ladle.plan.feedback_timeline import FeedbackTimeline
-from ladle.plan.group_plan import GroupPlan
-from ladle.plan.group_timeline import GroupTimeline
-from ladle.plan.mix_timeline import MixTimeline
 from ladle.plan.plan import Plan
 from ladle.plan.row_plan import RowPlan
 from ladle.plan.schedules import Sizing
@@ -43,6 +42,8 @@ def timeline(given: Any, source: Source, shuffle: bool, order: Any, seed: int) -
     if isinstance(given, Mix):
         if order is not None:
             raise ValueError(f"A Mix has its own order, not {order!r}. Use shuffle=True or False.")
+        from ladle.plan.mix_timeline import MixTimeline
+
         return MixTimeline(given._order(shuffle), seed)
     if order is None:
         order = source._shuffle() if shuffle else Sequential()
@@ -51,8 +52,12 @@ def timeline(given: Any, source: Source, shuffle: bool, order: Any, seed: int) -
     if isinstance(order, Shuffling):
         order._check(len(source))
     if isinstance(order, Grouped):
+        from ladle.plan.group_timeline import GroupTimeline
+
         return GroupTimeline(order, source._segments(), seed)
     if isinstance(order, Feedback):
+        from ladle.plan.feedback_timeline import FeedbackTimeline
+
         return FeedbackTimeline(order, seed)
     if isinstance(order, type) or not callable(getattr(order, "ids", None)):
         raise TypeError(
@@ -64,8 +69,10 @@ def timeline(given: Any, source: Source, shuffle: bool, order: Any, seed: int) -
 
 def plan(timeline: Timeline, sizing: Sizing, length: Any, last: Any) -> Plan:
     length, last = epoch_length(length), one_of("last", last, ("keep", "drop", "pad"))
-    if isinstance(timeline, GroupTimeline):
-        return GroupPlan(timeline, sizing, length, last)
+    if isinstance(timeline.order, Grouped):
+        from ladle.plan.group_plan import GroupPlan
+
+        return GroupPlan(cast(Any, timeline), sizing, length, last)
     plan = RowPlan(timeline, sizing, length, last)
     if isinstance(order := timeline.order, Feedback):
         whole_passes = isinstance(length, Passes) and plan._marks_per_pass == 1
@@ -89,6 +96,14 @@ def on_error(on_error: Any, max_errors: Any, recipe: Recipe, order: Any, last: A
         handling = "mask"
     most = max(_ERRORS, len(recipe.source) // _ERRORS) if max_errors is None else max_errors
     return recipe._replace(on_error=handling, max_errors=whole("max_errors", most, 0))
+
+
+def draws(draws: Any, recipe: Recipe, given: Any) -> tuple[Recipe, list[Any]]:
+    if draws is None:
+        return recipe, []
+    from ladle.fetch.draws import with_draws
+
+    return with_draws(recipe, given, draws)
 
 
 def refuse_for_echo(order: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from ladle.batch import Batch
 from ladle.fetch.bookmarks import Bookmarks
 from ladle.fetch.cache import Cache
 from ladle.fetch.delivery import BatchEpoch, DataEpoch, Delivery
-from ladle.fetch.draws import Draws, with_draws
 from ladle.fetch.fetcher import Fetcher
 from ladle.fetch.inline import largest_sample
 from ladle.fetch.recipe import Recipe
@@ -36,6 +35,9 @@ from ladle.sources.base import fingerprint
 from ladle.sources.mix import Mix
 from ladle.sources.stream import Stream
 from ladle.steering.auto_echo import AutoEcho
+
+if TYPE_CHECKING:
+    from ladle.fetch.draws import Draws
 
 _ONE_PASS = Passes(1)
 
@@ -111,7 +113,7 @@ class Loader:
             streams=marks is not None,
         )
         recipe = arguments.on_error(on_error, max_errors, recipe, order, last)
-        recipe, drawn = (recipe, []) if draws is None else with_draws(recipe, source, draws)
+        recipe, drawn = arguments.draws(draws, recipe, source)
         cache = arguments.optional("cache", cache, Cache)
         self._fetcher = Fetcher(recipe, as_workers(workers, recipe), cache, marks, drawn)
         self._first_sizing = arguments.sizing(batch_size, global_batch_size)

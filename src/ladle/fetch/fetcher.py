@@ -12,8 +12,6 @@ import numpy as np
 from ladle._keys import Ids
 from ladle.fetch import cache as caching
 from ladle.fetch.bookmarks import Bookmarks
-from ladle.fetch.drawer import Drawer
-from ladle.fetch.draws import Draw
 from ladle.fetch.inline import Inline
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.repair import Repair, unmarked
@@ -24,6 +22,8 @@ from ladle.plan.step import Step
 
 if TYPE_CHECKING:
     from ladle.fetch.buffered import Buffered
+    from ladle.fetch.drawer import Drawer
+    from ladle.fetch.draws import Draw
     from ladle.fetch.engine import Engine
 
 
@@ -109,7 +109,11 @@ class Fetcher:
         return Fetcher, (self.recipe, self.workers, self.cache, copy.copy(self.marks), self.draws)
 
     def _reset_drawer(self) -> None:
-        self._drawer = Drawer(self.draws, self.recipe, self.meter) if self.draws else None
+        self._drawer: Drawer | None = None
+        if self.draws:
+            from ladle.fetch import drawer
+
+            self._drawer = drawer.Drawer(self.draws, self.recipe, self.meter)
 
     def _running(self) -> Engine | Inline | None:
         # A forked child inherits the engine, but neither its threads nor the right to its workers.

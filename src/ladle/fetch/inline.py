@@ -1,8 +1,10 @@
 """Fetching in the caller's own thread, with no read-ahead."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ladle._keys import Ids
 from ladle.fetch.desk import Desk
@@ -11,9 +13,11 @@ from ladle.fetch.pipeline import Pipeline
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Meter
 from ladle.fetch.table import Part, join
-from ladle.fetch.tasks import Deal, Read
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
+
+if TYPE_CHECKING:
+    from ladle.fetch.tasks import Deal, Read
 
 _WEIGHED_SAMPLES = 8
 
