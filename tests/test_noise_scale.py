@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -101,3 +102,10 @@ def test_bad_arguments():
         NoiseScale(4, 8, loader=[])
     with pytest.raises(ValueError, match="rule is 'log'"):
         scale_learning_rate(0.1, 1, 2, rule="log")
+
+
+def test_version_1_opens():
+    golden = json.loads((Path(__file__).parent / "golden" / "noise-scale-v1.json").read_text())
+    noise = ladle.NoiseScale(8, 64)
+    noise.load_state_dict(golden)
+    assert (noise.value, noise.batch_size, noise.state_dict()) == (3, 16, golden)
