@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from ladle.orders.lanes import Lanes
     from ladle.orders.runs import Runs, ShuffleBatches
     from ladle.orders.weighted import Weighted
+    from ladle.profiling import profile
+    from ladle.report import Report
     from ladle.sources.formats.csv import Csv
     from ladle.sources.formats.image_folder import ImageFolder
     from ladle.sources.formats.npy import Npy
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from ladle.sources.formats.tar import Tar
     from ladle.sources.formats.tfrecord import TFRecords
     from ladle.sources.windows import Windows
+    from ladle.steering.balancer import RankBalancer
     from ladle.steering.evaluation import Evaluation
     from ladle.steering.ledger import Ledger
     from ladle.steering.noise_scale import NoiseScale, scale_learning_rate
@@ -61,6 +64,8 @@ _LATE = {
     "Pad": "fetch.pad",
     "Parquet": "sources.formats.parquet",
     "Prune": "orders.feedback",
+    "RankBalancer": "steering.balancer",
+    "Report": "report",
     "Runs": "orders.runs",
     "ShuffleBatches": "orders.runs",
     "TFRecords": "sources.formats.tfrecord",
@@ -68,8 +73,10 @@ _LATE = {
     "Weighted": "orders.weighted",
     "Windows": "sources.windows",
     "open": "sources.formats.opening",
+    "profile": "profiling",
     "scale_learning_rate": "steering.noise_scale",
 }
+_MODULES = ("jax", "keras", "lightning", "ray", "tensorflow", "testing", "torch", "transformers")
 
 # Without `open`, which would hide the built-in one after `from ladle import *`.
 __all__ = [
@@ -100,6 +107,8 @@ __all__ = [
     "Processes",
     "Prune",
     "Ramp",
+    "RankBalancer",
+    "Report",
     "Runs",
     "SampleError",
     "Sequential",
@@ -116,6 +125,7 @@ __all__ = [
     "Weighted",
     "Windows",
     "WorkerError",
+    "profile",
     "scale_learning_rate",
     "split",
 ]
@@ -128,7 +138,7 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in ("jax", "keras", "lightning", "tensorflow", "torch", "transformers"):
+        if name in _MODULES:
             return import_module(f"ladle.{name}")
         if name not in _LATE:
             raise AttributeError(f"module 'ladle' has no attribute {name!r}")
