@@ -20,7 +20,7 @@ from ladle.fetch.fetcher import Fetcher
 from ladle.fetch.inline import largest_sample
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Stats
-from ladle.fetch.workers import Processes, Threads, as_workers
+from ladle.fetch.workers import Workers, as_workers
 from ladle.orders.protocol import Order, Shuffling
 from ladle.plan import state
 from ladle.plan.cursor import Cursor
@@ -91,7 +91,7 @@ class Loader:
         augment: Callable[[Any, np.random.Generator], Any] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
         batch_transform: Callable[[Any, np.random.Generator], Any] | None = None,
-        workers: Threads | Processes | int | None = None,
+        workers: Workers | int | None = None,
         shard: Shard | Literal["auto"] | None = "auto",
         to: Any = None,
         on_error: Literal["raise", "skip", "replace"] = "raise",

@@ -16,7 +16,7 @@ from ladle.fetch.inline import Inline
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.repair import Repair, unmarked
 from ladle.fetch.stats import Meter
-from ladle.fetch.workers import Processes, Threads
+from ladle.fetch.workers import Workers
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
 
@@ -39,7 +39,7 @@ class Fetcher:
     def __init__(
         self,
         recipe: Recipe,
-        workers: Threads | Processes | None,
+        workers: Workers | None,
         cache: caching.Cache | None,
         marks: Bookmarks | None,
         draws: list[Draw],
@@ -144,12 +144,7 @@ class Fetcher:
         board = Board(self.meter.in_workers)
         if workers is None:
             return Buffered(recipe, NoPool(board, recipe), Pace(recipe, 0, None), self.meter)
-        kind: Any
-        if isinstance(workers, Threads):
-            from ladle.fetch.threads import ThreadPool as kind
-        else:
-            from ladle.fetch.processes import ProcessPool as kind
-        pool = kind(board, recipe, workers._count, workers._timeout)
+        pool = workers._pool(board, recipe)
         pace = Pace(recipe, workers._count, workers._prefetch)
         return (Buffered if recipe.buffers else ReadAhead)(recipe, pool, pace, self.meter)
 

@@ -1,13 +1,20 @@
 """The kinds of worker that a user can ask for."""
 
+from __future__ import annotations
+
 import numbers
-from typing import Any
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
 
 from ladle._checks import byte_count, whole
 from ladle.fetch.recipe import Recipe
 
+if TYPE_CHECKING:
+    from ladle.fetch.board import Board
+    from ladle.fetch.pool import Pool
 
-class _Workers:
+
+class Workers(ABC):
     def __init__(
         self, count: int, *, prefetch: int | str | None = None, timeout: float | None = None
     ) -> None:
@@ -22,13 +29,17 @@ class _Workers:
             raise ValueError(f"timeout is {timeout}. Give more than 0 seconds, or None.")
         self._timeout = timeout
 
+    @abstractmethod
+    def _pool(self, board: Board, recipe: Recipe) -> Pool[Any]:
+        """Start the workers. Their code is imported here, to keep `import ladle` quick."""
+
     def __repr__(self) -> str:
         options = {"prefetch": self._prefetch, "timeout": self._timeout}
         given = "".join(f", {name}={value}" for name, value in options.items() if value is not None)
         return f"{type(self).__name__}({self._count}{given})"
 
 
-class Threads(_Workers):
+class Threads(Workers):
     """Read ahead on `count` threads: for code that waits on storage or releases the GIL.
 
     Args:
@@ -38,20 +49,30 @@ class Threads(_Workers):
         timeout: the seconds that one sample may take before `WorkerError` names it.
     """
 
+    def _pool(self, board: Board, recipe: Recipe) -> Pool[Any]:
+        from ladle.fetch.threads import ThreadPool
 
-class Processes(_Workers):
+        return ThreadPool(board, recipe, self._count, self._timeout)
+
+
+class Processes(Workers):
     """Read ahead in `count` fresh interpreters: for Python code that holds the GIL.
 
     Lambdas and classes from a script or a notebook work, and no main guard is needed.
     `prefetch` and `timeout` are as for `Threads`.
     """
 
+    def _pool(self, board: Board, recipe: Recipe) -> Pool[Any]:
+        from ladle.fetch.processes import ProcessPool
 
-def as_workers(workers: Any, recipe: Recipe) -> Threads | Processes | None:
+        return ProcessPool(board, recipe, self._count, self._timeout)
+
+
+def as_workers(workers: Any, recipe: Recipe) -> Workers | None:
     """Return the workers that a loader's argument stands for, or None for inline."""
     if workers is None and recipe.source._threads and not recipe.has_callbacks:
         return Threads(recipe.source._threads)
-    if workers is None or isinstance(workers, (Threads, Processes)):
+    if workers is None or isinstance(workers, Workers):
         return workers
     if isinstance(workers, bool) or not isinstance(workers, numbers.Integral):
         raise TypeError(
