@@ -103,6 +103,12 @@ def gather_over_ranks(value: Any) -> list[Any]:
     return [value] if ranks() == 1 else list(_backend("torch").gather_over_ranks(value))
 
 
+def all_gather_numbers(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the numbers that each rank passes in now, a row per rank, by one collective."""
+    values = np.asarray(values, np.float64)
+    return values[None] if ranks() == 1 else _backend("torch").all_gather_numbers(values)
+
+
 def sum_over_ranks(arrays: list[Any]) -> list[NDArray[Any]]:
     """Return the sums of the arrays that all ranks pass in now, by one all-reduce."""
     torch = _backend("torch")

@@ -68,6 +68,15 @@ def largest_over_ranks(value: float) -> Any:
     return tensor.item()
 
 
+def all_gather_numbers(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    # Half the time of `all_gather_object`, and adding zeros changes no number.
+    rows = np.zeros((torch.distributed.get_world_size(), len(values)))
+    rows[torch.distributed.get_rank()] = values
+    tensor = torch.from_numpy(rows).to(_wire_device("cpu", None))
+    torch.distributed.all_reduce(tensor)
+    return to_numpy(tensor.cpu())
+
+
 def sum_over_ranks(tensors: list[Any], group: Any = None) -> list[Any]:
     dtype = functools.reduce(torch.promote_types, {each.dtype for each in tensors}, torch.float32)
     sizes = [tensor.numel() for tensor in tensors]
