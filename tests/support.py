@@ -111,30 +111,57 @@ def script(folder, code):
     return [sys.executable, str(path)]
 
 
-def run(folder, code, *arguments, prefix=(), **environment):
-    """Run a program in a fresh interpreter, and return what it printed."""
-    done = subprocess.run(
-        [*prefix, *script(folder, code), *map(str, arguments)],
+def _execute(command, folder, arguments, environment):
+    return subprocess.run(
+        [*command, *map(str, arguments)],
         capture_output=True,
         text=True,
         cwd=folder,
         env=os.environ | environment,
         check=False,
     )
+
+
+def printed(done):
+    """Return what a program printed, which must have ended well."""
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 
 
-def on_two_ranks(folder, code):
-    """Run a program under torchrun, on loopback only."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def run(folder, code, *arguments, prefix=(), **environment):
+    """Run a program in a fresh interpreter, and return what it printed."""
+    return printed(_execute([*prefix, *script(folder, code)], folder, arguments, environment))
+
+
+# A gloo thread drops a collective's tensors after the caller has gone on, and needs the GIL for
+# that. If Python is finalising by then, it ends the thread inside a C++ destructor, which aborts.
+# destroy_process_group joins those threads only if nothing else, such as a DDP model, holds the
+# group. So a rank runs its exit handlers, and leaves before Python finalises.
+_LEAVE = """
+if __name__ == "__main__":
+    import atexit, os, sys
+    atexit._run_exitfuncs()
+    sys.stdout.flush(), sys.stderr.flush()
+    os._exit(0)
+"""
+
+
+def on_ranks(folder, ranks, code, *arguments, **environment):
+    """Run a program under torchrun, on loopback only. Return the CompletedProcess, good or bad."""
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     torchrun = [
-        *(sys.executable, "-m", "torch.distributed.run", "--nnodes=1", "--nproc-per-node=2"),
-        *("--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"),
+        *(sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={ranks}"),
+        # Port 0, as another test could take one that was found free beforehand.
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"),
+        *("--local-addr=127.0.0.1", "--no-python"),
     ]
-    return run(folder, code, prefix=torchrun, GLOO_SOCKET_IFNAME=loopback)
+    command = [*torchrun, *script(folder, textwrap.dedent(code) + _LEAVE)]
+    return _execute(command, folder, arguments, {"GLOO_SOCKET_IFNAME": loopback} | environment)
+
+
+def on_two_ranks(folder, code):
+    """Run a program on two ranks, and return what they printed."""
+    return printed(on_ranks(folder, 2, code))
 
 
 def until(condition):
