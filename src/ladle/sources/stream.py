@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 from ladle._checks import whole
 
@@ -63,11 +63,16 @@ class Reading:
         self._items = iterator if stream._keep is None else filter(stream._keep, iterator)
         self.number = 0 if owner is None else number
 
+    def state(self) -> Any:
+        """Return the stream's own state, if it has one."""
+        return None if self._owner is None else copy.deepcopy(self._owner.state_dict())
+
     def snapshot(self) -> Any:
         """Return the stream's own state if one is due here, and None otherwise."""
-        if self._owner is None or not self.number or self.number % SNAPSHOT_EVERY:
-            return None
-        return copy.deepcopy(self._owner.state_dict())
+        return self.state() if self.number and not self.number % SNAPSHOT_EVERY else None
+
+    def __iter__(self) -> Self:
+        return self
 
     def __next__(self) -> Any:
         item = next(self._items)

@@ -1,0 +1,91 @@
+"""The laws, tried on a stream."""
+
+from itertools import islice
+from typing import Any
+
+from ladle.fetch.ownership import private_copy
+from ladle.sources.stream import SNAPSHOT_EVERY, Reading, Stream
+from ladle.testing._values import Snapshot, require_same, snapshot
+from ladle.testing._verdicts import blaming, broken
+from ladle.testing._workers import check_workers, loader_on
+
+_AFRESH = (
+    "it is random without a seed, or goes on from where it stopped. Each iteration must start "
+    "afresh, and only the pass that set_epoch is told may decide the items"
+)
+_STATE = (
+    "state_dict is one item off, or leaves out something that decides the rest, such as a buffer "
+    "or a generator; or __iter__ undoes load_state_dict"
+)
+
+
+def check_stream(stream: Stream, rebuilt: Stream | None, limit: int, workers: Any) -> None:
+    """Try the first `limit` items of two passes. `rebuilt` stands for another process's stream."""
+    loader = loader_on(workers, Stream(stream._make, keep=stream._keep))
+    passes = [_first_reading(stream, pass_index, limit) for pass_index in (0, 1)]
+    for pass_index, expected in enumerate(passes):
+        how = f"when pass {pass_index} is read again"
+        _require_rest("Invariance", how, _AFRESH, stream, pass_index, 0, None, expected)
+        if rebuilt is not None:
+            how = f"in pass {pass_index} of another build"
+            _require_rest("Resume", how, _AFRESH, rebuilt, pass_index, 0, None, expected)
+        for cut, state in _states(stream, pass_index, len(expected)).items():
+            how = f"after loading the state from before item {cut} of pass {pass_index}"
+            _require_rest(
+                "Resume", how, _STATE, rebuilt or stream, pass_index, cut, state, expected
+            )
+    check_workers(loader, range(len(passes[0])), passes[0])
+
+
+def _first_reading(stream: Stream, pass_index: int, limit: int) -> list[Snapshot]:
+    items, expected = [], []
+    with blaming("Coverage", f"reading pass {pass_index}", "an item is damaged, or `keep` fails"):
+        for item in islice(Reading(stream, pass_index, 0, None), limit):
+            items.append(private_copy(item))
+            expected.append(snapshot(item))
+    if not items:
+        cause = "`keep` refuses all, or the stream is not started anew for each pass"
+        raise broken("Coverage", f"pass {pass_index} has no items", cause)
+    require_same(
+        "Ownership",
+        "item {} changed when later items were read",
+        "the stream yields one object again and again. Ladle copies only containers, arrays and "
+        "tensors, so yield a new object each time",
+        range(len(items)),
+        expected,
+        items,
+    )
+    return expected
+
+
+def _states(stream: Stream, pass_index: int, count: int) -> dict[int, Any]:
+    """Return the stream's own state before some of its first `count` items, if it has one."""
+    cuts, states = {1, count // 2, count - 1, SNAPSHOT_EVERY}, {}
+    with blaming("Resume", "saving a state", "the state holds something that cannot be copied"):
+        reading = Reading(stream, pass_index, 0, None)
+        for _ in islice(reading, count - 1):
+            if reading.number in cuts and (state := reading.state()) is not None:
+                states[reading.number] = state
+    return states
+
+
+def _require_rest(
+    law: str,
+    how: str,
+    cause: str,
+    stream: Stream,
+    pass_index: int,
+    cut: int,
+    state: Any,
+    expected: list[Snapshot],
+) -> None:
+    numbers = range(cut, len(expected))
+    with blaming(law, f"the stream, {how},", cause):
+        reading = Reading(stream, pass_index, cut, state)
+        found = list(map(private_copy, islice(reading, len(numbers))))
+    count = len(found)
+    require_same(
+        law, f"item {{}} differs {how}", cause, numbers[:count], expected[cut:][:count], found
+    )
+    if count < len(numbers):
+        raise broken(law, f"the stream ends before item {numbers[count]} {how}", cause)
