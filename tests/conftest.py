@@ -3,6 +3,7 @@ import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 # So that no test writes an index to the user's own cache folder.
 _CACHE = tempfile.TemporaryDirectory()
@@ -16,6 +17,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("ladle")
+# Hypothesis also draws the constants in those of Ladle's modules that are imported so far. The
+# examples of a test would depend on the tests that ran before it.
+providers.is_local_module_file = lambda path: False
 
 
 @pytest.fixture(autouse=True)

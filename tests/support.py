@@ -10,14 +10,20 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import ladle
 
-every_worker = pytest.mark.parametrize(
-    "workers", [0, ladle.Threads(2), ladle.Processes(2)], ids=["inline", "threads", "processes"]
-)
-both_pools = pytest.mark.parametrize("pool", [ladle.Threads, ladle.Processes])
+
+def __getattr__(name):
+    """Make the marks on demand. Importing pytest would double the time a worker takes to start."""
+    if name not in ("every_worker", "both_pools"):
+        raise AttributeError(name)
+    import pytest
+
+    if name == "both_pools":
+        return pytest.mark.parametrize("pool", [ladle.Threads, ladle.Processes])
+    kinds = {"inline": 0, "threads": ladle.Threads(2), "processes": ladle.Processes(2)}
+    return pytest.mark.parametrize("workers", list(kinds.values()), ids=list(kinds))
 
 
 class Calls:

@@ -3,10 +3,10 @@ or in one of the tables that this imports.
 """
 
 import os
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +16,7 @@ import window_sources
 from arrangements import ARRANGED, GROUPED
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from rows import FOLDER, arrays, sample
+from rows import arrays, augment, collate, folder, sample, transform
 from support import BulkCalls, Calls, Counting
 
 import ladle
@@ -42,7 +42,7 @@ ORDERS = {
 
 
 def memory_map(n):
-    path = Path(FOLDER.name, f"{n}.npy")
+    path = folder() / f"{n}.npy"
     if not path.exists():
         np.save(path, arrays(n)["x"])
     return {"id": np.arange(n), "x": np.load(path, mmap_mode="r")}
@@ -108,21 +108,6 @@ WORKERS = {
     "threads with little room": (ladle.Threads(2, prefetch="100kB"), 6),
     "processes": (ladle.Processes(2), 2),
 }
-
-
-# The callbacks all write to what they are given, which must do no harm.
-def augment(row, rng):
-    row["x"][0] += rng.random()
-    return row
-
-
-def collate(rows):
-    return {name: np.array([row.pop(name) for row in rows]) for name in ("id", "x")}
-
-
-def transform(data, rng):
-    data["x"][:, 1] += rng.random()
-    return data
 
 
 CALLBACKS = {
@@ -249,9 +234,13 @@ def real_ids(step):
     return [index for batch in step for index in batch.ids[batch.mask].tolist()]
 
 
+def start_quickly(workers):
+    return workers == 0 or isinstance(workers, ladle.Threads)
+
+
 @st.composite
 def runs(draw, source, workers, lasts):
-    ranks = draw(st.integers(1, 2 if isinstance(workers, ladle.Processes) else 4))
+    ranks = draw(st.integers(1, 4 if start_quickly(workers) else 2))
     most = 90 if "stream" in source else 45
     samples = draw(st.integers(1, most).map(lambda n: (n + 22) % most + 1))
     if source in ECHOED:
@@ -288,7 +277,7 @@ def runs(draw, source, workers, lasts):
 
 @st.composite
 def arranged_runs(draw, name, workers, lasts):
-    ranks = draw(st.integers(1, 2 if isinstance(workers, ladle.Processes) else 3))
+    ranks = draw(st.integers(1, 3 if start_quickly(workers) else 2))
     epochs = [ladle.Passes(1), ladle.Passes(2)]
     if not ARRANGED[name].whole_passes:
         epochs += [ladle.Steps(3), ladle.Steps(11), ladle.Passes(0.5), ladle.Passes(1.5)]
@@ -323,6 +312,36 @@ def examples_for(subject, kind):
     return examples if THOROUGH else max(min(examples, 2), examples // 2)
 
 
+@dataclass(frozen=True)
+class Law:
+    """A check, and what it applies to. Tests of other kinds of worker call `try_on` themselves."""
+
+    check: Callable
+    subjects: Collection[str]
+    lasts: tuple[str, ...]
+    of_workers: bool
+
+    def try_on(self, workers, examples, subjects=None, *, name=""):
+        """Check seeded runs, the simplest first. `name` joins the seed."""
+        own = [one for one in subjects or self.subjects if one in self.subjects]
+        each = [
+            (arranged_runs if one in ARRANGED else runs)(one, workers, self.lasts) for one in own
+        ]
+
+        # A seed of its own for each test, or all would try the same few runs.
+        @seed(f"{self.check.__name__} {own[0]} {name}")
+        @settings(max_examples=examples)
+        @given(st.one_of(each), st.data())
+        def holds(run, data):
+            self.check(run, data)
+
+        holds()
+
+
+# By the names of their tests, once test_laws has been imported.
+LAWS = {}
+
+
 def law(check=None, *, lasts=("keep", "pad", "drop"), subjects=SUBJECTS, of_workers=False):
     """Make `check(run, data)` a test over every source, order and kind of worker.
 
@@ -332,6 +351,8 @@ def law(check=None, *, lasts=("keep", "pad", "drop"), subjects=SUBJECTS, of_work
     """
     if check is None:
         return lambda check: law(check, lasts=lasts, subjects=subjects, of_workers=of_workers)
+
+    LAWS[check.__name__] = Law(check, subjects, lasts, of_workers)
 
     def stands_alone(subject, kind):
         # An order runs in the training process, so a worker process cannot tell one from another.
@@ -349,16 +370,7 @@ def law(check=None, *, lasts=("keep", "pad", "drop"), subjects=SUBJECTS, of_work
     def test(own, kind):
         workers, examples = WORKERS[kind]
         examples = min(2 * examples, sum(examples_for(one, kind) for one in own))
-        each = [(arranged_runs if one in ARRANGED else runs)(one, workers, lasts) for one in own]
-
-        # A seed of its own for each test, or all would try the same few runs.
-        @seed(f"{check.__name__} {own[0]} {kind}")
-        @settings(max_examples=examples)
-        @given(st.one_of(each), st.data())
-        def holds(run, data):
-            check(run, data)
-
-        holds()
+        LAWS[check.__name__].try_on(workers, examples, own, name=kind)
 
     test.__name__ = check.__name__
     return test

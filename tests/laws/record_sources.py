@@ -1,11 +1,10 @@
 """TFRecords and tar shards, as sources of the samples in rows.py."""
 
 import gzip
-from pathlib import Path
 
 import numpy as np
 from records import npy, records, tar
-from rows import FOLDER, sample
+from rows import folder, sample
 
 import ladle
 
@@ -14,12 +13,12 @@ FEATURES = {"id": {}, "x": {"decode": "raw", "dtype": "float64", "shape": sample
 
 def shards(name, n, count, pack):
     """Write `count` files, of which some may be empty, each from its number and its ids."""
-    folder = Path(FOLDER.name, f"{name}-{n}")
-    if not folder.exists():
-        folder.mkdir()
+    root = folder() / f"{name}-{n}"
+    if not root.exists():
+        root.mkdir()
         for number, ids in enumerate(np.array_split(np.arange(n), count)):
-            (folder / f"{number}.{name}").write_bytes(pack(number, ids.tolist()))
-    return folder
+            (root / f"{number}.{name}").write_bytes(pack(number, ids.tolist()))
+    return root
 
 
 def examples(number, ids):

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from rows import FOLDER, WIDTH, arrays, sample
+from rows import WIDTH, arrays, folder, sample
 
 import ladle
 from ladle.sources.base import Source
@@ -13,8 +13,8 @@ from ladle.sources.base import Source
 ROW_BYTES = 8 * (WIDTH + 1)
 
 
-def folder():
-    return Path(tempfile.mkdtemp(dir=FOLDER.name))
+def new_folder():
+    return Path(tempfile.mkdtemp(dir=folder()))
 
 
 def table(n, start=0):
@@ -28,7 +28,7 @@ def table(n, start=0):
 def parquet_file(n):
     import pyarrow.parquet as pq
 
-    pq.write_table(table(n), path := folder() / "rows.parquet", row_group_size=3)
+    pq.write_table(table(n), path := new_folder() / "rows.parquet", row_group_size=3)
     return path
 
 
@@ -39,7 +39,7 @@ def parquet(n):
 @functools.cache
 def archives(n):
     """Four compressed, and one that is not."""
-    root = folder()
+    root = new_folder()
     for part in range(5):
         start, stop = n * part // 5, n * (part + 1) // 5
         save = np.savez_compressed if part < 4 else np.savez
@@ -80,7 +80,7 @@ class Widened(Source):
 def text_and_pictures(n):
     from PIL import Image
 
-    root = folder()
+    root = new_folder()
     for part in range(3):
         ids = range(n // 2 * part // 3, n // 2 * (part + 1) // 3)
         (root / f"{part}.csv").write_text("\n".join(["id", *map(str, ids)]))
