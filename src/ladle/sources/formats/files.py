@@ -7,6 +7,7 @@ import io
 import os
 import threading
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
@@ -95,6 +96,11 @@ class File:
             raise self.damage(
                 None, "the file has changed since the source was made. Make the source again."
             )
+
+
+def identities(files: Iterable[File]) -> list[tuple[str, int, str]]:
+    """Return what stands for some files in the name of a disk cache."""
+    return [(file.path, file.size, file.stamp) for file in files]
 
 
 class _Ranges(io.RawIOBase):

@@ -19,7 +19,7 @@ from ladle.sources.base import Gather, Source
 from ladle.sources.blocked import WINDOW, blocks_of, divide
 from ladle.sources.cells import Cell
 from ladle.sources.formats.decoded import Decoded
-from ladle.sources.formats.files import File
+from ladle.sources.formats.files import File, identities
 from ladle.sources.formats.paths import Options, Paths, find
 from ladle.sources.formats.tabular import chosen_columns, name_list, threads_for
 
@@ -187,7 +187,7 @@ class Npy(Source):
         return arrays[0].shape[0]
 
     def _made_of(self) -> list[Any]:
-        return [[(file.path, file.size, file.stamp) for file in self._files], repr(self._names)]
+        return [identities(self._files), repr(self._names)]
 
     def _probe(self, index: int) -> bytes:
         owner = int(self._starts.searchsorted(index, "right")) - 1

@@ -11,7 +11,7 @@ from ladle.sources.formats.csv import Csv, is_csv
 from ladle.sources.formats.files import File
 from ladle.sources.formats.image_folder import HIDDEN, ImageFolder, is_image
 from ladle.sources.formats.paths import Paths, find
-from ladle.sources.formats.tar import Tar, looks_like_tar
+from ladle.sources.formats.tar import Tar, is_tar, looks_like_tar
 from ladle.sources.formats.tfrecord import TFRecords, looks_like_tfrecord
 
 Reader = Callable[..., Source]
@@ -21,7 +21,7 @@ _BY_NAME: dict[Reader, Callable[[str], Any]] = {
     npy.Npy: npy.is_npy,
     Csv: is_csv,
     ImageFolder: is_image,
-    Tar: re.compile(r"\.(tar|tar\.gz|tgz)$", re.IGNORECASE).search,
+    Tar: is_tar,
     TFRecords: re.compile(r"\.(tfrec|(tf)?records?)(-\d+-of-\d+)?(\.\w+)?$", re.IGNORECASE).search,
 }
 _PLAIN_TEXT = (".txt", ".dat", ".data")

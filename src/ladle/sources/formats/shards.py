@@ -16,7 +16,7 @@ from ladle._keys import Ids
 from ladle.sources.base import cores
 from ladle.sources.blocked import BlockCache, blocks_of
 from ladle.sources.formats.deflate import HEAD, Broken, Point, Points, compression_of, inflate
-from ladle.sources.formats.files import MOST_MAPS, File
+from ladle.sources.formats.files import MOST_MAPS, File, identities
 from ladle.sources.formats.indexes import Index
 
 # A block holds the samples that start within one such stretch. It decides ids, in every release.
@@ -184,7 +184,7 @@ class Shards:
         return bytes(self.extents[index].tobytes()[8:])
 
     def made_of(self) -> list[Any]:
-        return [(file.path, file.size, file.stamp) for file in self.files]
+        return identities(self.files)
 
     def __repr__(self) -> str:
         more = f" and {len(self.files) - 1:,} more" if len(self.files) > 1 else ""

@@ -12,7 +12,7 @@ from ladle.orders.blocks import Blocks
 from ladle.sources.base import Gather, Source, cores
 from ladle.sources.cells import PYTHON, TEXT, Cell
 from ladle.sources.formats.decoded import Decoded
-from ladle.sources.formats.files import File
+from ladle.sources.formats.files import File, identities
 
 # Each holds a block while it decodes it.
 _MOST_THREADS = 8
@@ -62,7 +62,7 @@ class Tabular(Source):
 
     def _made_of(self) -> list[Any]:
         cells = [(name, str(cell.dtype), cell.shape) for name, cell in self._cells.items()]
-        return [[(file.path, file.size, file.stamp) for file in self._files], repr(cells)]
+        return [identities(self._files), repr(cells)]
 
     def _probe(self, index: int) -> bytes:
         number = int(self._blocks.starts.searchsorted(index, "right")) - 1

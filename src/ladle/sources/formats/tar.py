@@ -68,7 +68,7 @@ class Tar(Source):
             raise ValueError(f"channels is {channels!r}. Use 1, 3, 4 or None.")
         self._channels, self._max_pixels = channels, whole("max_pixels", max_pixels)
         self._limit = size_limit("max_sample_size", max_sample_size)
-        files = find(paths, storage_options, wanted=_is_shard, what="tar files")
+        files = find(paths, storage_options, wanted=is_tar, what="tar files")
         found = indexes(files, tar_index.KIND, partial(tar_index.build, self._limit), self._limit)
         self._shards = Shards(files, found, shuffle_window)
         held = {field for index in found for field in index.facts["fields"]}
@@ -156,5 +156,5 @@ def _extension(field: str) -> str:
     return field.rpartition(".")[2]
 
 
-def _is_shard(name: str) -> bool:
+def is_tar(name: str) -> bool:
     return name.lower().endswith(_NAMES)
