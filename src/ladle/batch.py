@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -136,11 +136,7 @@ class Batch:
         size = whole("The size of a micro-batch", size)
         if size >= len(self):
             return iter([self])
-        if cut is None and self._facts.custom_collate:
-            raise TypeError(
-                "This batch comes from a custom collate, and Ladle does not guess how to cut it. "
-                "Pass microbatches(size, cut=lambda data, rows: ...), where rows is a slice."
-            )
+        self._check_cut(cut)
         return (
             self._part(slice(start, min(start + size, len(self))), cut or self._cut)
             for start in range(0, len(self), size)
@@ -161,41 +157,73 @@ class Batch:
     def _converted(self, flags: NDArray[np.bool_]) -> Any:
         return flags if self._converter is None else self._converter.data(flags)
 
+    def _check_cut(self, cut: object) -> None:
+        if cut is None and self._facts.custom_collate:
+            raise TypeError(
+                "This batch comes from a custom collate, and Ladle does not guess how to cut it. "
+                "Pass cut=lambda data, rows: ..., which returns the data of those rows."
+            )
+
     def _part(self, rows: slice, cut: Callable[[Any, slice], Any]) -> Batch:
         draws, draw_ids = self.draws, self.draw_ids
-        if isinstance(draw_ids, dict):
-            both = {name: self._drawn(name, rows, cut) for name in draw_ids}
-            draws, draw_ids = ({name: both[name][side] for name in both} for side in (0, 1))
-        elif draw_ids is not None:
-            draws, draw_ids = self._drawn(None, rows, cut)
+        if draw_ids is not None:
+            draws = cut_draws(draws, draw_ids, rows, take_rows, self._facts.flat_draws, cut)
+            draw_ids = cut_draws(draw_ids, draw_ids, rows, take_rows)
         is_last = self.is_last and rows.stop == len(self)
         rest = self._rows.part(rows), self._facts, self._converter, is_last
         return Batch(cut(self.data, rows), self.ids[rows], draws, draw_ids, *rest)
 
-    def _drawn(
-        self, name: str | None, rows: slice, cut: Callable[[Any, slice], Any]
-    ) -> tuple[Any, Ids]:
-        """Return one draw and its ids, for some rows. A shared pool stays whole."""
-        draws, ids = (one if name is None else one[name] for one in (self.draws, self.draw_ids))
-        if ids.ndim == 1:
-            return draws, ids
-        if name in self._facts.flat_draws:
-            return cut(draws, slice(rows.start * ids.shape[1], rows.stop * ids.shape[1])), ids[rows]
-        return self._cut(draws, rows), ids[rows]
-
     def _cut(self, data: Any, rows: slice) -> Any:
-        def cut_column(column: Any) -> Any:
-            shape = (len(column),) if isinstance(column, list) else getattr(column, "shape", ())
-            if tuple(shape[:1]) != (len(self),):
-                raise ValueError(
-                    f"A batch of {len(self)} rows holds a {type(column).__name__} of shape "
-                    f"{tuple(shape)}, which cannot be cut by row. Pass microbatches(size, cut=...)."
-                )
-            return column[rows]
-
-        return _trees.map_columns(cut_column, data)
+        return take_rows(data, rows, len(self))
 
     def __repr__(self) -> str:
         padding = len(self) - self._rows.real
         note = f", padding={padding}" if padding else ""
         return f"Batch(rows={len(self)}{note}, step={self.step}, epoch={self.epoch})"
+
+
+def check_column(column: Any, length: int) -> Any:
+    """Return a column, unless its first axis is not the `length` rows of its batch."""
+    shape = (len(column),) if isinstance(column, list) else tuple(getattr(column, "shape", ()))
+    if shape[:1] != (length,):
+        raise ValueError(
+            f"A batch of {length} rows holds a {type(column).__name__} of shape {shape}, which "
+            "cannot be cut by row. Pass cut=lambda data, rows: ..."
+        )
+    return column
+
+
+def take_rows(data: Any, rows: Any, length: int) -> Any:
+    return _trees.map_columns(lambda column: check_column(column, length)[rows], data)
+
+
+def cut_draws(
+    draws: Any,
+    ids: Any,
+    rows: Any,
+    take: Callable[[Any, Any, int], Any],
+    flat: Collection[str | None] = (),
+    cut: Callable[[Any, Any], Any] | None = None,
+) -> Any:
+    """Return the draws that belong to a slice, or an array, of a batch's rows.
+
+    `take(data, rows, length)` cuts columns of that length. Draws named in `flat` are `rows * k`
+    samples in the layout of a custom collate, and go to `cut` if there is one.
+    """
+
+    def of_one(name: str | None, draws: Any, ids: Any) -> Any:
+        # A pool that the whole batch shares has no axis of rows.
+        if ids is None or len(ids.shape) == 1:
+            return draws
+        length, k = ids.shape
+        if name not in flat:
+            return take(draws, rows, length)
+        if isinstance(rows, slice):
+            samples = slice(rows.start * k, rows.stop * k)
+        else:
+            samples = (rows[:, None] * k + np.arange(k)).ravel()
+        return take(draws, samples, length and length * k) if cut is None else cut(draws, samples)
+
+    if isinstance(ids, dict):
+        return {name: of_one(name, draws[name], ids[name]) for name in ids}
+    return of_one(None, draws, ids)

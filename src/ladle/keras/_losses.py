@@ -11,22 +11,9 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.losses.loss import apply_mask, squeeze_or_expand_to_same_rank
 
 from ladle.keras._parts import Part
+from ladle.steering.shadowing import shadowed
 
 _SUMS = ("sum", "none", None)
-
-
-@contextmanager
-def shadowed(target: Any, **methods: Any) -> Iterator[None]:
-    """Hide some methods of one object for a while, unseen by Keras's tracking."""
-    own = vars(target)
-    before = {name: own[name] for name in methods if name in own}
-    own.update(methods)
-    try:
-        yield
-    finally:
-        for name in methods:
-            del own[name]
-        own.update(before)
 
 
 class Tap:

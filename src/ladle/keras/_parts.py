@@ -45,14 +45,7 @@ class Feeder:
             self.size = whole("micro_batch_size", self.size)
 
     def split(self, batch: Batch, size: int | None) -> list[Batch]:
-        if size is None or size >= len(batch):
-            return [batch]
-        if self.cut is None and batch._facts.custom_collate:
-            raise TypeError(
-                "This batch comes from a custom collate, and Ladle does not guess how to cut it. "
-                "Pass cut=lambda data, rows: ..., where rows is a slice."
-            )
-        return list(batch.microbatches(size, cut=self.cut))
+        return [batch] if size is None else list(batch.microbatches(size, cut=self.cut))
 
     def data(self, data: Any, draws: Any = None) -> Any:
         """Return `x`, `(x,)`, `(x, y)` or `(x, y, sample_weight)`."""

@@ -15,9 +15,10 @@ from ladle import backends
 from ladle.batch import Batch
 from ladle.keras import _parts as parts
 from ladle.keras._backend import NAME, backend
-from ladle.keras._losses import shadowed
 from ladle.keras._parts import Feeder, Part
 from ladle.keras._steps import Done, Steps, overrides, steps_of
+from ladle.steering.micro import BATCH_NORM_WARNING
+from ladle.steering.shadowing import shadowed
 
 
 class Trained(NamedTuple):
@@ -171,12 +172,7 @@ class Runner:
             )
         if steps.norms and count > 1:
             steps.norms = False
-            warnings.warn(
-                "The model has batch normalisation, which takes its statistics from each "
-                "micro-batch, so the gradients depend on the cut. Use group or layer "
-                "normalisation, or freeze those layers.",
-                stacklevel=4,
-            )
+            warnings.warn(BATCH_NORM_WARNING, stacklevel=4)
         if self._ranks > 1 and not steps.shared:
             from ladle.keras._torch import broadcast
 

@@ -10,7 +10,7 @@ from lightning.pytorch import LightningDataModule
 from ladle.lightning._feeds import EvaluationFeed, TrainingFeed
 from ladle.lightning._hooks import attach
 from ladle.loader import Loader
-from ladle.steering.groups import Groups
+from ladle.steering.accumulation_groups import AccumulationGroups
 from ladle.steering.ledger import Ledger
 
 Loaders = Loader | Sequence[Loader] | None
@@ -44,7 +44,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         super().__init__()
         self.train, self.validation, self.test, self.predict = train, validation, test, predict
         self.ledger = ledger
-        self._groups: Groups | None = None
+        self._groups: AccumulationGroups | None = None
         self._feed: TrainingFeed | None = None
         if train is not None:
             self._training()
@@ -99,12 +99,12 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
     def _val_dataloader(self) -> Any:
         return self._feeds("validation")
 
-    def _training(self) -> Groups:
+    def _training(self) -> AccumulationGroups:
         if self.train is None:
             _missing("train")
         groups = self._groups
         if groups is None or groups.loader is not self.train or groups.ledger is not self.ledger:
-            groups = self._groups = Groups(_checked("train", self.train), self.ledger)
+            groups = self._groups = AccumulationGroups(_checked("train", self.train), self.ledger)
         return groups
 
     def _loaders(self, name: str) -> list[Loader]:

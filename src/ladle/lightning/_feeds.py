@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from ladle.batch import Batch
 from ladle.loader import Loader
-from ladle.steering.groups import Groups
+from ladle.steering.accumulation_groups import AccumulationGroups
 
 
 class _Feed:
@@ -44,7 +44,9 @@ class TrainingFeed(_Feed):
         factor: turns Lightning's equal division of the present group into one by rows.
     """
 
-    def __init__(self, groups: Groups, trainer: Any, attach: Callable[..., None]) -> None:
+    def __init__(
+        self, groups: AccumulationGroups, trainer: Any, attach: Callable[..., None]
+    ) -> None:
         super().__init__(groups.loader, trainer)
         self._attach = attach
         self.groups, self.first, self.factor = groups, 0, 1.0

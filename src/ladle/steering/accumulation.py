@@ -183,12 +183,7 @@ class Accumulation(ABC):
         if self.memory.watch_batch_norm:
             layers = self.batch_norms()
             if any(layers):
-                warnings.warn(
-                    "The model has batch normalisation, which takes its statistics from each "
-                    "micro-batch, so the gradients depend on the cut. Use group or layer "
-                    "normalisation, or freeze those layers.",
-                    stacklevel=5,
-                )
+                warnings.warn(micro.BATCH_NORM_WARNING, stacklevel=5)
             self.memory.watch_batch_norm = bool(layers) and not any(layers)
 
     def note_new_function(self, is_new: bool) -> None:

@@ -8,11 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle import _trees
-from ladle.batch import Batch
+from ladle.batch import Batch, check_column, cut_draws
 
 REDUCTIONS = ("none", "mean", "sum", "tokens")
 # A single number cannot be taken apart again, so these need rows that all weigh the same.
 SCALARS = ("mean", "sum")
+BATCH_NORM_WARNING = (
+    "The model has batch normalisation, which takes its statistics from each micro-batch, so the "
+    "gradients depend on the cut. Use group or layer normalisation, or freeze those layers."
+)
 
 Cut = Callable[[Any, Any], Any]
 
@@ -88,52 +92,27 @@ def from_batch(batch: Batch, weights: Any, convert: Callable[[Any], Any]) -> Mic
 
 def check_columns(batch: Batch) -> None:
     """Refuse data that cannot be cut along the first axis of each column."""
-    if is_custom(batch):
-        raise TypeError(
-            "This batch comes from a custom collate, and Ladle does not guess how to cut it. "
-            "Pass cut=lambda data, rows: ..., which returns the data of those rows."
-        )
-
-    def check(column: Any) -> None:
-        shape = (len(column),) if isinstance(column, list) else getattr(column, "shape", ())
-        if tuple(shape)[:1] != (len(batch),):
-            raise ValueError(
-                f"A batch of {len(batch)} rows holds a {type(column).__name__} of shape "
-                f"{tuple(shape)}, which cannot be cut by row. Pass cut=lambda data, rows: ..."
-            )
-
-    _trees.map_columns(check, batch.data)
+    batch._check_cut(None)
+    _trees.map_columns(lambda column: check_column(column, len(batch)), batch.data)
 
 
 def select(whole: MicroBatch, rows: Any, cut: Cut | None, flat: Sequence[Any]) -> MicroBatch:
     """Return the part of a batch that a slice, or an array of rows, stands for."""
-
-    def take(data: Any) -> Any:
-        return _trees.map_columns(lambda column: None if column is None else column[rows], data)
-
-    def drawn(draws: Any, ids: Any, name: str | None = None) -> Any:
-        if isinstance(ids, dict):
-            return {name: drawn(draws[name], ids[name], name) for name in ids}
-        # A pool that the whole batch shares has no axis of rows.
-        if ids is None or len(ids.shape) == 1:
-            return draws
-        if cut is None or draws is ids or name not in flat:
-            return take(draws)
-        k = ids.shape[1]
-        if isinstance(rows, slice):
-            return cut(draws, slice(rows.start * k, rows.stop * k))
-        return cut(draws, (rows[:, None] * k + np.arange(k)).ravel())
-
     data, mask, weights, places, draws, draw_ids, resets = whole
     return MicroBatch(
-        take(data) if cut is None else cut(data, rows),
+        _take(data, rows) if cut is None else cut(data, rows),
         mask[rows],
         weights[rows],
         places[rows],
-        drawn(draws, draw_ids),
-        drawn(draw_ids, draw_ids),
+        cut_draws(draws, draw_ids, rows, _take, flat, cut),
+        cut_draws(draw_ids, draw_ids, rows, _take),
         None if resets is None else resets[rows],
     )
+
+
+def _take(data: Any, rows: Any, length: int | None = None) -> Any:
+    """Unchecked, since a graph may not know the lengths. `check_columns` has seen them."""
+    return _trees.map_columns(lambda column: None if column is None else column[rows], data)
 
 
 def weigh(ops: Ops, reduction: str, returned: Any, weights: Any) -> Weighed:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ladle.batch import Batch
 from ladle.loader import Loader
-from ladle.steering.groups import Groups
+from ladle.steering.accumulation_groups import AccumulationGroups
 from ladle.steering.ledger import Ledger
 
 
@@ -25,13 +25,13 @@ def prepare(accelerator: Any, loader: Loader, *, ledger: Ledger | None = None) -
         raise TypeError(
             f"loader is a {type(loader).__name__}. Call prepare(accelerator, ladle.Loader(...))."
         )
-    prepared = _Prepared(accelerator, Groups(loader, ledger))
+    prepared = _Prepared(accelerator, AccumulationGroups(loader, ledger))
     accelerator.register_for_checkpointing(prepared._groups)
     return prepared
 
 
 class _Prepared:
-    def __init__(self, accelerator: Any, groups: Groups) -> None:
+    def __init__(self, accelerator: Any, groups: AccumulationGroups) -> None:
         self._accelerator, self._groups = accelerator, groups
 
     def __len__(self) -> int:

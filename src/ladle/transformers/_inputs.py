@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ladle import _trees
-from ladle.batch import Batch
+from ladle.batch import Batch, cut_draws
 
 
 class Inputs(NamedTuple):
@@ -38,25 +38,13 @@ def as_inputs(batch: Batch, columns: Collection[str] | None) -> Inputs:
     if not mask.all():
         rows = np.flatnonzero(mask) if mask.any() else rows[:1]
     if len(rows) < len(batch):
-        arguments, draws = _take(arguments, rows, len(batch)), _drawn(batch, rows)
+        arguments = _take(arguments, rows, len(batch))
+        draws = cut_draws(draws, batch.draw_ids, rows, _take, batch._facts.flat_draws)
     if draws is not None:
         arguments["draws"] = draws
     marks = batch._rows._replace(mask=mask).part(rows)
     data = None, arguments.get("labels")
     return Inputs(arguments, Batch(data, batch.ids[rows], None, None, marks, batch._facts, None))
-
-
-def _drawn(batch: Batch, rows: Any) -> Any:
-    def take(name: str | None, draws: Any, ids: Any) -> Any:
-        if ids is None or ids.ndim == 1:
-            return draws
-        if name in batch._facts.flat_draws:
-            return _take(draws, np.arange(ids.size).reshape(ids.shape)[rows].ravel(), ids.size)
-        return _take(draws, rows, len(ids))
-
-    if isinstance(batch.draw_ids, dict):
-        return {name: take(name, batch.draws[name], ids) for name, ids in batch.draw_ids.items()}
-    return take(None, batch.draws, batch.draw_ids)
 
 
 def _take(data: Any, rows: Any, length: int) -> Any:

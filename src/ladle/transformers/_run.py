@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ladle._errors import StateError
-from ladle.steering.groups import Groups
+from ladle.steering.accumulation_groups import AccumulationGroups
 
 STATE, LEDGER = "ladle_state.json", "ladle_ledger.npz"
 
@@ -31,7 +31,7 @@ class Run:
         planned: the optimiser steps over which the learning rate's schedule was laid.
     """
 
-    def __init__(self, groups: Groups, args: Any) -> None:
+    def __init__(self, groups: AccumulationGroups, args: Any) -> None:
         self.groups, self.loader, self._args = groups, groups.loader, args
         self.planned, self.pace = 0, Pace()
         self._counted: Any = None

@@ -4,8 +4,7 @@ import math
 import sys
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,9 @@ import transformers
 
 from ladle.batch import Batch
 from ladle.loader import Loader
-from ladle.steering.groups import Groups
+from ladle.steering.accumulation_groups import AccumulationGroups
 from ladle.steering.ledger import Ledger
+from ladle.steering.shadowing import shadowed
 from ladle.transformers._evaluation import EvaluationFeed
 from ladle.transformers._inputs import Inputs, as_inputs
 from ladle.transformers._run import STATE, Run
@@ -81,7 +81,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._run = None
         if not isinstance(self.train_dataset, Loader):
             return super().get_train_dataloader()
-        self._run = Run(Groups(self.train_dataset, self._ledger), self.args)
+        self._run = Run(AccumulationGroups(self.train_dataset, self._ledger), self.args)
         return self._run
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -178,7 +178,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         # A mean loss is divided by this. One that counts tokens over the step is left alone.
         divisor = 1 / (batch.weight * share) if batch.weight else math.inf
         scaled = self.loss_is_scaled_for_ga if batch.weight else False
-        with _set(
+        with shadowed(
             self,
             current_gradient_accumulation_steps=divisor,
             loss_is_scaled_for_ga=self._row_losses is not None or scaled,
@@ -215,9 +215,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return super().evaluation_loop(dataloader, *arguments, **options)
         step = feed.watching(self.prediction_step)
         with (
-            _set(self, prediction_step=step, gather_function=feed.gather),
+            shadowed(self, prediction_step=step, gather_function=feed.gather),
             # So that each rank's loss is a mean over its own rows, by which it is then weighed.
-            _set(self.args, average_tokens_across_devices=False),
+            shadowed(self.args, average_tokens_across_devices=False),
         ):
             output = super().evaluation_loop(feed, *arguments, **options)
         output = output._replace(num_samples=feed.samples)
@@ -281,16 +281,3 @@ def _counted(inputs: Inputs) -> dict[str, Any]:
         return inputs.arguments
     names = inputs.arguments.keys() & {"labels", "shift_labels"}
     return {name: torch.full(inputs.arguments[name].shape, _IGNORED) for name in names}
-
-
-@contextmanager
-def _set(owner: Any, **values: Any) -> Iterator[None]:
-    """Set some attributes for a while."""
-    before = {name: vars(owner)[name] for name in values if name in vars(owner)}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del vars(owner)[name]
-        vars(owner).update(before)

@@ -21,7 +21,7 @@ class Member(NamedTuple):
     share: float
 
 
-class Groups:
+class AccumulationGroups:
     """Takes a whole group before any of it is used, so that its weights can be exact.
 
     `queue` holds what the trainer has not had yet. Until it calls `stepped`, a checkpoint stands
