@@ -11,12 +11,14 @@
 #include "pick.h"
 
 #include "ledger.h"
+#include "permute.h"
 #include "rows.h"
 #include "tfrecord/records.h"
 
 static PyMethodDef functions[] = {
     {"enter", enter, METH_VARARGS, NULL},
 
+    {"permute", permute, METH_VARARGS, NULL},
     {"pick", pick, METH_VARARGS, NULL},
     {"put", put_rows, METH_VARARGS, NULL},
     {"take", take_rows, METH_VARARGS, NULL},
@@ -37,5 +39,6 @@ static struct PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__kernel(void) {
     set_up_crc();
     set_up_helper();
+    set_up_permute();
     return PyModule_Create(&definition);
 }

@@ -1,10 +1,13 @@
-"""The kernel's gather, against NumPy's indexing."""
+"""The kernel's gather and shuffle, against their twins."""
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support import assert_same
 
 import ladle
+from ladle.orders import permutation
 from ladle.sources import picking
 
 
@@ -32,3 +35,14 @@ def test_windows_with_a_horizon():
     batch = next(ladle.Loader(windows, len(windows), shuffle=True).batches())
     points = 2 * batch.ids[:, None] + np.arange(13)
     assert_same(batch.data, (series[points[:, :9]], series[points[:, 9:]]))
+
+
+@given(st.integers(4097, 2**62) | st.integers(4097, 70_000), st.integers(0, 2**64 - 1), st.data())
+def test_the_kernel_shuffles_as_its_twin_does(n, key, data):
+    assert permutation._kernel is not None
+    start = data.draw(st.integers(0, n - 1))
+    positions = np.append(np.arange(start, min(n, start + 300), 2), [0, n - 1])[::-1]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(permutation, "_kernel", None)
+        expected = permutation.permute(positions, n, key)
+    assert_same(permutation.permute(positions, n, key), expected)

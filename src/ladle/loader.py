@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -29,9 +28,9 @@ from ladle.plan.echo_timeline import echoed
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.schedules import Schedule, Sizing, Tokens
 from ladle.plan.shard import Shard
+from ladle.plan.shares import Shares
 from ladle.plan.stream_timeline import StreamTimeline
 from ladle.sources.adapt import as_source, as_whole_source
-from ladle.sources.base import fingerprint
 from ladle.sources.mix import Mix
 from ladle.sources.stream import Stream
 from ladle.steering.auto_echo import AutoEcho
@@ -152,7 +151,7 @@ class Loader:
 
     @property
     def batch_size(self) -> Any:
-        """The rows for each rank in the next full batch, rounded up if ranks get unequal parts."""
+        """The rows for each rank in the next full batch, or their mean, rounded up."""
         return self._cursor.size(per_rank=True)
 
     @batch_size.setter
@@ -167,6 +166,15 @@ class Loader:
     @global_batch_size.setter
     def global_batch_size(self, size: int | Schedule | Tokens) -> None:
         self._cursor.resize(Sizing(size, per_rank=False))
+
+    @property
+    def shares(self) -> tuple[int, ...]:
+        """Each rank's rows of the next full batch. Set relative shares, or None for equal ones."""
+        return tuple(self._cursor.sharded().rows_by_rank().tolist())
+
+    @shares.setter
+    def shares(self, shares: Sequence[float] | None) -> None:
+        self._cursor.share(None if shares is None else Shares.checked(shares))
 
     @property
     def echo_factor(self) -> float:
@@ -204,13 +212,13 @@ class Loader:
         """Return the place after the last batch handed over, as plain JSON values."""
         plan, marks = self._cursor.plan.copy(), self._fetcher.marks
         plan.follow()
-        return state.save(plan, self._fingerprint) | {"stream": marks and marks.save(plan)}
+        return state.save(plan, self._fetcher.fingerprint) | {"stream": marks and marks.save(plan)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved place and size, under any number of ranks and workers."""
         plan = self._cursor.plan
         known = (plan.sizing, self._first_sizing)
-        loaded = state.load(plan, self._fingerprint, state_dict, known)
+        loaded = state.load(plan, self._fetcher.fingerprint, state_dict, known)
         self._fetcher.forget()
         if self._fetcher.marks is not None:
             self._fetcher.marks.load(loaded, state_dict.get("stream"))
@@ -246,7 +254,3 @@ class Loader:
         marks, workers = self._fetcher.marks, self._fetcher.workers
         source = self._fetcher.recipe.source if marks is None else marks.stream
         return f"Loader({source!r}, {self._cursor.describe()}, workers={workers or 0})"
-
-    @cached_property
-    def _fingerprint(self) -> int | None:
-        return None if self._fetcher.marks else fingerprint(self._fetcher.recipe.source)

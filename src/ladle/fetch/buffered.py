@@ -89,6 +89,7 @@ class Buffered(Engine):
         self._scout: Iterator[Step | None] = iter(())
         self._scouted: Position = (-1, 0)
         self._timeline: Timeline | None = None
+        self._cuts: object = None
         self._pass = self._sweep_at = -1
         self._run: _Run | None = None
 
@@ -163,6 +164,10 @@ class Buffered(Engine):
                 self._reset_loads()
             self._timeline, self._scouted = timeline, (-1, 0)
             self._drop_assemblies()
+        cuts = plan.shares and (plan.shares, plan.global_size())
+        if cuts != self._cuts:
+            # With unequal shares, these decide which positions are this rank's.
+            self._cuts, self._scouted = cuts, (-1, 0)
         if self._assemblies and not self._assemblies[0][0].has_rows_of(step):
             self._drop_assemblies()
         pass_index, position = plan.place[2:4]

@@ -16,6 +16,7 @@ from ladle.batch import Batch, Facts, Rows
 from ladle.fetch.fetcher import Fetched, Fetcher
 from ladle.fetch.stats import Meter
 from ladle.plan.cursor import Cursor
+from ladle.plan.outlook import Lookout
 from ladle.plan.step import Step
 
 
@@ -27,11 +28,11 @@ class Delivery:
         cursor: Cursor,
         fetcher: Fetcher,
         destination: Destination | None,
-        steer: Callable[[Cursor, Meter], None] | None,
+        steer: Callable[[Cursor, Meter, Lookout], None] | None,
     ) -> None:
         """`steer` is called before each step."""
         self.cursor, self.fetcher, self.destination = cursor, fetcher, destination
-        self.steer = steer
+        self.steer, self.lookout = steer, Lookout(fetcher)
         self._warned_of: set[str] = set()
 
     def peek(self) -> Any:
@@ -77,7 +78,7 @@ class _Epoch:
         if not cursor.begin_step(self._loop):
             raise StopIteration
         if delivery.steer is not None:
-            delivery.steer(cursor, meter)
+            delivery.steer(cursor, meter, delivery.lookout)
         started = perf_counter()
         try:
             delivery.fetcher.look_ahead(cursor.plan)
@@ -167,7 +168,9 @@ class BatchEpoch(_Epoch):
         row_weight = plan.shard.world_size / step.global_rows
         recipe, draws = delivery.fetcher.recipe, delivery.fetcher.draws
         flat = [draw.name for draw in draws if not recipe.lots[draw.lot - 1].keeps_rows]
-        facts = Facts(step.number, step.epoch, row_weight, not recipe.keeps_rows, flat, Destination)
+        outlook = delivery.lookout(plan) if plan.shard.world_size > 1 else None
+        custom = not recipe.keeps_rows
+        facts = Facts(step.number, step.epoch, row_weight, custom, flat, Destination, outlook)
         data, drawn = delivery.convert(fetched.data), None
         if draws:
             drawn = delivery.convert(fetched.draws)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import weakref
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
@@ -19,6 +20,7 @@ from ladle.fetch.stats import Meter
 from ladle.fetch.workers import Workers
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
+from ladle.sources.base import fingerprint
 
 if TYPE_CHECKING:
     from ladle.fetch.buffered import Buffered
@@ -57,6 +59,10 @@ class Fetcher:
         """Whether a batch is nothing but one gather on the training thread."""
         simple = self.recipe.gathers and not self.recipe.assembles and not self.draws
         return simple and self.workers is None and self.cache is None
+
+    @cached_property
+    def fingerprint(self) -> int | None:
+        return None if self.marks else fingerprint(self.recipe.source)
 
     def fetch(self, plan: Plan, step: Step, peek: bool = False) -> Fetched:
         """Fetch `step`, the plan's next. A peek keeps the samples."""

@@ -1,5 +1,7 @@
 """A keyed permutation of `range(n)`, evaluated at any positions without being stored."""
 
+from functools import lru_cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,11 @@ _ROUND_PAIRS = 3
 _STRIP = 12_288
 _Words = NDArray[np.uint32]
 
+try:
+    _kernel = import_module("ladle._kernel").permute
+except ImportError:
+    _kernel = None
+
 
 def permute(positions: Ids, n: int, key: int, *, inverse: bool = False) -> Ids:
     """Return the ids that stand at `positions` in the permutation of `range(n)` under `key`.
@@ -27,8 +34,14 @@ def permute(positions: Ids, n: int, key: int, *, inverse: bool = False) -> Ids:
         table = np.argsort(derive_many(key, np.arange(n, dtype=np.int64)))
         table = np.argsort(table) if inverse else table
         return table.astype(np.int64, copy=False).take(positions)
-    keys = [np.uint32(derive(key, turn) >> 32) for turn in range(2 * _ROUND_PAIRS)]
-    ids = np.empty(len(positions), np.int64)
+    ids, words = np.empty(len(positions), np.int64), _round_keys(key)
+    if (
+        _kernel
+        and not inverse
+        and _kernel(np.ascontiguousarray(positions, np.int64), ids, n, words)
+    ):
+        return ids
+    keys = list(map(np.uint32, words))
     for start in range(0, len(positions), _STRIP):
         ids[start : start + _STRIP] = _feistel(positions[start : start + _STRIP], n, keys, inverse)
     # The network permutes a little more than `n` values. Following the cycle of an id that
@@ -64,6 +77,11 @@ def reshuffled(counters: Ids, n: int, key: int) -> Ids:
     for row, cycle in enumerate(distinct.tolist()):
         ids[rows == row] = permute(positions[rows == row], n, derive(key, cycle))
     return ids
+
+
+@lru_cache(8)
+def _round_keys(key: int) -> tuple[int, ...]:
+    return tuple(derive(key, turn) >> 32 for turn in range(2 * _ROUND_PAIRS))
 
 
 def _feistel(values: Ids, n: int, keys: list[np.uint32], inverse: bool) -> Ids:

@@ -4,15 +4,17 @@ import copy
 import weakref
 from typing import Any
 
+import numpy as np
+
 from ladle import backends
 from ladle._checks import one_of
 from ladle._errors import StateError
 from ladle._keys import Ids
 from ladle.plan.echo import SCALE
-from ladle.plan.echo_timeline import EchoTimeline
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import Sizing, Tokens
 from ladle.plan.shard import Shard, detect_shard
+from ladle.plan.shares import Numbers, Shares
 from ladle.plan.step import Step
 
 _BURST_STEPS = 256
@@ -44,6 +46,7 @@ class Cursor:
         self._resumed = False  # a state was loaded, and no step taken since
         self._burst: list[Ids] | list[range] = []
         self._burst_left = self._burst_size = 0
+        self.last_step: Step | None = None
         if shard is None:
             self._fit(plan)
         else:
@@ -92,19 +95,42 @@ class Cursor:
 
     @property
     def echo_factor(self) -> float:
-        timeline = self._plan.timeline
-        return timeline.factor / SCALE if isinstance(timeline, EchoTimeline) else 1.0
+        return self._plan.timeline.factor / SCALE or 1.0
 
     def set_echo(self, factor: int | None, *, auto: bool) -> None:
         """Set the scaled echo factor, or keep it with None."""
         plan = self._plan.copy()
-        if not isinstance(plan.timeline, EchoTimeline):
+        if not plan.timeline.factor:
             raise ValueError(
                 "This loader has no echo buffer. Build it with echo=Echo(1, buffer=...)."
             )
         plan.auto_echo = auto
         plan.set_echo(factor or plan.timeline.factor)
         self._plan = plan
+
+    def share(self, shares: Shares | None, bounds: tuple[Numbers, Numbers] | None = None) -> None:
+        """Set the ranks' shares, or equal ones with None. Bounds stay until new ones are given."""
+        self._end_burst()
+        plan = self.sharded().copy()
+        if shares is not None or bounds is not None:
+            plan.check_unequal_shares()
+        if shares is not None and len(shares.weights) != plan.shard.world_size:
+            raise ValueError(
+                f"There are {len(shares.weights)} shares for {plan.shard.world_size} rank(s). "
+                "Give one for each rank."
+            )
+        plan.shares = self._bounded(shares, plan.shard.world_size, bounds)
+        plan.check_size()
+        self._plan = plan
+
+    def _bounded(self, shares: Shares | None, ranks: int, bounds: Any = None) -> Shares | None:
+        """Return shares within the bounds in force. Those of other ranks give way to equal ones."""
+        bounds = bounds or (self._plan.shares and self._plan.shares.bounds)
+        if ranks == 1 or (shares is not None and len(shares.weights) != ranks):
+            shares = None
+        if not bounds:
+            return shares
+        return Shares(np.ones(ranks) if shares is None else shares.weights, bounds)
 
     def describe(self) -> str:
         """Say where the cursor stands. Unlike a use, this does not fix the shard."""
@@ -118,12 +144,11 @@ class Cursor:
         except (StateError, ValueError) as error:
             return f"{self._plan.timeline.order!r}, unusable: {error}"
         schedule = "" if isinstance(plan.sizing.size, int) else f" by {plan.sizing.size!r}"
-        echo = (
-            f", echo_factor={self.echo_factor:g}" if isinstance(plan.timeline, EchoTimeline) else ""
-        )
+        echo = f", echo_factor={self.echo_factor:g}" if plan.timeline.factor else ""
+        shares = "" if plan.shares is None else f" with {plan.rows_by_rank()[plan.shard.rank]} rows"
         return (
             f"{plan.timeline.order!r}{echo}, batch_size={sizes[0]}, global_batch_size={sizes[1]}"
-            f"{schedule}, rank {plan.shard.rank} of {plan.shard.world_size}, "
+            f"{schedule}, rank {plan.shard.rank} of {plan.shard.world_size}{shares}, "
             f"{plan.epoch_length!r}, epoch {plan.epoch}, "
             f"step {plan.place.step - plan.start.step} of {steps}"
         )
@@ -157,7 +182,7 @@ class Cursor:
     def commit(self, loop: Loop, step: Step) -> None:
         """Move past a step, at the moment its batch is handed over."""
         self._plan.advance(step.global_rows)
-        loop.finished = self._plan.epoch != step.epoch
+        loop.finished, self.last_step = self._plan.epoch != step.epoch, step
         self._unfinished, self._resumed = not loop.finished, False
 
     def burst(self, step: Step, *, ranges: bool) -> list[Ids] | list[range]:
@@ -202,6 +227,8 @@ class Cursor:
 
     def resume(self, plan: Plan) -> None:
         self._end_burst()
+        if self._pinned:
+            plan.shares = self._bounded(plan.shares, plan.shard.world_size)
         if plan.grouped:
             self._fit(plan)
         plan.check_size()
@@ -214,6 +241,7 @@ class Cursor:
             "_plan": self.plan.copy(),
             "_unfinished": self._will_restart(),
             "_owner": None,
+            "last_step": None,
             "_burst": [],
             "_burst_left": 0,
         }
@@ -225,6 +253,7 @@ class Cursor:
                 f"{plan.timeline.order!r} cannot merge the ledgers of {shard.world_size} ranks "
                 "without a process group. Call torch.distributed.init_process_group first."
             )
+        plan.shares = self._bounded(plan.shares, shard.world_size)
         self._fit(plan, shard)
         self._plan, self._pinned = plan, True
 

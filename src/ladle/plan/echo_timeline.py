@@ -54,6 +54,10 @@ class EchoTimeline(Timeline):
         return self.stages[-1].factor
 
     @property
+    def weights(self) -> object:
+        return self.loads.weights
+
+    @property
     def fingerprint(self) -> int:
         return self.loads.fingerprint
 

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from ladle._checks import flag, whole
 from ladle._errors import StateError
+from ladle._keys import Ids
 from ladle.orders.groups import Cutting, Groups
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.group_timeline import GroupTimeline
@@ -75,6 +78,10 @@ class GroupPlan(Plan):
                 f"{self._fewest_groups}, and an epoch is {self.epoch_length!r}. Use a smaller "
                 f"batch{remedy}."
             )
+
+    def rows_by_rank(self) -> Ids:
+        ranks = self.shard.world_size
+        return np.diff(self.global_size() * np.arange(ranks + 1) // ranks)
 
     def next_step(self) -> Step | None:
         left = self._groups_left()

@@ -35,6 +35,10 @@ class MixTimeline(Timeline):
         self._uniform, self._length = False, len(order.mix)
 
     @property
+    def weights(self) -> object:
+        return self._stages[-1].shares
+
+    @property
     def fingerprint(self) -> int:
         return zlib.crc32(repr((self.order, self.order.sizes, self._length)).encode())
 

@@ -6,10 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ladle._keys import Ids
 from ladle.plan.echo_timeline import EchoTimeline
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
+from ladle.plan.shares import Shares
 from ladle.plan.step import Place, Step
 from ladle.plan.timeline import Timeline
 
@@ -27,6 +29,7 @@ class Plan(ABC):
         self.epoch_length, self.last = epoch_length, last
         self.shard = Shard(0, 1)
         self.auto_echo = False
+        self.shares: Shares | None = None
         self.epoch, self.mark, self.start, self.place = 0, 0, Place(), Place()
         self._ratio = epoch_length._ratio if isinstance(epoch_length, Passes) else None
         self._steps = epoch_length._count if isinstance(epoch_length, Steps) else None
@@ -59,6 +62,18 @@ class Plan(ABC):
 
     def global_size(self) -> int:
         return self.sizing.over_ranks(self.given_size(), self.shard.world_size)
+
+    def check_unequal_shares(self) -> None:
+        if self.grouped:
+            raise ValueError(
+                f"{self.timeline.order!r} gives each rank whole batches, so ranks cannot have "
+                "unequal shares. Use an order of single samples, such as Shuffle()."
+            )
+        if self.timeline.factor:
+            raise ValueError(
+                "Echo keeps each load on one rank, so ranks cannot have unequal shares. Use one "
+                "or the other."
+            )
 
     def resize(self, sizing: Sizing) -> None:
         self.sizing = sizing
@@ -175,6 +190,10 @@ class Plan(ABC):
     @abstractmethod
     def check_size(self) -> None:
         """Refuse a size that cannot be served, or at which this epoch would have no step."""
+
+    @abstractmethod
+    def rows_by_rank(self) -> Ids:
+        """Return the part that each rank gets of the coming step, if that is a full one."""
 
     @abstractmethod
     def next_step(self) -> Step | None:

@@ -1,11 +1,15 @@
-"""Steps as consecutive slices of the stream, whose rows the ranks take in turn."""
+"""Steps as consecutive slices of the stream, whose rows the ranks take in turn or by shares."""
 
 import math
 
+import numpy as np
+
+from ladle._keys import Ids
 from ladle.plan.echo_timeline import EchoTimeline
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import TOKENS_NEED_BUCKETS, Sizing
+from ladle.plan.shares import Shares
 from ladle.plan.step import Place, Step
 from ladle.plan.timeline import Span, Timeline
 
@@ -36,6 +40,8 @@ class RowPlan(Plan):
             raise ValueError(TOKENS_NEED_BUCKETS)
         size = self.global_size()
         self.timeline.check_batch(self.place.pass_index, size)
+        if self.shares is not None:
+            self.shares.check_size(size)
         if self.last == "drop" and size > self._epoch_positions:
             raise ValueError(
                 f"last='drop' would drop the whole epoch: a step takes {size} samples and the "
@@ -60,12 +66,22 @@ class RowPlan(Plan):
             )
         self.timeline = timeline
 
+    def rows_by_rank(self) -> Ids:
+        size, ranks = self.global_size(), self.shard.world_size
+        if self.shares is not None:
+            cuts = self.shares.cuts(size)
+            return cuts[1:] - cuts[:-1]
+        turns = (np.arange(ranks) - (self.place.lead + self.place.position) % ranks) % ranks
+        return size // ranks + (turns < size % ranks).astype(np.int64)
+
     def next_step(self) -> Step | None:
         size = self.global_size()
         count = self._count(size)
         if count == 0:
             return None
         self.timeline.check_batch(self.place.pass_index, size)
+        if self.shares is not None:
+            return self._share_of_step(self.shares, size, count)
         rank, ranks = self.shard.rank, self.shard.world_size
         number, _, pass_index, position, lead = self.place
         repeats = 1
@@ -90,6 +106,22 @@ class RowPlan(Plan):
             spans.append(Span(self.place.pass_index, range(first, first + 1, ranks)))
         width = -(-size // ranks) if self.last == "pad" else max(rows, 1)
         return Step(tuple(spans), rows, width, count, number, self.epoch, repeats, self.timeline)
+
+    def _share_of_step(self, shares: Shares, size: int, count: int) -> Step:
+        own, timeline = slice(self.shard.rank, self.shard.rank + 2), self.timeline
+        start, stop = shares.cuts(size, count)[own].tolist()
+        rows, spans = stop - start, []
+        pass_index, position = self.place[2:4]
+        position, wanted = (position + start, rows) if rows else (position, 1)
+        while wanted:
+            pass_index, position = timeline.locate(pass_index, position)
+            taken = min(wanted, timeline.length(pass_index) - position)
+            spans.append(Span(pass_index, range(position, position + taken)))
+            position, wanted = position + taken, wanted - taken
+        width = max(rows, 1)
+        if self.last == "pad" and count < size:
+            width = int(self.rows_by_rank()[own.start])
+        return Step(tuple(spans), rows, width, count, self.place.step, self.epoch, 1, timeline)
 
     def advance(self, global_rows: int, steps: int = 1) -> None:
         number, samples, pass_index, position, lead = self.place

@@ -9,6 +9,7 @@ from ladle.plan.echo import SCALE, Buffer, Shape
 from ladle.plan.echo_timeline import EchoTimeline, Stage
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import Milestones, Ramp, Schedule, Sizing, Tokens
+from ladle.plan.shares import Shares
 from ladle.plan.step import Place
 
 VERSION = 1
@@ -35,7 +36,7 @@ def save(plan: Plan, data_fingerprint: int | None) -> dict[str, Any]:
         "mark": plan.mark,
         "start": plan.start._asdict(),
         "place": plan.place._asdict(),
-    }
+    } | ({} if plan.shares is None else {"shares": plan.shares.weights.tolist()})
 
 
 def load(plan: Plan, data_fingerprint: int | None, state: Any, known: Iterable[Sizing]) -> Plan:
@@ -52,6 +53,10 @@ def load(plan: Plan, data_fingerprint: int | None, state: Any, known: Iterable[S
         if isinstance(plan.timeline, EchoTimeline):
             loaded.timeline = _load_echo(plan.timeline, state["echo"])
             loaded.auto_echo = bool(state["echo"]["auto"])
+        loaded.shares = None
+        if state.get("shares") is not None:
+            loaded.check_unequal_shares()
+            loaded.shares = Shares.checked(state["shares"])
         loaded.load_layout(state["order"].get("layout"))
         loaded.seek(
             whole("epoch", state["epoch"], 0),

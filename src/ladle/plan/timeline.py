@@ -12,6 +12,7 @@ from ladle._keys import Ids
 from ladle.orders.protocol import PassInfo
 
 # An order costs far less per id in bulk. Blocks start small, for the first batch's sake, and grow.
+# They shrink again where little of them is used, as by one of many ranks with unequal shares.
 _FIRST_BLOCK, _BLOCK = 512, 65_536
 _BLOCKS_KEPT = 4  # for the cursor and for read-ahead, on either side of the end of a pass
 
@@ -57,9 +58,19 @@ class Timeline:
         self.order, self.samples, self.seed = order, samples, seed
         self._uniform = not hasattr(order, "length")
         self._lengths: dict[int, int] = {}
-        self._block = _FIRST_BLOCK
+        self._block, self._unused = _FIRST_BLOCK, 0.0
         self._blocks: list[tuple[Span, int, Ids]] = []
         self._fingerprint: int | None = None
+
+    @property
+    def factor(self) -> int:
+        """The uses of each new load, times `echo.SCALE`. It is 0 without echo."""
+        return 0
+
+    @property
+    def weights(self) -> object:
+        """The present weights of a mix."""
+        return None
 
     def length(self, pass_index: int) -> int:
         if self._uniform:
@@ -180,10 +191,14 @@ class Timeline:
         for block, length_then, values in self._blocks:
             row = block.find(span)
             if row is not None and row + count <= values.shape[-1] and length == length_then:
+                self._unused -= count
                 return values[..., row : row + count]
+        if self._blocks:
+            self._block = self._block // 4 if self._unused > 0 else min(4 * self._block, _BLOCK)
+            self._block = max(self._block, _FIRST_BLOCK)
         rest = range(span.positions.start, length, span.positions.step)
         block = Span(span.pass_index, rest[: max(count, self._block - self._block % count)])
-        self._block = min(4 * self._block, _BLOCK)
+        self._unused = len(block.positions) / 8 - count
         values = self._compute(block)
         self._blocks = [(block, length, values), *self._blocks[: _BLOCKS_KEPT - 1]]
         return values[..., :count]

@@ -16,7 +16,7 @@ import numpy as np
 from ladle import _trees, backends
 from ladle._checks import one_of, whole
 from ladle.batch import Batch
-from ladle.steering import micro
+from ladle.steering import agreement, micro
 from ladle.steering.micro import Cut
 from ladle.steering.noise_scale import NoiseScale
 
@@ -233,7 +233,13 @@ class Accumulation(ABC):
     def reducer(self) -> AllReduce | None:
         if self.all_reduce is not None:
             return self.all_reduce or None
-        return self.sum_over_ranks if backends.ranks() > 1 else None
+        return self.sum_if_agreed if backends.ranks() > 1 else None
+
+    def sum_if_agreed(self, tensors: list[Any]) -> list[Any]:
+        outlook = self.batch._facts.outlook
+        *sums, votes = self.sum_over_ranks([*tensors, agreement.ballot(outlook)])
+        agreement.count(backends.to_host(votes), outlook)
+        return sums
 
     def sum_over_ranks(self, tensors: list[Any]) -> list[Any]:
         return backends.sum_over_ranks(tensors)

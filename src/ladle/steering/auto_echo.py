@@ -8,6 +8,7 @@ from ladle._errors import StateError
 from ladle.fetch.stats import Meter, Stats
 from ladle.plan.cursor import Cursor
 from ladle.plan.echo import SCALE
+from ladle.plan.outlook import Lookout
 
 _STEPS = 8
 # Loading should have this much to spare, so that read-ahead fills up again after a hitch.
@@ -30,8 +31,9 @@ class AutoEcho:
         self._before: Stats | None = None
         self._load_seconds = 0.0
         self._low_windows = 0
+        self._calls = -1
 
-    def __call__(self, cursor: Cursor, meter: Meter) -> None:
+    def __call__(self, cursor: Cursor, meter: Meter, lookout: Lookout) -> None:
         if not cursor.plan.auto_echo:
             self._last = None
             return
@@ -41,7 +43,9 @@ class AutoEcho:
             return
         if last is not None:
             self._busy.append(now - last[1] - (meter.waited - last[2]))
-        if step % _STEPS:
+        # Not by the step's number, on which ranks might disagree, and so never meet.
+        self._calls += 1
+        if self._calls % _STEPS:
             return
         plan = cursor.sharded()
         current = cursor.echo_factor
@@ -50,9 +54,11 @@ class AutoEcho:
             if backends.process_group() is None:
                 raise StateError(
                     f"Echo('auto') cannot make {plan.shard.world_size} ranks agree without a "
-                    "torch.distributed process group. Start one, or give a fixed factor."
+                    "process group. Start one, or give a fixed factor."
                 )
-            wanted = backends.largest_over_ranks(wanted)
+            from ladle.steering.agreement import exchange
+
+            wanted = float(exchange(lookout(plan), [wanted]).max())
         if wanted != current:
             cursor.set_echo(round(wanted * SCALE), auto=True)
         # Waiting for the other ranks is not the loop's own work.

@@ -10,6 +10,7 @@ from ladle import _trees, backends
 from ladle._checks import flag
 from ladle._keys import Ids
 from ladle.batch import Batch
+from ladle.steering import agreement
 from ladle.steering.rows import column, identify, numbers
 
 
@@ -39,6 +40,7 @@ class Evaluation:
 
     def __init__(self) -> None:
         self._parts: list[_Part] = []
+        self._outlook: tuple[int, ...] | None = None
 
     def add(self, batch: Batch | Any, predictions: Any = None, **metrics: Any) -> None:
         """Keep copies of the values for a batch, a micro-batch or an array of ids.
@@ -58,6 +60,8 @@ class Evaluation:
         part = _Part(ids[real], predictions, sums)
         _check_alike([*self._parts[:1], part])
         self._parts.append(part)
+        if self._outlook is None and isinstance(batch, Batch):
+            self._outlook = batch._facts.outlook
 
     def result(self, *, gather: bool = True) -> Evaluated:
         """Return each sample once, as it was first added.
@@ -67,7 +71,12 @@ class Evaluation:
         """
         parts = self._parts
         if flag("gather", gather):
-            parts = [part for own in backends.gather_over_ranks(parts) for part in own]
+            outlooks, by_rank = zip(
+                *backends.gather_over_ranks((self._outlook, parts)), strict=True
+            )
+            if all(outlooks):
+                agreement.compare(np.array(outlooks, np.float64)[:, : agreement.LASTING])
+            parts = [part for own in by_rank for part in own]
         if not parts:
             raise ValueError("This evaluation is empty. Call add(batch, ...) for each batch first.")
         _check_alike(parts)

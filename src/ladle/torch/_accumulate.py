@@ -171,7 +171,7 @@ class _Torch(Accumulation):
         return with_gaps
 
     def sum_over_ranks(self, tensors: list[Any]) -> list[Any]:
-        return _torch.sum_over_ranks(tensors, self.group())
+        return _torch.sum_over_ranks(list(map(torch.as_tensor, tensors)), self.group())
 
     def group(self) -> Any:
         return self.wrappers[0].process_group if self.wrappers else None

@@ -1,0 +1,99 @@
+/* The Feistel network of the shuffle. permutation.py documents it, and is its twin. */
+
+#include <stdint.h>
+#include <string.h>
+
+enum { FEISTEL_ROUNDS = 6, FEISTEL_LANES = 64 };
+
+typedef struct {
+    uint32_t keys[FEISTEL_ROUNDS], rows, row_width, reciprocal;
+    int bits;
+} Grid;
+
+#ifdef __GNUC__
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#else
+#define ALWAYS_INLINE inline
+#endif
+
+static ALWAYS_INLINE uint32_t scramble(uint32_t word, uint32_t key) {
+    word = (word ^ key) * 0x9E3779B1u;
+    return (word ^ word >> 15) * 0x85EBCA6Bu;
+}
+
+/* Where `lanes` is a constant, the compiler turns these loops into vector code. */
+static ALWAYS_INLINE void feistel(const Grid grid, uint64_t *ids, int lanes) {
+    uint32_t row[FEISTEL_LANES], column[FEISTEL_LANES];
+    for (int lane = 0; lane < lanes; lane++) {
+        row[lane] = (uint32_t)(ids[lane] >> grid.bits);
+        column[lane] = (uint32_t)ids[lane] & ((1u << grid.bits) - 1);
+    }
+    for (int turn = 0; turn < FEISTEL_ROUNDS; turn += 2)
+        for (int lane = 0; lane < lanes; lane++) {
+            uint32_t noise = scramble(column[lane], grid.keys[turn]);
+            /* Division has no vector form. This quotient is right, or too low by one. */
+            uint32_t quotient = (uint32_t)((uint64_t)noise * grid.reciprocal >> 32);
+            quotient += noise - quotient * grid.row_width >= grid.row_width;
+            uint32_t moved = row[lane] + quotient, wrapped = moved - grid.rows;
+            row[lane] = moved = wrapped < moved ? wrapped : moved;
+            column[lane] ^= scramble(moved, grid.keys[turn + 1]) >> (32 - grid.bits);
+        }
+    for (int lane = 0; lane < lanes; lane++)
+        ids[lane] = (uint64_t)row[lane] << grid.bits | column[lane];
+}
+
+static void feistel_plain(const Grid *grid, uint64_t *ids) { feistel(*grid, ids, FEISTEL_LANES); }
+static void (*feistel_lanes)(const Grid *, uint64_t *) = feistel_plain;
+
+#if defined(__GNUC__) && defined(__x86_64__)
+__attribute__((target("avx2"))) static void feistel_avx2(const Grid *grid, uint64_t *ids) {
+    feistel(*grid, ids, FEISTEL_LANES);
+}
+
+static void set_up_permute(void) {
+    if (__builtin_cpu_supports("avx2")) feistel_lanes = feistel_avx2;
+}
+#else
+static void set_up_permute(void) {}
+#endif
+
+static int permute_ids(const Grid *grid, uint64_t n, const char *from, char *to, size_t count) {
+    for (size_t done = 0; done < count; done += FEISTEL_LANES) {
+        uint64_t ids[FEISTEL_LANES] = {0};
+        size_t lanes = count - done < FEISTEL_LANES ? count - done : FEISTEL_LANES;
+        int outside = 0;
+        memcpy(ids, from + done * sizeof *ids, lanes * sizeof *ids);
+        for (int lane = 0; lane < FEISTEL_LANES; lane++) outside |= ids[lane] >= n;
+        /* The cycle of a position outside might never come inside. */
+        if (outside) return 0;
+        feistel_lanes(grid, ids);
+        for (size_t lane = 0; lane < lanes; lane++)
+            while (ids[lane] >= n) feistel(*grid, ids + lane, 1);
+        memcpy(to + done * sizeof *ids, ids, lanes * sizeof *ids);
+    }
+    return 1;
+}
+
+static PyObject *permute(PyObject *module, PyObject *arguments) {
+    Py_buffer from, to;
+    unsigned long long n;
+    Grid grid;
+    uint32_t *keys = grid.keys;
+    if (!PyArg_ParseTuple(arguments, "y*w*K(IIIIII)", &from, &to, &n, keys, keys + 1, keys + 2,
+                          keys + 3, keys + 4, keys + 5))
+        return NULL;
+    int fits = from.len == to.len && n >= 16 && n <= 1ull << 62, length = 0;
+    if (fits) {
+        while ((n - 1) >> length) length++;
+        grid.bits = length / 2;
+        grid.rows = (uint32_t)(((n - 1) >> grid.bits) + 1);
+        grid.row_width = (uint32_t)(((1ull << 32) - 1) / grid.rows + 1);
+        grid.reciprocal = (uint32_t)((1ull << 32) / grid.row_width);
+        Py_BEGIN_ALLOW_THREADS
+        fits = permute_ids(&grid, n, from.buf, to.buf, (size_t)from.len / sizeof(uint64_t));
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&from);
+    PyBuffer_Release(&to);
+    return PyBool_FromLong(fits);
+}

@@ -1,0 +1,62 @@
+"""What all ranks must have in common at a step, as a few integers that they can compare."""
+
+import zlib
+from typing import NamedTuple, Protocol
+
+from ladle.plan.plan import Plan
+from ladle.plan.timeline import Timeline
+
+
+class Outlook(NamedTuple):
+    """In the order in which to blame them: an earlier difference may explain the later ones."""
+
+    ranks: int
+    seed: int
+    samples: int
+    contents: int
+    order: int
+    epoch_rules: int
+    step: int
+    epoch: int
+    size: int
+    echo: int
+    position: int
+    shares: int
+
+
+class _Data(Protocol):
+    @property
+    def fingerprint(self) -> int | None: ...
+
+
+class Lookout:
+    """Makes outlooks, and keeps the checksums that take time."""
+
+    def __init__(self, data: _Data) -> None:
+        self._data = data
+        self._timeline: Timeline | None = None
+        self._order = self._rules = 0
+
+    def __call__(self, plan: Plan) -> Outlook:
+        timeline, place = plan.timeline, plan.place
+        if timeline is not self._timeline:
+            self._timeline, self._order = timeline, _crc(timeline.fingerprint, timeline.weights)
+            self._rules = _crc(plan.epoch_length, plan.last)
+        return Outlook(
+            plan.shard.world_size,
+            timeline.seed,
+            timeline.samples,
+            self._data.fingerprint or 0,
+            self._order,
+            self._rules,
+            place.step,
+            plan.epoch,
+            plan.global_size(),
+            timeline.factor,
+            place.samples,
+            0 if plan.shares is None else plan.shares.checksum,
+        )
+
+
+def _crc(*values: object) -> int:
+    return zlib.crc32(repr(values).encode())

@@ -1,0 +1,137 @@
+"""Gives slow ranks fewer rows of the same global batch, after LB-BSP (Chen et al., 2020)."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ladle import backends
+from ladle._checks import whole
+from ladle._errors import StateError
+from ladle.plan.cursor import Cursor
+from ladle.plan.shares import Numbers, Shares, apportion, total
+from ladle.steering import agreement
+from ladle.steering.forecast import Forecast
+
+# The ranks talk after this many reports. It is not counted in steps, on which they may disagree.
+_REPORTS = 4
+# A move must save this part of a step's time, beyond what noise can explain.
+_LEAST_GAIN = 0.02
+# A line fitted at one size says little about sizes far from it.
+_REACH = 4
+
+
+class RankBalancer:
+    """Resizes each rank's part of the global batch, so that all finish a step together.
+
+        balancer = ladle.RankBalancer(loader)     # on every rank
+        for batch in loader.batches():
+            ...                                   # weigh the loss by batch.loss_weights
+            balancer.report(seconds)
+
+    Args:
+        loader: its global batches stay what they are.
+        min_batch_size: the fewest rows that this rank gets of a full step.
+        max_batch_size: the most, such as what fits its memory. Ranks may give different limits.
+        all_gather: takes this rank's float64 vector, and returns those of all processes as
+            rows. By default the process group does it.
+    """
+
+    def __init__(
+        self,
+        loader: Any,
+        *,
+        min_batch_size: int = 1,
+        max_batch_size: int | None = None,
+        all_gather: Callable[[Numbers], Any] | None = None,
+    ) -> None:
+        cursor = getattr(loader, "_cursor", None)
+        if not isinstance(cursor, Cursor):
+            raise TypeError(f"loader is a {type(loader).__name__}. Pass a ladle.Loader.")
+        least = whole("min_batch_size", min_batch_size)
+        most = (
+            math.inf if max_batch_size is None else whole("max_batch_size", max_batch_size, least)
+        )
+        if not (all_gather is None or callable(all_gather)):
+            raise TypeError(f"all_gather is {all_gather!r:.80}. Pass a function, or None.")
+        self._cursor, self._lookout, self._gather = cursor, loader._delivery.lookout, all_gather
+        self._forecast, self._reports = Forecast(), 0
+        plan = cursor.sharded()
+        plan.check_unequal_shares()
+        self._ranks = ranks = plan.shard.world_size
+        if ranks == 1 and all_gather is None and backends.ranks() == 1:
+            return
+        if all_gather is None and backends.ranks() == 1:
+            raise StateError(
+                f"RankBalancer cannot reach the other {ranks - 1} rank(s) without a process "
+                "group. Start one first, or pass all_gather=."
+            )
+        rows = self._exchange(plan.shard.rank, least, min(most, 2**53))
+        self._members = rows[:, 0].astype(np.int64)
+        if missing := sorted(set(range(ranks)) - set(self._members.tolist())):
+            raise StateError(
+                f"The ranks disagree on who takes what: none is Shard({missing[0]}, {ranks}). "
+                "Give each its own shard, or leave that to shard='auto'."
+            )
+        self._in_order = np.array_equal(self._members, np.arange(ranks))
+        self._least, self._most = self._worst(rows[:, 1]), -self._worst(-rows[:, 2])
+        if ranks > 1 and (self._least.max() > 1 or self._most.min() < 2**53):
+            cursor.share(plan.shares, (self._least, self._most))
+
+    def report(self, seconds: float) -> None:
+        """Take the time that this rank spent on the last batch, without any wait for others.
+
+        Call it once a step, on every rank. New shares hold from the next batch on.
+        """
+        if type(seconds) is not float and not isinstance(seconds, numbers.Real):
+            raise TypeError(f"seconds is {seconds!r:.80}. Pass a number.")
+        if not 0 <= seconds < math.inf:
+            raise ValueError(f"seconds is {seconds}. Pass a finite time of 0 or more.")
+        step = self._cursor.last_step
+        if step is None:
+            raise StateError("This loader has given no batch yet. Report after each step.")
+        if self._ranks == 1:
+            return
+        plan = self._cursor.plan
+        if step.epoch == plan.epoch or step.global_rows >= plan.global_size():
+            self._forecast.add(step.width, max(float(seconds), 1e-9))
+        self._reports += 1
+        if self._reports % _REPORTS == 0:
+            self._steer(*map(self._worst, self._exchange(*self._forecast.estimate()).T))
+
+    def _exchange(self, *values: float) -> Numbers:
+        return agreement.exchange(self._lookout(self._cursor.plan), values, self._gather)
+
+    def _worst(self, values: Numbers) -> Numbers:
+        """Return the largest value among the processes that share each shard."""
+        if self._in_order:
+            return values
+        worst = np.full(self._ranks, -np.inf)
+        np.maximum.at(worst, self._members, values)
+        return worst
+
+    def _steer(self, row_seconds: Numbers, fixed: Numbers, noise: Numbers, steps: Numbers) -> None:
+        if not row_seconds.all():
+            return
+        plan, ranks = self._cursor.plan, self._ranks
+        size, rows = plan.global_size(), plan.rows_by_rank()
+        # Among many ranks, some look slow by chance.
+        doubt = (1 + math.sqrt(1.4 * ranks.bit_length())) * 1.25
+        error = np.maximum(noise, total(noise) / ranks) * doubt / np.sqrt(steps)
+        worth = (row_seconds * (fixed + rows) / (1 + error)).max() * (1 - _LEAST_GAIN)
+        speeds = 1 / row_seconds
+        # No split can beat the one without limits or rounding, which is quick to work out.
+        if (size + total(fixed)) / total(speeds) >= worth:
+            return
+        best = apportion(size, speeds, fixed, self._least, self._most)
+        if (row_seconds * (fixed + best)).max() >= worth:
+            return
+        low = np.maximum(self._least, rows // _REACH)
+        high = np.minimum(self._most, rows * _REACH + _REACH)
+        if (best < low).any() or (best > high).any():
+            best = apportion(size, speeds, fixed, low, high)
+        self._cursor.share(Shares(best.astype(np.float64)))

@@ -1,0 +1,84 @@
+"""How long one rank takes for a step: `row_seconds * (fixed_rows + rows)`.
+
+`fixed_rows` is the cost that does not depend on the batch, counted in rows. A neighbour that slows
+the rank down slows both parts, so it changes only `row_seconds`.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+# So many steps in a row make a change of speed. Fewer are a spike.
+_RUN = 3
+_REMEMBERED = 32
+_LEAST_CHANGE = 0.1
+# At least this part of a step's time is put down to its rows, so that they are never free.
+_LEAST_ELASTIC = 0.02
+
+
+class Estimate(NamedTuple):
+    row_seconds: float  # 0 while there are too few steps to go by
+    fixed_rows: float
+    noise: float  # of one step's time, as a part of it
+    steps: int
+
+
+class Forecast:
+    def __init__(self) -> None:
+        # Steps of about one size and speed, as (rows, seconds).
+        self._steps: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED)
+        self._before: tuple[int, float] | None = None  # the same, before the size last moved
+        self._fits: deque[float] = deque(maxlen=3)
+        self._fixed = self._noise = 0.0
+
+    def add(self, rows: int, seconds: float) -> None:
+        if self._steps:
+            last = self._steps[-1][0]
+            if abs(rows - last) > max(1, _LEAST_CHANGE * last):
+                row_seconds = self.estimate().row_seconds
+                self._before = (last, row_seconds * (self._fixed + last)) if row_seconds else None
+                self._steps.clear()
+        self._steps.append((rows, seconds))
+
+    def estimate(self) -> Estimate:
+        if len(self._steps) < _RUN:
+            return Estimate(0.0, self._fixed, self._noise, 1)
+        if self._before is not None:
+            self._fit(*self._before)
+            self._before = None
+        paces = [seconds / (self._fixed + rows) for rows, seconds in self._steps]
+        paces = paces[self._last_change(paces) :]
+        while len(self._steps) > len(paces):
+            self._steps.popleft()
+        pace = _middle(paces)
+        if len(paces) > 2 * _RUN or not self._noise:
+            # The median deviation, scaled to stand for a standard deviation.
+            self._noise = 1.5 * sorted(abs(one - pace) for one in paces)[len(paces) // 2] / pace
+        return Estimate(pace, self._fixed, self._noise, len(paces))
+
+    def _last_change(self, paces: list[float]) -> int:
+        """Return the step since which the rank has had another speed, or 0."""
+        if len(paces) <= _RUN:
+            return 0
+        usual, margin = _middle(paces[:-_RUN]), 1 + max(_LEAST_CHANGE, 2 * self._noise)
+        recent = paces[-_RUN:]
+        changed = min(recent) > usual * margin or max(recent) < usual / margin
+        return len(paces) - _RUN if changed else 0
+
+    def _fit(self, rows_then: int, seconds_then: float) -> None:
+        """Draw a line through the times just before and just after a move."""
+        rows = _middle(rows for rows, _ in self._steps)
+        seconds = _middle(seconds for _, seconds in self._steps)
+        if rows == rows_then:
+            return
+        slope = (seconds - seconds_then) / (rows - rows_then)
+        slope = max(slope, _LEAST_ELASTIC * seconds / rows)
+        self._fits.append(max(0.0, seconds / slope - rows))
+        # Too low a fixed cost only takes more moves. Too high a one overshoots.
+        self._fixed = _middle(self._fits)
+
+
+def _middle(values: Iterable[float]) -> float:
+    """Return the median, or the lower of two: a step can only be slowed by chance, not sped up."""
+    ordered = sorted(values)
+    return ordered[(len(ordered) - 1) // 2]
