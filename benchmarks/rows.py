@@ -1,6 +1,7 @@
 """Every row that can be named on the command line, with its tables."""
 
 from . import (
+    balance,
     drop_in,
     echo,
     files,
@@ -24,6 +25,7 @@ ROWS = {
     "start": [start.START, start.RESUME],
     "import": [imports.IMPORT],
     "echo": [echo.TRAINING, echo.AUTO, echo.MEMORY],
+    **balance.ROWS,
     **series.ROWS,
     **records.ROWS,
     **files.ROWS,

@@ -152,9 +152,12 @@ if __name__ == "__main__":
 """
 
 
+def loopback():
+    return next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+
+
 def on_ranks(folder, ranks, code, *arguments, **environment):
     """Run a program under torchrun, on loopback only. Return the CompletedProcess, good or bad."""
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     torchrun = [
         *(sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={ranks}"),
         # Port 0, as another test could take one that was found free beforehand.
@@ -162,7 +165,7 @@ def on_ranks(folder, ranks, code, *arguments, **environment):
         *("--local-addr=127.0.0.1", "--no-python"),
     ]
     command = [*torchrun, *script(folder, textwrap.dedent(code) + _LEAVE)]
-    return _execute(command, folder, arguments, {"GLOO_SOCKET_IFNAME": loopback} | environment)
+    return _execute(command, folder, arguments, {"GLOO_SOCKET_IFNAME": loopback()} | environment)
 
 
 def on_two_ranks(folder, code):

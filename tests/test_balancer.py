@@ -206,7 +206,7 @@ def test_one_process_is_left_as_it_is_and_bad_input_is_named():
     for seconds, error in [(-1, ValueError), (np.nan, ValueError), ("1", TypeError)]:
         with pytest.raises(error, match="seconds is"):
             balancer.report(seconds)
-    with pytest.raises(ValueError, match="max_batch_size is 2. Use 3"):
+    with pytest.raises(ValueError, match=r"max_batch_size is 2\. Use 3"):
         RankBalancer(loader, min_batch_size=3, max_batch_size=2)
     with pytest.raises(TypeError, match=r"Pass a ladle\.Loader"):
         RankBalancer([1])

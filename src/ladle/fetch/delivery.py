@@ -106,7 +106,6 @@ class DataEpoch(_Epoch):
 
     def __init__(self, delivery: Delivery) -> None:
         super().__init__(delivery)
-        self._bursts = delivery.fetcher.gathers_inline
         self._gather: Any = None
         self._converts = delivery.destination is not None
         self._burst: list[Ids] | list[range] = []
@@ -128,7 +127,7 @@ class DataEpoch(_Epoch):
             meter.gathered_rows += len(burst.pop())
             return data
         step, data = self._take()
-        if self._bursts and step.repeats > 1:
+        if step.repeats > 1 and self._delivery.fetcher.gathers_inline:
             self._refill(step)
         return data
 
