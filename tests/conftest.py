@@ -1,4 +1,7 @@
+import gc
 import os
+import re
+import sys
 import tempfile
 
 import pytest
@@ -8,6 +11,10 @@ from hypothesis.internal.conjecture import providers
 # So that no test writes an index to the user's own cache folder.
 _CACHE = tempfile.TemporaryDirectory()
 os.environ["LADLE_CACHE_DIR"] = _CACHE.name
+# In all the tests' processes: idle threads sleep and do not spin, and XLA compiles quickly.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 settings.register_profile(
     "ladle",
@@ -20,6 +27,30 @@ settings.load_profile("ladle")
 # Hypothesis also draws the constants in those of Ladle's modules that are imported so far. The
 # examples of a test would depend on the tests that ran before it.
 providers.is_local_module_file = lambda path: False
+
+# Tests whose ids match run in one xdist worker, so that no other imports these frameworks.
+_HEAVY = re.compile("jax|tensorflow|keras|lightning|transformers|frameworks|accumulate")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep a file, with its fixtures, in one worker. The laws go last, to whichever is free."""
+    for item in items:
+        if item.path.name != "test_laws.py" and not item.get_closest_marker("xdist_group"):
+            group = "frameworks" if _HEAVY.search(item.nodeid) else item.path.stem
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
+_modules_frozen = 0
+
+
+def pytest_runtest_logstart():
+    """Spare the garbage collector the frameworks, which take it a second to walk through."""
+    global _modules_frozen
+    if len(sys.modules) > _modules_frozen + 300:
+        _modules_frozen = len(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)

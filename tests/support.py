@@ -9,6 +9,7 @@ import time
 from itertools import islice
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 
 import ladle
@@ -79,6 +80,11 @@ class Log:
 
     def numbers(self):
         return list(map(int, self.lines()))
+
+
+def ship_by_value(module):
+    """Send a test module's functions and classes whole, so that no worker imports it and pytest."""
+    cloudpickle.register_pickle_by_value(sys.modules[module])
 
 
 def ids_of(loader, steps=None):

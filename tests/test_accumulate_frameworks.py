@@ -336,33 +336,3 @@ def test_two_ranks(tmp_path):
         dist.destroy_process_group()
     """
     assert on_two_ranks(tmp_path, program) == "okok"
-
-
-def test_under_a_mirrored_strategy(tmp_path):
-    program = f"""
-        {PRELUDE}
-        import keras, numpy as np, tensorflow as tf
-        import ladle, ladle.tensorflow
-        from problems import PROBLEMS, START, dataset, truth
-
-        halves = [tf.config.LogicalDeviceConfiguration()] * 2
-        [cpu] = tf.config.list_physical_devices("CPU")
-        tf.config.set_logical_device_configuration(cpu, halves)
-        strategy, data = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), dataset(9)
-        with strategy.scope():
-            problem, optimizer = PROBLEMS["tensorflow"](), keras.optimizers.SGD(1.0)
-
-        def part(context):
-            shard = ladle.Shard(context.replica_id_in_sync_group, 2)
-            batch = next(ladle.Loader(data, global_batch_size=9, shard=shard).batches())
-            return ladle.tensorflow.traceable(batch)
-
-        def train(batch):
-            step = problem.step(batch, 2, "tokens")
-            optimizer.apply(step.gradients[:1], [problem.model.w])
-
-        parts = strategy.experimental_distribute_values_from_function(part)
-        tf.function(lambda parts: strategy.run(train, (parts,)))(parts)
-        print(np.abs(START - problem.model.w.numpy() - truth(data, "tokens")[1]).max())
-    """
-    assert float(run(tmp_path, program)) < 1e-10

@@ -7,10 +7,22 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import BulkCalls, Calls, Log, assert_same, every_worker, flat, run, script, until
+from support import (
+    BulkCalls,
+    Calls,
+    Log,
+    assert_same,
+    every_worker,
+    flat,
+    run,
+    script,
+    ship_by_value,
+    until,
+)
 
 from ladle import Cache, Loader
 
+ship_by_value(__name__)
 GOLDEN = Path(__file__).parent / "golden"
 
 

@@ -96,7 +96,7 @@ def test_a_stream_draws_from_another_source(workers):
     assert_same(np.concatenate([batch.draw_ids for batch in batches]), expected)
 
 
-def test_named_draws_and_a_shared_pool_in_micro_batches():
+def test_named_draws_and_a_shared_pool_in_micro_batches_on_jax():
     named = {"pool": Draws(5, shared=True), "words": Draws(2, list("abcdef")), "own": Draws(3)}
     loader = Loader(np.arange(30), 7, draws=named, to="torch", last="pad")
     batch = list(loader.batches())[-1]

@@ -9,6 +9,7 @@ from warnings import catch_warnings, filterwarnings
 
 import numpy as np
 import pytest
+import steering_kit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Calls, Log, every_worker, flat, ids_of
@@ -98,12 +99,15 @@ def small(index):
     return {"x": np.full(3, index), "id": index, "name": str(index)}
 
 
-ACTIONS = ["take", "take", "take", "size", "factor", "break", "peek", "epoch", "save", "load"]
+SETTINGS = {
+    "global_batch_size": lambda number: 6 * (1 + number % 3),
+    "echo_factor": lambda number: 1 + number / 10,
+}
 
 
 @settings(max_examples=150)
 @given(
-    st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(1, 40)), max_size=25),
+    steering_kit.actions(*SETTINGS, most=25, largest=40),
     st.sampled_from([Passes(1), Passes(0.4), Steps(70)]),
     st.sampled_from(["keep", "drop", "pad"]),
     st.sampled_from([Shard(0, 1), Shard(1, 2), Shard(2, 3)]),
@@ -115,29 +119,13 @@ def test_small_samples_follow_any_steering(actions, length, last, shard):
         options = {"epoch_length": length, "last": last, "shard": shard, "workers": workers}
         echo = Echo(3, buffer=100)
         loader = Loader(Calls(203, small), global_batch_size=6, shuffle=True, echo=echo, **options)
-        loop, saved, seen = loader.batches(), loader.state_dict(), []
-        for action, number in actions:
-            if action == "take":
-                taken = list(islice(loop, number))
-                for batch in taken:
-                    assert batch.data["name"] == list(map(str, batch.ids))
-                    assert (batch.ids == batch.data["x"].T).all()
-                    seen.append(batch.data["id"].tolist())
-                loop = loop if len(taken) == number else loader.batches()
-            elif action == "size":
-                loader.global_batch_size = 6 * (1 + number % 3)
-            elif action == "factor":
-                loader.echo_factor = 1 + number / 10
-            elif action == "break":
-                loop = loader.batches()
-            elif action == "peek":
-                seen.append(loader.peek()["id"].tolist())
-            elif action == "epoch":
-                loader.set_epoch(number % 3)
-            elif action == "save":
-                saved = loader.state_dict()
-            else:
-                loader.load_state_dict(saved)
+        seen = []
+        for taken, peeked in steering_kit.steer(loader, actions, Loader.batches, **SETTINGS):
+            for batch in taken:
+                assert batch.data["name"] == list(map(str, batch.ids))
+                assert (batch.ids == batch.data["x"].T).all()
+                seen.append(batch.data["id"].tolist())
+            seen += [data["id"].tolist() for data in peeked]
         return seen
 
     assert play(ladle.Threads(2)) == play(0)

@@ -7,10 +7,11 @@ import threading
 import traceback
 
 import pytest
-from support import BulkCalls, Calls, both_pools, every_worker, flat, until
+from support import BulkCalls, Calls, both_pools, every_worker, flat, ship_by_value, until
 
 from ladle import Loader, SampleError, WorkerError
 
+ship_by_value(__name__)
 replaces_workers = pytest.mark.filterwarnings("ignore:.*A new worker takes over")
 both_datasets = pytest.mark.parametrize("dataset", [Calls, BulkCalls])
 

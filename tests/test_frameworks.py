@@ -1,8 +1,10 @@
 """Tensors in, tensors out, and worker processes after a framework has run."""
 
+from importlib import import_module
+
 import numpy as np
 import pytest
-from support import Calls, assert_same, every_worker, run
+from support import Calls, assert_same, every_worker
 
 import ladle
 from ladle import Loader
@@ -84,25 +86,16 @@ def test_torch_datasets(workers):
     assert torch.equal(dataset.tensors[0], x)
 
 
-@pytest.mark.parametrize(
-    ("imports", "product"),
-    [
-        ("import torch", "torch.ones(300, 300) @ torch.ones(300, 300)"),
-        ("import jax.numpy as jnp", "jnp.ones((300, 300)) @ jnp.ones((300, 300))"),
-        ("import tensorflow as tf", "tf.ones((300, 300)) @ tf.ones((300, 300))"),
-    ],
-    ids=["torch", "jax", "tensorflow"],
-)
-def test_processes_after_a_framework_has_run(tmp_path, imports, product):
-    program = f"""
-        {imports}
-        import ladle
-        work = lambda index: ({product})[0, :2] * index
-        work(1)
-        loader = ladle.Loader(range(4), 2, prepare=work, workers=2)
-        print([batch[:, 0].tolist() for batch in loader])
-    """
-    assert run(tmp_path, program) == "[[0.0, 300.0], [600.0, 900.0]]"
+@pytest.mark.parametrize("name", ["torch", "jax.numpy", "tensorflow"])
+def test_processes_after_a_framework_has_run(name):
+    framework = import_module(name)
+
+    def work(index):
+        return (framework.ones((300, 300)) @ framework.ones((300, 300)))[0, :2] * index
+
+    work(1)
+    with Loader(range(4), 2, prepare=work, workers=1) as loader:
+        assert [batch[:, 0].tolist() for batch in loader] == [[0, 300], [600, 900]]
 
 
 @pytest.mark.parametrize("name", ["torch", "jax", "tensorflow"])

@@ -8,6 +8,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
+import steering_kit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Calls, every_worker, flat, ids_of
@@ -161,18 +162,12 @@ def test_counts_and_jumps_agree_with_a_real_run(samples, size, length, last, ran
         assert fresh.state_dict() == starts[epoch]
 
 
-ACTIONS = st.lists(
-    st.tuples(
-        st.sampled_from(["take", "take", "take", "size", "break", "peek", "epoch", "save", "load"]),
-        st.integers(1, 9),
-    ),
-    max_size=30,
-)
+SETTINGS = {"global_batch_size": lambda number: number + 2}
 
 
 @settings(max_examples=300)
 @given(
-    ACTIONS,
+    steering_kit.actions(*SETTINGS, most=30, largest=9),
     lengths,
     st.sampled_from(["keep", "drop", "pad"]),
     st.sampled_from(["restart", "continue"]),
@@ -191,24 +186,9 @@ def test_the_fast_path_and_read_ahead_follow_any_steering(actions, length, last,
             shard=shard,
             **options,
         )
-        loop, saved, seen = iter(loader), loader.state_dict(), []
-        for action, number in actions:
-            if action == "take":
-                taken = [batch.tolist() for batch in islice(loop, number)]
-                seen += taken
-                loop = loop if len(taken) == number else iter(loader)
-            elif action == "size":
-                loader.global_batch_size = number + 2
-            elif action == "break":
-                loop = iter(loader)
-            elif action == "peek":
-                seen.append(loader.peek().tolist())
-            elif action == "epoch":
-                loader.set_epoch(number % 3)
-            elif action == "save":
-                saved = loader.state_dict()
-            else:
-                loader.load_state_dict(saved)
+        seen = []
+        for taken, peeked in steering_kit.steer(loader, actions, iter, **SETTINGS):
+            seen += [batch.tolist() for batch in taken + peeked]
             seen.append((len(loader), loader.state_dict()["place"], loader.stats.samples))
         return seen
 

@@ -1,22 +1,23 @@
 """Worker processes as the operating system sees them."""
 
-import gc
 import os
 import signal
 import subprocess
 import sys
 import threading
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from support import Calls, Log, both_pools, run, script, until
+from support import Calls, Log, both_pools, run, script, ship_by_value, until
 
 import ladle
 from ladle import Loader
 
+ship_by_value(__name__)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -89,30 +90,37 @@ def private_megabytes():
 @linux_only
 @pytest.mark.parametrize("kind", ["arrays", "paths"])
 def test_workers_do_not_copy_the_dataset(kind):
-    def largest_worker(samples):
+    def largest_worker(samples, steps):
         if kind == "arrays":
             source = ladle.Concat([(np.ones((samples, 1000), np.uint8),)])
         else:
             source = ladle.Concat([[f"{index:01000}" for index in range(samples)]])
         options = {"collate": lambda rows: private_megabytes(), "shuffle": True}
-        with Loader(source, 500, workers=4, epoch_length=ladle.Steps(400), **options) as loader:
+        with Loader(source, 500, workers=4, epoch_length=ladle.Steps(steps), **options) as loader:
             return max(loader)
 
-    assert largest_worker(200_000) - largest_worker(100) < 20
+    assert largest_worker(200_000, 400) - largest_worker(100, 40) < 20
 
 
+def arenas():
+    """The bytes behind each of this process's arenas, by inode."""
+    found = {}
+    for path in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if "memfd:ladle" in os.readlink(path):
+                found[path.stat().st_ino] = path.stat().st_blocks * 512
+    return found
+
+
+@pytest.fixture
 def shared_megabytes():
-    """The memory behind the files of this process's arenas."""
-    files = [
-        path for path in Path("/proc/self/fd").iterdir() if "memfd:ladle" in str(path.resolve())
-    ]
-    return sum({path.stat().st_ino: path.stat().st_blocks for path in files}.values()) * 512 / 1e6
+    earlier = arenas()
+    return lambda: sum(size for inode, size in arenas().items() if inode not in earlier) / 1e6
 
 
 @linux_only
 @pytest.mark.parametrize("collate", [None, np.stack])
-def test_shared_memory_is_reused_and_given_back(collate):
-    gc.collect()
+def test_shared_memory_is_reused_and_given_back(collate, shared_megabytes):
     dataset = Calls(4000, lambda index: np.full(50_000, index, np.int32))
     with Loader(dataset, 10, collate=collate, workers=2) as loader:
         for _ in loader:
@@ -127,7 +135,7 @@ def test_shared_memory_is_reused_and_given_back(collate):
 
 
 @linux_only
-def test_keeping_a_small_column_does_not_keep_the_large_one():
+def test_keeping_a_small_column_does_not_keep_the_large_one(shared_megabytes):
     dataset = Calls(2000, lambda index: (np.zeros(200_000, np.uint8), np.full(4, index)))
     with Loader(dataset, 10, workers=2) as loader:
         labels = [label for _, label in loader]
@@ -213,21 +221,24 @@ def test_no_orphans(tmp_path, how):
 
 
 def resources():
-    process = psutil.Process()
-    return threading.active_count(), process.num_fds(), len(process.children())
+    """As a set, since what earlier tests have left may go at any time."""
+    files = set()
+    for name in os.listdir("/dev/fd"):
+        with suppress(OSError):
+            files.add((name, os.fstat(int(name)).st_ino))
+    return {*threading.enumerate(), *files, *psutil.Process().children()}
 
 
 @both_pools
 def test_breaks_and_dropped_loaders_leave_nothing_behind(pool):
-    gc.collect()
     before = resources()
     loader = Loader(Calls(100, lambda index: np.full(5000, index)), 4, workers=pool(2))
     next(iter(loader))
-    running = resources()
+    running = resources() - before
     for _ in range(100):
         for batch in loader:
             assert batch[:, 0].tolist() == [0, 1, 2, 3]
             break
-    assert resources() == running != before
+    assert resources() - before == running != set()
     del loader, batch
-    assert resources() == before
+    assert not resources() - before

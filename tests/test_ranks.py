@@ -1,8 +1,9 @@
 import json
+import textwrap
 
 import numpy as np
 import pytest
-from support import Calls, every_worker, flat, ids_of, on_two_ranks, run
+from support import Calls, every_worker, flat, ids_of, on_two_ranks
 
 import ladle
 from ladle import Loader, Shard
@@ -135,6 +136,7 @@ DDP = """
 """
 
 
-def test_two_real_ranks_train_as_one_process(tmp_path):
-    ranks = json.loads(on_two_ranks(tmp_path, DDP))
-    assert ranks == pytest.approx(json.loads(run(tmp_path, DDP)), abs=1e-12)
+def test_two_real_ranks_train_as_one_process(tmp_path, capsys):
+    exec(textwrap.dedent(DDP), {})
+    alone = json.loads(capsys.readouterr().out)
+    assert json.loads(on_two_ranks(tmp_path, DDP)) == pytest.approx(alone, abs=1e-12)

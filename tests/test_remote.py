@@ -1,7 +1,6 @@
 """Remote files: against an S3 server and a faulty web server, both started here on loopback."""
 
 import gzip
-import socket
 import subprocess
 import sys
 import threading
@@ -11,7 +10,7 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 from records import records, refusal, tar
-from support import every_worker, until
+from support import every_worker
 
 import ladle
 from ladle.sources.formats import remote
@@ -26,26 +25,28 @@ def seen(source, **options):
         return sorted(int(index) for data in loader for index in data["id"])
 
 
+S3_SERVER = """
+import threading
+from moto.server import ThreadedMotoServer
+server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+server.start()
+print(server.get_host_and_port()[1], flush=True)
+threading.Event().wait()
+"""
+
+
 @pytest.fixture(scope="module")
 def s3():
     """The storage options of a server with one bucket, and a client of it."""
     import s3fs
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-
-    def listens():
-        assert server.poll() is None, "The S3 server has stopped."
-        with socket.socket() as client:
-            return not client.connect_ex(("127.0.0.1", port))
-
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("no_proxy", "127.0.0.1")
-        server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        server = subprocess.Popen([sys.executable, "-c", S3_SERVER], **pipes)
         try:
-            until(listens)
+            port = int(server.stdout.readline())
             options = {"endpoint_url": f"http://127.0.0.1:{port}", "key": "a", "secret": "hush"}
             options["client_kwargs"] = {"region_name": "us-east-1"}
             client = s3fs.S3FileSystem(**options, skip_instance_cache=True)
@@ -53,7 +54,7 @@ def s3():
             yield options, client
         finally:
             server.kill()
-            server.wait()
+            server.communicate()
 
 
 @every_worker

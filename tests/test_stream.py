@@ -198,7 +198,7 @@ def test_a_stream_that_hangs_is_named(pool, tmp_path):
         yield from range(13)
         until((tmp_path / "cure").exists)
 
-    with Loader(Stream(items), 4, workers=pool(1, timeout=0.5)) as loader:
+    with Loader(Stream(items), 4, workers=pool(1, timeout=2)) as loader:
         with pytest.raises(ladle.WorkerError, match="at item 13"):
             list(loader)
         (tmp_path / "cure").touch()

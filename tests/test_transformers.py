@@ -1,6 +1,5 @@
 """What reaches a model under the real Trainer and the real Accelerator."""
 
-import gc
 import json
 import runpy
 import shutil
@@ -25,10 +24,7 @@ def _kit():
 
     threads = kit.torch.get_num_threads()
     kit.torch.set_num_threads(1)
-    # Each run collects garbage, which would walk through all that the frameworks have imported.
-    gc.freeze()
     yield
-    gc.unfreeze()
     kit.torch.set_num_threads(threads)
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     accelerate.state.GradientState._reset_state()

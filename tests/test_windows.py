@@ -50,7 +50,7 @@ def panel():
 GRID = list(itertools.product([1, 7, 12], [1, 2, 5], [1, 2, 6], [1, 2, 3]))
 
 
-def test_equals_tf_data_window():
+def test_equals_tensorflows_window():
     import tensorflow as tf
 
     @tf.function

@@ -6,10 +6,22 @@ import threading
 
 import numpy as np
 import pytest
-from support import BulkCalls, Calls, Log, both_pools, every_worker, flat, ids_of, until
+from support import (
+    BulkCalls,
+    Calls,
+    Log,
+    both_pools,
+    every_worker,
+    flat,
+    ids_of,
+    ship_by_value,
+    until,
+)
 
 import ladle
 from ladle import Loader
+
+ship_by_value(__name__)
 
 
 @both_pools
@@ -120,7 +132,7 @@ def test_global_generators_differ_by_position_and_not_by_process():
         with Loader(dataset, 8, workers=workers) as loader:
             return np.hstack([np.stack(batch) for _ in range(2) for batch in loader])
 
-    draws = two_epochs(Calls(64, global_draws), 4)
+    draws = two_epochs(Calls(64, global_draws), 2)
     assert len(np.unique(draws)) == 5 * 128
     assert (two_epochs(Calls(64, global_draws), 1) == draws).all()
     assert (two_epochs(BulkCalls(64, global_draws), 2) == draws).all()

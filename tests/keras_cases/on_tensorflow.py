@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+import keras
 import numpy as np
+import problems
 import pytest
 import tensorflow as tf
 from models import N, Watch, X, Y, close, descended, kernel, linear, planned, run_example, shuffled
@@ -118,6 +120,26 @@ def test_repeat_with_workers_and_a_stream():
         next(older), next(newer)
         with pytest.raises(tf.errors.UnknownError, match="newer iterator"):
             next(older)
+
+
+def test_accumulation_under_the_strategy():
+    data = problems.dataset(9)
+    with STRATEGY.scope():
+        problem, optimizer = problems.TensorFlow(), keras.optimizers.SGD(1.0)
+
+    def part(context):
+        shard = ladle.Shard(context.replica_id_in_sync_group, 2)
+        batch = next(Loader(data, global_batch_size=9, shard=shard).batches())
+        return ladle.tensorflow.traceable(batch)
+
+    def train(batch):
+        step = problem.step(batch, 2, "tokens")
+        optimizer.apply(step.gradients[:1], [problem.model.w])
+
+    parts = STRATEGY.experimental_distribute_values_from_function(part)
+    tf.function(lambda parts: STRATEGY.run(train, (parts,)))(parts)
+    descent = problems.START - problem.model.w.numpy()
+    assert np.abs(descent - problems.truth(data, "tokens")[1]).max() < 1e-10
 
 
 def test_the_example(capsys):

@@ -14,7 +14,7 @@ import record_sources
 import table_sources
 import window_sources
 from arrangements import ARRANGED, GROUPED
-from hypothesis import given, seed, settings
+from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 from rows import arrays, augment, collate, folder, sample, transform
 from support import BulkCalls, Calls, Counting
@@ -321,8 +321,8 @@ class Law:
     lasts: tuple[str, ...]
     of_workers: bool
 
-    def try_on(self, workers, examples, subjects=None, *, name=""):
-        """Check seeded runs, the simplest first. `name` joins the seed."""
+    def try_on(self, workers, examples, subjects=None, *, name="", simplest=True):
+        """Check seeded runs. Hypothesis begins with the simplest, which may be left out."""
         own = [one for one in subjects or self.subjects if one in self.subjects]
         each = [
             (arranged_runs if one in ARRANGED else runs)(one, workers, self.lasts) for one in own
@@ -330,9 +330,10 @@ class Law:
 
         # A seed of its own for each test, or all would try the same few runs.
         @seed(f"{self.check.__name__} {own[0]} {name}")
-        @settings(max_examples=examples)
+        @settings(max_examples=examples if simplest else max(1, examples - 1))
         @given(st.one_of(each), st.data())
         def holds(run, data):
+            assume(simplest or run.seed)
             self.check(run, data)
 
         holds()
@@ -370,7 +371,9 @@ def law(check=None, *, lasts=("keep", "pad", "drop"), subjects=SUBJECTS, of_work
     def test(own, kind):
         workers, examples = WORKERS[kind]
         examples = min(2 * examples, sum(examples_for(one, kind) for one in own))
-        LAWS[check.__name__].try_on(workers, examples, own, name=kind)
+        # The simplest run is the same in every test, and with its batches of one row the slowest.
+        simplest = THOROUGH or kind == "inline" or own[0] in ARRANGED_SOURCES
+        LAWS[check.__name__].try_on(workers, examples, own, name=kind, simplest=simplest)
 
     test.__name__ = check.__name__
     return test
