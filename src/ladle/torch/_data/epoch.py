@@ -14,7 +14,7 @@ from ladle.torch._data.reader import End, Job
 from ladle.torch._data.replay import Generators
 from ladle.torch._data.state import Origin, Place, Progress, checksum
 from ladle.torch._data.transfer import Transfer
-from ladle.torch._data.workers import Crew, Failed, Order, OwnThread, wait
+from ladle.torch._data.workers import Crew, Failed, OwnThread, Request, wait
 
 # Fixed, since it decides how the workers of an iterable interleave, which a saved echo relies on.
 _RAW_SIZE = 16
@@ -53,10 +53,10 @@ class Epoch:
     def __next__(self) -> Any:
         if self._crew is not None and self._crew.epoch is not self.progress:
             raise StateError("A newer loop has taken this loader's persistent workers.")
-        while (found := self._next_order()) is not None:
-            hand, order = found
-            if order.data is not End:
-                return self._hand_over(hand, order)
+        while (found := self._next_request()) is not None:
+            hand, request = found
+            if request.data is not End:
+                return self._hand_over(hand, request)
         if self.progress.loaded and not self._raw:
             # The state was saved after the epoch's last batch.
             self._begin(None)
@@ -73,13 +73,13 @@ class Epoch:
             return
         for hand in self._turn:
             hand.recall()
-        kept: dict[Order, Any] = {}
+        kept: dict[Request, Any] = {}
         for hand in self._turn:
-            kept.update(zip(list(hand.orders), hand.recalled(), strict=False))
-        for order in () if self._iterable else reversed(self._asked):
-            samples = kept.get(order)
-            self._keys.put_back(order.keys)
-            ready = [(one,) for one in samples] if samples else [None] * len(order.keys)
+            kept.update(zip(list(hand.requests), hand.recalled(), strict=False))
+        for request in () if self._iterable else reversed(self._asked):
+            samples = kept.get(request)
+            self._keys.put_back(request.keys)
+            ready = [(one,) for one in samples] if samples else [None] * len(request.keys)
             self._ready.extendleft(reversed(ready))
         self._size = size
         self._asked.clear()
@@ -100,7 +100,7 @@ class Epoch:
             marks, self._keys = [generators.mark()], Keys(loader)
         progress.origin = origin or Origin(seed, marks)
         self._hire(crew, seed, persists)
-        self._asked: dict[Order, None] = {}  # in the sampler's order
+        self._asked: dict[Request, None] = {}  # in the sampler's order
         self._ready: deque[tuple[Any] | None] = deque()  # for the keys that were put back
         place = progress.place
         with generators.at(origin.marks[-1]) if origin else nullcontext():
@@ -136,7 +136,7 @@ class Epoch:
     def _fill(self) -> None:
         for _ in range(self._depth):
             for hand in self._turn:
-                if len(hand.orders) < self._depth:
+                if len(hand.requests) < self._depth:
                     self._ask(hand)
 
     def _ask(self, hand: Any) -> None:
@@ -155,46 +155,46 @@ class Epoch:
             if self._ready:
                 found = [self._ready.popleft() for _ in keys if self._ready]
                 ready = {row: one[0] for row, one in enumerate(found) if one}
-        order = Order(keys, ready)
-        hand.ask(order, index)
-        self._asked[order] = None
+        request = Request(keys, ready)
+        hand.ask(request, index)
+        self._asked[request] = None
 
-    def _next_order(self) -> tuple[Any, Order] | None:
+    def _next_request(self) -> tuple[Any, Request] | None:
         """Wait for the next batch, and take it off the books."""
         turn = self._turn
-        if turn and not turn[0].orders and not self._depth:
+        if turn and not turn[0].requests and not self._depth:
             self._ask(turn[0])
         if not self._asked:
             return None
         hand = turn[0]
         if self._crew is not None:
-            busy = (one for one in turn if one.orders)
+            busy = (one for one in turn if one.requests)
             hand = wait([next(busy)] if self._loader.in_order else list(busy), _has_batch)
-        order = hand.orders.popleft()
-        del self._asked[order]
+        request = hand.requests.popleft()
+        del self._asked[request]
         hand.delivered += 1
         turn.rotate(-turn.index(hand) - 1)
-        if order.data is End:
+        if request.data is End:
             turn.pop()
-            for later in hand.orders:
+            for later in hand.requests:
                 del self._asked[later]
-        return hand, order
+        return hand, request
 
-    def _hand_over(self, hand: Any, order: Order) -> Any:
-        progress, place, data = self.progress, self.progress.place, order.data
+    def _hand_over(self, hand: Any, request: Request) -> Any:
+        progress, place, data = self.progress, self.progress.place, request.data
         progress.loaded = False
         place.steps += 1
         if self._iterable:
-            place.taken += order.count
-            place.by_worker[hand.number] += order.count
+            place.taken += request.count
+            place.by_worker[hand.number] += request.count
             place.turn = hand.number + 1
             self._check_length(place.steps)
         else:
-            place.taken += len(order.keys)
-            progress.last_key = order.keys[-1]
+            place.taken += len(request.keys)
+            progress.last_key = request.keys[-1]
         failed = isinstance(data, (ExceptionWrapper, Failed))
         if self._transfer is not None and not failed:
-            data = self._transfer.finish(order.staged or self._transfer.start(data))
+            data = self._transfer.finish(request.staged or self._transfer.start(data))
         if self._depth:
             self._ask(hand)
         if self._stages:
@@ -204,10 +204,12 @@ class Epoch:
     def _stage_next(self) -> None:
         hand = self._turn[0]
         hand.collect()
-        if self._transfer is not None and hand.orders and (order := hand.orders[0]).done:
-            good = order.data is not End and not isinstance(order.data, (ExceptionWrapper, Failed))
-            if good and order.staged is None:
-                order.staged = self._transfer.start(order.data)
+        if self._transfer is not None and hand.requests and (request := hand.requests[0]).done:
+            good = request.data is not End and not isinstance(
+                request.data, (ExceptionWrapper, Failed)
+            )
+            if good and request.staged is None:
+                request.staged = self._transfer.start(request.data)
 
     def _check_length(self, steps: int) -> None:
         told = self._loader._IterableDataset_len_called
@@ -220,4 +222,4 @@ class Epoch:
 
 
 def _has_batch(worker: Any) -> bool:
-    return bool(worker.orders[0].done)
+    return bool(worker.requests[0].done)

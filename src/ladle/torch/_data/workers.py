@@ -27,7 +27,7 @@ from ladle.torch._data.worker_main import BATCH, BEGIN, RECALL, Post
 _LOOK_EVERY = 0.5
 
 
-class Order:
+class Request:
     """One batch that has been asked for."""
 
     __slots__ = ("count", "data", "done", "envelope", "keys", "ready", "staged")
@@ -55,20 +55,20 @@ class OwnThread:
 
     def __init__(self, job: Job) -> None:
         self._reader = Reader(job)
-        self.orders: deque[Order] = deque()
+        self.requests: deque[Request] = deque()
         self.delivered = 0
 
     def begin(self, skipped: int) -> None:
         self._reader.begin(skipped)
 
-    def ask(self, order: Order, index: Any) -> None:
+    def ask(self, request: Request, index: Any) -> None:
         self._reader.release(self.delivered)
         try:
-            order.data, order.count = self._reader.batch(index, order.ready)
+            request.data, request.count = self._reader.batch(index, request.ready)
         except Exception as error:
-            order.data = Failed(error)
-        order.done = True
-        self.orders.append(order)
+            request.data = Failed(error)
+        request.done = True
+        self.requests.append(request)
 
     def collect(self) -> None:
         pass
@@ -77,15 +77,15 @@ class OwnThread:
         pass
 
     def recalled(self) -> list[Any]:
-        self.orders.clear()
+        self.requests.clear()
         return self._reader.recall(self.delivered)
 
 
 class Worker:
     def __init__(self, post: Post, context: Any, envelopes: Envelopes, timeout: float) -> None:
         self.number, self._envelopes, self._timeout = post.number, envelopes, timeout
-        self.orders: deque[Order] = deque()
-        self._unanswered: deque[Order] = deque()
+        self.requests: deque[Request] = deque()
+        self._unanswered: deque[Request] = deque()
         self._recalled: list[Any] | None = None
         self.delivered = 0
         ours, theirs = socket.socketpair()
@@ -104,18 +104,18 @@ class Worker:
                 raise
 
     def begin(self, skipped: int) -> None:
-        self.orders.clear()
+        self.requests.clear()
         self.delivered = 0
         self._send(BEGIN, skipped)
 
-    def ask(self, order: Order, index: Any) -> None:
-        order.envelope, address = self._envelopes.take(None, len(order.keys))
+    def ask(self, request: Request, index: Any) -> None:
+        request.envelope, address = self._envelopes.take(None, len(request.keys))
         self._send(
-            BATCH, index, order.ready, self.delivered, address, has_samples=bool(order.ready)
+            BATCH, index, request.ready, self.delivered, address, has_samples=bool(request.ready)
         )
-        order.ready = None
-        self.orders.append(order)
-        self._unanswered.append(order)
+        request.ready = None
+        self.requests.append(request)
+        self._unanswered.append(request)
 
     def collect(self) -> None:
         """Take in the answers that have come."""
@@ -127,15 +127,15 @@ class Worker:
                 if self._recalled is not None:
                     return
         except EOFError:
-            if not (self.orders and self.orders[0].done):
+            if not (self.requests and self.requests[0].done):
                 raise self.death() from None
 
     def recall(self) -> None:
         self._send(RECALL, self.delivered)
 
     def recalled(self) -> list[Any]:
-        """Wait for the answer to `recall`: for each order, its samples or None."""
-        self.orders.clear()
+        """Wait for the answer to `recall`: for each request, its samples or None."""
+        self.requests.clear()
         wait([self], lambda worker: worker._recalled is not None)
         kept, self._recalled = self._recalled or [], None
         return kept
@@ -160,11 +160,11 @@ class Worker:
         if not self._unanswered:
             self._recalled = pickle.loads(message)
             return
-        order = self._unanswered.popleft()
-        frames, wanted, order.count = pickle.loads(message)
-        self._envelopes.note(None, len(order.keys), wanted)
-        order.data = pickling.Parcel(frames, order.envelope).open()
-        order.done, order.envelope = True, None
+        request = self._unanswered.popleft()
+        frames, wanted, request.count = pickle.loads(message)
+        self._envelopes.note(None, len(request.keys), wanted)
+        request.data = pickling.Parcel(frames, request.envelope).open()
+        request.done, request.envelope = True, None
 
 
 class _Handle:
@@ -240,6 +240,6 @@ def _dismiss(workers: list[Worker], arena: Arena, pid: int) -> None:
             worker.process.kill()
             worker.process.join()
         worker.process.close()
-        worker.orders.clear()
+        worker.requests.clear()
         worker._unanswered.clear()
     arena.close()
