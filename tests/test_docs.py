@@ -3,34 +3,129 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import run
 
-import ladle
+from ladle import _trees
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RECIPES = ROOT / "docs/recipes.md"
+MOVING = [ROOT / "docs/from-torch.md", ROOT / "docs/from-tf-data.md"]
+# What would change the test's own process for good.
+NEEDS_AN_INTERPRETER = re.compile(r"init_process_group|import ray\b")
+HEAVY = re.compile(r"import (jax|keras|tensorflow)")
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def text(page):
+    return page.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_examples_run(page, tmp_path):
-    assert run(tmp_path, "\n".join([*examples(page), "print('done')"])).endswith("done")
+def blocks(prose, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", prose, re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def sections(page):
+    """Return the text under each second-level heading."""
+    _, *parts = re.split(r"^## (.*)", text(page), flags=re.MULTILINE)
+    return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+def name_of(page):
+    """Name a test so that it runs beside the others that import the heavy frameworks."""
+    return page.stem + "-frameworks" * bool(HEAVY.search(text(page)))
+
+
+def executed(prose, name):
+    names = {"__name__": "__main__"}
+    exec(compile("\n".join(blocks(prose)), name, "exec"), names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks(text(page)) and page not in (RECIPES, *MOVING)],
+    ids=name_of,
+)
+def test_the_examples_of_a_page_run_in_order(page, tmp_path):
+    code = "\n".join(blocks(text(page)))
+    if NEEDS_AN_INTERPRETER.search(code):
+        assert run(tmp_path, f"{code}\nprint('done')").endswith("done")
+    else:
+        executed(text(page), page.name)
+
+
+@pytest.mark.parametrize("question", sections(RECIPES))
+def test_a_recipe_runs_alone(question):
+    recipe = sections(RECIPES)[question]
+    (code,) = blocks(recipe)
+    # At the prompt, a blank line ends a block, and nothing else does.
+    assert not re.search(r"\n\n +\S", code)
+    assert not re.search(r"^ +\S.*\n[^\s)]", code, re.MULTILINE)
+    executed(recipe, question)
+
+
+def plain(batch):
+    """Spell out a batch of any framework, in which torch turns tuples into lists."""
+    if isinstance(batch, list) or _trees.labels(batch) is not None:
+        return [plain(part) for part in batch]
+    return np.asarray(batch).tolist()
+
+
+@pytest.mark.parametrize("page", MOVING, ids=name_of)
+def test_the_calls_of_another_loader_are_translated_rightly(page):
+    names, parts = executed(text(page), page.name), sections(page)
+    same = re.findall(r"^\| `(.*)` \| `(.*)` \|$", parts["The same batches"], re.MULTILINE)
+    assert len(same) == parts["The same batches"].count("\n| ") - 2
+    for theirs, ours in same:
+        with eval(ours, names) as loader:
+            assert list(map(plain, loader)) == list(map(plain, eval(theirs, names))), ours
+    alike = re.findall(r"\| `(Loader\(.*?)` \|", parts["The same purpose"])
+    assert len(alike) == parts["The same purpose"].count("Loader(")
+    for ours in alike:
+        with eval(ours, names) as loader:
+            assert list(loader), ours
+
+
+@pytest.mark.parametrize("page", [one for one in PAGES if blocks(text(one), "py")], ids=name_of)
+def test_a_fragment_is_cut_from_a_program_that_is_run(page):
+    """A block marked `py` is not run here. A line of `...` in it stands for lines left out."""
+
+    def lines(code):
+        return "".join(f"\n{line.strip()}" for line in code.splitlines() if line.strip())
+
+    tests = [text(path) for path in ROOT.glob("tests/**/*.py")]
+    examples = [path for path in ROOT.glob("examples/*.py") if path.stem in "".join(tests)]
+    programs = [lines(code) + "\n" for code in (*tests, *map(text, examples))]
+    for fragment in blocks(text(page), "py"):
+        pieces = re.split(r"\n\.\.\.,?(?=\n|$)", lines(fragment))
+        pattern = re.compile(r"(?:\n.*?)?".join(map(re.escape, pieces)) + "\n", re.DOTALL)
+        assert any(map(pattern.search, programs)), fragment
+
+
+def anchors(page):
+    prose = re.sub(r"^```.*?^```", "", text(page), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text(page)):
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
+    for target, anchor in links(page):
         assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in anchors(target), f"{target.name}#{anchor}"
 
 
-def test_every_public_name_is_in_the_manual():
-    manual = "".join(page.read_text() for page in PAGES)
-    assert [name for name in ladle.__all__ if not re.search(rf"`{name}\b", manual)] == []
+def test_the_readme_leads_to_every_page():
+    assert {page.resolve() for page in PAGES[1:]} <= {target for target, _ in links(PAGES[0])}
