@@ -121,7 +121,7 @@ CALLBACKS = {
 
 @dataclass(frozen=True)
 class Run:
-    """A job, and the global batch sizes that it is steered through."""
+    """A job, and the global batch sizes, echo factors and shares that it is steered through."""
 
     source: str
     workers: object
@@ -136,6 +136,7 @@ class Run:
     callbacks: str
     buffer: int | None = None  # of an echo
     factors: tuple[float | None, ...] = (None,)  # the first, and then as for `sizes`
+    shares: tuple[tuple[float, ...] | None, ...] = (None,)  # as for `sizes`. Empty means equal
 
     @property
     def streams(self):
@@ -201,6 +202,8 @@ class Run:
             loader.mix.weights = [size % 3, 2]
         if (factor := self.factors[step % len(self.factors)]) is not None:
             loader.echo_factor = factor
+        if (shares := self.shares[step % len(self.shares)]) is not None:
+            loader.shares = shares[: self.ranks] or None
 
     def can_resize(self, loader):
         at_once = not self.grouped or self.order == "all runs"
@@ -238,6 +241,13 @@ def start_quickly(workers):
     return workers == 0 or isinstance(workers, ladle.Threads)
 
 
+def shares(ranks):
+    """In about half of the runs, the ranks' shares are set, and now and then made equal again."""
+    unequal = st.tuples(*[st.sampled_from([3, 1, 0.4, 20])] * ranks)
+    later = st.lists(st.none() | unequal | st.just(()), max_size=4)
+    return st.just((None,)) | st.builds(lambda first, rest: (first, *rest), unequal, later)
+
+
 @st.composite
 def runs(draw, source, workers, lasts):
     ranks = draw(st.integers(1, 4 if start_quickly(workers) else 2))
@@ -250,11 +260,12 @@ def runs(draw, source, workers, lasts):
         epochs += [ladle.Passes(Fraction(1, 3)), ladle.Passes(1.5)]
     last = draw(st.sampled_from(lasts if samples >= 3 * ranks else ["keep", "pad"]))
     size = st.integers(ranks, samples // 3 if last == "drop" else ranks + 9)
-    echo = {"first_size": draw(size)}
-    if source in ECHOED:
+    if source not in ECHOED:
+        steering = {"first_size": draw(size), "shares": draw(shares(ranks))}
+    else:
         # The first size lays the buffer out, in the same way for any ranks that divide it.
         size, factor = st.integers(4, 12), st.sampled_from([2, 1, 1.5, 3.3])
-        echo = {
+        steering = {
             "first_size": 12,
             "buffer": draw(st.integers(60, 130) if "stream" in source else st.integers(24, 70)),
             "factors": (draw(factor), *draw(st.lists(st.none() | factor, max_size=6))),
@@ -271,7 +282,7 @@ def runs(draw, source, workers, lasts):
         epoch_length=draw(st.sampled_from(epochs)),
         last=last,
         callbacks=draw(st.sampled_from(sorted(CALLBACKS))),
-        **echo,
+        **steering,
     )
 
 
@@ -296,6 +307,7 @@ def arranged_runs(draw, name, workers, lasts):
         ranks=ranks,
         sizes=(None, draw(size), *draw(st.lists(st.none() | size, max_size=5))),
         first_size=draw(size),
+        shares=(None,) if name in GROUPED else draw(shares(ranks)),
         epoch_length=draw(st.sampled_from(epochs)),
         last=last,
         callbacks=draw(st.sampled_from(sorted(CALLBACKS))),

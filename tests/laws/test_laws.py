@@ -240,17 +240,23 @@ def test_resume(run, data):
 def test_lockstep(run, data):
     """All ranks take the same steps, none is ever empty, and all hold the same state."""
     with run.loaders() as loaders:
+        shares = None
         for step in zip(*(run.batches(loader, epochs=2) for loader in loaders), strict=True):
             assert len({(batch.step, batch.epoch) for batch in step}) == 1
             real = [int(batch.mask.sum()) for batch in step]
-            assert run.grouped or max(real) - min(real) <= 1
+            if shares:
+                # So a full step holds exactly the shares.
+                assert all(rows <= share for rows, share in zip(real, shares, strict=True))
+            else:
+                assert run.grouped or max(real) - min(real) <= 1
             if run.last == "pad":
-                assert len(set(map(len, step))) == 1
+                assert tuple(map(len, step)) == (shares or (len(step[0]),) * run.ranks)
             elif run.order != "lanes":
                 assert list(map(len, step)) == [max(rows, 1) for rows in real]
             assert all(set(batch.ids.tolist()) <= set(real_ids(step)) for batch in step)
             assert len({json.dumps(loader.state_dict()) for loader in loaders}) == 1
             assert run.streams or len(set(map(len, loaders))) == 1
+            shares = loaders[0].shares if "shares" in loaders[0].state_dict() else None
 
 
 @law(lasts=("keep", "pad"), subjects=["hardest", "prune"])
