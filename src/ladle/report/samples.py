@@ -1,0 +1,146 @@
+"""The hardest samples, read again from the source and shown as cards."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from ladle import _trees, backends
+from ladle.fetch.failure import describe
+from ladle.fetch.ownership import private_copy
+from ladle.fetch.recipe import Recipe
+from ladle.report.markup import Content, Markup, field, tag
+from ladle.report.pictures import as_pixels, png_address
+from ladle.report.words import count, number
+from ladle.sources.base import Source
+from ladle.sources.formats.image_folder import ImageFolder
+from ladle.sources.subset import Subset
+from ladle.steering.ledger import Ledger
+
+_MOST_PARTS, _MOST_PICTURES, _MOST_CHARACTERS, _MOST_VALUES = 12, 4, 400, 10
+# Pictures up to this size are enlarged as squares, and not blurred.
+_TINY = 64
+_VERDICTS = {True: tag("b", "right", class_="right"), False: tag("b", "wrong", class_="wrong")}
+
+Parts = list[tuple[str, Any]]
+
+
+def hardest(
+    ledger: Ledger, most: int, recipe: Recipe, show: Callable[[Any], Any] | None
+) -> list[Markup]:
+    cards, predictions, correct = [], ledger.predictions, ledger.correct
+    with ExitStack() as closing:
+        source = None
+        for index in ledger.hardest(most).tolist():
+            shown: list[Content] = []
+            # A sample that cannot be read now must not cost the whole report.
+            try:
+                if not recipe.streams:
+                    source = source or recipe.source._opened(0, closing)
+                    shown = _shown(_parts_of(source, index, recipe.prepare, show))
+            except Exception as error:
+                shown = [tag("p", _cut(f"Cannot be shown. {describe(error)}"), class_="wrong")]
+            text, verdict = "", _VERDICTS.get(correct[index : index + 1].tolist()[0])
+            if predictions is not None and not np.any(np.ma.getmask(predictions[index])):
+                text = _prediction(predictions.data[index], _folder(recipe.source, index)[0])
+            if text or verdict:
+                shown.append(field("predicted", text, verdict))
+            head = tag(
+                "header",
+                tag("b", f"loss {number(float(ledger.smoothed_loss[index]))}"),
+                tag("span", f"id {index}"),
+                title=f"seen {count(int(ledger.times_seen[index]), 'time')}",
+            )
+            cards.append(tag("li", head, shown, class_="card", data_id=index))
+    return cards
+
+
+def _parts_of(source: Source, index: int, prepare: Any, show: Any) -> Parts:
+    sample = private_copy(source[index])
+    if show is not None:
+        return list(_flat("", show(sample)))
+    folder, place = _folder(source, index)
+    if folder is not None:
+        name = os.path.basename(folder.path(place))
+        return [("", sample[0]), ("label", folder.classes[sample[1]]), ("file", name)]
+    parts = _labelled(sample)
+    # A path or a record may only become an image in `prepare`. Text is better read before it.
+    if prepare is not None and not _has_picture(parts):
+        prepared = _labelled(prepare(private_copy(sample)))
+        return prepared if _has_picture(prepared) else parts
+    return parts
+
+
+def _folder(source: Source, index: int) -> tuple[ImageFolder | None, int]:
+    while isinstance(source, Subset):
+        index = source._in_whole([index])[0]
+        source = source._whole
+    return source if isinstance(source, ImageFolder) else None, index
+
+
+def _labelled(sample: Any) -> Parts:
+    if type(sample) in (tuple, list) and len(sample) == 2:
+        sample = {"input": sample[0], "label": sample[1]}
+    return list(_flat("", sample))
+
+
+def _flat(name: str, node: Any) -> Iterator[tuple[str, Any]]:
+    names = _trees.labels(node)
+    if isinstance(node, list) and _trees.holds_arrays(node):
+        names = range(len(node))
+    if names is None:
+        yield name, backends.to_host(node) if backends.is_tensor(node) else node
+        return
+    for label, child in zip(
+        getattr(node, "_fields", names), _trees.children(node, names), strict=True
+    ):
+        yield from _flat(f"{name}.{label}" if name else str(label), child)
+
+
+def _has_picture(parts: Parts) -> bool:
+    return any(as_pixels(value) is not None for _, value in parts)
+
+
+def _shown(parts: Parts) -> list[Content]:
+    pictures: list[Content] = []
+    fields: list[Content] = []
+    for name, value in parts:
+        pixels = as_pixels(value) if len(pictures) < _MOST_PICTURES else None
+        if pixels is None:
+            fields.append(field(_cut(name), _text(value)))
+            continue
+        height, width, _ = pixels.shape
+        label = f"{name or 'image'}, {height} by {width}"
+        kind = "tiny" if max(height, width) <= _TINY else "photo"
+        pictures.append(tag("img", src=png_address(pixels), alt=label, title=label, class_=kind))
+    if len(fields) > _MOST_PARTS:
+        fields[_MOST_PARTS:] = [field(f"and {len(fields) - _MOST_PARTS:,} more", "")]
+    return [tag("div", pictures, class_="pictures") if pictures else None, *fields]
+
+
+def _prediction(value: Any, folder: ImageFolder | None) -> str:
+    if folder is not None and np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iu":
+        return dict(enumerate(folder.classes)).get(int(value), str(value))
+    return _text(value)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bytes):
+        try:
+            value = value.decode()
+        except UnicodeDecodeError:
+            return count(len(value), "byte")
+    if isinstance(value, (float, np.floating)):
+        return f"{value:.6g}"
+    if isinstance(value, np.ndarray) and value.ndim:
+        values = ", ".join(map(_text, value.flat[:_MOST_VALUES]))
+        whole = value.ndim == 1 and value.size <= _MOST_VALUES
+        more = ", ..." * (value.size > _MOST_VALUES)
+        return _cut(f"[{values}{more}]" + ("" if whole else f" {value.dtype} {value.shape}"))
+    return _cut(str(value))
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
