@@ -1,0 +1,204 @@
+"""The figures of `ladle plan`, each with its working."""
+
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from ladle.cli.counting import Run
+from ladle.cli.output import Sheet
+from ladle.loader import Loader
+from ladle.plan.echo import Echo
+from ladle.plan.epochs import Passes
+from ladle.plan.shard import Shard
+from ladle.report.words import count, duration, size
+
+_KEYS = (
+    *("samples", "replicas", "batch_size", "global_batch_size", "epochs", "steps_per_epoch"),
+    *("last_batch", "dropped", "padded", "total_steps", "passes", "micro_batches"),
+    *("sample_bytes", "batch_bytes", "micro_batch_bytes", "read_ahead_bytes", "echo_buffer_bytes"),
+    *("seconds", "steps_that_fit", "epochs_that_fit"),
+)
+# Stands for the data where only memory is asked about.
+_PLENTY = 2**50
+
+
+class Question(NamedTuple):
+    batch_size: int | None
+    global_batch_size: int | None
+    replicas: int
+    passes_per_epoch: Fraction | float
+    epochs: int
+    micro_batch_size: int | None
+    echo: Fraction | float | None
+    last: Any
+
+
+class Answer:
+    """Fills a sheet. The counts are the plan's, and the working only shows how they come about."""
+
+    def __init__(self, asked: Question, samples: int | None, origin: str) -> None:
+        self.sheet, self._asked = Sheet(_KEYS), asked
+        length = Passes(asked.passes_per_epoch)
+        assert length._ratio is not None
+        self._passes = length._ratio
+        rows = asked.batch_size or -(-(asked.global_batch_size or 0) // asked.replicas)
+        # The default buffer, or the least that will do.
+        self._buffer = max(Echo(1)._samples or 0, 2 * rows * asked.replicas)
+        self._loader = Loader(
+            range(samples or _PLENTY),
+            asked.batch_size,
+            global_batch_size=asked.global_batch_size,
+            epoch_length=length,
+            last=asked.last,
+            shard=Shard(0, asked.replicas),
+            echo=Echo(asked.echo, buffer=self._buffer) if asked.echo else None,  # type: ignore[arg-type]
+        )
+        self._rows, self._global_rows = self._loader.batch_size, self._loader.global_batch_size
+        self._run = Run(self._loader, self._passes)
+        if samples:
+            self.sheet.add("Samples", f"{samples:,}", origin, samples=samples, epochs=asked.epochs)
+        self._add_batch()
+        if samples:
+            self._add_epoch(samples)
+            self._add_last_batch()
+            self._add_run()
+        if asked.micro_batch_size:
+            self._add_micro_batches(asked.micro_batch_size)
+
+    def add_memory(self, each: int, working: str) -> None:
+        from ladle.fetch.pace import Pace
+        from ladle.fetch.stats import Tally
+        from ladle.fetch.tasks import Outcome
+
+        add, asked, batch = self.sheet.add, self._asked, self._rows * each
+        where = ", on each replica" * (asked.replicas > 1)
+        add("Sample memory", size(each), working, sample_bytes=each)
+        working = f"{self._rows:,} x {size(each)} = {count(batch, 'byte')}{where}"
+        add("Batch memory", size(batch), working, batch_bytes=batch)
+        if asked.micro_batch_size:
+            rows = min(asked.micro_batch_size, self._rows)
+            working = f"{rows:,} x {size(each)}"
+            add("Micro-batch memory", size(rows * each), working, micro_batch_bytes=rows * each)
+        pace = Pace(self._loader._fetcher.recipe, 1, None)
+        pace.update(self._rows)
+        usual = pace.budget
+        pace.measure_read(Outcome(None, each, 0.0, Tally()), 1)
+        pace.update(self._rows)
+        working = f"the larger of {size(usual)} and 2 x {size(batch)}{where}; none without workers"
+        add(
+            "Read-ahead memory", f"up to {size(pace.budget)}", working, read_ahead_bytes=pace.budget
+        )
+        if asked.echo:
+            held = min(self._buffer, self.sheet.facts["samples"] or self._buffer)
+            working = f"{count(held, 'sample')} x {size(each)}"
+            working += ", over all replicas" * (asked.replicas > 1)
+            add("Echo buffer", f"up to {size(held * each)}", working, echo_buffer_bytes=held * each)
+
+    def add_time(self, each: Fraction, limit: Fraction | None) -> None:
+        add, epochs, steps = self.sheet.add, self._asked.epochs, self.sheet.facts["total_steps"]
+        step, seconds = f"{float(each):g} s", float(steps * each)
+        working = f"{count(steps, 'step')} x {step}"
+        if epochs > 1:
+            working += f", or {duration(seconds / epochs)} an epoch"
+        add("Time", duration(seconds), working, seconds=seconds)
+        if limit is None:
+            return
+        fitting = limit // each
+        whole, rest = self._run.within(fitting)
+        working = f"{float(limit):,g} s / {step}" + ", rounded down" * bool(limit % each)
+        add("Steps that fit", f"{fitting:,}", working, steps_that_fit=fitting)
+        working = f"{count(fitting - rest, 'step')}, with {rest:,} left over"
+        if fitting < steps:
+            working += f"; {duration(seconds - float(limit))} too little for the whole run"
+        add("Epochs that fit", f"{whole:,}", working, epochs_that_fit=whole)
+
+    def _add_batch(self) -> None:
+        replicas, rows, whole = self._asked.replicas, self._rows, self._global_rows
+        if replicas == 1:
+            working = "on one replica"
+        elif self._asked.batch_size:
+            working = f"{count(rows, 'row')} x {replicas:,} replicas"
+        else:
+            each = f"{rows - 1:,} or " * bool(whole % replicas) + count(rows, "row")
+            working = f"{whole:,} / {replicas:,} replicas = {each} each"
+        facts = {"replicas": replicas, "batch_size": rows, "global_batch_size": whole}
+        self.sheet.add("Global batch", f"{whole:,}", working, **facts)
+
+    def _add_epoch(self, samples: int) -> None:
+        asked, first = self._asked, self._run.epoch(0)
+        working = f"{count(samples, 'sample')} x {_passes(self._passes)}"
+        if asked.echo:
+            working += f" x {float(asked.echo):g} uses"
+        self.sheet.add("Rows per epoch", f"{first.rows:,}", working + self._others("rows"))
+        working = f"{first.rows:,} / {self._global_rows:,}"
+        if rest := first.rows % self._global_rows:
+            way = "down" if asked.last == "drop" else "up"
+            working += f" = {first.rows // self._global_rows:,} with {rest:,} over, rounded {way}"
+        working += self._others("steps")
+        self.sheet.add("Steps per epoch", f"{first.steps:,}", working, steps_per_epoch=first.steps)
+
+    def _add_last_batch(self) -> None:
+        asked, first = self._asked, self._run.epoch(0)
+        working = "full"
+        if first.last < self._global_rows:
+            working = f"{first.rows:,} - {first.steps - 1:,} x {self._global_rows:,}"
+        if asked.replicas > 1:
+            parts = sorted(first.last_by_rank.items(), reverse=True)
+            dealt = (f"{count(ranks, 'replica')} x {count(rows, 'row')}" for rows, ranks in parts)
+            working += f", as {' + '.join(dealt)}"
+        working += self._others("last")
+        self.sheet.add("Last batch", f"{first.last:,}", working, last_batch=first.last)
+
+        used, working = first.rows - first.dropped, f"--last {asked.last} drops nothing"
+        if asked.last == "drop":
+            working = f"{first.rows:,} - {first.steps:,} x {self._global_rows:,}"
+        self._add_total("Dropped", "dropped", working)
+        if asked.last == "pad":
+            working = f"{first.steps:,} x {self._rows * asked.replicas:,} - {used:,}"
+        elif self._run.total("padded", asked.epochs):
+            working = "a row for each replica that the last batch leaves empty"
+        else:
+            working = "no replica is left empty" if asked.replicas > 1 else "only --last pad pads"
+        self._add_total("Padded", "padded", working)
+
+    def _add_total(self, label: str, field: str, working: str) -> None:
+        epochs = self._asked.epochs
+        total = self._run.total(field, epochs)
+        if total and epochs > 1:
+            each = self._others(field) or f" in each of {epochs:,} epochs"
+            working += f" = {getattr(self._run.epoch(0), field):,}{each}"
+        self.sheet.add(label, f"{total:,}", working, **{field: total})
+
+    def _add_run(self) -> None:
+        epochs, passes = self._asked.epochs, self._passes
+        steps = self._run.total("steps", epochs)
+        working = f"{count(epochs, 'epoch')} x {self._range('steps')}"
+        self.sheet.add("Optimiser steps", f"{steps:,}", working, total_steps=steps)
+        working = f"{count(epochs, 'epoch')} x {passes}"
+        if passes.denominator > 1:
+            made = "one pass" if passes.numerator == 1 else f"{passes.numerator:,} passes"
+            working += f"; {passes.denominator:,} epochs make {made}"
+        total = float(epochs * passes)
+        self.sheet.add("Passes over the data", f"{total:,.10g}", working, passes=total)
+
+    def _add_micro_batches(self, rows: int) -> None:
+        parts = -(-self._rows // rows)
+        working = f"{count(self._rows, 'row')} / {rows:,}" + ", rounded up" * bool(
+            self._rows % rows
+        )
+        working += "; their gradients add up to one optimiser step"
+        self.sheet.add("Micro-batches per step", f"{parts:,}", working, micro_batches=parts)
+
+    def _others(self, field: str) -> str:
+        """Return the ending for a working that holds only for the first epoch, if it needs one."""
+        same = len(set(self._run.each(field, self._asked.epochs))) == 1
+        return "" if same else f" in the first epoch, and {self._range(field)} over the run"
+
+    def _range(self, field: str) -> str:
+        """Spell a count that may differ between the epochs."""
+        counts = self._run.each(field, self._asked.epochs)
+        low, high = min(counts), max(counts)
+        return f"{low:,}" + f" to {high:,}" * (high > low)
+
+
+def _passes(passes: Fraction) -> str:
+    return f"{passes} {'passes' if passes > 1 else 'pass'}"
