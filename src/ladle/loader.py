@@ -19,7 +19,7 @@ from ladle.fetch.fetcher import Fetcher
 from ladle.fetch.inline import largest_sample
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Stats
-from ladle.fetch.workers import Workers, as_workers
+from ladle.fetch.workers import Workers, as_workers, is_auto
 from ladle.orders.protocol import Order, Shuffling
 from ladle.plan import state
 from ladle.plan.cursor import Cursor
@@ -65,6 +65,7 @@ class Loader:
         collate: `f(samples)`, in place of default collation. It may run early or twice.
         batch_transform: `f(data, rng)`, run on each batch. It may run early or twice.
         workers: `Threads(n)`, `Processes(n)` or just `n`. None and 0 read inline.
+            "auto" times the first samples, and chooses.
         shard: "auto", a `Shard`, or None for all the data.
         to: "torch", "jax", "tensorflow" or a device. None gives NumPy arrays.
         on_error: whether a sample that fails raises, is left out, or gives way to a random one.
@@ -90,7 +91,7 @@ class Loader:
         augment: Callable[[Any, np.random.Generator], Any] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
         batch_transform: Callable[[Any, np.random.Generator], Any] | None = None,
-        workers: Workers | int | None = None,
+        workers: Workers | int | Literal["auto"] | None = None,
         shard: Shard | Literal["auto"] | None = "auto",
         to: Any = None,
         on_error: Literal["raise", "skip", "replace"] = "raise",
@@ -114,7 +115,13 @@ class Loader:
         recipe = arguments.on_error(on_error, max_errors, recipe, order, last)
         recipe, drawn = arguments.draws(draws, recipe, source)
         cache = arguments.optional("cache", cache, Cache)
-        self._fetcher = Fetcher(recipe, as_workers(workers, recipe), cache, marks, drawn)
+        choose = None
+        if is_auto(workers):
+            from ladle.steering.auto_workers import chooser
+
+            choose = chooser(recipe)
+            workers = 0 if choose else None
+        self._fetcher = Fetcher(recipe, as_workers(workers, recipe), cache, marks, drawn, choose)
         self._first_sizing = arguments.sizing(batch_size, global_batch_size)
         if marks is None:
             timeline = arguments.timeline(source, recipe.source, shuffle, order, recipe.seed)
@@ -131,8 +138,13 @@ class Loader:
         self._wire(None if to is None else Destination(to))
 
     def _wire(self, destination: Destination | None) -> None:
-        steer, fetcher = None, self._fetcher
-        if self._echo is not None:
+        steer: AutoEcho | None = None
+        fetcher = self._fetcher
+        if self._echo is not None and fetcher.choose is not None:
+            from ladle.steering.auto_workers import AutoEchoOverAuto
+
+            steer = AutoEchoOverAuto(self._echo._max_factor, fetcher)
+        elif self._echo is not None:
             workers = 0 if fetcher.workers is None else fetcher.workers._count
             steer = AutoEcho(self._echo._max_factor, workers, fetcher.recipe.assembles)
         self._delivery = Delivery(self._cursor, fetcher, destination, steer)
@@ -251,6 +263,6 @@ class Loader:
         self.close()
 
     def __repr__(self) -> str:
-        marks, workers = self._fetcher.marks, self._fetcher.workers
+        marks, workers = self._fetcher.marks, self._fetcher.describe_workers()
         source = self._fetcher.recipe.source if marks is None else marks.stream
-        return f"Loader({source!r}, {self._cursor.describe()}, workers={workers or 0})"
+        return f"Loader({source!r}, {self._cursor.describe()}, workers={workers})"

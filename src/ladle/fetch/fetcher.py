@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from ladle.fetch.drawer import Drawer
     from ladle.fetch.draws import Draw
     from ladle.fetch.engine import Engine
+    from ladle.fetch.failure import Failure
+    from ladle.fetch.trial import Choose, Trial
 
 
 class Fetched(NamedTuple):
@@ -45,9 +47,14 @@ class Fetcher:
         cache: caching.Cache | None,
         marks: Bookmarks | None,
         draws: list[Draw],
+        choose: Choose | None = None,
     ) -> None:
+        """With `choose`, `workers` is None until a trial has found better."""
         self.recipe, self.workers, self.cache, self.meter = recipe, workers, cache, Meter()
-        self.marks, self.draws = marks, draws
+        self.marks, self.draws, self.choose = marks, draws, choose
+        # Until a trial has chosen to stay inline, each start begins with one.
+        self._tries = choose is not None
+        self._trial: Trial | None = None
         self._reset_drawer()
         self._cache_file: int | None = None
         self._engine: Engine | Inline | None = None
@@ -58,7 +65,7 @@ class Fetcher:
     def gathers_inline(self) -> bool:
         """Whether a batch is nothing but one gather on the training thread."""
         simple = self.recipe.gathers and not self.recipe.assembles and not self.draws
-        return simple and self.workers is None and self.cache is None
+        return simple and self.workers is None and self.cache is None and not self._tries
 
     @cached_property
     def fingerprint(self) -> int | None:
@@ -66,6 +73,10 @@ class Fetcher:
 
     def fetch(self, plan: Plan, step: Step, peek: bool = False) -> Fetched:
         """Fetch `step`, the plan's next. A peek keeps the samples."""
+        if not peek:
+            self.meter.mark()
+            if self._trial is not None:
+                self._follow(self._trial)
         engine = self._started()
         try:
             data, ids = engine.fetch(plan, step, peek)
@@ -90,6 +101,10 @@ class Fetcher:
         if self.marks is not None:
             cast("Buffered", self._started()).read_stream(self.marks, plan, moved)
 
+    def describe_workers(self) -> str:
+        workers = str((self._trial or self).workers or 0)
+        return workers if self.choose is None else f"'auto' (now {workers})"
+
     def _started(self) -> Engine | Inline:
         engine = self._running()
         if engine is None:
@@ -99,6 +114,22 @@ class Fetcher:
             self._stop = weakref.finalize(self, _stop, engine, self._pid)
         return engine
 
+    def _follow(self, trial: Trial) -> None:
+        """Take up what the trial has chosen, between two steps."""
+        engine: Any = self._running()
+        if engine is None:
+            return
+        trial.count_step()
+        self.workers = trial.workers
+        if not trial.over:
+            return
+        if self.workers is None and not self.recipe.buffers:
+            if engine.holds_samples:
+                return  # They were peeked at, and must not be read again.
+            self._stop()
+            self._engine, self._tries = None, False
+        self._trial = None
+
     def forget(self) -> None:
         """Drop what was read ahead, after the cursor has jumped."""
         if engine := self._running():
@@ -107,12 +138,28 @@ class Fetcher:
 
     def close(self) -> None:
         if self._engine is not None:
-            self._engine = None
+            self._engine = self._trial = None
             self._reset_drawer()
             self._stop()
 
+    def abort(self, failure: Failure) -> None:
+        """From another thread, make the one that waits for the workers raise `failure`."""
+        engine = self._running()
+        if engine is not None and not isinstance(engine, Inline):
+            engine._board.fail(failure)
+
+    @property
+    def all_started(self) -> bool:
+        """Whether no worker is still starting."""
+        engine = self._running()
+        if engine is None or isinstance(engine, Inline):
+            return True
+        return all(worker.ready for worker in list(engine._pool._workers))
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fetcher, (self.recipe, self.workers, self.cache, copy.copy(self.marks), self.draws)
+        # A copy chooses for itself, as it may be on another machine.
+        workers, marks = None if self.choose else self.workers, copy.copy(self.marks)
+        return Fetcher, (self.recipe, workers, self.cache, marks, self.draws, self.choose)
 
     def _reset_drawer(self) -> None:
         self._drawer: Drawer | None = None
@@ -138,6 +185,8 @@ class Fetcher:
 
     def _start(self) -> Engine | Inline:
         recipe, workers = self._with_cache(), self.workers
+        if self._tries and self.choose is not None:
+            return self._start_trial(recipe, self.choose)
         if workers is None and not recipe.buffers:
             return Inline(recipe, self.meter)
         # Imported here, to keep `import ladle` quick.
@@ -153,6 +202,15 @@ class Fetcher:
         pool = workers._pool(board, recipe)
         pace = Pace(recipe, workers._count, workers._prefetch)
         return (Buffered if recipe.buffers else ReadAhead)(recipe, pool, pace, self.meter)
+
+    def _start_trial(self, recipe: Recipe, choose: Choose) -> Engine:
+        from ladle.fetch.trial import Trial
+        from ladle.fetch.trial_engines import TrialBuffered, TrialReadAhead
+
+        trial = Trial(recipe, choose, self.meter)
+        self.workers, self._trial = None, trial
+        kind = TrialBuffered if recipe.buffers else TrialReadAhead
+        return kind(recipe, trial, trial.pace, self.meter)
 
 
 def _stop(engine: Engine | Inline, pid: int) -> None:

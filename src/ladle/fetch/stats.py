@@ -1,7 +1,8 @@
 """What a loader has done, and where the time went."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from time import perf_counter
+from typing import Any, NamedTuple
 
 from ladle._errors import SampleError
 from ladle.fetch.failure import Failure
@@ -60,6 +61,14 @@ class Tally:
         return tally
 
 
+class Mark(NamedTuple):
+    """A loader's counts at the moment that a batch was asked for."""
+
+    time: float
+    waited: float
+    samples: int
+
+
 class Meter:
     """All of one loader's counts."""
 
@@ -70,8 +79,16 @@ class Meter:
         # On the fast path, waiting and reading are one and the same.
         self.gathered_rows = 0
         self.gathered_seconds = 0.0
+        # From the second batch on, since the first waits for the workers to start.
+        self.first_mark: Mark | None = None
+        self.last_mark: Mark | None = None
         # By source and id. The loader's own source is 0, and others are drawn from.
         self._errors: dict[tuple[int, int], str] = {}
+
+    def mark(self) -> None:
+        if samples := self.samples + self.gathered_rows:
+            self.last_mark = Mark(perf_counter(), self.waited + self.gathered_seconds, samples)
+            self.first_mark = self.first_mark or self.last_mark
 
     def excuse(self, failure: Failure, most: int, source: int = 0) -> None:
         """Count a sample that `on_error` lets pass, unless too many have been."""

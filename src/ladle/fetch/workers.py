@@ -68,6 +68,10 @@ class Processes(Workers):
         return ProcessPool(board, recipe, self._count, self._timeout)
 
 
+def is_auto(workers: Any) -> bool:
+    return isinstance(workers, str) and workers == "auto"
+
+
 def as_workers(workers: Any, recipe: Recipe) -> Workers | None:
     """Return the workers that a loader's argument stands for, or None for inline."""
     if workers is None and recipe.source._threads and not recipe.has_callbacks:
@@ -77,7 +81,7 @@ def as_workers(workers: Any, recipe: Recipe) -> Workers | None:
     if isinstance(workers, bool) or not isinstance(workers, numbers.Integral):
         raise TypeError(
             f"workers is {workers!r}. Use Threads(n), Processes(n), a number of processes, "
-            "or 0 to read inline."
+            "'auto', or 0 to read inline."
         )
     count = whole("workers", workers, 0)
     return Processes(count) if count else None

@@ -1,0 +1,115 @@
+"""Chooses workers from what a sample was measured to cost."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from ladle.fetch.fetcher import Fetcher
+from ladle.fetch.gauge import Cost
+from ladle.fetch.recipe import Recipe
+from ladle.fetch.stats import Meter
+from ladle.fetch.user_code import is_declared, user_code
+from ladle.fetch.workers import Processes, Threads, Workers
+from ladle.plan.cursor import Cursor
+from ladle.plan.outlook import Lookout
+from ladle.steering.auto_echo import AutoEcho
+from ladle.steering.machine import Share, own_share
+
+if TYPE_CHECKING:
+    from ladle.fetch.trial import Choose
+
+# About what it costs to get a batch from workers: for the batch, and for each row.
+_BATCH_SECONDS, _ROW_SECONDS = 250e-6, 2e-6
+# Nor are they worth having for a batch under a millisecond, if its rows are this cheap.
+_BRIEF_BATCH_SECONDS, _BRIEF_ROW_SECONDS = 1e-3, 20e-6
+_MOST_THREADS, _MOST_BUSY_WORKERS = 256, 32
+_PROCESSES_A_CORE = _MOST_SPARE = 8
+# Processes may fill half of the memory, at a size that allows each to import a framework.
+_PROCESS_BYTES = 2 * 400e6
+# The loop needs the GIL too.
+_GIL_FOR_THREADS = 0.8
+# Threads start at once and share the dataset, so they are preferred if they come this close.
+_CLOSE = 0.9
+
+
+def chooser(recipe: Recipe) -> Choose | None:
+    """Return how to choose after a trial, or None where the source's own best is the choice."""
+    # Such a source does its work a block at a time, of which a few steps say nothing.
+    return None if recipe.source._blocks is not None and not user_code(recipe) else choose
+
+
+def choose(recipe: Recipe, cost: Cost, rows: int, drawn: bool) -> list[Workers]:
+    """Return the workers to try on this machine, the best first. Inline needs none."""
+    code = user_code(recipe)
+    safe = all(map(is_declared, code))
+    return ranked(cost, rows, own_share(), ours=not code, safe=safe, drawn=drawn)
+
+
+def ranked(
+    cost: Cost, rows: int, share: Share, *, ours: bool, safe: bool, drawn: bool
+) -> list[Workers]:
+    """Choose by the cost of one row, in steps of `rows`.
+
+    `ours` says that no user's code runs, `safe` that all of it may run on threads, and `drawn`
+    that it draws from the global generators.
+    """
+    if drawn:
+        # Only processes seed those, and the values must not depend on a timing.
+        return [Processes(1) if is_cheap(cost, rows) else processes_for(cost, share)]
+    if is_cheap(cost, rows):
+        return []
+    if ours:
+        # These sources let go of the GIL, and share their decoded blocks among threads.
+        return [threads_for(cost._replace(gil=0.0), share)]
+    processes, threads = processes_for(cost, share), threads_for(cost, share)
+    if not safe:
+        return [processes]
+    by_threads = max(row_seconds(cost, threads, share), cost.gil / _GIL_FOR_THREADS)
+    if _CLOSE * by_threads <= row_seconds(cost, processes, share):
+        return [threads]
+    return [processes, threads]
+
+
+def is_cheap(cost: Cost, rows: int) -> bool:
+    """Tell whether handing the work over would cost about as much as doing it."""
+    brief = min(_BRIEF_BATCH_SECONDS, _BATCH_SECONDS + rows * _BRIEF_ROW_SECONDS)
+    return cost.seconds * rows < max(brief, _BATCH_SECONDS + rows * _ROW_SECONDS)
+
+
+def mostly_waits(cost: Cost) -> bool:
+    return cost.cpu < cost.seconds / 2
+
+
+def processes_for(cost: Cost, share: Share) -> Processes:
+    busy = cost.seconds / max(cost.cpu / share.cores, 1e-9)
+    room = share.memory / _PROCESS_BYTES
+    most = min(_MOST_BUSY_WORKERS, _PROCESSES_A_CORE * share.cores, room)
+    return Processes(max(1, int(min(busy + 0.25, most))))
+
+
+def threads_for(cost: Cost, share: Share) -> Threads:
+    busy = max(1.0, cost.seconds / max(cost.cpu / share.cores, cost.gil, 1e-9))
+    if not mostly_waits(cost):
+        return Threads(min(int(busy + 0.25), _MOST_BUSY_WORKERS))
+    # A lone thread computes slowly after each wait, on a core that has gone cold. So the more it
+    # waits, the more its computing has been overrated.
+    spare = min(cost.seconds / max(cost.cpu, 1e-9), _MOST_SPARE)
+    return Threads(min(2 ** math.ceil(math.log2(spare * busy)), _MOST_THREADS))
+
+
+def row_seconds(cost: Cost, workers: Workers, share: Share) -> float:
+    return max(cost.seconds / workers._count, cost.cpu / share.cores)
+
+
+class AutoEchoOverAuto(AutoEcho):
+    """Automatic echo for a loader whose workers are yet to be chosen."""
+
+    def __init__(self, max_factor: int, fetcher: Fetcher) -> None:
+        super().__init__(max_factor, 0, fetcher.recipe.assembles)
+        self._fetcher = fetcher
+
+    def __call__(self, cursor: Cursor, meter: Meter, lookout: Lookout) -> None:
+        workers = self._fetcher.workers
+        self._workers = 0 if workers is None else workers._count
+        super().__call__(cursor, meter, lookout)

@@ -1,0 +1,38 @@
+"""Makes `workers="auto"` choose what a test wants, when it wants, and not by the clock."""
+
+from support import until
+
+import ladle
+from ladle.fetch import trial
+from ladle.fetch.gauge import Gauge
+from ladle.steering import auto_workers
+
+
+class AwaitedProcesses(ladle.Processes):
+    """They have started, or failed to, by the time that the trial next looks."""
+
+    def _pool(self, board, recipe):
+        pool = super()._pool(board, recipe)
+        until(lambda: board.broken or any(worker.ready for worker in list(pool._workers)))
+        return pool
+
+
+def choose_after(monkeypatch, tasks):
+    def has_seen(gauge, seconds):
+        return sum(map(len, gauge._pieces.values())) >= tasks
+
+    monkeypatch.setattr(Gauge, "has_seen", has_seen)
+    monkeypatch.setattr(trial, "STEPS", tasks)
+
+
+def force(monkeypatch, *workers, tasks=2):
+    """Choose `workers`, the best first, after some tasks. Return a list of what each choice saw."""
+    seen = []
+
+    def ranked(cost, rows, share, **facts):
+        seen.append(facts)
+        return list(workers)
+
+    choose_after(monkeypatch, tasks)
+    monkeypatch.setattr(auto_workers, "ranked", ranked)
+    return seen
