@@ -1,0 +1,75 @@
+"""The same work, given to torch's `DataLoader` in the usual way: a dataset and a `collate_fn`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from ladle.fetch.collate import collate
+from ladle.fetch.ownership import private_copy
+from ladle.fetch.recipe import Recipe
+from ladle.plan.plan import Plan
+from ladle.profiling import timing
+from ladle.sources.base import Source
+
+
+def load() -> Any:
+    """Import the backend, or return None if torch is not installed."""
+    return import_module("ladle.backends._torch_loader") if find_spec("torch") else None
+
+
+def worker_counts(processes: int) -> list[int]:
+    # Elsewhere, forking is not safe.
+    return [processes, 0] if sys.platform == "linux" else [0]
+
+
+def rate(
+    backend: Any, recipe: Recipe, plan: Plan, workers: int, seconds: float, timeout: float
+) -> tuple[float, float]:
+    dataset = _Dataset(recipe, backend.default_collate)
+    batches = backend.batches(dataset, _ids(plan), dataset.collate, workers, timeout)
+    with dataset.closing, closing(batches):
+        return timing.steady_rate(lambda: next(batches)[0], seconds)
+
+
+def _ids(plan: Plan) -> Iterator[list[int]]:
+    return (step.ids().tolist() for step in plan.upcoming() if step is not None)
+
+
+class _Dataset:
+    def __init__(self, recipe: Recipe, default_collate: Any) -> None:
+        self._recipe, self._collate = recipe, recipe.collate or default_collate
+        self._rng = np.random.default_rng(recipe.seed)
+        self._source: Source | None = None
+        self.closing = ExitStack()
+
+    def __getitems__(self, ids: list[int]) -> list[Any]:
+        recipe = self._recipe
+        if self._source is None:
+            self._source = recipe.source._opened(0, self.closing)
+        source = self._source
+        samples = list(source._samples(ids) if source._bulk else map(source._reader(), ids))
+        if recipe.prepare or recipe.augment or recipe.collate:
+            # A callback may write to what it is given, which may be a view of the user's arrays.
+            samples = list(map(private_copy, samples))
+        if recipe.prepare is not None:
+            samples = list(map(recipe.prepare, samples))
+        if recipe.augment is not None:
+            samples = [recipe.augment(sample, self._rng) for sample in samples]
+        return samples
+
+    def collate(self, samples: list[Any]) -> tuple[int, Any]:
+        transform = self._recipe.batch_transform
+        if transform is None:
+            return len(samples), self._collate(samples)
+        # It was written for Ladle's batches, which hold arrays and not tensors.
+        data = (
+            self._recipe.collate(samples)
+            if self._recipe.collate
+            else collate(samples, range(len(samples)))
+        )
+        return len(samples), transform(data, self._rng)

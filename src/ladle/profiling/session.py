@@ -1,0 +1,179 @@
+"""One profile: which settings to try, and what to make of them."""
+
+import math
+import numbers
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ladle.backends.generators import generators_kept
+from ladle.fetch.gauge import Cost
+from ladle.fetch.user_code import is_declared, name_of, stream_code, user_code
+from ladle.fetch.workers import Threads, Workers
+from ladle.loader import Loader
+from ladle.profiling import verdict
+from ladle.profiling.result import Profile
+from ladle.profiling.trials import Trials
+from ladle.profiling.twins import Twins
+from ladle.profiling.verdict import Loop
+from ladle.steering import auto_workers
+from ladle.steering.machine import own_share
+
+
+def profile(
+    loader: Loader, step: float | Callable[[Any], object] | None = None, *, seconds: float = 10.0
+) -> Profile:
+    """Find a loader's bottleneck and its best workers, without moving it.
+
+        print(ladle.profile(loader, step=0.03))
+
+    Args:
+        loader: the loader. Its samples are read by loops of the profile's own.
+        step: the seconds that a training step takes, or `f(data)`, which is run a few times on
+            one batch and timed. By default it is taken from the loader's loop so far, if any.
+        seconds: about how long to take at most, besides `step` and importing torch.
+    """
+    if not isinstance(loader, Loader):
+        raise TypeError(
+            f"profile was given a {type(loader).__name__}. Pass a ladle.Loader, such as "
+            "ladle.Loader(dataset, batch_size=32, shuffle=True)."
+        )
+    if not (step is None or callable(step)):
+        step = _seconds("step", step, "Give its seconds, or a function of a batch.")
+    seconds = _seconds("seconds", seconds, "Give the time that the profile may take.")
+    # What a loop would warn of, the user's own will.
+    with generators_kept(), warnings.catch_warnings(action="ignore"):
+        return _Session(loader, seconds).run(step)
+
+
+def _seconds(name: str, value: Any, remedy: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}, which is not a number. {remedy}")
+    if not 0 < (number := float(value)) < math.inf:
+        raise ValueError(f"{name} is {value}, and must be finite and above 0. {remedy}")
+    return number
+
+
+class _Session:
+    def __init__(self, loader: Loader, seconds: float) -> None:
+        self._fetcher, self._share = loader._fetcher, own_share()
+        self._code, marks = user_code(self._fetcher.recipe), self._fetcher.marks
+        code = [*self._code, *(stream_code(marks.stream) if marks else ())]
+        self._undeclared = [name_of(one) for one in code if not is_declared(one)]
+        twins = Twins(loader)
+        self._recipe = twins.recipe
+        trials = self._trials = Trials(twins, seconds)
+        # What workers could take over: all but the reading of a stream.
+        rest = trials.cost.seconds - (trials.stages["read"] if marks else 0)
+        self._cost = Cost(*(max(0.0, min(rest, value)) for value in trials.cost))
+        # What `workers="auto"` would choose from these costs.
+        self._expected = auto_workers.choose(twins.recipe, self._cost, trials.rows, trials.drawn)
+        self._first = next(iter(self._expected), None)
+        undecided = self._fetcher.choose is not None and not loader.stats.samples
+        self._present = self._first if undecided else self._fetcher.workers
+
+    def run(self, step: float | Callable[[Any], object] | None) -> Profile:
+        trials = self._trials
+        if callable(step):
+            step = trials.time_step(step, self._first)
+        self._try_settings()
+        loop, stage = self._loop(step), max(trials.stages, key=trials.stages.__getitem__)
+        bottleneck, summary = verdict.bottleneck(
+            self._kind(stage), stage, trials.stages[stage], loop
+        )
+        return Profile(
+            bottleneck=bottleneck,
+            stage=stage,
+            summary=summary,
+            stages=trials.stages,
+            batch_size=trials.rows,
+            cores=self._share.cores,
+            step_seconds=loop and loop.step,
+            wait_seconds=loop and loop.wait,
+            trials=sorted(trials.results, key=lambda trial: trial.loader),
+            workers=verdict.best(trials.batch_seconds, self._present, loop and loop.step) or 0,
+            advice=[*self._remedies(bottleneck, stage, loop), *self._caveats(loop)],
+        )
+
+    def _try_settings(self) -> None:
+        """Those that matter most come first, in case time runs out."""
+        trials, candidates = self._trials, self._candidates()
+        for workers in candidates[:2]:
+            trials.try_workers(workers)
+        trials.try_torch(auto_workers.processes_for(self._cost, self._share)._count)
+        for workers in candidates[2:]:
+            trials.try_workers(workers)
+        # If the most promising kind has been neither timed nor refused, an estimate stands in.
+        promising = next((one for one in self._expected if type(one) not in trials.refused), None)
+        if promising and type(promising) not in map(type, trials.batch_seconds):
+            shared = auto_workers.row_seconds(self._cost, promising, self._share)
+            alone = trials.cost.seconds - self._cost.seconds
+            trials.batch_seconds[promising] = max(shared, alone) * trials.rows
+
+    def _candidates(self) -> list[Workers]:
+        cost, first, present = self._cost, self._first, self._present
+        candidates = [first, present, first and type(first)(max(1, first._count // 2))]
+        # Whoever gives a loader threads has vouched for its code.
+        if not self._trials.drawn and (self._threaded or not self._undeclared):
+            candidates.append(auto_workers.threads_for(cost._replace(gil=0.0), self._share))
+        if self._code:
+            candidates.append(auto_workers.processes_for(cost, self._share))
+        distinct: dict[object, Workers] = {}
+        for workers in filter(None, candidates):
+            key = type(workers), workers._count
+            distinct[key] = workers if workers is present else distinct.get(key, workers)
+        return list(distinct.values())
+
+    @property
+    def _threaded(self) -> bool:
+        return isinstance(self._fetcher.workers, Threads)
+
+    def _loop(self, step: float | None) -> Loop | None:
+        if step is None:
+            return verdict.loop_so_far(self._fetcher.meter, self._trials.rows)
+        seconds = self._trials.batch_seconds.get(self._present)
+        return Loop(step, seconds and verdict.wait_for(self._present, seconds, step))
+
+    def _kind(self, stage: str) -> str:
+        recipe = self._recipe
+        copies = stage == "collate" and recipe.collate is None
+        copies |= stage == "read" and recipe.source._in_memory
+        ours = stage == "read" and not (self._code or recipe.streams)
+        return verdict.kind_of_work(stage, self._trials.cost, copies=copies, ours=ours)
+
+    def _remedies(self, bottleneck: str, stage: str, loop: Loop | None) -> Iterator[str]:
+        if self._recipe.streams and stage == "read":
+            yield "A stream is read by one thread, however many workers there are."
+        if self._trials.drawn:
+            yield (
+                "The samples draw from a global generator, which only processes seed. Prefer the "
+                "rng that augment is given."
+            )
+        elif self._undeclared and bottleneck in ("latency", "native") and not self._threaded:
+            yield (
+                "Threads suit such work, and were not tried. Set thread_safe = True on these, if "
+                f"they may run on several at once: {', '.join(self._undeclared)}."
+            )
+        if bottleneck == "transfer":
+            yield "Batches are converted on the loop's own thread. Smaller dtypes go more quickly."
+        loads = bottleneck in ("python", "native", "latency") and stage in ("read", "prepare")
+        behind = loop and min(self._trials.batch_seconds.values()) > loop.step
+        if loads and behind and not self._reuses:
+            yield "No setting keeps up with the step. Reuse samples, by echo or a cache."
+
+    @property
+    def _reuses(self) -> bool:
+        return self._fetcher.cache is not None or self._fetcher.recipe.echoes
+
+    def _caveats(self, loop: Loop | None) -> Iterator[str]:
+        if self._reuses:
+            yield "The trials read every sample afresh, without the loader's cache or echo."
+        if (rows := self._trials.fewer_rows) == 0:
+            yield "Samples are too slow for trials in this time, so the setting is an estimate."
+        elif rows is not None:
+            yield (
+                f"To fit the time, the trials took {rows} rows at once, and left out draws and "
+                "what is done to whole batches."
+            )
+        if loop is None:
+            yield "To see whether the loop would wait, give the step, or train for a while first."

@@ -1,0 +1,141 @@
+"""Times loops, and gives up on those that run over."""
+
+import threading
+from collections.abc import Callable
+from contextlib import closing
+from time import perf_counter
+from typing import Any, TypeVar
+
+from ladle._errors import LadleError
+from ladle.fetch.failure import Failure
+from ladle.fetch.gauge import Gauge
+from ladle.profiling.twins import Twin
+
+T = TypeVar("T")
+
+_WARM_UP = 0.4  # of a trial's time
+_GAUGED_BATCHES = 32
+_GRACE_SECONDS = 0.5
+# However little time was given, what a profile cannot do without is awaited this long.
+PATIENCE = 10.0
+
+
+class OutOfTime(LadleError):
+    pass
+
+
+class Clock:
+    """Runs work on a thread, which is left behind if it has not ended by the deadline."""
+
+    def __init__(self, seconds: float) -> None:
+        self.deadline = perf_counter() + seconds
+        self.on_a_thread = True
+        self._patient_until = perf_counter() + PATIENCE
+
+    @property
+    def left(self) -> float:
+        return self.deadline - perf_counter()
+
+    def run(
+        self, work: Callable[[], T], twin: Twin | None = None, *, needed: Callable[[], bool] = bool
+    ) -> T:
+        """Return what `work` does, or raise `OutOfTime`. The twin is closed in either case.
+
+        For as long as the work is `needed`, it may run past a deadline that is too soon.
+        """
+        results: list[T] = []
+        errors: list[BaseException] = []
+
+        def attempt() -> None:
+            try:
+                if twin is None:
+                    results.append(work())
+                else:
+                    with closing(twin.fetcher):
+                        results.append(work())
+            except BaseException as error:
+                errors.append(error)
+
+        if self.on_a_thread:
+            thread = threading.Thread(target=attempt, name="ladle-profile", daemon=True)
+            thread.start()
+            try:
+                thread.join(max(self.left, 0))
+                while thread.is_alive() and needed() and perf_counter() < self._patient_until:
+                    thread.join(0.05)
+            finally:
+                if thread.is_alive() and twin is not None:
+                    twin.stop(Failure(OutOfTime("out of time")))
+                thread.join(_GRACE_SECONDS)
+        else:
+            attempt()
+        if results:
+            return results[0]
+        raise errors[0] if errors else OutOfTime("out of time")
+
+
+def gauged(twin: Twin, gauge: Gauge) -> Any:
+    """Take a batch, and add its cost to the gauge."""
+    before = twin.samples
+    data, cost = gauge.run(twin.next)
+    gauge.add("batch", max(1, twin.samples - before), cost)
+    return data
+
+
+def probe(twin: Twin, gauge: Gauge, most_rows: int, seconds: float) -> None:
+    """Take ever larger batches, from one row up, for about `seconds`."""
+    gauged(twin, gauge)
+    ends, rows = perf_counter() + seconds, 1
+    while True:
+        gauged(twin, gauge)
+        rows *= 2
+        if rows > most_rows or perf_counter() + rows * gauge.row_cost().seconds > ends:
+            return
+        twin.resize(rows)
+
+
+def steady_rate(
+    take: Callable[[], int], seconds: float, ready: Callable[[], bool] = lambda: True
+) -> tuple[float, float]:
+    """Return the samples a second once a loop is `ready`, and the seconds to its first batch.
+
+    `take` takes a batch, and returns its rows.
+    """
+    began = perf_counter()
+    total = take()
+    first = perf_counter() - began
+    while not ready():
+        total += take()
+    warm = perf_counter() + _WARM_UP * seconds
+    while (started := perf_counter()) < warm:
+        total += take()
+    samples = take()
+    while (now := perf_counter()) - started < (1 - _WARM_UP) * seconds:
+        samples += take()
+    # Many workers deliver in waves, and the timed part may have fallen between two of them.
+    return max(samples / (now - started), (total + samples) / (now - began)), first
+
+
+def twin_rate(twin: Twin, seconds: float, patience: float) -> tuple[float, float, str]:
+    """The same with a note, for workers, which get `patience` seconds to start."""
+    ends, started = perf_counter() + patience, False
+
+    def ready() -> bool:
+        nonlocal started
+        started = twin.fetcher.all_started
+        return started or perf_counter() > ends
+
+    figures = steady_rate(twin.take, seconds, ready)
+    return *figures, "" if started else "timed before all had started."
+
+
+def warm_up(twin: Twin, gauge: Gauge, seconds: float) -> tuple[Any, float]:
+    """Gauge some batches. Return the first, and the seconds that it took."""
+    began = perf_counter()
+    data = gauged(twin, gauge)
+    first = perf_counter() - began
+    for _ in range(_GAUGED_BATCHES):
+        gauged(twin, gauge)
+        if perf_counter() - began > seconds:
+            break
+    return data, first

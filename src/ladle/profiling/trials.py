@@ -1,0 +1,189 @@
+"""The measurements of one profile, within its time."""
+
+import statistics
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from time import perf_counter
+from typing import Any, TypeVar
+
+from ladle._errors import LadleError
+from ladle.fetch.failure import describe
+from ladle.fetch.gauge import Cost, Gauge
+from ladle.fetch.global_seeds import GlobalSeeds
+from ladle.fetch.stats import STAGES, Stats
+from ladle.fetch.user_code import Handles, user_code
+from ladle.fetch.workers import Processes, Threads, Workers
+from ladle.profiling import peer, timing
+from ladle.profiling.result import Trial
+from ladle.profiling.timing import Clock, OutOfTime
+from ladle.profiling.twins import Twin, Twins
+from ladle.profiling.verdict import Setting
+
+T = TypeVar("T")
+
+# A trial lasts this share of the whole. The rest is for starting and stopping workers.
+_SLOT = 1 / 9
+# This many workers read far ahead, and take twice as long to fall into step.
+_MANY = 32
+_TIMED_STEPS = 5
+_GUESSED_ROWS, _MOST_PROBED_ROWS = 64, 4096
+_LATE = "out of time."
+
+
+class Trials:
+    """Measures a loader inline when it is made, and then with the workers that it is asked to.
+
+    Attributes:
+        cost, stages: of one row, inline.
+        drawn: whether the user's code drew from a global generator.
+        rows: those of the loader's batches.
+        fewer_rows: those of the trials', if the loader's would take too long. 0 if any would.
+        batch_seconds: what each setting that was timed takes over `rows`.
+        refused: the kinds of worker that failed.
+    """
+
+    def __init__(self, twins: Twins, seconds: float) -> None:
+        self._twins, self._handles = twins, Handles(user_code(twins.recipe))
+        self._seconds, self._slot, self._clock = seconds, seconds * _SLOT, Clock(seconds)
+        self.cost, self.stages = Cost(0, 0, 0), dict.fromkeys(STAGES, 0.0)
+        # Under a budget of tokens, this is a guess until batches have been seen.
+        self.rows = twins.size if isinstance(twins.size, int) else _GUESSED_ROWS
+        self.fewer_rows: int | None = None
+        self.results: list[Trial] = []
+        self.batch_seconds: dict[Setting, float] = {}
+        self.refused: set[type] = set()
+        self._data: list[Any] = []  # one of the loader's own batches
+        generators = GlobalSeeds.snapshot()
+        self._measure_inline()
+        self.drawn = GlobalSeeds.snapshot() != generators
+
+    def try_workers(self, workers: Workers) -> None:
+        if self.fewer_rows == 0:
+            return
+        note, left = _LATE, self._clock.left
+        seconds = self._slot * (2 if workers._count > _MANY else 1)
+        if not isinstance(workers, (Threads, Processes)):
+            note = "a profile tries only threads and processes."
+        elif left >= seconds:
+            twin = self._twin(workers)
+            try:
+                figures = self._run(partial(timing.twin_rate, twin, seconds, left / 2), twin)
+                return self._record(workers, *figures)
+            except OutOfTime:
+                pass
+            except LadleError as error:
+                note = str(error)
+                self.refused.add(type(workers))
+        self.results.append(Trial("ladle", str(workers), note=note))
+
+    def try_torch(self, processes: int) -> None:
+        twins, clock, began = self._twins, self._clock, perf_counter()
+        if self.fewer_rows == 0 or twins.stream or (backend := peer.load()) is None:
+            return
+        clock.deadline += perf_counter() - began
+        recipe = twins.recipe if self.fewer_rows is None else twins.small_recipe
+        for count in peer.worker_counts(processes):
+            trial = Trial("torch", f"num_workers={count}", note=_LATE)
+            if (left := clock.left) >= self._slot:
+                plan = self._twin(None).cursor.coming()
+                work = partial(peer.rate, backend, recipe, plan, count, self._slot, left)
+                try:
+                    trial = Trial(trial.loader, trial.workers, *self._run(work))
+                except OutOfTime:
+                    pass
+                except Exception as error:
+                    # From a worker, torch's message is a whole traceback.
+                    trial = trial._replace(note=describe(error).strip().splitlines()[-1])
+            self.results.append(trial)
+
+    def time_step(self, step: Callable[[Any], object], workers: Setting) -> float | None:
+        """Return the seconds of a step, or None if `workers` make no batch for it in time."""
+        if not self._data:
+            twin = self._twins.whole(workers)
+            try:
+                self._data = [self._run(twin.next, twin)]
+            except OutOfTime:
+                return None
+        times: list[float] = []
+        while len(times) < 2 or (len(times) <= _TIMED_STEPS and sum(times[1:]) < self._slot):
+            began = perf_counter()
+            step(self._data[0])
+            times.append(perf_counter() - began)
+        self._clock.deadline += sum(times)
+        # The first may have compiled the model.
+        return statistics.median(times[1:])
+
+    def _run(self, work: Callable[[], T], twin: Twin | None = None, **options: Any) -> T:
+        try:
+            with self._handles.watching():
+                return self._clock.run(work, twin, **options)
+        finally:
+            self._handles.release()
+
+    def _twin(self, workers: Setting) -> Twin:
+        if self.fewer_rows is None:
+            return self._twins.whole(workers)
+        return self._twins.small(workers, self.fewer_rows)
+
+    def _record(self, workers: Setting, rate: float, first: float, note: str = "") -> None:
+        self.results.append(Trial("ladle", str(workers or 0), rate, first, note))
+        self.batch_seconds[workers] = self.rows / rate
+
+    def _measure_inline(self) -> None:
+        try:
+            self._probe()
+        except OutOfTime:
+            raise
+        except LadleError:
+            # Some handles, such as SQLite's, work only on the thread that made them.
+            self._clock.on_a_thread = False
+        if not self._clock.on_a_thread:
+            self._probe()
+        if self.cost.seconds * self.rows > self._slot / 2:
+            self.fewer_rows = int(self._slot / 3 / self.cost.seconds)
+        if self.fewer_rows == 0:
+            self.batch_seconds[None] = self.cost.seconds * self.rows
+            return
+        twin = self._twin(None)
+        try:
+            work = partial(self._run_inline, twin)
+            self._record(None, *self._run(work, twin, needed=lambda: True))
+        except OutOfTime:
+            raise self._too_slow("batch") from None
+
+    def _probe(self) -> None:
+        twin, gauge = self._twins.small(None, 1), Gauge()
+        before, rows = twin.fetcher.meter.snapshot(), min(self.rows, _MOST_PROBED_ROWS)
+        with suppress(OutOfTime):
+            work = partial(timing.probe, twin, gauge, rows, self._slot / 4)
+            self._run(work, twin, needed=lambda: not gauge)
+        if not gauge:
+            raise self._too_slow("sample")
+        self._note(twin, gauge, before)
+
+    def _run_inline(self, twin: Twin) -> tuple[float, float]:
+        gauge = Gauge()
+        data, first = timing.warm_up(twin, gauge, self._slot / 3)
+        before, step = twin.fetcher.meter.snapshot(), twin.cursor.plan.place.step
+        rate, _ = timing.steady_rate(twin.take, self._slot / 2)
+        self._note(twin, gauge, before)
+        if self.fewer_rows is None:
+            self._data = [data]
+            if not isinstance(self._twins.size, int):
+                steps = twin.cursor.plan.place.step - step
+                self.rows = max(1, round((twin.samples - before.samples) / steps))
+        return rate, first
+
+    def _note(self, twin: Twin, gauge: Gauge, before: Stats) -> None:
+        stats = twin.fetcher.meter.snapshot()
+        rows = max(1, stats.samples - before.samples)
+        self.stages = {name: (stats.stages[name] - before.stages[name]) / rows for name in STAGES}
+        self.cost = gauge.row_cost()
+
+    def _too_slow(self, what: str) -> OutOfTime:
+        seconds = max(self._seconds, timing.PATIENCE)
+        return OutOfTime(
+            f"A {what} takes too long to be timed in {seconds:g} s. Give the profile more "
+            "seconds, or find what it waits for."
+        )

@@ -1,0 +1,134 @@
+"""Loops over a loader's data that share nothing with it that could move."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ladle import _arguments as arguments
+from ladle.fetch.bookmarks import Bookmarks
+from ladle.fetch.delivery import DataEpoch, Delivery
+from ladle.fetch.failure import Failure
+from ladle.fetch.fetcher import Fetcher
+from ladle.fetch.recipe import Recipe
+from ladle.fetch.workers import Workers
+from ladle.loader import Loader
+from ladle.plan.cursor import Cursor
+from ladle.plan.echo_timeline import EchoTimeline
+from ladle.plan.epochs import Passes
+from ladle.plan.schedules import Sizing
+from ladle.plan.shard import Shard
+from ladle.plan.stream_timeline import StreamTimeline
+from ladle.plan.timeline import Timeline
+from ladle.sources.stream import Stream
+
+
+class Twin:
+    """An endless loop."""
+
+    def __init__(self, delivery: Delivery) -> None:
+        self.cursor, self.fetcher = delivery.cursor, delivery.fetcher
+        self._batches = _endless(delivery)
+        self._stopped: Failure | None = None
+
+    def next(self) -> Any:
+        if self._stopped is not None:
+            self._stopped.throw()
+        return next(self._batches)
+
+    def take(self) -> int:
+        """Take a batch, and return its rows."""
+        before = self.samples
+        self.next()
+        return self.samples - before
+
+    def stop(self, failure: Failure) -> None:
+        """From another thread, end the loop as soon as it can be."""
+        self._stopped = failure
+        self.fetcher.abort(failure)
+
+    @property
+    def samples(self) -> int:
+        return self.fetcher.meter.samples + self.fetcher.meter.gathered_rows
+
+    def resize(self, rows: int) -> None:
+        self.cursor.resize(Sizing(rows, per_rank=True))
+
+
+def _endless(delivery: Delivery) -> Iterator[Any]:
+    while True:
+        yield from DataEpoch(delivery)
+
+
+class Twins:
+    """Makes twins of one loader.
+
+    They run as a single rank and read no ledger, so that they make no collective call. They have
+    no cache and no echo, which a short run would only see the cold start of.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        fetcher, cursor = loader._fetcher, copy.copy(loader._cursor)
+        self.size = cursor.size(per_rank=True)
+        self.recipe = fetcher.recipe._replace(echoes=False)
+        self.stream = None if fetcher.marks is None else _spare(fetcher.marks.stream)
+        self._destination = loader._delivery.destination
+        self._epochs = cursor.plan.epoch_length, cursor.plan.last
+        self._draws = [
+            draw._replace(drawing=draw.drawing._replace(ledger=None)) for draw in fetcher.draws
+        ]
+        timeline = cursor.plan.timeline
+        timeline = timeline.loads if isinstance(timeline, EchoTimeline) else timeline
+        self._timeline = timeline if timeline.foreseeable else None
+        self._latest: Cursor | None = None
+
+    def whole(self, workers: Workers | None) -> Twin:
+        """Return a twin that makes the loader's own batches."""
+        marks = None if self.stream is None else Bookmarks(self.stream)
+        if marks or self._latest is None:
+            cursor = self._cursor(self._timeline, self.size, self._epochs, marks)
+        else:
+            # Each goes on from the one before, whose files the system has now cached.
+            cursor = copy.copy(self._latest)
+        self._latest = cursor
+        fetcher = Fetcher(self.recipe, workers, None, marks, self._draws)
+        return Twin(Delivery(cursor, fetcher, self._destination, None))
+
+    def small(self, workers: Workers | None, rows: int) -> Twin:
+        """Return a twin that reads and augments `rows` at a time."""
+        marks = None if self.stream is None else Bookmarks(self.stream)
+        fetcher = Fetcher(self.small_recipe, workers, None, marks, [])
+        cursor = self._cursor(None, rows, (Passes(1), "keep"), marks)
+        return Twin(Delivery(cursor, fetcher, None, None))
+
+    @property
+    def small_recipe(self) -> Recipe:
+        """The recipe without the callbacks on batches, which may count on their size."""
+        collate = None if self.recipe.collate is None else len
+        return self.recipe._replace(collate=collate, batch_transform=None, lots=())
+
+    def _cursor(
+        self, timeline: Timeline | None, size: Any, epochs: tuple[Any, str], marks: Bookmarks | None
+    ) -> Cursor:
+        source, seed = self.recipe.source, self.recipe.seed
+        if marks is not None:
+            timeline = StreamTimeline(0, seed, marks.lengths)
+        elif timeline is None:
+            timeline = Timeline(source._shuffle(), len(source), seed)
+        plan = arguments.plan(timeline, Sizing(size, per_rank=True), *epochs)
+        return Cursor(plan, Shard(0, 1), "continue")
+
+
+def _spare(stream: Stream) -> Stream:
+    """Return a stream of the same items, whose passes leave those of this one alone."""
+    make = stream._make
+    if not isinstance(make, Iterable):
+        if (made := make()) is not make():
+            return stream
+        if isinstance(made, Iterator):
+            raise ValueError(
+                f"{stream!r} gives the same iterator each time, so a profile would use up its "
+                "items. Pass Stream a function that starts a new one."
+            )
+        make = made
+    # The object may keep its place, or its epoch, in attributes.
+    return Stream(lambda: copy.copy(make), keep=stream._keep)

@@ -1,0 +1,82 @@
+"""From measurements to the bottleneck and the setting to use."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ladle.fetch.gauge import Cost
+from ladle.fetch.stats import Meter
+from ladle.fetch.workers import Processes, Workers
+from ladle.profiling.result import duration
+from ladle.steering.auto_workers import mostly_waits
+
+Setting = Workers | None
+
+# A loop that waits for less than this share of its time is not held up.
+_NEGLIGIBLE = 0.05
+# Trials are short, so settings this close are a tie: for loading alone, and beside a step.
+_TIE, _TIE_WITH_A_STEP = 1.1, 1.05
+# Workers should have this much to spare, so that read-ahead fills up again after a hitch.
+_MARGIN = 1.2
+_KINDS = {
+    "memory": "copying memory",
+    "python": "Python code that holds the GIL",
+    "native": "computing outside the GIL, such as decoding",
+    "latency": "waiting, as on storage or a network",
+    "transfer": "handing batches to the framework or the device",
+}
+
+
+class Loop(NamedTuple):
+    """The seconds for each batch that a loop works, and that it waits."""
+
+    step: float
+    wait: float | None
+
+
+def loop_so_far(meter: Meter, rows: int) -> Loop | None:
+    first, last = meter.first_mark, meter.last_mark
+    if first is None or last is None or last.samples == first.samples:
+        return None
+    batches, waited = (last.samples - first.samples) / rows, last.waited - first.waited
+    return Loop(max(0.0, last.time - first.time - waited) / batches, waited / batches)
+
+
+def wait_for(setting: Setting, batch_seconds: float, step: float) -> float:
+    """Return the wait for each batch. Workers load while the loop steps."""
+    return batch_seconds if setting is None else max(0.0, batch_seconds - step)
+
+
+def kind_of_work(stage: str, cost: Cost, *, copies: bool, ours: bool) -> str:
+    """`copies` says that the stage only moves arrays, and `ours` that it is a reader of Ladle's."""
+    if stage == "to":
+        return "transfer"
+    if mostly_waits(cost):
+        return "latency"
+    if copies:
+        return "memory"
+    return "python" if not ours and cost.gil > cost.cpu / 2 else "native"
+
+
+def bottleneck(kind: str, stage: str, seconds: float, loop: Loop | None) -> tuple[str, str]:
+    """Return the name and the summary. `seconds` is what a sample spends in the stage."""
+    cause = f"{_KINDS[kind]}, mostly in {stage} ({duration(seconds)} a sample)"
+    if loop is None or loop.wait is None:
+        return kind, f"Loading is bound by {cause}."
+    if loop.wait < _NEGLIGIBLE * (loop.step + loop.wait):
+        return "step", f"The training step is the bottleneck: loading keeps up. It is {cause}."
+    return kind, f"Loading is the bottleneck. It is bound by {cause}."
+
+
+def best(batch_seconds: Mapping[Setting, float], present: Setting, step: float | None) -> Setting:
+    """Of the settings that tie for the quickest loop, return the present one, or the lightest."""
+
+    def period(setting: Setting) -> float:
+        own = batch_seconds[setting] * (_MARGIN if step and setting else 1)
+        return (step or 0.0) + wait_for(setting, own, step or 0.0)
+
+    def weight(setting: Setting) -> tuple[bool, bool, int]:
+        count = 0 if setting is None else setting._count
+        return setting is not present, isinstance(setting, Processes), count
+
+    limit = min(map(period, batch_seconds)) * (_TIE_WITH_A_STEP if step else _TIE)
+    return min((setting for setting in batch_seconds if period(setting) <= limit), key=weight)
