@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -74,7 +75,7 @@ READERS = window_sources.SOURCES | record_sources.SOURCES | table_sources.SOURCE
 INDEXED = {
     "arrays": arrays,
     "memory map": memory_map,
-    "tensors": tensors,
+    **({"tensors": tensors} if find_spec("torch") else {}),
     "list": lambda n: [sample(index) for index in range(n)],
     "dataset": lambda n: Calls(n, sample),
     "bulk dataset": lambda n: BulkCalls(n, sample),
