@@ -5,6 +5,7 @@ contender "ladle" also holds that a profile names the workload's bottleneck.
 """
 
 import math
+import sys
 from functools import partial
 from itertools import islice
 
@@ -54,6 +55,8 @@ def check(workload, bottleneck, contender, settings):
         for batch, expected in islice(zip(ours, inline, strict=True), 4):
             if not all(map(np.array_equal, batch, expected)):
                 raise RuntimeError("The batches are not those of workers=0.")
+    # As if torch were not installed: it takes longer to import than the rest of this check.
+    sys.modules["torch"] = None
     found = ladle.profile(loader(workload, settings), seconds=1.5).bottleneck
     if found != bottleneck:
         raise RuntimeError(f"The profile names {found!r}, not {bottleneck!r}.")
@@ -83,9 +86,9 @@ def table(workload, like, bottleneck, kind, count, *, warm_up, seconds):
 
 ROWS = {
     "auto": [
-        table(arrays, in_memory.ARRAYS, "memory", None, 0, warm_up=0.1, seconds=0.5),
-        table(python, workers.PYTHON, "python", "Processes", 2, warm_up=0.8, seconds=1),
-        table(latency, workers.LATENCY, "latency", "Threads", 256, warm_up=1, seconds=2),
-        table(jpeg, files.JPEG, "native", "Threads", 2, warm_up=0.5, seconds=1),
+        table(arrays, in_memory.ARRAYS, "memory", None, 0, warm_up=0.1, seconds=0.3),
+        table(python, workers.PYTHON, "python", "Processes", 2, warm_up=0.8, seconds=0.7),
+        table(latency, workers.LATENCY, "latency", "Threads", 256, warm_up=1, seconds=1.5),
+        table(jpeg, files.JPEG, "native", "Threads", 2, warm_up=0.4, seconds=0.8),
     ]
 }

@@ -46,6 +46,8 @@ def choice(cost, rows=64, cores=2, memory=64e9, **facts):
         (DECODING, {"safe": True, "ours": True, "cores": 24}, "Threads(24)"),
         (LATENCY, {}, "Processes(16)"),
         (LATENCY, {"safe": True}, "Threads(256)"),
+        (Cost(5.5e-3, 0.5e-3, 0.5e-3), {"safe": True}, "Threads(128)"),
+        (Cost(6e-3, 1e-3, 1e-3), {"safe": True}, "Processes(12), Threads(64)"),
         (Cost(5e-3, 0, 0), {"safe": True}, "Threads(256)"),
         (Cost(3e-3, 1e-3, 0.1e-3), {"safe": True}, "Threads(32)"),
         (LATENCY, {"safe": True, "drawn": True}, "Processes(16)"),
@@ -223,7 +225,8 @@ def test_a_draw_from_torch_is_noticed_and_taken_back(monkeypatch):
     loader = ladle.Loader(dataset, 4, workers="auto")
     assert len({*loader.peek().tolist()}) == 4
     assert torch.equal(torch.get_rng_state(), state)
-    list(loader), list(loader)
+    for _ in range(5):
+        list(loader)
     assert seen[0]["drawn"]
 
 

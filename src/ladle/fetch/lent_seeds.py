@@ -1,5 +1,6 @@
 """Lets the training thread draw from the global generators just as a worker process would."""
 
+from collections.abc import Sequence
 from time import perf_counter
 
 from ladle import backends
@@ -27,6 +28,12 @@ class LentSeeds(GlobalSeeds):
     def start(self) -> None:
         self._torch_key, self.seconds = None, 0.0
         super().start()
+
+    def keys(self, purpose: int, pass_index: int, positions: Sequence[int]) -> list[int]:
+        started = perf_counter()
+        keys = super().keys(purpose, pass_index, positions)
+        self.seconds += perf_counter() - started
+        return keys
 
     def apply(self, key: int) -> None:
         started = perf_counter()

@@ -55,8 +55,9 @@ class TrialPace(Pace):
             return super().chunk_rows()
         if self.whole_steps:
             return self.step_rows
-        most = min(self.step_rows, self._most_rows) if self.measured else self.step_rows
-        return max(1, min(most, self.rows_since_jump // 2))
+        # A buffer asks for all of a step before any is measured, and workers may have to share it.
+        grown = min(self.rows_since_jump, self._most_rows) if self.measured else 0
+        return min(self.step_rows, max(1, grown or self.rows_since_jump // 4))
 
     def wants_more(self, step_rows: int, rows: int, chunks: int, steps: int, limit: int) -> bool:
         return self.reads_ahead and super().wants_more(step_rows, rows, chunks, steps, limit)

@@ -65,7 +65,8 @@ def ranked(
     processes, threads = processes_for(cost, share), threads_for(cost, share)
     if not safe:
         return [processes]
-    by_threads = max(row_seconds(cost, threads, share), cost.gil / _GIL_FOR_THREADS)
+    gil = cost.gil / 2 if mostly_waits(cost) else cost.gil  # overrated: see `threads_for`
+    by_threads = max(row_seconds(cost, threads, share), gil / _GIL_FOR_THREADS)
     if _CLOSE * by_threads <= row_seconds(cost, processes, share):
         return [threads]
     return [processes, threads]
