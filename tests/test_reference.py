@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import textwrap
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -28,8 +29,10 @@ GIVEN = {
     "MicroBatch": "steering.micro",
     "PassInfo": "orders.protocol",
     "Place": "sources.windows.source",
+    "Profile": "profiling.result",
     "Stats": "fetch.stats",
     "Subset": "sources.subset",
+    "Trial": "profiling.result",
 }
 
 
@@ -103,10 +106,11 @@ def test_no_row_names_another_module():
 
 def test_a_signature_on_another_page_is_the_same():
     """One is known by its `*`, and may end early in `...`."""
+    whole_numbers = partial(re.sub, r"\.0\b", "")
     for page in DOCS.glob("*.md"):
         prose = page.read_text(encoding="utf-8").replace(",\n", ", ")
         for quoted in re.findall(r"`(?:[\w.]+\.)?(\w+\([^`]*\*, [^`]*\))`", prose):
-            assert quoted.removesuffix("...)") in REFERENCE, page.name
+            assert whole_numbers(quoted).removesuffix("...)") in whole_numbers(REFERENCE), page.name
 
 
 def test_every_name_is_explained_on_a_page_of_its_topic():
