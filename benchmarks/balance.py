@@ -128,7 +128,7 @@ RANKS, STEPS = 1024, 2000
 def simulate(samples, steps):
     """Run rank 0's real plan and balancer, among others that a model of their times stands for.
 
-    Ranks differ by up to 3 times, their estimates are noisy, and every 100 steps ten of them change.
+    Ranks differ by up to 3 times, their estimates are noisy, and ten change every 100 steps.
     Return the seconds of rank 0's own work, and how far the step's time is from the least possible.
     """
     import ladle
@@ -142,8 +142,9 @@ def simulate(samples, steps):
         if loader._cursor.last_step is None:
             rows[:, 0] = range(RANKS)
         else:
-            rows[1:, :4] = 0, 4, 0.03, 16
-            rows[1:, 0] = (slowness * rng.lognormal(0, 0.01, RANKS))[1:]
+            pace = slowness * rng.lognormal(0, 0.01, RANKS)
+            sure = pace * (4 + loader._cursor.plan.rows_by_rank()) / 1.05
+            rows[1:, :4] = np.stack(np.broadcast_arrays(1 / pace, 4, 30, sure), 1)[1:]
         outside[0] += time.perf_counter() - began
         return rows
 

@@ -116,6 +116,11 @@ def assert_same(left, right):
         assert left == right
 
 
+def unsealed(state):
+    """A state without its checksum, which version 1 may lack."""
+    return {key: value for key, value in state.items() if key != "checksum"}
+
+
 def script(folder, code):
     """Write a program, and return the command that runs it."""
     path = Path(folder, "program.py")

@@ -112,6 +112,10 @@ def test_the_timer_leaves_out_the_waits_of_ddp(monkeypatch):
     def spend(seconds):
         now[0] += seconds
 
+    def work(layer, inputs, output):
+        spend(2)
+        output.register_hook(lambda gradient: spend(4))
+
     def all_reduce(state, bucket):
         future = torch.futures.Future()
         future.set_result(bucket.buffer())
@@ -124,15 +128,12 @@ def test_the_timer_leaves_out_the_waits_of_ddp(monkeypatch):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         plain = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
-        plain[0].register_forward_hook(lambda _, x, y: (spend(2), y.register_hook(work)) and None)
+        plain[0].register_forward_hook(work)
         model = torch.nn.parallel.DistributedDataParallel(plain)
         model.register_comm_hook(None, all_reduce)
         broadcast = model._sync_buffers
         model._sync_buffers = lambda: (spend(100), broadcast())
         timer = ComputeTimer(model)
-
-        def work(gradient):
-            spend(4)
 
         for passes in (1, 3, 1):
             spend(1)  # loading

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import Calls, Counting, Log, flat, ids_of, run
+from support import Calls, Counting, Log, flat, ids_of, run, unsealed
 
 import ladle
 from ladle import Loader, Milestones, Passes, Ramp, Shard, StateError, Steps
@@ -49,7 +49,7 @@ def golden_loader(name):
 def test_version_1_opens(name):
     loader = golden_loader(name)
     loader.load_state_dict(GOLDEN[name]["state"])
-    assert loader.state_dict() == GOLDEN[name]["state"]
+    assert unsealed(loader.state_dict()) == GOLDEN[name]["state"]
     assert ids_of(loader, len(GOLDEN[name]["next"])) == GOLDEN[name]["next"]
 
 

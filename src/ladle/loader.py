@@ -70,6 +70,7 @@ class Loader:
         to: "torch", "jax", "tensorflow" or a device. None gives NumPy arrays.
         on_error: whether a sample that fails raises, is left out, or gives way to a random one.
         max_errors: how many different samples may fail. By default 100, or 1% if that is more.
+        retries: how often a sample that raises an `OSError` is tried again, after growing pauses.
         echo: an `Echo`, to use each loaded sample several times.
         cache: a `Cache`, to keep prepared samples for later passes.
         draws: `Draws(k)`, or a dict of them by name. Plain iteration then yields `(data, draws)`.
@@ -96,6 +97,7 @@ class Loader:
         to: Any = None,
         on_error: Literal["raise", "skip", "replace"] = "raise",
         max_errors: int | None = None,
+        retries: int = 3,
         echo: Echo | None = None,
         cache: Cache | None = None,
         draws: Draws | Mapping[str, Draws] | None = None,
@@ -111,6 +113,7 @@ class Loader:
             arguments.callback("batch_transform", batch_transform),
             echoes=arguments.optional("echo", echo, Echo) is not None,
             streams=marks is not None,
+            retries=whole("retries", retries, 0),
         )
         recipe = arguments.on_error(on_error, max_errors, recipe, order, last)
         recipe, drawn = arguments.draws(draws, recipe, source)

@@ -4,7 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from ladle.fetch.board import Board, Job, Position
-from ladle.plan.timeline import Span
+from ladle.plan.span import Span
 
 
 class Chunk:

@@ -6,6 +6,7 @@ from collections.abc import Callable, MutableSequence, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from ladle._retries import may_pass
 from ladle.fetch.failure import Failure
 from ladle.fetch.ownership import private_copy
 from ladle.fetch.stats import Tally
@@ -26,6 +27,7 @@ class Desk:
         self.tally, self.seeds = Tally(), seeds
         self.beacon = [0, 0] if beacon is None else beacon
         self.tasks_begun = 0
+        self.worth_retrying = False  # a sample has failed in a way that may pass
         self.throws = inline = beacon is None
         # In a worker even sys.exit() is the sample's fault. Inline it is the user's wish.
         self.caught = Exception if inline else BaseException
@@ -33,7 +35,9 @@ class Desk:
     def failed(self, index: int, stage: str, error: BaseException) -> Failure:
         """Return a sample's failure, to be raised at its batch. Inline, that may be now."""
         failure = Failure.of_sample(index, stage, error)
-        if self.throws:
+        if may_pass(failure.cause):
+            self.worth_retrying = True
+        elif self.throws:
             failure.throw()
         return failure
 

@@ -7,7 +7,8 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ladle._keys import Ids
-from ladle.fetch.desk import Desk
+from ladle.fetch.desk import ALL_ROWS, ROW, Desk
+from ladle.fetch.failure import name_samples
 from ladle.fetch.ownership import weigh
 from ladle.fetch.pipeline import Pipeline
 from ladle.fetch.recipe import Recipe
@@ -101,11 +102,19 @@ class Inline:
         if step.timeline.version != self._version:
             self._version, self._peeked = step.timeline.version, {}
         samples: list[Any] = []
+        beacon = self._pipeline.desk.beacon
         for pass_index, positions in step.spans:
             keys = [(pass_index, position) for position in positions if peek or self._peeked]
             known = {row: self._peeked[key] for row, key in enumerate(keys) if key in self._peeked}
             own = ids[len(samples) :][: len(positions)]
-            read = next(self._pipeline.samples(pass_index, positions, own, known))
+            beacon[ROW] = ALL_ROWS
+            try:
+                read = next(self._pipeline.samples(pass_index, positions, own, known))
+            except KeyboardInterrupt as interrupt:
+                # Inline, nobody else can notice a sample that hangs.
+                at = own if beacon[ROW] == ALL_ROWS else own[beacon[ROW] :][:1]
+                interrupt.add_note(f"Ladle was reading {name_samples(at)}.")
+                raise
             samples += read
             if peek:
                 self._peeked.update(zip(keys, read, strict=True))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from functools import cached_property
-from itertools import count
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property, partial
 from time import perf_counter
 from typing import Any
 
@@ -25,6 +24,7 @@ from ladle._keys import (
     derive,
     derive_many,
 )
+from ladle._retries import back_off, may_pass
 from ladle.fetch.cache import MISS
 from ladle.fetch.collate import collate
 from ladle.fetch.desk import ROW, Desk
@@ -35,10 +35,11 @@ from ladle.fetch.ownership import private_copy
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.repair import filled, marked, unmarked
 from ladle.fetch.table import Table
-from ladle.plan.timeline import Span
+from ladle.plan.span import Span
 from ladle.sources.base import Source
 
 _STAND_INS = 32
+_Read = Callable[..., Iterator[list[Any]]]
 
 
 class Pipeline:
@@ -73,8 +74,13 @@ class Pipeline:
 
     def gather_table(self, pass_index: int, positions: Sequence[int], ids: Ids) -> Any:
         """Gather ids into a table, in which any samples that fail are marked."""
-        with suppress(self.desk.caught):
-            return Table.of_batch(self.gather(ids))
+        for retry in range(self.recipe.retries + 1):
+            try:
+                return Table.of_batch(self.gather(ids))
+            except self.desk.caught as error:
+                if retry == self.recipe.retries or not may_pass(error):
+                    break
+            back_off(retry)
         return self.gather.salvage(
             ids, lambda row, failure: self._excuse(failure, pass_index, positions[row], row)
         )
@@ -95,18 +101,39 @@ class Pipeline:
         They are augmented, unless they are to be echoed. Rows in `known` are taken from there.
         A stream's `items` are not read, only prepared.
         """
-        groups = self._samples(pass_index, positions, ids, known, items, group, one_by_one)
-        if self.recipe.on_error == "raise":
-            yield from groups
-            return
-        rows = count()
-        for samples in groups:
-            yield [
-                self._excuse(sample, pass_index, positions[row], row)
-                if type(sample) is Failure and sample.handling == "raise"
-                else sample
-                for sample, row in zip(samples, rows, strict=False)
-            ]
+        desk, start, retries = self.desk, 0, self.recipe.retries
+        read = partial(self._samples, pass_index, positions, ids, items=items)
+        for samples in read(known, group=group, one_by_one=one_by_one):
+            if desk.worth_retrying:
+                self._retry(samples, start, len(ids), read, retries)
+            if desk.worth_retrying or self.recipe.on_error != "raise":
+                desk.worth_retrying = False
+                for row, sample in enumerate(samples, start):
+                    if type(sample) is Failure and sample.handling == "raise":
+                        if desk.throws:
+                            sample.throw()
+                        sample = self._excuse(sample, pass_index, positions[row], row)
+                        samples[row - start] = sample
+                        # The loop will end here, so a dead mount is not waited for again.
+                        retries *= sample.handling != "raise"
+            start += len(samples)
+            yield samples
+
+    def _retry(self, samples: list[Any], start: int, count: int, read: _Read, retries: int) -> None:
+        """Make anew those of the samples, from row `start` of `count`, whose error may pass."""
+        for retry in range(retries):
+            rows = {
+                row
+                for row, sample in enumerate(samples, start)
+                if type(sample) is Failure and may_pass(sample.cause)
+            }
+            if not rows:
+                return
+            back_off(retry)
+            others = dict.fromkeys(row for row in range(count) if row not in rows)
+            again = next(read(others, one_by_one=True))
+            for row in rows:
+                samples[row - start] = again[row]
 
     def _samples(
         self,

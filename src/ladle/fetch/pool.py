@@ -1,5 +1,6 @@
 """What threads and processes have in common: noticing a stuck worker, and retrying its job."""
 
+import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections import deque
@@ -19,9 +20,17 @@ from ladle.fetch.tasks import Outcome, Read, Task
 # With no timeout, the seconds after which a sample is named in a warning. Starting a worker,
 # which may import a framework, is always given this long.
 PATIENCE = 60.0
-CLOSING_SECONDS = 5.0
+CLOSING_SECONDS, _HURRIED_SECONDS = 5.0, 0.2
 _TRIES = 3
 _LOOK_EVERY = 0.1
+
+
+def closing_seconds() -> float:
+    """Return how long a busy worker is waited for, so that it can run its close hook."""
+    # At exit, the exception that ended the program is the last one.
+    endings = sys.exception(), getattr(sys, "last_value", None)
+    hurried = any(isinstance(ending, KeyboardInterrupt) for ending in endings)
+    return _HURRIED_SECONDS if hurried else CLOSING_SECONDS
 
 
 class Worker:

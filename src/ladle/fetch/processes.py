@@ -30,7 +30,7 @@ from ladle.fetch.board import Board
 from ladle.fetch.channel import Channel
 from ladle.fetch.failure import Failure, describe
 from ladle.fetch.messages import Mailroom
-from ladle.fetch.pool import CLOSING_SECONDS, Pool, Worker
+from ladle.fetch.pool import CLOSING_SECONDS, Pool, Worker, closing_seconds
 from ladle.fetch.process_main import BEACON_BYTES, IN_WORKER, as_beacon
 from ladle.fetch.recipe import Recipe
 
@@ -111,7 +111,7 @@ class ProcessPool(Pool[_Process]):
         self._selector = selectors.DefaultSelector()
         self._bell, self._clapper = socket.socketpair()
         self._selector.register(self._bell, selectors.EVENT_READ)
-        self._hungry = False
+        self._hungry, self._patience = False, CLOSING_SECONDS
         self._feeder = threading.Thread(target=self._feed, name="ladle-feeder", daemon=True)
         try:
             shipment, self._shipped = shipping.pack(recipe, self._arena)
@@ -131,6 +131,7 @@ class ProcessPool(Pool[_Process]):
     def close(self) -> None:
         with self.board.lock:
             self._closed = self._hungry = True
+            self._patience = closing_seconds()
             self._ring(1)
         if threading.current_thread() is not self._feeder:
             self._feeder.join(2 * CLOSING_SECONDS)
@@ -241,7 +242,7 @@ class ProcessPool(Pool[_Process]):
                 worker.channel.socket.shutdown(socket.SHUT_RDWR)
             if worker.jobs or not worker.ready:
                 worker.process.terminate()
-        deadline = monotonic() + CLOSING_SECONDS
+        deadline = monotonic() + self._patience
         for worker in self._workers:
             worker.stop(max(0, deadline - monotonic()))
         with self.board.lock:

@@ -16,8 +16,9 @@ from ladle.fetch.stats import Meter
 from ladle.fetch.table import LARGE_BYTES, Layout, Part, Slab, Table, join
 from ladle.fetch.tasks import Assemble, Read
 from ladle.plan.plan import Plan
+from ladle.plan.span import Span
 from ladle.plan.step import Step
-from ladle.plan.timeline import Span, Timeline
+from ladle.plan.timeline import Timeline
 
 
 class _Booking(NamedTuple):

@@ -23,14 +23,15 @@ class Recipe(NamedTuple):
     # As the user gave it, or "mask" for skipping where rows must keep their places.
     on_error: str = "raise"
     max_errors: int = 0
+    retries: int = 0
     # How to read each source that is drawn from. Tasks number them from 1.
     lots: tuple[Recipe, ...] = ()
 
     def lot(self, source: Source, *, callbacks: bool) -> Recipe:
         """Return the recipe for draws. As under echo, a load may be augmented several times."""
         if not callbacks:
-            return Recipe(source, self.seed, None, None, None, None)
-        return Recipe(source, *self[1:6], echoes=self.augment is not None)
+            return Recipe(source, self.seed, None, None, None, None, retries=self.retries)
+        return Recipe(source, *self[1:6], echoes=self.augment is not None, retries=self.retries)
 
     @property
     def keeps_rows(self) -> bool:

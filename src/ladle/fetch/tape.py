@@ -89,7 +89,7 @@ class Tape:
             self._closed = True
             self._changed.notify_all()
         if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join(pool.CLOSING_SECONDS)
+            self._thread.join(pool.closing_seconds())
         self._reading = None
 
     def _read(self, pass_index: int, count: int, extra: int, wait: bool) -> bool:

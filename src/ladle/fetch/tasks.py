@@ -18,7 +18,7 @@ from ladle.fetch.ownership import private_copy, weigh
 from ladle.fetch.pipeline import Pipeline
 from ladle.fetch.stats import Tally
 from ladle.fetch.table import Layout, Part, Slab, Table, failures, join, listed, tabulate
-from ladle.plan.timeline import Span
+from ladle.plan.span import Span
 
 # Samples are stored in groups: large enough to share the checks, and small enough to be in cache.
 _GROUP_BYTES = 4 * 2**20

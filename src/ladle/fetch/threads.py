@@ -16,7 +16,7 @@ from ladle.fetch.board import Board
 from ladle.fetch.desk import Desk
 from ladle.fetch.failure import Failure
 from ladle.fetch.pipeline import Pipeline
-from ladle.fetch.pool import CLOSING_SECONDS, Pool, Worker
+from ladle.fetch.pool import Pool, Worker, closing_seconds
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.tasks import perform
 
@@ -48,7 +48,7 @@ class ThreadPool(Pool[_Thread]):
             self._work.notify_all()
         if any(worker.thread is threading.current_thread() for worker in self._workers):
             return
-        deadline = monotonic() + CLOSING_SECONDS
+        deadline = monotonic() + closing_seconds()
         for worker in self._workers:
             worker.thread.join(max(0, deadline - monotonic()))
 

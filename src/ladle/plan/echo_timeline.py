@@ -16,7 +16,8 @@ import numpy as np
 
 from ladle._keys import ECHO, Ids, derive, derive_many
 from ladle.plan.echo import MAX_FACTOR, SCALE, Buffer, Shape
-from ladle.plan.timeline import Span, Timeline
+from ladle.plan.span import Span
+from ladle.plan.timeline import Timeline
 
 # A use is sorted as one integer: its time, then its unit, its number, and whether it is the last.
 _TIME_BITS, _UNIT_BITS, _USE_BITS = 16, 18, 8

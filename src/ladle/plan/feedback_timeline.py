@@ -13,7 +13,8 @@ from ladle._errors import StateError
 from ladle._keys import Ids
 from ladle.orders.feedback import Arrangement, Feedback, Losses
 from ladle.orders.protocol import PassInfo
-from ladle.plan.timeline import Span, Timeline
+from ladle.plan.span import Span
+from ladle.plan.timeline import Timeline
 
 
 class FeedbackTimeline(Timeline):

@@ -12,8 +12,8 @@ from ladle.plan.epochs import Passes, Steps
 from ladle.plan.group_timeline import GroupTimeline
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import TOKENS_NEED_BUCKETS, Sizing
+from ladle.plan.span import Span
 from ladle.plan.step import Place, Step
-from ladle.plan.timeline import Span
 
 
 class _MidPassError(StateError, ValueError):

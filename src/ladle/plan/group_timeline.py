@@ -6,7 +6,8 @@ from numpy.typing import NDArray
 from ladle._keys import Ids
 from ladle.orders.groups import Cutting, Grouped, Groups
 from ladle.orders.protocol import PassInfo
-from ladle.plan.timeline import Span, Timeline
+from ladle.plan.span import Span
+from ladle.plan.timeline import Timeline
 
 _UNCUT = Cutting(0, False, False)
 _PASSES_KEPT = 3  # the cursor's, and those that read-ahead or a count of steps is in
@@ -50,6 +51,9 @@ class GroupTimeline(Timeline):
         groups, positions = self.groups(span.pass_index), span.positions
         first, stop = positions.start // groups.width, positions.stop // groups.width
         return groups.starts(np.arange(first, stop, dtype=np.int64))
+
+    def ids(self, span: Span) -> Ids:
+        return self._cached(span)
 
     def _compute(self, span: Span) -> Ids:
         groups = self.groups(span.pass_index)

@@ -80,7 +80,7 @@ class Plan(ABC):
 
     def follow(self) -> None:
         """Take up what has changed outside the plan: the weights of a mix, or a ledger's epoch."""
-        self.timeline = self.timeline.follow(self.epoch, *self.place[2:4])
+        self.timeline = self.timeline.follow(self.epoch, self.place.pass_index, self.place.position)
 
     def save_layout(self) -> dict[str, Any] | None:
         """Return what the ids depend on beyond the order's arguments, as plain JSON values."""

@@ -10,8 +10,9 @@ from ladle.plan.epochs import Passes, Steps
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import TOKENS_NEED_BUCKETS, Sizing
 from ladle.plan.shares import Shares
+from ladle.plan.span import Span
 from ladle.plan.step import Place, Step
-from ladle.plan.timeline import Span, Timeline
+from ladle.plan.timeline import Timeline
 
 
 class RowPlan(Plan):
@@ -108,19 +109,20 @@ class RowPlan(Plan):
         return Step(tuple(spans), rows, width, count, number, self.epoch, repeats, self.timeline)
 
     def _share_of_step(self, shares: Shares, size: int, count: int) -> Step:
-        own, timeline = slice(self.shard.rank, self.shard.rank + 2), self.timeline
-        start, stop = shares.cuts(size, count)[own].tolist()
+        rank, timeline, cuts = self.shard.rank, self.timeline, shares.cuts(size, count)
+        start, stop = cuts.item(rank), cuts.item(rank + 1)
         rows, spans = stop - start, []
         pass_index, position = self.place[2:4]
         position, wanted = (position + start, rows) if rows else (position, 1)
-        while wanted:
-            pass_index, position = timeline.locate(pass_index, position)
-            taken = min(wanted, timeline.length(pass_index) - position)
-            spans.append(Span(pass_index, range(position, position + taken)))
-            position, wanted = position + taken, wanted - taken
-        width = max(rows, 1)
+        while (room := timeline.length(pass_index) - position) < wanted:
+            if room > 0:
+                spans.append(Span(pass_index, range(position, position + room)))
+                wanted -= room
+            pass_index, position = pass_index + 1, max(0, -room)
+        spans.append(Span(pass_index, range(position, position + wanted)))
+        width = rows or 1
         if self.last == "pad" and count < size:
-            width = int(self.rows_by_rank()[own.start])
+            width = int(self.rows_by_rank()[rank])
         return Step(tuple(spans), rows, width, count, self.place.step, self.epoch, 1, timeline)
 
     def advance(self, global_rows: int, steps: int = 1) -> None:

@@ -16,7 +16,7 @@ from ladle._keys import Ids
 Numbers = NDArray[np.float64]
 
 
-def total(values: Numbers) -> float:
+def _total(values: Numbers) -> float:
     return float(values.cumsum()[-1])
 
 
@@ -24,11 +24,11 @@ def apportion(rows: int, speeds: Numbers, handicaps: Any, least: Any, most: Any)
     """Split `rows` so that `(part + handicap) / speed` is level, as far as the bounds allow."""
     free, parts = np.ones(len(speeds), bool), np.zeros(len(speeds))
     while free.any():
-        level = (rows + total(np.where(free, handicaps, -parts))) / total(speeds * free)
+        level = (rows + _total(np.where(free, handicaps, -parts))) / _total(speeds * free)
         wanted = np.where(free, level * speeds - handicaps, parts)
         parts = np.minimum(np.maximum(wanted, least), most)
         # Bounding added rows or took some away. Those bounded on the heavier side stay so.
-        added = total(parts - wanted)
+        added = _total(parts - wanted)
         if not added:
             break
         free &= parts <= wanted if added > 0 else parts >= wanted
@@ -62,8 +62,8 @@ class Shares:
         return zlib.crc32(self.weights.astype("<f8").data)
 
     def check_size(self, size: int) -> None:
-        if self.bounds is not None and not (low := total(self.bounds[0])) <= size <= (
-            high := total(self.bounds[1])
+        if self.bounds is not None and not (low := _total(self.bounds[0])) <= size <= (
+            high := _total(self.bounds[1])
         ):
             allowed = f"at least {low:.0f}" if size < low else f"at most {high:.0f}"
             raise ValueError(

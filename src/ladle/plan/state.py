@@ -1,5 +1,7 @@
 """The saved form of a plan. `docs/state.md` describes the format."""
 
+import json
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,6 +15,8 @@ from ladle.plan.shares import Shares
 from ladle.plan.step import Place
 
 VERSION = 1
+# What only a checksum can vouch for. The rest is compared with the loader that takes the state.
+_CHECKED = ("size", "echo", "shares", "epoch", "mark", "start", "place")
 
 
 def save(plan: Plan, data_fingerprint: int | None) -> dict[str, Any]:
@@ -21,7 +25,7 @@ def save(plan: Plan, data_fingerprint: int | None) -> dict[str, Any]:
     samples = timeline.samples if timeline.sized else None
     order = {"name": type(timeline.order).__name__, "fingerprint": timeline.fingerprint}
     layout, size = plan.save_layout(), _save_size(plan.sizing.size)
-    return {
+    state = {
         "version": VERSION,
         "data": {"samples": samples, "fingerprint": data_fingerprint},
         "order": order if layout is None else order | {"layout": layout},
@@ -37,6 +41,8 @@ def save(plan: Plan, data_fingerprint: int | None) -> dict[str, Any]:
         "start": plan.start._asdict(),
         "place": plan.place._asdict(),
     } | ({} if plan.shares is None else {"shares": plan.shares.weights.tolist()})
+    checked = json.dumps([state.get(key) for key in _CHECKED], sort_keys=True)
+    return state | {"checksum": zlib.crc32(checked.encode())}
 
 
 def load(plan: Plan, data_fingerprint: int | None, state: Any, known: Iterable[Sizing]) -> Plan:
@@ -66,6 +72,12 @@ def load(plan: Plan, data_fingerprint: int | None, state: Any, known: Iterable[S
         )
         if not loaded.is_consistent():
             raise ValueError("its counters contradict each other.")
+        # Of what was loaded, so that it does not matter how a checkpoint spelt its numbers.
+        if state.get("checksum") not in (None, save(loaded, data_fingerprint)["checksum"]):
+            raise StateError(
+                "The state is damaged: its counters do not match its checksum. Load an earlier "
+                "checkpoint. If you changed them on purpose, set state['checksum'] = None."
+            )
     except (KeyError, TypeError, ValueError) as error:
         reason = f"it has no {error}." if isinstance(error, KeyError) else error
         raise StateError(f"The state is damaged: {reason} Load an earlier checkpoint.") from error

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle._keys import Ids
-from ladle.plan.timeline import Span, Timeline
+from ladle.plan.span import Span
+from ladle.plan.timeline import Timeline
 
 
 class Place(NamedTuple):
@@ -44,7 +45,7 @@ class Step(NamedTuple):
 
     def padded(self, by_span: list[NDArray[Any]]) -> NDArray[Any]:
         """Join one array for each span, and repeat its rows to the width of the step."""
-        joined = np.concatenate(by_span)
+        joined = by_span[0].copy() if len(by_span) == 1 else np.concatenate(by_span)
         return joined if len(joined) == self.width else np.resize(joined, self.width)
 
     def stretch(self, steps: int) -> Span:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,34 +10,8 @@ from numpy.typing import NDArray
 from ladle._checks import whole
 from ladle._keys import Ids
 from ladle.orders.protocol import PassInfo
-
-# An order costs far less per id in bulk. Blocks start small, for the first batch's sake, and grow.
-# They shrink again where little of them is used, as by one of many ranks with unequal shares.
-_FIRST_BLOCK, _BLOCK = 512, 65_536
-_BLOCKS_KEPT = 4  # for the cursor and for read-ahead, on either side of the end of a pass
-
-
-class Span(NamedTuple):
-    """Evenly spaced positions within one pass."""
-
-    pass_index: int
-    positions: range
-
-    def part(self, start: int, stop: int | None = None) -> "Span":
-        return Span(self.pass_index, self.positions[start:stop])
-
-    def find(self, other: "Span") -> int | None:
-        """Return the row of this span at which `other` begins, if they run together from there."""
-        mine, theirs = self.positions, other.positions
-        if self.pass_index == other.pass_index and mine.step == theirs.step and theirs[0] in mine:
-            return mine.index(theirs[0])
-        return None
-
-    def array(self) -> Ids:
-        stride = self.positions.step
-        positions = np.arange(0, len(self.positions) * stride, stride, dtype=np.int64)
-        positions += self.positions.start
-        return positions
+from ladle.plan.id_cache import Blocks, Comb
+from ladle.plan.span import Span as Span
 
 
 class Timeline:
@@ -58,8 +32,7 @@ class Timeline:
         self.order, self.samples, self.seed = order, samples, seed
         self._uniform = not hasattr(order, "length")
         self._lengths: dict[int, int] = {}
-        self._block, self._unused = _FIRST_BLOCK, 0.0
-        self._blocks: list[tuple[Span, int, Ids]] = []
+        self._blocks, self._comb = Blocks(), Comb()
         self._fingerprint: int | None = None
 
     @property
@@ -131,6 +104,10 @@ class Timeline:
 
     def ids(self, span: Span) -> Ids:
         """Return the ids of a span, as a view that the caller must not write to."""
+        if span.positions.step == 1:
+            found = self._comb.get(span, self.length(span.pass_index), self.at)
+            if found is not None:
+                return found
         return self._cached(span)
 
     def run_starts(self, span: Span) -> Ids | None:
@@ -187,18 +164,4 @@ class Timeline:
         return self.at(span.pass_index, span.array())
 
     def _cached(self, span: Span) -> Ids:
-        count, length = len(span.positions), self.length(span.pass_index)
-        for block, length_then, values in self._blocks:
-            row = block.find(span)
-            if row is not None and row + count <= values.shape[-1] and length == length_then:
-                self._unused -= count
-                return values[..., row : row + count]
-        if self._blocks:
-            self._block = self._block // 4 if self._unused > 0 else min(4 * self._block, _BLOCK)
-            self._block = max(self._block, _FIRST_BLOCK)
-        rest = range(span.positions.start, length, span.positions.step)
-        block = Span(span.pass_index, rest[: max(count, self._block - self._block % count)])
-        self._unused = len(block.positions) / 8 - count
-        values = self._compute(block)
-        self._blocks = [(block, length, values), *self._blocks[: _BLOCKS_KEPT - 1]]
-        return values[..., :count]
+        return self._blocks.get(span, self.length(span.pass_index), self._compute)

@@ -1,5 +1,6 @@
 """Finds ranks that disagree, from what rides along with a collective that runs anyway."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,15 +38,22 @@ _UNSHARDED = (1,) + (0,) * (len(Outlook._fields) - 1)
 def exchange(
     outlook: Sequence[int], values: Sequence[float], gather: Any = None
 ) -> NDArray[np.float64]:
-    """Return the `values` of every rank, a row each, if all have the same outlook."""
-    own = np.array([*values, *outlook], np.float64)
+    """Return each of `values` as an array over the ranks, if all have the same outlook."""
+    columns = _gathered([*values, zlib.crc32(repr([*outlook]).encode())], gather).T.copy()
+    if (columns[-1] != columns[-1, 0]).any():
+        # All ranks have seen this, so all come to the second call.
+        compare(_gathered(outlook, gather))
+    return columns[:-1]
+
+
+def _gathered(values: Sequence[float], gather: Any) -> NDArray[np.float64]:
+    own = np.array(values, np.float64)
     rows = np.asarray((gather or backends.all_gather_numbers)(own), np.float64)
     if rows.shape[1:] != own.shape:
         raise ValueError(
             f"all_gather returned the shape {rows.shape}. Return a row of {len(own)} for each rank."
         )
-    compare(rows[:, len(values) :])
-    return rows[:, : len(values)]
+    return rows
 
 
 def compare(outlooks: NDArray[np.float64]) -> None:

@@ -13,7 +13,7 @@ from ladle import backends
 from ladle._checks import whole
 from ladle._errors import StateError
 from ladle.plan.cursor import Cursor
-from ladle.plan.shares import Numbers, Shares, apportion, total
+from ladle.plan.shares import Numbers, Shares, apportion
 from ladle.steering import agreement
 from ladle.steering.forecast import Forecast
 
@@ -59,7 +59,7 @@ class RankBalancer:
         if not (all_gather is None or callable(all_gather)):
             raise TypeError(f"all_gather is {all_gather!r:.80}. Pass a function, or None.")
         self._cursor, self._lookout, self._gather = cursor, loader._delivery.lookout, all_gather
-        self._forecast, self._reports = Forecast(), 0
+        self._forecast, self._reports, self._usual_noise = Forecast(), 0, 0.0
         plan = cursor.sharded()
         plan.check_unequal_shares()
         self._ranks = ranks = plan.shard.world_size
@@ -70,15 +70,15 @@ class RankBalancer:
                 f"RankBalancer cannot reach the other {ranks - 1} rank(s) without a process "
                 "group. Start one first, or pass all_gather=."
             )
-        rows = self._exchange(plan.shard.rank, least, min(most, 2**53))
-        self._members = rows[:, 0].astype(np.int64)
+        members, fewest, largest = self._exchange(plan.shard.rank, least, min(most, 2**53))
+        self._members = members.astype(np.int64)
         if missing := sorted(set(range(ranks)) - set(self._members.tolist())):
             raise StateError(
                 f"The ranks disagree on who takes what: none is Shard({missing[0]}, {ranks}). "
                 "Give each its own shard, or leave that to shard='auto'."
             )
         self._in_order = np.array_equal(self._members, np.arange(ranks))
-        self._least, self._most = self._worst(rows[:, 1]), -self._worst(-rows[:, 2])
+        self._least, self._most = self._worst(fewest), -self._worst(-largest)
         if ranks > 1 and (self._least.max() > 1 or self._most.min() < 2**53):
             cursor.share(plan.shares, (self._least, self._most))
 
@@ -101,7 +101,7 @@ class RankBalancer:
             self._forecast.add(step.width, max(float(seconds), 1e-9))
         self._reports += 1
         if self._reports % _REPORTS == 0:
-            self._steer(*map(self._worst, self._exchange(*self._forecast.estimate()).T))
+            self._steer(self._exchange(*self._news()))
 
     def _exchange(self, *values: float) -> Numbers:
         return agreement.exchange(self._lookout(self._cursor.plan), values, self._gather)
@@ -114,21 +114,29 @@ class RankBalancer:
         np.maximum.at(worst, self._members, values)
         return worst
 
-    def _steer(self, row_seconds: Numbers, fixed: Numbers, noise: Numbers, steps: Numbers) -> None:
-        if not row_seconds.all():
-            return
-        plan, ranks = self._cursor.plan, self._ranks
-        size, rows = plan.global_size(), plan.rows_by_rank()
+    def _news(self) -> tuple[float, float, float, float]:
+        """Return this rank's speed, fixed cost and noise, and the time that it surely takes."""
+        row_seconds, fixed, rows, noise, steps = self._forecast.estimate()
         # Among many ranks, some look slow by chance.
-        doubt = (1 + math.sqrt(1.4 * ranks.bit_length())) * 1.25
-        error = np.maximum(noise, total(noise) / ranks) * doubt / np.sqrt(steps)
-        worth = (row_seconds * (fixed + rows) / (1 + error)).max() * (1 - _LEAST_GAIN)
-        speeds = 1 / row_seconds
-        # No split can beat the one without limits or rounding, which is quick to work out.
-        if (size + total(fixed)) / total(speeds) >= worth:
+        doubt = (1 + math.sqrt(1.4 * self._ranks.bit_length())) * 1.25
+        error = max(noise, self._usual_noise) * doubt / math.sqrt(steps)
+        seconds = row_seconds * (fixed + rows) / (1 + error)
+        return row_seconds and 1 / row_seconds, fixed, noise, seconds
+
+    def _steer(self, news: Numbers) -> None:
+        speeds, fixed, _, seconds = news
+        all_speed, all_fixed, all_noise, _ = news.sum(1).tolist()
+        self._usual_noise = all_noise / len(speeds)
+        plan, worth = self._cursor.plan, seconds.max() * (1 - _LEAST_GAIN)
+        size = plan.global_size()
+        # No split can beat the one without limits or rounding. The margin is for the sums, whose
+        # last bits may differ between ranks.
+        hopeless = self._in_order and (size + all_fixed) > worth * all_speed * (1 + 1e-9)
+        if hopeless or not speeds.all():
             return
+        speeds, fixed, rows = -self._worst(-speeds), self._worst(fixed), plan.rows_by_rank()
         best = apportion(size, speeds, fixed, self._least, self._most)
-        if (row_seconds * (fixed + best)).max() >= worth:
+        if ((fixed + best) / speeds).max() >= worth:
             return
         low = np.maximum(self._least, rows // _REACH)
         high = np.minimum(self._most, rows * _REACH + _REACH)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 # So many steps in a row make a change of speed. Fewer are a spike.
 _RUN = 3
-_REMEMBERED = 32
+_REMEMBERED = 24
 _LEAST_CHANGE = 0.1
 # At least this part of a step's time is put down to its rows, so that they are never free.
 _LEAST_ELASTIC = 0.02
@@ -19,6 +19,7 @@ _LEAST_ELASTIC = 0.02
 class Estimate(NamedTuple):
     row_seconds: float  # 0 while there are too few steps to go by
     fixed_rows: float
+    rows: int  # of the last step
     noise: float  # of one step's time, as a part of it
     steps: int
 
@@ -42,7 +43,7 @@ class Forecast:
 
     def estimate(self) -> Estimate:
         if len(self._steps) < _RUN:
-            return Estimate(0.0, self._fixed, self._noise, 1)
+            return Estimate(0.0, self._fixed, 0, self._noise, 1)
         if self._before is not None:
             self._fit(*self._before)
             self._before = None
@@ -53,8 +54,8 @@ class Forecast:
         pace = _middle(paces)
         if len(paces) > 2 * _RUN or not self._noise:
             # The median deviation, scaled to stand for a standard deviation.
-            self._noise = 1.5 * sorted(abs(one - pace) for one in paces)[len(paces) // 2] / pace
-        return Estimate(pace, self._fixed, self._noise, len(paces))
+            self._noise = 1.5 * sorted([abs(one - pace) for one in paces])[len(paces) // 2] / pace
+        return Estimate(pace, self._fixed, self._steps[-1][0], self._noise, len(paces))
 
     def _last_change(self, paces: list[float]) -> int:
         """Return the step since which the rank has had another speed, or 0."""

@@ -1,12 +1,11 @@
 """A file system behind fsspec, with retries."""
 
 import os
-import random
 import threading
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from ladle._retries import LASTING, TriedError, pause
 from ladle.sources.formats.extras import require
 
 T = TypeVar("T")
@@ -14,12 +13,8 @@ T = TypeVar("T")
 # Seconds before each new try, give or take half.
 PAUSES = (0.1, 0.3, 1.0, 3.0, 9.0)
 
-# Trying again does not mend these.
-_FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 _MISTAKES = (ImportError, NotImplementedError, TypeError, ValueError)
 _EXTRAS = {"s3": ("s3fs", "s3"), "http": ("aiohttp", "remote"), "https": ("aiohttp", "remote")}
-# Its own, so that a retry draws nothing from the generator that a user has seeded.
-_jitter = random.SystemRandom()
 
 
 class Remote:
@@ -70,14 +65,14 @@ def retried(attempt: Callable[[], T], what: str) -> T:
         except Exception as error:
             if _is_final(error):
                 raise
-            pause = next(pauses, None)
-            if pause is None:
-                raise OSError(
+            seconds = next(pauses, None)
+            if seconds is None:
+                raise TriedError(
                     f"{what} failed {len(PAUSES) + 1} times, the last with "
                     f"{type(error).__name__}: {error}. Check the connection, and that the file "
                     "has not changed."
                 ) from error
-            time.sleep(pause * _jitter.uniform(0.5, 1.5))
+            pause(seconds)
 
 
 def _is_final(error: BaseException) -> bool:
@@ -88,4 +83,4 @@ def _is_final(error: BaseException) -> bool:
         return status < 500 and status not in (408, 429)
     if isinstance(cause, OSError):
         error = cause
-    return isinstance(error, _FINAL + _MISTAKES) or "Credentials" in type(error).__name__
+    return isinstance(error, LASTING + _MISTAKES) or "Credentials" in type(error).__name__

@@ -19,7 +19,7 @@ from ladle.fetch import pickling
 from ladle.fetch.arena import Arena, Bytes
 from ladle.fetch.channel import Channel
 from ladle.fetch.messages import Envelopes
-from ladle.fetch.pool import CLOSING_SECONDS
+from ladle.fetch.pool import closing_seconds
 from ladle.torch._data import worker_main
 from ladle.torch._data.reader import Job, Reader
 from ladle.torch._data.worker_main import BATCH, BEGIN, RECALL, Post
@@ -233,7 +233,7 @@ def _dismiss(workers: list[Worker], arena: Arena, pid: int) -> None:
         with suppress(OSError):
             worker.channel.socket.shutdown(socket.SHUT_RDWR)
         worker.channel.socket.close()
-    deadline = monotonic() + CLOSING_SECONDS
+    deadline = monotonic() + closing_seconds()
     for worker in workers:
         worker.process.join(max(0, deadline - monotonic()))
         if worker.process.is_alive():
