@@ -3,7 +3,7 @@
 import sys
 import warnings
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, Generic, TypeVar
@@ -72,6 +72,7 @@ class Pool(ABC, Generic[W]):
         self.board, self.timeout = board, timeout
         self._workers: list[W] = []
         self._closed = False
+        self._failed_starts: Counter[int] = Counter()  # in a row, by the worker's number
         # Raised on the training thread, where the user's warning filters expect them.
         self._warnings: deque[str] = deque()
 
@@ -128,14 +129,16 @@ class Pool(ABC, Generic[W]):
                 if timed_out
                 else "Run it with workers=0 to see the crash, and check the memory in use."
             )
-            if not worker.ready:
+            starts = 0 if worker.ready else self._failed_starts[worker.number] + 1
+            self._failed_starts[worker.number] = starts
+            if starts and (timed_out or starts >= _TRIES):
                 self.board.fail(Failure(WorkerError(f"{story} {remedy}")))
                 return
             jobs, row = list(worker.jobs), worker.row()
             worker.jobs.clear()
             first = jobs[0][0] if jobs else None
             failed = first and self._blame(first, row, timed_out, f"{story} {remedy}")
-            if first is None or (not failed and first.losses <= 1):
+            if not failed and (first.losses if first else starts) <= 1:
                 self._warnings.append(f"{story} A new worker takes over.")
             for job, _ in jobs:
                 if job.task is not None:
