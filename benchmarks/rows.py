@@ -1,6 +1,7 @@
 """Every row that can be named on the command line, with its tables."""
 
 from . import (
+    auto,
     balance,
     drop_in,
     echo,
@@ -25,6 +26,7 @@ ROWS = {
     "start": [start.START, start.RESUME],
     "import": [imports.IMPORT],
     "echo": [echo.TRAINING, echo.AUTO, echo.MEMORY],
+    **auto.ROWS,
     **balance.ROWS,
     **series.ROWS,
     **records.ROWS,

@@ -93,7 +93,6 @@ def test_the_pauses_grow_and_end(error, retries, pauses, tmp_path, monkeypatch):
     assert paused == pauses and log.numbers().count(3) == 1 + len(pauses)
 
 
-@pytest.mark.filterwarnings("ignore:.*A new worker takes over")
 def test_a_worker_killed_while_it_starts_is_replaced(tmp_path):
     log = Log(tmp_path / "starts")
 

@@ -334,7 +334,7 @@ def test_loud_failure(run, data):
             return row
 
         batches = []
-        with run.loader(prepare=fragile, on_break="continue") as loader:
+        with run.loader(prepare=fragile, retries=0, on_break="continue") as loader:
             with pytest.raises(ladle.SampleError, match=f"Sample {bad} .*unreadable") as caught:
                 batches.extend(run.batches(loader, epochs=2))
             assert caught.value.id == bad
@@ -363,7 +363,7 @@ def test_failed_samples_keep_their_places(run, data):
 
     def batches(**options):
         with (
-            run.loader(prepare=fragile, on_error=handling, **options) as loader,
+            run.loader(prepare=fragile, retries=0, on_error=handling, **options) as loader,
             warnings.catch_warnings(action="ignore"),
         ):
             return list(run.batches(loader, epochs=2)), loader.stats.skipped

@@ -131,14 +131,15 @@ class Pool(ABC, Generic[W]):
             )
             starts = 0 if worker.ready else self._failed_starts[worker.number] + 1
             self._failed_starts[worker.number] = starts
-            if starts and (timed_out or starts >= _TRIES):
-                self.board.fail(Failure(WorkerError(f"{story} {remedy}")))
+            if starts:
+                if timed_out or starts >= _TRIES:
+                    self.board.fail(Failure(WorkerError(f"{story} {remedy}")))
                 return
             jobs, row = list(worker.jobs), worker.row()
             worker.jobs.clear()
             first = jobs[0][0] if jobs else None
             failed = first and self._blame(first, row, timed_out, f"{story} {remedy}")
-            if not failed and (first.losses if first else starts) <= 1:
+            if first is None or (not failed and first.losses <= 1):
                 self._warnings.append(f"{story} A new worker takes over.")
             for job, _ in jobs:
                 if job.task is not None:
