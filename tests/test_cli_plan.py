@@ -91,6 +91,9 @@ def test_the_working_adds_up():
 def test_counting_costs_nothing_for_each_step_or_epoch():
     plan = facts("plan --samples 1e12 --global-batch-size 1000 --replicas 7 --epochs 1e9")
     assert plan["total_steps"] == 10**18
+    line = "plan --samples 1e6 --batch-size 8 --passes-per-epoch 0.333333"
+    assert facts(f"{line} --epochs 3")["total_steps"] == 3 * 41_667
+    assert "simple fraction" in refusal(f"{line} --seconds-per-step 1ms --time-limit 900d", 1)
 
 
 @pytest.mark.parametrize(

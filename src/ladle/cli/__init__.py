@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from ladle._errors import LadleError
+from ladle.fetch.failure import describe
 from ladle.report.words import printable
 
 _EXAMPLES = """\b
@@ -67,6 +68,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except click.Abort:
         return 130
+    except Exception as error:
+        # A storage library has errors of its own, whose text alone may say little.
+        _say("Error", describe(error))
+        return 1
 
 
 def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:

@@ -21,6 +21,7 @@ from ladle.sources.formats.tfrecord import TFRecords
 from ladle.sources.formats.tfrecord.schema import Form
 from ladle.sources.formats.tfrecord.twin import SEQUENCE
 
+UNREADABLE = (FormatError, OSError)
 _LOOKED_AT = 32
 
 
@@ -47,16 +48,16 @@ class Contents:
         return f"{count(sum(1 for _ in self.files()), 'file')} read by {self.format}"
 
     @cached_property
-    def looked_at(self) -> dict[int, dict[str, Any] | FormatError]:
+    def looked_at(self) -> dict[int, dict[str, Any] | Exception]:
         """The parts of a few samples by name, or why they cannot be read, by id."""
         source, most = self.source, min(_LOOKED_AT, len(self.source))
         # To reach all over such files would decode as many blocks.
         spread = most if source._blocks else len(source)
-        found: dict[int, dict[str, Any] | FormatError] = {}
+        found: dict[int, dict[str, Any] | Exception] = {}
         for index in (turn * spread // most for turn in range(most)):
             try:
                 found[index] = self._named(source[index])
-            except FormatError as error:
+            except UNREADABLE as error:
                 found[index] = error
         return found
 
@@ -68,7 +69,7 @@ class Contents:
         """Return the mean bytes of a sample once it is read, and where that figure comes from."""
         sizes = [sum(map(_bytes, parts.values())) for parts in self.sound]
         if not sizes:
-            raise next(error for error in self.looked_at.values() if isinstance(error, FormatError))
+            raise next(error for error in self.looked_at.values() if isinstance(error, Exception))
         among = count(len(sizes), "sample")
         if min(sizes) == max(sizes):
             return sizes[0], f"each of {among}, as read"

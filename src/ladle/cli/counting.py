@@ -7,6 +7,8 @@ from typing import NamedTuple
 from ladle.loader import Loader
 from ladle.plan.shard import Shard
 
+_MOST_WALKED = 20_000
+
 
 class Epoch(NamedTuple):
     """All counts but `steps` are over all ranks."""
@@ -25,7 +27,7 @@ class Run:
     def __init__(self, loader: Loader, passes: Fraction) -> None:
         self._plan = loader._cursor.coming()
         # After so many, an epoch begins with a pass again, and the counts repeat.
-        self._period = passes.denominator
+        self._passes, self._period = passes, passes.denominator
         self._epochs: list[Epoch] = []
         self._dealt: dict[int, tuple[Counter[int], int]] = {}
 
@@ -36,6 +38,7 @@ class Run:
 
     def each(self, field: str, epochs: int) -> list[int]:
         """Return a count for each of the first epochs, up to where they repeat."""
+        self._check(epochs)
         return [getattr(self.epoch(number), field) for number in range(min(epochs, self._period))]
 
     def total(self, field: str, epochs: int) -> int:
@@ -44,6 +47,7 @@ class Run:
 
     def within(self, steps: int) -> tuple[int, int]:
         """Return the whole epochs that fit in so many steps, and the steps left over."""
+        self._check(steps // self.epoch(0).steps)
         epochs = 0
         while steps >= self.epoch(epochs).steps:
             steps -= self.epoch(epochs).steps
@@ -52,6 +56,13 @@ class Run:
                 rounds, steps = divmod(steps, self.total("steps", epochs))
                 epochs += rounds * self._period
         return epochs, steps
+
+    def _check(self, epochs: int) -> None:
+        if min(epochs, self._period) > _MOST_WALKED:
+            raise ValueError(
+                f"Epochs of {self._passes} passes must be counted one by one, and {epochs:,} are "
+                "too many. Give --passes-per-epoch as a simple fraction, such as 1/3."
+            )
 
     def _walk(self) -> Epoch:
         plan = self._plan

@@ -4,12 +4,11 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ladle._errors import FormatError
-from ladle.cli.contents import Contents
+from ladle.cli.contents import UNREADABLE, Contents
 from ladle.sources.base import Source
 from ladle.sources.formats.crops import EncodedImage
 from ladle.sources.formats.npy import Npy
@@ -34,7 +33,7 @@ class Damage(NamedTuple):
 
 def noticed_damage(contents: Contents) -> list[Damage]:
     """Return the damage that came to light in indexing the files and looking at a few samples."""
-    errors = {i: seen for i, seen in contents.looked_at.items() if isinstance(seen, FormatError)}
+    errors = {i: seen for i, seen in contents.looked_at.items() if isinstance(seen, Exception)}
     if shards := contents.shards:
         errors |= {index: shards.error(index, problem) for index, problem in shards.damage.items()}
     return _joined(Damage.of(range(index, index + 1), errors[index]) for index in sorted(errors))
@@ -74,14 +73,14 @@ def _failure(source: Source, ids: range) -> Exception | None:
                     sample[0].decode()
         else:
             source._gatherer()(np.arange(ids.start, ids.stop))
-    except (FormatError, OSError) as error:
+    except UNREADABLE as error:
         return error
     return None
 
 
 def _archive_damage(source: Npy) -> Iterator[Damage]:
     """Check the checksums of .npz files that are not compressed, which the reader only maps."""
-    starts: Any = source._starts.tolist()
+    starts = source._starts.tolist()
     for owner, (file, arrays) in enumerate(zip(source._files, source._stored, strict=True)):
         if source._names == [""] or any(array.member for array in arrays):
             continue

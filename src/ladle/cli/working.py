@@ -104,7 +104,7 @@ class Answer:
             return
         fitting = limit // each
         whole, rest = self._run.within(fitting)
-        working = f"{float(limit):,g} s / {step}" + ", rounded down" * bool(limit % each)
+        working = f"{float(limit):,.12g} s / {step}" + ", rounded down" * bool(limit % each)
         add("Steps that fit", f"{fitting:,}", working, steps_that_fit=fitting)
         working = f"{count(fitting - rest, 'step')}, with {rest:,} left over"
         if fitting < steps:

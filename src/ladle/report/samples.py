@@ -81,7 +81,7 @@ def _folder(source: Source, index: int) -> tuple[ImageFolder | None, int]:
 
 
 def _labelled(sample: Any) -> Parts:
-    if type(sample) in (tuple, list) and len(sample) == 2:
+    if type(sample) is tuple and len(sample) == 2:
         sample = {"input": sample[0], "label": sample[1]}
     return list(_flat("", sample))
 
