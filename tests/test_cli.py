@@ -18,12 +18,13 @@ from support import run
 
 ROOT = Path(__file__).parent.parent
 TRAIN = """
+    import os
     import numpy as np
     import ladle
 
-    print("Imported.")
-
     def make_loader():
+        print("From Python.")
+        os.write(1, b"As a worker process would.")
         return ladle.Loader(np.zeros((1000, 8)), 32)
 
     def dataset():
@@ -42,6 +43,8 @@ def folder(tmp_path, monkeypatch):
     """The working folder. What is imported from it is forgotten afterwards."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
+    # torch's loader would fork this process, in which other tests have left threads.
+    monkeypatch.setattr("ladle.profiling.peer.load", lambda: None)
     yield tmp_path
     sys.modules.pop("train", None)
 
@@ -58,6 +61,12 @@ def test_the_bare_command():
     assert ladle_command("") == ladle_command("-h")
     assert re.fullmatch(r"ladle \d\S+\n", ladle_command("--version").out)
     assert "No such command" in refusal("pan", 2)
+
+
+def test_the_version_tells_of_a_missing_kernel(monkeypatch):
+    assert ladle_command("--version").err == ""
+    monkeypatch.setitem(sys.modules, "ladle._kernel", None)
+    assert "without its C kernel" in ladle_command("--version").err
 
 
 def test_the_manual(folder):
@@ -122,12 +131,13 @@ def test_plan_imports_nothing_heavy(tmp_path):
     assert run(tmp_path, code).endswith("workers\n[]")
 
 
-def test_profile(folder):
+def test_profile(folder, capfd):
     (folder / "scripts").mkdir()
     (folder / "scripts/train.py").write_text(textwrap.dedent(TRAIN))
     line = "profile scripts/train.py:make_loader --seconds 0.2 --seconds-per-step 10ms"
     found = facts(f"{line} --report loading.html")
     assert (found["batch_size"], found["step_seconds"]) == (32, 0.01)
+    assert capfd.readouterr() == ("", "As a worker process would.")
     assert 'id="throughput"' in (folder / "loading.html").read_text("utf-8")
 
 
@@ -140,12 +150,12 @@ def test_profile(folder):
         ("json.py:f", 1, "Rename the file"),
         ("train:absent", 1, "has no 'absent'"),
         ("train:dataset", 1, "gives a list"),
-        ("train:broken", 1, "train.py:14: KeyError"),
+        ("train:broken", 1, "train.py:15: KeyError"),
         ("train:unreadable", 1, "ZeroDivisionError"),
     ],
 )
 def test_profile_refuses(folder, target, status, words):
-    (folder / "train.py").write_text(textwrap.dedent(TRAIN).replace("print", "str"))
+    (folder / "train.py").write_text(textwrap.dedent(TRAIN))
     (folder / "json.py").write_text("")
     assert words in refusal(f"profile {target}", status)
 

@@ -149,8 +149,6 @@ def test_the_hardest_come_first(saved):
 
 
 def test_images_in_every_layout(saved):
-    import torch
-
     rgb = np.random.default_rng(0).integers(256, size=(9, 12, 3), dtype=np.uint8)
     rgb[0, :2] = [[0], [255]]
     grey, rgba = rgb[..., 0], np.dstack([rgb, np.full((9, 12), 255, np.uint8)])
@@ -159,7 +157,7 @@ def test_images_in_every_layout(saved):
     pairs = [
         *((rgb, rgb), (rgba, rgba), (grey, grey), (grey[..., None], grey), (grey[None], grey)),
         *((rgb / 255, rgb), (rgb / 64 - 2, rgb), (holed, grey), (grey > 9, (grey > 9) * 255)),
-        (torch.from_numpy(rgb).permute(2, 0, 1), rgb),
+        (rgb.transpose(2, 0, 1), rgb),
         ({"deep": [{"image": rgb}]}, rgb),
         (Image.fromarray(rgb), rgba),
         (encoded.getvalue(), rgb),
@@ -168,6 +166,13 @@ def test_images_in_every_layout(saved):
     shown = pictures(saved(of_samples([sample for sample, _ in pairs])))
     for picture, (_, expected) in zip(shown, pairs, strict=True):
         np.testing.assert_array_equal(picture, expected)
+
+
+def test_a_tensor_is_a_picture(saved):
+    import torch
+
+    samples = [torch.ones(3, 8, 9, dtype=torch.bfloat16), torch.ones(3, 8, 9, requires_grad=True)]
+    np.testing.assert_array_equal(pictures(saved(of_samples(samples))), np.full((2, 8, 9, 3), 255))
 
 
 def test_other_values_are_text(saved):

@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from ladle._errors import LadleError
+from ladle.cli.output import note_missing_kernel
 from ladle.fetch.failure import describe
 from ladle.report.words import printable
 
@@ -40,10 +41,14 @@ class _Commands(click.Group):
     epilog=_EXAMPLES,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-@click.version_option(package_name="ladle", message="ladle %(version)s")
+@click.option("--version", is_flag=True, help="Show the version and exit.")
 @click.pass_context
-def _ladle(context: click.Context) -> None:
+def _ladle(context: click.Context, version: bool) -> None:
     """How many steps, how much memory, what is in these files, and why is it slow?"""
+    if version:
+        click.echo(f"ladle {import_module('importlib.metadata').version('ladle')}")
+        note_missing_kernel()
+        context.exit()
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
 

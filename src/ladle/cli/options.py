@@ -95,6 +95,7 @@ reader_options = click.option(
 )
 report_file = click.option(
     "--report",
+    "report_path",
     type=click.Path(dir_okay=False, writable=True),
     help="Also write an HTML report to this file.",
 )

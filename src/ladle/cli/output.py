@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import click
@@ -52,6 +53,19 @@ def print_table(
     for column in table.columns:
         column.overflow = "fold"
     Console().print(table)
+
+
+def note_missing_kernel() -> None:
+    """pip hides the output of a build, so this is where a user learns that it failed."""
+    try:
+        import_module("ladle._kernel")
+    except ImportError:
+        click.echo(
+            "Ladle is installed without its C kernel, so shuffling, TFRecords, tables, large "
+            "arrays and the ledger are slower. For full speed, install a C compiler and then "
+            "Ladle again, with pip's --no-cache-dir --force-reinstall.",
+            err=True,
+        )
 
 
 @contextmanager

@@ -3,7 +3,8 @@
 import os
 import sys
 import traceback
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from fractions import Fraction
 from functools import reduce
 from importlib import import_module
@@ -17,6 +18,7 @@ from ladle._errors import LadleError
 from ladle.cli import options
 from ladle.cli.output import print_json, progress
 from ladle.loader import Loader
+from ladle.profiling import profile
 from ladle.report import Report
 
 _EXAMPLES = """\b
@@ -39,7 +41,7 @@ def command(
     target: str,
     seconds: Fraction,
     seconds_per_step: Fraction | None,
-    report: str | None,
+    report_path: str | None,
     as_json: bool,
 ) -> None:
     """Find where a loader's time goes, and which workers to use.
@@ -47,20 +49,30 @@ def command(
     FUNCTION takes no arguments and returns a ladle.Loader. MODULE is a file, or a module that
     can be imported from the working folder.
     """
-    from ladle import profiling
-
     step = None if seconds_per_step is None else float(seconds_per_step)
-    # What the user's code prints must not get into the JSON.
-    with redirect_stdout(sys.stderr), _made(target) as loader, progress("Profiling", None):
-        result = profiling.profile(loader, step, seconds=float(seconds))
+    with _prints_on_stderr(), _made(target) as loader, progress("Profiling", None):
+        result = profile(loader, step, seconds=float(seconds))
     if as_json:
         print_json(result.to_dict())
     else:
         click.echo(str(result))
-    if report is not None:
-        with redirect_stdout(sys.stderr), loader, progress("Recording", None):
-            _record(loader, step, float(seconds) / 2, target, report)
-        click.echo(f"The report is in {report}.", err=True)
+    if report_path is not None:
+        with _prints_on_stderr(), loader, progress("Recording", None):
+            _record(loader, step, float(seconds) / 2, target, report_path)
+        click.echo(f"The report is in {report_path}.", err=True)
+
+
+@contextmanager
+def _prints_on_stderr() -> Iterator[None]:
+    """Keep what the user's code prints out of the JSON, in worker processes too."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _made(target: str) -> Loader:
