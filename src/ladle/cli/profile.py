@@ -27,6 +27,12 @@ Examples:
   ladle profile scripts/train.py:make_loader --seconds-per-step 80ms
   ladle profile train:make_loader --seconds 30 --report loading.html
 """
+# How the names of files begin that are Ladle's, or Python's machinery for imports.
+_OURS = (
+    f"{Path(__file__).parent.parent}{os.sep}",
+    f"{Path(os.__file__).with_name('importlib')}{os.sep}",
+    "<frozen",
+)
 
 
 @click.command("profile", epilog=_EXAMPLES)
@@ -81,12 +87,12 @@ def _made(target: str) -> Loader:
         raise click.UsageError(f"{target!r} is not MODULE:FUNCTION, such as train:make_loader.")
     folder, file = os.getcwd(), None
     if module.endswith(".py"):
-        file = Path(module).absolute()
+        file = Path(os.path.abspath(module))
         if not file.is_file():
             raise click.ClickException(f"There is no file {module}. Check the path.")
         folder, module = str(file.parent), file.stem
-    # As Python would for a script. Worker processes are given the same path.
-    sys.path.insert(0, folder)
+    # Worker processes are given the same path.
+    sys.path[:0] = dict.fromkeys([folder, os.getcwd()])
     imported = _users(f"Importing {module}", import_module, module)
     if file is not None and getattr(imported, "__file__", None) != str(file):
         raise click.ClickException(f"The module {module} is not {file}. Rename the file.")
@@ -110,15 +116,11 @@ def _users(doing: str, function: Any, *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except (Exception, SystemExit) as error:
-        ours = (
-            str(Path(__file__).parent.parent),
-            "<frozen",
-            str(Path(os.__file__).parent / "importlib"),
-        )
         frames = traceback.extract_tb(error.__traceback__)
-        lines = [f", at {f.filename}:{f.lineno}" for f in frames if not f.filename.startswith(ours)]
+        theirs = [frame for frame in frames if not frame.filename.startswith(_OURS)]
+        where = f", at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
         problem = error if isinstance(error, LadleError) else f"{type(error).__name__}: {error}"
-        raise click.ClickException(f"{doing} failed{''.join(lines[-1:])}: {problem}") from error
+        raise click.ClickException(f"{doing} failed{where}: {problem}") from error
 
 
 def _record(loader: Loader, step: float | None, seconds: float, title: str, path: str) -> None:
