@@ -1,0 +1,105 @@
+"""The life of an actor.
+
+No memory is shared with the loader, which has to ask where an actor is. That cannot tell where it
+died. So a task on which actors keep being lost is run in step: before each row, the actor waits
+until the loader has heard of it.
+"""
+
+import threading
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import ray
+
+from ladle._errors import LadleError, WorkerError
+from ladle.fetch import messages, pickling
+from ladle.fetch.arena import Bytes, Mappings
+from ladle.fetch.desk import ALL_ROWS, Beacon, Desk
+from ladle.fetch.failure import Failure, describe
+from ladle.fetch.global_seeds import GlobalSeeds
+from ladle.fetch.pipeline import Pipeline
+from ladle.fetch.tasks import perform
+from ladle.ray._shipping import Shipment
+
+ANSWER_SECONDS = 0.5
+
+
+class Place(NamedTuple):
+    """Where an actor is."""
+
+    turn: int = 0  # counts the calls of `run`
+    row: int = ALL_ROWS
+    task: int = 0  # as in a beacon: 0 while idle
+
+
+class _InStep:
+    """A beacon that does not move on until the loader has heard where it is."""
+
+    def __init__(self, values: list[int]) -> None:
+        self.values, self.turn = values, 0
+        self._moved = threading.Condition()
+        self._unheard = False
+
+    def __setitem__(self, index: int, value: int) -> None:
+        with self._moved:
+            if self.values[index] != value:
+                self.values[index], self._unheard = value, True
+                self._moved.notify_all()
+                self._moved.wait_for(lambda: not self._unheard)
+
+    def tell(self, heard: Place) -> Place:
+        with self._moved:
+            if self._unheard and heard == Place(self.turn, *self.values):
+                self._unheard = False
+                self._moved.notify_all()
+            self._moved.wait_for(lambda: self._unheard, ANSWER_SECONDS)
+            return Place(self.turn, *self.values)
+
+
+class LadleWorker:
+    """All but `where` runs on one thread, in the order of the calls."""
+
+    def open(self, number: int, shipment: Shipment) -> bytes:
+        """Return a pickled failure, or None."""
+        self._beacon = [ALL_ROWS, 0]
+        self._in_step = _InStep(self._beacon)
+        try:
+            recipe, self._classes = shipment.unpack()
+            self._seeds = GlobalSeeds(recipe.seed)
+            self._pipeline = Pipeline(recipe, number, Desk(self._beacon, self._seeds))
+        except LadleError as error:
+            return pickling.dumps(Failure(error))
+        except Exception as error:
+            message = (
+                f"Worker {number} could not load the source and the callbacks: {describe(error)}. "
+                "The modules and files that they refer to must be on the actor's machine too: "
+                "see Ray's runtime_env."
+            )
+            return pickling.dumps(Failure(WorkerError(message), error))
+        self._seeds.start()
+        return pickling.dumps(None)
+
+    def run(self, message: Bytes, in_step: bool) -> Bytes:
+        pipeline = self._pipeline
+        self._in_step.turn += 1
+        pipeline.desk.beacon = cast(Beacon, self._in_step) if in_step else self._beacon
+        # With no arena, a message holds no address to look up.
+        task, _ = messages.read_task(cast(bytearray, message), cast(Mappings, None))
+        outcome = perform(task, pipeline)
+        while self._seeds.missed():
+            first, outcome = outcome, perform(task, pipeline)
+            outcome.tally.add(first.tally)
+        # Ray hands over an array without the copy that it makes of bytes.
+        return np.frombuffer(messages.write_outcome(task, outcome, None), np.uint8)
+
+    @ray.method(concurrency_group="watch")  # type: ignore[untyped-decorator]
+    def where(self, heard: Place) -> Place:
+        """Answer after a while, or at once on a move in step. `heard` was the last answer."""
+        return self._in_step.tell(heard)
+
+    def close(self) -> None:
+        self._pipeline.close()
+
+
+# Task events would give Ray's dashboard a record of every chunk.
+Remote: Any = ray.remote(concurrency_groups={"watch": 1}, enable_task_events=False)(LadleWorker)

@@ -1,0 +1,82 @@
+"""Ray's actors as a kind of worker."""
+
+from typing import Any
+
+import ray
+
+from ladle._errors import WorkerError
+from ladle.fetch.board import Board
+from ladle.fetch.pool import Pool
+from ladle.fetch.recipe import Recipe
+from ladle.fetch.workers import Workers
+from ladle.ray._actor_main import Remote
+from ladle.ray._pool import ActorPool
+
+# Ray's other options would let an actor outlive its loader, or be restarted behind its back.
+_OPTIONS = (
+    "num_cpus",
+    "num_gpus",
+    "memory",
+    "resources",
+    "accelerator_type",
+    "label_selector",
+    "fallback_strategy",
+    "scheduling_strategy",
+    "runtime_env",
+)
+# Or the order of a set would depend on the actor.
+_ENVIRONMENT = {"PYTHONHASHSEED": "0"}
+
+
+class Actors(Workers):
+    """Read ahead in `count` actors, anywhere on a Ray cluster.
+
+        ray.init()
+        loader = ladle.Loader(photos, 256, workers=ladle.ray.Actors(64, num_cpus=1))
+
+    Args:
+        count: how many actors. The loader starts with the first that Ray has room for.
+        prefetch: as for `Threads`. What is read ahead waits in the training process.
+        timeout: as for `Threads`.
+        options: Ray's, for each actor: `num_cpus` (1 by default), `num_gpus`, `memory`,
+            `resources`, `accelerator_type`, `label_selector`, `fallback_strategy`,
+            `scheduling_strategy` and `runtime_env`.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        *,
+        prefetch: int | str | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(count, prefetch=prefetch, timeout=timeout)
+        if unknown := [name for name in options if name not in _OPTIONS]:
+            raise TypeError(
+                f"Actors does not take {unknown[0]}. Use prefetch, timeout, or these options of "
+                f"Ray's: {', '.join(_OPTIONS)}."
+            )
+        Remote.options(**options)  # Ray checks the values
+        self._options = options
+
+    def _pool(self, board: Board, recipe: Recipe) -> Pool[Any]:
+        if recipe.cache is not None:
+            raise ValueError(
+                "A Cache lies on the trainer's machine, which Actors may not share. Leave it out "
+                "and use echo, or use Processes."
+            )
+        if not ray.is_initialized():
+            raise WorkerError("Actors need a Ray cluster. Call ray.init() before the first batch.")
+        environment = dict(self._options.get("runtime_env") or {})
+        environment["env_vars"] = _ENVIRONMENT | (environment.get("env_vars") or {})
+        options = {"num_cpus": 1} | self._options | {"runtime_env": environment}
+        return ActorPool(board, recipe, self._count, self._timeout, options)
+
+    def __repr__(self) -> str:
+        # An environment may hold secrets, and a loader's repr goes into logs.
+        shown = (
+            f", {name}={'...' if name == 'runtime_env' else repr(value)}"
+            for name, value in self._options.items()
+        )
+        return f"{super().__repr__()[:-1]}{''.join(shown)})"

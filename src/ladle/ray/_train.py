@@ -1,0 +1,93 @@
+"""A loader's state in the checkpoints of Ray Train."""
+
+import json
+import os
+import posixpath
+import re
+from pathlib import Path
+from typing import Any
+
+from ladle._errors import StateError
+from ladle.loader import Loader
+from ladle.plan.shard import detect_shard
+from ladle.sources.formats.extras import require
+
+
+def checkpoint(loader: Loader, directory: str | os.PathLike[str], *, name: str = "loader") -> Any:
+    """Add a loader's state to a folder, and return that as a `ray.train.Checkpoint`.
+
+        torch.save(model.state_dict(), f"{folder}/model.pt")
+        ray.train.report(metrics, ladle.ray.checkpoint(loader, folder))
+
+    The state is the same on every rank, so one is enough. `name` tells several loaders apart.
+    """
+    train, path = _train(), Path(directory, _file_name(loader, name))
+    if not path.parent.is_dir():
+        raise ValueError(f"{directory} is not a folder. Pass the one that holds the model.")
+    _check_shard(loader, train)
+    draft = path.with_suffix(f".{os.getpid()}.part")
+    try:
+        draft.write_text(json.dumps(loader.state_dict()))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return train.Checkpoint.from_directory(directory)
+
+
+def restore(loader: Loader, checkpoint: Any = None, *, name: str = "loader") -> Any:
+    """Load a loader's state from a checkpoint, and return that. Every rank must call this.
+
+        if checkpoint := ladle.ray.restore(loader):
+            with checkpoint.as_directory() as folder:
+                model.load_state_dict(torch.load(f"{folder}/model.pt"))
+
+    By default it is the run's latest. If there is none yet, nothing moves and the result is None.
+    """
+    train, file_name = _train(), _file_name(loader, name)
+    _check_shard(loader, train)
+    if checkpoint is None and (checkpoint := train.get_checkpoint()) is None:
+        return None
+    if not isinstance(checkpoint, train.Checkpoint):
+        raise TypeError(f"checkpoint is {checkpoint!r:.80}. Pass a ray.train.Checkpoint, or None.")
+    # This file alone, since the rest may be a large model in remote storage.
+    path = posixpath.join(checkpoint.path, file_name)
+    try:
+        with checkpoint.filesystem.open_input_stream(path) as file:
+            state = json.loads(file.read())
+    except FileNotFoundError:
+        raise StateError(
+            f"The checkpoint at {checkpoint.path} has no {file_name}. Make checkpoints with "
+            f"ladle.ray.checkpoint(loader, folder, name={name!r})."
+        ) from None
+    except ValueError as error:
+        raise StateError(f"{path} is damaged: {error}. Restore an earlier checkpoint.") from None
+    loader.load_state_dict(state)
+    return checkpoint
+
+
+def _train() -> Any:
+    # Only now, since each actor imports this package, and Ray Train takes seconds.
+    return require("ray.train", "ray", "ladle.ray")
+
+
+def _file_name(loader: Any, name: Any) -> str:
+    if not isinstance(loader, Loader):
+        raise TypeError(f"loader is a {type(loader).__name__}. Pass a ladle.Loader.")
+    if not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)):
+        raise ValueError(f"name is {name!r}. Use letters, digits, '_' and '-'.")
+    return f"ladle-{name}.json"
+
+
+def _check_shard(loader: Loader, train: Any) -> None:
+    """Refuse workers that would each take all the data, since no framework has told their ranks."""
+    try:
+        context = train.get_context()
+    except RuntimeError:
+        return  # This is not a worker of Ray Train.
+    workers = context.get_world_size()
+    if loader._cursor._auto and (found := detect_shard()).world_size != workers:
+        raise StateError(
+            f"Ray Train runs {workers} workers, and shard='auto' finds {found}. Start the "
+            "framework's process group or strategy first, or pass "
+            "shard=ladle.Shard(context.get_world_rank(), context.get_world_size())."
+        )

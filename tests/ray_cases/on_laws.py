@@ -1,0 +1,25 @@
+"""The shared laws, with actors as the workers."""
+
+import pytest
+import test_laws  # noqa: F401
+from kit import LAWS, READERS, SUBJECTS, THOROUGH
+
+from ladle.ray import Actors
+
+pytestmark = pytest.mark.usefixtures("_recycled")
+# Actors refuse a cache.
+ALL = [subject for subject in SUBJECTS if "cached" not in subject]
+# The others make each actor import a large library.
+LIGHT = [subject for subject in ALL if subject not in READERS and subject != "tensors"]
+
+
+@pytest.mark.parametrize("name", LAWS)
+def test_law(name):
+    law = LAWS[name]
+    examples = (12 if law.of_workers else 3) * (10 if THOROUGH else 1)
+    law.try_on(Actors(2, num_cpus=0), examples, ALL if THOROUGH else LIGHT, name="actors")
+
+
+@pytest.mark.parametrize("subject", ALL)
+def test_every_subject(subject):
+    LAWS["test_invariance_under_workers"].try_on(Actors(1, num_cpus=0), 2, [subject], name="actors")

@@ -1,0 +1,31 @@
+"""Ray reads its settings as it is imported, and takes over its process. So it gets its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+FOLDERS = [TESTS, TESTS / "laws", TESTS / "ray_cases", TESTS.parent / "examples"]
+
+
+def run_cases(files, folder):
+    paths = [*map(str, FOLDERS), *filter(None, [os.environ.get("PYTHONPATH")])]
+    options = ["-pcluster", "-pno:cacheprovider", f"--basetemp={folder}", "--durations=8"]
+    return subprocess.run(
+        [sys.executable, "-m", "pytest", *options, *files],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+        check=False,
+    )
+
+
+@pytest.mark.timeout(900)
+def test_on_a_local_ray(tmp_path):
+    # The last of these shuts Ray down.
+    files = [TESTS / "ray_cases" / f"on_{name}.py" for name in ("laws", "train", "actors")]
+    done = run_cases(files, tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
