@@ -71,17 +71,38 @@ def reduce_tensor(value: Any) -> Any:
     return _backend("torch").reduce(value) if _framework_of(value) == "torch" else NotImplemented
 
 
-def process_group() -> tuple[int, int] | None:
-    """Return the rank and the world size, if a framework has a process group."""
+def _group() -> tuple[str, int, int] | None:
+    """Return the framework whose processes the user has joined, the rank and the world size."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return None
+        return "torch", distributed.get_rank(), distributed.get_world_size()
+    # Asked first, since `process_index` would start JAX, and rule out a later `initialize`.
+    initialized = getattr(sys.modules.get("jax.distributed"), "is_initialized", None)
+    jax: Any = sys.modules.get("jax")
+    if initialized is not None and initialized() and jax.process_count() > 1:
+        return "jax", jax.process_index(), jax.process_count()
+    # Outside its scope, this server is all that shows of a MultiWorkerMirroredStrategy.
+    context = getattr(sys.modules.get("tensorflow.python.eager.context"), "_context", None)
+    server = getattr(context, "_collective_ops_server_def", None)
+    group = None if server is None else _backend("tensorflow").process_group(server)
+    return ("tensorflow", group[0], group[1]) if group is not None and group[1] > 1 else None
 
 
-def largest_over_ranks(value: float) -> float:
-    """Return the largest of the values that all ranks of the process group pass in now."""
-    return float(_backend("torch").largest_over_ranks(value))
+def process_group() -> tuple[int, int] | None:
+    """Return the rank and the world size, if a framework has a process group."""
+    group = _group()
+    return None if group is None else group[1:]
+
+
+def _collectives() -> Any:
+    group = _group()
+    assert group is not None
+    name, rank, world_size = group
+    if name == "torch":
+        return _backend(name)
+    from ladle.backends._sums import Sums
+
+    return Sums(_backend(name).all_reduce, rank, world_size)
 
 
 def require(name: str) -> None:
@@ -100,20 +121,18 @@ def ranks() -> int:
 
 def gather_over_ranks(value: Any) -> list[Any]:
     """Return the value that each rank of the process group passes in now, in order of rank."""
-    return [value] if ranks() == 1 else list(_backend("torch").gather_over_ranks(value))
+    return [value] if ranks() == 1 else list(_collectives().gather_over_ranks(value))
 
 
 def all_gather_numbers(values: NDArray[np.float64]) -> NDArray[np.float64]:
     """Return the numbers that each rank passes in now, a row per rank, by one collective."""
     values = np.asarray(values, np.float64)
-    return values[None] if ranks() == 1 else _backend("torch").all_gather_numbers(values)
+    return values[None] if ranks() == 1 else _collectives().all_gather_numbers(values)
 
 
 def sum_over_ranks(arrays: list[Any]) -> list[NDArray[Any]]:
     """Return the sums of the arrays that all ranks pass in now, by one all-reduce."""
-    torch = _backend("torch")
-    tensors = [torch.convert(to_host(array), None) for array in arrays]
-    return list(map(to_numpy, torch.sum_over_ranks(tensors)))
+    return list(_collectives().sum_arrays(list(map(to_host, arrays))))
 
 
 def torch_seeder() -> Callable[[int], object] | None:

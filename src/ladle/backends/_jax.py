@@ -1,9 +1,11 @@
 """JAX."""
 
+from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 
@@ -40,3 +42,22 @@ def convert(value: Any, device: Any) -> Any:
 
 def convert_weights(weights: NDArray[np.float64], device: Any) -> Any:
     return convert(weights, device)
+
+
+def all_reduce(values: NDArray[Any]) -> NDArray[Any]:
+    """Sum over the processes. All devices take part, as a TPU needs, and all but one add zeros."""
+    mesh, add = _over_all_devices()
+    own, *others = mesh.local_devices
+    with jax.set_mesh(mesh), jax.enable_x64(True):
+        parts = [jax.device_put(values[None], own)]
+        parts += [jax.device_put(np.zeros_like(values)[None], device) for device in others]
+        rows = NamedSharding(mesh, PartitionSpec("all"))
+        whole = jax.make_array_from_single_device_arrays((mesh.size, len(values)), rows, parts)
+        return np.asarray(add(whole).addressable_data(0))
+
+
+@cache
+def _over_all_devices() -> tuple[Any, Any]:
+    mesh = Mesh(jax.devices(), "all")
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    return mesh, jax.jit(lambda rows: rows.sum(0, dtype=rows.dtype), out_shardings=everywhere)

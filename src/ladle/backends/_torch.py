@@ -62,12 +62,6 @@ def reduce(value: Any) -> Any:
         return NotImplemented
 
 
-def largest_over_ranks(value: float) -> Any:
-    tensor = torch.tensor([value], dtype=torch.float64, device=_wire_device("cpu", None))
-    torch.distributed.all_reduce(tensor, torch.distributed.ReduceOp.MAX)
-    return tensor.item()
-
-
 def all_gather_numbers(values: NDArray[np.float64]) -> NDArray[np.float64]:
     # Half the time of `all_gather_object`, and adding zeros changes no number.
     rows = np.zeros((torch.distributed.get_world_size(), len(values)))
@@ -75,6 +69,10 @@ def all_gather_numbers(values: NDArray[np.float64]) -> NDArray[np.float64]:
     tensor = torch.from_numpy(rows).to(_wire_device("cpu", None))
     torch.distributed.all_reduce(tensor)
     return to_numpy(tensor.cpu())
+
+
+def sum_arrays(arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    return list(map(to_numpy, sum_over_ranks([convert(array, None) for array in arrays])))
 
 
 def sum_over_ranks(tensors: list[Any], group: Any = None) -> list[Any]:

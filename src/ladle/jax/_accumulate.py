@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from typing import Any, Literal
@@ -63,7 +64,40 @@ def accumulate(
             By default the process group does it, if there is one.
     """
     options = reduction, args, cut, loss_scale, noise_scale, all_reduce
-    return _Jax(params, batch, loss_fn, micro_batch_size, *options)()
+    if all_reduce is not None or backends.ranks() == 1:
+        return _Jax(params, batch, loss_fn, micro_batch_size, *options)()
+    # Each process has rows of its own, and perhaps more of them, so it must compute alone.
+    own_params, own_args, own_scale = jax.tree.map(_own_copy, (params, args, loss_scale))
+    options = reduction, own_args, cut, own_scale, noise_scale, all_reduce
+    spans = any(map(_spans_processes, jax.tree.leaves((params, args))))
+    with jax.set_mesh(None) if spans else nullcontext():
+        step = _Jax(own_params, batch, loss_fn, micro_batch_size, *options)()
+        step.gradients = jax.tree.map(_laid_out_like, step.gradients, params)
+    return step
+
+
+def _spans_processes(leaf: Any) -> bool:
+    known = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+    return known and not leaf.is_fully_addressable
+
+
+def _own_copy(leaf: Any) -> Any:
+    if not _spans_processes(leaf):
+        return leaf
+    if not leaf.is_fully_replicated:
+        raise ValueError(
+            f"An array of shape {leaf.shape} is split over processes, so none can differentiate "
+            "its own rows alone. Replicate it, or give every process the whole batch with "
+            "shard=None, and pass all_reduce=False."
+        )
+    return leaf.addressable_data(0)
+
+
+def _laid_out_like(gradient: Any, leaf: Any) -> Any:
+    if not _spans_processes(leaf):
+        return gradient
+    copies = [jax.device_put(gradient, device) for device in leaf.sharding.addressable_devices]
+    return jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, copies)
 
 
 _OPS = micro.Ops(

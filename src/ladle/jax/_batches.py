@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ladle import _trees, backends
 from ladle._checks import whole
 from ladle._keys import Ids
-from ladle.batch import Batch
+from ladle.batch import Batch, check_column, cut_draws, take_rows
 from ladle.loader import Loader
 from ladle.plan.schedules import Tokens
 from ladle.steering.micro import Cut
@@ -139,7 +139,7 @@ class _Epoch:
         if (placement := self._placement) is not None:
             batch._converter, batch.data = placement, placement.data(batch.data, size)
             batch.draws = _each_draw(
-                batch, lambda _, draws, ids: placement.data(draws, None if ids.ndim > 1 else -1)
+                batch, lambda draws, ids: placement.data(draws, None if ids.ndim > 1 else -1)
             )
         return batch
 
@@ -148,38 +148,28 @@ def _padded(batch: Batch, size: int, cut: Cut | None) -> Batch:
     real = np.arange(size) < len(batch)
     rows = np.where(real, np.arange(size), batch._mask().argmax())
 
-    def take(column: Any) -> Any:
-        shape = (len(column),) if isinstance(column, list) else getattr(column, "shape", ())
-        if tuple(shape[:1]) != (len(batch),):
-            raise ValueError(
-                f"A batch of {len(batch)} rows holds a {type(column).__name__} of shape "
-                f"{tuple(shape)}, which cannot be padded by row. Pass cut=lambda data, rows: ..."
-            )
-        if isinstance(column, list):
-            return [column[row] for row in rows]
-        # On the host, since JAX would compile a gather for each size.
-        return backends.to_host(column)[rows]
+    def take(data: Any, rows: Any, length: int) -> Any:
+        return _trees.map_columns(lambda column: _rows_of(check_column(column, length), rows), data)
 
-    def drawn(name: str | None, draws: Any, ids: Ids) -> Any:
-        if ids.ndim == 1:
-            return draws
-        if cut is not None and name in batch._facts.flat_draws:
-            return cut(draws, np.arange(ids.size).reshape(ids.shape)[rows].ravel())
-        return _trees.map_columns(take, draws)
-
-    data = _trees.map_columns(take, batch.data) if cut is None else cut(batch.data, rows)
-    draws, converter = _each_draw(batch, drawn), batch._converter
+    data = take(batch.data, rows, len(batch)) if cut is None else cut(batch.data, rows)
+    draws = cut_draws(batch.draws, batch.draw_ids, rows, take, batch._facts.flat_draws, cut)
+    converter = batch._converter
     if converter is not None:
         data, draws = converter.data((data, draws))
-    draw_ids = _each_draw(batch, lambda _, __, ids: ids if ids.ndim == 1 else ids[rows])
+    draw_ids = cut_draws(batch.draw_ids, batch.draw_ids, rows, take_rows)
     marks = batch._rows._replace(mask=batch._mask()).part(rows, real=real)
     return Batch(data, batch.ids[rows], draws, draw_ids, marks, batch._facts, converter)
 
 
-def _each_draw(batch: Batch, function: Callable[[str | None, Any, Ids], Any]) -> Any:
-    """Return `function(name, draws, ids)` in the structure of `batch.draws`."""
+def _rows_of(column: Any, rows: Ids) -> Any:
+    if isinstance(column, list):
+        return [column[row] for row in rows]
+    # On the host, since JAX would compile a gather for each size.
+    return backends.to_host(column)[rows]
+
+
+def _each_draw(batch: Batch, function: Callable[[Any, Ids], Any]) -> Any:
+    """Return `function(draws, ids)` in the structure of `batch.draws`."""
     if isinstance(batch.draw_ids, dict):
-        return {
-            name: function(name, batch.draws[name], ids) for name, ids in batch.draw_ids.items()
-        }
-    return None if batch.draw_ids is None else function(None, batch.draws, batch.draw_ids)
+        return {name: function(batch.draws[name], ids) for name, ids in batch.draw_ids.items()}
+    return None if batch.draw_ids is None else function(batch.draws, batch.draw_ids)

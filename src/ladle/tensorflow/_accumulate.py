@@ -123,7 +123,17 @@ def _divide(gradients: list[Any], loss: Any, count: Any) -> Any:
     return divided, loss * share, share
 
 
+def _check_rows(data: Any, rows: Any) -> None:
+    message = "A column's first axis is not the rows of its batch. Pass cut=lambda data, rows: ..."
+    for column in tf.nest.flatten(data):
+        if isinstance(column, tf.Tensor):
+            tf.debugging.assert_equal(tf.shape(column)[0], rows, message)
+
+
 class _TensorFlow(Accumulation):
+    # Set where the data cannot be cut. Such a batch only gets this far if it need not be.
+    uncut = False
+
     def traced(self) -> Accumulated:
         """Do the step for a batch whose values may be unknown, as part of the caller's graph."""
         if self.auto or self.noise_scale is not None:
@@ -131,12 +141,15 @@ class _TensorFlow(Accumulation):
                 "micro_batch_size='auto' and noise_scale need Python between steps. Call "
                 "accumulate outside your tf.function, with the Batch itself."
             )
-        if backends.ranks() > 1 and self.all_reduce is None and not tf.executing_eagerly():
+        by_process_group = backends.ranks() > 1 and self.all_reduce is None and not _replica()
+        if by_process_group and not tf.executing_eagerly():
             raise ValueError(
-                "A graph cannot use the torch.distributed group. Call accumulate outside your "
-                "tf.function, or pass all_reduce=."
+                "A graph cannot use the process group. Call accumulate outside your tf.function, "
+                "or within strategy.run, or pass all_reduce=."
             )
         weights, size, reduction = self.batch.loss_weights, self.size, self.reduction
+        if self.cut is None:
+            _check_rows(self.batch.data, tf.size(weights))
         if reduction in micro.SCALARS:
             bounds = tf.numpy_function(
                 lambda known: np.array(micro.bounds(known, size, reduction), np.int32),
@@ -168,10 +181,11 @@ class _TensorFlow(Accumulation):
         args = tf.nest.map_structure(_tensor, self.args)
         by_row = tf.convert_to_tensor(self.weights), tf.constant(self.bounds), others
         # Where a custom layout has its rows is learnt from the next size that comes.
-        plain, custom = (None, data) if micro.is_custom(batch) else (data, None)
+        self.uncut = self.cut is None and not self.is_cut() and not _can_cut(batch)
+        plain, custom = (None, data) if self.uncut or micro.is_custom(batch) else (data, None)
         functions = [getattr(each, "__self__", each) for each in (self.loss_fn, self.cut) if each]
         graphs = kept(Graphs, self.model, self.code, *functions)
-        settings = self.reduction, self.noise_scale is None, *map(id, self.variables)
+        settings = self.reduction, self.noise_scale is None, self.uncut, *map(id, self.variables)
         sums: Sums = graphs(self.from_parts, (plain, *by_row), (custom, args, scale), settings)
         self.note_new_function(graphs.traced)
         return sums
@@ -189,7 +203,8 @@ class _TensorFlow(Accumulation):
             whole = whole._replace(mask=tf.ones_like(whole.mask))
 
         def differentiate(turn: Any) -> Any:
-            part = _select(whole, slice(bounds[turn], bounds[turn + 1]), self.cut, self.flat)
+            rows = slice(bounds[turn], bounds[turn + 1])
+            part = whole if self.uncut else _select(whole, rows, self.cut, self.flat)
             with tf.GradientTape() as tape:
                 returned = self.loss_fn(self.model, part, *args)
                 weighed = _weigh(_OPS, self.reduction, returned, part.loss_weights)
@@ -228,13 +243,20 @@ class _TensorFlow(Accumulation):
         return Sums(refill(first, totals), loss, tokens, square, [(losses, outputs)])
 
     def reducer(self) -> AllReduce | None:
-        if self.all_reduce is None and (replica := _replica()) is not None:
+        replica = _replica()
+        if self.all_reduce is None and replica is not None:
             # Under a strategy, it is the optimiser that sums the gradients.
             return lambda tensors: [*tensors[:-1], replica.all_reduce("SUM", tensors[-1])]
         reduce = super().reducer()
         if reduce is None:
             return None
         return lambda tensors: refill(tensors, map(tf.convert_to_tensor, reduce(present(tensors))))
+
+    def sum_if_agreed(self, tensors: list[Any]) -> list[Any]:
+        # A traceable batch has left behind what the ranks would compare.
+        if isinstance(self.batch, MicroBatch):
+            return self.sum_over_ranks(tensors)
+        return super().sum_if_agreed(tensors)
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, tf.errors.ResourceExhaustedError)
@@ -267,6 +289,14 @@ class _TensorFlow(Accumulation):
 
     def joiner(self) -> Callable[[list[Any]], Any]:
         return itemgetter(0)
+
+
+def _can_cut(batch: Batch) -> bool:
+    try:
+        micro.check_columns(batch)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _replica() -> Any:
