@@ -23,7 +23,7 @@ def run_cases(files, folder):
     )
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(3600 if os.environ.get("THOROUGH") else 1200)
 def test_on_a_local_ray(tmp_path):
     # The last of these shuts Ray down.
     files = [TESTS / "ray_cases" / f"on_{name}.py" for name in ("laws", "train", "actors")]

@@ -13,7 +13,15 @@ from ladle.ray._pool import ActorPool
 
 @pytest.fixture(scope="session", autouse=True)
 def _cluster():
-    os.environ.update(PYTHONHASHSEED="1", RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.2")
+    os.environ.update(
+        PYTHONHASHSEED="1",
+        RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0",
+        RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.5",
+        # On a loaded machine, Ray's workers must not starve, nor a slow start count as a failure.
+        RAY_worker_niceness="0",
+        RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S="600",
+        RAY_worker_register_timeout_seconds="600",
+    )
     local_ray.start()
 
 

@@ -10,6 +10,7 @@ import sys
 import threading
 import traceback
 from collections import namedtuple
+from itertools import islice
 
 import numpy as np
 import psutil
@@ -83,12 +84,12 @@ def test_global_generators_are_seeded_as_in_processes():
     assert len(set(found)) == 128
 
 
-@recycled
 def test_large_samples_pass_through_the_object_store_and_are_the_callers():
     Row = namedtuple("Row", "pixels shared")
     images = np.random.default_rng(0).integers(0, 255, (64, 200_000), np.uint8)
     source = Calls(64, lambda index: Row(images[index], not images.flags.writeable))
-    with Loader(source, 8, shuffle=True, workers=actors(2)) as loader:
+    workers = ladle.ray.Actors(2, num_cpus=0.5)
+    with ladle.Loader(source, 8, shuffle=True, workers=workers) as loader:
         # Far more than the store holds, so nothing may stay pinned there.
         kept = [batch for _ in range(12) for batch in loader.batches()]
     for batch in kept:
@@ -143,14 +144,14 @@ def test_an_actor_killed_in_mid_epoch_loses_and_repeats_nothing(tmp_path):
     reads, release = Log(tmp_path / "reads"), tmp_path / "release"
 
     def read(index):
-        reads(f"{index} {os.getpid()}")
         if index == 150:
+            reads(os.getpid())
             until(release.exists)
         return index
 
     def kill_the_reader():
-        until(lambda: any(line.startswith("150 ") for line in reads.lines()))
-        pid = int(dict(map(str.split, reads.lines()))["150"])
+        until(reads.lines)
+        [pid] = reads.numbers()
         os.kill(pid, signal.SIGKILL)
         until(lambda: has_ended(pid))
         release.touch()
@@ -158,13 +159,16 @@ def test_an_actor_killed_in_mid_epoch_loses_and_repeats_nothing(tmp_path):
     def augment(index, rng):
         return index, rng.random()
 
+    def start(loader):
+        return list(islice(loader, 30))
+
     threading.Thread(target=kill_the_reader, daemon=True).start()
     with (
-        Loader(Calls(300, read), 10, augment=augment, workers=actors(2)) as loader,
+        Loader(Calls(10**6, read), 10, augment=augment, workers=actors(2)) as loader,
         pytest.warns(RuntimeWarning, match="was lost .* A new worker takes over"),
     ):
-        assert_same(list(loader), list(Loader(range(300), 10, augment=augment)))
-    assert len({line for line in reads.lines() if line.startswith("150 ")}) >= 2
+        assert_same(start(loader), start(Loader(range(300), 10, augment=augment)))
+    assert len(set(reads.lines())) == 2
 
 
 @recycled
@@ -227,7 +231,8 @@ def test_options_reach_ray_and_actors_that_fit_do_the_work(monkeypatch):
     until(lambda: has_ended(pids[0]) and ray.available_resources().get("CPU") == 2)
 
 
-def test_actors_end_with_a_loader_that_is_garbage(tmp_path):
+def test_actors_end_with_a_loader_that_is_garbage(tmp_path, monkeypatch):
+    monkeypatch.setattr("ladle.ray._pool.CLOSING_SECONDS", 100)
     log = Log(tmp_path / "hooks")
     loader = Loader(hooked(log), 2, workers=actors(1))
     [pid] = set(flat(loader))
@@ -251,6 +256,7 @@ DRIVER = """
         def close_worker(self, path=sys.argv[2]):
             open(path, "w").close()
 
+    ladle.ray._pool.CLOSING_SECONDS = 100
     ray.init(address=sys.argv[1], log_to_driver=False)
     loader = ladle.Loader(Pids(), 2, workers=ladle.ray.Actors(1, num_cpus=0))
     print("actor", loader.peek()[0], flush=True)

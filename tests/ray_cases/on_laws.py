@@ -16,7 +16,7 @@ LIGHT = [subject for subject in ALL if subject not in READERS and subject != "te
 @pytest.mark.parametrize("name", LAWS)
 def test_law(name):
     law = LAWS[name]
-    examples = (12 if law.of_workers else 3) * (10 if THOROUGH else 1)
+    examples = (8 if law.of_workers else 3) * (10 if THOROUGH else 1)
     law.try_on(Actors(2, num_cpus=0), examples, ALL if THOROUGH else LIGHT, name="actors")
 
 

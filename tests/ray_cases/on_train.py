@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import ray.train
+import torch
 import with_ray
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from support import Log, flat, ids_of
 
 import ladle
@@ -17,19 +19,19 @@ from ladle import Loader, StateError
 GOLDEN = Path(__file__).parent.parent / "golden" / "ray-checkpoint-v1"
 
 
-def test_a_job_survives_a_restart_and_a_resize(tmp_path):
-    """Checkpoints come after every fourth step, and an epoch has ten."""
-    log, crashes = Log(tmp_path / "steps"), {6: tmp_path / "first", 13: tmp_path / "second"}
+def crashing(log, crashes):
+    """The example's training function. Rank 1 dies once at each step that has a file to mark."""
 
-    def watched():
-        context, batches = ray.train.get_context(), Loader.batches
-        rank, attempt = context.get_world_rank(), sum(map(Path.exists, crashes.values()))
+    def train():
+        rank, batches = ray.train.get_context().get_world_rank(), Loader.batches
+        attempt = sum(map(Path.exists, crashes.values()))
 
         def noted(loader):
             for batch in batches(loader):
                 log(json.dumps([attempt, batch.step, rank, batch.ids[batch.mask].tolist()]))
                 if batch.step in crashes and not crashes[batch.step].exists():
                     ray.train.get_all_reported_checkpoints()  # waits until they are stored
+                    torch.distributed.barrier()
                     if rank == 1:
                         crashes[batch.step].touch()
                         os._exit(1)
@@ -38,18 +40,16 @@ def test_a_job_survives_a_restart_and_a_resize(tmp_path):
         Loader.batches = noted
         with_ray.train()
 
-    # The first crash is followed by a restart, and the second ends the job.
-    with pytest.raises(ray.train.TrainingFailedError):
-        with_ray.fit(watched, 2, str(tmp_path / "storage"))
-    result = with_ray.fit(watched, 1, str(tmp_path / "storage"))
+    return train
 
-    attempts = [{}, {}, {}]
+
+def check_as_one_process(result, log, spans):
+    """Return the ids of each step that counted, by rank. `spans` are the steps of each attempt."""
+    attempts = [{} for _ in spans]
     for attempt, step, rank, ids in map(json.loads, log.lines()):
         attempts[attempt].setdefault(step, {})[rank] = ids
-    assert [(min(steps), max(steps)) for steps in attempts] == [(0, 6), (4, 13), (12, 19)]
-    steps = attempts[0] | attempts[1] | attempts[2]
-    assert [len(steps[step]) for step in range(20)] == [2] * 12 + [1] * 8
-
+    assert [(min(steps), max(steps)) for steps in attempts] == spans
+    steps = {step: ids for attempt in attempts for step, ids in attempt.items()}
     alone, weights = with_ray.make_loader(0), np.zeros(3)
     for batch in [*alone.batches(), *alone.batches()]:
         assert sorted(flat(steps[batch.step].values())) == sorted(batch.ids)
@@ -57,31 +57,39 @@ def test_a_job_survives_a_restart_and_a_resize(tmp_path):
         weights -= 0.2 * 2 * (x @ weights - y) @ x / len(x)
     assert result.metrics["weights"] == pytest.approx(weights, abs=1e-12)
     assert weights == pytest.approx(with_ray.TRUTH, abs=0.02)
-
-    afterwards = with_ray.make_loader(0)
-    assert ladle.ray.restore(afterwards, result.checkpoint) is result.checkpoint
-    assert afterwards.state_dict() == alone.state_dict()
+    return steps
 
 
-def test_workers_without_a_process_group_must_be_given_their_shards(tmp_path):
-    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+@pytest.mark.timeout(900)
+def test_a_job_survives_a_restart(tmp_path, monkeypatch):
+    """Checkpoints come after every fourth step, and an epoch has ten."""
+    log = Log(tmp_path / "steps")
+    result = with_ray.fit(crashing(log, {6: tmp_path / "crash"}), 2, str(tmp_path / "storage"))
+    steps = check_as_one_process(result, log, [(0, 6), (4, 19)])
+    assert {len(ranks) for ranks in steps.values()} == {2}
 
-    log = Log(tmp_path / "found")
+    # Three ranks go on from what two have stored in the middle of the second epoch.
+    checkpoint, ranks = result.best_checkpoints[2][0], []
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    for rank in "012":
+        monkeypatch.setenv("RANK", rank)
+        loader = with_ray.make_loader(0)
+        assert ladle.ray.restore(loader, checkpoint) is checkpoint
+        ranks.append(ids_of(loader))
+    rest = [sorted(flat(steps[step].values())) for step in range(12, 20)]
+    assert [sorted(flat(step)) for step in zip(*ranks, strict=True)] == rest
 
-    def train():
-        try:
-            ladle.ray.restore(Loader(range(8), 2))
-        except StateError as error:
-            log(error)
-        shard = ladle.Shard(ray.train.get_context().get_world_rank(), 2)
-        assert ladle.ray.restore(Loader(range(8), 2, shard=shard)) is None
 
-    DataParallelTrainer(
-        train,
-        scaling_config=ray.train.ScalingConfig(num_workers=2, use_gpu=False),
-        run_config=ray.train.RunConfig(storage_path=str(tmp_path)),
-    ).fit()
-    assert [line.startswith("Ray Train runs 2 workers") for line in log.lines()] == [True, True]
+@pytest.mark.skipif(not os.environ.get("THOROUGH"), reason="three starts of Ray Train take minutes")
+@pytest.mark.timeout(1800)
+def test_a_job_that_has_failed_goes_on_with_fewer_workers(tmp_path):
+    log, storage = Log(tmp_path / "steps"), str(tmp_path / "storage")
+    train = crashing(log, {6: tmp_path / "first", 13: tmp_path / "second"})
+    with pytest.raises(ray.train.TrainingFailedError):
+        with_ray.fit(train, 2, storage)
+    result = with_ray.fit(train, 1, storage)
+    steps = check_as_one_process(result, log, [(0, 6), (4, 13), (12, 19)])
+    assert [len(steps[step]) for step in range(20)] == [2] * 12 + [1] * 8
 
 
 def shuffled(samples=20):
@@ -124,3 +132,20 @@ def test_bad_checkpoints_and_arguments(tmp_path):
         ladle.ray.checkpoint(loader, tmp_path, name="a/b")
     with pytest.raises(TypeError, match=r"Pass a ladle\.Loader"):
         ladle.ray.checkpoint(loader.state_dict(), tmp_path)
+
+
+def test_ranks_that_are_not_those_of_ray_train_are_refused(tmp_path, monkeypatch):
+    def train():
+        monkeypatch.setenv("RANK", "0")
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        with pytest.raises(StateError, match=r"Ray Train has 1 worker.*world_size=2"):
+            ladle.ray.restore(Loader(range(8), 2))
+        ray.train.report({"found": ladle.ray.restore(Loader(range(8), 2, shard=None))})
+
+    # With no workers, the function runs in this process.
+    trainer = DataParallelTrainer(
+        train,
+        scaling_config=ray.train.ScalingConfig(num_workers=0),
+        run_config=ray.train.RunConfig(storage_path=str(tmp_path)),
+    )
+    assert trainer.fit().metrics == {"found": None}

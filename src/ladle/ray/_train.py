@@ -87,7 +87,7 @@ def _check_shard(loader: Loader, train: Any) -> None:
     workers = context.get_world_size()
     if loader._cursor._auto and (found := detect_shard()).world_size != workers:
         raise StateError(
-            f"Ray Train runs {workers} workers, and shard='auto' finds {found}. Start the "
+            f"Ray Train has {workers} worker(s), and shard='auto' finds {found}. Start the "
             "framework's process group or strategy first, or pass "
             "shard=ladle.Shard(context.get_world_rank(), context.get_world_size())."
         )
