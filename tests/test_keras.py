@@ -21,6 +21,7 @@ def test_on_each_backend(backend, tmp_path):
     # First the backend's own, which set up devices or fork before anything has run.
     files = [CASES / f"on_{backend}.py", CASES / "on_all.py"]
     options = ["--noconftest", "-ppytest_timeout", "-pno:cacheprovider", f"--basetemp={tmp_path}"]
+    options += ["-o", "addopts="]  # which are for xdist
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *options, *files],
         capture_output=True,

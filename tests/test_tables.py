@@ -231,6 +231,8 @@ HUGGING_FACE = {
 def test_hugging_face_gives_the_batches_and_states_of_its_rows(case, room, monkeypatch):
     monkeypatch.setattr(by_column, "_COPIED_BYTES", room)
     change, gathers = HUGGING_FACE[case]
+    if case == "torch":
+        import torch  # noqa: F401  If it is missing, Hugging Face raises no ImportError.
     assert_as_row_by_row(change(hugging_face()), gathers)
 
 

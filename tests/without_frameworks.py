@@ -10,8 +10,8 @@ import pytest
 
 FRAMEWORKS = "accelerate jax keras lightning ml_dtypes ray tensorflow torch transformers"
 ABSENT = [name for name in FRAMEWORKS.split() if not find_spec(name)]
-# In a traceback of this process or of another.
-MISSED = re.compile(r"No module named '?(\w+)")
+# Python's words or Ladle's, in a traceback of this process or of another.
+MISSED = re.compile(r"ModuleNotFoundError: (?:No module named '|ladle\.\w+ needs )(\w+)")
 
 
 def _skip_if_missed(report, path):
