@@ -22,11 +22,11 @@ static PyObject *enter(PyObject *module, PyObject *arguments) {
 
     int fits = (size_t)losses.len == rows * sizeof(float);
     for (size_t row = 0; fits && row < rows; row++) {
-        fits = id_at(&ids, row) < samples;
-        if (fits) __builtin_prefetch(entries + id_at(&ids, row));
+        fits = id_at(ids.buf, row) < samples;
+        if (fits) __builtin_prefetch(entries + id_at(ids.buf, row));
     }
     for (size_t row = 0; fits && row < rows; row++) {
-        Entry *entry = entries + id_at(&ids, row);
+        Entry *entry = entries + id_at(ids.buf, row);
         float loss, before = entry->smoothed;
         memcpy(&loss, (const char *)losses.buf + row * sizeof loss, sizeof loss);
         if (isfinite(loss))

@@ -4,7 +4,10 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#ifndef __GNUC__
+#ifdef __GNUC__
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#else
+#define ALWAYS_INLINE inline
 #define __builtin_prefetch(address) ((void)0)
 #endif
 
@@ -19,7 +22,7 @@ static PyMethodDef functions[] = {
     {"enter", enter, METH_VARARGS, NULL},
 
     {"permute", permute, METH_VARARGS, NULL},
-    {"pick", pick, METH_VARARGS, NULL},
+    {"pick", (PyCFunction)(void (*)(void))pick, METH_FASTCALL, NULL},
     {"put", put_rows, METH_VARARGS, NULL},
     {"take", take_rows, METH_VARARGS, NULL},
 

@@ -10,19 +10,14 @@ typedef struct {
     int bits;
 } Grid;
 
-#ifdef __GNUC__
-#define ALWAYS_INLINE inline __attribute__((always_inline))
-#else
-#define ALWAYS_INLINE inline
-#endif
-
 static ALWAYS_INLINE uint32_t scramble(uint32_t word, uint32_t key) {
     word = (word ^ key) * 0x9E3779B1u;
     return (word ^ word >> 15) * 0x85EBCA6Bu;
 }
 
-/* Where `lanes` is a constant, the compiler turns these loops into vector code. */
-static ALWAYS_INLINE void feistel(const Grid grid, uint64_t *ids, int lanes) {
+/* Where `lanes` is a constant, the compiler turns these loops into vector code. A `narrow` grid
+   has few enough rows for all the arithmetic to stay within 32 bits. */
+static ALWAYS_INLINE void feistel(const Grid grid, uint64_t *ids, int lanes, int narrow) {
     uint32_t row[FEISTEL_LANES], column[FEISTEL_LANES];
     for (int lane = 0; lane < lanes; lane++) {
         row[lane] = (uint32_t)(ids[lane] >> grid.bits);
@@ -31,9 +26,11 @@ static ALWAYS_INLINE void feistel(const Grid grid, uint64_t *ids, int lanes) {
     for (int turn = 0; turn < FEISTEL_ROUNDS; turn += 2)
         for (int lane = 0; lane < lanes; lane++) {
             uint32_t noise = scramble(column[lane], grid.keys[turn]);
-            /* Division has no vector form. This quotient is right, or too low by one. */
-            uint32_t quotient = (uint32_t)((uint64_t)noise * grid.reciprocal >> 32);
-            quotient += noise - quotient * grid.row_width >= grid.row_width;
+            /* Division has no vector form. This quotient is right, or too low by up to two. */
+            uint32_t quotient = narrow ? (noise >> 16) * grid.reciprocal >> 16
+                                       : (uint32_t)((uint64_t)noise * grid.reciprocal >> 32);
+            uint32_t rest = noise - quotient * grid.row_width;
+            quotient += (rest >= grid.row_width) + (narrow && rest >= 2 * grid.row_width);
             uint32_t moved = row[lane] + quotient, wrapped = moved - grid.rows;
             row[lane] = moved = wrapped < moved ? wrapped : moved;
             column[lane] ^= scramble(moved, grid.keys[turn + 1]) >> (32 - grid.bits);
@@ -42,37 +39,45 @@ static ALWAYS_INLINE void feistel(const Grid grid, uint64_t *ids, int lanes) {
         ids[lane] = (uint64_t)row[lane] << grid.bits | column[lane];
 }
 
-static void feistel_plain(const Grid *grid, uint64_t *ids) { feistel(*grid, ids, FEISTEL_LANES); }
-static void (*feistel_lanes)(const Grid *, uint64_t *) = feistel_plain;
+static ALWAYS_INLINE int permute_ids(Grid grid, uint64_t n, const char *from, char *to,
+                                     size_t count) {
+    for (size_t done = 0; done < count; done += FEISTEL_LANES) {
+        uint64_t ids[FEISTEL_LANES], outside = 0;
+        size_t lanes = count - done, skip = done * sizeof *ids;
+        if (lanes >= FEISTEL_LANES) memcpy(ids, from + skip, sizeof ids);
+        else memcpy(memset(ids, 0, sizeof ids), from + skip, lanes * sizeof *ids);
+        /* The cycle of a position outside might never come inside. */
+        for (int lane = 0; lane < FEISTEL_LANES; lane++) outside |= ids[lane] | (n - 1 - ids[lane]);
+        if (outside >> 63) return 0;
+        if (grid.rows <= 1 << 15) feistel(grid, ids, FEISTEL_LANES, 1);
+        else feistel(grid, ids, FEISTEL_LANES, 0);
+        for (int lane = 0; lane < FEISTEL_LANES; lane++) outside |= n - 1 - ids[lane];
+        for (int lane = 0; outside >> 63 && lane < FEISTEL_LANES; lane++)
+            while (ids[lane] >= n) feistel(grid, ids + lane, 1, 0);
+        if (lanes >= FEISTEL_LANES) memcpy(to + skip, ids, sizeof ids);
+        else memcpy(to + skip, ids, lanes * sizeof *ids);
+    }
+    return 1;
+}
+
+static int permute_plain(Grid grid, uint64_t n, const char *from, char *to, size_t count) {
+    return permute_ids(grid, n, from, to, count);
+}
+
+static int (*permute_best)(Grid, uint64_t, const char *, char *, size_t) = permute_plain;
 
 #if defined(__GNUC__) && defined(__x86_64__)
-__attribute__((target("avx2"))) static void feistel_avx2(const Grid *grid, uint64_t *ids) {
-    feistel(*grid, ids, FEISTEL_LANES);
+__attribute__((target("avx2"))) static int permute_avx2(Grid grid, uint64_t n, const char *from,
+                                                        char *to, size_t count) {
+    return permute_ids(grid, n, from, to, count);
 }
 
 static void set_up_permute(void) {
-    if (__builtin_cpu_supports("avx2")) feistel_lanes = feistel_avx2;
+    if (__builtin_cpu_supports("avx2")) permute_best = permute_avx2;
 }
 #else
 static void set_up_permute(void) {}
 #endif
-
-static int permute_ids(const Grid *grid, uint64_t n, const char *from, char *to, size_t count) {
-    for (size_t done = 0; done < count; done += FEISTEL_LANES) {
-        uint64_t ids[FEISTEL_LANES] = {0};
-        size_t lanes = count - done < FEISTEL_LANES ? count - done : FEISTEL_LANES;
-        int outside = 0;
-        memcpy(ids, from + done * sizeof *ids, lanes * sizeof *ids);
-        for (int lane = 0; lane < FEISTEL_LANES; lane++) outside |= ids[lane] >= n;
-        /* The cycle of a position outside might never come inside. */
-        if (outside) return 0;
-        feistel_lanes(grid, ids);
-        for (size_t lane = 0; lane < lanes; lane++)
-            while (ids[lane] >= n) feistel(*grid, ids + lane, 1);
-        memcpy(to + done * sizeof *ids, ids, lanes * sizeof *ids);
-    }
-    return 1;
-}
 
 static PyObject *permute(PyObject *module, PyObject *arguments) {
     Py_buffer from, to;
@@ -90,7 +95,7 @@ static PyObject *permute(PyObject *module, PyObject *arguments) {
         grid.row_width = (uint32_t)(((1ull << 32) - 1) / grid.rows + 1);
         grid.reciprocal = (uint32_t)((1ull << 32) / grid.row_width);
         Py_BEGIN_ALLOW_THREADS
-        fits = permute_ids(&grid, n, from.buf, to.buf, (size_t)from.len / sizeof(uint64_t));
+        fits = permute_best(grid, n, from.buf, to.buf, (size_t)from.len / sizeof(uint64_t));
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&from);

@@ -11,13 +11,8 @@ from ladle.orders import permutation
 from ladle.sources import picking
 
 
-@pytest.fixture(autouse=True)
-def _at_any_size(monkeypatch):
-    monkeypatch.setattr(picking, "LEAST_ARRAY_BYTES", 0)
-
-
 @pytest.mark.parametrize("dtype", ["u1", ">i4", "f2", "c16", "?"])
-@pytest.mark.parametrize("shape", [(33,), (5, 7), (1023,)])
+@pytest.mark.parametrize("shape", [(), (2,), (33,), (5, 7), (1023,)])
 def test_rows(shape, dtype):
     rng = np.random.default_rng(0)
     array = rng.integers(2 if dtype == "?" else 99, size=(50, *shape)).astype(dtype)
@@ -29,6 +24,16 @@ def test_rows(shape, dtype):
             gather(np.array([3, outside]))
 
 
+def test_columns_together():
+    columns = np.arange(40.0).reshape(20, 2), np.arange(20, dtype=np.int8), np.arange(20) % 2 > 0
+    gather = picking.together([picking.picker(one, one.shape[1:]) for one in columns])
+    ids = np.arange(20)[::-3]
+    assert_same(gather(ids), tuple(column[ids] for column in columns))
+    assert picking.together([gather]) is picking.together([len]) is None
+    for other in (ids.astype(np.int32), ids.astype(">i8"), ids.tolist()):
+        assert_same(gather(other), gather(ids))
+
+
 def test_windows_with_a_horizon():
     series = np.arange(600.0).reshape(200, 3)
     windows = ladle.Windows(series, 9, shift=2, horizon=4)
@@ -37,7 +42,7 @@ def test_windows_with_a_horizon():
     assert_same(batch.data, (series[points[:, :9]], series[points[:, 9:]]))
 
 
-@given(st.integers(4097, 2**62) | st.integers(4097, 70_000), st.integers(0, 2**64 - 1), st.data())
+@given(st.integers(12, 61).flatmap(lambda b: st.integers(2**b + 1, 2 ** (b + 1))), st.integers(0, 2**64 - 1), st.data())
 def test_the_kernel_shuffles_as_its_twin_does(n, key, data):
     assert permutation._kernel is not None
     start = data.draw(st.integers(0, n - 1))

@@ -10,6 +10,7 @@ from ladle import _trees
 from ladle._keys import Ids
 from ladle.sources.base import Gather, Source, shared_threads
 from ladle.sources.blocked import side_by_side
+from ladle.sources.picking import together
 
 
 class Columns(Source):
@@ -37,6 +38,8 @@ class Columns(Source):
 
     def _gatherer(self) -> Gather:
         gathers = [column._gatherer() for column in self._columns]
+        if joint := together(gathers):
+            return joint if self._is_tuple else lambda ids: self._shaped(joint(ids))
         if self._is_tuple and len(gathers) == 2:
             # Inputs and labels: by far the commonest source, and a loop here would show.
             first, second = gathers
