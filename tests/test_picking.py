@@ -17,7 +17,7 @@ def test_rows(shape, dtype):
     rng = np.random.default_rng(0)
     array = rng.integers(2 if dtype == "?" else 99, size=(50, *shape)).astype(dtype)
     gather = picking.picker(array, shape)
-    for ids in (rng.integers(50, size=200)[::2], np.array([[49, 0], [0, 7]]), np.arange(0)):
+    for ids in (rng.integers(50, size=206)[::2], np.array([[49, 0], [0, 7]]), np.arange(0)):
         assert_same(gather(ids), array[ids])
     for outside in (50, -1):
         with pytest.raises(IndexError):
