@@ -37,11 +37,11 @@ def jpeg(settings):
     return ladle.ImageFolder(settings["root"], crop=files.CROP), files.BATCH
 
 
-def loader(workload, settings, *, kind=None, count=0):
+def loader(workload, settings, *, setting="0"):
     import ladle
 
     source, size = workload(settings)
-    setting = getattr(ladle, kind)(count) if count else kind or 0
+    setting = eval(setting, vars(ladle))
     endless = ladle.Passes(math.inf)
     return ladle.Loader(source, size, shuffle=True, epoch_length=endless, workers=setting)
 
@@ -67,14 +67,13 @@ def measure(workload, warm_up, seconds, contender, settings):
         return consumer.steady_rate(iter(batches), warm_up=warm_up, seconds=seconds)
 
 
-def table(workload, like, bottleneck, kind, count, *, warm_up, seconds):
-    picked = f"`{kind}({count})`" if count else "`0`"
+def table(workload, like, bottleneck, picked, *, warm_up, seconds):
     return Table(
         name=f"auto-{workload.__name__}",
         workload=f"{like.workload} The profile must name `{bottleneck}`.",
         contenders={
-            "ladle": Contender("ladle", '`"auto"`', partial(loader, kind="auto")),
-            "by-hand": Contender("ladle", picked, partial(loader, kind=kind, count=count)),
+            "ladle": Contender("ladle", '`"auto"`', partial(loader, setting="'auto'")),
+            "by-hand": Contender("ladle", f"`{picked}`", partial(loader, setting=picked)),
         },
         metrics=workers.METRICS,
         prepare=like.prepare,
@@ -86,9 +85,16 @@ def table(workload, like, bottleneck, kind, count, *, warm_up, seconds):
 
 ROWS = {
     "auto": [
-        table(arrays, in_memory.ARRAYS, "memory", None, 0, warm_up=0.1, seconds=0.3),
-        table(python, workers.PYTHON, "python", "Processes", 2, warm_up=0.8, seconds=0.7),
-        table(latency, workers.LATENCY, "latency", "Threads", 256, warm_up=1, seconds=1.5),
-        table(jpeg, files.JPEG, "native", "Threads", 2, warm_up=0.4, seconds=0.8),
+        table(arrays, in_memory.ARRAYS, "memory", "0", warm_up=0.1, seconds=0.3),
+        table(python, workers.PYTHON, "python", "Processes(2)", warm_up=0.8, seconds=0.7),
+        table(
+            latency,
+            workers.LATENCY,
+            "latency",
+            "Processes(2, threads=256)",
+            warm_up=1.5,
+            seconds=1.5,
+        ),
+        table(jpeg, files.JPEG, "native", "Threads(2)", warm_up=0.4, seconds=0.8),
     ]
 }

@@ -9,6 +9,7 @@ import itertools
 import math
 import mmap
 import multiprocessing
+import os
 import queue
 import threading
 from contextlib import closing
@@ -41,7 +42,7 @@ def read_batch(dataset, ids, out=None):
     return collate([dataset[i] for i in ids], out)
 
 
-def with_ladle(dataset, passes, *, threads=None):
+def with_ladle(dataset, passes, *, pool="Processes", count=PROCESSES, **options):
     import ladle
 
     loader = ladle.Loader(
@@ -50,7 +51,7 @@ def with_ladle(dataset, passes, *, threads=None):
         shuffle=True,
         seed=0,
         epoch_length=ladle.Passes(passes),
-        workers=ladle.Threads(threads) if threads else ladle.Processes(PROCESSES),
+        workers=getattr(ladle, pool)(count, **options),
     )
     with closing(loader):
         yield from loader
@@ -159,12 +160,17 @@ def with_spdl_processes(dataset, passes):
     yield from as_completed(spdl_subprocesses(produce, dataset, passes, buffer_size=8))
 
 
-def with_spdl_threads(dataset, passes, *, threads):
+def with_spdl_threads(dataset, passes, *, threads, pinned=False):
     from spdl.pipeline import PipelineBuilder
 
-    each = threads // PROCESSES
+    each, turns = threads // PROCESSES, multiprocessing.get_context("fork").SimpleQueue()
+    for turn in range(PROCESSES):
+        turns.put(turn)
 
     def produce(dataset, todo):
+        if pinned:
+            cores = sorted(os.sched_getaffinity(0))
+            os.sched_setaffinity(0, {cores[turns.get() % len(cores)]})
         # A task per batch is several times as fast as a task per sample.
         builder = PipelineBuilder().add_source(todo)
         builder = builder.pipe(partial(read_batch, dataset), concurrency=each).add_sink(each)

@@ -98,7 +98,7 @@ def measure_latency(contender, settings):
 
 def latency_targets(medians):
     """The fastest peer that ran sets the targets. The others are there for information."""
-    peers = ["spdl", "torch", "torch-32"]
+    peers = [name for name in LATENCY.contenders if name.startswith(("spdl", "torch"))]
     peers.sort(key=lambda peer: -(figure(medians, "rate", peer) or 0))
     return [
         versus(medians, metric, peer, relation, goal, binding=peer == peers[0])
@@ -112,13 +112,33 @@ LATENCY = Table(
     workload="`__getitem__` sleeps 5 ms for 1 KB, batch 64.",
     contenders={
         "ladle": Contender(
-            "ladle", f"Threads({THREADS})", partial(pipelines.with_ladle, threads=THREADS)
+            "ladle",
+            f"Processes(2, threads={THREADS}, prefetch='10MB')",
+            partial(pipelines.with_ladle, threads=THREADS, prefetch="10MB"),
+        ),
+        "ladle-256": Contender(
+            "ladle",
+            f"Processes(2, threads={THREADS // 2})",
+            partial(pipelines.with_ladle, threads=THREADS // 2),
+        ),
+        "ladle-threads": Contender(
+            "ladle",
+            f"Threads({THREADS})",
+            partial(pipelines.with_ladle, pool="Threads", count=THREADS),
         ),
         "spdl": Contender(
             "spdl.pipeline",
             f"{THREADS} threads in 2 subprocesses, a batch per task",
             partial(pipelines.with_spdl_threads, threads=THREADS),
         ),
+        **{
+            f"spdl-pinned-{threads}": Contender(
+                "spdl.pipeline",
+                f"the same with {threads}, and each subprocess kept on one core",
+                partial(pipelines.with_spdl_threads, threads=threads, pinned=True),
+            )
+            for threads in (THREADS, 2 * THREADS)
+        },
         # Its rate and its memory both grow in step with the workers, so it gets as many as the
         # others get threads.
         "torch": Contender(

@@ -3,10 +3,11 @@
 #include <stdint.h>
 #include <string.h>
 
-/* Measured: rows of LONG_ROW bytes or more come quickest when a few are read side by side. */
-enum { PICK_LINE = 64, LONG_ROW = 256, ABREAST = 4, PICK_AHEAD = 16 };
+/* Measured: about this many bytes ahead, asked for a piece at a time, keeps memory busiest. */
+enum { PICK_AHEAD = 4096, PICK_PIECE = 1024, PICK_LINE = 64, FEWEST_AHEAD = 1, MOST_AHEAD = 16 };
 
-static void *(*volatile const library_memcpy)(void *, const void *, size_t) = memcpy;
+/* Through a pointer: knowing that pieces are short, GCC would copy them by the slow `rep movsq`. */
+static void *(*volatile const copy_piece)(void *, const void *, size_t) = memcpy;
 
 static ALWAYS_INLINE uint64_t id_at(const char *ids, size_t row) {
     uint64_t id;
@@ -14,40 +15,30 @@ static ALWAYS_INLINE uint64_t id_at(const char *ids, size_t row) {
     return id;
 }
 
-/* Where `width` is a constant, a row moves in one instruction. */
-static ALWAYS_INLINE void copy_short(const char *from, const char *ids, char *out, size_t count,
-                                     size_t step, size_t width) {
-    for (size_t row = 0; row < count; row++) {
-        if (row + PICK_AHEAD < count) {
-            const char *later = from + id_at(ids, row + PICK_AHEAD) * step;
-            for (size_t at = 0; at < width; at += PICK_LINE) __builtin_prefetch(later + at);
-            if (width > 8) __builtin_prefetch(later + width - 1);
+static void copy_rows(const char *from, const char *ids, char *out, size_t count, size_t step,
+                      size_t width) {
+    size_t ahead = PICK_AHEAD / width;
+    ahead = ahead < FEWEST_AHEAD ? FEWEST_AHEAD : ahead > MOST_AHEAD ? MOST_AHEAD : ahead;
+    for (size_t row = 0; row < count; row++, out += width) {
+        const char *now = from + id_at(ids, row) * step;
+        const char *later = row + ahead < count ? from + id_at(ids, row + ahead) * step : now;
+        for (size_t at = 0; at < width; at += PICK_PIECE) {
+            size_t size = width - at < PICK_PIECE ? width - at : PICK_PIECE;
+            for (size_t line = 0; line < size; line += PICK_LINE)
+                __builtin_prefetch(later + at + line);
+            __builtin_prefetch(later + at + size - 1);
+            copy_piece(out + at, now + at, size);
         }
-        /* Knowing that rows are short, GCC would copy them by the slow `rep movsq`. */
-        (width > 8 ? library_memcpy : memcpy)(out + row * width, from + id_at(ids, row) * step, width);
     }
 }
 
-static void copy_long(const char *from, const char *ids, char *out, size_t count, size_t step,
-                      size_t width) {
-    size_t row = 0;
-    for (; row + ABREAST <= count; row += ABREAST, out += ABREAST * width) {
-        const char *now[ABREAST], *later[ABREAST];
-        for (size_t lane = 0; lane < ABREAST; lane++) {
-            size_t next = row + lane + ABREAST;
-            now[lane] = from + id_at(ids, row + lane) * step;
-            later[lane] = next < count ? from + id_at(ids, next) * step : now[lane];
-        }
-        for (size_t line = 0; line < width; line += PICK_LINE) {
-            size_t at = line + PICK_LINE > width ? width - PICK_LINE : line;
-            for (size_t lane = 0; lane < ABREAST; lane++) {
-                __builtin_prefetch(later[lane] + line, 0, 2);
-                memcpy(out + lane * width + at, now[lane] + at, PICK_LINE);
-            }
-        }
-        for (size_t lane = 0; lane < ABREAST; lane++) __builtin_prefetch(later[lane] + width - 1, 0, 2);
+/* Where `width` is a constant, a value moves in one instruction. */
+static ALWAYS_INLINE void copy_values(const char *from, const char *ids, char *out, size_t count,
+                                      size_t step, size_t width) {
+    for (size_t row = 0; row < count; row++) {
+        if (row + MOST_AHEAD < count) __builtin_prefetch(from + id_at(ids, row + MOST_AHEAD) * step);
+        memcpy(out + row * width, from + id_at(ids, row) * step, width);
     }
-    for (; row < count; row++, out += width) memcpy(out, from + id_at(ids, row) * step, width);
 }
 
 static int copy_column(const Py_buffer *from, const Py_buffer *ids, const Py_buffer *out,
@@ -59,11 +50,10 @@ static int copy_column(const Py_buffer *from, const Py_buffer *ids, const Py_buf
     for (size_t row = 0; row < count; row++) outside |= id_at(ids->buf, row) > last;
     if (outside) return 0;
     Py_BEGIN_ALLOW_THREADS
-    if (width == 8) copy_short(from->buf, ids->buf, out->buf, count, step, 8);
-    else if (width == 4) copy_short(from->buf, ids->buf, out->buf, count, step, 4);
-    else if (width == 1) copy_short(from->buf, ids->buf, out->buf, count, step, 1);
-    else if (width < LONG_ROW) copy_short(from->buf, ids->buf, out->buf, count, step, width);
-    else copy_long(from->buf, ids->buf, out->buf, count, step, width);
+    if (width == 8) copy_values(from->buf, ids->buf, out->buf, count, step, 8);
+    else if (width == 4) copy_values(from->buf, ids->buf, out->buf, count, step, 4);
+    else if (width == 1) copy_values(from->buf, ids->buf, out->buf, count, step, 1);
+    else copy_rows(from->buf, ids->buf, out->buf, count, step, width);
     Py_END_ALLOW_THREADS
     return 1;
 }

@@ -23,7 +23,7 @@ LATENCY, ARRAYS = Cost(5.2e-3, 200e-6, 50e-6), Cost(0.5e-6, 0.5e-6, 0.5e-6)
 
 
 def choice(cost, rows=64, cores=2, memory=64e9, **facts):
-    facts = {"ours": False, "safe": False, "drawn": False} | facts
+    facts = {"ours": False, "safe": False, "drawn": False, "fans": False} | facts
     return ", ".join(map(str, ranked(cost, rows, Share(cores, memory), **facts)))
 
 
@@ -46,6 +46,9 @@ def choice(cost, rows=64, cores=2, memory=64e9, **facts):
         (DECODING, {"safe": True, "ours": True, "cores": 24}, "Threads(24)"),
         (LATENCY, {}, "Processes(16)"),
         (LATENCY, {"safe": True}, "Threads(256)"),
+        (LATENCY, {"safe": True, "fans": True}, "Processes(2, threads=256), Threads(256)"),
+        (LATENCY, {"safe": True, "fans": True, "cores": 1}, "Threads(256)"),
+        (Cost(0.1, 200e-6, 50e-6), {"safe": True, "fans": True}, "Threads(256)"),
         (Cost(5.5e-3, 0.5e-3, 0.5e-3), {"safe": True}, "Threads(128)"),
         (Cost(6e-3, 1e-3, 1e-3), {"safe": True}, "Processes(12), Threads(64)"),
         (Cost(5e-3, 0, 0), {"safe": True}, "Threads(256)"),

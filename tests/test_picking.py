@@ -42,7 +42,11 @@ def test_windows_with_a_horizon():
     assert_same(batch.data, (series[points[:, :9]], series[points[:, 9:]]))
 
 
-@given(st.integers(12, 61).flatmap(lambda b: st.integers(2**b + 1, 2 ** (b + 1))), st.integers(0, 2**64 - 1), st.data())
+@given(
+    st.integers(12, 61).flatmap(lambda b: st.integers(2**b + 1, 2 ** (b + 1))),
+    st.integers(0, 2**64 - 1),
+    st.data(),
+)
 def test_the_kernel_shuffles_as_its_twin_does(n, key, data):
     assert permutation._kernel is not None
     start = data.draw(st.integers(0, n - 1))

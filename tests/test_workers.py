@@ -217,3 +217,33 @@ def test_a_forked_child_starts_its_own_workers(pool):
                 os._exit(2)
         assert os.waitpid(child, 0)[1] == 0
         assert flat(batch[:, -1] for batch in [kept, *loader]) == list(range(40))
+
+
+@pytest.mark.filterwarnings("ignore:.*(A new worker takes over|The loader goes on)")
+def test_threads_within_a_process_read_side_by_side_and_blame_the_right_samples():
+    class Meeting(Calls):
+        def open_worker(self, worker):
+            self.barrier = threading.Barrier(4)
+
+        def __getitem__(self, index):
+            if index < 4:
+                self.barrier.wait()
+            if index == 50:
+                os._exit(1)
+            return index, 1 / (index - 30), len(getattr(os, "sched_getaffinity", str)(0))
+
+    workers = ladle.Processes(1, threads=4, prefetch=1)
+    with Loader(Meeting(60), 4, workers=workers, on_error="skip") as loader:
+        ids, _, cores = map(flat, zip(*loader, strict=True))
+        assert "Processes(1, threads=4, prefetch=1)" in repr(loader)
+    assert ids == [index for index in range(60) if index not in (30, 50)] and set(cores) == {1}
+
+
+def test_threads_within_a_process_give_way_to_global_generators():
+    def epoch(threads):
+        dataset = Calls(40, lambda index: random.random())
+        with Loader(dataset, 8, workers=ladle.Processes(1, threads=threads)) as loader:
+            return flat(loader)
+
+    with pytest.warns(UserWarning, match="reads on one thread"):
+        assert epoch(4) == epoch(1)

@@ -200,7 +200,7 @@ class Fetcher:
         if workers is None:
             return Buffered(recipe, NoPool(board, recipe), Pace(recipe, 0, None), self.meter)
         pool = workers._pool(board, recipe)
-        pace = Pace(recipe, workers._count, workers._prefetch)
+        pace = Pace(recipe, workers._count, workers._prefetch, workers._threads)
         return (Buffered if recipe.buffers else ReadAhead)(recipe, pool, pace, self.meter)
 
     def _start_trial(self, recipe: Recipe, choose: Choose) -> Engine:

@@ -21,6 +21,11 @@ class Loading:
     def __init__(self, recipe: Recipe, source: Source, desk: Desk, *, checks: bool) -> None:
         self._desk, self._source, self._prepare = desk, source, recipe.prepare
         self.bulk, self._read = source._bulk, source._reader()
+        self._fan = None
+        if recipe.fan is not None and recipe.fans:
+            from ladle.fetch.fan import Fan
+
+            self.bulk, self._fan = True, Fan(self._read, recipe.fan[0])
         self._store = None if recipe.cache is None else Store(*recipe.cache, len(source))
         self._check = None
         if checks and (recipe.echoes or recipe.cache) and not recipe.streams:
@@ -118,7 +123,7 @@ class Loading:
             before = desk.seeds.snapshot()
         started = perf_counter()
         try:
-            samples = self._source._samples(ids)
+            samples = self._source._samples(ids) if self._fan is None else self._fanned(ids)
         except desk.caught as error:
             # Only single reads can tell which sample is at fault.
             return [desk.failed(ids[0], "the source", error)] if len(ids) == 1 else ()
@@ -128,5 +133,17 @@ class Loading:
         if desk.seeds is not None and desk.seeds.snapshot() != before:
             # These draws depend on which ids came together, and so on the workers.
             self.bulk = False
+            if self._fan is not None:
+                desk.tally.warnings["fan"] = (
+                    "The dataset draws from a global generator, whose values threads would make "
+                    "unrepeatable. So each process reads on one thread. Draw in augment instead."
+                )
             return ()
+        return samples
+
+    def _fanned(self, ids: list[int]) -> list[Any]:
+        assert self._fan is not None
+        samples, errors = self._fan(ids)
+        for row, error in errors.items():
+            samples[row] = self._desk.failed(ids[row], "the source", error)
         return samples

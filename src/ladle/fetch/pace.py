@@ -12,6 +12,8 @@ _FIRST_CHUNK_SECONDS = 0.002
 # Limits on a chunk of several batches, all of which stays in memory while any batch is held.
 _CHUNK_ROWS = 4096
 _CHUNK_BYTES = 4 * 2**20
+# Where threads share a task, some are idle during its last round of reads.
+_ROUNDS = 4
 
 
 class Pace:
@@ -22,12 +24,17 @@ class Pace:
         rows_since_jump: rows asked for since the cursor last jumped. The caller counts them.
     """
 
-    def __init__(self, recipe: Recipe, workers: int, prefetch: int | None) -> None:
+    def __init__(
+        self, recipe: Recipe, workers: int, prefetch: int | None, threads: int = 1
+    ) -> None:
         self.workers, self.reads_ahead, self._prefetch = max(1, workers), workers > 0, prefetch
         self._assembles = recipe.assembles
+        self._fan_rows = _ROUNDS * threads if threads > 1 and recipe.fans else 0
         self._sealed = recipe.collate is not None and not recipe.buffers
         # Such a source is better asked for a whole batch, however long that takes.
-        self.whole_steps = recipe.gathers or recipe.source._bulk or not workers
+        self.whole_steps = (
+            recipe.gathers or recipe.source._bulk or not workers or self._fan_rows > 0
+        )
         brief = recipe.assembles or recipe.buffers
         seconds = _BRIEF_CHUNK_SECONDS if brief else _CHUNK_SECONDS
         self._chunk_seconds = max(seconds, workers * _CHUNK_SECONDS_PER_WORKER)
@@ -58,6 +65,7 @@ class Pace:
         if not self.measured:
             self._fewest_rows = self._most_rows = least
             return
+        least = max(least, int(min(self._fan_rows, self.budget / row_bytes / 2 / self.workers)))
         rows_a_second = 1 / (self._row_seconds + 1e-9)
         # Sealed samples are unpacked a chunk at a time, for every batch that needs any.
         several_steps = 0 if self._sealed else min(_CHUNK_ROWS, _CHUNK_BYTES / row_bytes)

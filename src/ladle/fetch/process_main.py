@@ -16,6 +16,7 @@ from ladle.fetch.arena import Address, Bytes, Mappings
 from ladle.fetch.channel import Channel
 from ladle.fetch.desk import Beacon, Desk
 from ladle.fetch.failure import Failure, describe
+from ladle.fetch.fan import stay_on_one_core
 from ladle.fetch.global_seeds import GlobalSeeds
 from ladle.fetch.pipeline import Pipeline
 from ladle.fetch.tasks import perform
@@ -54,6 +55,8 @@ def _serve(number: int, channel: Channel, mappings: Mappings) -> None:
     beacon = as_beacon(address and mappings.view(address))
     try:
         recipe, _classes = shipping.unpack(shipment, mappings)
+        if recipe.fan is not None and recipe.fans:
+            stay_on_one_core(number, recipe.fan[1])
         seeds = GlobalSeeds(recipe.seed)
         pipeline = Pipeline(recipe, number, Desk(beacon, seeds))
     except Exception as error:

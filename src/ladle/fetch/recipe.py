@@ -24,6 +24,8 @@ class Recipe(NamedTuple):
     on_error: str = "raise"
     max_errors: int = 0
     retries: int = 0
+    # In a worker process: the threads that read side by side, and the processes that do so.
+    fan: tuple[int, int] | None = None
     # How to read each source that is drawn from. Tasks number them from 1.
     lots: tuple[Recipe, ...] = ()
 
@@ -42,6 +44,11 @@ class Recipe(NamedTuple):
     def buffers(self) -> bool:
         """Whether samples wait one by one in a buffer, instead of by column in slabs."""
         return self.echoes or self.streams
+
+    @property
+    def fans(self) -> bool:
+        """Whether samples are read one at a time, so that threads could share a task."""
+        return not (self.source._bulk or self.gathers or self.streams)
 
     @property
     def has_callbacks(self) -> bool:

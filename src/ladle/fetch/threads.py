@@ -1,10 +1,7 @@
 """A pool of threads."""
 
-import os
-import sys
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -15,6 +12,7 @@ from ladle._errors import LadleError
 from ladle.fetch.board import Board
 from ladle.fetch.desk import Desk
 from ladle.fetch.failure import Failure
+from ladle.fetch.fan import be_polite
 from ladle.fetch.pipeline import Pipeline
 from ladle.fetch.pool import Pool, Worker, closing_seconds
 from ladle.fetch.recipe import Recipe
@@ -69,10 +67,7 @@ class ThreadPool(Pool[_Thread]):
             self._workers.append(self._start(worker.number))
 
     def _serve(self, worker: _Thread) -> None:
-        if sys.platform == "linux":
-            # A thread that wakes must not displace the one with the GIL, only to wait for it.
-            with suppress(OSError):
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        be_polite()
         try:
             pipeline = Pipeline(self._recipe, worker.number, Desk(worker.beacon))
         except LadleError as error:

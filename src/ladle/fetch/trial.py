@@ -41,9 +41,11 @@ class TrialPace(Pace):
         super().__init__(recipe, 1, None)
         self._recipe, self.reads_ahead, self.step_rows = recipe, False, 1
 
-    def hire(self, count: int) -> None:
-        self._chunk_seconds = Pace(self._recipe, count, None)._chunk_seconds
-        self.workers, self.reads_ahead, self.rows_since_jump = count, True, 0
+    def hire(self, workers: Workers) -> None:
+        theirs = Pace(self._recipe, workers._count, None, workers._threads)
+        self._chunk_seconds, self._fan_rows = theirs._chunk_seconds, theirs._fan_rows
+        self.workers, self.whole_steps = theirs.workers, theirs.whole_steps
+        self.reads_ahead, self.rows_since_jump = True, 0
         self.update(self.step_rows)
 
     def update(self, step_rows: int) -> None:
@@ -218,5 +220,5 @@ class Trial(Pool[Worker]):
         self._latest = self._pipeline.desk.seeds = None
         if workers is not None:
             self._pipeline.close()
-            self.pace.hire(workers._count)
+            self.pace.hire(workers)
             self.board.hand_over()

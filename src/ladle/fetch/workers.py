@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class Workers(ABC):
+    _threads = 1  # that read side by side in each
+
     def __init__(
         self, count: int, *, prefetch: int | str | None = None, timeout: float | None = None
     ) -> None:
@@ -29,12 +31,17 @@ class Workers(ABC):
             raise ValueError(f"timeout is {timeout}. Give more than 0 seconds, or None.")
         self._timeout = timeout
 
+    @property
+    def _readers(self) -> int:
+        return self._count * self._threads
+
     @abstractmethod
     def _pool(self, board: Board, recipe: Recipe) -> Pool[Any]:
         """Start the workers. Their code is imported here, to keep `import ladle` quick."""
 
     def __repr__(self) -> str:
-        options = {"prefetch": self._prefetch, "timeout": self._timeout}
+        threads = self._threads if self._threads > 1 else None
+        options = {"threads": threads, "prefetch": self._prefetch, "timeout": self._timeout}
         given = "".join(f", {name}={value}" for name, value in options.items() if value is not None)
         return f"{type(self).__name__}({self._count}{given})"
 
@@ -60,11 +67,27 @@ class Processes(Workers):
 
     Lambdas and classes from a script or a notebook work, and no main guard is needed.
     `prefetch` and `timeout` are as for `Threads`.
+
+    With `threads`, each process calls a dataset's `__getitem__` from that many threads, which
+    keep to one core: for more reads of slow storage than one interpreter can wait for.
     """
+
+    def __init__(
+        self,
+        count: int,
+        *,
+        threads: int = 1,
+        prefetch: int | str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__(count, prefetch=prefetch, timeout=timeout)
+        self._threads = whole("threads", threads)
 
     def _pool(self, board: Board, recipe: Recipe) -> Pool[Any]:
         from ladle.fetch.processes import ProcessPool
 
+        if self._threads > 1:
+            recipe = recipe._replace(fan=(self._threads, self._count))
         return ProcessPool(board, recipe, self._count, self._timeout)
 
 

@@ -112,7 +112,8 @@ class _Session:
 
     def _candidates(self) -> list[Workers]:
         cost, first, present = self._cost, self._first, self._present
-        candidates = [first, present, first and type(first)(max(1, first._count // 2))]
+        fewer = first and first._threads == 1 and type(first)(max(1, first._count // 2))
+        candidates = [first, present, fewer or None]
         # Whoever gives a loader threads has vouched for its code.
         if not self._trials.drawn and (self._threaded or not self._undeclared):
             candidates.append(auto_workers.threads_for(cost._replace(gil=0.0), self._share))
@@ -120,7 +121,7 @@ class _Session:
             candidates.append(auto_workers.processes_for(cost, self._share))
         distinct: dict[object, Workers] = {}
         for workers in filter(None, candidates):
-            key = type(workers), workers._count
+            key = type(workers), workers._count, workers._threads
             distinct[key] = workers if workers is present else distinct.get(key, workers)
         return list(distinct.values())
 

@@ -62,7 +62,7 @@ class Trials:
         if self.fewer_rows == 0:
             return
         note, left = _LATE, self._clock.left
-        seconds = self._slot * (2 if workers._count > _MANY else 1)
+        seconds = self._slot * (2 if workers._readers > _MANY else 1)
         if not isinstance(workers, (Threads, Processes)):
             note = "a profile tries only threads and processes."
         elif left >= seconds:

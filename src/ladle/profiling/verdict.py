@@ -75,7 +75,7 @@ def best(batch_seconds: Mapping[Setting, float], present: Setting, step: float |
         return (step or 0.0) + wait_for(setting, own, step or 0.0)
 
     def weight(setting: Setting) -> tuple[bool, bool, int]:
-        count = 0 if setting is None else setting._count
+        count = 0 if setting is None else setting._readers
         return setting is not present, isinstance(setting, Processes), count
 
     limit = min(map(period, batch_seconds)) * (_TIE_WITH_A_STEP if step else _TIE)

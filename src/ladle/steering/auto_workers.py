@@ -27,6 +27,8 @@ _MOST_THREADS, _MOST_BUSY_WORKERS = 256, 32
 _PROCESSES_A_CORE = _MOST_SPARE = 8
 # Processes may fill half of the memory, at a size that allows each to import a framework.
 _PROCESS_BYTES = 2 * 400e6
+# About how many threads one interpreter can wake in a second, and the most to call on for more.
+_WAKINGS, _MOST_FANS = 21_000, 4
 # The loop needs the GIL too.
 _GIL_FOR_THREADS = 0.8
 # Threads start at once and share the dataset, so they are preferred if they come this close.
@@ -43,16 +45,18 @@ def choose(recipe: Recipe, cost: Cost, rows: int, drawn: bool) -> list[Workers]:
     """Return the workers to try on this machine, the best first. Inline needs none."""
     code = user_code(recipe)
     safe = all(map(is_declared, code))
-    return ranked(cost, rows, own_share(), ours=not code, safe=safe, drawn=drawn)
+    fans = recipe.fans and not recipe.has_callbacks
+    return ranked(cost, rows, own_share(), ours=not code, safe=safe, drawn=drawn, fans=fans)
 
 
 def ranked(
-    cost: Cost, rows: int, share: Share, *, ours: bool, safe: bool, drawn: bool
+    cost: Cost, rows: int, share: Share, *, ours: bool, safe: bool, drawn: bool, fans: bool
 ) -> list[Workers]:
     """Choose by the cost of one row, in steps of `rows`.
 
     `ours` says that no user's code runs, `safe` that all of it may run on threads, and `drawn`
-    that it draws from the global generators.
+    that it draws from the global generators. With `fans`, all of the cost is that of reads, which
+    threads within a process could share.
     """
     if drawn:
         # Only processes seed those, and the values must not depend on a timing.
@@ -65,6 +69,9 @@ def ranked(
     processes, threads = processes_for(cost, share), threads_for(cost, share)
     if not safe:
         return [processes]
+    fanned = int(min(share.cores, _MOST_FANS, share.memory / _PROCESS_BYTES))
+    if fans and fanned > 1 and threads._count == _MOST_THREADS > _WAKINGS * cost.seconds:
+        return [Processes(fanned, threads=_MOST_THREADS), threads]
     gil = cost.gil / 2 if mostly_waits(cost) else cost.gil  # overrated: see `threads_for`
     by_threads = max(row_seconds(cost, threads, share), gil / _GIL_FOR_THREADS)
     if _CLOSE * by_threads <= row_seconds(cost, processes, share):
@@ -100,7 +107,7 @@ def threads_for(cost: Cost, share: Share) -> Threads:
 
 
 def row_seconds(cost: Cost, workers: Workers, share: Share) -> float:
-    return max(cost.seconds / workers._count, cost.cpu / share.cores)
+    return max(cost.seconds / workers._readers, cost.cpu / share.cores)
 
 
 class AutoEchoOverAuto(AutoEcho):

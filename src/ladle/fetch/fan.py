@@ -1,0 +1,61 @@
+"""Threads within one worker process, which read the samples of a task side by side."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any
+
+Errors = dict[int, BaseException]
+
+
+def stay_on_one_core(worker: int, workers: int) -> None:
+    """Keep this thread, and those that it starts, on a core that its fellow workers avoid.
+
+    Threads that pass the GIL from core to core spend most of their time on that.
+    """
+    if hasattr(os, "sched_setaffinity"):
+        cores, rank = sorted(os.sched_getaffinity(0)), os.environ.get("LOCAL_RANK", "")
+        first = int(rank) * workers if rank.isdigit() else os.getppid()
+        with suppress(OSError):
+            os.sched_setaffinity(0, {cores[(first + worker) % len(cores)]})
+
+
+class Fan:
+    def __init__(self, read: Callable[[int], Any], threads: int) -> None:
+        self._read, self._threads = read, threads
+        self._orders: SimpleQueue[tuple[Iterator[tuple[int, int]], list[Any], Errors]]
+        self._orders, self._done = SimpleQueue(), SimpleQueue[None]()
+        for number in range(threads):
+            threading.Thread(target=self._serve, name=f"ladle-{number}", daemon=True).start()
+
+    def __call__(self, ids: list[int]) -> tuple[list[Any], Errors]:
+        """Return the samples, and by row the error of each that failed."""
+        samples, errors = [None] * len(ids), Errors()
+        order, hands = (enumerate(ids), samples, errors), min(self._threads, len(ids))
+        for _ in range(hands):
+            self._orders.put(order)
+        for _ in range(hands):
+            self._done.get()
+        return samples, errors
+
+    def _serve(self) -> None:
+        be_polite()
+        read = self._read
+        while True:
+            rows, samples, errors = self._orders.get()
+            for row, index in rows:
+                try:
+                    samples[row] = read(index)
+                except BaseException as error:
+                    errors[row] = error
+            del rows, samples, errors
+            self._done.put(None)
+
+
+def be_polite() -> None:
+    """When this thread wakes, it must not displace the one with the GIL, only to wait for it."""
+    if hasattr(os, "SCHED_BATCH"):
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

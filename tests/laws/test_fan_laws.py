@@ -1,0 +1,14 @@
+"""The laws under `Processes(n, threads=...)`, on the sources whose reads the threads share."""
+
+import pytest
+import test_laws  # noqa: F401 (fills LAWS)
+from kit import LAWS, THOROUGH
+
+import ladle
+
+SUBJECTS = ["dataset", "list", "mixed concat", "cached dataset", "echoed arrays", "draws", "mix"]
+
+
+@pytest.mark.parametrize("law", [name for name, law in LAWS.items() if law.of_workers])
+def test_laws_hold_on_threads_within_processes(law):
+    LAWS[law].try_on(ladle.Processes(1, threads=3), 30 if THOROUGH else 3, SUBJECTS, name="fan")
