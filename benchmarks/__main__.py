@@ -1,19 +1,24 @@
-"""Measure Ladle beside its peers. Exits with 1 if a target is missed or a contender fails."""
+"""Measure Ladle beside its peers. Exits with 1 if a target is missed or a contender fails.
+
+A headline row that is run whole, five times or more, replaces its line in docs/benchmarks.md.
+"""
 
 import argparse
 import json
 import sys
 from dataclasses import asdict
 
-from . import report, runner
-from .rows import ROWS
+from . import manual, report, runner
+from .rows import HEADLINES, ROWS
 
 OUTPUT = runner.ROOT / "build" / "benchmarks.json"
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(ROWS)} (default: all)")
+    parser.add_argument(
+        "rows", nargs="*", metavar="ROW", help=f"{', '.join(ROWS)} (default: up to growth)"
+    )
     parser.add_argument("--repeats", type=int, default=5, help="runs per contender (default: 5)")
     parser.add_argument("--only", metavar="NAMES", help="the contenders to run, such as ladle,bare")
     args = parser.parse_args()
@@ -24,7 +29,7 @@ def parse_arguments():
         parser.error(f"--repeats must be at least 1, not {args.repeats}.")
     if unknown := [row for row in args.rows if row not in ROWS]:
         parser.error(f"No row is called {unknown[0]!r}. Choose from {', '.join(ROWS)}.")
-    tables = [table for row in args.rows or ROWS for table in ROWS[row]]
+    tables = [table for row in args.rows or HEADLINES for table in ROWS[row]]
     known = sorted({name for table in tables for name in table.contenders})
     chosen = args.only.split(",") if args.only else known
     if unknown := [name for name in chosen if name not in known]:
@@ -37,7 +42,7 @@ def main():
     record = {"machine": report.machine(), "repeats": repeats, "tables": {}}
     print(report.heading(record["machine"], repeats), flush=True)
     OUTPUT.parent.mkdir(exist_ok=True)
-    failed = []
+    failed, published = [], [table.name for tables in HEADLINES.values() for table in tables]
     for table in tables:
         names = [name for name in table.contenders if name in chosen]
         if not names:
@@ -47,6 +52,12 @@ def main():
         print(report.section(table, result, targets), flush=True)
         if result["failures"] or any(target.verdict == "MISSED" for target in targets):
             failed.append(table.name)
+        if (
+            table.name in published
+            and repeats >= 5
+            and len(result["runs"]) == len(table.contenders)
+        ):
+            manual.publish(table, result, targets, published)
 
         verdicts = [asdict(target) | {"verdict": target.verdict} for target in targets]
         record["tables"][table.name] = result | {"metrics": table.metrics, "targets": verdicts}

@@ -83,18 +83,16 @@ def table(workload, like, bottleneck, picked, *, warm_up, seconds):
     )
 
 
-ROWS = {
-    "auto": [
-        table(arrays, in_memory.ARRAYS, "memory", "0", warm_up=0.1, seconds=0.3),
-        table(python, workers.PYTHON, "python", "Processes(2)", warm_up=0.8, seconds=0.7),
-        table(
-            latency,
-            workers.LATENCY,
-            "latency",
-            "Processes(2, threads=256)",
-            warm_up=1.5,
-            seconds=1.5,
-        ),
-        table(jpeg, files.JPEG, "native", "Threads(2)", warm_up=0.4, seconds=0.8),
-    ]
-}
+TABLES = [
+    table(arrays, in_memory.ARRAYS, "memory", "0", warm_up=0.1, seconds=0.3),
+    table(python, workers.PYTHON, "python", "Processes(2)", warm_up=0.8, seconds=0.7),
+    table(
+        latency,
+        workers.LATENCY,
+        "latency",
+        "Processes(2, threads=256)",
+        warm_up=1.5,
+        seconds=1.5,
+    ),
+    table(jpeg, files.JPEG, "native", "Threads(2)", warm_up=0.4, seconds=0.8),
+]

@@ -60,16 +60,14 @@ def beside(table, names, metric="rate", goal=1, run=None):
     )
 
 
-ROWS = {
-    "drop-in": [
-        beside(in_memory.ARRAYS, ["torch", "torch-slices"]),
-        beside(in_memory.TABULAR, ["torch"]),
-        beside(workers.TRANSPORT, ["torch"], goal=5),
-        beside(workers.PYTHON, ["torch"]),
-        beside(workers.LATENCY, ["torch-32", "torch"]),
-        beside(resize.RESIZE, ["torch"], "delay", run=Resized),
-        beside(start.START, ["torch"], "time"),
-        beside(series.WINDOWS, ["torch"]),
-        beside(files.JPEG, ["torch"]),
-    ]
-}
+TABLES = [
+    beside(in_memory.ARRAYS, ["torch", "torch-slices"]),
+    beside(in_memory.TABULAR, ["torch"]),
+    beside(workers.TRANSPORT, ["torch"], goal=5),
+    beside(workers.PYTHON, ["torch"]),
+    beside(workers.LATENCY, ["torch-32", "torch"]),
+    beside(resize.RESIZE, ["torch"], "delay", run=Resized),
+    beside(start.START, ["torch"], "time"),
+    beside(series.WINDOWS, ["torch"]),
+    beside(files.JPEG, ["torch"]),
+]

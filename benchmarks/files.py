@@ -258,5 +258,3 @@ def parquet_table(name, layout, as_vectors):
 
 VECTORS = parquet_table("parquet-vectors", f"a list of {FEATURES} float32", True)
 COLUMNS = parquet_table("parquet-columns", f"{FEATURES} columns of float32", False)
-
-ROWS = {"jpeg": [JPEG], "parquet": [VECTORS, COLUMNS]}

@@ -149,9 +149,8 @@ def measure(contender, settings):
 
 def targets(medians):
     return [
-        versus(medians, "rate", "bare", ">=", 0.85),
+        versus(medians, "rate", "bare", ">=", 1.2),
         versus(medians, "rate", "torch", ">=", 15),
-        versus(medians, "rate", "bare", ">=", 1.2, binding=False),
     ]
 
 

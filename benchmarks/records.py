@@ -149,5 +149,3 @@ TFRECORD = Table(
         versus(medians, "rate", peer, ">=", 8) for peer in ("tf.data", "tf.data-by-file")
     ],
 )
-
-ROWS = {"tfrecord": [TFRECORD]}

@@ -6,17 +6,21 @@ from . import (
     drop_in,
     echo,
     files,
+    growth,
     imports,
     in_memory,
+    ranks,
     records,
     resize,
     series,
     start,
+    step,
     training,
     workers,
 )
 
-ROWS = {
+# The rows that run by default, and that fill the manual's table.
+HEADLINES = {
     "arrays": [in_memory.ARRAYS],
     "tabular": [in_memory.TABULAR],
     "transport": [workers.TRANSPORT],
@@ -25,14 +29,28 @@ ROWS = {
     "resize": [resize.RESIZE],
     "start": [start.START, start.RESUME],
     "import": [imports.IMPORT],
-    "echo": [echo.TRAINING, echo.AUTO, echo.MEMORY],
-    **auto.ROWS,
-    **balance.ROWS,
-    **series.ROWS,
-    **records.ROWS,
-    **files.ROWS,
-    **training.ROWS,
-    **drop_in.ROWS,
+    "windows": [series.WINDOWS],
+    "runs": [series.RUNS],
+    "tfrecord": [records.TFRECORD],
+    "jpeg": [files.JPEG],
+    "echo": [echo.TRAINING],
+    "balance": [balance.BALANCE, balance.EVEN],
+    "prune": [training.PRUNE],
+    "ranks": [ranks.SCALE],
+    "auto": auto.TABLES,
+    "growth": [growth.GROWTH],
+}
+
+ROWS = HEADLINES | {
+    "echo-auto": [echo.AUTO],
+    "echo-memory": [echo.MEMORY],
+    "draws": series.DRAWS,
+    "parquet": [files.VECTORS, files.COLUMNS],
+    "accumulate": [step.ACCUMULATE],
+    "ledger": [step.LEDGER],
+    "grow": [training.GROW],
+    "flipped": [training.FLIPPED],
+    "drop-in": drop_in.TABLES,
 }
 
 TABLES = {table.name: table for tables in ROWS.values() for table in tables}

@@ -263,11 +263,7 @@ def draws_table(name, data, read):
     )
 
 
-ROWS = {
-    "windows": [WINDOWS],
-    "runs": [RUNS],
-    "draws": [
-        draws_table("draws", "Fashion-MNIST (60,000 x 28 x 28 uint8)", datasets.fashion_mnist),
-        draws_table("draws-tabular", "2,000,000 x 32 float32 and a label", datasets.tabular),
-    ],
-}
+DRAWS = [
+    draws_table("draws", "Fashion-MNIST (60,000 x 28 x 28 uint8)", datasets.fashion_mnist),
+    draws_table("draws-tabular", "2,000,000 x 32 float32 and a label", datasets.tabular),
+]

@@ -60,8 +60,12 @@ def figure(medians, metric, name="ladle"):
     return medians.get(name, {}).get(metric)
 
 
+def ratio(medians, metric, over, under):
+    top, bottom = figure(medians, metric, over), figure(medians, metric, under)
+    return None if top is None or bottom is None else top / bottom
+
+
 def versus(medians, metric, peer, relation, goal, *, binding=True):
     """A target on Ladle's median divided by a peer's."""
-    ours, theirs = figure(medians, metric), figure(medians, metric, peer)
-    value = None if ours is None or theirs is None else ours / theirs
+    value = ratio(medians, metric, "ladle", peer)
     return Target(f"{metric.replace('_', ' ')}, ladle / {peer}", value, relation, goal, binding)

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 
-from . import datasets, step
+from . import datasets
 from .network import Network
 from .table import Contender, Table, Target, figure
 
@@ -207,11 +207,3 @@ FLIPPED = Table(
     targets=lambda medians: [],
     **SHARED,
 )
-
-ROWS = {
-    "accumulate": [step.ACCUMULATE],
-    "ledger": [step.LEDGER],
-    "prune": [PRUNE],
-    "grow": [GROW],
-    "flipped": [FLIPPED],
-}
