@@ -12,6 +12,7 @@ from ladle.orders.permutation import permute
 from ladle.orders.protocol import PassInfo, Shuffling
 
 _OFFSET_BITS = 20
+_CACHED_ENDS = 2**14
 
 
 class Weighted(Shuffling):
@@ -61,5 +62,8 @@ class Line:
         """Return the samples under a comb of `length` teeth, taken in random order."""
         offset = ((derive(key, 1) >> 64 - _OFFSET_BITS) + 0.5) / 2**_OFFSET_BITS
         points = (permute(positions, length, key) + offset) * (self.ends[-1] / length)
-        ids: Ids = self.ends.searchsorted(points, "right")
+        # In order, neighbouring searches share most of their way, which then is in the cache.
+        turns = points.argsort() if len(self.ends) > _CACHED_ENDS else slice(None)
+        ids = np.empty(len(points), np.int64)
+        ids[turns] = self.ends.searchsorted(points[turns], "right")
         return ids.clip(max=self._last)
