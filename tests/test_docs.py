@@ -1,20 +1,21 @@
 """The examples in the manual run, and its links lead somewhere."""
 
 import re
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support import run
 
-from ladle import _trees
+from ladle import Loader, _trees
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RECIPES = ROOT / "docs/recipes.md"
 MOVING = [ROOT / "docs/from-torch.md", ROOT / "docs/from-tf-data.md"]
-# What would change the test's own process for good.
-NEEDS_AN_INTERPRETER = re.compile(r"init_process_group|import ray\b")
+# What would change the test's own process for good, or fork it.
+NEEDS_AN_INTERPRETER = re.compile(r"init_process_group|import ray\b|ladle\.profile\(")
 HEAVY = re.compile(r"import (jax|keras|tensorflow)")
 
 
@@ -37,15 +38,24 @@ def name_of(page):
     return page.stem + "-frameworks" * bool(HEAVY.search(text(page)))
 
 
-def executed(prose, name):
-    names = {"__name__": "__main__"}
-    exec(compile("\n".join(blocks(prose)), name, "exec"), names)
-    return names
-
-
-@pytest.fixture(autouse=True)
-def _elsewhere(tmp_path, monkeypatch):
+@pytest.fixture
+def executed(tmp_path, monkeypatch):
+    """Run the examples in some prose, and return their names. No worker outlives the test."""
     monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+
+    def execute(prose, title):
+        code = "\n".join(blocks(prose))
+        if "import torch" in code:
+            import_module("torch").manual_seed(0)
+        exec(compile(code, title, "exec"), names)
+        return names
+
+    yield execute
+    for value in names.values():
+        if isinstance(value, Loader):
+            value.close()
+    names.clear()
 
 
 @pytest.mark.parametrize(
@@ -53,7 +63,7 @@ def _elsewhere(tmp_path, monkeypatch):
     [page for page in PAGES if blocks(text(page)) and page not in (RECIPES, *MOVING)],
     ids=name_of,
 )
-def test_the_examples_of_a_page_run_in_order(page, tmp_path):
+def test_the_examples_of_a_page_run_in_order(page, tmp_path, executed):
     code = "\n".join(blocks(text(page)))
     if NEEDS_AN_INTERPRETER.search(code):
         assert run(tmp_path, f"{code}\nprint('done')").endswith("done")
@@ -62,7 +72,7 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path):
 
 
 @pytest.mark.parametrize("question", sections(RECIPES))
-def test_a_recipe_runs_alone(question):
+def test_a_recipe_runs_alone(question, executed):
     recipe = sections(RECIPES)[question]
     (code,) = blocks(recipe)
     # At the prompt, a blank line ends a block, and nothing else does.
@@ -79,7 +89,7 @@ def plain(batch):
 
 
 @pytest.mark.parametrize("page", MOVING, ids=name_of)
-def test_the_calls_of_another_loader_are_translated_rightly(page):
+def test_the_calls_of_another_loader_are_translated_rightly(page, executed):
     names, parts = executed(text(page), page.name), sections(page)
     same = re.findall(r"^\| `(.*)` \| `(.*)` \|$", parts["The same batches"], re.MULTILINE)
     assert len(same) == parts["The same batches"].count("\n| ") - 2
