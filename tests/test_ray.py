@@ -28,4 +28,5 @@ def test_on_a_local_ray(tmp_path):
     # The last of these shuts Ray down.
     files = [TESTS / "ray_cases" / f"on_{name}.py" for name in ("laws", "train", "actors")]
     done = run_cases(files, tmp_path)
-    assert done.returncode == 0, done.stdout + done.stderr
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr

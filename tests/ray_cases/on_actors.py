@@ -84,6 +84,7 @@ def test_global_generators_are_seeded_as_in_processes():
     assert len(set(found)) == 128
 
 
+@recycled
 def test_large_samples_pass_through_the_object_store_and_are_the_callers():
     Row = namedtuple("Row", "pixels shared")
     images = np.random.default_rng(0).integers(0, 255, (64, 200_000), np.uint8)

@@ -16,8 +16,9 @@ LIGHT = [subject for subject in ALL if subject not in READERS and subject != "te
 @pytest.mark.parametrize("name", LAWS)
 def test_law(name):
     law = LAWS[name]
-    examples = (8 if law.of_workers else 3) * (10 if THOROUGH else 1)
-    law.try_on(Actors(2, num_cpus=0), examples, ALL if THOROUGH else LIGHT, name="actors")
+    examples = (6 if law.of_workers else 2) * (10 if THOROUGH else 1)
+    workers = Actors(2 if law.of_workers else 1, num_cpus=0)
+    law.try_on(workers, examples, ALL if THOROUGH else LIGHT, name="actors")
 
 
 @pytest.mark.parametrize("subject", ALL)

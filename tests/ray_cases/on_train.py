@@ -9,7 +9,6 @@ import pytest
 import ray.train
 import torch
 import with_ray
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from support import Log, flat, ids_of
 
 import ladle
@@ -39,6 +38,15 @@ def crashing(log, crashes):
 
         Loader.batches = noted
         with_ray.train()
+        if ray.train.get_context().get_world_size() > 1:
+            without_a_group()
+
+    def without_a_group():
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+        del os.environ["RANK"], os.environ["WORLD_SIZE"]
+        with pytest.raises(StateError, match=r"Ray Train has 2 worker.*world_size=1"):
+            ladle.ray.restore(with_ray.make_loader(0))
 
     return train
 
@@ -132,20 +140,3 @@ def test_bad_checkpoints_and_arguments(tmp_path):
         ladle.ray.checkpoint(loader, tmp_path, name="a/b")
     with pytest.raises(TypeError, match=r"Pass a ladle\.Loader"):
         ladle.ray.checkpoint(loader.state_dict(), tmp_path)
-
-
-def test_ranks_that_are_not_those_of_ray_train_are_refused(tmp_path, monkeypatch):
-    def train():
-        monkeypatch.setenv("RANK", "0")
-        monkeypatch.setenv("WORLD_SIZE", "2")
-        with pytest.raises(StateError, match=r"Ray Train has 1 worker.*world_size=2"):
-            ladle.ray.restore(Loader(range(8), 2))
-        ray.train.report({"found": ladle.ray.restore(Loader(range(8), 2, shard=None))})
-
-    # With no workers, the function runs in this process.
-    trainer = DataParallelTrainer(
-        train,
-        scaling_config=ray.train.ScalingConfig(num_workers=0),
-        run_config=ray.train.RunConfig(storage_path=str(tmp_path)),
-    )
-    assert trainer.fit().metrics == {"found": None}
