@@ -218,6 +218,17 @@ def test_a_damaged_row_group_fails_alone_and_cheaply(options, tmp_path):
     assert (source[99]["id"], source[200]["id"], decodes[1]) == (99, 200, 1)
 
 
+def test_damage_among_the_first_lists_names_its_own_row_group(tmp_path):
+    path = parquet(tmp_path / "a.parquet", {"x": [[1, 2]] * 300}, row_group_size=100)
+    offset = pq.read_metadata(path).row_group(1).column(0).dictionary_page_offset
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 0xFF
+    path.write_bytes(data)
+    with pytest.raises(ladle.FormatError, match="row group 1") as caught:
+        ladle.Parquet(path)
+    assert caught.value.offset == offset
+
+
 def test_a_footer_that_contradicts_itself_does_not_end_the_process(tmp_path):
     path = parquet(tmp_path / "a.parquet", {"a": [1, 2]})
     # In Thrift: the chunk's metadata begins, its type is INT64, and a list of encodings follows.

@@ -235,14 +235,23 @@ def _cell(name: str, files: list[File], footers: list[_Footer]) -> Cell:
     filled = [pair for pair in zip(files, footers, strict=True) if pair[1].rows.any()]
     if not filled:
         return PYTHON
-    file = filled[0][0]
-    with _reading(file, len(MAGIC), "row group 0"), _opened(file, 1) as reader:
-        head = next(reader.iter_batches(_SURVEYED_ROWS, columns=[name]))[name]
-    holes, shape = survey(head)
+    holes, shape = survey(_head(name, *filled[0]))
     counts = ((f.sizes[name][0], f.rows * math.prod(shape or ())) for _, f in filled)
     if shape is None or not all(np.array_equal(*pair) for pair in counts):
         return cell_of(kind, holes, None)
     return cell_of(kind, gaps, None if gaps and not holes else shape)
+
+
+def _head(name: str, file: File, footer: _Footer) -> Any:
+    """Return the first rows of a column, a row group at a time, so that damage names its own."""
+    chunks, wanted = [], _SURVEYED_ROWS
+    for number in np.flatnonzero(footer.rows).tolist():
+        offset = int(footer.spans[number, 0])
+        with _reading(file, offset, f"row group {number}"), _opened(file, 1) as reader:
+            chunks.append(next(reader.iter_batches(wanted, [number], [name]))[name])
+        if not (wanted := wanted - len(chunks[-1])):
+            break
+    return arrow().chunked_array(chunks)
 
 
 def _bare(kind: Any) -> Any:
