@@ -3,13 +3,13 @@
 from support import until
 
 import ladle
-from ladle.fetch import trial
+from ladle.fetch import tryout
 from ladle.fetch.gauge import Gauge
 from ladle.steering import auto_workers
 
 
 class AwaitedProcesses(ladle.Processes):
-    """They have started, or failed to, by the time that the trial next looks."""
+    """They have started, or failed to, by the time that the tryout next looks."""
 
     def _pool(self, board, recipe):
         pool = super()._pool(board, recipe)
@@ -22,7 +22,7 @@ def choose_after(monkeypatch, tasks):
         return sum(map(len, gauge._pieces.values())) >= tasks
 
     monkeypatch.setattr(Gauge, "has_seen", has_seen)
-    monkeypatch.setattr(trial, "STEPS", tasks)
+    monkeypatch.setattr(tryout, "STEPS", tasks)
 
 
 def force(monkeypatch, *workers, tasks=2):

@@ -65,7 +65,7 @@ def test_the_bare_command():
 
 def test_the_version_tells_of_a_missing_kernel(monkeypatch):
     assert ladle_command("--version").err == ""
-    monkeypatch.setitem(sys.modules, "ladle._kernel", None)
+    monkeypatch.setattr("ladle._native.kernel", None)
     assert "without its C kernel" in ladle_command("--version").err
 
 

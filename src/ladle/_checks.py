@@ -3,8 +3,9 @@
 import numbers
 import operator
 import re
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -37,6 +38,13 @@ def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
+
+
+def instance(name: str, value: Any, kind: type[T]) -> T:
+    """Return `value` if it is of one of Ladle's public classes."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} is a {type(value).__name__}. Pass a ladle.{kind.__name__}.")
+    return value
 
 
 def share(name: str, value: Any, *, zero: bool = False, one: bool = True) -> float:

@@ -4,11 +4,11 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from importlib import import_module
 from typing import Any
 
 import click
 
+from ladle import _native
 from ladle.report.words import printable
 
 
@@ -57,9 +57,7 @@ def print_table(
 
 def note_missing_kernel() -> None:
     """pip hides the output of a build, so this is where a user learns that it failed."""
-    try:
-        import_module("ladle._kernel")
-    except ImportError:
+    if _native.kernel is None:
         click.echo(
             "Ladle is installed without its C kernel, so shuffling, TFRecords, tables, large "
             "arrays and the ledger are slower. For full speed, install a C compiler and then "

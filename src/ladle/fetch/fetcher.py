@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ladle.fetch.draws import Draw
     from ladle.fetch.engine import Engine
     from ladle.fetch.failure import Failure
-    from ladle.fetch.trial import Choose, Trial
+    from ladle.fetch.tryout import Choose, Tryout
 
 
 class Fetched(NamedTuple):
@@ -49,12 +49,12 @@ class Fetcher:
         draws: list[Draw],
         choose: Choose | None = None,
     ) -> None:
-        """With `choose`, `workers` is None until a trial has found better."""
+        """With `choose`, `workers` is None until a tryout has found better."""
         self.recipe, self.workers, self.cache, self.meter = recipe, workers, cache, Meter()
         self.marks, self.draws, self.choose = marks, draws, choose
-        # Until a trial has chosen to stay inline, each start begins with one.
+        # Until a tryout has chosen to stay inline, each start begins with one.
         self._tries = choose is not None
-        self._trial: Trial | None = None
+        self._tryout: Tryout | None = None
         self._reset_drawer()
         self._cache_file: int | None = None
         self._engine: Engine | Inline | None = None
@@ -75,8 +75,8 @@ class Fetcher:
         """Fetch `step`, the plan's next. A peek keeps the samples."""
         if not peek:
             self.meter.mark()
-            if self._trial is not None:
-                self._follow(self._trial)
+            if self._tryout is not None:
+                self._follow(self._tryout)
         engine = self._started()
         try:
             data, ids = engine.fetch(plan, step, peek)
@@ -102,7 +102,7 @@ class Fetcher:
             cast("Buffered", self._started()).read_stream(self.marks, plan, moved)
 
     def describe_workers(self) -> str:
-        workers = str((self._trial or self).workers or 0)
+        workers = str((self._tryout or self).workers or 0)
         return workers if self.choose is None else f"'auto' (now {workers})"
 
     def _started(self) -> Engine | Inline:
@@ -114,21 +114,21 @@ class Fetcher:
             self._stop = weakref.finalize(self, _stop, engine, self._pid)
         return engine
 
-    def _follow(self, trial: Trial) -> None:
-        """Take up what the trial has chosen, between two steps."""
+    def _follow(self, tryout: Tryout) -> None:
+        """Take up what the tryout has chosen, between two steps."""
         engine: Any = self._running()
         if engine is None:
             return
-        trial.count_step()
-        self.workers = trial.workers
-        if not trial.over:
+        tryout.count_step()
+        self.workers = tryout.workers
+        if not tryout.over:
             return
         if self.workers is None and not self.recipe.buffers:
             if engine.holds_samples:
                 return  # They were peeked at, and must not be read again.
             self._stop()
             self._engine, self._tries = None, False
-        self._trial = None
+        self._tryout = None
 
     def forget(self) -> None:
         """Drop what was read ahead, after the cursor has jumped."""
@@ -138,7 +138,7 @@ class Fetcher:
 
     def close(self) -> None:
         if self._engine is not None:
-            self._engine = self._trial = None
+            self._engine = self._tryout = None
             self._reset_drawer()
             self._stop()
 
@@ -186,7 +186,7 @@ class Fetcher:
     def _start(self) -> Engine | Inline:
         recipe, workers = self._with_cache(), self.workers
         if self._tries and self.choose is not None:
-            return self._start_trial(recipe, self.choose)
+            return self._start_tryout(recipe, self.choose)
         if workers is None and not recipe.buffers:
             return Inline(recipe, self.meter)
         # Imported here, to keep `import ladle` quick.
@@ -203,14 +203,14 @@ class Fetcher:
         pace = Pace(recipe, workers._count, workers._prefetch, workers._threads)
         return (Buffered if recipe.buffers else ReadAhead)(recipe, pool, pace, self.meter)
 
-    def _start_trial(self, recipe: Recipe, choose: Choose) -> Engine:
-        from ladle.fetch.trial import Trial
-        from ladle.fetch.trial_engines import TrialBuffered, TrialReadAhead
+    def _start_tryout(self, recipe: Recipe, choose: Choose) -> Engine:
+        from ladle.fetch.tryout import Tryout
+        from ladle.fetch.tryout_engines import TryoutBuffered, TryoutReadAhead
 
-        trial = Trial(recipe, choose, self.meter)
-        self.workers, self._trial = None, trial
-        kind = TrialBuffered if recipe.buffers else TrialReadAhead
-        return kind(recipe, trial, trial.pace, self.meter)
+        tryout = Tryout(recipe, choose, self.meter)
+        self.workers, self._tryout = None, tryout
+        kind = TryoutBuffered if recipe.buffers else TryoutReadAhead
+        return kind(recipe, tryout, tryout.pace, self.meter)
 
 
 def _stop(engine: Engine | Inline, pid: int) -> None:

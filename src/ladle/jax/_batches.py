@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 from numpy.typing import NDArray
 
 from ladle import _trees, backends
-from ladle._checks import whole
+from ladle._checks import instance, whole
 from ladle._keys import Ids
 from ladle.batch import Batch, check_column, cut_draws, take_rows
 from ladle.loader import Loader
@@ -40,8 +40,7 @@ def batches(
             are the loader's first size, doubled or halved at will.
         cut: `cut(data, rows)`, after a custom `collate`. `rows` is an array of row numbers.
     """
-    if not isinstance(loader, Loader):
-        raise TypeError(f"loader is a {type(loader).__name__}. Pass a ladle.Loader.")
+    instance("loader", loader, Loader)
     if cut is None and not loader._fetcher.recipe.keeps_rows:
         raise TypeError(
             "This loader has a custom collate, and Ladle does not guess how to pad its batches. "

@@ -7,10 +7,11 @@ from typing import Any
 from keras.src.trainers.data_adapters import data_adapter_utils
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 
+from ladle._checks import instance
 from ladle.batch import Batch
 from ladle.fetch.lender import Lender
 from ladle.keras import _parts as parts
-from ladle.keras._loops import check_loader, length
+from ladle.keras._loops import length
 from ladle.keras._parts import Feeder
 from ladle.keras._runner import build, check_model
 from ladle.loader import Loader
@@ -33,7 +34,7 @@ def data_and_steps(
     The data runs on from epoch to epoch. The other arguments are as for `ladle.keras.fit`.
     """
     check_model(model, compiled=False)
-    check_loader(loader)
+    instance("loader", loader, Loader)
     feeder, steps = Feeder(feed, None, cut, class_weight), length(loader)
     strategy, lender = getattr(model, "_distribute_strategy", None), Lender(loader)
     first = lender.look()

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import keras
 from keras.src.utils.python_utils import pythonify_logs
 
-from ladle._checks import whole
+from ladle._checks import instance, whole
 from ladle.batch import Batch
 from ladle.fetch.delivery import BatchEpoch
 from ladle.fetch.lender import steps_taken
@@ -198,17 +198,12 @@ def train_on_batch(
     return BatchResult(pythonify_logs(result.logs), result.losses, result.predictions)
 
 
-def check_loader(loader: Any, name: str = "loader") -> None:
-    if not isinstance(loader, Loader):
-        raise TypeError(f"{name} is a {type(loader).__name__}. Pass a ladle.Loader.")
-
-
 def length(loader: Loader) -> int | None:
     return len(loader) if loader._cursor.plan.countable else None
 
 
 def _for(loader: Loader, feeder: Feeder, name: str = "loader") -> Feeder:
-    check_loader(loader, name)
+    instance(name, loader, Loader)
     return replace(feeder, pads=loader._cursor.plan.last == "pad")
 
 

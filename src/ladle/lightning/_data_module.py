@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 
+from ladle._checks import instance
 from ladle.lightning._feeds import EvaluationFeed, TrainingFeed
 from ladle.lightning._hooks import attach
 from ladle.loader import Loader
@@ -104,7 +105,9 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
             _missing("train")
         groups = self._groups
         if groups is None or groups.loader is not self.train or groups.ledger is not self.ledger:
-            groups = self._groups = AccumulationGroups(_checked("train", self.train), self.ledger)
+            groups = self._groups = AccumulationGroups(
+                instance("train", self.train, Loader), self.ledger
+            )
         return groups
 
     def _loaders(self, name: str) -> list[Loader]:
@@ -114,18 +117,12 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
             raise ValueError(
                 f"{name} holds the training loader, which would lose its place. Pass train.copy()."
             )
-        return [_checked(name, loader) for loader in loaders]
+        return [instance(name, loader, Loader) for loader in loaders]
 
     def _feeds(self, name: str) -> Any:
         loaders = enumerate(self._loaders(name))
         feeds = [EvaluationFeed(loader, self.trainer, index) for index, loader in loaders]
         return feeds[0] if len(feeds) == 1 else feeds
-
-
-def _checked(name: str, loader: Any) -> Loader:
-    if not isinstance(loader, Loader):
-        raise TypeError(f"{name} is a {type(loader).__name__}. Pass a ladle.Loader.")
-    return loader
 
 
 def _missing(name: str) -> NoReturn:

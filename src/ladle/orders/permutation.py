@@ -1,13 +1,13 @@
 """A keyed permutation of `range(n)`, evaluated at any positions without being stored."""
 
 from functools import lru_cache
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ladle._keys import Ids, derive, derive_many
+from ladle._native import kernel
 
 MAX_SAMPLES = 2**62
 
@@ -19,10 +19,7 @@ _ROUND_PAIRS = 3
 _STRIP = 12_288
 _Words = NDArray[np.uint32]
 
-try:
-    _kernel = import_module("ladle._kernel").permute
-except ImportError:
-    _kernel = None
+_kernel = kernel and kernel.permute
 
 
 def permute(positions: Ids, n: int, key: int, *, inverse: bool = False) -> Ids:

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ladle._checks import instance
 from ladle._errors import StateError
 from ladle.loader import Loader
 from ladle.plan.shard import detect_shard
@@ -71,8 +72,7 @@ def _train() -> Any:
 
 
 def _file_name(loader: Any, name: Any) -> str:
-    if not isinstance(loader, Loader):
-        raise TypeError(f"loader is a {type(loader).__name__}. Pass a ladle.Loader.")
+    instance("loader", loader, Loader)
     if not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)):
         raise ValueError(f"name is {name!r}. Use letters, digits, '_' and '-'.")
     return f"ladle-{name}.json"

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ladle._files import replacing
 from ladle.report import charts, loading, samples
 from ladle.report.history import History
 from ladle.report.markup import Content, Markup, card, field, tag
@@ -64,12 +65,8 @@ def write(path: str | os.PathLike[str], html: str) -> None:
         return
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
-    try:
-        partial.write_bytes(data)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(target) as file:
+        file.write(data)
 
 
 def _section(title: str, content: Content) -> Markup:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ladle import _arguments as arguments
-from ladle._checks import whole
+from ladle._checks import instance, whole
 from ladle.loader import Loader
 from ladle.report.history import History
 
@@ -43,8 +43,7 @@ class Report:
     ) -> None:
         from ladle.steering.ledger import Ledger
 
-        if not isinstance(loader, Loader):
-            raise TypeError(f"loader is {loader!r:.80}. Pass a ladle.Loader.")
+        instance("loader", loader, Loader)
         if not isinstance(title, str):
             raise TypeError(f"title is {title!r:.80}. Pass a string.")
         self._ledger = arguments.optional("ledger", ledger, Ledger)

@@ -5,21 +5,18 @@ NumPy's indexing is the twin.
 
 import math
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ladle._native import kernel
 from ladle.sources.base import Gather
 
 # Beyond this NumPy is as quick: a long row is prefetched by the processor itself.
 _MOST_ROW_BYTES = 16_384
 
-try:
-    _pick = import_module("ladle._kernel").pick
-except ImportError:
-    _pick = None
+_pick = kernel and kernel.pick
 
 
 def picker(array: NDArray[Any], shape: tuple[int, ...]) -> Gather | None:

@@ -17,7 +17,7 @@ from ladle.steering.auto_echo import AutoEcho
 from ladle.steering.machine import Share, own_share
 
 if TYPE_CHECKING:
-    from ladle.fetch.trial import Choose
+    from ladle.fetch.tryout import Choose
 
 # About what it costs to get a batch from workers: for the batch, and for each row.
 _BATCH_SECONDS, _ROW_SECONDS = 250e-6, 2e-6
@@ -36,7 +36,7 @@ _CLOSE = 0.9
 
 
 def chooser(recipe: Recipe) -> Choose | None:
-    """Return how to choose after a trial, or None where the source's own best is the choice."""
+    """Return how to choose after a tryout, or None where the source's own best is the choice."""
     # Such a source does its work a block at a time, of which a few steps say nothing.
     return None if recipe.source._blocks is not None and not user_code(recipe) else choose
 

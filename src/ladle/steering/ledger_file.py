@@ -1,7 +1,5 @@
 """A ledger on disk: a NumPy .npz archive, which has a checksum for each array and no pickle."""
 
-import os
-import secrets
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -9,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ladle._errors import FormatError
+from ladle._files import replacing
 from ladle.steering.ledger_book import UNSHARED, Book
 from ladle.steering.ledger_kernel import ENTRY
 
@@ -27,15 +26,8 @@ def write(book: Book, path: Path) -> None:
         arrays["frozen_epoch"], arrays["frozen"] = book.frozen
     # A zip's own directory has no checksum, and damage there can hide an array.
     arrays["contents"] = np.array(list(arrays))
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("xb") as file:
-            np.savez(file, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:
+        np.savez(file, **arrays)
 
 
 def read(path: Path) -> Book:

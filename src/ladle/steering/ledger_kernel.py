@@ -1,13 +1,13 @@
 """A ledger's update for one batch: in C if that was built, since NumPy's calls cost far more."""
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ladle._keys import Ids
+from ladle._native import kernel
 
 # Side by side, so that a record costs one cache miss a sample. `step` orders the ranks' records.
 ENTRY = np.dtype([("last", "f4"), ("smoothed", "f4"), ("seen", "u4"), ("step", "u4")])
@@ -48,7 +48,4 @@ def turns(ids: Ids, order: Ids) -> Ids:
     return counts
 
 
-try:
-    enter: Callable[..., bool] = import_module("ladle._kernel").enter
-except ImportError:
-    enter = twin
+enter: Callable[..., bool] = twin if kernel is None else kernel.enter

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from ladle import _arguments as arguments
 from ladle import _trees, backends
-from ladle._checks import flag
+from ladle._checks import flag, instance
 from ladle.batch import Batch
 from ladle.fetch.lender import Lender
 from ladle.fetch.pad import Pad
@@ -38,8 +38,7 @@ def dataset(
         signature: the specs of one element, where the first batch would mislead.
         cut: `f(data, rows)`, to cut the result of a custom `collate` among the replicas.
     """
-    if not isinstance(loader, Loader):
-        raise TypeError(f"loader is a {type(loader).__name__}. Pass a ladle.Loader.")
+    instance("loader", loader, Loader)
     element, cut = arguments.callback("element", element), arguments.callback("cut", cut)
     repeat, lender = flag("repeat", repeat), Lender(loader)
     if not (strategy is None or isinstance(strategy, tf.distribute.Strategy)):

@@ -2,12 +2,12 @@
 
 import json
 import math
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ladle._errors import StateError
+from ladle._files import replacing
 from ladle.steering.accumulation_groups import AccumulationGroups
 
 STATE, LEDGER = "ladle_state.json", "ladle_ledger.npz"
@@ -93,9 +93,8 @@ class Run:
                 f"The stream's state cannot go into {STATE}: {error}. Have its state_dict return "
                 "plain JSON values."
             ) from error
-        partial = folder / f".{STATE}.{os.getpid()}.partial"
-        partial.write_text(text)
-        partial.replace(folder / STATE)
+        with replacing(folder / STATE) as file:
+            file.write(text.encode())
 
     def load(self, folder: Path) -> None:
         path = folder / STATE

@@ -9,18 +9,18 @@ import math
 import os
 import struct
 import sys
-import tempfile
 import threading
 import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ladle._files import replacing
 from ladle.sources.base import cores
 from ladle.sources.formats.files import File
 from ladle.sources.formats.progress import Progress
@@ -142,12 +142,6 @@ def _load(place: str, file: File) -> Index | None:
 
 def _store(place: str, data: bytes) -> None:
     os.makedirs(os.path.dirname(place), exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(".part", dir=os.path.dirname(place))
-    try:
-        with open(descriptor, "wb") as stream:
-            stream.write(data)
-        os.replace(draft, place)
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(draft)
-        raise
+    # Private, as it may hold some of the data. Its checksum finds out a write that was lost.
+    with replacing(place, mode=0o600, durable=False) as stream:
+        stream.write(data)

@@ -4,21 +4,16 @@ A store is contiguous, of the shape (rows, columns, ...).
 """
 
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ladle._keys import Ids
+from ladle._native import kernel
 
 # NumPy turns this many bytes at a time, which stay in the cache.
 _STRIP_BYTES = 2**20
-
-try:
-    kernel: Any = import_module("ladle._kernel")
-except ImportError:
-    kernel = None
 
 
 def take(store: NDArray[Any], places: Ids) -> NDArray[Any]:

@@ -1,14 +1,11 @@
 """The C kernel if it was built, and its twin otherwise."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
+from ladle._native import kernel
 from ladle.sources.formats.tfrecord import twin
 
 if TYPE_CHECKING:
     chosen = twin
 else:
-    try:
-        chosen = import_module("ladle._kernel")
-    except ImportError:
-        chosen = twin
+    chosen = kernel or twin

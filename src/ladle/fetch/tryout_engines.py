@@ -1,26 +1,26 @@
-"""The two ways of reading ahead, as they run over a trial."""
+"""The two ways of reading ahead, as they run over a tryout."""
 
 from ladle.fetch.bookmarks import Bookmarks
 from ladle.fetch.buffered import Buffered
 from ladle.fetch.engine import Engine
 from ladle.fetch.readahead import ReadAhead
-from ladle.fetch.trial import Trial
+from ladle.fetch.tryout import Tryout
 from ladle.fetch.user_code import is_declared, stream_code
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
 from ladle.plan.timeline import Timeline
 
 
-class _OverATrial(Engine):
-    _pool: Trial
+class _OverATryout(Engine):
+    _pool: Tryout
 
     @property
     def usable(self) -> bool:
-        # If processes fail to start, the trial finds another way.
+        # If processes fail to start, the tryout finds another way.
         return super().usable or self._pool.starting
 
 
-class TrialReadAhead(_OverATrial, ReadAhead):
+class TryoutReadAhead(_OverATryout, ReadAhead):
     @property
     def holds_samples(self) -> bool:
         return self._stock.rows > 0
@@ -39,7 +39,7 @@ class TrialReadAhead(_OverATrial, ReadAhead):
             span = span.part(rows)
 
 
-class TrialBuffered(_OverATrial, Buffered):
+class TryoutBuffered(_OverATryout, Buffered):
     def read_stream(self, marks: Bookmarks, plan: Plan, moved: bool) -> None:
         if self._tape is not None:
             return super().read_stream(marks, plan, moved)

@@ -34,7 +34,7 @@ Choose = Callable[[Recipe, Cost, int, bool], list[Workers]]
 SECONDS, STEPS = 0.05, 8
 
 
-class TrialPace(Pace):
+class TryoutPace(Pace):
     """Reads nothing ahead until there are workers, and begins with single samples."""
 
     def __init__(self, recipe: Recipe) -> None:
@@ -89,7 +89,7 @@ class _Board(Board):
         return str(failure and failure.error)
 
 
-class Trial(Pool[Worker]):
+class Tryout(Pool[Worker]):
     """Runs each job when its result is asked for, and times it, until there are workers.
 
     Attributes:
@@ -102,7 +102,7 @@ class Trial(Pool[Worker]):
 
     def __init__(self, recipe: Recipe, choose: Choose, meter: Meter) -> None:
         super().__init__(_Board(meter.in_workers), None)
-        self.pace = TrialPace(recipe)
+        self.pace = TryoutPace(recipe)
         self.workers: Workers | None = None
         self.starting = self.over = False
         self._recipe, self._choose, self._meter = recipe, choose, meter
