@@ -7,6 +7,7 @@ import random
 import signal
 import subprocess
 import sys
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -181,3 +182,18 @@ def test_a_short_soak():
     assert done.returncode == 0, done.stderr
     events = json.loads(done.stdout.split("Passed:")[1])
     assert len(events) == 5 and all(events.values())
+
+
+def test_a_state_goes_from_each_kind_of_worker_to_the_next():
+    def make(workers):
+        return Loader(
+            Calls(60), 4, shuffle=True, augment=lambda i, rng: i + rng.random(), workers=workers
+        )
+
+    state, values = make(0).state_dict(), []
+    for workers in (2, ladle.Threads(3), 0, ladle.Processes(1, threads=2), "auto"):
+        with make(workers) as loader:
+            loader.load_state_dict(json.loads(json.dumps(state)))
+            values += flat(islice(loader, 3))
+            state = loader.state_dict()
+    assert values == flat(make(0))
