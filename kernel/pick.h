@@ -3,11 +3,11 @@
 #include <stdint.h>
 #include <string.h>
 
-/* Measured: about this many bytes ahead, asked for a piece at a time, keeps memory busiest. */
-enum { PICK_AHEAD = 4096, PICK_PIECE = 1024, PICK_LINE = 64, FEWEST_AHEAD = 1, MOST_AHEAD = 16 };
+/* Measured: about this many bytes ahead, asked for a line at a time, keeps memory busiest. */
+enum { PICK_AHEAD = 4096, PICK_LINE = 64, MOST_AHEAD = 16 };
 
-/* Through a pointer: knowing that pieces are short, GCC would copy them by the slow `rep movsq`. */
-static void *(*volatile const copy_piece)(void *, const void *, size_t) = memcpy;
+/* Through a pointer: knowing that a row is short, GCC would copy it by the slow `rep movsq`. */
+static void *(*volatile const library_memcpy)(void *, const void *, size_t) = memcpy;
 
 static ALWAYS_INLINE uint64_t id_at(const char *ids, size_t row) {
     uint64_t id;
@@ -15,29 +15,33 @@ static ALWAYS_INLINE uint64_t id_at(const char *ids, size_t row) {
     return id;
 }
 
+/* For rows of a line or more. The last piece of each overlaps the one before. */
 static void copy_rows(const char *from, const char *ids, char *out, size_t count, size_t step,
                       size_t width) {
     size_t ahead = PICK_AHEAD / width;
-    ahead = ahead < FEWEST_AHEAD ? FEWEST_AHEAD : ahead > MOST_AHEAD ? MOST_AHEAD : ahead;
+    ahead = ahead < 1 ? 1 : ahead > MOST_AHEAD ? MOST_AHEAD : ahead;
     for (size_t row = 0; row < count; row++, out += width) {
         const char *now = from + id_at(ids, row) * step;
-        const char *later = row + ahead < count ? from + id_at(ids, row + ahead) * step : now;
-        for (size_t at = 0; at < width; at += PICK_PIECE) {
-            size_t size = width - at < PICK_PIECE ? width - at : PICK_PIECE;
-            for (size_t line = 0; line < size; line += PICK_LINE)
-                __builtin_prefetch(later + at + line);
-            __builtin_prefetch(later + at + size - 1);
-            copy_piece(out + at, now + at, size);
+        const char *later = from + id_at(ids, row + ahead < count ? row + ahead : row) * step;
+        size_t at = 0;
+        for (; at + PICK_LINE < width; at += PICK_LINE) {
+            __builtin_prefetch(later + at);
+            memcpy(out + at, now + at, PICK_LINE);
         }
+        __builtin_prefetch(later + at);
+        __builtin_prefetch(later + width - 1);
+        memcpy(out + width - PICK_LINE, now + width - PICK_LINE, PICK_LINE);
     }
 }
 
-/* Where `width` is a constant, a value moves in one instruction. */
+/* For shorter ones. Where `width` is a constant, a value moves in one instruction. */
 static ALWAYS_INLINE void copy_values(const char *from, const char *ids, char *out, size_t count,
                                       size_t step, size_t width) {
     for (size_t row = 0; row < count; row++) {
         if (row + MOST_AHEAD < count) __builtin_prefetch(from + id_at(ids, row + MOST_AHEAD) * step);
-        memcpy(out + row * width, from + id_at(ids, row) * step, width);
+        const char *now = from + id_at(ids, row) * step;
+        if (width == 1 || width == 4 || width == 8) memcpy(out + row * width, now, width);
+        else library_memcpy(out + row * width, now, width);
     }
 }
 
@@ -53,6 +57,7 @@ static int copy_column(const Py_buffer *from, const Py_buffer *ids, const Py_buf
     if (width == 8) copy_values(from->buf, ids->buf, out->buf, count, step, 8);
     else if (width == 4) copy_values(from->buf, ids->buf, out->buf, count, step, 4);
     else if (width == 1) copy_values(from->buf, ids->buf, out->buf, count, step, 1);
+    else if (width < PICK_LINE) copy_values(from->buf, ids->buf, out->buf, count, step, width);
     else copy_rows(from->buf, ids->buf, out->buf, count, step, width);
     Py_END_ALLOW_THREADS
     return 1;

@@ -12,7 +12,7 @@ from ladle.sources import picking
 
 
 @pytest.mark.parametrize("dtype", ["u1", ">i4", "f2", "c16", "?"])
-@pytest.mark.parametrize("shape", [(), (2,), (33,), (5, 7), (1023,)])
+@pytest.mark.parametrize("shape", [(), (2,), (33,), (64,), (5, 7), (1023,)])
 def test_rows(shape, dtype):
     rng = np.random.default_rng(0)
     array = rng.integers(2 if dtype == "?" else 99, size=(50, *shape)).astype(dtype)
