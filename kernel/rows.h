@@ -63,7 +63,7 @@ static void scatter(char *rows, const Py_buffer *from, size_t count, size_t colu
 }
 
 static PyObject *outcome(int fits) {
-    if (fits) Py_RETURN_NONE;
+    if (fits) return Py_NewRef(Py_None);
     if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "The rows do not fit their buffers.");
     return NULL;
 }
