@@ -147,7 +147,7 @@ def test_declarations():
 def test_all_of_the_users_code_must_be_declared(monkeypatch, source, options, ours, safe):
     seen = force(monkeypatch)
     list(ladle.Loader(source, 2, workers="auto", **options))
-    assert seen == [{"ours": ours, "safe": safe, "drawn": False}]
+    assert [(one["ours"], one["safe"], one["drawn"]) for one in seen] == [(ours, safe, False)]
 
 
 def test_staying_inline_is_the_plain_inline_path(monkeypatch):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from time import perf_counter
 from typing import Any
@@ -24,7 +24,6 @@ from ladle._keys import (
     derive,
     derive_many,
 )
-from ladle._retries import back_off, may_pass
 from ladle.fetch.cache import MISS
 from ladle.fetch.collate import collate
 from ladle.fetch.desk import ROW, Desk
@@ -34,12 +33,12 @@ from ladle.fetch.loading import Loading
 from ladle.fetch.ownership import private_copy
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.repair import filled, marked, unmarked
+from ladle.fetch.retry import retried, retry_rows
 from ladle.fetch.table import Table
 from ladle.plan.span import Span
 from ladle.sources.base import Source
 
 _STAND_INS = 32
-_Read = Callable[..., Iterator[list[Any]]]
 
 
 class Pipeline:
@@ -74,13 +73,8 @@ class Pipeline:
 
     def gather_table(self, pass_index: int, positions: Sequence[int], ids: Ids) -> Any:
         """Gather ids into a table, in which any samples that fail are marked."""
-        for retry in range(self.recipe.retries + 1):
-            try:
-                return Table.of_batch(self.gather(ids))
-            except self.desk.caught as error:
-                if retry == self.recipe.retries or not may_pass(error):
-                    break
-            back_off(retry)
+        with suppress(self.desk.caught):
+            return Table.of_batch(retried(partial(self.gather, ids), self.recipe.retries))
         return self.gather.salvage(
             ids, lambda row, failure: self._excuse(failure, pass_index, positions[row], row)
         )
@@ -105,7 +99,7 @@ class Pipeline:
         read = partial(self._samples, pass_index, positions, ids, items=items)
         for samples in read(known, group=group, one_by_one=one_by_one):
             if desk.worth_retrying:
-                self._retry(samples, start, len(ids), read, retries)
+                retry_rows(samples, start, len(ids), read, retries)
             if desk.worth_retrying or self.recipe.on_error != "raise":
                 desk.worth_retrying = False
                 for row, sample in enumerate(samples, start):
@@ -118,22 +112,6 @@ class Pipeline:
                         retries *= sample.handling != "raise"
             start += len(samples)
             yield samples
-
-    def _retry(self, samples: list[Any], start: int, count: int, read: _Read, retries: int) -> None:
-        """Make anew those of the samples, from row `start` of `count`, whose error may pass."""
-        for retry in range(retries):
-            rows = {
-                row
-                for row, sample in enumerate(samples, start)
-                if type(sample) is Failure and may_pass(sample.cause)
-            }
-            if not rows:
-                return
-            back_off(retry)
-            others = dict.fromkeys(row for row in range(count) if row not in rows)
-            again = next(read(others, one_by_one=True))
-            for row in rows:
-                samples[row - start] = again[row]
 
     def _samples(
         self,

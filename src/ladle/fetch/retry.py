@@ -1,0 +1,38 @@
+"""Further tries, after an error that may pass."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from ladle._retries import back_off, may_pass
+from ladle.fetch.failure import Failure
+
+T = TypeVar("T")
+_Read = Callable[..., Iterator[list[Any]]]
+
+
+def retried(attempt: Callable[[], T], retries: int) -> T:
+    for retry in range(retries):
+        try:
+            return attempt()
+        except OSError as error:
+            if not may_pass(error):
+                raise
+        back_off(retry)
+    return attempt()
+
+
+def retry_rows(samples: list[Any], start: int, count: int, read: _Read, retries: int) -> None:
+    """Make anew those of the samples, from row `start` of `count`, whose error may pass."""
+    for retry in range(retries):
+        rows = {
+            row
+            for row, sample in enumerate(samples, start)
+            if type(sample) is Failure and may_pass(sample.cause)
+        }
+        if not rows:
+            return
+        back_off(retry)
+        others = dict.fromkeys(row for row in range(count) if row not in rows)
+        again = next(read(others, one_by_one=True))
+        for row in rows:
+            samples[row - start] = again[row]
