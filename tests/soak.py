@@ -6,6 +6,7 @@ It fails on the first batch that differs, on an orphan, and if memory or descrip
 """
 
 import argparse
+import ctypes
 import gc
 import json
 import os
@@ -204,6 +205,8 @@ def held(pairs):
         pair.subject.close()
         pair.kept.clear()
     gc.collect()
+    # glibc keeps what each thread has freed, in amounts that swing by over 50 MB.
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     process = psutil.Process()
     counts = process.num_fds(), threading.active_count(), len(process.children())
     return counts, process.memory_info().rss / 1e6

@@ -36,6 +36,8 @@ _frameworks_of_types: dict[type, str | None] = {}
 def _framework_of(value: Any) -> str | None:
     kind = type(value)
     if kind not in _frameworks_of_types:
+        if len(_frameworks_of_types) > 256:
+            _frameworks_of_types.clear()  # or it would keep every class that a program ever makes
         packages = (str(base.__module__).partition(".")[0] for base in kind.__mro__)
         _frameworks_of_types[kind] = next(filter(None, map(_BY_PACKAGE.get, packages)), None)
     return _frameworks_of_types[kind]
