@@ -13,7 +13,7 @@ FOLDERS = [TESTS, TESTS / "laws", TESTS / "ray_cases", TESTS.parent / "examples"
 
 def run_cases(files, folder):
     paths = [*map(str, FOLDERS), *filter(None, [os.environ.get("PYTHONPATH")])]
-    options = ["-pcluster", "-pno:cacheprovider", f"--basetemp={folder}", "--durations=8"]
+    options = ["-pcluster", "-pno:cacheprovider", f"--basetemp={folder}", "-x", "--durations=8"]
     return subprocess.run(
         [sys.executable, "-m", "pytest", *options, *files],
         capture_output=True,

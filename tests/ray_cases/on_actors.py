@@ -66,7 +66,7 @@ def test_bad_arguments():
     with pytest.raises(ValueError, match="Cache lies on the trainer's machine"):
         Loader(Calls(4), 2, cache=ladle.Cache("1MiB"), workers=actors(1)).peek()
     lock = threading.Lock()
-    with pytest.raises(WorkerError, match=r"cannot be sent to actors.*open_worker"):
+    with pytest.raises(WorkerError, match=r"cannot be sent to worker.*open_worker"):
         Loader(Calls(4, lambda index: lock), 2, workers=actors(1)).peek()
     secret = Actors(2, timeout=5, num_gpus=0.5, runtime_env={"env_vars": {"KEY": "secret"}})
     assert repr(secret) == "Actors(2, timeout=5, num_gpus=0.5, runtime_env=...)"
@@ -233,6 +233,7 @@ def test_options_reach_ray_and_actors_that_fit_do_the_work(monkeypatch):
 
 
 def test_actors_end_with_a_loader_that_is_garbage(tmp_path, monkeypatch):
+    monkeypatch.setattr("ladle.fetch.pool.CLOSING_SECONDS", 100)
     monkeypatch.setattr("ladle.ray._pool.CLOSING_SECONDS", 100)
     log = Log(tmp_path / "hooks")
     loader = Loader(hooked(log), 2, workers=actors(1))
@@ -257,7 +258,7 @@ DRIVER = """
         def close_worker(self, path=sys.argv[2]):
             open(path, "w").close()
 
-    ladle.ray._pool.CLOSING_SECONDS = 100
+    ladle.fetch.pool.CLOSING_SECONDS = ladle.ray._pool.CLOSING_SECONDS = 100
     ray.init(address=sys.argv[1], log_to_driver=False)
     loader = ladle.Loader(Pids(), 2, workers=ladle.ray.Actors(1, num_cpus=0))
     print("actor", loader.peek()[0], flush=True)

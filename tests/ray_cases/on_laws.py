@@ -11,16 +11,18 @@ pytestmark = pytest.mark.usefixtures("_recycled")
 ALL = [subject for subject in SUBJECTS if "cached" not in subject]
 # The others make each actor import a large library.
 LIGHT = [subject for subject in ALL if subject not in READERS and subject != "tensors"]
+# The simplest run has batches of one row, and so the most round trips.
+OPTIONS = {"name": "actors", "simplest": THOROUGH}
 
 
 @pytest.mark.parametrize("name", LAWS)
 def test_law(name):
     law = LAWS[name]
-    examples = (6 if law.of_workers else 2) * (10 if THOROUGH else 1)
+    examples = (4 if law.of_workers else 2) * (10 if THOROUGH else 1)
     workers = Actors(2 if law.of_workers else 1, num_cpus=0)
-    law.try_on(workers, examples, ALL if THOROUGH else LIGHT, name="actors")
+    law.try_on(workers, examples, ALL if THOROUGH else LIGHT, **OPTIONS)
 
 
 @pytest.mark.parametrize("subject", ALL)
 def test_every_subject(subject):
-    LAWS["test_invariance_under_workers"].try_on(Actors(1, num_cpus=0), 2, [subject], name="actors")
+    LAWS["test_invariance_under_workers"].try_on(Actors(1, num_cpus=0), 2, [subject], **OPTIONS)

@@ -21,7 +21,7 @@ from ladle.fetch.tasks import Outcome, Read, Task
 # which may import a framework, is always given this long.
 PATIENCE = 60.0
 CLOSING_SECONDS, _HURRIED_SECONDS = 5.0, 0.2
-_TRIES = 3
+TRIES = 3
 _LOOK_EVERY = 0.1
 
 
@@ -132,7 +132,7 @@ class Pool(ABC, Generic[W]):
             starts = 0 if worker.ready else self._failed_starts[worker.number] + 1
             self._failed_starts[worker.number] = starts
             if starts:
-                if timed_out or starts >= _TRIES:
+                if timed_out or starts >= TRIES:
                     self.board.fail(Failure(WorkerError(f"{story} {remedy}")))
                 return
             jobs, row = list(worker.jobs), worker.row()
@@ -151,7 +151,7 @@ class Pool(ABC, Generic[W]):
         if task is None:
             return False
         job.losses += 1
-        hopeless = timed_out or job.losses >= _TRIES
+        hopeless = timed_out or job.losses >= TRIES
         if isinstance(task, Read):
             # A thread that timed out may yet wake, and write to the slab.
             task = task._replace(slab=[])

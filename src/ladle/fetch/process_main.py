@@ -19,7 +19,7 @@ from ladle.fetch.failure import Failure, describe
 from ladle.fetch.fan import stay_on_one_core
 from ladle.fetch.global_seeds import GlobalSeeds
 from ladle.fetch.pipeline import Pipeline
-from ladle.fetch.tasks import perform
+from ladle.fetch.tasks import perform_seeded
 
 BEACON_BYTES = 16
 IN_WORKER = "LADLE_WORKER"
@@ -68,10 +68,7 @@ def _serve(number: int, channel: Channel, mappings: Mappings) -> None:
         channel.send(pickling.dumps(None))
         while True:
             task, envelope = messages.read_task(receive(channel), mappings)
-            outcome = perform(task, pipeline)
-            while seeds.missed():
-                first, outcome = outcome, perform(task, pipeline)
-                outcome.tally.add(first.tally)
+            outcome = perform_seeded(task, pipeline)
             channel.send(messages.write_outcome(task, outcome, envelope))
             del task, envelope, outcome
 

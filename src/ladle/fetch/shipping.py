@@ -33,12 +33,13 @@ class Shipment(NamedTuple):
     buffers: list[Address] | list[bytearray]
 
 
-def pack(recipe: Recipe, arena: Arena) -> tuple[Shipment, Bytes | None]:
-    """Return what to send to each worker, and the shared memory to keep while any may start."""
+def dump(
+    recipe: Recipe, kind: "type[Pickler]", apart_from_bytes: int
+) -> tuple[bytes, list[memoryview]]:
+    """Pickle a recipe and its classes. Return that, and the large buffers left out of it."""
     buffers: list[memoryview] = []
-
     file = io.BytesIO()
-    pickler = _Pickler(file, 5, set_aside(buffers, _SHARED_FROM_BYTES))
+    pickler = kind(file, 5, set_aside(buffers, apart_from_bytes))
     pickler.classes = {}
     try:
         pickler.dump(recipe)
@@ -49,10 +50,24 @@ def pack(recipe: Recipe, arena: Arena) -> tuple[Shipment, Bytes | None]:
             "Open files and connections in the dataset's open_worker method, or use Threads."
         ) from error
     register_classes(pickler.classes)
+    return file.getvalue(), buffers
+
+
+def load(pickled: bytes, buffers: list[Any]) -> tuple[Recipe, dict[int, type]]:
+    """Return the recipe, and its classes, which stay registered while they are referenced."""
+    unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=buffers)
+    recipe, classes = unpickler.load(), unpickler.load()
+    register_classes(classes)
+    return recipe, classes
+
+
+def pack(recipe: Recipe, arena: Arena) -> tuple[Shipment, Bytes | None]:
+    """Return what to send to each worker, and the shared memory to keep while any may start."""
+    pickled, buffers = dump(recipe, Pickler, _SHARED_FROM_BYTES)
     sizes = [-(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT for buffer in buffers]
     memory = arena.allocate(sum(sizes)) if buffers else None
     if memory is None:
-        return Shipment(file.getvalue(), [bytearray(buffer) for buffer in buffers]), None
+        return Shipment(pickled, [bytearray(buffer) for buffer in buffers]), None
     places, offset = [], 0
     for buffer, size in zip(buffers, sizes, strict=True):
         shared = memory[offset : offset + buffer.nbytes]
@@ -61,22 +76,18 @@ def pack(recipe: Recipe, arena: Arena) -> tuple[Shipment, Bytes | None]:
         assert address is not None
         places.append(address)
         offset += size
-    return Shipment(file.getvalue(), places), memory
+    return Shipment(pickled, places), memory
 
 
 def unpack(shipment: Shipment, mappings: Mappings) -> tuple[Recipe, dict[int, type]]:
-    """Return the recipe, and its classes, which stay registered while they are referenced."""
     buffers = [
         buffer if isinstance(buffer, bytearray) else mappings.view(buffer, private=True)
         for buffer in shipment.buffers
     ]
-    unpickler = pickle.Unpickler(io.BytesIO(shipment.pickled), buffers=buffers)
-    recipe, classes = unpickler.load(), unpickler.load()
-    register_classes(classes)
-    return recipe, classes
+    return load(shipment.pickled, buffers)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     classes: dict[int, type]
 
     def reducer_override(self, value: Any) -> Any:

@@ -215,6 +215,15 @@ def perform(task: Task, pipeline: Pipeline) -> Outcome:
     return Outcome(value, nbytes, perf_counter() - started, desk.tally)
 
 
+def perform_seeded(task: Task, pipeline: Pipeline) -> Outcome:
+    """Run a task, and again if it drew from an unseeded generator."""
+    outcome, seeds = perform(task, pipeline), pipeline.desk.seeds
+    while seeds is not None and seeds.missed():
+        before, outcome = outcome, perform(task, pipeline)
+        outcome.tally.add(before.tally)
+    return outcome
+
+
 def _weigh(value: Any) -> int:
     parts = value.columns if isinstance(value, Table) else value
     return sum(map(weigh, parts)) if isinstance(parts, list) else weigh(parts)

@@ -12,13 +12,13 @@ import numpy as np
 import ray
 
 from ladle._errors import LadleError, WorkerError
-from ladle.fetch import messages, pickling
+from ladle.fetch import messages, pickling, shipping
 from ladle.fetch.arena import Bytes, Mappings
 from ladle.fetch.desk import ALL_ROWS, Beacon, Desk
 from ladle.fetch.failure import Failure, describe
 from ladle.fetch.global_seeds import GlobalSeeds
 from ladle.fetch.pipeline import Pipeline
-from ladle.fetch.tasks import perform
+from ladle.fetch.tasks import perform_seeded
 from ladle.ray._shipping import Shipment
 
 ANSWER_SECONDS = 0.5
@@ -64,9 +64,9 @@ class LadleWorker:
         self._beacon = [ALL_ROWS, 0]
         self._in_step = _InStep(self._beacon)
         try:
-            recipe, self._classes = shipment.unpack()
-            self._seeds = GlobalSeeds(recipe.seed)
-            self._pipeline = Pipeline(recipe, number, Desk(self._beacon, self._seeds))
+            recipe, self._classes = shipping.load(*shipment)
+            seeds = GlobalSeeds(recipe.seed)
+            self._pipeline = Pipeline(recipe, number, Desk(self._beacon, seeds))
         except LadleError as error:
             return pickling.dumps(Failure(error))
         except Exception as error:
@@ -76,7 +76,7 @@ class LadleWorker:
                 "see Ray's runtime_env."
             )
             return pickling.dumps(Failure(WorkerError(message), error))
-        self._seeds.start()
+        seeds.start()
         return pickling.dumps(None)
 
     def run(self, message: Bytes, in_step: bool) -> Bytes:
@@ -85,10 +85,7 @@ class LadleWorker:
         pipeline.desk.beacon = cast(Beacon, self._in_step) if in_step else self._beacon
         # With no arena, a message holds no address to look up.
         task, _ = messages.read_task(cast(bytearray, message), cast(Mappings, None))
-        outcome = perform(task, pipeline)
-        while self._seeds.missed():
-            first, outcome = outcome, perform(task, pipeline)
-            outcome.tally.add(first.tally)
+        outcome = perform_seeded(task, pipeline)
         # Ray hands over an array without the copy that it makes of bytes.
         return np.frombuffer(messages.write_outcome(task, outcome, None), np.uint8)
 

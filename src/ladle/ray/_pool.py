@@ -24,7 +24,7 @@ from ladle.fetch.board import Board
 from ladle.fetch.desk import ALL_ROWS
 from ladle.fetch.failure import Failure, describe
 from ladle.fetch.messages import Mailroom
-from ladle.fetch.pool import _TRIES, CLOSING_SECONDS, Pool, Worker
+from ladle.fetch.pool import CLOSING_SECONDS, TRIES, Pool, Worker, closing_seconds
 from ladle.fetch.recipe import Recipe
 from ladle.ray._actor_main import ANSWER_SECONDS, Place, Remote
 from ladle.ray._shipping import NoArena, Shipment
@@ -35,14 +35,13 @@ _POLL_SECONDS = 0.5
 # An actor that takes longer to answer is stuck with the GIL, or cut off.
 _SILENT_AFTER = 4 * ANSWER_SECONDS
 # Running in step costs a round trip for each row, so it is kept for a job's last try.
-_IN_STEP_FROM = _TRIES - 1
+_IN_STEP_FROM = TRIES - 1
 
 
 class _Actor(Worker):
-    def __init__(self, number: int, handle: Any, false_starts: int) -> None:
+    def __init__(self, number: int, handle: Any) -> None:
         super().__init__(number, [0, 0])
         self.handle = handle
-        self.false_starts = false_starts  # of those that it replaces
         self.replies: deque[Future[Any]] = deque()  # to `open`, and then one for each job
         self._finished = 0
         self.asked = self.lost = False
@@ -101,7 +100,7 @@ class ActorPool(Pool[_Actor]):
         super().__init__(board, timeout)
         self._options, self._mailroom = options, Mailroom(NoArena(), recipe)
         self._errands: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._hungry = False
+        self._hungry, self._patience = False, CLOSING_SECONDS
         self._feeder = threading.Thread(target=self._feed, name="ladle-feeder", daemon=True)
         self._shipment = ray.put(Shipment.of(recipe))
         try:
@@ -120,6 +119,7 @@ class ActorPool(Pool[_Actor]):
 
     def close(self) -> None:
         atexit.unregister(self.close)
+        self._patience = closing_seconds()
         self._closed = True
         self._errands.put(lambda: None)
         if threading.current_thread() is not self._feeder:
@@ -151,8 +151,8 @@ class ActorPool(Pool[_Actor]):
         if ray.is_initialized():
             ray.kill(handle)
 
-    def _start(self, number: int, false_starts: int = 0) -> None:
-        worker = _Actor(number, self._create(), false_starts)
+    def _start(self, number: int) -> None:
+        worker = _Actor(number, self._create())
         with self.board.lock:
             self._workers.append(worker)
         self._expect(worker, worker.handle.open.remote(number, self._shipment))
@@ -232,7 +232,8 @@ class ActorPool(Pool[_Actor]):
 
     def _lose(self, worker: _Actor, error: BaseException) -> None:
         died = isinstance(error, ray.exceptions.RayActorError)
-        if not worker.ready and not (died and worker.false_starts + 1 < _TRIES):
+        # Such as an environment that cannot be built, or a machine without Ladle.
+        if not worker.ready and (not died or getattr(error, "actor_init_failed", False)):
             message = f"Worker {worker.number} could not start. Ray says: {error}"
             self.board.fail(Failure(WorkerError(message), error))
             return
@@ -249,14 +250,13 @@ class ActorPool(Pool[_Actor]):
         with self.board.lock:
             worker.lost, timed_out = True, worker.timed_out is not None
             first = worker.jobs[0][0] if worker.jobs else None
-            if worker.ready or timed_out:
-                self._recover(worker, worker.timed_out or fate, timed_out)
+            self._recover(worker, worker.timed_out or fate, timed_out)
             if timed_out and first is not None and first.losses:
                 # It did not tell at which row, and the next timeout is the last.
                 first.losses = _IN_STEP_FROM
             self._workers.remove(worker)
         if not self.board.broken:
-            self._start(worker.number, 0 if worker.ready else worker.false_starts + 1)
+            self._start(worker.number)
 
     def _shut_down(self) -> None:
         with self.board.lock:
@@ -266,7 +266,7 @@ class ActorPool(Pool[_Actor]):
             return
         try:
             if closing := [worker.handle.close.remote() for worker in workers if worker.ready]:
-                ray.wait(closing, num_returns=len(closing), timeout=CLOSING_SECONDS)
+                ray.wait(closing, num_returns=len(closing), timeout=self._patience)
         finally:
             for worker in workers:
                 self._destroy(worker.handle)

@@ -1,19 +1,14 @@
 """Sends a recipe to other machines, with one copy of its large arrays for each."""
 
-import io
 import os
-import pickle
 import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ladle._errors import WorkerError
 from ladle.fetch import shipping
 from ladle.fetch.arena import Arena, Bytes
-from ladle.fetch.failure import describe
-from ladle.fetch.pickling import register_classes, set_aside
 from ladle.fetch.recipe import Recipe
 
 # Ray's store shares arrays read-only. Smaller ones are not worth that surprise.
@@ -40,30 +35,11 @@ class Shipment(NamedTuple):
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Shipment":
-        buffers: list[memoryview] = []
-        file = io.BytesIO()
-        pickler = _Pickler(file, 5, set_aside(buffers, _SHARED_FROM_BYTES))
-        pickler.classes = {}
-        try:
-            pickler.dump(recipe)
-            pickler.dump(dict(pickler.classes))
-        except Exception as error:
-            raise WorkerError(
-                f"The source or a callback cannot be sent to actors: {describe(error)}. "
-                "Open files and connections in the dataset's open_worker method."
-            ) from error
-        register_classes(pickler.classes)
-        return cls(file.getvalue(), [np.frombuffer(buffer, np.uint8) for buffer in buffers])
-
-    def unpack(self) -> tuple[Recipe, dict[int, type]]:
-        """Return the recipe, and its classes, which stay registered while they are referenced."""
-        unpickler = pickle.Unpickler(io.BytesIO(self.pickled), buffers=self.buffers)
-        recipe, classes = unpickler.load(), unpickler.load()
-        register_classes(classes)
-        return recipe, classes
+        pickled, buffers = shipping.dump(recipe, _Pickler, _SHARED_FROM_BYTES)
+        return cls(pickled, [np.frombuffer(buffer, np.uint8) for buffer in buffers])
 
 
-class _Pickler(shipping._Pickler):
+class _Pickler(shipping.Pickler):
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
         if type(reduced) is tuple and reduced[0] is shipping._mapped_array:
