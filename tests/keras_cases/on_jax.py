@@ -1,8 +1,10 @@
 """Keras on JAX."""
 
 import keras
+import pytest
 from models import close, descended, kernel, linear, run_example, shuffled
 
+from ladle import Shard
 from ladle.keras import fit
 
 
@@ -23,6 +25,12 @@ def test_data_parallel_with_a_batch_that_does_not_divide():
         fit(model, shuffled(20), verbose=0)
     assert len(model.trainable_weights[0].value.devices()) == 2
     close(kernel(model), descended(shuffled(17), shuffled(20)))
+
+
+def test_processes_that_would_train_apart_are_refused(monkeypatch):
+    monkeypatch.setattr("ladle.backends.ranks", lambda: 2)
+    with pytest.raises(ValueError, match=r"sharded over several processes.*data_and_steps"):
+        fit(linear(), shuffled(8, shard=Shard(0, 2)), verbose=0)
 
 
 def test_the_example(capsys):

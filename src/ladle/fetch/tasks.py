@@ -215,9 +215,9 @@ def perform(task: Task, pipeline: Pipeline) -> Outcome:
     return Outcome(value, nbytes, perf_counter() - started, desk.tally)
 
 
-def perform_seeded(task: Task, pipeline: Pipeline) -> Outcome:
-    """Run a task, and again if it drew from an unseeded generator."""
-    outcome, seeds = perform(task, pipeline), pipeline.desk.seeds
+def perform_seeded(task: Task, pipeline: Pipeline, outcome: Outcome | None = None) -> Outcome:
+    """Run a task, unless it has an `outcome`, and again if it drew from an unseeded generator."""
+    outcome, seeds = outcome or perform(task, pipeline), pipeline.desk.seeds
     while seeds is not None and seeds.missed():
         before, outcome = outcome, perform(task, pipeline)
         outcome.tally.add(before.tally)

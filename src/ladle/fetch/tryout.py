@@ -22,7 +22,7 @@ from ladle.fetch.pipeline import Pipeline
 from ladle.fetch.pool import Pool, Worker
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Meter
-from ladle.fetch.tasks import Outcome, Task, perform
+from ladle.fetch.tasks import Outcome, Task, perform, perform_seeded
 from ladle.fetch.user_code import Handles, user_code, why_unpicklable
 from ladle.fetch.workers import Processes, Workers
 
@@ -148,11 +148,7 @@ class Tryout(Pool[Worker]):
             return self._run(task)
         with self._handles.watching(), generators_kept():
             seeds.start()
-            outcome = self._run(task)
-            while seeds.missed():
-                first, outcome = outcome, perform(task, self._pipeline)
-                outcome.tally.add(first.tally)
-        return outcome
+            return perform_seeded(task, self._pipeline, self._run(task))
 
     def _run(self, task: Task) -> Outcome:
         work = partial(perform, task, self._pipeline)

@@ -17,6 +17,7 @@ from ladle.keras import _parts as parts
 from ladle.keras._backend import NAME, backend
 from ladle.keras._parts import Feeder, Part
 from ladle.keras._steps import Done, Steps, overrides, steps_of
+from ladle.steering import agreement
 from ladle.steering.micro import BATCH_NORM_WARNING
 from ladle.steering.shadowing import shadowed
 
@@ -83,7 +84,12 @@ class Runner:
         if self._training and not whole:
             self._before_accumulating(len(micros))
         if self._ranks > 1:
-            rows = sum(backends.gather_over_ranks(rows))
+            rows = round(agreement.exchange(batch._facts.outlook, [rows]).sum())
+        elif batch._facts.outlook and backends.ranks() > 1:
+            raise ValueError(
+                f"This loader is sharded over several processes, which on {NAME} only the model's "
+                "own loops keep in step. Pass ladle.keras.data_and_steps(...) to those."
+            )
         sums: list[Any] = []
         counts, reports = [], []
         with ExitStack() as stack:

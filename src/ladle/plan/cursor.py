@@ -251,7 +251,7 @@ class Cursor:
         if self._auto and shard.world_size > backends.ranks() and not plan.timeline.foreseeable:
             raise ValueError(
                 f"{plan.timeline.order!r} cannot merge the ledgers of {shard.world_size} ranks "
-                "without a process group. Call torch.distributed.init_process_group first."
+                "without a process group. Start one first, as torch's init_process_group does."
             )
         plan.shares = self._bounded(plan.shares, shard.world_size)
         self._fit(plan, shard)

@@ -36,9 +36,10 @@ _UNSHARDED = (1,) + (0,) * (len(Outlook._fields) - 1)
 
 
 def exchange(
-    outlook: Sequence[int], values: Sequence[float], gather: Any = None
+    outlook: Sequence[int] | None, values: Sequence[float], gather: Any = None
 ) -> NDArray[np.float64]:
     """Return each of `values` as an array over the ranks, if all have the same outlook."""
+    outlook = outlook or _UNSHARDED
     columns = _gathered([*values, zlib.crc32(repr([*outlook]).encode())], gather).T.copy()
     if (columns[-1] != columns[-1, 0]).any():
         # All ranks have seen this, so all come to the second call.
