@@ -26,6 +26,7 @@ import psutil
 
 import ladle
 
+LIBC, M_ARENA_MAX = ctypes.CDLL(None), -8
 SAMPLES = 1500
 WORKERS = [ladle.Processes(1), ladle.Processes(2), ladle.Threads(3), ladle.Threads(2, prefetch=1)]
 
@@ -205,8 +206,7 @@ def held(pairs):
         pair.subject.close()
         pair.kept.clear()
     gc.collect()
-    # glibc keeps what each thread has freed, in amounts that swing by over 50 MB.
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    getattr(LIBC, "malloc_trim", int)(0)
     process = psutil.Process()
     counts = process.num_fds(), threading.active_count(), len(process.children())
     return counts, process.memory_info().rss / 1e6
@@ -253,6 +253,8 @@ def main():
     warnings.filterwarnings("ignore", ".*(A new worker takes over|The loader goes on)")
     if args.train:
         return train(args.train)
+    # glibc keeps free memory in an arena for each thread, in amounts that would hide a leak.
+    getattr(LIBC, "mallopt", max)(M_ARENA_MAX, 1)
     end = time.monotonic() + args.seconds
     rounds = range(args.rounds) if args.rounds else iter(lambda: time.monotonic() < end, False)
     print("Passed:", json.dumps(soak(args.seed, rounds, args.events)))
