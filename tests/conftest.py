@@ -35,6 +35,7 @@ _HEAVY = re.compile("jax|tensorflow|keras|lightning|transformers|frameworks|accu
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Keep a file, with its fixtures, in one worker. The laws go last, to whichever is free."""
+    items.sort(key=lambda item: (item.path.name != "test_ray.py", item.path.name == "test_laws.py"))
     for item in items:
         if item.path.name != "test_laws.py" and not item.get_closest_marker("xdist_group"):
             group = "frameworks" if _HEAVY.search(item.nodeid) else item.path.stem

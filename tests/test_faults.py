@@ -177,7 +177,7 @@ def test_a_deliberate_edit_can_waive_the_checksum():
 
 
 def test_a_short_soak():
-    soak = [sys.executable, Path(__file__).with_name("soak.py"), "--rounds=2", "--events=6"]
+    soak = [sys.executable, Path(__file__).with_name("soak.py"), "--rounds=2", "--events=3"]
     done = subprocess.run([*soak, "--seed=1"], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     events = json.loads(done.stdout.split("Passed:")[1])

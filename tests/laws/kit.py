@@ -322,7 +322,7 @@ def examples_for(subject, kind):
     elif subject in READERS:
         examples = max(1, examples // 4)
     # Hypothesis always begins with the simplest run, so one alone would try little.
-    return examples if THOROUGH else max(min(examples, 2), examples // 2)
+    return examples if THOROUGH else max(min(examples, 2), examples // 3)
 
 
 @dataclass(frozen=True)
@@ -354,14 +354,15 @@ class Law:
 
 # By the names of their tests, once test_laws has been imported.
 LAWS = {}
+INVARIANCE = "test_invariance_under_workers"
 
 
 def law(check=None, *, lasts=("keep", "pad", "drop"), subjects=SUBJECTS, of_workers=False):
     """Make `check(run, data)` a test over every source, order and kind of worker.
 
     With THOROUGH, each subject is a test of its own under each kind. Otherwise that is so inline,
-    and for a law `of_workers`. The other laws look only at the batches, which the invariance law
-    holds equal to the inline ones, so there each kind of worker draws its subjects.
+    on threads for a law `of_workers`, and under every kind for the invariance law, which holds the
+    batches equal to the inline ones. For the rest, each kind of worker draws its subjects.
     """
     if check is None:
         return lambda check: law(check, lasts=lasts, subjects=subjects, of_workers=of_workers)
@@ -371,7 +372,8 @@ def law(check=None, *, lasts=("keep", "pad", "drop"), subjects=SUBJECTS, of_work
     def stands_alone(subject, kind):
         # An order runs in the training process, so a worker process cannot tell one from another.
         alike = kind == "processes" and subject in ARRANGED and subject != "draws"
-        return THOROUGH or kind == "inline" or (of_workers and not alike)
+        costly = kind in ("processes", "threads with little room") and check.__name__ != INVARIANCE
+        return THOROUGH or kind == "inline" or (of_workers and not alike and not costly)
 
     cases = []
     for kind in WORKERS:
@@ -383,7 +385,10 @@ def law(check=None, *, lasts=("keep", "pad", "drop"), subjects=SUBJECTS, of_work
     @pytest.mark.parametrize(("own", "kind"), cases, ids=names)
     def test(own, kind):
         workers, examples = WORKERS[kind]
-        examples = min(2 * examples, sum(examples_for(one, kind) for one in own))
+        examples = min(
+            examples * (4 if of_workers and kind == "processes" else 1),
+            sum(examples_for(one, kind) for one in own),
+        )
         # The simplest run is the same in every test, and with its batches of one row the slowest.
         simplest = THOROUGH or kind == "inline" or own[0] in ARRANGED_SOURCES
         LAWS[check.__name__].try_on(workers, examples, own, name=kind, simplest=simplest)

@@ -157,6 +157,9 @@ def test_next_batch_reads_nothing_twice(run, data):
             return row
 
         alone = run.but(ranks=1)
+        if run.order == "hardest" and isinstance(run.epoch_length, ladle.Steps):
+            # A resize would move positions to the next epoch, where they hold other samples.
+            alone = alone.but(sizes=(None,))
         with alone.loader(augment=note) as loader:
             delivered = 0
             for batch in alone.batches(loader, epochs=2):
