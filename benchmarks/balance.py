@@ -13,15 +13,15 @@ import numpy as np
 from . import datasets
 from .table import Contender, Table, Target, figure, ratio
 
-GLOBAL_BATCH, SLOWDOWN = 256, 3
+GLOBAL_BATCH, SLOWDOWN = 512, 3
 # The slow rank of each stretch. The first 20 steps of each are left out of its step time.
-PHASES, PHASE_STEPS, SETTLING = (None, 1, 0), 50, 20
+PHASES, PHASE_STEPS, SETTLING = (None, 1, 0), 36, 20
 
 
 class Trainer:
     """One rank's model and loader."""
 
-    def __init__(self, data, balanced):
+    def __init__(self, data, balanced, size=GLOBAL_BATCH):
         import torch
         from torch import nn
 
@@ -37,7 +37,7 @@ class Trainer:
         self.optimizer = torch.optim.SGD(plain.parameters(), lr=0.1)
         self.loss, self.report = nn.CrossEntropyLoss(), lambda: None
         options = {"shuffle": True, "epoch_length": ladle.Passes(math.inf), "to": "torch"}
-        loader = ladle.Loader(data, global_batch_size=GLOBAL_BATCH, **options)
+        loader = ladle.Loader(data, global_batch_size=size, **options)
         self.batches = loader.batches()
         if balanced:
             balancer, timer = ladle.RankBalancer(loader), ladle.torch.ComputeTimer(self.model)
@@ -79,7 +79,7 @@ def check(contender, settings):
     """In float64, each contender must reach the weights that the first one checked did."""
 
     def work(rank, data):
-        trainer = Trainer(data, contender.run == "balanced")
+        trainer = Trainer(data, contender.run == "balanced", 128)
         for slow in [0] * 12 + [1] * 12:
             trainer.step(rank == slow)
         return np.concatenate([one.detach().flatten() for one in trainer.model.parameters()])
@@ -107,7 +107,7 @@ def measure_even(contender, settings):
     """The machine drifts by more than is to be measured, so here the two take turns in one run."""
 
     def work(rank, data):
-        trainers = Trainer(data, False), Trainer(data, True)
+        trainers = [Trainer(data, balanced, GLOBAL_BATCH // 2) for balanced in (False, True)]
         turns = [[sum(one.step()[1] for _ in range(8)) for one in trainers] for _ in range(14)]
         return np.sum(turns[1:], 0)
 
@@ -136,7 +136,7 @@ BALANCE = Table(
 
 EVEN = Table(
     name="balance: equal ranks",
-    workload="The same, with no slow rank. Eight steps with the balancer follow eight without.",
+    workload="Half the batch, with no slow rank. Eight steps with the balancer follow eight without.",
     contenders={"ladle": BALANCE.contenders["ladle"]},
     metrics={"lost": "time lost, %"},
     prepare=BALANCE.prepare,

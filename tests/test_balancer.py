@@ -74,7 +74,8 @@ def test_a_fixed_cost_on_one_rank_alone_is_allowed_for():
 
 def test_a_time_that_is_flat_for_small_batches_does_not_swing():
     rows, seconds = simulate(lambda rank, step, rows: max(rows, 48) * (1 + rank), steps=120)
-    assert moves(rows[24:]) == 0 and seconds[24:].max() <= 96 * 1.03
+    assert (np.diff(rows[:, 0]) >= 0).all() and moves(rows[32:]) == 0
+    assert seconds[20:].max() <= 96 * 1.03
 
 
 @pytest.mark.parametrize("ranks", [2, 16])

@@ -17,8 +17,9 @@ from ladle.plan.shares import Numbers, Shares, apportion
 from ladle.steering import agreement
 from ladle.steering.forecast import Forecast
 
-# The ranks talk after this many reports. It is not counted in steps, on which they may disagree.
-_REPORTS = 4
+# The ranks talk after this many reports: at first and after a move, and otherwise. It is not
+# counted in steps, on which they may disagree.
+_SOON, _LATER = 4, 8
 # A move must save this part of a step's time, beyond what noise can explain.
 _LEAST_GAIN = 0.02
 # A line fitted at one size says little about sizes far from it.
@@ -59,7 +60,7 @@ class RankBalancer:
         if not (all_gather is None or callable(all_gather)):
             raise TypeError(f"all_gather is {all_gather!r:.80}. Pass a function, or None.")
         self._cursor, self._lookout, self._gather = cursor, loader._delivery.lookout, all_gather
-        self._forecast, self._reports, self._usual_noise = Forecast(), 0, 0.0
+        self._forecast, self._due, self._usual_noise = Forecast(), _SOON, 0.0
         plan = cursor.sharded()
         plan.check_unequal_shares()
         self._ranks = ranks = plan.shard.world_size
@@ -99,8 +100,9 @@ class RankBalancer:
         plan = self._cursor.plan
         if step.epoch == plan.epoch or step.global_rows >= plan.global_size():
             self._forecast.add(step.width, max(float(seconds), 1e-9))
-        self._reports += 1
-        if self._reports % _REPORTS == 0:
+        self._due -= 1
+        if not self._due:
+            self._due = _LATER
             self._steer(self._exchange(*self._news()))
 
     def _exchange(self, *values: float) -> Numbers:
@@ -143,3 +145,4 @@ class RankBalancer:
         if (best < low).any() or (best > high).any():
             best = apportion(size, speeds, fixed, low, high)
         self._cursor.share(Shares(best.astype(np.float64)))
+        self._due = _SOON
