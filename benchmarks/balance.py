@@ -136,7 +136,7 @@ BALANCE = Table(
 
 EVEN = Table(
     name="balance: equal ranks",
-    workload="Half the batch, with no slow rank. Eight steps with the balancer follow eight without.",
+    workload="Half the batch, no slow rank. Eight steps with the balancer follow eight without.",
     contenders={"ladle": BALANCE.contenders["ladle"]},
     metrics={"lost": "time lost, %"},
     prepare=BALANCE.prepare,

@@ -15,7 +15,7 @@ from ladle.fetch.gauge import Cost, Gauge
 from ladle.fetch.stats import STAGES, Mark, Meter
 from ladle.profiling import peer, session, timing, verdict
 from ladle.profiling.result import Profile, Trial
-from ladle.profiling.verdict import Loop
+from ladle.profiling.verdict import LoopTimes
 
 THREADS, MANY_THREADS, PROCESSES = ladle.Threads(2), ladle.Threads(64), ladle.Processes(2)
 
@@ -37,7 +37,12 @@ def test_kind_of_work(stage, cost, facts, expected):
 
 @pytest.mark.parametrize(
     ("loop", "expected"),
-    [(None, "python"), (Loop(1, None), "python"), (Loop(1, 0.5), "python"), (Loop(1, 0), "step")],
+    [
+        (None, "python"),
+        (LoopTimes(1, None), "python"),
+        (LoopTimes(1, 0.5), "python"),
+        (LoopTimes(1, 0), "step"),
+    ],
 )
 def test_the_step_is_the_bottleneck_of_a_loop_that_hardly_waits(loop, expected):
     name, summary = verdict.bottleneck("python", "augment", 2e-4, loop)
@@ -268,7 +273,7 @@ def test_workers_that_never_deliver_are_given_up():
     twin = session.Twins(ladle.Loader(Calls(8, lambda _: released.wait()), 4)).whole(THREADS)
     try:
         with pytest.raises(timing.OutOfTime):
-            timing.Clock(0.01).run(twin.next, twin)
+            timing.TimeLimit(0.01).run(twin.next, twin)
     finally:
         released.set()
 

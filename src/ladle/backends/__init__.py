@@ -102,9 +102,9 @@ def _collectives() -> Any:
     name, rank, world_size = group
     if name == "torch":
         return _backend(name)
-    from ladle.backends._sums import Sums
+    from ladle.backends._sums import Collectives
 
-    return Sums(_backend(name).all_reduce, rank, world_size)
+    return Collectives(_backend(name).all_reduce, rank, world_size)
 
 
 def require(name: str) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 _FEWEST_BYTES = 1024
 
 
-class Sums(NamedTuple):
+class Collectives(NamedTuple):
     all_reduce: Callable[[NDArray[Any]], NDArray[Any]]
     rank: int
     world_size: int

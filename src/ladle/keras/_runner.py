@@ -16,7 +16,7 @@ from ladle.batch import Batch
 from ladle.keras import _parts as parts
 from ladle.keras._backend import NAME, backend
 from ladle.keras._parts import Feeder, Part
-from ladle.keras._steps import Done, Steps, overrides, steps_of
+from ladle.keras._steps import CompiledSteps, Done, overrides, steps_of
 from ladle.steering import agreement
 from ladle.steering.micro import BATCH_NORM_WARNING
 from ladle.steering.shadowing import shadowed
@@ -74,7 +74,7 @@ class Runner:
         outputs = []
         for micro in self._prepare(batch):
             x = parts.unpack(self._feeder.data(micro.data, micro.draws))[0]
-            outputs.append(self._steps.run(Steps.predict, parts.placed(x)))
+            outputs.append(self._steps.run(CompiledSteps.predict, parts.placed(x)))
         return keras.tree.map_structure(partial(_joined, 0), *outputs)
 
     def step(self, batch: Batch) -> Trained:
@@ -148,15 +148,15 @@ class Runner:
             part = part._replace(real=mask, weights=parts.importance(micro).astype(np.float32))
         part, options = parts.placed(part), {"training": self._training, "reports": self._reports}
         if self._own_step:
-            return steps.run(Steps.own_step, part, **options)
-        done = steps.run(Steps.step, part, whole=whole, **options)
+            return steps.run(CompiledSteps.own_step, part, **options)
+        done = steps.run(CompiledSteps.step, part, whole=whole, **options)
         if mask is None:
             return done
         if not rows:
             return done._replace(logs=self._model.get_metrics_result())
         # On their own, so that the step keeps one shape, and yet no metric sees the padding.
         real = parts.placed((parts.real_rows(data, mask), np.flatnonzero(mask)))
-        logs = steps.run(Steps.metrics, real[0], done.outputs, done.masks, real[1])
+        logs = steps.run(CompiledSteps.metrics, real[0], done.outputs, done.masks, real[1])
         return done._replace(logs=logs)
 
     def _weighted(self, micro: Batch, data: Any) -> Any:
@@ -202,7 +202,7 @@ class Runner:
                     "rows or unmasked tokens, so no one weight suits a part of the batch. Train on "
                     "whole batches, or join the losses into one."
                 )
-        self._steps.run(Steps.apply, sums, totals[0])
+        self._steps.run(CompiledSteps.apply, sums, totals[0])
 
 
 def _supervised(model: Any, data: Any) -> tuple[Any, Any, Any]:

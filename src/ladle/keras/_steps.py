@@ -28,22 +28,22 @@ class Done(NamedTuple):
     counts: Any = None
 
 
-_known: weakref.WeakKeyDictionary[Any, "Steps"] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Any, "CompiledSteps"] = weakref.WeakKeyDictionary()
 
 
 def overrides(model: Any, method: str) -> bool:
     return method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)
 
 
-def steps_of(model: Any) -> "Steps":
+def steps_of(model: Any) -> "CompiledSteps":
     """Return the model's steps, which are made anew after `compile` or a change of variables."""
-    steps = Steps(model)
+    steps = CompiledSteps(model)
     if model not in _known or _known[model].key != steps.key:
         _known[model] = steps
     return _known[model]
 
 
-class Steps:
+class CompiledSteps:
     """Compiles each of its methods at first need, once for each set of options."""
 
     def __init__(self, model: Any) -> None:

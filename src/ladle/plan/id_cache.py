@@ -13,7 +13,7 @@ _BLOCKS_KEPT = 4  # for the cursor and for read-ahead, on either side of the end
 _TEETH, _SPARSE = 64, 8
 
 
-class Blocks:
+class SpanCache:
     """Values for long spans, each of which goes on from a span that was asked for."""
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class Blocks:
         return values[..., :count]
 
 
-class Comb:
+class RunCache:
     """Ids for short runs at equal, long distances: what one of many ranks takes of each step."""
 
     def __init__(self) -> None:

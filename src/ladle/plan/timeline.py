@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ladle._checks import whole
 from ladle._keys import Ids
 from ladle.orders.protocol import PassInfo
-from ladle.plan.id_cache import Blocks, Comb
+from ladle.plan.id_cache import RunCache, SpanCache
 from ladle.plan.span import Span as Span
 
 
@@ -32,7 +32,7 @@ class Timeline:
         self.order, self.samples, self.seed = order, samples, seed
         self._uniform = not hasattr(order, "length")
         self._lengths: dict[int, int] = {}
-        self._blocks, self._comb = Blocks(), Comb()
+        self._spans, self._runs = SpanCache(), RunCache()
         self._fingerprint: int | None = None
 
     @property
@@ -105,7 +105,7 @@ class Timeline:
     def ids(self, span: Span) -> Ids:
         """Return the ids of a span, as a view that the caller must not write to."""
         if span.positions.step == 1:
-            found = self._comb.get(span, self.length(span.pass_index), self.at)
+            found = self._runs.get(span, self.length(span.pass_index), self.at)
             if found is not None:
                 return found
         return self._cached(span)
@@ -164,4 +164,4 @@ class Timeline:
         return self.at(span.pass_index, span.array())
 
     def _cached(self, span: Span) -> Ids:
-        return self._blocks.get(span, self.length(span.pass_index), self._compute)
+        return self._spans.get(span, self.length(span.pass_index), self._compute)

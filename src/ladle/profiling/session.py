@@ -15,7 +15,7 @@ from ladle.profiling import verdict
 from ladle.profiling.result import Profile
 from ladle.profiling.trials import Trials
 from ladle.profiling.twins import Twins
-from ladle.profiling.verdict import Loop
+from ladle.profiling.verdict import LoopTimes
 from ladle.steering import auto_workers
 from ladle.steering.machine import own_share
 
@@ -129,11 +129,11 @@ class _Session:
     def _threaded(self) -> bool:
         return isinstance(self._fetcher.workers, Threads)
 
-    def _loop(self, step: float | None) -> Loop | None:
+    def _loop(self, step: float | None) -> LoopTimes | None:
         if step is None:
             return verdict.loop_so_far(self._fetcher.meter, self._trials.rows)
         seconds = self._trials.batch_seconds.get(self._present)
-        return Loop(step, seconds and verdict.wait_for(self._present, seconds, step))
+        return LoopTimes(step, seconds and verdict.wait_for(self._present, seconds, step))
 
     def _kind(self, stage: str) -> str:
         recipe = self._recipe
@@ -142,7 +142,7 @@ class _Session:
         ours = stage == "read" and not (self._code or recipe.streams)
         return verdict.kind_of_work(stage, self._trials.cost, copies=copies, ours=ours)
 
-    def _remedies(self, bottleneck: str, stage: str, loop: Loop | None) -> Iterator[str]:
+    def _remedies(self, bottleneck: str, stage: str, loop: LoopTimes | None) -> Iterator[str]:
         if self._recipe.streams and stage == "read":
             yield "A stream is read by one thread, however many workers there are."
         if self._trials.drawn:
@@ -166,7 +166,7 @@ class _Session:
     def _reuses(self) -> bool:
         return self._fetcher.cache is not None or self._fetcher.recipe.echoes
 
-    def _caveats(self, loop: Loop | None) -> Iterator[str]:
+    def _caveats(self, loop: LoopTimes | None) -> Iterator[str]:
         if self._reuses:
             yield "The trials read every sample afresh, without the loader's cache or echo."
         if (rows := self._trials.fewer_rows) == 0:

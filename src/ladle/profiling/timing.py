@@ -24,7 +24,7 @@ class OutOfTime(LadleError):
     pass
 
 
-class Clock:
+class TimeLimit:
     """Runs work on a thread, which is left behind if it has not ended by the deadline."""
 
     def __init__(self, seconds: float) -> None:

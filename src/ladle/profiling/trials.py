@@ -16,7 +16,7 @@ from ladle.fetch.user_code import Handles, user_code
 from ladle.fetch.workers import Processes, Threads, Workers
 from ladle.profiling import peer, timing
 from ladle.profiling.result import Trial
-from ladle.profiling.timing import Clock, OutOfTime
+from ladle.profiling.timing import OutOfTime, TimeLimit
 from ladle.profiling.twins import Twin, Twins
 from ladle.profiling.verdict import Setting
 
@@ -45,7 +45,7 @@ class Trials:
 
     def __init__(self, twins: Twins, seconds: float) -> None:
         self._twins, self._handles = twins, Handles(user_code(twins.recipe))
-        self._seconds, self._slot, self._clock = seconds, seconds * _SLOT, Clock(seconds)
+        self._seconds, self._slot, self._time_limit = seconds, seconds * _SLOT, TimeLimit(seconds)
         self.cost, self.stages = Cost(0, 0, 0), dict.fromkeys(STAGES, 0.0)
         # Under a budget of tokens, this is a guess until batches have been seen.
         self.rows = twins.size if isinstance(twins.size, int) else _GUESSED_ROWS
@@ -61,7 +61,7 @@ class Trials:
     def try_workers(self, workers: Workers) -> None:
         if self.fewer_rows == 0:
             return
-        note, left = _LATE, self._clock.left
+        note, left = _LATE, self._time_limit.left
         seconds = self._slot * (2 if workers._readers > _MANY else 1)
         if not isinstance(workers, (Threads, Processes)):
             note = "a profile tries only threads and processes."
@@ -78,14 +78,14 @@ class Trials:
         self.results.append(Trial("ladle", str(workers), note=note))
 
     def try_torch(self, processes: int) -> None:
-        twins, clock, began = self._twins, self._clock, perf_counter()
+        twins, time_limit, began = self._twins, self._time_limit, perf_counter()
         if self.fewer_rows == 0 or twins.stream or (backend := peer.load()) is None:
             return
-        clock.deadline += perf_counter() - began
+        time_limit.deadline += perf_counter() - began
         recipe = twins.recipe if self.fewer_rows is None else twins.small_recipe
         for count in peer.worker_counts(processes):
             trial = Trial("torch", f"num_workers={count}", note=_LATE)
-            if (left := clock.left) >= self._slot:
+            if (left := time_limit.left) >= self._slot:
                 plan = self._twin(None).cursor.coming()
                 work = partial(peer.rate, backend, recipe, plan, count, self._slot, left)
                 try:
@@ -110,14 +110,14 @@ class Trials:
             began = perf_counter()
             step(self._data[0])
             times.append(perf_counter() - began)
-        self._clock.deadline += sum(times)
+        self._time_limit.deadline += sum(times)
         # The first may have compiled the model.
         return statistics.median(times[1:])
 
     def _run(self, work: Callable[[], T], twin: Twin | None = None, **options: Any) -> T:
         try:
             with self._handles.watching():
-                return self._clock.run(work, twin, **options)
+                return self._time_limit.run(work, twin, **options)
         finally:
             self._handles.release()
 
@@ -137,8 +137,8 @@ class Trials:
             raise
         except LadleError:
             # Some handles, such as SQLite's, work only on the thread that made them.
-            self._clock.on_a_thread = False
-        if not self._clock.on_a_thread:
+            self._time_limit.on_a_thread = False
+        if not self._time_limit.on_a_thread:
             self._probe()
         if self.cost.seconds * self.rows > self._slot / 2:
             self.fewer_rows = int(self._slot / 3 / self.cost.seconds)

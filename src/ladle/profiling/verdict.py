@@ -26,19 +26,19 @@ _KINDS = {
 }
 
 
-class Loop(NamedTuple):
+class LoopTimes(NamedTuple):
     """The seconds for each batch that a loop works, and that it waits."""
 
     step: float
     wait: float | None
 
 
-def loop_so_far(meter: Meter, rows: int) -> Loop | None:
+def loop_so_far(meter: Meter, rows: int) -> LoopTimes | None:
     first, last = meter.first_mark, meter.last_mark
     if first is None or last is None or last.samples == first.samples:
         return None
     batches, waited = (last.samples - first.samples) / rows, last.waited - first.waited
-    return Loop(max(0.0, last.time - first.time - waited) / batches, waited / batches)
+    return LoopTimes(max(0.0, last.time - first.time - waited) / batches, waited / batches)
 
 
 def wait_for(setting: Setting, batch_seconds: float, step: float) -> float:
@@ -57,7 +57,7 @@ def kind_of_work(stage: str, cost: Cost, *, copies: bool, ours: bool) -> str:
     return "python" if not ours and cost.gil > cost.cpu / 2 else "native"
 
 
-def bottleneck(kind: str, stage: str, seconds: float, loop: Loop | None) -> tuple[str, str]:
+def bottleneck(kind: str, stage: str, seconds: float, loop: LoopTimes | None) -> tuple[str, str]:
     """Return the name and the summary. `seconds` is what a sample spends in the stage."""
     cause = f"{_KINDS[kind]}, mostly in {stage} ({duration(seconds)} a sample)"
     if loop is None or loop.wait is None:

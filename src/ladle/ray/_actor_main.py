@@ -24,7 +24,7 @@ from ladle.ray._shipping import Shipment
 ANSWER_SECONDS = 0.5
 
 
-class Place(NamedTuple):
+class Whereabouts(NamedTuple):
     """Where an actor is."""
 
     turn: int = 0  # counts the calls of `run`
@@ -47,13 +47,13 @@ class _InStep:
                 self._moved.notify_all()
                 self._moved.wait_for(lambda: not self._unheard)
 
-    def tell(self, heard: Place) -> Place:
+    def tell(self, heard: Whereabouts) -> Whereabouts:
         with self._moved:
-            if self._unheard and heard == Place(self.turn, *self.values):
+            if self._unheard and heard == Whereabouts(self.turn, *self.values):
                 self._unheard = False
                 self._moved.notify_all()
             self._moved.wait_for(lambda: self._unheard, ANSWER_SECONDS)
-            return Place(self.turn, *self.values)
+            return Whereabouts(self.turn, *self.values)
 
 
 class LadleWorker:
@@ -90,7 +90,7 @@ class LadleWorker:
         return np.frombuffer(messages.write_outcome(task, outcome, None), np.uint8)
 
     @ray.method(concurrency_group="watch")  # type: ignore[untyped-decorator]
-    def where(self, heard: Place) -> Place:
+    def where(self, heard: Whereabouts) -> Whereabouts:
         """Answer after a while, or at once on a move in step. `heard` was the last answer."""
         return self._in_step.tell(heard)
 

@@ -26,7 +26,7 @@ from ladle.fetch.failure import Failure, describe
 from ladle.fetch.messages import Mailroom
 from ladle.fetch.pool import CLOSING_SECONDS, TRIES, Pool, Worker, closing_seconds
 from ladle.fetch.recipe import Recipe
-from ladle.ray._actor_main import ANSWER_SECONDS, Place, Remote
+from ladle.ray._actor_main import ANSWER_SECONDS, Remote, Whereabouts
 from ladle.ray._shipping import NoArena, Shipment
 
 # An actor holds its next task while it runs one, and so never waits for the network.
@@ -46,7 +46,7 @@ class _Actor(Worker):
         self._finished = 0
         self.asked = self.lost = False
         self.timed_out: str | None = None
-        self.place, self._since, self._heard = Place(), 0.0, 0.0
+        self.place, self._since, self._heard = Whereabouts(), 0.0, 0.0
         self._seen_stuck = False
 
     @property
@@ -55,7 +55,7 @@ class _Actor(Worker):
         suspect = any(job.losses for job, _ in self.jobs)
         return self.ready and len(self.jobs) < _TASKS_IN_HAND and not suspect
 
-    def hear(self, place: Place) -> None:
+    def hear(self, place: Whereabouts) -> None:
         self._heard = perf_counter()
         if place != self.place or not place.task:
             self._since, self.reported = self._heard, False
@@ -65,7 +65,7 @@ class _Actor(Worker):
         self.jobs.popleft()
         self._finished += 1
         if self.place.turn <= self._finished:
-            self.hear(Place())
+            self.hear(Whereabouts())
 
     def stuck_for(self) -> float:
         if not self.ready:
@@ -188,7 +188,7 @@ class ActorPool(Pool[_Actor]):
             if taken is None:
                 return False
             if not worker.jobs:
-                worker.hear(Place())
+                worker.hear(Whereabouts())
             worker.jobs.append(taken)
         job, task = taken
         message = np.frombuffer(self._mailroom.write(task)[0], np.uint8)

@@ -17,7 +17,7 @@ from ladle.sources.formats.files import File
 from ladle.sources.formats.indexes import indexes
 from ladle.sources.formats.paths import Options, Paths, find
 from ladle.sources.formats.shards import MEND, MOVED, Shards, size_limit
-from ladle.sources.formats.tar_members import Member, Memory, is_header, members
+from ladle.sources.formats.tar_members import BytesReader, Member, is_header, members
 
 _KEY = "__key__"
 _NAMES = (".tar", ".tar.gz", ".tgz")
@@ -94,7 +94,7 @@ class Tar(Source):
         return list(map(self._unpacked, ids, self._shards.read(np.array(ids, np.int64))))
 
     def _unpacked(self, index: int, data: bytes) -> dict[str, Any]:
-        reader, mark, raw = Memory(data), 0, dict[str, Any]()
+        reader, mark, raw = BytesReader(data), 0, dict[str, Any]()
         for member in members(reader):
             if isinstance(member, Member) and (parts := tar_index.key_and_field(member.name)):
                 raw[_KEY], field = parts

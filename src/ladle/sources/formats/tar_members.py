@@ -21,7 +21,7 @@ class Reader(Protocol):
     def skip(self, size: int) -> None: ...
 
 
-class Memory:
+class BytesReader:
     """A `Reader` of bytes at hand."""
 
     def __init__(self, data: bytes) -> None:
