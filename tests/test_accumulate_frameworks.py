@@ -222,7 +222,8 @@ def test_out_of_memory(tmp_path, name):
         with pytest.raises(Exception, match="(?i)allocat|memory"):
             problem.gradient(step(batch, 32))
     """
-    assert run(tmp_path, program, MALLOC_ARENA_MAX="1") == "8 8"
+    # With oneDNN, TensorFlow's pool takes nearly all that the cap leaves, and any `new` may abort.
+    assert run(tmp_path, program, MALLOC_ARENA_MAX="1", TF_ENABLE_ONEDNN_OPTS="0") == "8 8"
 
 
 def test_a_missing_framework_names_its_install_command(tmp_path):
