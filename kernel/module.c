@@ -8,8 +8,11 @@
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 #else
 #define ALWAYS_INLINE inline
-#define __builtin_prefetch(address) ((void)0)
+#define __builtin_prefetch(...) ((void)0)
 #endif
+
+/* The second cache can wait for more lines at once than the first: twice the rate, on a Zen core. */
+#define PREFETCH_L2(address) __builtin_prefetch(address, 0, 2)
 
 #include "pick.h"
 

@@ -4,7 +4,7 @@
 #include <string.h>
 
 /* Measured: about this many bytes ahead, asked for a line at a time, keeps memory busiest. */
-enum { PICK_AHEAD = 4096, PICK_LINE = 64, MOST_AHEAD = 16 };
+enum { PICK_AHEAD = 8192, PICK_LINE = 64, MOST_AHEAD = 16 };
 
 /* Through a pointer: knowing that a row is short, GCC would copy it by the slow `rep movsq`. */
 static void *(*volatile const library_memcpy)(void *, const void *, size_t) = memcpy;
@@ -25,11 +25,11 @@ static void copy_rows(const char *from, const char *ids, char *out, size_t count
         const char *later = from + id_at(ids, row + ahead < count ? row + ahead : row) * step;
         size_t at = 0;
         for (; at + PICK_LINE < width; at += PICK_LINE) {
-            __builtin_prefetch(later + at);
+            PREFETCH_L2(later + at);
             memcpy(out + at, now + at, PICK_LINE);
         }
-        __builtin_prefetch(later + at);
-        __builtin_prefetch(later + width - 1);
+        PREFETCH_L2(later + at);
+        PREFETCH_L2(later + width - 1);
         memcpy(out + width - PICK_LINE, now + width - PICK_LINE, PICK_LINE);
     }
 }

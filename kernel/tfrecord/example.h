@@ -13,7 +13,6 @@ enum { VARINT, FIXED64, DELIMITED, FIXED32 = 5 };
 #else
 #define INLINE static inline
 #define LIKELY(condition) (condition)
-#define __builtin_prefetch(...) ((void)0)
 #endif
 
 #define TAG(number, type) ((uint64_t)(number) << 3 | (type))

@@ -64,7 +64,7 @@ static int read_steps(Span list, int kind, Column *column) {
 
 INLINE void ask_for(Span record, size_t from, size_t to) {
     if (to > size_of(record)) to = size_of(record);
-    for (; from < to; from += 64) __builtin_prefetch(record.at + from, 0, 2);
+    for (; from < to; from += 64) PREFETCH_L2(record.at + from);
 }
 
 INLINE int read_record(Job *job, const Row *row, Span later) {
@@ -77,7 +77,7 @@ INLINE int read_record(Job *job, const Row *row, Span later) {
     ask_for(later, 0, AHEAD_BYTES / 2);
     if (job->verify && !is_intact(record)) return CHECKSUM;
     ask_for(later, AHEAD_BYTES / 2, AHEAD_BYTES);
-    if (later.at) __builtin_prefetch(later.end - 1, 0, 2);
+    if (later.at) PREFETCH_L2(later.end - 1);
     int fault = FINE;
     if (job->names.features[0].kind == PAYLOAD) job->found[0] = payload_of(record);
     else fault = locate(payload_of(record), &job->names, false, job->found);
