@@ -19,6 +19,7 @@
 #include "ledger.h"
 #include "permute.h"
 #include "rows.h"
+#include "stretches.h"
 #include "tfrecord/records.h"
 
 static PyMethodDef functions[] = {
@@ -27,6 +28,7 @@ static PyMethodDef functions[] = {
     {"permute", permute, METH_VARARGS, NULL},
     {"pick", (PyCFunction)(void (*)(void))pick, METH_FASTCALL, NULL},
     {"put", put_rows, METH_VARARGS, NULL},
+    {"shift", shift, METH_VARARGS, NULL},
     {"take", take_rows, METH_VARARGS, NULL},
 
     {"begin", begin, METH_VARARGS, NULL},

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ladle
-from ladle.orders.blocks import BlockShuffle
+from ladle.orders.blocks import BlockShuffle, Stretches
 from ladle.orders.protocol import PassInfo
 from ladle.sources.base import Source
 from ladle.sources.blocked import BlockCache, blocks_of
@@ -61,6 +61,17 @@ class Counted(Source):
 def one_pass(source, **options):
     with ladle.Loader(source, 50, **options) as loader:
         return np.concatenate([batch.ids for batch in loader.batches()])
+
+
+@settings(deadline=None, max_examples=60)
+@given(st.lists(st.integers(0, 70), min_size=1, max_size=9))
+def test_a_place_moves_with_its_run(lengths):
+    runs, shifts = Stretches(np.array(lengths)), np.arange(len(lengths)) * -1000
+    places = np.arange(sum(lengths))
+    expected = places + np.repeat(shifts, lengths)
+    assert np.array_equal(runs.shifted(places[::-1], shifts), expected[::-1])
+    with pytest.raises(IndexError):
+        runs.shifted(np.array([sum(lengths)]), shifts)
 
 
 @settings(deadline=None, max_examples=60)

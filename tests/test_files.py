@@ -88,7 +88,7 @@ def test_rows_are_right_and_within_the_budget_whatever_was_foreseen(sizes, windo
 @pytest.mark.parametrize("dtype", ["?", "i2", "f4", "M8[s]", "c16", "U3", "i1,f4"])
 def test_the_kernel_agrees_with_its_twin(dtype, monkeypatch):
     rng, kernel = np.random.default_rng(0), rows_kernel.kernel
-    for rows, count in [(1, 1), (16, 2), (50, 5)]:
+    for rows, count in [(1, 1), (16, 2), (50, 5), (61, 4), (301, 11)]:
         columns = rng.integers(2 if dtype == "?" else 99, size=(count, rows)).astype(dtype)
         places = rng.integers(2 * rows, size=rows + 7)
         for way in (None, kernel):
@@ -96,7 +96,7 @@ def test_the_kernel_agrees_with_its_twin(dtype, monkeypatch):
             store = np.zeros((rows, count), dtype)
             rows_kernel.put(store, list(columns))
             assert_same(rows_kernel.take(store, places), columns[:, places % rows])
-    for place in (-1, 100, 2**62):
+    for place in (-1, 2 * rows, 2**62):
         with pytest.raises(ValueError, match="do not fit"):
             rows_kernel.take(store, np.array([0, place]))
     with pytest.raises(ValueError, match="do not fit"):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle._keys import Ids, derive
+from ladle._native import kernel
 from ladle.orders.permutation import permute, shuffled
 from ladle.orders.protocol import PassInfo
 
@@ -50,7 +51,8 @@ class Stretches:
         self._bits = int(lengths.min(initial=total)).bit_length() - 1
         self._cells = None
         if self._bits >= 0 and total >> self._bits < _MOST_CELLS:
-            self._cells = self.ends.searchsorted(np.arange(0, total, 1 << self._bits), "right")
+            starts = np.arange(0, total, 1 << self._bits)
+            self._cells = self.ends.searchsorted(starts, "right").astype(np.int64)
 
     def find(self, places: Ids) -> Ids:
         """Return the number of the run that each place is in."""
@@ -59,6 +61,14 @@ class Stretches:
         numbers = self._cells.take(places >> self._bits)
         numbers += places >= self.ends.take(numbers)
         return numbers
+
+    def shifted(self, places: Ids, shifts: Ids) -> Ids:
+        """Return each place plus the shift of its run."""
+        if kernel is None or self._cells is None:
+            return places + shifts.take(self.find(places))
+        moved = places.astype(np.int64, order="C")
+        kernel.shift(moved, self._cells, self._bits, self.ends, shifts)
+        return moved
 
 
 class _Numbering:
@@ -69,7 +79,7 @@ class _Numbering:
         self._shifts = firsts[lengths > 0] - self._runs.starts
 
     def at(self, places: Ids) -> Ids:
-        return places + self._shifts.take(self._runs.find(places))
+        return self._runs.shifted(places, self._shifts)
 
 
 class BlockShuffle:

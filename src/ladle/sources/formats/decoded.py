@@ -33,7 +33,7 @@ class Decoded:
     def __init__(self, blocks: Blocks, cells: Sequence[Cell], threads: int) -> None:
         self._blocks, self._cells, self._threads = blocks, cells, threads
         self._front, self._back = Ring(blocks, cells, threads), Ring(blocks, cells, threads)
-        self._find = Stretches(np.diff(blocks.starts)).find
+        self._runs = Stretches(np.diff(blocks.starts))
         order = np.argsort(np.concatenate(self._front.groups)).tolist()
         self._order = None if order == sorted(order) else order
         self._windows: list[Ids] = []
@@ -52,18 +52,17 @@ class Decoded:
 
     def gather(self, ids: Ids, decode: Decode) -> list[NDArray[Any]]:
         """Return the columns of `ids` in new memory."""
-        owners = self._find(ids)
         with self._lock:
             self._waste.asked += len(ids)
             self._gathers += 1
-            shifts = self._front.shifts.take(owners)
-            if shifts.min() == ABSENT:
+            places = self._runs.shifted(ids, self._front.shifts)
+            if places.min() < 0:
                 self._missed_at = self._gathers
-                taken = self._fetch(ids, owners, partial(self._decode, decode))
+                taken = self._fetch(ids, self._runs.find(ids), partial(self._decode, decode))
             else:
-                taken = self._front.take(ids + shifts)
+                taken = self._front.take(places)
                 if self._gathers == self._missed_at + _SETTLED:
-                    self._look_ahead(int(owners[0]), partial(self._decode, decode))
+                    self._look_ahead(int(self._runs.find(ids)[0]), partial(self._decode, decode))
         columns = [column for group in taken for column in group]
         return columns if self._order is None else [columns[place] for place in self._order]
 
