@@ -12,7 +12,7 @@ from ladle.orders.permutation import permute
 from ladle.orders.protocol import PassInfo, Shuffling
 
 _OFFSET_BITS = 20
-_CACHED_ENDS = 2**14
+_SAMPLES_A_CELL = 2
 
 
 class Weighted(Shuffling):
@@ -57,13 +57,24 @@ class Line:
         self.ends: NDArray[np.float64] = np.divide(weights, weights.max(), dtype=np.float64)
         np.cumsum(self.ends, out=self.ends)
         self._last = int(self.ends.searchsorted(self.ends[-1]))
+        self._scale = len(weights) / _SAMPLES_A_CELL / self.ends[-1]
+        counts = np.bincount(self._cell(self.ends))
+        self._before = (counts.cumsum() - counts).astype(np.min_scalar_type(len(weights)))
 
     def sample(self, positions: Ids, length: int, key: int) -> Ids:
         """Return the samples under a comb of `length` teeth, taken in random order."""
         offset = ((derive(key, 1) >> 64 - _OFFSET_BITS) + 0.5) / 2**_OFFSET_BITS
         points = (permute(positions, length, key) + offset) * (self.ends[-1] / length)
-        # In order, neighbouring searches share most of their way, which then is in the cache.
-        turns = points.argsort() if len(self.ends) > _CACHED_ENDS else slice(None)
-        ids = np.empty(len(points), np.int64)
-        ids[turns] = self.ends.searchsorted(points[turns], "right")
-        return ids.clip(max=self._last)
+        return self._under(points).clip(max=self._last)
+
+    def _under(self, points: NDArray[np.float64]) -> Ids:
+        """Count the ends up to each point. Searching all of a long line would wait on memory."""
+        ids = self._before.take(self._cell(points), mode="clip").astype(np.int64)
+        for step in (4, 2, 1):
+            ids += step * (self.ends.take(ids + (step - 1), mode="clip") <= points)
+        crowded = np.flatnonzero(self.ends.take(ids, mode="clip") <= points)
+        ids[crowded] = self.ends.searchsorted(points[crowded], "right")
+        return ids
+
+    def _cell(self, points: NDArray[np.float64]) -> Ids:
+        return (points * self._scale).astype(np.int64)
