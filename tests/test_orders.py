@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support import flat, ids_of
 
 import ladle
+from ladle.orders import permutation
 from ladle.orders.protocol import PassInfo
 
 GOLDEN = json.loads((Path(__file__).parent / "golden" / "orders.json").read_text())
@@ -153,3 +154,12 @@ def test_a_faulty_order_is_named(ids, message):
 
     with pytest.raises(ValueError, match=f"Faulty.ids .*{message}"):
         ladle.Loader(np.arange(10), 2, order=Faulty()).peek()
+
+
+@pytest.mark.parametrize("samples", [1, 5000, 300_001])
+@pytest.mark.parametrize("distinct", [1, 500, 2**16])
+def test_counting_out_in_strips_is_a_stable_sort_of_a_shuffle(samples, distinct):
+    values = np.random.default_rng(0).integers(0, distinct, samples)
+    mixed = permutation.shuffled(samples, 7)
+    expected = mixed[np.argsort(values[mixed], kind="stable")]
+    assert np.array_equal(permutation.sorted_at_random(values, 7), expected)

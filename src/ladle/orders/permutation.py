@@ -58,7 +58,7 @@ def shuffled(n: int, key: int) -> Ids:
 def sorted_at_random(values: NDArray[Any], key: int) -> Ids:
     """Return the indices that sort `values`, with equal values in random order."""
     if values.dtype.kind in "iu" and values.min() >= 0 and values.max() < 2**16:
-        values = values.astype(np.uint16)  # These get a radix sort.
+        return _counted_out(values.astype(np.uint16), key)
     mixed = shuffled(len(values), key)
     return mixed[np.argsort(values[mixed], kind="stable")]
 
@@ -73,6 +73,21 @@ def reshuffled(counters: Ids, n: int, key: int) -> Ids:
     ids = np.empty_like(counters)
     for row, cycle in enumerate(distinct.tolist()):
         ids[rows == row] = permute(positions[rows == row], n, derive(key, cycle))
+    return ids
+
+
+def _counted_out(values: NDArray[np.uint16], key: int) -> Ids:
+    """Sort by counting, a strip at a time. One sort of all the values would wait on memory."""
+    n, totals = len(values), np.bincount(values)
+    ids, filled = np.empty(n, np.int64), totals.cumsum() - totals
+    strip = 2 * max(_STRIP, len(totals))
+    for start in range(0, n, strip):
+        mixed = permute(np.arange(start, min(start + strip, n), dtype=np.int64), n, key)
+        found = values.take(mixed)
+        counts = np.bincount(found, minlength=len(totals))
+        filled += counts
+        places = (filled - counts.cumsum()).repeat(counts) + np.arange(len(mixed))
+        ids[places] = mixed.take(found.argsort(kind="stable"))
     return ids
 
 

@@ -69,7 +69,7 @@ class Line:
 
     def _under(self, points: NDArray[np.float64]) -> Ids:
         """Count the ends up to each point. Searching all of a long line would wait on memory."""
-        ids = self._before.take(self._cell(points), mode="clip").astype(np.int64)
+        ids: Ids = self._before.take(self._cell(points), mode="clip").astype(np.int64)
         for step in (4, 2, 1):
             ids += step * (self.ends.take(ids + (step - 1), mode="clip") <= points)
         crowded = np.flatnonzero(self.ends.take(ids, mode="clip") <= points)
@@ -77,4 +77,4 @@ class Line:
         return ids
 
     def _cell(self, points: NDArray[np.float64]) -> Ids:
-        return (points * self._scale).astype(np.int64)
+        return np.asarray(points * self._scale, np.int64)
