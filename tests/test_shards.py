@@ -68,7 +68,9 @@ def test_finding(tmp_path, monkeypatch):
 
 
 def test_a_missing_extra_names_its_command():
-    with pytest.raises(ImportError, match=r"Reading needs absent.*pip install '\.\[some\]'"):
+    with pytest.raises(
+        ModuleNotFoundError, match=r"Reading needs absent.*pip install '\.\[some\]'"
+    ):
         extras.require("absent.module", "some", "Reading")
 
 

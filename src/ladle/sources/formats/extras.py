@@ -12,7 +12,7 @@ def require(module: str, extra: str, purpose: str) -> Any:
         package = module.partition(".")[0]
         if (error.name or "").partition(".")[0] != package:
             raise
-        raise ImportError(
+        raise ModuleNotFoundError(
             f"{purpose} needs {package}, which is not installed. "
             f"In Ladle's folder, run: pip install '.[{extra}]'",
             name=package,
