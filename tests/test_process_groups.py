@@ -34,10 +34,10 @@ def on_two_processes(folder, code):
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             holder.bind(("127.0.0.1", 0))
             addresses.append(f"127.0.0.1:{holder.getsockname()[1]}")
-        log = stack.enter_context((folder / "log").open("a"))
         environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-        options = {"cwd": folder, "env": environment, "stdout": log, "stderr": log}
         for rank in "01":
+            log = stack.enter_context((folder / f"log-{rank}").open("w"))
+            options = {"cwd": folder, "env": environment, "stdout": log, "stderr": log}
             arguments = [*command, rank, *addresses]
             process = subprocess.Popen(arguments, stdin=subprocess.PIPE, **options)
             processes.append(stack.enter_context(process))
@@ -47,7 +47,7 @@ def on_two_processes(folder, code):
             return len(list(folder.glob("passed-*"))) == 2
 
         until(lambda: passed() or any(process.poll() is not None for process in processes))
-        assert passed(), (folder / "log").read_text()
+        assert passed(), "\n".join(log.read_text() for log in sorted(folder.glob("log-*")))
 
 
 def test_jax(tmp_path):
