@@ -7,11 +7,40 @@ import copy
 import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
+from ladle._errors import SampleError
+
+# The containers that a sample may have one inside another. Each walk over a sample counts them as
+# it descends, so that none reaches Python's limit on recursion.
+MAX_DEPTH = 100
+
 _COMMON_LEAVES = frozenset({np.ndarray, int, float, bool, str, bytes, list})
+
+
+class TooDeep(SampleError):
+    """A sample is nested past `MAX_DEPTH`. Whoever knows its id raises `TooDeep.of(id)` instead."""
+
+    @classmethod
+    def of(cls, index: int | None = None) -> "TooDeep":
+        return cls(
+            f"{'A sample' if index is None else f'Sample {index}'} is nested more than "
+            f"{MAX_DEPTH} levels deep, which is the limit, or contains itself. Flatten it in the "
+            "source, or wrap the deep part in an object of your own class.",
+            index,
+        )
+
+
+@lru_cache(256)
+def is_sparse(kind: type) -> bool:
+    """Tell the class of a SciPy sparse matrix or array, without importing SciPy."""
+    return hasattr(kind, "tocsr") and any(
+        str(base.__module__).startswith("scipy.sparse") for base in kind.__mro__
+    )
 
 
 def labels(node: Any) -> Sequence[Any] | None:
@@ -21,7 +50,8 @@ def labels(node: Any) -> Sequence[Any] | None:
     if isinstance(node, tuple):
         return range(len(node))
     if isinstance(node, Mapping):
-        return list(node)
+        # SciPy's DOK format is a subclass of dict.
+        return list(node) if type(node) is dict or not is_sparse(type(node)) else None
     if hasattr(type(node), "__dataclass_fields__"):
         return [field.name for field in dataclasses.fields(node)]
     return None
@@ -76,14 +106,24 @@ def accessor(node: Any, name: Any) -> str:
     return f"[{name!r}]" if isinstance(node, (tuple, list, Mapping)) else f".{name}"
 
 
-def holds_arrays(node: Any) -> bool:
-    """Tell whether an array or a tensor stands anywhere in `node`, lists included."""
-    if isinstance(node, list):
-        return any(map(holds_arrays, node))
-    names = labels(node)
-    if names is None:
-        return bool(getattr(node, "shape", ())) or isinstance(node, np.ndarray)
-    return any(map(holds_arrays, children(node, names)))
+def holds_arrays(node: Any, depth: int = 0) -> bool:
+    """Tell whether an array or a tensor stands anywhere in `node`, lists included.
+
+    SciPy's matrices do not count, because a list of them is a column with one for each row.
+    """
+    if not isinstance(node, list):
+        names = labels(node)
+        if names is None:
+            try:
+                shaped = bool(getattr(node, "shape", ()))
+            except RuntimeError:  # A nested tensor of torch has no one shape.
+                return True
+            return isinstance(node, np.ndarray) or (shaped and not is_sparse(type(node)))
+        node = children(node, names)
+    # A batch has a list of rows around what its samples hold.
+    if depth > MAX_DEPTH:
+        raise TooDeep.of()
+    return any(map(holds_arrays, node, repeat(depth + 1)))
 
 
 def map_columns(function: Callable[[Any], Any], data: Any) -> Any:
@@ -104,7 +144,7 @@ def with_rows_as(shape: tuple[int, ...], data: Any) -> Any:
     rows, each = shape
 
     def reshaped(column: Any) -> Any:
-        if isinstance(column, list):
+        if isinstance(column, list) or is_sparse(type(column)):
             return [column[row * each : (row + 1) * each] for row in range(rows)]
         if tuple(getattr(column, "shape", ())[:1]) != (rows * each,):
             return column

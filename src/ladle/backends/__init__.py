@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle import _trees
+from ladle._casts import is_masked
 from ladle._errors import LadleError
 
 FRAMEWORKS = ("torch", "jax", "tensorflow")
@@ -60,6 +61,11 @@ def to_host(value: Any) -> NDArray[Any]:
         return value
     if _framework_of(value) == "torch":
         return to_numpy(value.cpu())
+    if _trees.is_sparse(type(value)):
+        raise TypeError(
+            f"A SciPy sparse matrix of shape {value.shape} cannot be used as an array. Call its "
+            "toarray method in `batch_transform`."
+        )
     return np.asarray(value)
 
 
@@ -68,8 +74,13 @@ def copy_tensor(tensor: Any) -> Any:
     return tensor.clone() if _framework_of(tensor) == "torch" else tensor
 
 
+def sparse_bytes(value: Any) -> int | None:
+    """Return the bytes of a torch tensor that has no `nbytes`, and None for anything else."""
+    return _backend("torch").sparse_bytes(value) if _framework_of(value) == "torch" else None
+
+
 def reduce_tensor(value: Any) -> Any:
-    """Return a recipe that pickles a plain torch tensor as an array, or NotImplemented."""
+    """Return a recipe that pickles a torch tensor as arrays, or NotImplemented."""
     return _backend("torch").reduce(value) if _framework_of(value) == "torch" else NotImplemented
 
 
@@ -169,6 +180,7 @@ class Destination:
                 "'cuda:0', or None for NumPy."
             )
         self._to, self._name, self._backend, self._device = to, name, backend, device
+        self._may_round = name == "jax"  # until that has been warned of
 
     def data(self, data: Any) -> Any:
         """Convert each numeric array in `data`. Strings and other objects stay as they are."""
@@ -184,8 +196,17 @@ class Destination:
             value = to_numpy(value)
         if not isinstance(value, np.ndarray) or value.dtype.kind in "OUSTMm" or value.dtype.names:
             return value
+        if type(value) is not np.ndarray:
+            if is_masked(value):
+                raise LadleError(
+                    f"A masked array of shape {value.shape} cannot go to {self._name}, where its "
+                    "mask would be lost. Use .filled(value), and keep the mask as another column."
+                )
+            value = np.asarray(value)
         if not value.dtype.isnative:
             value = value.astype(value.dtype.newbyteorder("="))
+        if self._may_round and _backend("jax").warn_if_rounded(value):
+            self._may_round = False
         try:
             return self._backend.convert(value, self._device)
         except (TypeError, ValueError) as error:

@@ -8,6 +8,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
+from ladle._casts import warn_of_rounding
+
 
 def is_tensor(value: Any) -> bool:
     return isinstance(value, jax.Array)
@@ -34,6 +36,14 @@ def unwrapped(value: Any) -> Any:
                         "Call jax.config.update('jax_enable_x64', True), or leave out `to=`."
                     )
     return value
+
+
+def warn_if_rounded(value: Any) -> bool:
+    """Warn, and return True, if JAX's narrower floats would lose large or tiny values."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "fc":
+        return False
+    remedy = "Call jax.config.update('jax_enable_x64', True), or convert that column yourself."
+    return warn_of_rounding(value, jax.dtypes.canonicalize_dtype(value.dtype), remedy)
 
 
 def convert(value: Any, device: Any) -> Any:

@@ -1,6 +1,7 @@
 """PyTorch."""
 
 import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ def to_numpy(tensor: Any) -> NDArray[Any]:
             f"A tensor on {tensor.device} cannot be batched. Keep the data on the CPU, and "
             "give the device as `to=`."
         )
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise _not_plain(tensor)
     if tensor.dtype == torch.bfloat16:
         try:
             import ml_dtypes
@@ -33,7 +36,30 @@ def to_numpy(tensor: Any) -> NDArray[Any]:
             raise ValueError("NumPy needs help with bfloat16. Run: pip install ml_dtypes") from None
         bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
         return np.asarray(tensor.detach().view(torch.int16).numpy()).view(bfloat16)
-    return np.asarray(tensor.numpy(force=True))
+    try:
+        return np.asarray(tensor.numpy(force=True))
+    except (TypeError, RuntimeError) as error:
+        raise _not_plain(tensor) from error
+
+
+def _not_plain(tensor: Any) -> TypeError:
+    if tensor.is_nested:
+        what, remedy = "A nested tensor", "to_padded_tensor(0)"
+    elif tensor.is_quantized:
+        what, remedy = "A quantized tensor", "dequantize()"
+    elif tensor.layout != torch.strided:
+        what, remedy = f"A tensor in the layout {tensor.layout}", "to_dense()"
+    else:
+        what, remedy = f"A {type(tensor).__name__} of {tensor.dtype}", "to a plain float tensor"
+    how = remedy if " " in remedy else f"with .{remedy}"
+    return TypeError(
+        f"{what} makes no NumPy array. Convert it {how}, or pass a `collate` of your own, such "
+        "as torch.stack."
+    )
+
+
+def sparse_bytes(tensor: Any) -> int | None:
+    return int(tensor._indices().nbytes + tensor._values().nbytes) if tensor.is_sparse else None
 
 
 def convert(value: Any, device: Any) -> Any:
@@ -56,10 +82,34 @@ def convert_weights(weights: NDArray[np.float64], device: Any) -> Any:
 def reduce(value: Any) -> Any:
     if type(value) is not torch.Tensor or value.requires_grad or vars(value):
         return NotImplemented
+    if value.layout != torch.strided:
+        return _reduce_layout(value)
     try:
         return torch.from_numpy, (value.numpy(),)
     except (TypeError, RuntimeError):
         return NotImplemented
+
+
+def _reduce_layout(value: Any) -> Any:
+    # Unpickled in torch's own way, a sparse tensor is kept alive until the next `torch.load`.
+    if value.is_sparse:
+        # The methods without an underscore refuse a tensor that is not coalesced.
+        build = functools.partial(
+            torch.sparse_coo_tensor, is_coalesced=value.is_coalesced(), check_invariants=False
+        )
+        return build, (value._indices(), value._values(), tuple(value.shape))
+    if value.is_mkldnn:
+        return operator.methodcaller("to_mkldnn"), (value.to_dense(),)
+    if value.layout in (torch.sparse_csr, torch.sparse_bsr):
+        indices = value.crow_indices(), value.col_indices()
+    elif value.layout in (torch.sparse_csc, torch.sparse_bsc):
+        indices = value.ccol_indices(), value.row_indices()
+    else:
+        return NotImplemented
+    build = functools.partial(
+        torch.sparse_compressed_tensor, layout=value.layout, check_invariants=False
+    )
+    return build, (*indices, value.values(), tuple(value.shape))
 
 
 def all_gather_numbers(values: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -1,16 +1,24 @@
 """Copying and weighing samples."""
 
+from collections.abc import Iterable, Iterator
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from ladle import _trees, backends
+from ladle._trees import MAX_DEPTH, TooDeep
 
 _OBJECT_BYTES = 64
+# Batches are weighed too, and have a few containers of their own around what the samples hold.
+_MAX_WEIGHED_DEPTH = MAX_DEPTH + 8
 
 
-def private_copy(node: Any) -> Any:
-    """Copy the containers, arrays and tensors in a sample. Other objects stay shared."""
+def private_copy(node: Any, depth: int = 0) -> Any:
+    """Copy the containers, arrays and tensors in a sample. Other objects stay shared.
+
+    `depth` counts the containers around `node`.
+    """
     if isinstance(node, (str, bytes, int, float)):
         return node
     if isinstance(node, np.ndarray):
@@ -18,36 +26,61 @@ def private_copy(node: Any) -> Any:
     if isinstance(node, (bytearray, set, np.void)):
         return node.copy()
     if isinstance(node, list):
+        if depth >= MAX_DEPTH:
+            raise TooDeep.of()
         if set(map(type, node)) <= {int, float, str}:
             return node.copy()
-        return list(map(private_copy, node))
+        return list(map(private_copy, node, repeat(depth + 1)))
     names = _trees.labels(node)
     if names is None:
-        return backends.copy_tensor(node)
-    return _trees.rebuild(node, names, list(map(private_copy, _trees.children(node, names))))
+        return node.copy() if _trees.is_sparse(type(node)) else backends.copy_tensor(node)
+    if depth >= MAX_DEPTH:
+        raise TooDeep.of()
+    copies = map(private_copy, _trees.children(node, names), repeat(depth + 1))
+    return _trees.rebuild(node, names, list(copies))
 
 
-def weigh(node: Any) -> int:
+def too_deep(samples: Iterable[Any]) -> Iterator[int]:
+    """Yield the rows of the samples that are nested past the limit. This is slow."""
+    for row, sample in enumerate(samples):
+        try:
+            private_copy(sample)
+            weigh(sample)
+        except TooDeep:
+            yield row
+
+
+def weigh(node: Any, depth: int = 0) -> int:
     """Estimate the bytes that a sample or a batch holds."""
     if isinstance(node, (str, bytes, bytearray)):
         return len(node) + _OBJECT_BYTES
     if isinstance(node, (int, float)):
         return _OBJECT_BYTES // 2
+    if depth > _MAX_WEIGHED_DEPTH:
+        raise TooDeep.of()
     if isinstance(node, np.ndarray) and node.dtype.hasobject:
-        return sum(map(weigh, node.ravel().tolist()))
-    if isinstance(size := getattr(node, "nbytes", None), int):
+        return sum(map(weigh, node.ravel().tolist(), repeat(depth + 1)))
+    try:
+        size = getattr(node, "nbytes", None)
+    except RuntimeError:
+        size = backends.sparse_bytes(node)
+    if isinstance(size, int):
         return size + _OBJECT_BYTES
     if isinstance(node, list):
         if set(map(type, node)) <= {int, float}:
             return (len(node) + 2) * _OBJECT_BYTES // 2
-        return sum(map(weigh, node)) + _OBJECT_BYTES
+        return sum(map(weigh, node, repeat(depth + 1))) + _OBJECT_BYTES
     names = _trees.labels(node)
     if names is not None:
-        return sum(map(weigh, _trees.children(node, names))) + _OBJECT_BYTES
+        return sum(map(weigh, _trees.children(node, names), repeat(depth + 1))) + _OBJECT_BYTES
     if hasattr(node, "getbands"):  # a Pillow image, whose pixels Python cannot see
         return int(node.width * node.height * 4)
     fields = getattr(node, "__dict__", {}).values()
-    flat = (
-        field for field in fields if isinstance(field, (str, bytes)) or hasattr(field, "nbytes")
-    )
-    return sum(map(weigh, flat)) + _OBJECT_BYTES
+    return sum(map(weigh, filter(_is_flat, fields), repeat(depth + 1))) + _OBJECT_BYTES
+
+
+def _is_flat(field: Any) -> bool:
+    try:
+        return isinstance(field, (str, bytes)) or hasattr(field, "nbytes")
+    except RuntimeError:  # A sparse tensor of torch raises when asked for `nbytes`.
+        return True

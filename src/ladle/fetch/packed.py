@@ -5,9 +5,12 @@ Python objects cannot be shared: each worker would need its own copy of the whol
 
 import os
 import pickle
+from itertools import repeat
 from typing import Any
 
 import numpy as np
+
+from ladle._trees import MAX_DEPTH
 
 _WORTHWHILE_LENGTH = 1024
 _SMALL_ARRAY_BYTES = 4096
@@ -33,14 +36,13 @@ def pack_if_worthwhile(dataset: Any) -> Any:
     return dataset
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: Any, depth: int = 0) -> bool:
     kind = type(value)
     if kind in _ATOMS:
         return True
-    if kind is dict:
-        return all(map(_is_plain, value.items()))
-    if kind is tuple or kind is list:
-        return all(map(_is_plain, value))
+    if kind is dict or kind is tuple or kind is list:
+        items = value.items() if kind is dict else value
+        return depth <= MAX_DEPTH and all(map(_is_plain, items, repeat(depth + 1)))
     if kind is np.ndarray or isinstance(value, np.generic):
         return bool(value.nbytes <= _SMALL_ARRAY_BYTES and not value.dtype.hasobject)
     return isinstance(value, os.PathLike) and kind.__module__.startswith("pathlib")

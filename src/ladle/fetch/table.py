@@ -14,10 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle import _trees
-from ladle.fetch.collate import as_array, collate, collate_rows
+from ladle._casts import exact_type
+from ladle._trees import MAX_DEPTH, TooDeep
+from ladle.fetch.collate import as_array, collate, collate_rows, is_vector
 from ladle.fetch.failure import Failure
 from ladle.fetch.ownership import private_copy
 from ladle.fetch.repair import Repair, Repaired
+from ladle.sources.adapt import as_source
 
 # A column smaller than this is cheaper to copy than to manage.
 LARGE_BYTES = 32 * 1024
@@ -58,9 +61,9 @@ class Table(NamedTuple):
         return cls(Layout(None, template, [], []), _trees.leaves(data))
 
     def samples(self, start: int, stop: int) -> list[Any]:
+        columns = list(map(_by_row, self.columns))
         return [
-            self.layout.build([column[row] for column in self.columns])
-            for row in range(start, stop)
+            self.layout.build([column[row] for column in columns]) for row in range(start, stop)
         ]
 
 
@@ -74,7 +77,10 @@ def tabulate(
     table, row = None, 0
     for samples in groups:
         cells: list[Any] = []
-        signature = Failure if Failure in map(type, samples) else _flatten(samples, cells)
+        try:
+            signature = Failure if Failure in map(type, samples) else _flatten(samples, cells, 0)
+        except TooDeep:
+            signature = Failure  # They are listed, and collation names the sample at fault.
         if table is None and signature is not Failure:
             table = _new_table(samples[0], signature, count, expected, slab)
         if table is None or signature != table.layout.signature:
@@ -153,12 +159,28 @@ def join(
                 columns.append(collate(values, ids, layout.paths[number]))
             else:  # What a source has gathered as a list stays one.
                 columns.append(values if share else private_copy(values))
-        elif share and len(pieces) == 1 and pieces[0].nbytes >= LARGE_BYTES:
+        elif share and len(pieces) == 1 and getattr(pieces[0], "nbytes", 0) >= LARGE_BYTES:
             columns.append(pieces[0])
         else:
-            column = np.concatenate(pieces, dtype=pieces[0].dtype)
+            column = _concatenate(pieces)
             columns.append(column if picks is None else column[picks])
     return layout.build(columns)
+
+
+def _concatenate(pieces: Sequence[Any]) -> Any:
+    if _trees.is_sparse(type(pieces[0])):
+        from ladle.sources import sparse
+
+        return sparse.concatenate(pieces)
+    dtype = pieces[0].dtype
+    if any(piece.dtype != dtype for piece in pieces):
+        return np.concatenate(pieces, dtype=exact_type(pieces), casting="unsafe")
+    return np.concatenate(pieces, dtype=dtype)
+
+
+def _by_row(column: Any) -> Any:
+    """Return a column as something that gives samples when it is indexed."""
+    return as_source(column) if _trees.is_sparse(type(column)) else column
 
 
 def _new_table(
@@ -179,26 +201,28 @@ def _new_table(
     return Table(layout, columns, in_slab=bool(slab))
 
 
-def _flatten(values: Sequence[Any], columns: list[Any]) -> Any:
+def _flatten(values: Sequence[Any], columns: list[Any], depth: int) -> Any:
     """Append the leaves of some samples to `columns`, and return their signature.
 
     The signature of a container is a list that ends in those of its children. That of a leaf is
     its `Cell`. Whatever is irregular counts as a leaf, and is left for collation to judge.
     """
-    first, kinds = values[0], set(map(type, values))
+    if depth > MAX_DEPTH:
+        raise TooDeep.of()
+    first, kinds, below = values[0], set(map(type, values)), depth + 1
     if kinds == {tuple} and len(set(map(len, values))) == 1:
-        return [tuple, [_flatten(column, columns) for column in zip(*values, strict=True)]]
+        return [tuple, [_flatten(column, columns, below) for column in zip(*values, strict=True)]]
     if not kinds <= _SCALARS:
         if len(kinds) == 1 and (names := _labels(first)) is not None:
             if all(_labels(value) == names for value in values):
                 rows = zip(*(_trees.children(value, names) for value in values), strict=True)
-                return [type(first), names, [_flatten(column, columns) for column in rows]]
+                return [type(first), names, [_flatten(column, columns, below) for column in rows]]
         elif (arrays := values if kinds == {np.ndarray} else _as_arrays(values)) is not None:
             cells = set(map(_DTYPE_AND_SHAPE, arrays))
             dtype = arrays[0].dtype
             if len(cells) == 1 and dtype.kind not in "UST" and not dtype.hasobject:
                 columns.append(arrays)
-                return cells.pop()
+                return np.result_type(dtype), arrays[0].shape  # in native order, as collation gives
     columns.append(values)
     return None
 
@@ -212,7 +236,7 @@ def _as_arrays(values: Sequence[Any]) -> list[Any] | None:
 
 
 def _labels(node: Any) -> Sequence[Any] | None:
-    if isinstance(node, list) and as_array(node) is None and _trees.holds_arrays(node):
+    if isinstance(node, list) and not is_vector(node) and _trees.holds_arrays(node):
         return range(len(node))
     return _trees.labels(node)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,20 @@ from ladle.sources.frames import frame_columns, is_a, series_column
 from ladle.sources.stream import Stream
 
 
-def as_source(data: Any, name: str = "source") -> Source:
-    """Wrap `data` without copying it. `name` says where it stands, for errors."""
+def as_source(data: Any, name: str = "source", depth: int = 0) -> Source:
+    """Wrap `data` without copying it. `name` says where it stands, for errors.
+
+    `depth` counts the tuples and dicts around it.
+    """
     if isinstance(data, Source):
         return data
     if isinstance(data, np.ndarray) or backends.is_tensor(data):
         return _array(data, name)
-    if isinstance(data, (tuple, Mapping)):
-        return _columns(data, name)
     kind = type(data)
+    if _trees.is_sparse(kind):
+        return _sparse(data, name)
+    if isinstance(data, (tuple, Mapping)):
+        return _columns(data, name, depth=depth)
     if isinstance(data, Stream):
         raise TypeError(f"{name} is a Stream, which has no ids. Give it to a Loader on its own.")
     if is_a(data, "ladle", "Mix"):
@@ -71,10 +77,27 @@ def as_whole_source(data: Any) -> Source:
 def _array(data: Any, name: str) -> Array:
     if type(data) is not np.ndarray and hasattr(data, "filled"):
         raise TypeError(f"{name} is a masked array, whose mask would be lost. Use .filled(value).")
-    array = np.asarray(data) if isinstance(data, np.ndarray) else backends.to_numpy(data)
+    try:
+        array = np.asarray(data) if isinstance(data, np.ndarray) else backends.to_numpy(data)
+    except TypeError as error:
+        raise TypeError(
+            f"{name} is a tensor that NumPy cannot hold. Convert it to a plain tensor or a SciPy "
+            "matrix, or pass list(tensor) and a `collate` of your own, such as torch.stack."
+        ) from error
     if array.ndim == 0:
         raise ValueError(f"{name} is the scalar {array}. Pass an array with one row a sample.")
     return Array(array)
+
+
+def _sparse(matrix: Any, name: str) -> Source:
+    from ladle.sources.sparse import Sparse
+
+    if matrix.ndim != 2:
+        raise ValueError(
+            f"{name} is a sparse array of shape {matrix.shape}. Reshape it to two axes, with one "
+            "row a sample."
+        )
+    return Sparse(matrix)
 
 
 class _Polars(Columns):
@@ -84,12 +107,17 @@ class _Polars(Columns):
         return b"%d:" % index
 
 
-def _columns(data: Any, name: str, kind: type[Columns] = Columns) -> Columns:
+def _columns(data: Any, name: str, kind: type[Columns] = Columns, depth: int = 0) -> Columns:
+    if depth >= _trees.MAX_DEPTH:
+        raise ValueError(
+            f"{name:.40}... is nested more than {_trees.MAX_DEPTH} levels deep, which is the "
+            "limit, or contains itself. Flatten it."
+        )
     names = _trees.labels(data)
     if not names:
         raise ValueError(f"{name} is an empty {type(data).__name__}. Give it at least one column.")
     paths = [name + _trees.accessor(data, label) for label in names]
-    columns = list(map(as_source, _trees.children(data, names), paths))
+    columns = list(map(as_source, _trees.children(data, names), paths, repeat(depth + 1)))
     for path, column in zip(paths, columns, strict=True):
         if len(column) != len(columns[0]):
             raise ValueError(

@@ -1,11 +1,13 @@
 """One array, memory map or CPU tensor, read along its first axis."""
 
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ladle._trees import MAX_DEPTH, TooDeep
 from ladle.sources.base import Gather, Source
 from ladle.sources.picking import picker
 
@@ -53,10 +55,19 @@ class Array(Source):
 
 def plain_bytes(value: Any) -> bytes:
     """Spell out the text and numbers in a Python value. Other objects count for nothing."""
+    try:
+        return _spelled(value, 0)
+    except TooDeep:
+        return b""  # Such a sample is refused when it is read.
+
+
+def _spelled(value: Any, depth: int) -> bytes:
     if type(value) in (tuple, list):
-        return b",".join(map(plain_bytes, value[:_PROBED_VALUES]))
+        if depth >= MAX_DEPTH:
+            raise TooDeep.of()
+        return b",".join(map(_spelled, value[:_PROBED_VALUES], repeat(depth + 1)))
     if type(value) is dict:
-        return plain_bytes(list(value.values()))
+        return _spelled(list(value.values()), depth)
     if type(value) in (str, bytes):
         return ascii(value[:_PROBED_VALUES]).encode()
     return repr(value).encode() if type(value) in (bool, int, float) else b""
