@@ -1,10 +1,23 @@
-"""Writing a file so that a reader finds the old one or the new one, and never a part."""
+"""Writing a file so that a reader finds the old one or the new one, and never a part.
+
+The new file is written as a draft beside the old. Its writer holds a lock on the draft, which the
+system releases if the writer is killed. A later writer in that folder removes unlocked drafts.
+"""
 
 import os
+import re
+import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import BinaryIO
+
+_DRAFT = r"\..+\.[0-9a-f]{8}\.partial"
+# Some shared file systems do not show one machine's locks to another, so only age can tell that
+# another machine's draft was abandoned.
+_ABANDONED_SECONDS = 24 * 3600
+_swept: set[str] = set()
 
 
 @contextmanager
@@ -16,14 +29,67 @@ def replacing(
     If `durable`, it is on the disk by then, so that a power cut leaves one of the two as well.
     """
     folder, name = os.path.split(path)
-    draft = os.path.join(folder, f".{name}.{os.urandom(4).hex()}.partial")
-    try:
-        with open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
-            yield file
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        with suppress(OSError):
+    # Files that need not be durable come by the thousand, so their folder is listed only once.
+    if durable or folder not in _swept:
+        _swept.add(folder)
+        _remove_abandoned_drafts(folder)
+    with ExitStack() as cleanup:
+        while True:
+            draft = os.path.join(folder, f".{name[:50]}.{_machine()}.{os.urandom(4).hex()}.partial")
+            cleanup.callback(_remove, draft)
+            with open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
+                _lock(file, cleanup)
+                if not os.path.exists(draft):
+                    continue  # Another writer removed the draft just before it was locked.
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            os.replace(draft, path)
+            return
+
+
+def _machine() -> str:
+    return f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}" if os.name == "posix" else "0"
+
+
+def _lock(file: BinaryIO, cleanup: ExitStack) -> None:
+    if os.name == "posix":
+        import fcntl
+
+        # A second descriptor keeps the lock after the file is closed, until it has been renamed.
+        descriptor = os.dup(file.fileno())
+        cleanup.callback(os.close, descriptor)
+        with suppress(OSError):  # The file system has no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+
+
+def _remove(draft: str) -> None:
+    with suppress(OSError):
+        os.unlink(draft)
+
+
+def _remove_abandoned_drafts(folder: str) -> None:
+    with suppress(OSError):
+        for name in os.listdir(folder or "."):
+            if name.endswith(".partial") and re.fullmatch(_DRAFT, name):
+                with suppress(OSError):
+                    _remove_if_abandoned(os.path.join(folder, name))
+
+
+def _remove_if_abandoned(draft: str) -> None:
+    old = time.time() - os.stat(draft).st_mtime > _ABANDONED_SECONDS
+    if os.name != "posix":
+        if old:
+            os.unlink(draft)
+    elif old or draft.split(".")[-3] == _machine():
+        import fcntl
+
+        with open(draft, "rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except OSError as error:
+                # The writer lives, or the file system has no locks with which to tell.
+                if isinstance(error, BlockingIOError) or not old:
+                    return
             os.unlink(draft)
