@@ -242,3 +242,19 @@ def test_breaks_and_dropped_loaders_leave_nothing_behind(pool):
     assert resources() - before == running != set()
     del loader, batch
     assert not resources() - before
+
+
+def test_a_long_command_line_path_and_environment(monkeypatch):
+    monkeypatch.setattr(sys, "argv", [f"shards/{number:06}-\udcff.tar" for number in range(20_000)])
+    monkeypatch.setattr(sys, "path", [*sys.path, *(f"/{'x' * 200}/{n}" for n in range(700))])
+    # One is too long by itself, and the others are too long together.
+    variables = {"LONG": "é" * 70_000} | {f"PART_{n}": "x" * 100_000 for n in range(70)}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    names = list(variables)
+
+    def settings(index):
+        return sys.argv, sys.path, {name: os.environ[name] for name in names}
+
+    with Loader(Calls(1, settings), 1, collate=list, workers=1) as loader:
+        assert loader.peek() == [settings(0)]

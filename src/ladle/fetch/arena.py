@@ -9,8 +9,11 @@ import os
 import tempfile
 import threading
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import chain
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,11 +51,16 @@ class _Extent(NamedTuple):
                 self.segment.map.madvise(mmap.MADV_REMOVE, self.offset, self.size)
 
 
+def _give_back(owner: int, extent: _Extent, getpid: Callable[[], int] = os.getpid) -> None:
+    if getpid() == owner:  # A forked child must not empty its parent's batches.
+        extent.give_back()
+
+
 class _Lease:
     """The owner of an array's memory, which NumPy keeps alive for as long as any view of it."""
 
     def __init__(self, arena: "Arena", extent: _Extent, nbytes: int) -> None:
-        self._arena, self._extent = arena, extent
+        self._release = partial(methodcaller("take_back", extent), arena)
         self.__array_interface__ = {
             "version": 3,
             "shape": (nbytes,),
@@ -60,17 +68,19 @@ class _Lease:
             "data": (extent.segment.pointer + extent.offset, False),
         }
 
-    def __del__(self) -> None:
-        self._arena.take_back(self._extent)
+    # Python discards an exception that is raised in a finalizer, so a Ctrl-C would be lost if it
+    # landed in one. It can land only in Python code, and this finalizer runs none.
+    __del__ = property(attrgetter("_release"))
 
 
 class Arena:
     def __init__(self) -> None:
         self.descriptor = anonymous_file()
-        self._pid, self._getpid = os.getpid(), os.getpid
+        self._pid = os.getpid()
         self._lock = threading.RLock()
         self._segments: list[_Segment] = []
         self._returned: deque[_Extent] = deque()  # appended to from any thread, without the lock
+        self.take_back: Callable[[_Extent], None] = self._returned.append
         # By size, and still in memory. The size that was asked for least recently comes first.
         self._idle: dict[int, list[_Extent]] = {}
         self._idle_bytes = 0
@@ -102,18 +112,12 @@ class Arena:
                     return segment.start, segment.size, pointer - segment.pointer, array.nbytes
         return None
 
-    def take_back(self, extent: _Extent) -> None:
-        if not self._closed:
-            self._returned.append(extent)
-        elif self._getpid() == self._pid:  # A forked child must not empty its parent's batches.
-            extent.give_back()
-
     def close(self) -> None:
         """Free all memory but that of the batches which the caller still holds."""
         with self._lock:
             if self._closed:
                 return
-            self._closed = True
+            self._closed, self.take_back = True, partial(_give_back, self._pid)
             os.close(self.descriptor)
             while self._returned:
                 self._returned.pop().give_back()

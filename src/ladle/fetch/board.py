@@ -4,8 +4,6 @@ import heapq
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from queue import Empty, SimpleQueue
 
 from ladle.fetch.failure import Failure
 from ladle.fetch.stats import Tally
@@ -36,7 +34,10 @@ class Board:
         # Re-entrant, because the garbage collector may close a loader on any thread.
         self.lock = threading.RLock()
         self.on_work: Callable[[int], object] = lambda jobs: None
-        self._finished: SimpleQueue[None] = SimpleQueue()
+        # Released to wake the training thread. A queue would time out by raising Empty, and a
+        # Ctrl-C that arrived meanwhile would be reported as a second error on top of that one.
+        self._finished = threading.Lock()
+        self._finished.acquire()
         self._tally = tally
         self._queue: list[tuple[Position, int, Job]] = []
         self._jobs: set[Job] = set()  # posted, and not yet released
@@ -88,7 +89,7 @@ class Board:
                 if dependent.task is not None:
                     self.post(dependent)
             if job is self._awaited:
-                self._finished.put(None)
+                self._wake()
 
     def release(self, job: Job) -> None:
         """Give up a job, whether it has run or not."""
@@ -109,6 +110,7 @@ class Board:
             for job in list(self._jobs):
                 self.release(job)
             self._queue.clear()
+            self._held = 0  # Ctrl-C may have cut the counting short.
 
     def allow(self, budget: int, needed: Position) -> None:
         """Let results pile up to `budget` bytes, and run all jobs up to `needed` regardless."""
@@ -125,15 +127,14 @@ class Board:
         """Report that the pool cannot work at all."""
         with self.lock:
             self._fatal = self._fatal or failure
-            self._finished.put(None)
+            self._wake()
 
     def wait(self, job: Job, seconds: float) -> Outcome | None:
         """Return the job's outcome, or None if it has not come within about `seconds`."""
         # Set before looking, so that a job which finishes in between still wakes this thread.
         self._awaited = job
         if job.outcome is None and self._fatal is None:
-            with suppress(Empty):
-                self._finished.get(timeout=seconds)
+            self._finished.acquire(timeout=seconds)
         self._awaited = None
         if self._fatal is not None:
             self._fatal.throw()
@@ -142,6 +143,10 @@ class Board:
     @property
     def broken(self) -> bool:
         return self._fatal is not None
+
+    def _wake(self) -> None:
+        if self._finished.locked():
+            self._finished.release()
 
     def _resume(self) -> None:
         if self._stalled:

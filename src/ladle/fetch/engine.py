@@ -55,8 +55,10 @@ class Engine(ABC):
         self._reset()
 
     def close(self) -> None:
-        self.forget()
-        self._pool.close()
+        try:
+            self.forget()
+        finally:
+            self._pool.close()
 
     @abstractmethod
     def _reset(self) -> None: ...

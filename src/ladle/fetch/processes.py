@@ -4,7 +4,6 @@ They are not forked, since a child forked after torch, JAX or TensorFlow has run
 do they come from `multiprocessing`, which would run the user's script again in each.
 """
 
-import json
 import math
 import os
 import pickle
@@ -12,7 +11,6 @@ import selectors
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -33,26 +31,11 @@ from ladle.fetch.messages import Mailroom
 from ladle.fetch.pool import CLOSING_SECONDS, Pool, Worker, closing_seconds
 from ladle.fetch.process_main import BEACON_BYTES, IN_WORKER, as_beacon
 from ladle.fetch.recipe import Recipe
+from ladle.fetch.spawn import spawn
 
 # A worker holds its next task while it runs one, and so never waits for the feeder to wake.
 _TASKS_IN_HAND = 2
 _POLL_SECONDS = 0.5
-
-# Ctrl-C reaches the whole process group, and is for the training process to act on.
-_BOOT = """\
-import sys, json, signal
-signal.signal(signal.SIGINT, signal.SIG_IGN)
-sys.path[:], sys.argv[:], arguments = json.loads(sys.argv[1])
-from ladle.fetch.process_main import main
-main(*arguments)
-"""
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-_DEFAULTS = {
-    "PYTHONHASHSEED": "0",  # or the order of a set would depend on the worker
-    "PYTHONUNBUFFERED": "1",
-    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-}
 
 
 class _Process(Worker):
@@ -66,9 +49,10 @@ class _Process(Worker):
         self.timed_out: str | None = None
         ours, theirs = socket.socketpair()
         with theirs:
-            descriptors = [theirs.fileno(), arena.descriptor]
             try:
-                self.process = _spawn([number, *descriptors, os.getpid()], descriptors + files)
+                self.process, self.settings = spawn(
+                    number, theirs.fileno(), arena.descriptor, files
+                )
             except BaseException:
                 ours.close()
                 raise
@@ -82,16 +66,6 @@ class _Process(Worker):
         except subprocess.TimeoutExpired:
             self.process.kill()
             return self.process.wait()
-
-
-def _spawn(arguments: list[int], descriptors: list[int]) -> "subprocess.Popen[bytes]":
-    setup = json.dumps([list(map(str, sys.path)), list(map(str, sys.argv)), arguments])
-    return subprocess.Popen(
-        [sys.executable, "-P", "-c", _BOOT, setup],
-        stdin=subprocess.DEVNULL,
-        pass_fds=descriptors,
-        env=_DEFAULTS | dict(os.environ) | _ONE_THREAD | {IN_WORKER: "1"},
-    )
 
 
 class ProcessPool(Pool[_Process]):
@@ -122,7 +96,14 @@ class ProcessPool(Pool[_Process]):
             self._shut_down()
             raise
         board.on_work = self._ring
-        self._feeder.start()
+        try:
+            self._feeder.start()
+        except BaseException:
+            # Ctrl-C may land before or after the feeder has started. A feeder shuts down by itself.
+            self._closed = True
+            if self._feeder not in threading.enumerate():
+                self._shut_down()
+            raise
 
     def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any] | None:
         memory = self._arena.allocate(math.prod(shape) * dtype.itemsize)
@@ -151,6 +132,7 @@ class ProcessPool(Pool[_Process]):
         with self.board.lock:
             self._workers.append(worker)
         self._selector.register(worker.channel.socket, selectors.EVENT_READ, worker)
+        self._send(worker, worker.settings)
         self._send(worker, pickle.dumps(worker.beacon_address))
         self._send(worker, self._shipment)
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
@@ -28,8 +29,10 @@ class ThreadPool(Pool[_Thread]):
     def __init__(self, board: Board, recipe: Recipe, count: int, timeout: float | None) -> None:
         super().__init__(board, timeout)
         self._recipe = recipe
-        self._work = threading.Condition(board.lock)
-        board.on_work = self._work.notify
+        # Not a Condition, whose `notify` loses a later wake-up if Ctrl-C interrupts it.
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        self._idle = 0  # threads that wait for a wake-up which has not been sent
+        board.on_work = self._wake
         try:
             for number in range(count):
                 self._workers.append(self._start(number))
@@ -43,12 +46,19 @@ class ThreadPool(Pool[_Thread]):
     def close(self) -> None:
         with self.board.lock:
             self._closed = True
-            self._work.notify_all()
+            self._wake(self._idle)
         if any(worker.thread is threading.current_thread() for worker in self._workers):
             return
         deadline = monotonic() + closing_seconds()
         for worker in self._workers:
             worker.thread.join(max(0, deadline - monotonic()))
+
+    def _wake(self, threads: int) -> None:
+        """Wake idle threads. The board's lock is held."""
+        while self._idle and threads:
+            # In this order, an interruption costs at most one needless wake-up.
+            self._wakeups.put(None)
+            self._idle, threads = self._idle - 1, threads - 1
 
     def _start(self, number: int) -> _Thread:
         worker = _Thread(number, [0, 0])
@@ -82,11 +92,15 @@ class ThreadPool(Pool[_Thread]):
 
     def _run_one(self, worker: _Thread, pipeline: Pipeline) -> bool:
         with self.board.lock:
-            while not self._closed and (taken := self.board.take()) is None:
-                self._work.wait()
-            if self._closed or taken is None:
+            if self._closed:
                 return False
-            worker.jobs.append(taken)
+            if (taken := self.board.take()) is None:
+                self._idle += 1
+            else:
+                worker.jobs.append(taken)
+        if taken is None:
+            self._wakeups.get()
+            return True
         job, task = taken
         outcome = perform(task, pipeline)
         with self.board.lock:
