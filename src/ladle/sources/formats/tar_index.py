@@ -16,6 +16,8 @@ from ladle.sources.formats.tar_members import BLOCK, Damage, Member, is_header, 
 KIND = "tar-1"
 # A sample's mark covers the name of each member, and this much of its end.
 TAIL = 64
+# Indexing holds every key of a shard, and gzip packs a long name into a few bytes.
+_LONGEST_NAME = 4096
 
 
 @dataclass(slots=True)
@@ -23,8 +25,8 @@ class _Entry:
     """A sample, or a stretch of damage if it has no key."""
 
     start: int
+    fields: set[str]
     key: str | None = None
-    fields: frozenset[str] = frozenset()
     end: int = 0
     mark: int = 0
     problem: str = ""
@@ -55,17 +57,23 @@ def build(limit: int, file: File, advance: Callable[[int], None]) -> Index:
             if member.cut and entries and entries[-1].end > scan.place:
                 entries[-1].problem = f"{ending}{member.problem}. {MEND}"
             else:
-                entries.append(_Entry(member.start, problem=f"{ending}{member.problem}. {MEND}"))
+                entries.append(_damage(member.start, f"{ending}{member.problem}"))
             scan.broken *= not member.cut
             continue
         sound = True
+        if member.overlong or len(member.name) > _LONGEST_NAME:
+            raise file.damage(
+                member.start,
+                f"the member {member.name[:60]!r} has a name of over {_LONGEST_NAME:,} characters, "
+                "or over 1 MiB of extended headers. Pack the shard again with shorter ones.",
+            )
         if parts := key_and_field(member.name):
             _add(entries, member, *parts, scan, limit)
     if not sound and entries and not is_header(head):
         raise file.damage(0, f"this is not a tar file. {describe_start(head)} Leave it out.")
     if scan.broken:
-        entries.append(_Entry(scan.place, problem=f"{scan.broken}. {MEND}"))
-    kinds = Counter(entry.fields for entry in entries if not entry.problem)
+        entries.append(_damage(scan.place, scan.broken))
+    kinds = Counter(frozenset(entry.fields) for entry in entries if not entry.problem)
     entries = _without_remnants(entries, kinds.most_common(1)[0][0] if kinds else frozenset())
     _check_order(entries, file)
     extents = [
@@ -76,13 +84,18 @@ def build(limit: int, file: File, advance: Callable[[int], None]) -> Index:
     return scan.index(np.array(extents, EXTENT), damage, fields=sorted(frozenset().union(*kinds)))
 
 
+def _damage(start: int, problem: str) -> _Entry:
+    return _Entry(start, set(), problem=f"{problem}. {MEND}")
+
+
 def _add(
     entries: list[_Entry], member: Member, key: str, field: str, scan: Scan, limit: int
 ) -> None:
     if not entries or entries[-1].key != key or field in entries[-1].fields:
-        entries.append(_Entry(member.start, key))
+        entries.append(_Entry(member.start, set(), key))
     entry = entries[-1]
-    entry.fields, entry.end = entry.fields | {field}, scan.place + member.size
+    entry.fields.add(field)
+    entry.end = scan.place + member.size
     scan.skip(max(0, member.size - TAIL))
     tail = min(member.size, TAIL)
     entry.mark = marked(entry.mark, member, scan.peek(tail)[:tail])
@@ -109,7 +122,7 @@ def _without_remnants(entries: list[_Entry], usual: frozenset[str]) -> list[_Ent
 
 
 def _check_order(entries: list[_Entry], file: File) -> None:
-    seen: dict[str, frozenset[str]] = {}
+    seen: dict[str, set[str]] = {}
     for entry in entries:
         if entry.key is None:
             seen.clear()

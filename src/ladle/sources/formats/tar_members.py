@@ -11,6 +11,9 @@ _FILES, _FOLDER, _LONG_NAME, _PAX = b"0\x007", b"5", b"L", b"xX"
 # Headers whose data describes the next member, or the archive.
 _NOTES = b"xXLKgV"
 _LONGEST_NOTE = 2**20
+# The PAX records that are used. Keeping the others would let a run of headers fill the memory.
+_PAX_KEYS = (b"path", b"size", b"GNU.sparse.name", b"GNU.sparse.size")
+_OVERLONG = b"overlong"
 _OCTAL = re.compile(rb" *([0-7]*)[ \0]*")
 
 
@@ -39,6 +42,7 @@ class Member(NamedTuple):
     name: str
     size: int
     regular: bool
+    overlong: bool  # whether a header with its name or its records was too long to be read
 
 
 class Damage(NamedTuple):
@@ -65,12 +69,15 @@ def members(reader: Reader) -> Iterator[Member | Damage]:
         if kind in _NOTES:
             data = bytes(reader.peek(size)[:size]) if size <= _LONGEST_NOTE else b""
             notes |= {b"path": data} if kind == _LONG_NAME else _pax(data) if kind in _PAX else {}
+            if size > _LONGEST_NOTE and kind in _LONG_NAME + _PAX:
+                notes[_OVERLONG] = b""
         elif notes.get(b"size", b"").isdigit():
             size = int(notes[b"size"])
         end = reader.place + size + -size % BLOCK
         if kind not in _NOTES + _FOLDER:
             sparse = b"GNU.sparse.name" in notes or b"GNU.sparse.size" in notes
-            yield Member(start, _name(block, notes), size, kind in _FILES and not sparse)
+            regular = kind in _FILES and not sparse
+            yield Member(start, _name(block, notes), size, regular, _OVERLONG in notes)
         reader.skip(end - reader.place)
         if reader.place < end:
             yield Damage(start, "inside a member", True)
@@ -111,6 +118,7 @@ def _pax(data: bytes) -> dict[bytes, bytes]:
     notes, at = {}, 0
     while (digits := data[at : at + 8].partition(b" ")[0]).isdigit() and int(digits):
         key, _, value = data[at + len(digits) + 1 : at + int(digits) - 1].partition(b"=")
-        notes[key] = value
+        if key in _PAX_KEYS:
+            notes[key] = value
         at += int(digits)
     return notes
