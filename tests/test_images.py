@@ -3,6 +3,7 @@
 import io
 import pickle
 import shutil
+from contextlib import nullcontext
 
 import fsspec
 import numpy as np
@@ -64,7 +65,9 @@ def test_every_kind_of_file_gives_pillows_pixels(name, tmp_path):
     root, expected = folder(tmp_path, {f"class/{name}": KINDS[name]}), by_pillow(KINDS[name])
     assert np.array_equal(ladle.ImageFolder(root)[0][0], expected)
     assert np.array_equal(ladle.ImageFolder(root, crop=(50, 61))[0][0], expected[35:85, 49:110])
-    grey = ladle.ImageFolder(root, channels=1)[0][0]
+    has_palette = name in ("palette.png", "other.gif")
+    with pytest.warns(UserWarning, match="class numbers") if has_palette else nullcontext():
+        grey = ladle.ImageFolder(root, channels=1)[0][0]
     assert distance(grey, by_pillow(KINDS[name], "L")[..., None]) < 1
     assert ladle.ImageFolder(root, channels=4, resize=30)[0][0].shape == (30, 40, 4)
 

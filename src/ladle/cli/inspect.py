@@ -94,7 +94,8 @@ def _overview(contents: Contents) -> Sheet:
         sheet.add("Sample memory", size(each), working, sample_bytes=each)
         sheet.add("All in memory", size(each * len(source)), f"{len(source):,} x {size(each)}")
     if getattr(source, "classes", [""]) != [""]:
-        classes = dict(zip(source.classes, np.bincount(source.labels).tolist(), strict=True))
+        counts = np.bincount(source.labels, minlength=len(source.classes)).tolist()
+        classes = dict(zip(source.classes, counts, strict=True))
         listed = [f"{name} ({images:,})" for name, images in classes.items()][:_LISTED]
         listed += [f"and {len(classes) - _LISTED:,} more"] * (len(classes) > _LISTED)
         sheet.add("Classes", f"{len(classes):,}", ", ".join(listed), classes=classes)

@@ -21,7 +21,9 @@ _MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"BM")
 def as_pixels(value: Any) -> NDArray[Any] | None:
     """Return an image as an array of height, width and channels, and None for anything else."""
     if isinstance(value, EncodedImage):
-        return value.decode()
+        pixels = value.decode()
+        # The second of two stored channels is alpha.
+        return pixels[..., :1] if pixels.shape[2] == 2 else pixels
     if isinstance(value, bytes) and value.startswith(_MAGIC):
         try:
             return images.decode_image(value)

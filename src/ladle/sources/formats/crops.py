@@ -9,7 +9,9 @@ import numpy as np
 from ladle._checks import whole
 from ladle._errors import FormatError
 from ladle.sources.formats import images
-from ladle.sources.formats.images import Framing, Pixels, View
+from ladle.sources.formats.image_losses import Loss, warn_once
+from ladle.sources.formats.image_modes import UnsupportedError
+from ladle.sources.formats.images import Channels, Framing, Pixels, View
 
 Size = int | tuple[int, int]
 
@@ -24,8 +26,14 @@ class EncodedImage:
         path: where they came from.
     """
 
-    def __init__(self, data: bytes, path: str, channels: int, max_pixels: int) -> None:
+    # The folder of the source, for its warnings. An image in an older cache does not have one.
+    _root = ""
+
+    def __init__(
+        self, data: bytes, path: str, channels: Channels, max_pixels: int, root: str = ""
+    ) -> None:
         self.data, self.path, self._channels, self._max_pixels = data, path, channels, max_pixels
+        self._root = root
 
     @property
     def size(self) -> tuple[int, int]:
@@ -66,15 +74,24 @@ class EncodedImage:
         return view if view.base is None or view.base.nbytes == view.nbytes else view.copy()
 
     def _view(self, framing: Framing) -> Pixels:
+        losses: list[Loss] = []
         try:
-            return images.decode_image(
-                self.data, max_pixels=self._max_pixels, channels=self._channels, framing=framing
+            pixels = images.decode_image(
+                self.data,
+                max_pixels=self._max_pixels,
+                channels=self._channels,
+                framing=framing,
+                losses=losses,
             )
         except ValueError as error:
             raise self._damage(error) from error.__cause__
+        if losses:
+            warn_once(self._root, self.path, losses)
+        return pixels
 
     def _damage(self, error: ValueError) -> FormatError:
-        remedy = "Raise the limit" if "max_pixels" in str(error) else "Replace the file"
+        remedy = "Convert the file" if isinstance(error, UnsupportedError) else "Replace the file"
+        remedy = "Raise the limit" if "max_pixels" in str(error) else remedy
         return FormatError(f'In {self.path}: {error}. {remedy}, or use on_error="skip".', self.path)
 
     def __repr__(self) -> str:

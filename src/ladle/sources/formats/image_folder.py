@@ -1,8 +1,10 @@
 """Image files, in one folder for each class."""
 
 import os
+import warnings
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -10,14 +12,23 @@ from ladle._checks import flag, whole
 from ladle._keys import Ids
 from ladle.sources.base import Gather, Source, cores
 from ladle.sources.formats import images
+from ladle.sources.formats.class_folders import class_names, listed, places, subfolders
 from ladle.sources.formats.crops import EncodedImage, Size, middle, pair
 from ladle.sources.formats.files import File
-from ladle.sources.formats.images import MAX_PIXELS, Pixels
+from ladle.sources.formats.image_losses import reset_warnings
+from ladle.sources.formats.images import MAX_PIXELS, STORED, Channels, Pixels
 from ladle.sources.formats.paths import Options, Path, find
 
 _ENDINGS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm"),
+)
+# Images that are not read. To leave one out is worth a warning, unlike a note or a table.
+_OTHER_ENDINGS = (
+    *(".avif", ".heic", ".heif", ".hif", ".jxl", ".jp2", ".j2k", ".jpf", ".jpx", ".jxr", ".qoi"),
+    *(".apng", ".mpo", ".jif", ".jfi", ".pjpeg", ".dib", ".pnm", ".pam", ".pfm", ".exr", ".hdr"),
+    *(".tga", ".ico", ".pcx", ".psd", ".dds", ".sgi", ".svg", ".dcm", ".dicom", ".fits"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
 )
 # Not "_", with which cameras begin the names of photographs.
 HIDDEN = (".", "__MACOSX")
@@ -35,24 +46,29 @@ class ImageFolder(Source):
 
     Args:
         root: a folder or a URL.
+        classes: the folder names in the order of their labels, such as a training set's
+            `classes`. A class may have no folder, but a folder of images must be in the list.
         resize: the length to scale the shorter side to, or a `(height, width)`.
         crop: the size to cut from the middle, after `resize`. A smaller image is enlarged.
-        channels: 1 (grey), 3 (RGB) or 4 (RGBA), whatever the files hold.
+        channels: 1 (grey), 3 (RGB) or 4 (RGBA), whatever the files hold. "stored" keeps each
+            file's own channels, type and values, such as 16-bit depths or class numbers.
         decode: False leaves decoding to `augment`, which can then choose the crop.
-        max_pixels: a larger image is refused, by its header.
+        max_pixels: a larger image is refused, whether it is stored so or would be scaled so.
         storage_options: for fsspec.
 
     Attributes:
-        classes: the names of the subfolders, sorted. A label is a place in this list.
+        classes: as given, or the sorted names of the subfolders that hold images. A label is a
+            place in this list.
     """
 
     def __init__(
         self,
         root: Path,
         *,
+        classes: Sequence[str] | None = None,
         resize: Size | None = None,
         crop: Size | None = None,
-        channels: int = 3,
+        channels: int | Literal["stored"] = 3,
         decode: bool = True,
         max_pixels: int = MAX_PIXELS,
         storage_options: Options = None,
@@ -60,26 +76,38 @@ class ImageFolder(Source):
         images.libraries()
         if not isinstance(root, (str, os.PathLike)):
             raise TypeError(f"root is {root!r:.80}. Give the one folder that holds the classes.")
-        if whole("channels", channels) not in (1, 3, 4):
-            raise ValueError(f"channels is {channels}. Use 1 for grey, 3 for RGB or 4 for RGBA.")
+        self._channels = _channels(channels)
+        given = None if classes is None else class_names(classes)
         self._decodes = flag("decode", decode)
         if not decode and (resize is not None or crop is not None):
             raise ValueError("With decode=False, give the size to each image's decode method.")
-        self._channels, self._max_pixels = int(channels), whole("max_pixels", max_pixels)
+        self._max_pixels = whole("max_pixels", max_pixels)
         self._resize: Size | None = None
         if resize is not None:
             self._resize = pair("resize", resize) if np.ndim(resize) else whole("resize", resize)
         self._crop = None if crop is None else pair("crop", crop)
-        files = find(
-            root, storage_options, wanted=is_image, deep=True, hidden=HIDDEN, what="images"
-        )
+        size = self._crop or self._resize
+        if isinstance(size, tuple) and size[0] * size[1] > self._max_pixels:
+            raise ValueError(
+                f"Each image would have {size[0]} by {size[1]} pixels, more than "
+                f"max_pixels={self._max_pixels}. Use a smaller size, or raise the limit."
+            )
+        files = _image_files(root, storage_options)
         self._files = _Listing(root, files)
-        self.classes, self._labels = self._files.classes()
+        found, self._labels = self._files.classes()
+        self.classes = given or found
+        # The label of each folder, if `classes` makes that differ from its place among them.
+        self._relabelled: list[int] | None = None
+        if given is None:
+            self._warn_of_empty_folders()
+        elif (labels := places(found, given, self._files.folder)) != list(range(len(found))):
+            self._relabelled, self._labels = labels, np.array(labels, np.int64)[self._labels]
+        reset_warnings(self._files.folder)
         local = min(_LOCAL_THREADS, cores())
         self._threads = _REMOTE_THREADS if files[0].remote else local
-        size = self._crop or self._resize
         # A gather is one worker's job, and remote files are better asked for side by side.
-        if isinstance(size, tuple) and not files[0].remote:
+        # The type and the channels of stored values are known only once a file is decoded.
+        if isinstance(size, tuple) and not files[0].remote and isinstance(self._channels, int):
             self._shape = (*size, self._channels)
             self._layout = (
                 tuple,
@@ -98,6 +126,18 @@ class ImageFolder(Source):
     def path(self, index: int) -> str:
         """Return the file of a sample."""
         return self._files[range(len(self))[index]].path
+
+    def _warn_of_empty_folders(self) -> None:
+        if self.classes == [""]:
+            return
+        held = set(self.classes)
+        if empty := [name for name in self._files.subfolders() if name not in held]:
+            warnings.warn(
+                f"{self._files.folder} has no readable images in {listed(empty)}. Such a folder "
+                "gets no label, so the labels after it may differ from those of another split. "
+                "Pass classes=, such as the training set's classes, to fix each label.",
+                stacklevel=3,
+            )
 
     def _sample(self, index: int) -> Any:
         image, label = self._image(index), int(self._labels[index])
@@ -124,16 +164,58 @@ class ImageFolder(Source):
             raise file.damage(
                 0, f"{file.size} bytes are too many for max_pixels={self._max_pixels}. Raise it."
             )
-        return EncodedImage(file.read(), file.path, self._channels, self._max_pixels)
+        root = self._files.folder
+        return EncodedImage(file.read(), file.path, self._channels, self._max_pixels, root)
 
     def _made_of(self) -> list[Any]:
-        return [self._files, self._resize, self._crop, self._channels, self._decodes]
+        parts = [self._files, self._resize, self._crop, self._channels, self._decodes]
+        return parts if self._relabelled is None else [*parts, self._relabelled]
 
     def _probe(self, index: int) -> bytes:
         return b"%s:%d" % (os.fsencode(self._files.name(index)), self._files[index].size)
 
     def __repr__(self) -> str:
         return f"ImageFolder({len(self)} images, {len(self.classes)} classes)"
+
+
+def _channels(channels: Any) -> Channels:
+    if isinstance(channels, str) and channels == STORED:
+        return STORED
+    if (
+        channels is None
+        or isinstance(channels, str)
+        or whole("channels", channels) not in (1, 3, 4)
+    ):
+        raise ValueError(
+            f'channels is {channels!r}. Use 1 for grey, 3 for RGB, 4 for RGBA, or "stored" for '
+            "each file's own channels and values."
+        )
+    return int(channels)
+
+
+def _image_files(root: Path, storage_options: Options) -> list[File]:
+    """Return the images under `root`, and warn of those that are left out by their endings."""
+    endings = _ENDINGS + _OTHER_ENDINGS
+    files = find(
+        root,
+        storage_options,
+        wanted=lambda name: name.lower().endswith(endings),
+        deep=True,
+        hidden=HIDDEN,
+        what="images",
+    )
+    others = [file.path for file in files if file.path.lower().endswith(_OTHER_ENDINGS)]
+    if not others:
+        return files
+    kinds = sorted({os.path.splitext(path)[1].lower() for path in others})
+    problem = (
+        f"ImageFolder does not read files that end in {listed(kinds)}, and leaves out "
+        f"{len(others):,}, such as {others[0]}. Convert them to PNG or JPEG."
+    )
+    if len(others) == len(files):
+        raise FileNotFoundError(f"No images were found that can be read. {problem}")
+    warnings.warn(problem, stacklevel=3)
+    return [file for file in files if not file.path.lower().endswith(_OTHER_ENDINGS)]
 
 
 class _Listing:
@@ -165,6 +247,14 @@ class _Listing:
 
     def name(self, index: int) -> str:
         return self._entry(index)[0]
+
+    @property
+    def folder(self) -> str:
+        return self._folder
+
+    def subfolders(self) -> list[str]:
+        """List the folders directly under the root, with or without images."""
+        return [name for name in subfolders(self._key, self._remote) if not name.startswith(HIDDEN)]
 
     def classes(self) -> tuple[list[str], Ids]:
         """Return the names of the subfolders, and the place of each file's among them."""

@@ -4,19 +4,22 @@ import io
 import math
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ladle.sources.formats import image_modes
 from ladle.sources.formats.extras import require
+from ladle.sources.formats.image_losses import Loss
 
-Pixels = NDArray[np.uint8]
+Pixels = NDArray[Any]
+Channels = int | Literal["stored"] | None
 
 MAX_PIXELS = 80_000_000
+STORED: Final = "stored"
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
-_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 # libjpeg only warns of these, and paints what is lost grey.
 _JPEG_DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
 _BASELINE, _SCAN, _RESTARTS = 0xC0, 0xDA, 0xDD
@@ -40,15 +43,26 @@ def decode_image(
     data: bytes,
     *,
     max_pixels: int = MAX_PIXELS,
-    channels: int | None = 3,
+    channels: Channels = 3,
     framing: Framing | None = None,
+    losses: list[Loss] | None = None,
 ) -> Pixels:
-    """Return uint8 pixels of shape (height, width, channels). None keeps the image's own.
+    """Return pixels of shape (height, width, channels), and add to `losses` what they lack.
 
-    They are new, and with `framing` may be a view of more.
+    They are uint8, and `channels=None` keeps the image's own channels. "stored" also keeps the
+    type and the values, and scales without blending. The pixels are new, and with `framing` may
+    be a view of more.
     """
     height, width, own = _header(data, max_pixels)
     view = framing(height, width) if framing else View(0, 0, height, width, (height, width))
+    if view.size[0] * view.size[1] > max_pixels:
+        raise ValueError(
+            f"the image of {height} by {width} pixels would be scaled to {view.size[0]} by "
+            f"{view.size[1]}, more than max_pixels={max_pixels}"
+        )
+    if channels == STORED:
+        pixels = _turbo(data, height, width, height, 1, own) if own else None
+        return _nearest(_pillow(data, channels, losses) if pixels is None else pixels, view)
     if own and channels in (None, 1, 3):
         top, left, tall, wide, size = view
         shrink = min(tall / size[0], wide / size[1])
@@ -59,7 +73,7 @@ def decode_image(
         pixels = _turbo(data, height, width, rows, step, channels or own)
         if pixels is not None:
             return _cut(pixels, scaled)
-    return _cut(_pillow(data, channels), view)
+    return _cut(_pillow(data, channels, losses), view)
 
 
 def image_size(data: bytes, max_pixels: int = MAX_PIXELS) -> tuple[int, int]:
@@ -140,23 +154,16 @@ def _opened(data: bytes) -> Any:
         raise ValueError(f"the image cannot be opened ({error})") from error
 
 
-def _pillow(data: bytes, channels: int | None) -> Pixels:
-    image = _opened(data)
-    if image.mode in ("I", "F"):
-        raise ValueError("the image has 32-bit pixels, which do not fit uint8")
+def _pillow(data: bytes, channels: Channels, losses: list[Loss] | None) -> Pixels:
+    losses = [] if losses is None else losses
     try:
-        if image.mode.startswith("I;16"):
-            # Pillow would clip these to 255.
-            image = libraries()[1].fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        elif image.mode == "P":
-            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-        channels = channels or {"1": 1, "L": 1, "LA": 2, "RGBA": 4}.get(image.mode, 3)
-        pixels = np.array(image.convert(_MODES[channels]))
-    except MemoryError:
+        if channels == STORED:
+            return image_modes.stored(data, _opened, losses)
+        return image_modes.converted(libraries()[1], _opened(data), channels, losses)
+    except (MemoryError, image_modes.UnsupportedError):
         raise
     except Exception as error:
         raise ValueError(f"the image is damaged ({error})") from error
-    return pixels.reshape(image.height, image.width, channels)
 
 
 def _is_plain_crop(view: View) -> bool:
@@ -173,6 +180,19 @@ def _reach(view: View) -> tuple[slice, slice]:
     return along(view.top, view.height, view.size[0]), along(view.left, view.width, view.size[1])
 
 
+def _nearest(pixels: Pixels, view: View) -> Pixels:
+    """Scale by taking the stored pixel under the centre of each new one."""
+    if _is_plain_crop(view):
+        return pixels[_reach(view)]
+
+    def along(start: float, length: float, size: int) -> NDArray[np.intp]:
+        return (start + (np.arange(size) + 0.5) * (length / size)).astype(np.intp)
+
+    rows = along(view.top, view.height, view.size[0]).clip(max=pixels.shape[0] - 1)
+    columns = along(view.left, view.width, view.size[1]).clip(max=pixels.shape[1] - 1)
+    return pixels[rows[:, None], columns]
+
+
 def _cut(pixels: Pixels, view: View) -> Pixels:
     rows, columns = _reach(view)
     part = pixels[rows, columns]
@@ -182,5 +202,10 @@ def _cut(pixels: Pixels, view: View) -> Pixels:
     top, left = view.top - rows.start, view.left - columns.start
     box = left, top, min(left + view.width, part.shape[1]), min(top + view.height, part.shape[0])
     image = pillow.fromarray(part[..., 0] if part.shape[2] == 1 else part)
+    if len(part) * view.size[1] > MAX_PIXELS:
+        # Pillow scales the width first, which would make a tall image huge on the way.
+        rows_only = 0, box[1], image.width, box[3]
+        image = image.resize((image.width, view.size[0]), pillow.Resampling.BILINEAR, rows_only)
+        box = box[0], 0, box[2], image.height
     scaled = image.resize(view.size[::-1], pillow.Resampling.BILINEAR, box)
     return np.array(scaled).reshape(*view.size, -1)

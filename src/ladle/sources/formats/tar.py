@@ -1,8 +1,7 @@
 """The source that reads WebDataset shards."""
 
-import io
-import json
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,21 +13,16 @@ from ladle.sources.blocked import WINDOW
 from ladle.sources.formats import images, tar_index
 from ladle.sources.formats.deflate import starts_as
 from ladle.sources.formats.files import File
+from ladle.sources.formats.image_losses import reset_warnings, warn_once
 from ladle.sources.formats.indexes import indexes
 from ladle.sources.formats.paths import Options, Paths, find
 from ladle.sources.formats.shards import MEND, MOVED, Shards, size_limit
+from ladle.sources.formats.tar_fields import IMAGES, FieldDecoder, LimitError
 from ladle.sources.formats.tar_members import BytesReader, Member, is_header, members
 
 _KEY = "__key__"
 _NAMES = (".tar", ".tar.gz", ".tgz")
-_IMAGES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm")
-_DECODERS: dict[str, Callable[[bytes], Any]] = {
-    **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), int),
-    **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),
-    **dict.fromkeys(("json", "jsn"), json.loads),
-    "npy": lambda data: np.lib.format.read_array(io.BytesIO(data), allow_pickle=False),
-    "npz": lambda data: dict(np.load(io.BytesIO(data), allow_pickle=False)),
-}
+_PALETTE_FORMATS = ("png", "gif", "bmp", "tif", "tiff")
 
 
 class Tar(Source):
@@ -44,8 +38,11 @@ class Tar(Source):
         fields: None for all; a list of extensions; or a dict of them by the name that each is to
             get. "jpg;png" is the first of those that a sample has.
         decode: whether to decode images, numbers, text, JSON and arrays. All else stays bytes.
-        channels: of images: 1, 3 or 4, or None for each image's own.
-        max_sample_size: a larger sample counts as damage, and is never loaded.
+        decompress: True unpacks fields such as "txt.gz" and decodes what they hold, as WebDataset
+            does. False leaves them as compressed bytes. None does too, with a warning.
+        channels: of images: 1, 3 or 4, or None for each image's own, all as uint8. "stored" also
+            keeps each image's own type and values, such as 16-bit depths.
+        max_sample_size: a sample that is larger, or unpacks to more, counts as damage.
         max_pixels: likewise for an image.
         shuffle_window: the bytes of compressed or remote shards that `shuffle=True` mixes at once.
         storage_options: passed to fsspec.
@@ -57,15 +54,17 @@ class Tar(Source):
         fields: Sequence[str] | Mapping[str, str] | None = None,
         *,
         decode: bool = True,
-        channels: int | None = 3,
+        decompress: bool | None = None,
+        channels: images.Channels = 3,
         max_sample_size: int | str = "256MiB",
         max_pixels: int = images.MAX_PIXELS,
         shuffle_window: int | str = WINDOW,
         storage_options: Options = None,
     ) -> None:
         self._fields, self._decodes = _choices(fields), flag("decode", decode)
-        if channels not in (1, 3, 4, None):
-            raise ValueError(f"channels is {channels!r}. Use 1, 3, 4 or None.")
+        self._decompresses = decompress is not None and flag("decompress", decompress)
+        if channels not in (1, 3, 4, None, images.STORED):
+            raise ValueError(f'channels is {channels!r}. Use 1, 3, 4, None or "stored".')
         self._channels, self._max_pixels = channels, whole("max_pixels", max_pixels)
         self._limit = size_limit("max_sample_size", max_sample_size)
         files = find(paths, storage_options, wanted=is_tar, what="tar files")
@@ -73,12 +72,24 @@ class Tar(Source):
         self._shards = Shards(files, found, shuffle_window)
         held = {field for index in found for field in index.facts["fields"]}
         for choices in (self._fields or {}).values():
-            if held and not {_KEY, *held}.intersection(choices):
+            if held and _KEY not in choices and held.isdisjoint(choices):
                 raise ValueError(
-                    f"No sample has the field {';'.join(choices)!r}. Use one of {sorted(held)}."
+                    f"No sample has the field {';'.join(choices)!r}. "
+                    f"Use one of {sorted(held)[:100]}."
                 )
         used = held if self._fields is None else held & set().union(*self._fields.values())
-        has_images = decode and any(_extension(field) in _IMAGES for field in used)
+        packed = sorted(field for field in used if _extension(field) == "gz")
+        if packed and decode and decompress is None:
+            warnings.warn(
+                f"The field {packed[0]!r} is left as compressed bytes. Pass decompress=True to "
+                "unpack and decode such fields as WebDataset does, or decompress=False to keep "
+                "the bytes without this warning.",
+                stacklevel=2,
+            )
+        self._decompresses = self._decompresses and bool(packed)
+        self._extensions = {self._content(field) for field in used} if decode else set()
+        reset_warnings(files[0].path)
+        has_images = not self._extensions.isdisjoint(IMAGES)
         if has_images:
             images.libraries()
         self._blocks, self._threads = self._shards.blocks, self._shards.threads(decodes=has_images)
@@ -103,26 +114,42 @@ class Tar(Source):
         if not raw or mark != self._shards.extents["mark"][index]:
             raise self._shards.error(index, MOVED)
         sample = {}
+        decoder = FieldDecoder(len(data), self._limit, self._channels, self._max_pixels)
         for name, choices in (self._fields or {field: (field,) for field in raw}).items():
             field = next(filter(raw.__contains__, choices), "")
             if field not in raw:
                 problem = f"the sample {raw[_KEY]} has no field {';'.join(choices)!r}. {MEND}"
                 raise self._shards.error(index, problem)
             try:
-                sample[name] = self._decoded(_extension(field), raw[field])
+                value = raw[field]
+                if self._decompresses and _extension(field) == "gz":
+                    value = decoder.gunzip(value)
+                sample[name] = (
+                    decoder.decode(self._content(field), value) if self._decodes else value
+                )
+            except LimitError as error:
+                raise self._shards.error(index, f"at {raw[_KEY]}.{field}, {error}") from None
             except Exception as error:
                 problem = f"{raw[_KEY]}.{field} cannot be decoded: {error}. {MEND}"
                 raise self._shards.error(index, problem) from error
+            if decoder.losses:
+                warn_once(self._shards.files[0].path, f"{raw[_KEY]}.{field}", decoder.losses)
+                decoder.losses.clear()
         return sample
 
-    def _decoded(self, extension: str, data: bytes) -> Any:
-        if self._decodes and extension in _IMAGES:
-            return images.decode_image(data, max_pixels=self._max_pixels, channels=self._channels)
-        return _DECODERS[extension](data) if self._decodes and extension in _DECODERS else data
+    def _content(self, field: str) -> str:
+        """Return the extension that decides how a field is decoded."""
+        return (field.removesuffix(".gz") if self._decompresses else field).rpartition(".")[2]
 
     def _made_of(self) -> list[Any]:
         options = self._fields, self._decodes, self._channels, self._limit, self._max_pixels
-        return ["Tar", self._shards.made_of(), options]
+        parts: list[Any] = ["Tar", self._shards.made_of(), options]
+        if self._decompresses:
+            parts.append("decompressed")
+        if self._channels is None and not self._extensions.isdisjoint(_PALETTE_FORMATS):
+            # A cache under the name without this holds a palette's colours.
+            parts.append("class numbers")
+        return parts
 
     def _probe(self, index: int) -> bytes:
         return self._shards.probe(index)
