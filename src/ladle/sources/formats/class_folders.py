@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
-from ladle.sources.formats.remote import Remote, retried
+from ladle.sources.formats.remote import Remote
 
 _SHOWN = 5
 
@@ -50,8 +50,7 @@ def subfolders(folder: str, remote: Remote | None) -> list[str]:
     if remote is None:
         with os.scandir(folder) as scan:
             return sorted(entry.name for entry in scan if entry.is_dir())
-    system = remote.connect()[0]
-    entries = retried(lambda: system.ls(folder, detail=True), "Listing the classes")
+    entries = remote.connect()[0].ls(folder, detail=True)
     paths = (entry["name"].strip("/") for entry in entries if entry["type"] == "directory")
     # Some stores list a folder among its own entries.
     return sorted(path.rpartition("/")[2] for path in paths if path != folder.strip("/"))

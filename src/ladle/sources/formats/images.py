@@ -190,7 +190,7 @@ def _nearest(pixels: Pixels, view: View) -> Pixels:
 
     rows = along(view.top, view.height, view.size[0]).clip(max=pixels.shape[0] - 1)
     columns = along(view.left, view.width, view.size[1]).clip(max=pixels.shape[1] - 1)
-    return pixels[rows[:, None], columns]
+    return np.asarray(pixels[rows[:, None], columns])
 
 
 def _cut(pixels: Pixels, view: View) -> Pixels:
