@@ -14,6 +14,7 @@ from support import every_worker
 
 import ladle
 from ladle.sources.formats import remote
+from ladle.sources.formats.paths import find
 
 
 def numbered(ids, padding=0):
@@ -79,13 +80,28 @@ def test_changed_damaged_and_missing_objects(s3):
     old = ladle.TFRecords("s3://data/one", storage_options=options)
     client.pipe("data/one", numbered([3, 4]))
     assert seen(ladle.TFRecords("s3://data/one", storage_options=options)) == [3, 4]
-    refusal(old, 0, "not as it was")
+    refusal(old, 0, "has changed")
     client.pipe("data/one", numbered([1, 2])[:-1])
     cut = ladle.TFRecords("s3://data/one", storage_options=options)
     assert refusal(cut, 1, "the file ends").path == "s3://data/one"
     for path in ("s3://data/two", "s3://data/two*", "s3://no-bucket/one"):
         with pytest.raises(FileNotFoundError, match="No TFRecord files"):
             ladle.TFRecords(path, storage_options=options)
+
+
+def test_a_read_on_s3_is_tied_to_its_version(s3):
+    options, client = s3
+    client.pipe({"data/v[1]/a": b"abcdef", "data/v1/a": b"other", "data/v[1]/b/c": b"deep"})
+    (file,) = find("s3://data/v[1]/*", options)
+    assert find("s3://data/v[1]/a", options)[0].stamp == file.stamp and file.read(4, 2) == b"ef"
+    assert [one.read() for one in find("s3://data/**/c", options)] == [b"deep"]
+    for data in (b"ABCDEF", b"abcdefg", b"a"):
+        client.pipe("data/v[1]/a", data)
+        with pytest.raises(ladle.FormatError, match=r"s3://data/v\[1\]/a: the file has changed"):
+            file.read(4, 2)
+    client.rm_file("data/v[1]/a")
+    with pytest.raises(ladle.FormatError, match="removed"):
+        file.read(4, 2)
 
 
 def test_other_formats_on_s3(s3):
@@ -174,9 +190,9 @@ def test_faults_that_last(web):
         source[0]
     web.faults = [404, "unused"]
     with pytest.raises(FileNotFoundError):
-        source[0]
+        ladle.TFRecords(web.url)[0]
     web.faults = [403, "unused"]
-    with pytest.raises(Exception, match="403"):
+    with pytest.raises(PermissionError, match="refused with status 403"):
         source[0]
     assert source[0]["id"] == 0
     web.data, web.faults = numbered(range(60)), ["whole"]

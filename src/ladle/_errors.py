@@ -41,5 +41,9 @@ class FormatError(LadleError):
         self.id: int | None = None
 
 
+class RemovedError(FormatError, FileNotFoundError):
+    """A file has been removed since its source was made."""
+
+
 class StateError(LadleError):
     """A saved state does not fit this loader, or an iterator is out of date."""

@@ -1,24 +1,14 @@
 """Further tries, after an error that may pass."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
-from ladle._retries import back_off, may_pass
+from ladle._retries import back_off, may_pass, retried
 from ladle.fetch.failure import Failure
 
-T = TypeVar("T")
+__all__ = ["retried", "retry_rows"]
+
 _Read = Callable[..., Iterator[list[Any]]]
-
-
-def retried(attempt: Callable[[], T], retries: int) -> T:
-    for retry in range(retries):
-        try:
-            return attempt()
-        except OSError as error:
-            if not may_pass(error):
-                raise
-        back_off(retry)
-    return attempt()
 
 
 def retry_rows(samples: list[Any], start: int, count: int, read: _Read, retries: int) -> None:

@@ -5,6 +5,7 @@ A `File` holds nothing open. It is safe to share between threads, and cheap to p
 
 import io
 import os
+import platform
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -13,29 +14,46 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ladle._errors import FormatError
+from ladle._errors import FormatError, RemovedError
 from ladle.sources.formats.maps import Bytes, map_file
 from ladle.sources.formats.remote import Remote
+from ladle.sources.formats.urls import is_web, shown, unsigned
+from ladle.sources.formats.versions import ChangedError, Version
 
 # Linux allows a process 65,530 maps by default.
 MOST_MAPS = 16_384
 
 _maps: OrderedDict[tuple[str, str], Bytes] = OrderedDict()
 _lock = threading.Lock()
+_CHANGED = "the file has changed since the source was made. Make the source again."
 
 
 @dataclass(frozen=True, slots=True)
 class File:
-    path: str  # absolute, or a URL
+    """A version of a file. Reading it raises `FormatError` once that version is gone."""
+
+    path: str  # absolute, or a URL without its secrets
     size: int
     stamp: str  # differs once the file has changed
-    remote: Remote | None = field(default=None, compare=False, repr=False)
-    key: str = field(default="", compare=False, repr=False)  # its name on the remote file system
+    remote: Remote | None = field(default=None, repr=False)
+    key: str = field(default="", repr=False)  # its name on the remote file system, with any secrets
+    inode: tuple[str, int] | None = field(default=None, compare=False, repr=False)  # with its host
+    # A hash of the URL, where nothing but a secret tells this file from another of its source.
+    twin: str = field(default="", repr=False)
 
     @classmethod
     def local(cls, path: str) -> "File":
         status = os.stat(path)
-        return cls(path, status.st_size, f"{status.st_mtime_ns}/{status.st_ctime_ns}")
+        stamp = f"{status.st_mtime_ns}/{status.st_ctime_ns}"
+        return cls(path, status.st_size, stamp, inode=(platform.node(), status.st_ino))
+
+    @property
+    def identity(self) -> str:
+        """The file's name for indexes and disk caches. A URL that is signed afresh keeps it."""
+        if not is_web(self.key):
+            return self.path
+        # A caching layer puts its protocol before the address.
+        return self.path.removesuffix(shown(self.key)) + unsigned(self.key) + self.twin
 
     def read(self, offset: int = 0, length: int | None = None) -> bytes:
         """Return a range of bytes. It is short only where the file ends."""
@@ -43,7 +61,13 @@ class File:
         if length <= 0:
             return b""
         if self.remote is not None:
-            return self.remote.read(self.key, offset, length)
+            version = Version(self.size, self.stamp)
+            try:
+                return self.remote.read(self.key, self.path, version, offset, length)
+            except ChangedError:
+                raise self.damage(None, _CHANGED) from None
+            except FileNotFoundError:
+                raise self._removed() from None
         with self._opened() as stream:
             stream.seek(offset)
             return stream.read(length)
@@ -74,15 +98,28 @@ class File:
     def check(self) -> None:
         """Raise if a local file is no longer the one that was found."""
         if self.remote is None:
-            self._compare(os.stat(self.path))
+            try:
+                self._compare(os.stat(self.path))
+            except FileNotFoundError:
+                raise self._removed() from None
 
     def damage(self, offset: int | None, problem: str) -> FormatError:
         """Return the error for `problem`: whole sentences, ending in the remedy."""
         place = "" if offset is None else f", at byte {offset}"
         return FormatError(f"In {self.path}{place}: {problem}", self.path, offset)
 
+    def _removed(self) -> RemovedError:
+        return RemovedError(
+            f"{self.path} was not found: it has been removed since the source was made. "
+            "Make the source again.",
+            self.path,
+        )
+
     def _opened(self) -> BinaryIO:
-        stream = open(self.path, "rb")  # noqa: SIM115
+        try:
+            stream = open(self.path, "rb")  # noqa: SIM115
+        except FileNotFoundError:
+            raise self._removed() from None
         try:
             self._compare(os.fstat(stream.fileno()))
         except BaseException:
@@ -93,14 +130,18 @@ class File:
     def _compare(self, status: os.stat_result) -> None:
         # Not the time of the last change of status, which a chmod moves too.
         if status.st_size != self.size or not self.stamp.startswith(f"{status.st_mtime_ns}/"):
-            raise self.damage(
-                None, "the file has changed since the source was made. Make the source again."
-            )
+            raise self.damage(None, _CHANGED)
+        # A file that was renamed into place can have the same size and time. Another machine may
+        # have its own copy, and some mounts renumber files that have not been touched.
+        if self.inode is not None and status.st_ino != self.inode[1]:
+            touched = not self.stamp.endswith(f"/{status.st_ctime_ns}")
+            if touched and self.inode[0] == platform.node():
+                raise self.damage(None, _CHANGED)
 
 
 def identities(files: Iterable[File]) -> list[tuple[str, int, str]]:
     """Return what stands for some files in the name of a disk cache."""
-    return [(file.path, file.size, file.stamp) for file in files]
+    return [(file.identity, file.size, file.stamp) for file in files]
 
 
 class _Ranges(io.RawIOBase):

@@ -13,7 +13,6 @@ import threading
 import warnings
 import zlib
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -24,6 +23,8 @@ from ladle._files import replacing
 from ladle.sources.base import cores
 from ladle.sources.formats.files import File
 from ladle.sources.formats.progress import Progress
+from ladle.sources.formats.threads import map_on_threads
+from ladle.sources.formats.urls import unsigned
 
 VERSION = 1
 
@@ -78,11 +79,8 @@ def indexes(files: Sequence[File], kind: str, build: Build, settings: Any = None
 
         remote = any(file.remote for file in missing)
         threads = _THREADS if remote else min(_THREADS, cores())
-        with closing(progress), ThreadPoolExecutor(threads, "ladle-index") as pool:
-            try:
-                found.update(zip(missing, pool.map(make, missing), strict=True))
-            finally:
-                stopped.set()
+        with closing(progress):
+            found.update(zip(missing, map_on_threads(make, missing, threads, stopped), strict=True))
         if failures:
             warnings.warn(
                 f"Indexes cannot be kept in {folder} ({failures[0].strerror}), so each run "
@@ -126,8 +124,8 @@ def decode(data: bytes) -> tuple[tuple[int, str], Index]:
 
 def _name(file: File, kind: str, settings: Any) -> str:
     # The URL of a file inside another, as in "zip://a::s3://b", does not name the outer one.
-    outer = file.remote.url.partition("::")[2] if file.remote else ""
-    key = json.dumps([file.path, outer, settings], sort_keys=True).encode()
+    outer = unsigned(file.remote.url).partition("::")[2] if file.remote else ""
+    key = json.dumps([file.identity, outer, settings], sort_keys=True).encode()
     return f"{kind}-{hashlib.sha256(key).hexdigest()[:32]}.index"
 
 

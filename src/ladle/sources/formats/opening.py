@@ -44,7 +44,7 @@ def open(paths: Paths, **options: Any) -> Any:
         paths, "__iter__"
     ):
         paths = list(paths)
-    files = find(paths, options.get("storage_options"), deep=True, hidden=HIDDEN)
+    files = find(paths, options.get("storage_options"), deep=True, hidden=HIDDEN, warn=False)
     named: dict[Reader, File] = {}
     for file in files:
         # A signed address ends in a query.

@@ -1,14 +1,23 @@
 """From a path, glob, folder, URL or list of them to files."""
 
 import glob
+import hashlib
 import os
 import re
-import uuid
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
+from operator import methodcaller
 from typing import Any, NamedTuple
 
-from ladle.sources.formats.files import File
-from ladle.sources.formats.remote import Remote, retried
+from ladle.sources.formats import braces
+from ladle.sources.formats.files import File, identities
+from ladle.sources.formats.listing import LocalTree, RemoteTree
+from ladle.sources.formats.remote import Remote
+from ladle.sources.formats.urls import is_web, shown
+from ladle.sources.formats.versions import Version
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
@@ -16,11 +25,7 @@ Options = Mapping[str, Any] | None
 Wanted = Callable[[str], bool]
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
-_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
-_STAMPS = (
-    *("ETag", "etag", "generation", "md5Hash", "Content-MD5", "blob_id"),
-    *("mtime", "LastModified", "Last-Modified", "last_modified", "updated", "created"),
-)
+_DIGITS = re.compile(r"([0-9]+)")
 
 
 class _Choice(NamedTuple):
@@ -43,11 +48,13 @@ def find(
     deep: bool = False,
     hidden: tuple[str, ...] = (".", "_"),
     what: str = "files",
+    warn: bool = True,
 ) -> list[File]:
     """Return the files that `paths` name: a list in its own order, each of its entries sorted.
 
     A folder gives its files, with those of its subfolders if `deep`. Names that start as `hidden`
     are left out, and so are files that are not `wanted`. An entry that gives none is an error.
+    With `warn`, there is a warning if sorting puts "part.10" before "part.2".
     """
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}.")
@@ -57,88 +64,122 @@ def find(
         raise ValueError("The list of paths is empty. If it came from a glob, check the pattern.")
     files: list[File] = []
     choice = _Choice(wanted, deep, hidden)
+    # The numbers in the names of photographs are no order of the data.
+    warn = warn and what != "images"
+
+    def files_at(path: str) -> list[File]:
+        if _URL.match(path):
+            found = list(_remote(Remote(path, storage_options or {}), choice))
+        else:
+            found = list(_local(os.path.expanduser(path), choice))
+        if not found:
+            raise FileNotFoundError(f"No {what} were found at {shown(path)!r}. Check the path.")
+        return sorted(found, key=lambda file: file.path)
+
     for entry in sorted(entries, key=str) if isinstance(paths, (set, frozenset)) else entries:
         if isinstance(entry, File):
             files.append(entry)
             continue
         if not isinstance(entry, (str, bytes, os.PathLike)):
-            raise TypeError(f"A path must be text or a Path, not {entry!r}.")
+            given = f"a {type(entry).__name__}" if "://" in repr(entry) else repr(entry)
+            raise TypeError(f"A path must be text or a Path, not {given}.")
         text = os.fsdecode(entry).removeprefix("file://")
         if not text:
             raise ValueError("A path is empty. Write '.' for the working folder.")
-        for path in _counted(text):
-            if _URL.match(path):
-                found = list(_remote(Remote(path, storage_options or {}), choice))
-            else:
-                found = list(_local(os.path.expanduser(path), choice))
-            if not found:
-                raise FileNotFoundError(f"No {what} were found at {path!r}. Check the path.")
-            files += sorted(found, key=lambda file: file.path)
-    return files
+        for found in _expanded(text, files_at):
+            files += found
+            if warn and (pair := _misordered(found)):
+                warn = False
+                warnings.warn(
+                    f"Files are sorted as text, so {pair[0]} comes before {pair[1]}. For the order "
+                    'of their numbers, give a range, as in "part.{0..11}", or a list; that '
+                    "changes the ids. To keep this order with no warning, give a sorted list.",
+                    stacklevel=3,
+                )
+    return _told_apart(files)
+
+
+def _expanded(text: str, files_at: Callable[[str], list[File]]) -> list[list[File]]:
+    """Return the files at each path that the braces of `text` stand for."""
+    if "{" not in text or os.path.exists(os.path.expanduser(text)):
+        return [files_at(text)]
+    try:
+        return [files_at(path) for path in braces.expanded(text, shown(text))]
+    except FileNotFoundError:
+        # A name may have braces of its own, and "{00..100}" may mean 00 as well as 000.
+        with suppress(OSError):
+            if next(braces.plain_ranges(text, shown(text))) != next(braces.expanded(text, "")):
+                return [files_at(path) for path in braces.plain_ranges(text, shown(text))]
+        raise
 
 
 def _local(path: str, choice: _Choice) -> Iterator[File]:
-    for match in [path] if os.path.exists(path) else glob.glob(path, recursive=True):
+    tree, exists = LocalTree(), os.path.exists(path)
+    for match in [path] if exists else tree.matches(path):
         match = os.path.abspath(match)
         if not os.path.isdir(match):
             yield File.local(match)
         # `**` matches both a folder and what is in it.
-        elif "**" not in path:
-            yield from _in_folder(match, choice)
-
-
-def _in_folder(folder: str, choice: _Choice) -> Iterator[File]:
-    with os.scandir(folder) as scan:
-        entries = [entry for entry in scan if not entry.name.startswith(choice.hidden)]
-    for entry in entries:
-        if not entry.is_dir():
-            if choice.wanted(entry.name):
-                yield File.local(entry.path)
-        elif choice.deep:
-            yield from _in_folder(entry.path, choice)
+        elif exists or "**" not in path:
+            inside = tree.files(match, choice.hidden, deep=choice.deep)
+            yield from (File.local(one) for one in inside if choice.wanted(os.path.basename(one)))
 
 
 def _remote(remote: Remote, choice: _Choice) -> Iterator[File]:
-    system, key = remote.connect()
-    # In a web address, "?" starts the query.
-    is_pattern = "*" in key.partition("?")[0] if key.startswith("http") else glob.has_magic(key)
-
-    def listed() -> dict[str, Any]:
-        system.invalidate_cache()
-        if is_pattern:
-            return dict(system.glob(key, detail=True))
-        if (info := system.info(key))["type"] != "directory":
-            return {key: info}
-        inside = system.find(key, maxdepth=None if choice.deep else 1, detail=True)
-        return {name: info for name, info in inside.items() if choice.takes(name[len(key) :])}
-
     try:
-        infos = retried(listed, f"Listing {remote.url}")
+        remote.note_archive()
+        system, key = remote.connect()
     except FileNotFoundError:
         return
-    for name, info in infos.items():
-        if info["type"] == "directory" or name.endswith("/"):
+    remote.call(lambda system: system.invalidate_cache())
+    tree = RemoteTree(remote)
+    # In a web address, "?" starts the query.
+    has_star = "*" in (key.partition("?")[0] if is_web(key) else key)
+    if not has_star and tree.exists(key):
+        names = [key]
+        if tree.is_folder(key):
+            inside = tree.files(key.rstrip("/") or key, deep=choice.deep)
+            names = [name for name in inside if choice.takes(name[len(key) :])]
+    else:
+        is_pattern = has_star or (glob.has_magic(key) and not is_web(key))
+        names = tree.matches(key) if is_pattern else []
+    for name in names:
+        if tree.is_folder(name) or name.endswith("/"):
             continue
-        url = system.unstrip_protocol(name)
+        url, info = system.unstrip_protocol(name), tree.infos[name]
+        url = shown(url) if is_web(name) else url
         if info.get("size") is None:
-            info = retried(lambda: system.info(name), f"Listing {url}")  # noqa: B023
+            info = remote.call(methodcaller("info", name))
         if info.get("size") is None:
             raise ValueError(f"The server does not tell the size of {url}. Download the file.")
-        # A file that shows no sign of change must count as changed.
-        stamp = "/".join(str(info[sign]) for sign in _STAMPS if info.get(sign)) or uuid.uuid4().hex
-        yield File(url, int(info["size"]), stamp, remote, name)
+        yield File(url, *Version.of(info), remote, name)
 
 
-def _counted(text: str) -> list[str]:
-    """Spell out ranges of numbers, as in "train-{000..099}.tar"."""
-    match = _RANGE.search(text)
-    if match is None or os.path.exists(text):
-        return [text]
-    first, last = match.groups()
-    if int(first) > int(last):
-        raise ValueError(f"The range in {text!r} runs backwards. Put the smaller number first.")
+def _told_apart(files: list[File]) -> list[File]:
+    """Give their own identities to files that differ only in a token, which may choose the file."""
+    keys: dict[tuple[str, int, str], set[str]] = {}
+    web = [file for file in files if is_web(file.key)]
+    for file, identity in zip(web, identities(web), strict=True):
+        keys.setdefault(identity, set()).add(file.key)
+    alike = {key for some in keys.values() if len(some) > 1 for key in some}
     return [
-        f"{text[: match.start()]}{number:0{len(first)}}{rest}"
-        for number in range(int(first), int(last) + 1)
-        for rest in _counted(text[match.end() :])
+        replace(file, twin=hashlib.sha256(os.fsencode(file.key)).hexdigest())
+        if file.key in alike
+        else file
+        for file in files
     ]
+
+
+def _misordered(files: list[File]) -> tuple[str, str] | None:
+    """Return two neighbours among sorted files, of which the first has the larger number."""
+    for first, second in pairwise(file.path for file in files):
+        ours, theirs = _DIGITS.split(first), _DIGITS.split(second)
+        pairs = enumerate(zip(ours, theirs, strict=False))
+        place = next((place for place, (one, other) in pairs if one != other), 0)
+        # The odd places hold the numbers.
+        if place % 2 and int(ours[place]) > int(theirs[place]):
+            # Digits among letters may be part of a hash, unless all the letters agree.
+            around = ours[place - 1][-1:] + ours[place + 1][:1] + theirs[place + 1][:1]
+            if ours[::2] == theirs[::2] or not any(map(str.isalpha, around)):
+                return first, second
+    return None
