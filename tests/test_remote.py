@@ -80,7 +80,8 @@ def test_changed_damaged_and_missing_objects(s3):
     old = ladle.TFRecords("s3://data/one", storage_options=options)
     client.pipe("data/one", numbered([3, 4]))
     assert seen(ladle.TFRecords("s3://data/one", storage_options=options)) == [3, 4]
-    refusal(old, 0, "has changed")
+    with pytest.raises(ladle.FormatError, match="s3://data/one: the file has changed"):
+        old[0]
     client.pipe("data/one", numbered([1, 2])[:-1])
     cut = ladle.TFRecords("s3://data/one", storage_options=options)
     assert refusal(cut, 1, "the file ends").path == "s3://data/one"
