@@ -24,7 +24,15 @@ class _Texts(NamedTuple):
 
 def expanded(text: str, name: str) -> Iterator[str]:
     """Return the texts that `text` stands for, in the order written. Errors call it `name`."""
-    return _limited(_sequence(text, name, 0), name)
+    level = 0
+    for brace in re.findall(r"[{}]", text):
+        level = level + 1 if brace == "{" else max(0, level - 1)
+        if level > DEEPEST:
+            raise ValueError(
+                f"The braces in {name!r:.200} are nested more than {DEEPEST} deep, which is the "
+                "limit. Give a list of paths."
+            )
+    return _limited(_sequence(text), name)
 
 
 def plain_ranges(text: str, name: str) -> Iterator[str]:
@@ -45,25 +53,22 @@ def _limited(texts: _Texts, name: str) -> Iterator[str]:
     return texts.make()
 
 
-def _sequence(text: str, name: str, depth: int) -> _Texts:
-    parts, start, opened, level = [], 0, 0, 0
+def _sequence(text: str) -> _Texts:
+    parts, start, opened, level, total = [], 0, 0, 0, 1
     for brace in re.finditer(r"[{}]", text):
         if brace[0] == "{":
             opened, level = opened if level else brace.start(), level + 1
         elif level and not (level := level - 1):
             inside = text[opened + 1 : brace.start()]
-            parts += [_one(text[start:opened]), _group(inside, name, depth + 1)]
-            start = brace.end()
+            parts += [_one(text[start:opened]), _group(inside)]
+            start, total = brace.end(), total * parts[-1].total
+            if total > MOST_PATHS:
+                break
     return _product([*parts, _one(text[start:])])
 
 
-def _group(text: str, name: str, depth: int) -> _Texts:
+def _group(text: str) -> _Texts:
     """Return what the inside of one pair of braces stands for."""
-    if depth > DEEPEST:
-        raise ValueError(
-            f"The braces in {name!r:.200} are nested more than {DEEPEST} deep, which is the "
-            "limit. Give a list of paths."
-        )
     if numbers := _NUMBERS.fullmatch(text):
         first, last, step = numbers.groups()
         padded = any(re.match(r"-?0\d", end) for end in (first, last))
@@ -79,9 +84,9 @@ def _group(text: str, name: str, depth: int) -> _Texts:
             commas.append(mark.start())
     # With quotation marks, it is JSON in a query.
     if not commas or '"' in text:
-        return _product([_one("{"), _sequence(text, name, depth), _one("}")])
+        return _product([_one("{"), _sequence(text), _one("}")])
     cuts = pairwise([-1, *commas, len(text)])
-    choices = [_sequence(text[low + 1 : high], name, depth) for low, high in cuts]
+    choices = [_sequence(text[low + 1 : high]) for low, high in cuts]
     total = sum(choice.total for choice in choices)
     return _Texts(total, lambda: (one for choice in choices for one in choice.make()))
 
