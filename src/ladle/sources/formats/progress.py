@@ -3,10 +3,13 @@
 import sys
 import threading
 from time import monotonic
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import rich.progress
 
 # Seconds before the first drawing, and between two.
 DELAY = 0.2
-_WIDTH = 24
 
 
 class Progress:
@@ -16,27 +19,40 @@ class Progress:
         self._title, self._total, self._done = title, max(total, 1), 0
         terminal = getattr(sys.stderr, "isatty", bool)()
         self._shown = terminal or type(sys.stderr).__module__.startswith("ipykernel")
-        self._started = monotonic()
-        self._due = self._started + DELAY
-        self._drawn = False
+        self._due = monotonic() + DELAY
+        self._bar: rich.progress.Progress | None = None
         self._lock = threading.Lock()
 
     def advance(self, count: int) -> None:
         with self._lock:
             self._done += count
             if self._shown and monotonic() >= self._due:
-                self._draw("")
+                self._due = monotonic() + DELAY
+                self._bar = self._bar or _started(self._title, self._total)
+                self._bar.update(self._bar.task_ids[0], completed=self._done, refresh=True)
 
     def close(self) -> None:
-        if self._drawn:
-            self._draw("\n")
+        with self._lock:
+            self._shown = False
+            if self._bar is not None:
+                self._bar.update(self._bar.task_ids[0], completed=self._done)
+                self._bar.stop()
 
-    def _draw(self, end: str) -> None:
-        now, share = monotonic(), min(1.0, self._done / self._total)
-        self._due, self._drawn = now + DELAY, True
-        bar = ("#" * int(share * _WIDTH)).ljust(_WIDTH, ".")
-        sys.stderr.write(
-            f"\r{self._title} [{bar}] {share:4.0%} of {self._total / 1e6:,.0f} MB, "
-            f"{now - self._started:.0f} s{end}"
-        )
-        sys.stderr.flush()
+
+def _started(title: str, total: int) -> "rich.progress.Progress":
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
+    # A notebook gets the bar as text, since rich's own way there needs ipywidgets.
+    console = Console(file=sys.stderr, force_terminal=True, force_jupyter=False)
+    bar = Progress(
+        *Progress.get_default_columns(),
+        DownloadColumn(),
+        console=console,
+        auto_refresh=False,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    bar.add_task(title, total=total)
+    bar.start()
+    return bar
