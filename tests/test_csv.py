@@ -355,10 +355,15 @@ def test_a_changed_file_is_indexed_again_and_refuses_the_old_state(save):
         ladle.Loader(ladle.Csv(path), 1).load_state_dict(state)
 
 
+def golden(name):
+    return indexes.decode((Path(__file__).parent / "golden" / name).read_bytes())[1]
+
+
 def test_the_golden_index_is_what_this_release_builds(save):
     file = File.local(str(save(FORMS["all at once"] + b"Total\r\n")[0]))
-    built = indexing.build(Layout(None, None, None), None, [], file, lambda count: None)
+    built = indexing.build(Layout(None, None, None), None, [], True, file, lambda count: None)
     built = indexes.decode(indexes.encode(built, file))[1]
-    golden = indexes.decode((Path(__file__).parent / "golden" / "csv-1.index").read_bytes())[1]
-    assert golden.facts == built.facts
-    assert_same(golden.arrays, built.arrays)
+    assert golden("csv-2.index").facts == built.facts
+    # The blocks decide ids and go into states, so they are the same in every version.
+    assert_same(golden("csv-2.index").arrays, built.arrays)
+    assert_same(golden("csv-1.index").arrays, built.arrays)

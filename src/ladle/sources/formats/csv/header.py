@@ -5,11 +5,13 @@ from collections import Counter
 from itertools import islice, pairwise
 from typing import NamedTuple
 
-from ladle.sources.formats.csv.text import Dialect, Text, is_blank, records
+from ladle.sources.formats.csv.text import QUOTE_ADVICE, Dialect, Text, is_blank, records
 from ladle.sources.formats.csv.values import looks_like_a_value
 
 _DELIMITERS = ",;\t|"
 SAMPLE_BYTES, _SAMPLE_ROWS = 2**20, 200
+_SAMPLE = f"{SAMPLE_BYTES >> 20} MiB"
+_MOST_COLUMNS = 2**18
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n|$)")
 # With this, Excel is told the delimiter.
 _HINT = re.compile(rb'"?sep=([^\r\n])"?(?:\r\n?|\n)', re.IGNORECASE)
@@ -35,11 +37,11 @@ class _Row(NamedTuple):
     fields: list[bytes]
 
 
-def sniff(text: Text, encoding: str, told: Layout) -> tuple[Dialect, int]:
-    """Return the dialect, and the offset of the first row of data."""
+def sniff(text: Text, encoding: str, told: Layout, quoting: bool) -> tuple[Dialect, int, bytes]:
+    """Return the dialect, the offset of the first row of data, and the header with its titles."""
     start = text.start
     head = text.read(start, start + SAMPLE_BYTES)
-    if start + len(head) < text.size:
+    if cut := start + len(head) < text.size:
         head = head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1]
     for magic, kind in _NOT_CSV.items():
         if head.startswith(magic):
@@ -56,13 +58,37 @@ def sniff(text: Text, encoding: str, told: Layout) -> tuple[Dialect, int]:
         skipped = [line.end() for line in islice(_LINE.finditer(head), told.skip_lines)][-1]
     known = told.delimiter or (hint and hint[1].isascii() and hint[1].decode())
     sure = told.skip_lines is not None or told.names is not None
-    tries = {mark: _rows(head[skipped:], start + skipped, mark) for mark in known or _DELIMITERS}
+    if cut and told.skip_lines and skipped == len(head):
+        raise text.damage(start, f"skip_lines passes over more than {_SAMPLE}, which is the limit.")
+    top, candidates = skipped, known or _DELIMITERS
+    tries = {mark: _rows(head[top:], start + top, mark, quoting) for mark in candidates}
     delimiter, width = _delimiter(text, tries, sure, told.names)
     rows = tries[delimiter]
+    if width == 1 and quoting and b'"' in head:
+        # A stray quote ends the rows under the true delimiter, and any other gives one column.
+        for mark in (mark for mark in candidates if len(tries[mark]) < len(rows)):
+            unquoted = {mark: _rows(head[top:], start + top, mark, False)}
+            if len(tries[mark]) < len(unquoted[mark]) and (
+                _delimiter(text, unquoted, sure, told.names)[1] > 1
+            ):
+                raise text.damage(
+                    tries[mark][-1].stop if tries[mark] else start + top,
+                    f"with {mark!r} as the delimiter, there is a quote that is not closed. "
+                    f"{QUOTE_ADVICE} If the file has one column, give another `delimiter`.",
+                )
+    if (fields := max(width, len(told.names or ()))) > _MOST_COLUMNS:
+        raise text.damage(
+            start,
+            f"there are {fields:,} columns, and the limit is {_MOST_COLUMNS:,}. Check "
+            "`delimiter`, or keep so wide a table in a .npy file.",
+        )
     if told.names is not None:
         names, body = told.names, rows
     elif not rows:
-        raise text.damage(start, "there is no header: the file is empty, or a quote is not closed.")
+        problem = f"no header ends within the first {_SAMPLE}" if cut else "there is no header"
+        if quoting and b'"' in head[top:]:
+            raise text.damage(start, f"{problem}, as a quote is not closed. {QUOTE_ADVICE}")
+        raise text.damage(start, f"{problem}{', which is the limit' * cut}. {_WHERE}")
     else:
         at = 0 if sure else _header(text, rows, width)
         names, body = [name.decode(encoding).strip() for name in rows[at].fields], rows[at + 1 :]
@@ -70,13 +96,14 @@ def sniff(text: Text, encoding: str, told: Layout) -> tuple[Dialect, int]:
         skipped = rows[at].stop - start
     later = [field for row in body for field in row.fields[1:] if field]
     padded = bool(later) and all(field.startswith(b" ") for field in later)
-    return Dialect(encoding, delimiter, names, padded), min(start + skipped, text.size)
+    dialect = Dialect(encoding, delimiter, names, padded, quoting)
+    return dialect, min(start + skipped, text.size), head[top:skipped]
 
 
-def _rows(data: bytes, offset: int, delimiter: str) -> list[_Row]:
+def _rows(data: bytes, offset: int, delimiter: str, quoting: bool) -> list[_Row]:
     rows = (
         _Row(offset + start, offset + start + len(line), fields)
-        for start, line, fields in records(data, delimiter)
+        for start, line, fields in records(data, delimiter, quoting)
         if not is_blank(fields)
     )
     return list(islice(rows, _SAMPLE_ROWS))

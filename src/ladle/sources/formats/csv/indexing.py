@@ -1,27 +1,51 @@
 """The index of a CSV file: its dialect, its blocks, its bad rows and what each column can be."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ladle.sources.formats.csv import values
+from ladle.sources.formats.csv import losses, quotes, values
 from ladle.sources.formats.csv.header import SAMPLE_BYTES, Layout, sniff
+from ladle.sources.formats.csv.losses import LossStats
 from ladle.sources.formats.csv.text import Dialect, Guess, Text, cells
 from ladle.sources.formats.csv.values import Evidence
 from ladle.sources.formats.files import File
 from ladle.sources.formats.indexes import Index
 
-KIND = "csv-1"
+# An index of version 1 cannot show that its file reads in two ways, so none is used.
+KIND = "csv-2"
 
 
-def named_columns(dialect: Dialect, index: Index) -> list[tuple[str, int, Evidence]]:
-    """Return the name, field and evidence of each column, but for empty ones without a name."""
-    columns = zip(dialect.names, (Evidence(*own) for own in index.facts["columns"]), strict=True)
+class Column(NamedTuple):
+    """One column of one file."""
+
+    name: str
+    field: int  # its place in a row
+    evidence: Evidence
+    losses: LossStats
+
+
+def named_columns(dialects: Sequence[Dialect], found: Sequence[Index]) -> list[list[Column]]:
+    """Return the columns of each file, but for nameless ones that are empty in all the files."""
+    files = []
+    used = set()
+    for dialect, index in zip(dialects, found, strict=True):
+        facts = zip(dialect.names, index.facts["columns"], index.facts["losses"], strict=True)
+        own = [
+            Column(name, field, Evidence(*evidence), LossStats(*lost))
+            for field, (name, evidence, lost) in enumerate(facts)
+        ]
+        used |= {column.field for column in own if not column.name and column.evidence.present}
+        files.append(own)
     return [
-        (name or f"column_{field}", field, evidence)
-        for field, (name, evidence) in enumerate(columns)
-        if name or evidence.present
+        [
+            column if column.name else column._replace(name=f"column_{column.field}")
+            for column in own
+            if column.name or column.field in used
+        ]
+        for own in files
     ]
 
 
@@ -29,17 +53,20 @@ def build(
     told: Layout,
     encoding: str | None,
     missing: list[str],
+    quoting: bool,
     file: File,
     advance: Callable[[int], None],
 ) -> Index:
     text = Text(file, encoding)
     try:
-        return _scan(text, text.encoding or "utf-8", None, told, missing, advance)
+        return _scan(text, text.encoding or "utf-8", None, told, missing, quoting, advance)
     except UnicodeDecodeError:
         if text.encoding:
-            # Finds the place, and raises.
-            text.decoded(text.read(text.start, text.size), text.start, text.encoding)
-    return _scan(text, "cp1252", Guess(), told, missing, lambda count: None)
+            # The fault is in the header. This finds the place, and raises.
+            text.decoded(
+                text.read(text.start, text.start + SAMPLE_BYTES), text.start, text.encoding
+            )
+    return _scan(text, "cp1252", Guess(), told, missing, quoting, lambda count: None)
 
 
 def _scan(
@@ -48,17 +75,22 @@ def _scan(
     guess: Guess | None,
     told: Layout,
     missing: list[str],
+    quoting: bool,
     advance: Callable[[int], None],
 ) -> Index:
     """Read a whole file, to count its rows and to see what each column can be."""
     if guess:
         guess.add(text, 0, text.read(0, SAMPLE_BYTES))
-    dialect, first = sniff(text, encoding, told)
+    dialect, first, header = sniff(text, encoding, told, quoting)
+    quote_stats = quotes.examine_header(header, dialect)
+    loss_stats = [LossStats()] * len(dialect.names)
     columns, rows = [Evidence()] * len(dialect.names), 0
     blocks, bad = [], []
-    for start, data in text.blocks(first, dialect.delimiter):
+    for start, data in text.blocks(first, dialect):
         if guess:
             guess.add(text, start, data)
+        elif text.encoding:
+            text.decoded(data, start, encoding)
         elif not data.isascii():
             data.decode(encoding)
         table, faults = cells(data, dialect)
@@ -66,6 +98,11 @@ def _scan(
             bad.append((rows + row, -1 if text.whole else start + offset, fields))
         pairs = zip(table.columns, columns, strict=True)
         columns = [values.examine(column, missing, before) for column, before in pairs]
+        loss_stats = [
+            losses.examine(column, missing, seen, before)
+            for column, seen, before in zip(table.columns, columns, loss_stats, strict=True)
+        ]
+        quote_stats = quotes.examine(data, len(table) + len(faults), dialect, columns, quote_stats)
         rows += len(table) + len(faults)
         blocks.append((start, start + len(data), len(table) + len(faults), zlib.crc32(data)))
         advance(len(data) * text.file.size // text.size)
@@ -74,12 +111,13 @@ def _scan(
         raise text.damage(
             offset,
             f"most rows do not have the {len(dialect.names)} field(s) of the header "
-            f"{dialect.names[:8]}: this one has {fields}. Check `delimiter`, `skip_lines` and "
-            "`names`, and that values which hold the delimiter are in quotes.",
+            f"{dialect.names[:8]}: this one has {fields}. Check `delimiter`, `skip_lines`, "
+            "`names`, `quoting`, and that values which hold the delimiter are in quotes.",
         )
     if text.whole and blocks:
         blocks = [(first, text.size, rows, blocks[0][3])]
     facts = {"dialect": dialect, "columns": columns, "doubt": guess.doubt() if guess else ""}
+    facts |= {"quotes": quote_stats, "losses": loss_stats}
     arrays = {
         "blocks": np.array(blocks, "<i8").reshape(-1, 4),
         "bad": np.array(bad, "<i8").reshape(-1, 3),

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle.sources.cells import TEXT, Cell
+from ladle.sources.formats.csv import losses
+from ladle.sources.formats.csv.losses import LossStats
 from ladle.sources.formats.csv.values import ORDERS, Evidence
 from ladle.sources.formats.files import File
 
@@ -20,6 +22,7 @@ class Seen(NamedTuple):
     file: File
     delimiter: str
     columns: dict[str, Evidence]
+    losses: dict[str, LossStats]
 
 
 class Habits(NamedTuple):
@@ -46,7 +49,14 @@ def habits(files: Sequence[Seen], decimal: str | None, order: str | None) -> lis
     marks_by: dict[str, set[str]] = {}
     for seen, known in zip(files, own, strict=True):
         marks_by.setdefault(seen.delimiter, set()).update(known.marks)
-    all_orders = {order for known in own for order in known.orders}
+    # Dates with dots always have the day first, so they say nothing of another file's slashes.
+    all_orders = {
+        order
+        for seen, known in zip(files, own, strict=True)
+        for one in seen.columns.values()
+        if one.present and "." not in one.example[:3] and len(set(one.fits) & set(ORDERS)) == 1
+        for order in known.orders.intersection(one.fits)
+    }
     return [
         Habits(
             {decimal} if decimal else known.marks or marks_by[seen.delimiter],
@@ -56,16 +66,29 @@ def habits(files: Sequence[Seen], decimal: str | None, order: str | None) -> lis
     ]
 
 
+class Choice(NamedTuple):
+    """How one column is read."""
+
+    cell: Cell
+    readings: list[str]  # one for each file
+    warning: str = ""  # what this may lose
+    truncated: bool = False  # Times are cut to microseconds, as the warning says.
+
+
 def settle(
-    name: str, files: Sequence[Seen], known: Sequence[Habits], asked: Cell | None
-) -> tuple[Cell, list[str]]:
-    """Return a column's cell, and its reading in each file."""
+    name: str,
+    files: Sequence[Seen],
+    known: Sequence[Habits],
+    asked: Cell | None,
+    decimal: str | None,
+) -> Choice:
+    """Choose a column's type, and its reading in each file."""
     own = [seen.columns[name] for seen in files]
     whole = reduce(Evidence.plus, own)
     # Leading zeros, and more digits than int64 holds, show a code rather than an amount.
     code = any("digits" in one.fits and "int." not in one.fits for one in own)
     if asked.dtype.hasobject if asked else whole.is_text or code:
-        return TEXT, ["text"] * len(files)
+        return Choice(TEXT, ["text"] * len(files))
     as_text = f"To read the column as text, give dtypes={{{name!r}: str}}."
     readings = []
     for seen, evidence, habit in zip(files, own, known, strict=True):
@@ -80,8 +103,10 @@ def settle(
             None, f"column {name!r} is a {second}, and in {there.file.path} a {first}. {as_text}"
         )
     fractions = any(reading.startswith("float") for reading in readings)
+    lost = reduce(LossStats.plus, (seen.losses[name] for seen in files))
+    truncated = bool(lost.nanoseconds and lost.distant)
     if "date" in families:
-        dtype = np.dtype(f"M8[{whole.unit}]")
+        dtype = np.dtype(f"M8[{'us' if truncated else whole.unit}]")
     elif fractions or whole.gaps or not families:
         dtype = np.dtype(np.float64)
         if "digits" in whole.fits and "small" not in whole.fits and not asked:
@@ -91,9 +116,38 @@ def settle(
             )
     else:
         dtype = np.dtype(bool if "bool" in families else np.int64)
-    if asked and families and (asked.dtype.kind in "Mm") != (dtype.kind == "M"):
+    if asked and families and asked.dtype.kind not in ("M" if dtype.kind == "M" else "biuf"):
         raise ValueError(f"dtypes[{name!r}] is {asked.dtype}, and the column holds {dtype}.")
-    return asked or Cell(dtype), readings
+    cell = asked or Cell(dtype)
+    if cell.dtype.kind == "f" and lost.largest > float(np.finfo(cell.dtype).max):
+        raise ValueError(
+            f"dtypes[{name!r}] is {cell.dtype}, which cannot hold the column's {lost.largest:g}. "
+            "Give a wider type."
+        )
+    problem = losses.describe(lost, readings, cell.dtype)
+    if not problem and not asked:
+        problem = _other_meaning(name, files, readings, lost, decimal)
+    return Choice(cell, readings, problem and f"Column {name!r} {problem} {as_text}", truncated)
+
+
+def _other_meaning(
+    name: str, files: Sequence[Seen], readings: list[str], lost: LossStats, decimal: str | None
+) -> str:
+    """Say why a column's numbers may be versions, lists or codes, or return ""."""
+    confirm = f"If they are numbers, give dtypes={{{name!r}: float}}."
+    if "version" in lost.shapes and lost.clash and not (decimal and decimal in lost.clash[0]):
+        return f"holds {lost.clash[0]!r} and {lost.clash[1]!r}, which become one number. {confirm}"
+    if "code" in lost.shapes and any(reading.startswith("float") for reading in readings):
+        return f"has values with an E among digits, as in 12E3, which may be codes. {confirm}"
+    for seen, reading in zip(files, readings, strict=True):
+        lists = reading == "float," and "list" in lost.shapes and lost.whole
+        grouped = reading == "int," and seen.delimiter == ","
+        if not decimal and seen.delimiter != ";" and (lists or grouped):
+            return (
+                f"has values such as {seen.columns[name].example!r}, and the comma is taken for "
+                "the decimal mark. If it is that, give decimal=','."
+            )
+    return ""
 
 
 def _reading(evidence: Evidence, known: Habits, delimiter: str) -> str:

@@ -13,7 +13,7 @@ from ladle._checks import one_of, whole
 from ladle._keys import Ids
 from ladle.sources.blocked import WINDOW, blocks_of
 from ladle.sources.cells import TEXT, arrow, to_numpy
-from ladle.sources.formats.csv import indexing, inference, values
+from ladle.sources.formats.csv import indexing, inference, quotes, values
 from ladle.sources.formats.csv.header import Layout
 from ladle.sources.formats.csv.text import Dialect, Text, cells
 from ladle.sources.formats.indexes import indexes
@@ -39,6 +39,8 @@ class Csv(Tabular):
         columns: the names of those to read. By default all.
         dtypes: a NumPy type or `str` for any column, in place of the one that is inferred.
         delimiter: one character.
+        quoting: False if quotation marks are part of the text, and True if they enclose fields.
+            By default they enclose fields, and there is a message where that is in doubt.
         decimal: "." or ",".
         date_order: "dmy", "mdy" or "ymd", for dates that can be read in several ways.
         encoding: of files without a byte-order mark.
@@ -56,6 +58,7 @@ class Csv(Tabular):
         columns: Sequence[str] | None = None,
         dtypes: Mapping[str, Any] | None = None,
         delimiter: str | None = None,
+        quoting: bool | None = None,
         decimal: str | None = None,
         date_order: str | None = None,
         encoding: str | None = None,
@@ -67,28 +70,46 @@ class Csv(Tabular):
     ) -> None:
         arrow("csv")
         wanted, told = name_list("columns", columns), _layout(delimiter, skip_lines, names)
+        if not (quoting is None or isinstance(quoting, (bool, np.bool_))):
+            raise TypeError(f"quoting is {quoting!r}. Give True or False.")
+        quoted = quoting is None or bool(quoting)
         decimal = None if decimal is None else one_of("decimal", decimal, (".", ","))
         order = None if date_order is None else one_of("date_order", date_order, values.ORDERS)
         self._encoding = _encoding(encoding)
         self._missing = [] if missing in ([], ()) else name_list("missing", missing) or []
         files = find(paths, storage_options, wanted=is_csv, what="CSV files")
         settings = told, self._encoding, self._missing
-        found = indexes(files, indexing.KIND, partial(indexing.build, *settings), settings)
+        build = partial(indexing.build, *settings, quoted)
+        found = indexes(files, indexing.KIND, build, [*settings, quoted])
         self._dialects = [Dialect(*index.facts["dialect"]) for index in found]
-        named = list(map(indexing.named_columns, self._dialects, found))
-        chosen = chosen_columns(wanted, files, [[name for name, _, _ in own] for own in named])
+        stats = [quotes.QuoteStats(*index.facts["quotes"]) for index in found]
+        self._has_quotes = [own != quotes.QuoteStats() for own in stats]
+        if quoting is None:
+            quotes.check(files, self._dialects, stats)
+        named = indexing.named_columns(self._dialects, found)
+        chosen = chosen_columns(wanted, files, [[column.name for column in own] for own in named])
         seen = [
-            inference.Seen(file, dialect.delimiter, {name: facts for name, _, facts in own})
+            inference.Seen(
+                file,
+                dialect.delimiter,
+                {column.name: column.evidence for column in own},
+                {column.name: column.losses for column in own},
+            )
             for file, dialect, own in zip(files, self._dialects, named, strict=True)
         ]
         asked, habits = asked_dtypes(dtypes, chosen), inference.habits(seen, decimal, order)
-        settled = {name: inference.settle(name, seen, habits, asked.get(name)) for name in chosen}
+        settled = {
+            name: inference.settle(name, seen, habits, asked.get(name), decimal) for name in chosen
+        }
         # For each file, the field and the reading of each column.
         self._readings = []
         for owner, own in enumerate(named):
-            fields = {name: field for name, field, _ in own}
-            self._readings.append([(fields[name], settled[name][1][owner]) for name in chosen])
-        chosen_cells = {name: cell for name, (cell, _) in settled.items()}
+            fields = {column.name: column.field for column in own}
+            self._readings.append(
+                [(fields[name], settled[name].readings[owner]) for name in chosen]
+            )
+        chosen_cells = {name: choice.cell for name, choice in settled.items()}
+        self._truncated = {name for name, choice in settled.items() if choice.truncated}
         self._stretches = np.concatenate([index.arrays["blocks"] for index in found])
         self._owners = np.repeat(range(len(files)), [len(i.arrays["blocks"]) for i in found])
         starts, stops, rows, _ = self._stretches.T
@@ -102,7 +123,11 @@ class Csv(Tabular):
                 for index, first in zip(found, firsts, strict=True)
             ]
         )
-        self._settings = repr([settings, decimal, order])
+        # This names disk caches, so `quoting` joins it only where it changes the samples.
+        self._settings = repr([settings, decimal, order]) + ("" if quoted else " unquoted")
+        if doubts := [choice.warning for choice in settled.values() if choice.warning]:
+            more = [f"{len(doubts) - 5} more columns are in doubt."] * (len(doubts) > 5)
+            warnings.warn("\n".join(doubts[:5] + more), stacklevel=2)
         for file, index in zip(files, found, strict=True):
             if index.facts["doubt"]:
                 warnings.warn(
@@ -122,21 +147,30 @@ class Csv(Tabular):
                 raise self._files[owner].damage(
                     None if offset < 0 else offset,
                     f"row {row + 1} below the header has {fields} field(s) instead of "
-                    f'{len(self._dialects[owner].names)}. Mend it, or use on_error="skip".',
+                    f'{len(self._dialects[owner].names)}. Mend it, or use on_error="skip".'
+                    + self._quoting_hint(owner),
                 )
         return super()._gather(ids)
+
+    def _quoting_hint(self, owner: int) -> str:
+        if not self._has_quotes[owner]:
+            return ""
+        return " If quotation marks are part of the text, give quoting=False."
 
     def _decode(self, number: int) -> Sequence[NDArray[Any]]:
         owner, (start, stop, rows, _) = self._owners[number], self._stretches[number].tolist()
         text, dialect = Text(self._files[owner], self._encoding), self._dialects[owner]
         if text.whole:
-            parts = [cells(data, dialect) for _, data in text.blocks(start, dialect.delimiter)]
+            parts = [cells(data, dialect) for _, data in text.blocks(start, dialect)]
         else:
             parts = [cells(text.read(start, stop), dialect)]
         table = arrow().concat_tables([part.table for part in parts])
         if len(table) < rows:
             # A bad row is never handed over. A neighbour holds its place.
-            good = ~np.isin(np.arange(rows) + self._blocks.starts[number], self._bad[:, 0])
+            first = self._blocks.starts[number]
+            low, high = self._bad[:, 0].searchsorted([first, first + rows])
+            good = np.ones(rows, bool)
+            good[self._bad[low:high, 0] - first] = False
             table = table.take((np.cumsum(good) - 1).clip(0))
         columns = []
         pairs = zip(self._cells.items(), self._readings[owner], strict=True)
@@ -145,6 +179,9 @@ class Csv(Tabular):
             try:
                 if cell != TEXT:
                     column = values.read(column, reading, self._missing, cell.dtype)
+                    if name in self._truncated:
+                        moments = column.to_numpy(zero_copy_only=False)
+                        column = arrow().array(moments.astype("M8[us]")) if reading else column
                 elif dialect.padded:
                     column = arrow("compute").ascii_ltrim(column, " ")
                 columns.append(to_numpy(column, cell))

@@ -3,10 +3,11 @@
 import bz2
 import codecs
 import gzip
+import io
 import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -17,6 +18,12 @@ from ladle.sources.formats.files import File
 
 # Blocks decide ids, in every release.
 BLOCK_BYTES = 2**22
+# Limits on text that is held whole. The ratio applies once a file has unpacked to `_ANY_RATIO`.
+_MOST_HELD, _MOST_RATIO, _ANY_RATIO = 2**32, 200, 2**28
+
+QUOTE_ADVICE = (
+    'If quotation marks are part of the text, give quoting=False. Within quotes, write one as "".'
+)
 
 # Those of UTF-32 first, since one begins like that of UTF-16.
 _MARKS = (
@@ -27,10 +34,11 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8"),
 )
 _PACKED = (
-    (re.compile(b"\x1f\x8b"), gzip.decompress),
-    (re.compile(rb"BZh\d(1AY&SY|\x17rE8P)"), bz2.decompress),
-    (re.compile(b"\xfd7zXZ"), lzma.decompress),
+    (re.compile(b"\x1f\x8b"), gzip.open),
+    (re.compile(rb"BZh\d(1AY&SY|\x17rE8P)"), bz2.open),
+    (re.compile(b"\xfd7zXZ"), lzma.open),
 )
+_LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n)")
 # The letters beyond ASCII of languages that are written in Windows-1252, and then those which
 # Windows-1250 writes with the same bytes.
 _ALPHABETS = (
@@ -47,6 +55,7 @@ class Dialect(NamedTuple):
     delimiter: str
     names: list[str]  # "" for a column that has none
     padded: bool  # a space follows each delimiter
+    quoting: bool  # quotation marks enclose fields
 
 
 class Text:
@@ -56,18 +65,16 @@ class Text:
         self.file, self.encoding, self.start = file, encoding, 0
         self._held: bytes | None = None
         head = file.read(0, 16)
-        try:
-            for magic, unpack in _PACKED:
-                if magic.match(head):
-                    head = self._held = unpack(file.read())
-                    break
-        except (gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError, ValueError) as error:
-            raise file.damage(None, f"it cannot be unpacked ({error}). Copy it again.") from None
+        for magic, opener in _PACKED:
+            if magic.match(head):
+                head = self._held = _unpacked(file, opener)
+                break
         for mark, name in _MARKS:
             if head.startswith(mark):
                 self.encoding, self.start = name, len(mark)
                 break
         if self.encoding and not ",\n".encode(self.encoding).endswith(b",\n"):
+            _check_held(file, self.size)
             wide = self.decoded(self.read(self.start, self.size), self.start, self.encoding)
             self._held, self.encoding, self.start = wide.encode(), "utf-8", 0
 
@@ -93,25 +100,57 @@ class Text:
                 offset + error.start, f"the text is not {encoding}. Give the right `encoding`."
             ) from None
 
-    def blocks(self, start: int, delimiter: str) -> Iterator[tuple[int, bytes]]:
+    def blocks(self, start: int, dialect: Dialect) -> Iterator[tuple[int, bytes]]:
         """Yield the text from `start` on, with its offsets, cut between records."""
         while start < self.size:
             data = self.read(start, start + BLOCK_BYTES)
             last = start + len(data) == self.size
-            if b'"' in data:
-                records = _patterns(delimiter)[0].match(data + b"\n" * last)
+            quoted = dialect.quoting and b'"' in data
+            if quoted:
+                records = _patterns(dialect.delimiter)[0].match(data + b"\n" * last)
                 length = records.end() if records else 0
             else:
                 length = len(data) if last else max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
             if not length:
-                raise self.damage(
-                    start,
-                    f"the row that begins {data[:40]!r} has a quote that is not closed just before "
-                    f"a delimiter, or is over {BLOCK_BYTES >> 20} MiB long. Within quotes, write "
-                    'a quote as "".',
-                )
+                long = f"is over {BLOCK_BYTES >> 20} MiB long, which is the limit"
+                unclosed = "has a quote that is not closed just before a delimiter"
+                if quoted:
+                    problem = f"{unclosed}{'' if last else f', or {long}'}. {QUOTE_ADVICE}"
+                else:
+                    problem = f"{long}. Keep values of that size in Parquet or in a tar."
+                raise self.damage(start, f"the row that begins {data[:40]!r} {problem}")
             yield start, data[:length]
             start += length
+
+
+def _unpacked(file: File, opener: Callable[[io.BytesIO], Any]) -> bytes:
+    _check_held(file, file.size)
+    packed, text = io.BytesIO(file.read()), io.BytesIO()
+    with opener(packed) as stream:
+        while True:
+            try:
+                piece = stream.read(2**22)
+            except (OSError, zlib.error, lzma.LZMAError, EOFError) as error:
+                problem = f"it cannot be unpacked ({error}). Copy it again."
+                raise file.damage(None, problem) from None
+            if not text.write(piece):
+                return text.getvalue()
+            _check_held(file, text.tell())
+            if text.tell() > max(_ANY_RATIO, _MOST_RATIO * packed.tell()):
+                raise file.damage(
+                    None,
+                    f"it unpacks to over {_ANY_RATIO >> 20} MiB and over {_MOST_RATIO} times its "
+                    "size, which is the limit. If you trust it, unpack it first.",
+                )
+
+
+def _check_held(file: File, size: int) -> None:
+    if size > _MOST_HELD:
+        raise file.damage(
+            None,
+            f"compressed, UTF-16 or UTF-32 text is held whole, and this is over the limit of "
+            f"{_MOST_HELD >> 30} GiB. Save it as plain UTF-8, or cut it into shards.",
+        )
 
 
 class Guess:
@@ -155,7 +194,7 @@ def cells(data: bytes, dialect: Dialect) -> Cells:
         table = _parsed(data, dialect)
     except pa.ArrowInvalid:
         good: list[bytes] = []
-        for offset, record, fields in records(data, dialect.delimiter):
+        for offset, record, fields in records(data, dialect.delimiter, dialect.quoting):
             if is_blank(fields) and not (len(dialect.names) == 1 and record.strip() == b'""'):
                 continue
             if len(fields) == len(dialect.names):
@@ -174,13 +213,14 @@ def cells(data: bytes, dialect: Dialect) -> Cells:
     return Cells(table, bad)
 
 
-def records(data: bytes, delimiter: str) -> Iterator[tuple[int, bytes, list[bytes]]]:
+def records(data: bytes, delimiter: str, quoting: bool) -> Iterator[tuple[int, bytes, list[bytes]]]:
     """Yield the offset, bytes and fields of each record, until one is malformed."""
-    _, record, field = _patterns(delimiter)
+    _, record, field, _ = _patterns(delimiter)
+    record = record if quoting else _LINE
     offset, size, data = 0, len(data), data + b"\n"
     while offset < size and (found := record.match(data, offset)):
         line = found[0]
-        if b'"' in line:
+        if quoting and b'"' in line:
             fields = field.findall(
                 line.removesuffix(b"\n").removesuffix(b"\r") + delimiter.encode()
             )
@@ -191,20 +231,30 @@ def records(data: bytes, delimiter: str) -> Iterator[tuple[int, bytes, list[byte
         offset = found.end()
 
 
+def multiline_records(data: bytes, delimiter: str) -> Iterator[bytes]:
+    """Yield the records that have a line end within quotes."""
+    pattern, offset, data = _patterns(delimiter)[3], 0, data + b"\n"
+    while found := pattern.match(data, offset):
+        yield found[1]
+        offset = found.end()
+
+
 def is_blank(fields: list[bytes]) -> bool:
     return not b"".join(fields).strip()
 
 
 @cache
 def _patterns(delimiter: str) -> list[re.Pattern[bytes]]:
-    """Return those of any number of records, of one record, and of a field with its delimiter."""
+    """Match any number of records, one record, a field, and the next record of several lines."""
     mark = re.escape(delimiter)
     quoted, inside = '"(?:[^"]++|"")*+"', rf"[^{mark}\r\n]"
     field = rf'(?:{quoted}|(?!"){inside}*+)'
     # A quote opens a field and must close it, or else is a character like any other.
     quotes = rf'(?<!{inside}){quoted}(?!{inside})|(?<={inside})"'
     record = rf'[^"\r\n]*+(?:(?:{quotes})[^"\r\n]*+)*+(?:\r\n?|\n)'
-    return [re.compile(text.encode()) for text in (f"(?:{record})*+", record, f"({field}){mark}")]
+    one_line = record.replace(quoted, r'"(?:[^"\r\n]++|"")*+"')
+    patterns = f"(?:{record})*+", record, f"({field}){mark}", f"(?:{one_line})*+({record})"
+    return [re.compile(pattern.encode()) for pattern in patterns]
 
 
 def _parsed(data: bytes, dialect: Dialect) -> Any:
@@ -213,11 +263,14 @@ def _parsed(data: bytes, dialect: Dialect) -> Any:
     if dialect.encoding != "utf-8":
         data = data.decode(dialect.encoding).encode()
     return csv.read_csv(
-        pa.py_buffer(data + b"\n"),
+        # Arrow would take a first row's U+FEFF for a byte-order mark, so a blank line leads.
+        pa.py_buffer(b"".join([b"\n", data, b"\n"])),
         csv.ReadOptions(
-            column_names=names, use_threads=False, block_size=min(len(data) + 2, 2**30)
+            column_names=names, use_threads=False, block_size=min(len(data) + 3, 2**30)
         ),
-        csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True),
+        csv.ParseOptions(
+            delimiter=dialect.delimiter, quote_char=dialect.quoting and '"', newlines_in_values=True
+        ),
         csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
     )
 

@@ -92,6 +92,11 @@ class Evidence(NamedTuple):
     def is_text(self) -> bool:
         return len(self.odd) >= _ODD_KEPT or 2 * self.odd_count >= max(1, self.present)
 
+    @property
+    def is_numeric(self) -> bool:
+        """Whether all the values so far are numbers, or all are dates."""
+        return bool(self.fits) and self.fits != ["bool"]
+
     def plus(self, other: "Evidence") -> "Evidence":
         return Evidence(
             [reading for reading in self.fits if reading in other.fits],
@@ -116,24 +121,24 @@ def examine(column: Any, missing: list[str], before: Evidence) -> Evidence:
     """Add what a column of strings shows to what was seen before."""
     if len(before.odd) >= _ODD_KEPT:
         return before
-    values = _present(column, missing).drop_null()
+    values = present(column, missing).drop_null()
     fits: list[str] = []
     unit = "D"
     for reading in before.fits:
         if reading in _DATES:
-            if not _match(values[:_TRIED_FIRST], _DATE_PATTERNS[reading]).all():
+            if not match(values[:_TRIED_FIRST], _DATE_PATTERNS[reading]).all():
                 continue
-            if (dates := _dates(values.unique(), reading)) is not None:
+            if (moments := dates(values.unique(), reading)) is not None:
                 fits.append(reading)
-                unit = np.datetime_data(dates.dtype)[0]
+                unit = np.datetime_data(moments.dtype)[0]
         elif ("small" in fits and reading != "bool") or _all_fit(values, reading):
             fits.append(reading)
     odd = values[:0]
     if not fits:
-        odd = values.filter(~_match(values, f"{_VALUE}|{_PATTERNS['bool']}"))
+        odd = values.filter(~match(values, f"{_VALUE}|{_PATTERNS['bool']}"))
     example = "".join(values[:1].to_pylist())
-    if "float." in fits and "float," in fits and "digits" not in fits:
-        example = "".join(values.filter(_match(values, ".*[.,].*"))[:1].to_pylist()) or example
+    if "float," in fits and "digits" not in fits:
+        example = "".join(values.filter(match(values, ".*[.,].*"))[:1].to_pylist()) or example
     samples = [text[:60] for text in odd.unique()[:_ODD_KEPT].to_pylist()]
     gaps = len(values) < len(column)
     return before.plus(Evidence(fits, len(values), gaps, unit, example[:60], samples, len(odd)))
@@ -146,14 +151,18 @@ def read(column: Any, reading: str, missing: list[str], dtype: np.dtype[Any]) ->
         return pa.nulls(len(column))
     whole = dtype.kind != "f" and not reading.startswith("float")
     kind = (pa.uint64() if dtype == np.uint64 else pa.int64()) if whole else pa.float64()
-    return _read(_present(column, missing), reading, kind)
+    array = convert(present(column, missing), reading, kind)
+    if dtype.kind == "b" and reading != "bool" and not set(array.unique().to_pylist()) <= {0, 1}:
+        raise ValueError("it has values other than 0 and 1")
+    return array
 
 
-def _read(values: Any, reading: str, kind: Any) -> Any:
+def convert(values: Any, reading: str, kind: Any) -> Any:
+    """Turn trimmed strings into dates, truth values, or numbers of the Arrow type `kind`."""
     pa, compute = arrow(), arrow("compute")
     if reading in _DATES:
         coded = values.dictionary_encode()
-        return pa.array(_dates(coded.dictionary, reading)).take(coded.indices)
+        return pa.array(dates(coded.dictionary, reading)).take(coded.indices)
     if reading == "bool":
         return compute.equal(compute.ascii_lower(values), "true")
     if reading.endswith(","):
@@ -164,14 +173,15 @@ def _read(values: Any, reading: str, kind: Any) -> Any:
         return compute.replace_substring_regex(values, f"^[+]|[,{_GAPS}]", "").cast(kind)
 
 
-def _present(column: Any, missing: list[str]) -> Any:
+def present(column: Any, missing: list[str]) -> Any:
+    """Return a column's strings without spaces around them, and with nulls for missing ones."""
     pa, compute = arrow(), arrow("compute")
     values = compute.utf8_trim_whitespace(column.combine_chunks())
     absent = compute.is_in(values, pa.array([*MISSING, *missing]))
     return compute.if_else(absent, None, values) if absent.true_count else values
 
 
-def _match(values: Any, pattern: str) -> NDArray[np.bool_]:
+def match(values: Any, pattern: str) -> NDArray[np.bool_]:
     # Arrow compiles the pattern at each call, which takes longer than Python does for a few.
     if len(values) <= _FEW:
         matches = re.compile(pattern, re.IGNORECASE | re.ASCII | re.DOTALL).fullmatch
@@ -179,28 +189,28 @@ def _match(values: Any, pattern: str) -> NDArray[np.bool_]:
     return np.asarray(arrow("compute").match_substring_regex(values, f"(?is)^(?:{pattern})$"))
 
 
-def _all_match(values: Any, pattern: str) -> bool:
-    return bool(_match(values[:_TRIED_FIRST], pattern).all() and _match(values, pattern).all())
+def all_match(values: Any, pattern: str) -> bool:
+    return bool(match(values[:_TRIED_FIRST], pattern).all() and match(values, pattern).all())
 
 
 def _all_fit(values: Any, reading: str) -> bool:
-    if not _all_match(values, _PATTERNS[reading]):
+    if not all_match(values, _PATTERNS[reading]):
         return False
     if reading.startswith("int"):
         try:
-            _read(values, reading, arrow().int64())
+            convert(values, reading, arrow().int64())
         except ValueError:
             return False
     return True
 
 
-def _dates(values: Any, reading: str) -> Any:
+def dates(values: Any, reading: str) -> Any:
     """Return the moments that strings spell, in UTC if they have a zone, or None if any is none."""
     pa, compute = arrow(), arrow("compute")
     if not len(values):
         return np.array([], "M8[D]")
     for kind, pattern in _ISO.items():
-        if reading == "ymd" and _all_match(values, pattern):
+        if reading == "ymd" and all_match(values, pattern):
             with suppress(pa.ArrowInvalid):
                 return values.cast(kind).to_numpy(zero_copy_only=False)
     lowered, found = compute.ascii_lower(values), None
@@ -230,7 +240,8 @@ def _dates(values: Any, reading: str) -> Any:
     days = months.astype("M8[D]") + (number("day") - 1).astype("m8[D]")
     hour, minute, second, twelve = number("hour"), number("minute"), number("second"), given("half")
     wrong = (days.astype("M8[M]") != months) | (hour > np.where(twelve, 12, 23))
-    if (wrong | (minute > 59) | (second > 60)).any():
+    wrong |= (minute > 59) | (second > 60) | (number("east") > 23) | (number("more") > 59)
+    if wrong.any():
         return None
     if not given("hour").any():
         return days
@@ -240,6 +251,6 @@ def _dates(values: Any, reading: str) -> Any:
     nanoseconds = number("part") * 10 ** (9 - given("part").astype(np.int64))
     moments = days + (60 * minute + second).astype("m8[s]")
     # Nanoseconds only reach from 1678 to 2261.
-    if (nanoseconds % 1000).any() and year.min() > 1678 and year.max() < 2261:
+    if (nanoseconds % 1000).any() and year.min() >= 1678 and year.max() <= 2261:
         return moments + nanoseconds.astype("m8[ns]")
     return moments + (nanoseconds // 1000).astype("m8[us]")
