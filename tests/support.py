@@ -103,6 +103,8 @@ def assert_same(left, right):
         # NumPy's assertion explains a difference well, and is slow to find that there is none.
         if left.dtype != right.dtype or not np.array_equal(left, right):
             np.testing.assert_array_equal(left, right, strict=True)
+    elif hasattr(left, "toarray"):
+        assert_same(left.toarray(), right.toarray())
     elif isinstance(left, dict):
         assert left.keys() == right.keys()
         for key in left:

@@ -81,6 +81,14 @@ def exact_array(values: Any) -> NDArray[Any]:
     return _corrected(array.ravel(), items, kinds).reshape(array.shape)
 
 
+def named_array(name: str, values: Any) -> NDArray[Any]:
+    """Return `exact_array(values)` for the argument `name`, which an error then names."""
+    try:
+        return exact_array(values)
+    except Loss as loss:
+        raise ValueError(f"{name} cannot be read as it is. {loss}") from None
+
+
 def stacked(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     """Stack arrays of one shape and of any types. The `row` of a `Loss` is the array at fault."""
     groups: dict[np.dtype[Any], list[int]] = {}
@@ -195,13 +203,13 @@ def _may_change(own: np.dtype[Any], dtype: np.dtype[Any]) -> bool:
         return bool(8 * own.itemsize > np.finfo(dtype).nmant + 1)
     if own.kind in "iu" and dtype.kind in "iu":
         return not np.can_cast(own, dtype)
-    return own.kind in "Mm" or (own.kind, dtype.kind) in (("i", "U"), ("u", "U"), ("f", "U"))
+    return own.kind in "Mm" or (own.kind in "biufc" and dtype.kind in "US")
 
 
 def _changed(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[np.bool_]:
     changed: NDArray[np.bool_]
     with np.errstate(all="ignore"):
-        if dtype.kind == "U":  # in a field of records
+        if dtype.kind in "US":  # from numbers, in a field of records
             return np.ones(values.shape, bool)
         if dtype.kind in "Mm":
             changed = (values.astype(dtype).astype(values.dtype) != values) & ~np.isnat(values)

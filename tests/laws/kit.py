@@ -55,6 +55,12 @@ def tensors(n):
     return {name: torch.from_numpy(column) for name, column in arrays(n).items()}
 
 
+def sparse_matrix(n):
+    from scipy import sparse
+
+    return arrays(n) | {"sparse": sparse.eye_array(n, 3, format="coo")}
+
+
 def part_of_split(n):
     whole = arrays(n + 3)
     part, _ = ladle.split(whole, [n, 3], seed=5)
@@ -76,6 +82,7 @@ INDEXED = {
     "arrays": arrays,
     "memory map": memory_map,
     **({"tensors": tensors} if find_spec("torch") else {}),
+    **({"sparse matrix": sparse_matrix} if find_spec("scipy") else {}),
     "list": lambda n: [sample(index) for index in range(n)],
     "dataset": lambda n: Calls(n, sample),
     "bulk dataset": lambda n: BulkCalls(n, sample),

@@ -21,16 +21,16 @@ _NUMERIC = (*_NUMBERS, np.ndarray)
 _CHANGEABLE = (int, np.datetime64, np.timedelta64, np.flexible)
 
 
-def collate(values: Sequence[Any], ids: Sequence[int], path: str = "sample") -> Any:
+def collate(values: Sequence[Any], ids: Sequence[int], path: str = "sample", depth: int = 0) -> Any:
     """Stack numbers and arrays, list all else, and keep the structure around them.
 
     No value changes: what one array cannot hold is an error. `ids` and `path` say, in an error,
-    which samples and which field `values` are.
+    which samples and which field `values` are. `depth` counts the containers around that field.
     """
     try:
-        return _collate(values, ids, path, 0)
+        return _collate(values, ids, path, depth)
     except TooDeep:
-        raise TooDeep.of(ids[next(too_deep(values), 0)]) from None
+        raise TooDeep.of(ids[next(too_deep(values, depth), 0)]) from None
 
 
 def collate_rows(samples: list[Any], ids: Sequence[int]) -> Any:

@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle import backends
+from ladle._trees import TooDeep
 from ladle.fetch.arena import Address, Arena, Bytes, Mappings
+from ladle.fetch.ownership import too_deep
 from ladle.fetch.table import LARGE_BYTES
 from ladle.fetch.tasks import Sealed
 
@@ -68,7 +70,12 @@ def dumps(
     file = io.BytesIO()
     pickler = _Pickler(file, 5, buffer_callback)
     pickler.arena = arena
-    pickler.dump(value)
+    try:
+        pickler.dump(value)
+    except (RecursionError, pickle.PicklingError) as error:
+        if isinstance(error.__cause__ or error, RecursionError) and list(too_deep([value])):
+            raise TooDeep.of() from None
+        raise
     return file.getvalue()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle._keys import Ids
-from ladle.fetch.collate import collate, collate_rows
+from ladle.fetch.collate import collate_rows
 from ladle.fetch.table import Layout, Table
 
 _FIRST_PLACES = 1024
@@ -81,7 +81,7 @@ class Shelf:
         for number, cell in enumerate(layout.cells):
             if cell is None:
                 values = columns[number].tolist()
-                columns[number] = collate(values, ids.tolist(), layout.paths[number])
+                columns[number] = layout.collate(number, values, ids.tolist())
         return layout.build(columns)
 
     def _table(self, places: Ids) -> Table:

@@ -38,10 +38,15 @@ class Layout(NamedTuple):
     template: Any  # a sample with the number of its column in place of each leaf
     paths: list[str]
     cells: list[Cell]
+    depths: Sequence[int] = ()  # the containers around each column
 
     @property
     def row_bytes(self) -> int:
         return sum(cell[0].itemsize * math.prod(cell[1]) for cell in self.cells if cell)
+
+    def collate(self, number: int, values: list[Any], ids: Sequence[int]) -> Any:
+        """Collate the values of a column that is stored as a list."""
+        return collate(values, ids, self.paths[number], self.depths[number])
 
     def build(self, values: Sequence[Any]) -> Any:
         """Return the structure of a sample, holding one value for each column."""
@@ -86,7 +91,8 @@ def tabulate(
         if table is None or signature != table.layout.signature:
             return [*(table.samples(0, row) if table else ()), *samples, *itertools.chain(*groups)]
         for column, values in zip(table.columns, cells, strict=True):
-            column[row : row + len(samples)] = values
+            # Given a tuple, an array of records would take it for the fields of one record.
+            column[row : row + len(samples)] = list(values)
         row += len(samples)
     assert table is not None
     return table
@@ -156,7 +162,7 @@ def join(
             values = list(itertools.chain(*pieces))
             values = values if picks is None else [values[row] for row in picks]
             if layout.paths:
-                columns.append(collate(values, ids, layout.paths[number]))
+                columns.append(layout.collate(number, values, ids))
             else:  # What a source has gathered as a list stays one.
                 columns.append(values if share else private_copy(values))
         elif share and len(pieces) == 1 and getattr(pieces[0], "nbytes", 0) >= LARGE_BYTES:
@@ -191,7 +197,7 @@ def _new_table(
         paths: list[str] = []
         cells: list[Cell] = []
         template = _template(sample, signature, "sample", paths, cells)
-        layout, slab = Layout(signature, template, paths, cells), []
+        layout, slab = Layout(signature, template, paths, cells, _depths(signature, 0)), []
     columns: list[Any] = []
     for number, cell in enumerate(layout.cells):
         if slab and slab[number] is not None:
@@ -253,6 +259,12 @@ def _template(node: Any, signature: Any, path: str, paths: list[str], cells: lis
         for name, child, own in children
     ]
     return _trees.rebuild(node, names, numbered)
+
+
+def _depths(signature: Any, depth: int) -> list[int]:
+    if not isinstance(signature, list):
+        return [depth]
+    return [own for child in signature[-1] for own in _depths(child, depth + 1)]
 
 
 def _fill(template: Any, values: Sequence[Any]) -> Any:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ladle import backends
+from ladle import _trees, backends
 from ladle.backends import _jax
 from ladle.batch import Batch
 from ladle.steering import micro
@@ -145,12 +145,13 @@ def _divide(gradients: Any, loss: Any, count: Any) -> Any:
 
 def _on_host(column: Any) -> Any:
     """Return a column as JAX can take it, and None for text and objects, which it cannot."""
-    if backends.is_tensor(column):
+    if backends.is_tensor(column) or _trees.is_sparse(type(column)):
         column = backends.to_host(column)
     if isinstance(column, list) or (
         isinstance(column, np.ndarray) and column.dtype.kind in "OUSTMm"
     ):
         return None
+    _jax.warn_if_rounded(column)
     return _jax.unwrapped(column)
 
 

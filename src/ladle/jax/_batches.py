@@ -163,6 +163,8 @@ def _padded(batch: Batch, size: int, cut: Cut | None) -> Batch:
 def _rows_of(column: Any, rows: Ids) -> Any:
     if isinstance(column, list):
         return [column[row] for row in rows]
+    if _trees.is_sparse(type(column)):
+        return column.tocsr()[rows]
     # On the host, since JAX would compile a gather for each size.
     return backends.to_host(column)[rows]
 

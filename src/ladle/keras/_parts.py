@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ladle import _arguments as arguments
 from ladle import _trees, backends
+from ladle._casts import named_array, warn_of_rounding
 from ladle._checks import whole
 from ladle.batch import Batch
 from ladle.keras._backend import backend
@@ -121,7 +122,9 @@ def _is_structure(data: Any) -> bool:
 def _in_floatx(column: Any) -> Any:
     if isinstance(column, list):
         text = all(isinstance(item, (str, bytes)) for item in column)
-        column = np.array(column, object if text else None)
+        column = np.array(column, object) if text else named_array("A column", column)
     if isinstance(column, np.ndarray) and column.dtype == np.float64:
-        return column.astype(np.result_type(np.float32, keras.config.floatx()), copy=False)
+        dtype = np.result_type(np.float32, keras.config.floatx())
+        warn_of_rounding(column, dtype, "Set Keras's floatx to float64, or convert that column.")
+        return column.astype(dtype, copy=False)
     return column

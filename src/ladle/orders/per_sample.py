@@ -7,11 +7,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle import backends
+from ladle._casts import named_array
 from ladle._keys import Ids
 
 
+def as_array(name: str, values: Any) -> NDArray[Any]:
+    """Return an argument as an array in which values that differ still do."""
+    array = backends.to_numpy(values) if backends.is_tensor(values) else named_array(name, values)
+    if array.dtype.hasobject and array.ndim == 1 and isinstance(values, (list, tuple)):
+        # Numbers beside text can be sorted only as text. That does no harm unless it merges some.
+        text = np.asarray(values)
+        if text.dtype.kind in "US" and _distinct(values) == len(np.unique(text)):
+            return text
+    return array
+
+
+def _distinct(values: Any) -> int:
+    """Count the distinct values by type and spelling, so that all NaNs are one."""
+    return len({(isinstance(value, str), isinstance(value, bytes), str(value)) for value in values})
+
+
 def column(name: str, values: Any) -> NDArray[Any]:
-    array = backends.to_numpy(values) if backends.is_tensor(values) else np.asarray(values)
+    array = as_array(name, values)
     if array.ndim != 1 or not array.size:
         raise ValueError(f"{name} has the shape {array.shape}. Give one value for each sample.")
     return array
@@ -29,6 +46,8 @@ def numbers(name: str, values: Any, *, least: float = -np.inf, whole: bool = Fal
         raise ValueError(
             f"{name}[{wrong[0]}] is {array[wrong[0]]}. Give every sample a finite number{bound}."
         )
+    if whole and array.max() >= 2**63:
+        raise ValueError(f"{name}[{array.argmax()}] is {array.max()}. Give less than 2**63.")
     return array
 
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from ladle import _arguments as arguments
 from ladle import _trees, backends
+from ladle._casts import first_changed, warn_of_rounding
 from ladle._checks import flag, instance
 from ladle.batch import Batch
 from ladle.fetch.lender import Lender
@@ -176,4 +177,11 @@ def _checked(value: Any, specs: Any, batch: Batch) -> Any:
                     f"which does not fit {spec}. Pass signature=, with None for each length that "
                     "changes."
                 )
+            dtype = np.dtype(spec.dtype.as_numpy_dtype)
+            if (found := first_changed(column, dtype)) is not None:
+                raise ValueError(
+                    f"Step {batch.step} holds {found[1]}, which would change as {dtype}. Pass "
+                    f"signature=, with {column.dtype} in the place of {spec}."
+                )
+            warn_of_rounding(column, dtype, "Give that column a wider dtype in signature=.")
     return value

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from ladle._casts import first_changed
 from ladle._keys import Ids
 from ladle.sources.array import Array
 from ladle.sources.base import Gather, Source
@@ -29,6 +30,7 @@ MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
 _BLOCK_BYTES = 2**22
 _ZIP_HEADER = struct.Struct("<26xHH")  # the lengths of the name and of the extra field
 _MARK_BYTES = 256
+_HEADER_CHARACTERS = 10_000  # NumPy's own limit
 
 
 class _Stored(NamedTuple):
@@ -39,6 +41,7 @@ class _Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     fortran: bool
+    unicode: bool  # its header is in UTF-8, and not all ASCII
 
     def over(self, data: Any, offset: int, rows: int) -> NDArray[Any]:
         order: Any = "F" if self.fortran else "C"
@@ -82,6 +85,12 @@ class Npy(Source):
         self._names = chosen_columns(wanted, files, [list(own) for own in found])
         self._stored = [[own[name] for name in self._names] for own in found]
         self._cells = [self._cell(number) for number in range(len(self._names))]
+        self._converted_times = [
+            number
+            for number, cell in enumerate(self._cells)
+            if cell.dtype.kind in "Mm"
+            and any(own[number].dtype != cell.dtype for own in self._stored)
+        ]
         self._layout = (dict, tuple(self._names), tuple(self._cells))
         if self._names == [""]:
             self._layout = self._cells[0]
@@ -133,7 +142,19 @@ class Npy(Source):
     def _mapped(self, owner: int, rows: Ids) -> list[NDArray[Any]]:
         data = self._files[owner].map()
         arrays = (one.over(data, one.offset, one.shape[0]) for one in self._stored[owner])
-        return [Array(array)._gatherer()(rows) for array in arrays]
+        return self._checked(owner, [Array(array)._gatherer()(rows) for array in arrays])
+
+    def _checked(self, owner: int, columns: list[NDArray[Any]]) -> list[NDArray[Any]]:
+        """Return values of one file, unless a time does not fit the finest unit of all files."""
+        for number in self._converted_times:
+            dtype = self._cells[number].dtype
+            if (found := first_changed(columns[number], dtype)) is not None:
+                raise self._files[owner].damage(
+                    None,
+                    f"the {columns[number].dtype} {found[1]} does not fit {dtype}, the unit of "
+                    "another file. Save all the files in one unit.",
+                )
+        return columns
 
     def _decode(self, number: int) -> list[NDArray[Any]]:
         owner, first, rows = self._cuts[number].tolist()
@@ -155,7 +176,7 @@ class Npy(Source):
             stream = io.BytesIO(data)
             _header(file, stream, array.offset, len(data))
             columns.append(array.over(data, stream.tell(), rows))
-        return columns
+        return self._checked(owner, columns)
 
     def _cell(self, number: int) -> Cell:
         """Return the type that holds a column's values from all the files."""
@@ -166,6 +187,15 @@ class Npy(Source):
             alike = array.dtype.kind == dtype.kind and (
                 dtype.kind != "V" or array.dtype == first.dtype
             )
+            if alike and dtype.kind != "V":
+                try:
+                    dtype = np.promote_types(dtype, array.dtype)
+                except (TypeError, OverflowError):  # as for months beside days
+                    raise file.damage(
+                        None,
+                        f"the values are {array.dtype}, and in the files before it {dtype}. No "
+                        "unit holds both, so save all the files in one.",
+                    ) from None
             if array.shape[1:] != first.shape[1:] or not alike:
                 raise file.damage(
                     None,
@@ -173,7 +203,6 @@ class Npy(Source):
                     f"{self._files[0].path} they are {first.dtype}{list(first.shape[1:])}. For "
                     "columns side by side, give a tuple: (Npy(first), Npy(second)).",
                 )
-            dtype = dtype if dtype.kind == "V" else np.promote_types(dtype, array.dtype)
         return Cell(dtype, first.shape[1:])
 
     def _length(self, file: File, arrays: list[_Stored]) -> int:
@@ -187,7 +216,9 @@ class Npy(Source):
         return arrays[0].shape[0]
 
     def _made_of(self) -> list[Any]:
-        return [identities(self._files), repr(self._names)]
+        # Caches without this mark hold the names of such fields decoded as Latin-1.
+        unicode = any(array.unicode for arrays in self._stored for array in arrays)
+        return [identities(self._files), repr(self._names), *["UTF-8"] * unicode]
 
     def _probe(self, index: int) -> bytes:
         owner = int(self._starts.searchsorted(index, "right")) - 1
@@ -237,12 +268,16 @@ def _contents(file: File, wanted: list[str] | None) -> dict[str, Any]:
 
 def _header(
     file: File, stream: IO[bytes], start: int, size: int
-) -> tuple[tuple[int, ...], np.dtype[Any], bool]:
+) -> tuple[tuple[int, ...], np.dtype[Any], bool, bool]:
     """Read the header of an array that takes `size` bytes, and stands at `start` of the file."""
     try:
         major, _ = npy.read_magic(stream)
-        read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-        shape, fortran, dtype = read(stream)
+        unicode = False
+        if major == 3:
+            (shape, fortran, dtype), unicode = _header_in_utf8(stream)
+        else:
+            read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+            shape, fortran, dtype = read(stream)
     except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
         raise file.damage(
             start, f"this is no NumPy array, or its header is damaged ({error}). Check the path."
@@ -260,4 +295,18 @@ def _header(
             f"the header promises {promised} bytes of values, and {held} follow. The file was "
             f"{'cut short' if held < promised else 'appended to'}: save it again.",
         )
-    return shape, dtype, fortran
+    return shape, dtype, fortran, unicode
+
+
+def _header_in_utf8(stream: IO[bytes]) -> tuple[Any, bool]:
+    """Read a header of version 3, and tell whether it has characters beyond ASCII.
+
+    NumPy has no public reader for it. With those characters escaped, it is a header of version 2.
+    """
+    length = int.from_bytes(stream.read(4), "little")
+    text = stream.read(min(length, 4 * _HEADER_CHARACTERS + 1)).decode()
+    if len(text) > _HEADER_CHARACTERS:
+        raise ValueError(f"it has more than {_HEADER_CHARACTERS:,} characters, which is the limit")
+    escaped = text.encode("ascii", "backslashreplace")
+    header = io.BytesIO(len(escaped).to_bytes(4, "little") + escaped)
+    return npy.read_array_header_2_0(header, max_header_size=len(escaped)), not text.isascii()

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ladle._casts import Loss, named_array, promoted_type
+
 _FIRST_DAY = {len("2024"): "-01-01", len("2024-06"): "-01"}
 
 
@@ -22,7 +24,7 @@ class Clock(NamedTuple):
     def of(cls, times: NDArray[Any], *, zoned: bool) -> Clock:
         if times.dtype.hasobject and len(times):
             zoned = getattr(times[0], "tzinfo", None) is not None
-            times = np.array(list(map(_plain, times)))
+            times = named_array("time", list(map(_plain, times)))
         if times.dtype.kind not in "iufmM" and len(times):
             kinds = " and ".join(sorted({type(time).__name__ for time in times.tolist()}))
             raise TypeError(
@@ -39,7 +41,11 @@ class Clock(NamedTuple):
                 "The series have times of different kinds. Give them all numbers, or all dates, "
                 "and a time zone to all or to none."
             )
-        return cls(np.concatenate([clock.times for clock in clocks]), clocks[0].zoned)
+        times = [clock.times for clock in clocks]
+        try:
+            return cls(np.concatenate(times, dtype=promoted_type(times)), clocks[0].zoned)
+        except Loss as loss:
+            raise ValueError(f"The times of the series do not fit together. {loss}") from None
 
     @property
     def kind(self) -> str:
@@ -63,7 +69,22 @@ class Clock(NamedTuple):
         if _kind(time) != self.kind:
             example = ", such as '2024-06-01'" if self.kind == "date" else ""
             raise TypeError(f"{given!r} is no time on this clock. Give a {self.kind}{example}.")
+        if self.kind != "number":
+            self._check_unit(given, time, np.array([self.times.min(), self.times.max()]))
+        elif self.times.dtype.kind in "iu" and math.isfinite(time):
+            # Compared with a float, large integers would be rounded.
+            return math.ceil(time) if isinstance(time, (float, np.floating)) else time
         return time
+
+    def _check_unit(self, given: Any, time: Any, own: NDArray[Any]) -> None:
+        """NumPy compares times in the finer of their units, and wraps those that do not fit it."""
+        try:
+            promoted_type([own, np.array([time])])
+        except Loss:
+            raise ValueError(
+                f"{given!r} cannot be compared with a clock of {self.times.dtype}, because no one "
+                "unit holds both. Give a value in the clock's unit, and within its range."
+            ) from None
 
     def span(self, given: Any) -> Any:
         """Return `max_step` as the clock's steps can be compared with it, or None for no limit."""
@@ -83,6 +104,7 @@ class Clock(NamedTuple):
                     f"max_step is {given!r}, which cannot be compared with steps of "
                     f"{self.times.dtype}: months differ in length. Give it in the clock's unit."
                 ) from None
+            self._check_unit(given, span, self.times[:0] - self.times[:0])
         elif self.times.dtype.kind == "f":
             # Steps that are meant to be 0.1 come out a little either side of it.
             return span + 2 * float(np.spacing(max(-self.times.min(), self.times.max())))

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle import _trees, backends
+from ladle._casts import Loss, exact_array, promoted_type
 from ladle.sources.windows.clock import Clock
 
 _VALUES = (numbers.Number, np.generic, str, bytes)
@@ -144,7 +145,9 @@ def _as_array(column: Any, path: str) -> NDArray[Any]:
             "pass np.load(path, mmap_mode='r')."
         )
     try:
-        array = np.asarray(column)
+        array = exact_array(column)
+    except Loss as loss:
+        raise ValueError(f"{path} cannot be read as it is. {loss}") from None
     except ValueError as error:
         raise ValueError(f"{path} makes no array: {error} Give all its points one shape.") from None
     if array.ndim == 0:
@@ -168,7 +171,12 @@ def _join(nodes: list[Any], paths: list[str]) -> Any:
             )
     names = _trees.labels(first)
     if names is None:
-        return [node[0] for node in nodes]
+        arrays = [node[0] for node in nodes]
+        try:
+            promoted_type(arrays)
+        except Loss as loss:
+            raise ValueError(f"{paths[loss.part]} does not fit the other series. {loss}") from None
+        return arrays
     joined = [
         _join([node[name] for node in nodes], [f"{path}[{name!r}]" for path in paths])
         for name in names

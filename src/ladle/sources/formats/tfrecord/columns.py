@@ -7,6 +7,7 @@ from typing import Any, SupportsInt
 
 import numpy as np
 
+from ladle._casts import warn_of_rounding
 from ladle._keys import Ids
 from ladle.sources.formats.images import decode_image
 from ladle.sources.formats.tfrecord.schema import STORED, Form, cast
@@ -36,6 +37,7 @@ class Column:
         self._unit = form.dtype.itemsize if form.kind == RAW else 1
         self._count = self._unit * math.prod(size for size in form.shape if size is not None)
         self._ragged = None in form.shape
+        self._warned = False
         as_stored = (
             form.dtype is bytes and not form.shape if self._listed else self._stored == self._dtype
         )
@@ -111,6 +113,9 @@ class Column:
         if self._form.kind == RAW:
             return values.astype(self._dtype)
         if (result := cast(values, self._dtype)) is not None:
+            if not self._warned:
+                remedy = f"Give the feature {self._form.name!r} a wider dtype."
+                self._warned = warn_of_rounding(values, self._dtype, remedy)
             return result
         odd = next(at for at in range(len(values)) if cast(values[at:][:1], self._dtype) is None)
         raise Misfit(

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ladle._casts import exact_array
 from ladle._checks import one_of, whole
 from ladle.sources.formats.tfrecord.indexing import MOST_FEATURES, Survey, Tally
 from ladle.sources.formats.tfrecord.twin import (
@@ -201,7 +202,7 @@ def _default(form: Form, default: Any) -> Any:
             raise ValueError(f"its default has {len(items)} values. Give it 1 or {count}.")
         items *= count if count and len(items) == 1 else 1
         return items if form.shape else items[0]
-    given = np.asarray(default)
+    given = exact_array(default)
     values = cast(given, form.dtype) if given.dtype.kind in "biuf" else None
     if values is None:
         raise ValueError(f"its default, {default!r}, does not fit {form.dtype}. Change either.")
