@@ -9,6 +9,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import records
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from support import Calls, assert_same, every_worker
@@ -91,10 +92,10 @@ def test_a_value_that_would_change_is_refused(usual, odd, message, workers):
 
 
 def test_records_on_workers():
-    records = np.array([(1, 0.5), (2, 1.5)], [("a", "i4"), ("b", "f8")])
-    for rows in (records[:, None], [np.array(record) for record in records]):
+    table = np.array([(1, 0.5), (2, 1.5)], [("a", "i4"), ("b", "f8")])
+    for rows in (table[:, None], [np.array(record) for record in table]):
         batch = batch_of([{"x": (row, 1)} for row in rows], workers=ladle.Threads(1))
-        assert_same(batch["x"][0].ravel(), records)
+        assert_same(batch["x"][0].ravel(), table)
 
 
 def test_masks():
@@ -176,11 +177,11 @@ def test_npy_durations_that_no_unit_holds(tmp_path):
 
 @pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
 def test_npy_version_3(tmp_path, save):
-    records = np.array([(1, 2.5), (3, 4.5)], [("温度\\", "i4"), ("é😀", "f8")])
+    table = np.array([(1, 2.5), (3, 4.5)], [("温度\\", "i4"), ("é😀", "f8")])
     with warnings.catch_warnings(action="ignore"):
-        save(tmp_path / "a", records)
+        save(tmp_path / "a", table)
     batch = batch_of(ladle.Npy(tmp_path))
-    assert_same(batch if save is np.save else batch["arr_0"], records)
+    assert_same(batch if save is np.save else batch["arr_0"], table)
 
 
 def test_npy_version_3_with_an_endless_header(tmp_path):
@@ -261,6 +262,24 @@ def test_jax_says_once_that_it_rounds_large_floats():
         with pytest.warns(UserWarning, match="jax_enable_x64") as caught, np.errstate(all="ignore"):
             list(Loader(np.full(6, value), 2, to="jax"))
         assert len(caught) == 1
+
+
+def test_tfrecord_floats_that_a_narrower_type_changes(tmp_path):
+    path = tmp_path / "a.tfrecord"
+    path.write_bytes(b"".join(records.record(records.example({"x": x})) for x in (0.1, 2049.0)))
+    source = ladle.TFRecords(path, {"x": {"dtype": "float16"}})
+    assert source[0]["x"] == np.float16(0.1)
+    with pytest.warns(UserWarning, match="above 2,048.*feature 'x'"):
+        assert source[1]["x"] == 2048
+
+
+def test_a_tensorflow_signature_does_not_wrap():
+    tf = pytest.importorskip("tensorflow")
+    from ladle.tensorflow import dataset
+
+    narrow = dataset(Loader(np.array([1, BIG]), 1), signature=tf.TensorSpec([None], tf.int32))
+    with pytest.raises((ValueError, tf.errors.OpError), match=f"{BIG}, which would change"):
+        list(narrow)
 
 
 def nested(depth, wrap=lambda inner: (inner,)):

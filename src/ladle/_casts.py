@@ -206,8 +206,7 @@ def _may_change(own: np.dtype[Any], dtype: np.dtype[Any]) -> bool:
     return own.kind in "Mm" or (own.kind in "biufc" and dtype.kind in "US")
 
 
-def _changed(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[np.bool_]:
-    changed: NDArray[np.bool_]
+def _changed(values: NDArray[Any], dtype: np.dtype[Any]) -> Any:
     with np.errstate(all="ignore"):
         if dtype.kind in "US":  # from numbers, in a field of records
             return np.ones(values.shape, bool)
@@ -257,7 +256,11 @@ def _corrected(flat: NDArray[Any], items: Sequence[Any], kinds: set[type]) -> ND
     kind = flat.dtype.kind
     if kinds == {int, float} and kind == "f" and max(map(abs, items)) < _EXACT_IN_FLOAT64:
         return flat
-    if kind in "fO" and all(issubclass(k, _INTEGERS) and k is not np.timedelta64 for k in kinds):
+    if (
+        kind in "fO"
+        and all(issubclass(own, _INTEGERS) for own in kinds)
+        and np.timedelta64 not in kinds
+    ):
         return whole_numbers(list(map(int, items)))
     if kind in "fc" and not all(issubclass(own, (float, np.inexact)) for own in kinds):
         _check_integers(flat, items)

@@ -35,12 +35,15 @@ class TooDeep(SampleError):
         )
 
 
-@lru_cache(256)
-def is_sparse(kind: type) -> bool:
+def _is_sparse(kind: type) -> bool:
     """Tell the class of a SciPy sparse matrix or array, without importing SciPy."""
     return hasattr(kind, "tocsr") and any(
         str(base.__module__).startswith("scipy.sparse") for base in kind.__mro__
     )
+
+
+# Declared apart, because mypy does not take a class for a hashable argument of a cache.
+is_sparse: Callable[[type], bool] = lru_cache(256)(_is_sparse)
 
 
 def labels(node: Any) -> Sequence[Any] | None:

@@ -86,8 +86,14 @@ def reduce(value: Any) -> Any:
         return _reduce_layout(value)
     try:
         return torch.from_numpy, (value.numpy(),)
-    except (TypeError, RuntimeError):
+    except RuntimeError:
         return NotImplemented
+    except TypeError:
+        if not value.is_cpu or value.is_quantized or value.is_nested or value.is_conj():
+            return NotImplemented
+        # NumPy lacks this dtype, and torch cannot unpickle some of them, such as float8.
+        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[value.element_size()]
+        return operator.methodcaller("view", value.dtype), (value.view(bits),)
 
 
 def _reduce_layout(value: Any) -> Any:
