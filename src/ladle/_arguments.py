@@ -13,7 +13,7 @@ from ladle.orders.groups import Grouped
 from ladle.orders.protocol import Shuffling
 from ladle.plan.echo import Echo
 from ladle.plan.epochs import Passes, Steps
-from ladle.plan.plan import Plan
+from ladle.plan.plan import MOST_EPOCHS, Plan
 from ladle.plan.row_plan import RowPlan
 from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
@@ -119,6 +119,13 @@ def epoch_length(length: Any) -> Passes | Steps:
     if not isinstance(length, (Passes, Steps)):
         raise TypeError(f"epoch_length is {length!r}. Say which unit: Passes(n) or Steps(n).")
     return length
+
+
+def epoch_number(name: str, epoch: Any) -> int:
+    number = whole(name, epoch, 0)
+    if number > MOST_EPOCHS:
+        raise ValueError(f"{name} is {number}. Use at most 2**40.")
+    return number
 
 
 def shard(shard: Any) -> Shard | None:

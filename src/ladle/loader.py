@@ -208,7 +208,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Just after loading a state, its own epoch moves nothing."""
-        if self._cursor.set_epoch(whole("epoch", epoch, 0)):
+        if self._cursor.set_epoch(arguments.epoch_number("epoch", epoch)):
             self._fetcher.forget()
 
     def __len__(self) -> int:
@@ -221,7 +221,7 @@ class Loader:
 
     def total_steps(self, epochs: int) -> int:
         """Count the steps in the first `epochs` epochs, those already taken included."""
-        return self._cursor.coming().steps_before(whole("epochs", epochs, 0))
+        return self._cursor.coming().steps_before(arguments.epoch_number("epochs", epochs))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch handed over, as plain JSON values."""

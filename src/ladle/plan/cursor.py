@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,12 +30,34 @@ class Loop:
         self.finished = False
 
 
+class _Position(NamedTuple):
+    """A plan, and the equal steps after it that an iterator takes by popping `burst`."""
+
+    plan: Plan
+    burst: list[Ids] | list[range]
+    steps: int  # the length that `burst` had when the cursor stood at `plan`
+    size: int  # the global rows of each
+
+    def current(self) -> Plan:
+        """Return the plan after the steps that have been popped."""
+        taken = self.steps - len(self.burst)
+        if not taken:
+            return self.plan
+        plan = self.plan.copy()
+        plan.advance(self.size, taken)
+        return plan
+
+
 class Cursor:
-    """The one place from which a loader's batches are taken."""
+    """The one place from which a loader's batches are taken.
+
+    The cursor moves by a single assignment, of a plan that has been moved as a copy. So a signal
+    handler, or the code after a `KeyboardInterrupt`, always finds it between two steps.
+    """
 
     def __init__(self, plan: Plan, shard: Shard | None, on_break: str | None) -> None:
         """With `shard=None`, the shard is looked up at first use."""
-        self._plan = plan
+        self._position = _Position(plan, [], 0, 0)
         self._auto, self._pinned = shard is None, False
         if on_break is None:
             on_break = "restart" if plan.one_pass_epochs else "continue"
@@ -44,8 +66,6 @@ class Cursor:
         self._owner: weakref.ref[Loop] | None = None
         self._unfinished = False  # a loop has taken steps from this epoch
         self._resumed = False  # a state was loaded, and no step taken since
-        self._burst: list[Ids] | list[range] = []
-        self._burst_left = self._burst_size = 0
         self.last_step: Step | None = None
         if shard is None:
             self._fit(plan)
@@ -55,10 +75,7 @@ class Cursor:
     @property
     def plan(self) -> Plan:
         """The plan, standing after the last batch handed over."""
-        if taken := self._burst_left - len(self._burst):
-            self._burst_left -= taken
-            self._plan.advance(self._burst_size, taken)
-        return self._plan
+        return self._position.current()
 
     def sharded(self) -> Plan:
         """Return the plan, making sure of the shard first."""
@@ -66,9 +83,9 @@ class Cursor:
             found = detect_shard()
             if not self._pinned:
                 self._pin(found)
-            elif found != self._plan.shard:
+            elif found != self.plan.shard:
                 raise StateError(
-                    f"This loader was first used as {self._plan.shard}, and the process is now "
+                    f"This loader was first used as {self.plan.shard}, and the process is now "
                     f"{found}. Set up the process group before calling len() or iterating, "
                     "or pass shard=Shard(rank, world_size)."
                 )
@@ -95,22 +112,21 @@ class Cursor:
 
     @property
     def echo_factor(self) -> float:
-        return self._plan.timeline.factor / SCALE or 1.0
+        return self.plan.timeline.factor / SCALE or 1.0
 
     def set_echo(self, factor: int | None, *, auto: bool) -> None:
         """Set the scaled echo factor, or keep it with None."""
-        plan = self._plan.copy()
+        plan = self.plan.copy()
         if not plan.timeline.factor:
             raise ValueError(
                 "This loader has no echo buffer. Build it with echo=Echo(1, buffer=...)."
             )
         plan.auto_echo = auto
         plan.set_echo(factor or plan.timeline.factor)
-        self._plan = plan
+        self._move_to(plan)
 
     def share(self, shares: Shares | None, bounds: tuple[Numbers, Numbers] | None = None) -> None:
         """Set the ranks' shares, or equal ones with None. Bounds stay until new ones are given."""
-        self._end_burst()
         plan = self.sharded().copy()
         if shares is not None or bounds is not None:
             plan.check_unequal_shares()
@@ -121,11 +137,11 @@ class Cursor:
             )
         plan.shares = self._bounded(shares, plan.shard.world_size, bounds)
         plan.check_size()
-        self._plan = plan
+        self._move_to(plan)
 
     def _bounded(self, shares: Shares | None, ranks: int, bounds: Any = None) -> Shares | None:
         """Return shares within the bounds in force. Those of other ranks give way to equal ones."""
-        bounds = bounds or (self._plan.shares and self._plan.shares.bounds)
+        bounds = bounds or ((own := self.plan.shares) and own.bounds)
         if ranks == 1 or (shares is not None and len(shares.weights) != ranks):
             shares = None
         if not bounds:
@@ -142,7 +158,7 @@ class Cursor:
                 steps = plan.steps_in_epoch()
             sizes = cursor.size(per_rank=True), cursor.size(per_rank=False)
         except (StateError, ValueError) as error:
-            return f"{self._plan.timeline.order!r}, unusable: {error}"
+            return f"{self.plan.timeline.order!r}, unusable: {error}"
         schedule = "" if isinstance(plan.sizing.size, int) else f" by {plan.sizing.size!r}"
         echo = f", echo_factor={self.echo_factor:g}" if plan.timeline.factor else ""
         shares = "" if plan.shares is None else f" with {plan.rows_by_rank()[plan.shard.rank]} rows"
@@ -167,22 +183,27 @@ class Cursor:
             return False
         if loop.number != self._owner_number:
             self._hand_to(loop)
-        self._end_burst()
-        self._plan.follow()
+        if self._position.steps:
+            self._move_to(self.plan)
+        self.plan.follow()
         return True
 
     def next_step(self, loop: Loop) -> Step | None:
         """Return the step that `loop` is to take, or None if the epoch has no room for one."""
-        step = self._plan.next_step()
+        step = self.plan.next_step()
         if step is None:
-            self._plan.end_epoch()
+            plan = self.plan.copy()
+            plan.end_epoch()
+            self._move_to(plan)
             loop.finished, self._unfinished = True, False
         return step
 
     def commit(self, loop: Loop, step: Step) -> None:
         """Move past a step, at the moment its batch is handed over."""
-        self._plan.advance(step.global_rows)
-        loop.finished, self.last_step = self._plan.epoch != step.epoch, step
+        plan = self.plan.copy()
+        plan.advance(step.global_rows)
+        self._position = _Position(plan, [], 0, 0)
+        loop.finished, self.last_step = plan.epoch != step.epoch, step
         self._unfinished, self._resumed = not loop.finished, False
 
     def burst(self, step: Step, *, ranges: bool) -> list[Ids] | list[range]:
@@ -192,62 +213,61 @@ class Cursor:
         the list. With `ranges`, an order of consecutive ids gives them as ranges.
         """
         rows, timeline = step.rows, step.timeline
+        burst: list[Ids] | list[range] = []
         if not timeline.steady:
-            return self._burst
+            return burst
         steps = min(step.repeats, _BURST_STEPS, _BURST_ROWS // rows)
         runs = step.stretch(min(step.repeats, _BURST_RUNS))
         if ranges and (starts := timeline.run_starts(runs)) is not None:
-            self._burst = list(map(range, starts[:0:-1].tolist(), (starts[:0:-1] + rows).tolist()))
+            burst = list(map(range, starts[:0:-1].tolist(), (starts[:0:-1] + rows).tolist()))
         elif steps > 1:
-            self._burst = list(timeline.ids(step.stretch(steps)).reshape(steps, rows)[:0:-1])
-        self._burst_left, self._burst_size = len(self._burst), step.global_rows
-        return self._burst
+            burst = list(timeline.ids(step.stretch(steps)).reshape(steps, rows)[:0:-1])
+        self._position = _Position(self.plan, burst, len(burst), step.global_rows)
+        return burst
 
     def resize(self, sizing: Sizing) -> None:
-        self._end_burst()
-        trial = self._plan.copy()
+        trial = self.plan.copy()
         # After a `break`, the pass that groups could not be changed in is as good as over.
         restarts = trial.grouped and self._will_restart()
         if restarts:
             trial.restart()
         trial.resize(sizing)
         self._fit(trial)
-        self._plan, self._unfinished = trial, self._unfinished and not restarts
+        self._move_to(trial)
+        self._unfinished = self._unfinished and not restarts
 
     def set_epoch(self, epoch: int) -> bool:
         """Go to the start of an epoch. Return whether that moved the cursor."""
-        self._end_burst()
-        if self._resumed and epoch == self._plan.epoch:
+        before = self.plan
+        if self._resumed and epoch == before.epoch:
             return False
-        before = self._plan.place
-        plan = self.sharded().copy() if epoch != self._plan.epoch else self._plan.copy()
+        plan = self.sharded().copy() if epoch != before.epoch else before.copy()
         plan.set_epoch(epoch)
-        self._plan, self._unfinished, self._resumed = plan, False, False
-        return plan.place != before
+        self._move_to(plan)
+        self._unfinished = self._resumed = False
+        return plan.place != before.place
 
     def resume(self, plan: Plan) -> None:
-        self._end_burst()
         if self._pinned:
             plan.shares = self._bounded(plan.shares, plan.shard.world_size)
         if plan.grouped:
             self._fit(plan)
         plan.check_size()
         plan.timeline.resume()
-        self._plan, self._unfinished, self._resumed = plan, False, True
+        self._move_to(plan)
+        self._unfinished, self._resumed = False, True
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy has no loop of its own. It goes on from here, unless this one would not.
         return vars(self) | {
-            "_plan": self.plan.copy(),
+            "_position": _Position(self.plan.copy(), [], 0, 0),
             "_unfinished": self._will_restart(),
             "_owner": None,
             "last_step": None,
-            "_burst": [],
-            "_burst_left": 0,
         }
 
     def _pin(self, shard: Shard) -> None:
-        plan = self._plan.copy()
+        plan = self.plan.copy()
         if self._auto and shard.world_size > backends.ranks() and not plan.timeline.foreseeable:
             raise ValueError(
                 f"{plan.timeline.order!r} cannot merge the ledgers of {shard.world_size} ranks "
@@ -255,7 +275,8 @@ class Cursor:
             )
         plan.shares = self._bounded(plan.shares, shard.world_size)
         self._fit(plan, shard)
-        self._plan, self._pinned = plan, True
+        self._move_to(plan)
+        self._pinned = True
 
     def _fit(self, plan: Plan, shard: Shard | None = None) -> None:
         if shard is None and plan.grouped and not self._pinned:
@@ -275,16 +296,16 @@ class Cursor:
                 "A newer loop over this loader has begun, so this one cannot go on. "
                 "Use loader.copy() for a second loop with its own place."
             )
-        self._end_burst()
-        plan = self.sharded()
+        plan = self.sharded().copy()
         if self._restart_on_break and self._unfinished:
             plan.restart()
-            self._unfinished = False
         plan.refit()
+        self._move_to(plan)
+        self._unfinished = self._unfinished and not self._restart_on_break
         self._owner_number, self._owner = loop.number, weakref.ref(loop)
 
-    def _end_burst(self) -> None:
-        if self._burst_left:
-            self._plan = self.plan
-            self._burst.clear()
-            self._burst_left = 0
+    def _move_to(self, plan: Plan) -> None:
+        """Stand at `plan`, and take back the steps that an iterator has not popped."""
+        burst = self._position.burst
+        self._position = _Position(plan, [], 0, 0)
+        burst.clear()

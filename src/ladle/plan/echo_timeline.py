@@ -62,15 +62,14 @@ class EchoTimeline(Timeline):
     def fingerprint(self) -> int:
         return self.loads.fingerprint
 
+    @property
+    def first_equal_pass(self) -> int | None:
+        # Beyond the last change of factor, passes of equal loads have equal uses.
+        of_loads = self.loads.first_equal_pass
+        return None if of_loads is None else max(of_loads, self.stages[-1].pass_index + 1)
+
     def length(self, pass_index: int) -> int:
         return self._uses_before(pass_index, self.loads.length(pass_index))
-
-    def between(self, first: int, last: int) -> int:
-        # Beyond the last change of factor, passes of equal loads have equal uses.
-        settled = max(first, self.stages[-1].pass_index + 1)
-        if not self.loads._uniform or last <= settled:
-            return super().between(first, last)
-        return super().between(first, settled) + (last - settled) * self.length(settled)
 
     def position_at(self, pass_index: int, numerator: int, denominator: int) -> int:
         # By loads, so that a new factor never moves the end of an epoch behind the cursor.

@@ -42,11 +42,12 @@ class MixTimeline(Timeline):
     def fingerprint(self) -> int:
         return zlib.crc32(repr((self.order, self.order.sizes, self._length)).encode())
 
+    @property
+    def first_equal_pass(self) -> int:
+        return 0
+
     def length(self, pass_index: int) -> int:
         return self._length
-
-    def between(self, first: int, last: int) -> int:
-        return (last - first) * self._length
 
     def from_the_start(self) -> Timeline:
         return MixTimeline(self.order, self.seed)

@@ -1,6 +1,5 @@
 """A run as epochs of steps. Where the cuts fall is up to `RowPlan` and `GroupPlan`."""
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -14,6 +13,10 @@ from ladle.plan.shard import Shard
 from ladle.plan.shares import Shares
 from ladle.plan.step import Place, Step
 from ladle.plan.timeline import Timeline
+
+# Epochs of unequal lengths are skipped one by one, and no more than this many in one call.
+_MOST_COUNTED_EPOCHS = 100_000
+MOST_EPOCHS = 2**40
 
 
 class Plan(ABC):
@@ -35,7 +38,10 @@ class Plan(ABC):
         self._steps = epoch_length._count if isinstance(epoch_length, Steps) else None
 
     def copy(self) -> "Plan":
-        return copy.copy(self)
+        # Made at every step, where `copy.copy` would take five times as long.
+        plan = object.__new__(type(self))
+        plan.__dict__ = self.__dict__.copy()
+        return plan
 
     @property
     def endless(self) -> bool:
@@ -150,12 +156,12 @@ class Plan(ABC):
             self._go_back(epoch, self.mark, self.start)
         elif self.place != self.start:
             self.end_epoch()
-        while self.epoch < epoch:
-            if self.endless or not self.timeline.sized:
-                # With no count to go by, each epoch skipped takes its passes, or else one.
-                self._begin(self.place.pass_index + int(self._ratio or 1))
-            else:
-                self._finish_epoch()
+        if self.epoch < epoch and (self.endless or not self.timeline.sized):
+            # With no count to go by, each epoch skipped takes its passes, or else one.
+            passes = (epoch - self.epoch) * int(self._ratio or 1)
+            self.epoch = epoch - 1
+            self._begin(self.place.pass_index + passes)
+        self._run_until(epoch)
 
     def steps_in_epoch(self) -> int:
         """Count the steps of this epoch: those taken, and the rest at the present size."""
@@ -171,8 +177,7 @@ class Plan(ABC):
         plan = self.copy()
         if epoch <= self.epoch:
             plan.set_epoch(epoch)
-        while plan.epoch < epoch:
-            plan._finish_epoch()
+        plan._run_until(epoch)
         return plan.place.step
 
     def seek(self, epoch: int, mark: int, start: Place, place: Place) -> None:
@@ -214,6 +219,27 @@ class Plan(ABC):
     @abstractmethod
     def _finish_epoch(self) -> None:
         """Move to the end of the epoch, in one stride for each size."""
+
+    def _run_until(self, epoch: int) -> None:
+        """Move to the start of a later epoch, taking every step on the way."""
+        if epoch - self.epoch > _MOST_COUNTED_EPOCHS and not self._epochs_repeat():
+            raise ValueError(
+                f"Epoch {epoch} is over {_MOST_COUNTED_EPOCHS:,} epochs away, and under this order "
+                "and size each epoch must be counted singly. Check that this number is an epoch, "
+                "not a step. To go back to a place, load a state."
+            )
+        while self.epoch < epoch:
+            self._finish_epoch()
+            if self.epoch < epoch and self._epochs_repeat():
+                self._skip_repeats(epoch - self.epoch)
+
+    def _epochs_repeat(self) -> bool:
+        """Tell whether, from some epoch on, `_skip_repeats` can pass over many at once."""
+        return False
+
+    def _skip_repeats(self, most: int) -> None:
+        """From the start of an epoch, pass over up to `most` of them, if they are all alike."""
+        raise NotImplementedError
 
     def _start_is_lost(self) -> bool:
         """Tell whether steering has changed what the place of the epoch's start means."""

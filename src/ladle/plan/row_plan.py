@@ -14,6 +14,8 @@ from ladle.plan.span import Span
 from ladle.plan.step import Place, Step
 from ladle.plan.timeline import Timeline
 
+_LONGEST_CYCLE = 10_000  # in epochs
+
 
 class RowPlan(Plan):
     def __init__(
@@ -186,6 +188,33 @@ class RowPlan(Plan):
         if self.place == self.start:
             self.check_size()
         return 0
+
+    def _epochs_repeat(self) -> bool:
+        return (
+            self.timeline.first_equal_pass is not None
+            and self.sizing.tells_changes
+            and self._marks_per_pass <= _LONGEST_CYCLE
+        )
+
+    def _skip_repeats(self, most: int) -> None:
+        size, before, first_epoch = self.global_size(), self.place, self.epoch
+        settled = self.sizing.steps_unchanged(before.samples, size) == math.inf
+        if not settled or before.pass_index < (self.timeline.first_equal_pass or 0):
+            return
+        if self._steps is not None:
+            self.advance(size, most * self._steps)
+            self.epoch = first_epoch + most
+            return
+        # Under `Passes(a / b)` the cuts fall in the same places again after `b` epochs.
+        cycle, first_mark = self._marks_per_pass, self.mark
+        if (cycles := most // cycle) < 2:
+            return
+        for _ in range(cycle):
+            self._finish_epoch()
+        pairs = zip(before, self.place, strict=True)
+        place = Place(*(old + cycles * (new - old) for old, new in pairs))
+        mark = first_mark + cycles * (self.mark - first_mark)
+        self.seek(first_epoch + cycles * cycle, mark, place, place)
 
     def _finish_epoch(self) -> None:
         epoch = self.epoch

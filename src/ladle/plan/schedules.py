@@ -93,6 +93,11 @@ class Sizing:
         size = int(size) if self.tokens else size
         self.size: int | Schedule = size if callable(size) else whole(self.name, size)
 
+    @property
+    def tells_changes(self) -> bool:
+        """Whether the size is fixed, or its schedule says when it next changes."""
+        return isinstance(self.size, int) or hasattr(self.size, "next_change")
+
     def given(self, samples: int) -> int:
         """Return the size, in the user's own unit, once `samples` have been delivered."""
         if isinstance(self.size, int):

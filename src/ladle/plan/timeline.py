@@ -45,6 +45,11 @@ class Timeline:
         """The present weights of a mix."""
         return None
 
+    @property
+    def first_equal_pass(self) -> int | None:
+        """The pass from which on all passes have one length, if that is known."""
+        return 0 if self._uniform else None
+
     def length(self, pass_index: int) -> int:
         if self._uniform:
             return self.samples
@@ -58,15 +63,19 @@ class Timeline:
         """Return the number of positions from the start of one pass to the start of another."""
         if self._uniform:
             return (last - first) * self.samples
-        return sum(map(self.length, range(first, last)))
+        equal = self.first_equal_pass
+        equal = last if equal is None else min(max(first, equal), last)
+        unequal = sum(map(self.length, range(first, equal)))
+        return unequal + (last - equal and (last - equal) * self.length(equal))
 
     def locate(self, pass_index: int, position: int) -> tuple[int, int]:
         """Carry a position beyond the end of its pass into the pass where it falls."""
         if self._uniform:
             return pass_index + position // self.samples, position % self.samples
-        while position >= self.length(pass_index):
-            position -= self.length(pass_index)
-            pass_index += 1
+        while position >= (length := self.length(pass_index)):
+            equal = self.first_equal_pass
+            passes = 1 if equal is None or pass_index < equal else position // length
+            pass_index, position = pass_index + passes, position - passes * length
         return pass_index, position
 
     def position_at(self, pass_index: int, numerator: int, denominator: int) -> int:
