@@ -1,5 +1,6 @@
 """Datasets and helpers shared by the tests. Worker processes import this, so keep it light."""
 
+import json
 import os
 import socket
 import subprocess
@@ -118,9 +119,18 @@ def assert_same(left, right):
         assert left == right
 
 
-def unsealed(state):
-    """A state without its checksum, which version 1 may lack."""
-    return {key: value for key, value in state.items() if key != "checksum"}
+def as_version_1(state):
+    """A state as version 1 spells it, but without the checksum, which version 1 may lack."""
+    old = {key: value for key, value in state.items() if key not in ("checksum", "history")}
+    size, stream = state["size"]["value"], state["stream"] and json.loads(state["stream"])
+    if state["shares"] is None:
+        del old["shares"]
+    return old | {
+        "version": 1,
+        "data": {key: state["data"][key] for key in ("samples", "fingerprint")},
+        "size": state["size"] | {"value": size if isinstance(size, int) else dict([size])},
+        "stream": stream and {key: stream[key] for key in ("item", "state")},
+    }
 
 
 def script(folder, code):

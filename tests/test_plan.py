@@ -21,6 +21,48 @@ def sizes_of(loader):
     return [len(batch) for batch in loader]
 
 
+def far_loader(kind, epoch_length, size, last):
+    source = ladle.Mix([range(20), range(17)]) if "mix" in kind else range(37)
+    echo = ladle.Echo(1.5, buffer=16) if "echo" in kind else None
+    return Loader(source, size, shuffle=True, epoch_length=epoch_length, last=last, echo=echo)
+
+
+@pytest.mark.parametrize("kind", ["plain", "mix", "echo", "echoed mix"])
+@pytest.mark.parametrize("epoch_length", [Passes(1), Passes(Fraction(2, 3)), Passes(2), Steps(5)])
+@pytest.mark.parametrize(("size", "last"), [(4, "keep"), (Ramp(2, 4, samples=99), "drop")])
+def test_set_epoch_jumps_to_where_a_run_arrives(kind, epoch_length, size, last):
+    jumping, walking = (far_loader(kind, epoch_length, size, last) for _ in range(2))
+    for epoch in range(1, 32):
+        walking.set_epoch(epoch)
+    assert jumping.total_steps(31) == walking.state_dict()["place"]["step"]
+    jumping.set_epoch(31)
+    assert jumping.state_dict() == walking.state_dict()
+    # One epoch at a time, this would never end.
+    jumping.set_epoch(10**12)
+    assert next(jumping.batches()).epoch == 10**12
+
+
+def test_set_epoch_jumps_over_passes_that_cannot_be_counted():
+    for loader in (
+        Loader(range(9), 4, shuffle=True, epoch_length=Passes(math.inf)),
+        Loader(ladle.Stream(lambda: range(9)), 4),
+    ):
+        loader.set_epoch(10**12)
+        assert loader.state_dict()["place"]["pass_index"] == next(loader.batches()).epoch == 10**12
+
+
+def test_an_epoch_that_is_too_far_is_refused():
+    with pytest.raises(ValueError, match=r"at most 2\*\*40"):
+        Loader(range(9), 4).set_epoch(2**40 + 1)
+    for loader in (
+        Loader(range(9), lambda _: 4),
+        Loader(range(9), 4, order=ladle.ShuffleBatches()),
+    ):
+        with pytest.raises(ValueError, match="over 100,000 epochs away"):
+            loader.set_epoch(100_001)
+        assert loader.epoch == 0
+
+
 @every_worker
 def test_live_size(workers):
     batches = []

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Calls, Log, every_worker, flat, ids_of
+from support import Calls, Log, as_version_1, every_worker, flat, ids_of
 
 import ladle
 from ladle import Loader, Shard
@@ -75,7 +75,7 @@ def test_shares_follow_a_resize_and_can_be_made_equal_again():
     loader.batch_size = 10
     assert (loader.shares, loader.batch_size, len(loader.peek())) == ((15, 5), 10, 15)
     loader.shares = None
-    assert loader.shares == (10, 10) and "shares" not in loader.state_dict()
+    assert loader.shares == (10, 10) and loader.state_dict()["shares"] is None
 
 
 @pytest.mark.parametrize("order", [None, ladle.Lanes()])
@@ -119,7 +119,7 @@ def test_the_state_holds_the_shares_and_other_ranks_begin_equal(monkeypatch):
     loader = ranks_of([3, 1])[1]
     next(loop := iter(loader))
     state = json.loads(GOLDEN.read_text())
-    assert loader.state_dict() == state
+    assert as_version_1(now := loader.state_dict()) | {"checksum": now["checksum"]} == state
     rest = [batch.tolist() for batch in loop]
     for ranks, shares in [(2, (6, 2)), (4, (2, 2, 2, 2)), (1, (8,))]:
         monkeypatch.setenv("WORLD_SIZE", str(ranks))
@@ -128,7 +128,7 @@ def test_the_state_holds_the_shares_and_other_ranks_begin_equal(monkeypatch):
             resumed = Loader(range(100), global_batch_size=8, shuffle=True, shard=shard)
             resumed.load_state_dict(state)
             assert resumed.copy().shares == shares
-            assert (ids_of(resumed) == rest) == ("shares" in resumed.state_dict()) == (ranks == 2)
+            assert (ids_of(resumed) == rest) == bool(resumed.state_dict()["shares"]) == (ranks == 2)
     with pytest.raises(ladle.StateError, match="damaged: shares is"):
         loader.load_state_dict(state | {"shares": [1, -1]})
 

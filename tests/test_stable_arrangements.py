@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import unsealed
+from support import as_version_1
 
 import ladle
 
@@ -67,7 +67,7 @@ def run_to_the_golden_place(name, samples):
 def test_version_1_opens_and_is_what_a_run_gives(golden):
     loader, _ = golden_loader(golden["name"], golden["samples"])
     loader.load_state_dict(golden["state"])
-    assert unsealed(loader.state_dict()) == golden["state"]
+    assert as_version_1(loader.state_dict()) == golden["state"]
     assert following(loader) == golden["next"]
     state, batches = run_to_the_golden_place(golden["name"], golden["samples"])
-    assert (unsealed(state), batches) == (golden["state"], golden["next"])
+    assert (as_version_1(state), batches) == (golden["state"], golden["next"])

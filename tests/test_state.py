@@ -1,14 +1,16 @@
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import Calls, Counting, Log, flat, ids_of, run, unsealed
+from support import Calls, Counting, Log, as_version_1, flat, ids_of, run
 
 import ladle
 from ladle import Loader, Milestones, Passes, Ramp, Shard, StateError, Steps
 
-GOLDEN = json.loads((Path(__file__).parent / "golden" / "state-v1.json").read_text())
+GOLDEN_FOLDER = Path(__file__).parent / "golden"
+GOLDEN = json.loads((GOLDEN_FOLDER / "state-v1.json").read_text())
 
 
 def doubling(samples):
@@ -49,8 +51,105 @@ def golden_loader(name):
 def test_version_1_opens(name):
     loader = golden_loader(name)
     loader.load_state_dict(GOLDEN[name]["state"])
-    assert unsealed(loader.state_dict()) == GOLDEN[name]["state"]
+    assert as_version_1(loader.state_dict()) == GOLDEN[name]["state"]
     assert ids_of(loader, len(GOLDEN[name]["next"])) == GOLDEN[name]["next"]
+
+
+@pytest.mark.parametrize("name", GOLDEN)
+def test_version_2_opens(name):
+    loader, state = golden_loader(name), json.loads((GOLDEN_FOLDER / "state-v2.json").read_text())
+    loader.load_state_dict(state[name])
+    assert as_version_1(loader.state_dict()) == GOLDEN[name]["state"]
+    assert ids_of(loader, len(GOLDEN[name]["next"])) == GOLDEN[name]["next"]
+
+
+def key_paths(state, path=()):
+    """The keys as torch.distributed.checkpoint sees them: it also enters lists that hold dicts."""
+    if isinstance(state, dict):
+        return {own for key, value in state.items() for own in key_paths(value, (*path, key))}
+    assert not isinstance(state, list) or "{" not in json.dumps(state)
+    return {path}
+
+
+@pytest.mark.parametrize("name", GOLDEN)
+def test_a_state_has_the_same_keys_throughout_a_run(name):
+    loader = golden_loader(name)
+    keys = key_paths(loader.state_dict())
+    for size in (Ramp(2, 4, samples=50), 3, Milestones({0: 2, 9: 4}), doubling):
+        loader.batch_size = size
+        ids_of(loader, 40)
+        assert key_paths(loader.state_dict()) == keys
+    if name == "milestones":
+        loader.shares = [1, 3]
+        assert key_paths(loader.state_dict()) == keys
+
+
+class CountingInArrays(Counting):
+    def state_dict(self):
+        return {"next": np.array(self.next), 1: (2, 3)}
+
+    def load_state_dict(self, state):
+        assert state[1] == (2, 3)
+        self.next = state["next"].item()
+
+
+def test_a_streams_own_state_need_not_be_json():
+    first, second = (Loader(ladle.Stream(lambda: CountingInArrays(300)), 10) for _ in range(2))
+    keys = key_paths(first.state_dict())
+    ids_of(first, 20)
+    assert key_paths(first.state_dict()) == keys
+    second.load_state_dict(first.state_dict())
+    assert flat(ids_of(second)) == list(range(200, 300))
+    assert second.stats.reads < 200
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Loader(np.arange(24), 4, shuffle=True),
+        lambda: Loader(np.arange(14), Ramp(2, 4, samples=9), epoch_length=Passes(0.5), last="drop"),
+        lambda: Loader(np.arange(12), 4, order=ladle.ShuffleBatches()),
+        lambda: Loader(ladle.Mix([np.arange(5), np.arange(7)]), 4),
+        lambda: Loader(np.arange(16), 4, echo=ladle.Echo(1.5, buffer=16)),
+        lambda: Loader(ladle.Stream(lambda: Counting(10)), 4),
+    ],
+    ids=["burst", "ramp", "groups", "mix", "echo", "stream"],
+)
+def test_a_state_can_be_taken_at_any_instant(make):
+    """A signal handler may run between any two lines, and so does this trace function."""
+
+    def train(loader):
+        while loader.epoch < 2:
+            yield from loader
+
+    quiet = make()
+    between_steps = [quiet.state_dict()]
+    between_steps += [quiet.state_dict() for _ in train(quiet)]
+    loader, steps, taken = make(), 0, {}
+    package = str(Path(ladle.__file__).parent)
+
+    def trace(frame, event, _):
+        if frame.f_code.co_filename.startswith((f"{package}/plan/", f"{package}/fetch/")):
+            state = loader.state_dict()
+            assert state["place"]["step"] - steps in (0, 1)
+            taken[state["checksum"]] = state
+            return trace
+        return None
+
+    previous = sys.gettrace()
+    while loader.epoch < 2:
+        sys.settrace(trace)
+        try:
+            for _ in loader:
+                steps += 1
+        finally:
+            sys.settrace(previous)
+    assert steps == len(between_steps) - 1 <= len(taken)
+    for state in taken.values():
+        resumed, expected = make(), make()
+        resumed.load_state_dict(state)
+        expected.load_state_dict(between_steps[state["place"]["step"]])
+        assert resumed.peek().tolist() == expected.peek().tolist()
 
 
 def test_every_stop_point_of_three_epochs():
@@ -165,7 +264,10 @@ def test_the_same_data_in_another_form_is_accepted():
         np.asfortranarray(values),
         ladle.Concat([values[:7], values[7:]]),
     ):
-        assert Loader(source, 4).state_dict() == saved
+        loader = Loader(source, 4)
+        loader.load_state_dict(saved)
+        assert as_version_1(loader.state_dict()) == as_version_1(saved)
+        Loader(values, 4).load_state_dict(loader.state_dict())
 
 
 def test_the_other_half_of_a_split_is_refused_unless_the_check_is_waived():
@@ -184,7 +286,7 @@ def test_the_other_half_of_a_split_is_refused_unless_the_check_is_waived():
     [
         (lambda state: None, "not a Ladle state"),
         (lambda state: {"loader": state}, r"not a Ladle state.*\['loader'\]"),
-        (lambda state: state | {"version": 2}, "version 2"),
+        (lambda state: state | {"version": 3}, "version 3"),
         (lambda state: {"version": 1}, "damaged: it has no 'data'"),
         (lambda state: state | {"epoch": -1}, "damaged: epoch is -1"),
         (lambda state: state | {"mark": 4}, "damaged.*contradict"),

@@ -227,16 +227,16 @@ class Loader:
         """Return the place after the last batch handed over, as plain JSON values."""
         plan, marks = self._cursor.plan.copy(), self._fetcher.marks
         plan.follow()
-        return state.save(plan, self._fetcher.fingerprint) | {"stream": marks and marks.save(plan)}
+        return state.save(plan, self._fetcher.contents, marks and marks.save(plan))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved place and size, under any number of ranks and workers."""
         plan = self._cursor.plan
         known = (plan.sizing, self._first_sizing)
-        loaded = state.load(plan, self._fetcher.fingerprint, state_dict, known)
+        loaded, stream = state.load(plan, self._fetcher.contents, state_dict, known)
         self._fetcher.forget()
         if self._fetcher.marks is not None:
-            self._fetcher.marks.load(loaded, state_dict.get("stream"))
+            self._fetcher.marks.load(loaded, stream)
         self._cursor.resume(loaded)
 
     @property

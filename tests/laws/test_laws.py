@@ -259,7 +259,7 @@ def test_lockstep(run, data):
             assert all(set(batch.ids.tolist()) <= set(real_ids(step)) for batch in step)
             assert len({json.dumps(loader.state_dict()) for loader in loaders}) == 1
             assert run.streams or len(set(map(len, loaders))) == 1
-            shares = loaders[0].shares if "shares" in loaders[0].state_dict() else None
+            shares = loaders[0].shares if loaders[0].state_dict()["shares"] else None
 
 
 @law(lasts=("keep", "pad"), subjects=["hardest", "prune"])

@@ -32,7 +32,7 @@ class Delivery:
     ) -> None:
         """`steer` is called before each step."""
         self.cursor, self.fetcher, self.destination = cursor, fetcher, destination
-        self.steer, self.lookout = steer, Lookout(fetcher)
+        self.steer, self.lookout = steer, Lookout(fetcher.contents)
         self._warned_of: set[str] = set()
 
     def peek(self) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 import weakref
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
@@ -20,7 +19,7 @@ from ladle.fetch.stats import Meter
 from ladle.fetch.workers import Workers
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
-from ladle.sources.base import fingerprint
+from ladle.sources.contents import Contents
 
 if TYPE_CHECKING:
     from ladle.fetch.buffered import Buffered
@@ -52,6 +51,7 @@ class Fetcher:
         """With `choose`, `workers` is None until a tryout has found better."""
         self.recipe, self.workers, self.cache, self.meter = recipe, workers, cache, Meter()
         self.marks, self.draws, self.choose = marks, draws, choose
+        self.contents = Contents(None if recipe.streams else recipe.source)
         # Until a tryout has chosen to stay inline, each start begins with one.
         self._tries = choose is not None
         self._tryout: Tryout | None = None
@@ -66,10 +66,6 @@ class Fetcher:
         """Whether a batch is nothing but one gather on the training thread."""
         simple = self.recipe.gathers and not self.recipe.assembles and not self.draws
         return simple and self.workers is None and self.cache is None and not self._tries
-
-    @cached_property
-    def fingerprint(self) -> int | None:
-        return None if self.marks else fingerprint(self.recipe.source)
 
     def fetch(self, plan: Plan, step: Step, peek: bool = False) -> Fetched:
         """Fetch `step`, the plan's next. A peek keeps the samples."""

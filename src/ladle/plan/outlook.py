@@ -26,7 +26,7 @@ class Outlook(NamedTuple):
 
 class _Data(Protocol):
     @property
-    def fingerprint(self) -> int | None: ...
+    def checksum(self) -> int: ...
 
 
 class Lookout:
@@ -46,7 +46,7 @@ class Lookout:
             plan.shard.world_size,
             timeline.seed,
             timeline.samples,
-            self._data.fingerprint or 0,
+            self._data.checksum,
             self._order,
             self._rules,
             place.step,

@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from ladle._checks import whole
 from ladle._errors import StateError
@@ -14,45 +14,51 @@ from ladle.plan.schedules import Milestones, Ramp, Schedule, Sizing, Tokens
 from ladle.plan.shares import Shares
 from ladle.plan.step import Place
 
-VERSION = 1
-# What only a checksum can vouch for. The rest is compared with the loader that takes the state.
-_CHECKED = ("size", "echo", "shares", "epoch", "mark", "start", "place")
+VERSION = 2
+_JSON_SCALARS = (type(None), bool, int, float, str)
 
 
-def save(plan: Plan, data_fingerprint: int | None) -> dict[str, Any]:
-    """Return the plan's place, and what it is a place in, as plain JSON values."""
-    timeline = plan.timeline
-    samples = timeline.samples if timeline.sized else None
+class Data(Protocol):
+    """What a state asks about the source."""
+
+    def save(self) -> dict[str, Any]: ...
+    def check(self, saved: Mapping[str, Any]) -> None: ...
+
+
+def save(plan: Plan, data: Data, stream: Any) -> dict[str, Any]:
+    """Return the plan's place, and what it is a place in. `stream` is the place in a stream.
+
+    A loader's state has the same keys throughout a run, because `torch.distributed.checkpoint`
+    loads into the keys of a new loader's state. Whatever varies in form is a list or text.
+    """
+    timeline, counters = plan.timeline, _counters(plan)
     order = {"name": type(timeline.order).__name__, "fingerprint": timeline.fingerprint}
-    layout, size = plan.save_layout(), _save_size(plan.sizing.size)
-    state = {
+    layout, size = plan.save_layout(), counters["size"]["value"]
+    return {
         "version": VERSION,
-        "data": {"samples": samples, "fingerprint": data_fingerprint},
+        "data": {"samples": _samples(plan), **data.save()},
         "order": order if layout is None else order | {"layout": layout},
         "seed": timeline.seed,
         "epoch_length": repr(plan.epoch_length),
-        "size": {
-            "per_rank": plan.sizing.per_rank,
-            "value": {"tokens": size} if plan.sizing.tokens else size,
-        },
-        "echo": _save_echo(plan),
-        "epoch": plan.epoch,
-        "mark": plan.mark,
-        "start": plan.start._asdict(),
-        "place": plan.place._asdict(),
-    } | ({} if plan.shares is None else {"shares": plan.shares.weights.tolist()})
-    checked = json.dumps([state.get(key) for key in _CHECKED], sort_keys=True)
-    return state | {"checksum": zlib.crc32(checked.encode())}
+        **counters,
+        "size": counters["size"] | {"value": _as_pair(size)},
+        "stream": None if stream is None else _as_one_value(stream),
+        "history": [],
+        "checksum": _checksum(counters),
+    }
 
 
-def load(plan: Plan, data_fingerprint: int | None, state: Any, known: Iterable[Sizing]) -> Plan:
-    """Return a copy of `plan` that stands where `state` was saved.
+def load(plan: Plan, data: Data, state: Any, known: Iterable[Sizing]) -> tuple[Plan, Any]:
+    """Return a copy of `plan` that stands where `state` was saved, and the place in a stream.
 
     A user's own schedule is code, which no state holds. It is looked for among `known`.
     """
     check_version(state, VERSION)
     try:
-        _refuse_foreign(state, save(plan, data_fingerprint))
+        if state["version"] == 1:
+            state = _from_version_1(state)
+        _refuse_foreign(state, plan, data)
+        stream = _from_one_value(state.get("stream"))
         loaded = plan.copy()
         size = _load_size(state["size"]["value"], known)
         loaded.sizing = Sizing(size, per_rank=bool(state["size"]["per_rank"]))
@@ -73,7 +79,7 @@ def load(plan: Plan, data_fingerprint: int | None, state: Any, known: Iterable[S
         if not loaded.is_consistent():
             raise ValueError("its counters contradict each other.")
         # Of what was loaded, so that it does not matter how a checkpoint spelt its numbers.
-        if state.get("checksum") not in (None, save(loaded, data_fingerprint)["checksum"]):
+        if state.get("checksum") not in (None, _checksum(_counters(loaded))):
             raise StateError(
                 "The state is damaged: its counters do not match its checksum. Load an earlier "
                 "checkpoint. If you changed them on purpose, set state['checksum'] = None."
@@ -81,20 +87,21 @@ def load(plan: Plan, data_fingerprint: int | None, state: Any, known: Iterable[S
     except (KeyError, TypeError, ValueError) as error:
         reason = f"it has no {error}." if isinstance(error, KeyError) else error
         raise StateError(f"The state is damaged: {reason} Load an earlier checkpoint.") from error
-    return loaded
+    return loaded, stream
 
 
 def check_version(state: Any, version: int) -> None:
+    """Raise unless `state` is a state of some version from 1 to `version`."""
     if not isinstance(state, Mapping) or "version" not in state:
         found = f"the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
         raise StateError(
             f"This is not a Ladle state: expected a dict with a 'version', found {found}. "
             "Pass what loader.state_dict() returned."
         )
-    if state["version"] != version:
+    if state["version"] not in range(1, version + 1):
         raise StateError(
-            f"The state has format version {state['version']!r}, and this Ladle reads version "
-            f"{version}. Load it with the release that saved it, or a later one."
+            f"The state has format version {state['version']!r}, and this Ladle reads up to "
+            f"version {version}. Load it with the release that saved it, or a later one."
         )
 
 
@@ -110,25 +117,75 @@ def refuse_differences(facts: Iterable[tuple[str, Any, Any]]) -> None:
         )
 
 
-def _refuse_foreign(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+def _from_version_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    # The size and the stream of version 1 are dicts, which `load` takes as they are.
+    return {**state, "data": {**state["data"], "part_count": 0, "parts": []}}
+
+
+def _refuse_foreign(saved: Mapping[str, Any], plan: Plan, data: Data) -> None:
+    timeline, order = plan.timeline, type(plan.timeline.order).__name__
     refuse_differences(
         [
-            ("the number of samples", saved["data"]["samples"], own["data"]["samples"]),
-            ("the order", saved["order"]["name"], own["order"]["name"]),
-            ("the seed", saved["seed"], own["seed"]),
-            ("epoch_length", saved["epoch_length"], own["epoch_length"]),
-            ("the echo buffer", _echo_buffer(saved["echo"]), _echo_buffer(own["echo"])),
+            ("the number of samples", saved["data"]["samples"], _samples(plan)),
+            ("the order", saved["order"]["name"], order),
+            ("the seed", saved["seed"], timeline.seed),
+            ("epoch_length", saved["epoch_length"], repr(plan.epoch_length)),
+            ("the echo buffer", _echo_buffer(saved["echo"]), _echo_buffer(_save_echo(plan))),
         ]
     )
-    for part, difference in (
-        ("data", "The source has the same length, but other contents than"),
-        ("order", f"The order {own['order']['name']} gives other ids than"),
-    ):
-        if saved[part]["fingerprint"] not in (None, own[part]["fingerprint"]):
-            raise StateError(
-                f"{difference} when the state was saved. Build the loader as it was. If the "
-                f"change is deliberate, set state[{part!r}]['fingerprint'] = None."
-            )
+    data.check(saved["data"])
+    if saved["order"]["fingerprint"] not in (None, timeline.fingerprint):
+        raise StateError(
+            f"The order {order} gives other ids than when the state was saved. Build the loader "
+            "as it was. If the change is deliberate, set state['order']['fingerprint'] = None."
+        )
+
+
+def _samples(plan: Plan) -> int | None:
+    return plan.timeline.samples if plan.timeline.sized else None
+
+
+def _counters(plan: Plan) -> dict[str, Any]:
+    """Return what only a checksum can vouch for. The rest is compared with the new loader."""
+    size = _save_size(plan.sizing.size)
+    return {
+        "size": {
+            "per_rank": plan.sizing.per_rank,
+            "value": {"tokens": size} if plan.sizing.tokens else size,
+        },
+        "echo": _save_echo(plan),
+        "shares": None if plan.shares is None else plan.shares.weights.tolist(),
+        "epoch": plan.epoch,
+        "mark": plan.mark,
+        "start": plan.start._asdict(),
+        "place": plan.place._asdict(),
+    }
+
+
+def _checksum(counters: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(list(counters.values()), sort_keys=True).encode())
+
+
+def _as_pair(size: int | dict[str, Any]) -> Any:
+    return size if isinstance(size, int) else list(*size.items())
+
+
+def _as_one_value(value: Any) -> Any:
+    """Hide a value's keys: in JSON text if that loses nothing, and otherwise in a tuple."""
+    return json.dumps(value) if _is_json(value) else (value,)
+
+
+def _from_one_value(saved: Any) -> Any:
+    if isinstance(saved, (tuple, list)):
+        (value,) = saved
+        return value
+    return json.loads(saved) if isinstance(saved, str) else saved
+
+
+def _is_json(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _is_json(item) for key, item in value.items())
+    return all(map(_is_json, value)) if type(value) is list else type(value) in _JSON_SCALARS
 
 
 def _save_echo(plan: Plan) -> dict[str, Any] | None:
@@ -173,6 +230,8 @@ def _save_size(size: int | Schedule) -> Any:
 
 
 def _load_size(saved: Any, known: Iterable[Sizing]) -> Any:
+    if isinstance(saved, (list, tuple)):
+        saved = dict([saved])
     if not isinstance(saved, Mapping):
         return saved
     if "tokens" in saved:

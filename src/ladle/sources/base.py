@@ -14,6 +14,7 @@ from ladle._keys import Ids
 from ladle.orders.basic import Shuffle
 from ladle.orders.blocks import Blocks, BlockShuffle, Foresee
 from ladle.orders.protocol import Order
+from ladle.sources.parts import Part, combined
 
 Gather = Callable[[Ids], Any]
 
@@ -91,8 +92,20 @@ class Source(ABC):
     def _probe(self, index: int) -> bytes:
         """Return a few bytes that identify a sample, without running a user's code.
 
-        They go into saved states, so they must stay the same in every release.
+        They go into saved states, so they must stay the same in every release. A source of files
+        may read them here: only the loading of a state calls this on such a source.
         """
+
+    def _listed_parts(self) -> list[Part]:
+        """Return the files or the joined sources of this one, or none if it is a single piece.
+
+        It must read no file, since a state is saved even when the files are gone.
+        """
+        return []
+
+    def _checksum(self) -> int:
+        """Identify a source that lists no parts, where it is itself a part of another."""
+        return fingerprint(self)
 
 
 def cores() -> int:
@@ -106,8 +119,18 @@ def shared_threads(parts: Sequence[Source]) -> int:
     return max((part._threads for part in parts), default=0) if ours else 0
 
 
+def spread_ids(samples: int) -> list[int]:
+    """Return the evenly spread ids by which a source of that length is recognised."""
+    return [(samples - 1) * turn // (_PROBES - 1) for turn in range(_PROBES)]
+
+
 def fingerprint(source: Source) -> int:
     """Identify a source's contents by some evenly spread samples."""
-    last = len(source) - 1
-    probes = (source._probe(last * turn // (_PROBES - 1)) for turn in range(_PROBES))
-    return zlib.crc32(b"".join(probes))
+    return zlib.crc32(b"".join(map(source._probe, spread_ids(len(source)))))
+
+
+def as_parts(source: Source) -> list[Part]:
+    """Return what stands for a source among the parts of another."""
+    return source._listed_parts() or [
+        Part(repr(source), combined([len(source), source._checksum()]), is_file=False)
+    ]

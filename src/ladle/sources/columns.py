@@ -8,8 +8,9 @@ import numpy as np
 
 from ladle import _trees
 from ladle._keys import Ids
-from ladle.sources.base import Gather, Source, shared_threads
+from ladle.sources.base import Gather, Source, as_parts, shared_threads
 from ladle.sources.blocked import side_by_side
+from ladle.sources.parts import Part, combined
 from ladle.sources.picking import together
 
 
@@ -59,6 +60,17 @@ class Columns(Source):
     def _probe(self, index: int) -> bytes:
         # Sorted, so that the order of a dict's keys does not count.
         return b"".join(sorted(column._probe(index) for column in self._columns))
+
+    def _listed_parts(self) -> list[Part]:
+        listed = [column._listed_parts() for column in self._columns]
+        if not any(listed):
+            return []
+        columns = [own or as_parts(one) for own, one in zip(listed, self._columns, strict=True)]
+        columns.sort(key=lambda parts: (len(parts), parts[0].checksum))
+        return [part for parts in columns for part in parts]
+
+    def _checksum(self) -> int:
+        return combined(sorted(column._checksum() for column in self._columns))
 
     def _shaped(self, values: Sequence[Any]) -> Any:
         return tuple(values) if self._is_tuple else _trees.rebuild(self._like, self._names, values)

@@ -13,8 +13,9 @@ import numpy as np
 from ladle import _trees
 from ladle._keys import Ids
 from ladle.sources.adapt import as_source
-from ladle.sources.base import Gather, Source, shared_threads
+from ladle.sources.base import Gather, Source, as_parts, shared_threads
 from ladle.sources.blocked import end_to_end
+from ladle.sources.parts import Part
 
 
 class Concat(Source):
@@ -89,6 +90,9 @@ class Concat(Source):
     def _probe(self, index: int) -> bytes:
         part, own = self._locate(index)
         return part._probe(own)
+
+    def _listed_parts(self) -> list[Part]:
+        return [part for source in self._parts for part in as_parts(source)]
 
     def _locate(self, index: int) -> tuple[Source, int]:
         number = bisect_right(self._starts, index) - 1

@@ -9,6 +9,7 @@ from typing import Any
 from ladle.sources.array import plain_bytes
 from ladle.sources.base import Gather, Source
 from ladle.sources.by_column import Shortcut
+from ladle.sources.stored_samples import dataset_checksum
 
 
 class Dataset(Source):
@@ -63,6 +64,9 @@ class Dataset(Source):
     def _probe(self, index: int) -> bytes:
         content = plain_bytes(self.dataset[index]) if type(self.dataset) is list else b""
         return b"%d:%s" % (index, content)
+
+    def _checksum(self) -> int:
+        return dataset_checksum(self.dataset, len(self))
 
     def __repr__(self) -> str:
         return f"{type(self.dataset).__name__}[{len(self)}]"

@@ -9,7 +9,8 @@ import numpy as np
 
 from ladle._keys import Ids
 from ladle.orders.permutation import permute
-from ladle.sources.base import Gather, Source
+from ladle.sources.base import Gather, Source, spread_ids
+from ladle.sources.parts import Part, combined
 
 
 class PermutedRange:
@@ -67,6 +68,14 @@ class Subset(Source):
 
     def _probe(self, index: int) -> bytes:
         return self._whole._probe(self._in_whole([index])[0])
+
+    def _listed_parts(self) -> list[Part]:
+        of_whole = self._whole._listed_parts()
+        choice = combined([len(self), *self._in_whole(spread_ids(len(self)))])
+        return of_whole and [*of_whole, Part("the samples that split chose", choice, is_file=False)]
+
+    def _checksum(self) -> int:
+        return combined([self._whole._checksum(), *self._in_whole(spread_ids(len(self)))])
 
     def _in_whole(self, ids: list[int]) -> list[int]:
         found: list[int] = self._ids.take(np.array(ids, np.int64)).tolist()

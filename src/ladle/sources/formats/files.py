@@ -7,6 +7,7 @@ import io
 import os
 import platform
 import threading
+import zlib
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -19,9 +20,11 @@ from ladle.sources.formats.maps import Bytes, map_file
 from ladle.sources.formats.remote import Remote
 from ladle.sources.formats.urls import is_web, shown, unsigned
 from ladle.sources.formats.versions import ChangedError, Version
+from ladle.sources.parts import Part
 
 # Linux allows a process 65,530 maps by default.
 MOST_MAPS = 16_384
+_CHECKED_BYTES, _CHECKED_WHOLE = 2**13, 2**16
 
 _maps: OrderedDict[tuple[str, str], Bytes] = OrderedDict()
 _lock = threading.Lock()
@@ -95,6 +98,14 @@ class File:
                 _maps.popitem(last=False)
         return mapped
 
+    def checksum(self) -> int:
+        """Identify the contents by their size, start, middle and end. States rely on the value."""
+        if self.size <= _CHECKED_WHOLE:
+            return zlib.crc32(self.read())
+        last = self.size - _CHECKED_BYTES
+        pieces = [self.read(offset, _CHECKED_BYTES) for offset in (0, last // 2, last)]
+        return zlib.crc32(b"".join([b"%d:" % self.size, *pieces]))
+
     def check(self) -> None:
         """Raise if a local file is no longer the one that was found."""
         if self.remote is None:
@@ -142,6 +153,12 @@ class File:
 def identities(files: Iterable[File]) -> list[tuple[str, int, str]]:
     """Return what stands for some files in the name of a disk cache."""
     return [(file.identity, file.size, file.stamp) for file in files]
+
+
+def file_parts(files: Iterable[File], checksums: Iterable[int]) -> list[Part]:
+    """Return what stands for some files in a state."""
+    pairs = zip(files, checksums, strict=True)
+    return [Part(file.path, checksum, is_file=True) for file, checksum in pairs]
 
 
 class _Ranges(io.RawIOBase):

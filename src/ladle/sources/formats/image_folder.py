@@ -2,6 +2,7 @@
 
 import os
 import warnings
+import zlib
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
@@ -18,6 +19,7 @@ from ladle.sources.formats.files import File
 from ladle.sources.formats.image_losses import reset_warnings
 from ladle.sources.formats.images import MAX_PIXELS, STORED, Channels, Pixels
 from ladle.sources.formats.paths import Options, Path, find
+from ladle.sources.parts import Part
 
 _ENDINGS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
@@ -174,6 +176,10 @@ class ImageFolder(Source):
     def _probe(self, index: int) -> bytes:
         return b"%s:%d" % (os.fsencode(self._files.name(index)), self._files[index].size)
 
+    def _listed_parts(self) -> list[Part]:
+        # One for all the images, of which there may be millions.
+        return [Part("the names and sizes of the images", self._files.checksum, is_file=True)]
+
     def __repr__(self) -> str:
         return f"ImageFolder({len(self)} images, {len(self.classes)} classes)"
 
@@ -239,6 +245,8 @@ class _Listing:
         self._text = np.frombuffer(b"".join(texts), np.uint8)
         self._starts = np.cumsum([0, *map(len, texts)])
         self._sizes = np.array([file.size for _, file in named], np.int64)
+        names = b"\0".join(text.partition(b"\0")[0] for text in texts)
+        self.checksum = zlib.crc32(self._sizes.astype("<i8").tobytes(), zlib.crc32(names))
 
     def __getitem__(self, index: int) -> File:
         name, stamp = self._entry(index)

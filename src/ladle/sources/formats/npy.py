@@ -20,9 +20,10 @@ from ladle.sources.base import Gather, Source
 from ladle.sources.blocked import WINDOW, blocks_of, divide
 from ladle.sources.cells import Cell
 from ladle.sources.formats.decoded import Decoded
-from ladle.sources.formats.files import File, identities
+from ladle.sources.formats.files import File, file_parts, identities
 from ladle.sources.formats.paths import Options, Paths, find
-from ladle.sources.formats.tabular import chosen_columns, name_list, threads_for
+from ladle.sources.formats.tabular import chosen_columns, file_checksums, name_list, threads_for
+from ladle.sources.parts import Part
 
 MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
 
@@ -95,7 +96,7 @@ class Npy(Source):
         if self._names == [""]:
             self._layout = self._cells[0]
         lengths = list(map(self._length, files, self._stored))
-        self._starts = np.cumsum([0, *lengths])
+        self._starts, self._file_checksums = np.cumsum([0, *lengths]), file_checksums(files)
         row_bytes = max(1, sum(cell.nbytes for cell in self._cells))
         # Each block as its file, its first row there, and its length.
         cuts = []
@@ -230,6 +231,9 @@ class Npy(Source):
             size = _MARK_BYTES if array.member else min(width, _MARK_BYTES)
             marks.append(self._files[owner].read(array.offset + skip, size))
         return b"".join(sorted(marks))
+
+    def _listed_parts(self) -> list[Part]:
+        return file_parts(self._files, self._file_checksums)
 
     def __repr__(self) -> str:
         shapes = [f"{cell.dtype}{[len(self), *cell.shape]}" for cell in self._cells]

@@ -21,6 +21,7 @@ from ladle.sources.formats.tabular import (
     Tabular,
     asked_dtypes,
     chosen_columns,
+    file_checksums,
     name_list,
     threads_for,
 )
@@ -103,6 +104,7 @@ class Parquet(Tabular):
         self._spans = np.concatenate([footer.spans for footer in footers])
         rows = np.concatenate([footer.rows for footer in footers])
         nbytes = np.concatenate([_weights(footer, cells) for footer in footers])
+        self._file_checksums = file_checksums(files)
         super().__init__(files, cells, blocks_of(rows, nbytes, shuffle_window))
 
     def _decode(self, number: int) -> Sequence[NDArray[Any]]:

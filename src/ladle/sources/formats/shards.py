@@ -3,6 +3,7 @@
 A plain local file is read sample by sample. Any other is read in blocks.
 """
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -16,8 +17,9 @@ from ladle._keys import Ids
 from ladle.sources.base import cores
 from ladle.sources.blocked import BlockCache, blocks_of
 from ladle.sources.formats.deflate import HEAD, Broken, Point, Points, compression_of, inflate
-from ladle.sources.formats.files import MOST_MAPS, File, identities
+from ladle.sources.formats.files import MOST_MAPS, File, file_parts, identities
 from ladle.sources.formats.indexes import Index
+from ladle.sources.parts import Part
 
 # A block holds the samples that start within one such stretch. It decides ids, in every release.
 BLOCK = 2**23
@@ -182,6 +184,12 @@ class Shards:
 
     def probe(self, index: int) -> bytes:
         return bytes(self.extents[index].tobytes()[8:])
+
+    def parts(self) -> list[Part]:
+        """Identify each file by the size and the mark of all its samples."""
+        words = self.extents.view("<u8")[1::2]
+        spans = pairwise(self._firsts.tolist())
+        return file_parts(self.files, (zlib.crc32(words[a:b].tobytes()) for a, b in spans))
 
     def made_of(self) -> list[Any]:
         return identities(self.files)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from ladle.orders.blocks import Blocks
 from ladle.sources.base import Gather, Source, cores
 from ladle.sources.cells import PYTHON, TEXT, Cell
 from ladle.sources.formats.decoded import Decoded
-from ladle.sources.formats.files import File, identities
+from ladle.sources.formats.files import File, file_parts, identities
+from ladle.sources.parts import Part
 
 # Each holds a block while it decodes it.
 _MOST_THREADS = 8
@@ -23,6 +25,7 @@ class Tabular(Source):
 
     _bulk = True
     _blocks: Blocks
+    _file_checksums: list[int]  # taken at opening
 
     def __init__(self, files: list[File], cells: dict[str, Cell], blocks: Blocks) -> None:
         self._files, self._cells, self._blocks = files, cells, blocks
@@ -68,12 +71,20 @@ class Tabular(Source):
         number = int(self._blocks.starts.searchsorted(index, "right")) - 1
         return b"%d:%s" % (index - self._blocks.starts[number], self._mark(number))
 
+    def _listed_parts(self) -> list[Part]:
+        return file_parts(self._files, self._file_checksums)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self)} rows of {listed(self._cells)})"
 
 
 def threads_for(files: Sequence[File]) -> int:
     return _MOST_THREADS if any(file.remote for file in files) else min(_MOST_THREADS, cores())
+
+
+def file_checksums(files: Sequence[File]) -> list[int]:
+    with ThreadPoolExecutor(threads_for(files) if files[0].remote else 1) as pool:
+        return list(pool.map(File.checksum, files))
 
 
 def listed(names: Iterable[Any]) -> str:

@@ -19,6 +19,7 @@ from ladle.sources.formats.paths import Options, Paths, find
 from ladle.sources.formats.shards import MEND, MOVED, Shards, size_limit
 from ladle.sources.formats.tar_fields import IMAGES, FieldDecoder, LimitError
 from ladle.sources.formats.tar_members import BytesReader, Member, is_header, members
+from ladle.sources.parts import Part
 
 _KEY = "__key__"
 _NAMES = (".tar", ".tar.gz", ".tgz")
@@ -153,6 +154,9 @@ class Tar(Source):
 
     def _probe(self, index: int) -> bytes:
         return self._shards.probe(index)
+
+    def _listed_parts(self) -> list[Part]:
+        return self._shards.parts()
 
     def __repr__(self) -> str:
         return f"Tar({self._shards})"

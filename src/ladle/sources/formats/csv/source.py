@@ -19,6 +19,7 @@ from ladle.sources.formats.csv.text import Dialect, Text, cells
 from ladle.sources.formats.indexes import indexes
 from ladle.sources.formats.paths import Options, Paths, find
 from ladle.sources.formats.tabular import Tabular, asked_dtypes, chosen_columns, name_list
+from ladle.sources.parts import combined
 
 _ENDINGS = tuple(
     kind + packed for kind in (".csv", ".tsv", ".tab") for packed in ("", ".gz", ".bz2", ".xz")
@@ -112,6 +113,7 @@ class Csv(Tabular):
         self._truncated = {name for name, choice in settled.items() if choice.truncated}
         self._stretches = np.concatenate([index.arrays["blocks"] for index in found])
         self._owners = np.repeat(range(len(files)), [len(i.arrays["blocks"]) for i in found])
+        self._file_checksums = [combined(index.arrays["blocks"][:, 2:].flat) for index in found]
         starts, stops, rows, _ = self._stretches.T
         nbytes = rows * sum(cell.nbytes for cell in chosen_cells.values())
         nbytes += (stops - starts) * (TEXT in chosen_cells.values())

@@ -18,6 +18,7 @@ from ladle.sources.formats.shards import MEND, MOVED, Shards, size_limit
 from ladle.sources.formats.tfrecord import indexing, kernel, schema, twin
 from ladle.sources.formats.tfrecord.columns import Column, Misfit
 from ladle.sources.formats.tfrecord.foresight import Foresight
+from ladle.sources.parts import Part
 
 # What tools leave beside their shards.
 _SIDE_FILES = (".json", ".txt", ".pbtxt", ".md", ".yaml", ".yml", ".csv", ".idx", ".index")
@@ -145,6 +146,9 @@ class TFRecords(Source):
 
     def _probe(self, index: int) -> bytes:
         return self._shards.probe(index)
+
+    def _listed_parts(self) -> list[Part]:
+        return self._shards.parts()
 
     def __repr__(self) -> str:
         slow = ", without the C kernel" if kernel.chosen is twin else ""
