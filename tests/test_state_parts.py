@@ -87,7 +87,7 @@ def test_a_renamed_image_is_noticed(tmp_path):
         Image.new("L", (1, 1)).save(tmp_path / "cat" / f"{number:03}.png")
     state = Loader(ladle.ImageFolder(tmp_path), 4).state_dict()
     (tmp_path / "cat" / "001.png").rename(tmp_path / "cat" / "001b.png")
-    with pytest.raises(StateError, match="names and sizes of the images"):
+    with pytest.raises(StateError, match="names, sizes or labels of the images"):
         Loader(ladle.ImageFolder(tmp_path), 4).load_state_dict(state)
 
 

@@ -276,6 +276,17 @@ def encoded(pixels, kind="PNG"):
     return stream.getvalue()
 
 
+def test_images_of_16_bits(source):
+    depth = np.array([[0, 200], [1000, 4095]], np.uint16)
+    rows, image = [{"x": encoded(depth)}], {"decode": "image"}
+    assert_same(whole(source(rows, {"x": image | {"dtype": "uint16"}}))["x"][0], depth[..., None])
+    fixed = source(rows, {"x": image | {"dtype": "int32", "shape": (2, 2, 1)}})
+    assert_same(whole(fixed)["x"], depth[None, ..., None].astype(np.int32))
+    refusal(source(rows, {"x": image | {"dtype": "int8"}}), 0, "do not fit int8")
+    with pytest.warns(UserWarning, match="feature 'x' has 16-bit values.*'dtype': 'uint16'"):
+        source(rows, {"x": image})[0]
+
+
 def test_images(source):
     pixels = np.random.default_rng(0).integers(256, size=(2, 4, 6, 3), dtype=np.uint8)
     rows = [{"x": encoded(image)} for image in pixels]

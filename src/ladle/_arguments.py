@@ -3,6 +3,8 @@
 What only some orders need is imported for them, to keep `import ladle` quick.
 """
 
+import inspect
+import sys
 from typing import Any, TypeVar, cast
 
 from ladle._checks import flag, one_of, whole
@@ -24,6 +26,12 @@ from ladle.sources.mix import Mix
 T = TypeVar("T")
 # By default this many samples may fail, or one in this many if that is more.
 _ERRORS = 100
+_CALLED_WITH = {
+    "prepare": ("sample",),
+    "augment": ("sample", "rng"),
+    "collate": ("samples",),
+    "batch_transform": ("data", "rng"),
+}
 
 
 def sizing(batch_size: Any, global_batch_size: Any) -> Sizing:
@@ -138,8 +146,28 @@ def shard(shard: Any) -> Shard | None:
 
 
 def callback(name: str, function: Any) -> Any:
-    if function is not None and not callable(function):
+    """Return one of the loader's callbacks, unless it cannot take its arguments."""
+    if function is None:
+        return None
+    if not callable(function):
         raise TypeError(f"{name} is {function!r}, which cannot be called. Pass a function.")
+    arguments = _CALLED_WITH[name]
+    # A torch module takes anything, and hands it to `forward`.
+    torch_module = getattr(sys.modules.get("torch.nn"), "Module", None)
+    forwards = torch_module is not None and type(function).__call__ is torch_module.__call__
+    try:
+        called = function.forward if forwards else function
+        signature = inspect.signature(called, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return function  # It is written in C, and does not say.
+    try:
+        signature.bind(*arguments)
+    except TypeError as error:
+        listed = ", ".join(arguments)
+        raise TypeError(
+            f"{name} is called as f({listed}), and this one takes {signature}: {error}. "
+            f"Wrap it, as in {name}=lambda {listed}: f({arguments[0]}, ...)."
+        ) from None
     return function
 
 

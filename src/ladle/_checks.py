@@ -3,6 +3,7 @@
 import numbers
 import operator
 import re
+import warnings
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -72,3 +73,15 @@ def byte_count(name: str, value: Any) -> int:
     if match is None or match[2] not in _UNITS:
         raise ValueError(f"{name} is {value!r}. Give bytes as an int, or as text like '256MiB'.")
     return int(float(match[1]) * _UNITS[match[2]])
+
+
+def byte_budget(name: str, value: Any, likely_counts: range) -> int:
+    """Return the bytes of a buffer, with a warning for an int that is more likely a count."""
+    nbytes = byte_count(name, value)
+    if not isinstance(value, str) and nbytes in likely_counts:
+        warnings.warn(
+            f"{name} is {value}, which means bytes, not samples or batches. Give a size such as "
+            f"'256MiB', or '{value}B' if so little is meant.",
+            stacklevel=3,
+        )
+    return nbytes

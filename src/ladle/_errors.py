@@ -41,8 +41,8 @@ class FormatError(LadleError):
         self.id: int | None = None
 
 
-class RemovedError(FormatError, FileNotFoundError):
-    """A file has been removed since its source was made."""
+class RemovedError(FormatError, SampleError, FileNotFoundError):
+    """A file has been removed since its source was made. Programs catch it as any of the three."""
 
 
 class StateError(LadleError):

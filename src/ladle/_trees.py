@@ -140,6 +140,17 @@ def map_columns(function: Callable[[Any], Any], data: Any) -> Any:
     return map_leaves(visit, data)
 
 
+def column_shapes(data: Any) -> list[tuple[int, ...]]:
+    """Return the shape of each column of a batch. Scalars and other objects have none."""
+    shapes: list[tuple[int, ...]] = []
+    for leaf in leaves(data):
+        shapes.append((len(leaf),) if isinstance(leaf, list) else getattr(leaf, "shape", ()))
+        # Such a list may be a column, or may hold columns.
+        if isinstance(leaf, list) and leaf:
+            shapes += column_shapes(leaf[0]) if holds_arrays(leaf[0]) else []
+    return [tuple(shape) for shape in shapes if isinstance(shape, Sequence) and shape]
+
+
 def with_rows_as(shape: tuple[int, ...], data: Any) -> Any:
     """Give the first axis of each column of a batch another shape, of one or two axes."""
     if len(shape) == 1:

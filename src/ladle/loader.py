@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
 from ladle import _arguments as arguments
+from ladle._assignments import Settings
 from ladle._checks import seed_number, whole
 from ladle.backends import Destination
 from ladle.batch import Batch
@@ -41,7 +43,7 @@ if TYPE_CHECKING:
 _ONE_PASS = Passes(1)
 
 
-class Loader:
+class Loader(Settings):
     """Batches from a source, with a size that can change between any two of them.
 
         loader = ladle.Loader((images, labels), batch_size=32, shuffle=True)
@@ -75,6 +77,11 @@ class Loader:
         cache: a `Cache`, to keep prepared samples for later passes.
         draws: `Draws(k)`, or a dict of them by name. Plain iteration then yields `(data, draws)`.
     """
+
+    _foreign_names = (
+        *("bs", "size", "dataset", "sampler", "batch_sampler", "drop_last", "collate_fn"),
+        *("num_workers", "prefetch_factor", "pin_memory", "transform", "steps_per_epoch"),
+    )
 
     def __init__(
         self,
@@ -171,7 +178,7 @@ class Loader:
 
     @batch_size.setter
     def batch_size(self, size: int | Schedule | Tokens) -> None:
-        self._cursor.resize(Sizing(size, per_rank=True))
+        self._resize(Sizing(size, per_rank=True))
 
     @property
     def global_batch_size(self) -> Any:
@@ -180,7 +187,16 @@ class Loader:
 
     @global_batch_size.setter
     def global_batch_size(self, size: int | Schedule | Tokens) -> None:
-        self._cursor.resize(Sizing(size, per_rank=False))
+        self._resize(Sizing(size, per_rank=False))
+
+    def _resize(self, sizing: Sizing) -> None:
+        if self._cursor.plan.sizing.tokens and not sizing.tokens:
+            warnings.warn(
+                f"The {sizing.name} was in Tokens, and {sizing.size!r} counts rows. For a budget "
+                f"of tokens, set Tokens(n), or multiply it: loader.{sizing.name} *= 2.",
+                stacklevel=3,
+            )
+        self._cursor.resize(sizing)
 
     @property
     def shares(self) -> tuple[int, ...]:

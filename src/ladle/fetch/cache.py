@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ladle._assignments import Settings
 from ladle._checks import byte_count
 from ladle._keys import derive
 
@@ -34,7 +35,7 @@ _RECORDS_PER_BUCKET = 4
 _threads = threading.RLock()
 
 
-class Cache:
+class Cache(Settings):
     """Keep prepared samples, as many as fit in `budget`.
 
     Args:

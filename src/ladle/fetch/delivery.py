@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ladle import _trees
 from ladle._keys import Ids
 from ladle.backends import Destination
 from ladle.batch import Batch, Facts, Rows
@@ -72,6 +73,13 @@ class _Epoch:
 
     def __iter__(self) -> Self:
         return self
+
+    def __len__(self) -> int:
+        """Count the steps of the epoch, as `len(loader)` does."""
+        return self._cursor.coming().steps_in_epoch()
+
+    def __bool__(self) -> bool:
+        return True
 
     def _take(self) -> tuple[Step, Any]:
         cursor, delivery, meter = self._cursor, self._delivery, self._meter
@@ -169,11 +177,31 @@ class BatchEpoch(_Epoch):
         flat = [draw.name for draw in draws if not recipe.lots[draw.lot - 1].keeps_rows]
         outlook = delivery.lookout(plan) if plan.shard.world_size > 1 else None
         custom = not recipe.keeps_rows
+        if custom or recipe.batch_transform is not None:
+            self._check_rows(fetched, custom)
         facts = Facts(step.number, step.epoch, row_weight, custom, flat, Destination, outlook)
         data, drawn = delivery.convert(fetched.data), None
         if draws:
             drawn = delivery.convert(fetched.draws)
         return Batch(data, fetched.ids, drawn, fetched.draw_ids, rows, facts, delivery.destination)
+
+    def _check_rows(self, fetched: Fetched, custom: bool) -> None:
+        """Warn if a callback has dropped or added rows, so that the facts no longer fit them."""
+        rows, shapes = len(fetched.ids), _trees.column_shapes(fetched.data)
+        lengths = {shape[0] for shape in shapes}
+        if not lengths or rows in lengths:
+            return
+        # A custom collate may put the rows on another axis, or pack them all into one.
+        if custom and (
+            len(lengths) > 1
+            or any(shape[0] > rows or rows in shape or shape[:-1] == (1,) for shape in shapes)
+        ):
+            return
+        self._meter.in_loop.warnings["rows"] = (
+            f"{'collate' if custom else 'batch_transform'} made {min(lengths)} rows of {rows} "
+            "samples, and the batch's ids, mask and loss_weights are still those of the samples. "
+            "Keep one row for each on the first axis, and set the loss of unwanted rows to 0."
+        )
 
 
 def _rows(step: Step, fetched: Fetched) -> Rows:

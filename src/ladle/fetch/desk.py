@@ -28,9 +28,9 @@ class Desk:
         self.beacon = [0, 0] if beacon is None else beacon
         self.tasks_begun = 0
         self.worth_retrying = False  # a sample has failed in a way that may pass
-        self.throws = inline = beacon is None
+        self.throws = self.inline = beacon is None
         # In a worker even sys.exit() is the sample's fault. Inline it is the user's wish.
-        self.caught = Exception if inline else BaseException
+        self.caught = Exception if self.inline else BaseException
 
     def failed(self, index: int, stage: str, error: BaseException) -> Failure:
         """Return a sample's failure, to be raised at its batch. Inline, that may be now."""
@@ -64,6 +64,6 @@ class Desk:
             if data is None:
                 raise TypeError("it returned None, and must return the batch")
         except self.caught as error:
-            Failure.of_batch(ids, stage, error).throw()
+            Failure.of_batch(ids, stage, error, inline=self.inline).throw()
         self.tally.seconds[stage] += perf_counter() - started
         return data

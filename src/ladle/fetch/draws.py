@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ladle._assignments import Settings
 from ladle._checks import flag, whole
 from ladle._keys import DRAWS, derive
 from ladle.fetch.recipe import Recipe
@@ -16,7 +17,7 @@ from ladle.sources.adapt import as_whole_source
 from ladle.sources.base import Source
 
 
-class Draws:
+class Draws(Settings):
     """Draw `k` random samples for each row. They are `batch.draws`, of shape `(rows, k, ...)`.
 
     Args:

@@ -33,7 +33,7 @@ class Failure:
     @classmethod
     def of_sample(cls, index: int, stage: str, cause: BaseException) -> "Failure":
         if isinstance(cause, FormatError) and stage == "the source":
-            error = FormatError(str(cause), cause.path, cause.offset)
+            error = type(cause)(str(cause), cause.path, cause.offset)
             error.id = index
             return cls(error, cause.__cause__)
         message = (
@@ -43,11 +43,11 @@ class Failure:
         return cls(SampleError(message, index), cause)
 
     @classmethod
-    def of_batch(cls, ids: Sequence[int], stage: str, cause: BaseException) -> "Failure":
-        message = (
-            f"{stage} failed on {name_samples(ids)}: {describe(cause)}. "
-            "Pass workers=0 to debug it in this thread."
-        )
+    def of_batch(
+        cls, ids: Sequence[int], stage: str, cause: BaseException, *, inline: bool = False
+    ) -> "Failure":
+        remedy = "Its traceback is above" if inline else "Pass workers=0 to debug it in this thread"
+        message = f"{stage} failed on {name_samples(ids)}: {describe(cause)}. {remedy}."
         return cls(SampleError(message), cause)
 
     def throw(self) -> NoReturn:

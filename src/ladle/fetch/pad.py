@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle import _trees, backends
+from ladle._assignments import Settings
 from ladle._checks import one_of, whole
 from ladle._errors import SampleError
 from ladle.fetch.collate import collate
@@ -18,7 +19,7 @@ _MASK = "attention_mask"
 _VALUES = (numbers.Number, np.generic, str)
 
 
-class Pad:
+class Pad(Settings):
     """A `collate` that pads each sequence along its first axis, to the longest in its field.
 
         ladle.Loader(texts, 32, collate=ladle.Pad({"input_ids": 1, "labels": -100}, mask=True))

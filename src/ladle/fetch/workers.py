@@ -6,15 +6,19 @@ import numbers
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from ladle._checks import byte_count, whole
+from ladle._assignments import Settings
+from ladle._checks import byte_budget, whole
 from ladle.fetch.recipe import Recipe
 
 if TYPE_CHECKING:
     from ladle.fetch.board import Board
     from ladle.fetch.pool import Pool
 
+# Other loaders count their prefetch in batches or samples. 0 and 1 ask for the least either way.
+_COUNTS = range(2, 1025)
 
-class Workers(ABC):
+
+class Workers(Settings, ABC):
     _threads = 1  # that read side by side in each
 
     def __init__(
@@ -22,7 +26,7 @@ class Workers(ABC):
     ) -> None:
         name = type(self).__name__
         self._count = whole(f"The number of {name}", count)
-        self._prefetch = None if prefetch is None else byte_count("prefetch", prefetch)
+        self._prefetch = None if prefetch is None else byte_budget("prefetch", prefetch, _COUNTS)
         if timeout is not None and (
             isinstance(timeout, bool) or not isinstance(timeout, numbers.Real)
         ):

@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from ladle._assignments import Settings
 from ladle._checks import flag
 from ladle._keys import ORDER, Ids, derive
 
@@ -29,7 +30,7 @@ class PassInfo:
         return f"PassInfo(samples={self.samples}, seed={self.seed}, index={self.index})"
 
 
-class Shuffling:
+class Shuffling(Settings):
     """What Ladle's own shuffling orders share."""
 
     def __init__(self, reshuffle: bool) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
+from ladle._assignments import Settings
 from ladle._checks import byte_count, whole
 
 # Factors are whole multiples of 1 / SCALE, which holds hundredths, thirds and sevenths exactly.
@@ -13,7 +14,7 @@ MAX_FACTOR = 256
 _DEPTH, _MOST_DEPTH = 4, 8
 
 
-class Echo:
+class Echo(Settings):
     """Load each sample once a pass and use it `factor` times, spread through a sliding buffer.
 
     Args:

@@ -4,10 +4,11 @@ import math
 import numbers
 from fractions import Fraction
 
+from ladle._assignments import Settings
 from ladle._checks import whole
 
 
-class Passes:
+class Passes(Settings):
     """An epoch of `count` passes over the data: whole, fractional or `math.inf`.
 
     Each epoch goes on where the last one ended, so four epochs of `Passes(0.25)` show each
@@ -25,7 +26,7 @@ class Passes:
         return f"Passes({'inf' if self._ratio is None else self._ratio})"
 
 
-class Steps:
+class Steps(Settings):
     """An epoch of `count` full batches. Each goes on where the last one ended."""
 
     def __init__(self, count: int) -> None:

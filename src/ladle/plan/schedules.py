@@ -5,13 +5,14 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ladle._assignments import Settings
 from ladle._checks import whole
 
 # From the samples delivered so far, over all ranks, to the size of the next batch.
 Schedule = Callable[[int], int]
 
 
-class Ramp:
+class Ramp(Settings):
     """A size that moves in a straight line from `start` to `stop` over `samples` samples."""
 
     def __init__(self, start: int, stop: int, *, samples: int) -> None:
@@ -35,7 +36,7 @@ class Ramp:
         return f"Ramp({self._start}, {self._stop}, samples={self._samples})"
 
 
-class Milestones:
+class Milestones(Settings):
     """A size that changes at given counts of samples: `Milestones({0: 32, 100_000: 64})`."""
 
     def __init__(self, sizes: Mapping[int, int]) -> None:
@@ -61,7 +62,7 @@ class Milestones:
         return f"Milestones({ {mark: self._sizes[mark] for mark in self._marks} })"
 
 
-class Tokens:
+class Tokens(Settings):
     """A batch size for `Buckets`: as many rows as fit `count` tokens once they are padded."""
 
     def __init__(self, count: int) -> None:
@@ -75,6 +76,14 @@ class Tokens:
 
     def __int__(self) -> int:
         return self._count
+
+    def __mul__(self, factor: int) -> "Tokens":
+        return Tokens(self._count * factor)
+
+    __rmul__ = __mul__
+
+    def __floordiv__(self, divisor: int) -> "Tokens":
+        return Tokens(self._count // divisor)
 
     def __repr__(self) -> str:
         return f"Tokens({self._count})"

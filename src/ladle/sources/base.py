@@ -19,6 +19,8 @@ from ladle.sources.parts import Part, combined
 Gather = Callable[[Ids], Any]
 
 _PROBES = 16
+# Reading, copying and pickling a source all recurse through its parts.
+_MOST_LEVELS, _MOST_SOURCES = 100, 10_000_000
 
 
 class Source(ABC):
@@ -37,6 +39,9 @@ class Source(ABC):
     _blocks: Blocks | None = None
     # Set where it helps to know which of them a shuffle will ask for.
     _foresee: Foresee | None = None
+
+    # The levels of sources within this one, and how many they are in all.
+    _nesting = (0, 1)
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -117,6 +122,23 @@ def shared_threads(parts: Sequence[Source]) -> int:
     """Return the `_threads` of a source made of `parts`: none if any might run a user's code."""
     ours = all(part._threads or part._layout is not None for part in parts)
     return max((part._threads for part in parts), default=0) if ours else 0
+
+
+def nesting(parts: Sequence[Source]) -> tuple[int, int]:
+    """Return the `_nesting` of a source made of `parts`, unless that is past the limits."""
+    depth = 1 + max((part._nesting[0] for part in parts), default=0)
+    count = sum(part._nesting[1] for part in parts)
+    if depth > _MOST_LEVELS:
+        raise ValueError(
+            f"Sources are nested more than {_MOST_LEVELS} levels deep, which is the limit. "
+            "Collect them in a list, and join them once: Concat([first, second, third])."
+        )
+    if count > _MOST_SOURCES:
+        raise ValueError(
+            f"{count:,} sources are joined, and the limit is {_MOST_SOURCES:,}. Put the samples "
+            "in fewer sources, or repeat them with epoch_length=Passes(n)."
+        )
+    return depth, count
 
 
 def spread_ids(samples: int) -> list[int]:

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from ladle._checks import byte_count, whole
+from ladle._checks import byte_budget, whole
 from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.orders.blocks import Blocks
@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 # The default of every reader's `shuffle_window`. It decides ids, in every release.
 WINDOW = "256MiB"
+# On more data than this, an int below that is more likely rows than bytes.
+_LARGE_BYTES, _LIKELY_ROWS = 2**24, 2**17
 
 # Reading counts as thrashing once this many blocks have been decoded anew, with at least
 # this many samples decoded for each one that was asked for.
@@ -27,7 +29,8 @@ _REPEATS, _WASTE = 32, 100
 def blocks_of(lengths: Sequence[int] | Ids, nbytes: Sequence[int] | Ids, window: Any) -> Blocks:
     """Describe blocks by their samples and decoded bytes, under a user's `shuffle_window`."""
     starts = np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
-    size = whole("shuffle_window", byte_count("shuffle_window", window))
+    counts = range(1, _LIKELY_ROWS * bool(np.sum(nbytes) > _LARGE_BYTES))
+    size = whole("shuffle_window", byte_budget("shuffle_window", window, counts))
     return Blocks(starts, np.asarray(nbytes, np.int64), size)
 
 
@@ -38,7 +41,7 @@ def end_to_end(parts: Sequence[tuple[int, Blocks | None]]) -> Blocks | None:
         return None
     lengths = [np.diff(blocks.starts) if blocks else [length] for length, blocks in parts]
     nbytes = [blocks.nbytes if blocks else [0] for _, blocks in parts]
-    return blocks_of(np.concatenate(lengths), np.concatenate(nbytes), min(windows))
+    return blocks_of(np.concatenate(lengths), np.concatenate(nbytes), f"{min(windows)}B")
 
 
 def side_by_side(columns: Sequence[Blocks | None]) -> Blocks | None:
@@ -164,7 +167,7 @@ class BlockCache(Generic[T]):
 
 def afresh(error: FormatError) -> FormatError:
     """Copy an error without its traceback, which would keep buffers alive and grow."""
-    return FormatError(str(error), error.path, error.offset)
+    return type(error)(str(error), error.path, error.offset)
 
 
 def _unwrapped(block: T | FormatError) -> T:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ladle import _trees
 from ladle._keys import Ids
-from ladle.sources.base import Gather, Source, as_parts, shared_threads
+from ladle.sources.base import Gather, Source, as_parts, nesting, shared_threads
 from ladle.sources.blocked import side_by_side
 from ladle.sources.parts import Part, combined
 from ladle.sources.picking import together
@@ -19,6 +19,7 @@ class Columns(Source):
         # An empty shell, so that pickling does not carry the data a second time.
         self._like = _trees.rebuild(like, names, [None] * len(names))
         self._names, self._columns = names, columns
+        self._nesting = nesting(columns)
         self._is_tuple = type(like) is tuple
         self._bulk = any(column._bulk for column in columns)
         self._threads = shared_threads(columns)

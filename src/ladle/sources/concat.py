@@ -13,7 +13,7 @@ import numpy as np
 from ladle import _trees
 from ladle._keys import Ids
 from ladle.sources.adapt import as_source
-from ladle.sources.base import Gather, Source, as_parts, shared_threads
+from ladle.sources.base import Gather, Source, as_parts, nesting, shared_threads
 from ladle.sources.blocked import end_to_end
 from ladle.sources.parts import Part
 
@@ -34,6 +34,7 @@ class Concat(Source):
             raise ValueError("Concat was given an empty list. Give it at least one source.")
         parts = [as_source(source, f"sources[{index}]") for index, source in enumerate(sources)]
         self._parts = [part for part in parts if len(part)]
+        self._nesting = nesting(self._parts)
         self._starts = list(accumulate(map(len, self._parts), initial=0))
         self._start_array = np.array(self._starts, np.int64)
         self._bulk = any(part._bulk for part in self._parts)

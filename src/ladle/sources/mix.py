@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ladle._assignments import Settings
 from ladle._checks import whole
 from ladle._keys import Ids
 from ladle.orders import per_sample
@@ -15,7 +16,7 @@ from ladle.sources.adapt import as_source
 from ladle.sources.concat import Concat
 
 
-class Mix:
+class Mix(Settings):
     """Several sources in exact shares: `Mix([new, memory], [0.75, 0.25])`.
 
     Each source goes on through passes of its own, from one epoch into the next. With

@@ -4,13 +4,14 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
+from ladle._assignments import Settings
 from ladle._checks import whole
 
 # The stream's own state is noted before every item whose number is a multiple of this.
 SNAPSHOT_EVERY = 64
 
 
-class Stream:
+class Stream(Settings):
     """A source of unknown length: a generator, an `IterableDataset`, a streaming dataset.
 
     Args:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ladle._keys import Ids
 from ladle.orders.permutation import permute
-from ladle.sources.base import Gather, Source, spread_ids
+from ladle.sources.base import Gather, Source, nesting, spread_ids
 from ladle.sources.parts import Part, combined
 
 
@@ -30,7 +30,7 @@ class Subset(Source):
     """One part of a `split`. It reads from the whole source, and copies nothing."""
 
     def __init__(self, whole: Source, ids: Ids | PermutedRange) -> None:
-        self._whole, self._ids = whole, ids
+        self._whole, self._ids, self._nesting = whole, ids, nesting([whole])
         self._layout, self._bulk = whole._layout, whole._bulk
         self._threads, self._foresee = whole._threads, whole._foresee
         if whole._blocks:

@@ -50,7 +50,7 @@ def subfolders(folder: str, remote: Remote | None) -> list[str]:
     if remote is None:
         with os.scandir(folder) as scan:
             return sorted(entry.name for entry in scan if entry.is_dir())
-    entries = remote.connect()[0].ls(folder, detail=True)
+    entries = remote.call(lambda system: system.ls(folder, detail=True))
     paths = (entry["name"].strip("/") for entry in entries if entry["type"] == "directory")
     # Some stores list a folder among its own entries.
     return sorted(path.rpartition("/")[2] for path in paths if path != folder.strip("/"))

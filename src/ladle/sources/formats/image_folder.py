@@ -19,7 +19,8 @@ from ladle.sources.formats.files import File
 from ladle.sources.formats.image_losses import reset_warnings
 from ladle.sources.formats.images import MAX_PIXELS, STORED, Channels, Pixels
 from ladle.sources.formats.paths import Options, Path, find
-from ladle.sources.parts import Part
+from ladle.sources.formats.urls import shown
+from ladle.sources.parts import Part, combined
 
 _ENDINGS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
@@ -77,7 +78,9 @@ class ImageFolder(Source):
     ) -> None:
         images.libraries()
         if not isinstance(root, (str, os.PathLike)):
-            raise TypeError(f"root is {root!r:.80}. Give the one folder that holds the classes.")
+            raise TypeError(
+                f"root is a {type(root).__name__}. Give the one folder that holds the classes."
+            )
         self._channels = _channels(channels)
         given = None if classes is None else class_names(classes)
         self._decodes = flag("decode", decode)
@@ -178,7 +181,8 @@ class ImageFolder(Source):
 
     def _listed_parts(self) -> list[Part]:
         # One for all the images, of which there may be millions.
-        return [Part("the names and sizes of the images", self._files.checksum, is_file=True)]
+        checksum = combined([self._files.checksum, *(self._relabelled or ())])
+        return [Part("the names, sizes or labels of the images", checksum, is_file=True)]
 
     def __repr__(self) -> str:
         return f"ImageFolder({len(self)} images, {len(self.classes)} classes)"
@@ -237,7 +241,8 @@ class _Listing:
             self._key = first.remote.connect()[1].rstrip("/") + "/"
             self._folder = first.path.removesuffix(first.key[len(self._key) :])
         if not (first.key or first.path).startswith(self._key):
-            raise ValueError(f"{root} is not a folder. Give the folder that holds the classes.")
+            given = shown(os.fspath(root))
+            raise ValueError(f"{given} is not a folder. Give the folder that holds the classes.")
         # By class first, and the same on every system.
         slash = "/" if first.remote else os.sep
         named = sorted((file.path[len(self._folder) :].split(slash), file) for file in files)

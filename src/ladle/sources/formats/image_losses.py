@@ -3,8 +3,8 @@
 import warnings
 from enum import Enum
 
-_KEEP = 'Pass channels="stored" to get the stored values.'
-_BY_HAND = "To get them all, pass decode=False and decode the file's bytes yourself."
+_KEEP = "Pass {option} to get the stored values."
+_BY_HAND = "To get them all, turn decoding off and decode the file's bytes yourself."
 
 
 class Loss(Enum):
@@ -13,7 +13,7 @@ class Loss(Enum):
     LOW_BITS = f"has 16-bit values, which are cut to 8 bits. {_KEEP}"
     RANGE = f"has values of another range, which are mapped to 0..255. {_KEEP}"
     PALETTE = f"has a palette, and gives its colours' brightness, not its class numbers. {_KEEP}"
-    ALPHA = 'has transparency, which is dropped. Pass channels=4 or channels="stored" to keep it.'
+    ALPHA = "has transparency, which is dropped. Ask for 4 channels, or pass {option}."
     FRAMES = f"has several frames or pages, and only the first is read. {_BY_HAND}"
     BANDS = f"has extra bands, which are dropped. {_BY_HAND}"
 
@@ -28,14 +28,19 @@ def reset_warnings(source: str) -> None:
     _reported.pop(source, None)
 
 
-def warn_once(source: str, image: str, losses: list[Loss]) -> None:
-    """Warn of each loss that this process has not yet reported for `source`."""
+def warn_once(
+    source: str, image: str, losses: list[Loss], option: str = 'channels="stored"'
+) -> None:
+    """Warn of each loss that this process has not yet reported for `source`.
+
+    `option` is how a user asks that reader for the stored values.
+    """
     reported, claim = _reported.setdefault(source, {}), object()
     for loss in losses:
         # `setdefault` is atomic, so only one of several threads warns.
         if reported.setdefault(loss, claim) is claim:
             try:
-                warnings.warn(f"The image {image} {loss.value}", stacklevel=2)
+                warnings.warn(f"The image {image} {loss.value.format(option=option)}", stacklevel=2)
             except Warning:
                 # A filter has made this an error, so a second try must fail too.
                 del reported[loss]

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from ladle.sources.base import Gather, Source, cores
 from ladle.sources.cells import PYTHON, TEXT, Cell
 from ladle.sources.formats.decoded import Decoded
 from ladle.sources.formats.files import File, file_parts, identities
+from ladle.sources.formats.threads import map_on_threads
 from ladle.sources.parts import Part
 
 # Each holds a block while it decodes it.
@@ -83,8 +83,7 @@ def threads_for(files: Sequence[File]) -> int:
 
 
 def file_checksums(files: Sequence[File]) -> list[int]:
-    with ThreadPoolExecutor(threads_for(files) if files[0].remote else 1) as pool:
-        return list(pool.map(File.checksum, files))
+    return map_on_threads(File.checksum, files, threads_for(files) if files[0].remote else 1)
 
 
 def listed(names: Iterable[Any]) -> str:

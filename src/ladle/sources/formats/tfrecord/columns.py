@@ -9,7 +9,8 @@ import numpy as np
 
 from ladle._casts import warn_of_rounding
 from ladle._keys import Ids
-from ladle.sources.formats.images import decode_image
+from ladle.sources.formats import images
+from ladle.sources.formats.image_losses import Loss, reset_warnings, warn_once
 from ladle.sources.formats.tfrecord.schema import STORED, Form, cast
 from ladle.sources.formats.tfrecord.twin import RAW, SEQUENCE, Parsed
 
@@ -37,7 +38,8 @@ class Column:
         self._unit = form.dtype.itemsize if form.kind == RAW else 1
         self._count = self._unit * math.prod(size for size in form.shape if size is not None)
         self._ragged = None in form.shape
-        self._warned = False
+        self._warned, self._topic = False, f"the feature {form.name}"
+        reset_warnings(self._topic)
         as_stored = (
             form.dtype is bytes and not form.shape if self._listed else self._stored == self._dtype
         )
@@ -142,12 +144,20 @@ class Column:
             return values
         if None in form.image or any(fill is None for fill in form.fill):
             return _objects(values)
-        return np.array(values, np.uint8).reshape(len(values), *form.image)
+        dtype = np.uint8 if form.pixel_type is None else form.pixel_type
+        return np.array(values, dtype).reshape(len(values), *form.image)
 
     def _image(self, data: bytes) -> Any:
-        shape = self._form.image
+        name, shape, dtype = self._form.name, self._form.image, self._form.pixel_type
         assert shape is not None
-        pixels = decode_image(data, max_pixels=self._max_pixels, channels=shape[2])
+        channels, losses = shape[2] if dtype is None else images.STORED, list[Loss]()
+        pixels: Any = images.decode_image(
+            data, max_pixels=self._max_pixels, channels=channels, losses=losses
+        )
+        if losses:
+            warn_once(self._topic, f"in the feature {name!r}", losses, "'dtype': 'uint16'")
+        if dtype is not None and (pixels := cast(pixels, dtype)) is None:
+            raise ValueError(f"the image has values that do not fit {dtype}")
         if any(size not in (None, own) for size, own in zip(shape, pixels.shape, strict=True)):
             raise ValueError(f"the image has the shape {pixels.shape}, not {shape}")
         return pixels

@@ -37,6 +37,7 @@ class Form(NamedTuple):
         steps: for a sequence, the Features in each record, or None for any number.
         fill: holds what stands for a missing Feature. If it is empty, that is an error.
         image: the shape to which the bytes are decoded.
+        pixel_type: for an image, the dtype that is to hold its stored values. None gives uint8.
     """
 
     section: int
@@ -47,6 +48,7 @@ class Form(NamedTuple):
     steps: int | None = None
     fill: tuple[Any, ...] = ()
     image: Shape | None = None
+    pixel_type: Any = None
 
 
 WHOLE_RECORD = Form(CONTEXT, "", PAYLOAD, bytes, ())
@@ -177,12 +179,16 @@ def _kind(tally: Tally, decode: str | None, dtype: Any, default: Any) -> int:
 
 
 def _image(form: Form, dtype: Any, shape: Shape | None, options: Mapping[str, Any]) -> Form:
-    shape = (None, None, 3) if shape is None else shape
-    if len(shape) != 3 or shape[2] not in (1, 3, 4, None) or str(dtype or "uint8") != "uint8":
-        raise ValueError("an image is uint8, in the shape (height, width, 1, 3 or 4). Use that.")
+    if dtype in (bytes, str) or (dtype is not None and dtype.kind not in "iu"):
+        raise ValueError("an image is uint8, or another type of integer. Convert it afterwards.")
+    form = form._replace(pixel_type=None if dtype in (None, np.uint8) else dtype)
+    if shape is None:
+        shape = (None, None, 3 if form.pixel_type is None else None)
+    if len(shape) != 3 or shape[2] not in (1, 3, 4, None):
+        raise ValueError("an image has the shape (height, width, 1, 3 or 4). Use that.")
     if "default" not in options:
         return form._replace(image=shape)
-    pixels = form._replace(dtype=np.dtype(np.uint8), shape=shape)
+    pixels = form._replace(dtype=np.dtype(np.uint8) if dtype is None else dtype, shape=shape)
     default = None if options["default"] is None else _default(pixels, options["default"])
     return form._replace(image=shape, fill=(default,))
 

@@ -141,7 +141,11 @@ class TFRecords(Source):
         )
 
     def _made_of(self) -> list[Any]:
-        forms = [(name, *map(_plain, form)) for name, form in self._forms.items()]
+        # Without an unset `pixel_type`, which the names of stored caches do not count.
+        forms = [
+            (name, *map(_plain, form[:-1] if form.pixel_type is None else form))
+            for name, form in self._forms.items()
+        ]
         return ["TFRecords", self._shards.made_of(), forms, self._verify, self._limits]
 
     def _probe(self, index: int) -> bytes:
