@@ -323,6 +323,12 @@ def test_samples_past_the_limit_of_depth(kind, workers, options):
             list(loader)
 
 
+def test_lists_of_numbers_with_more_axes_than_numpy_has():
+    assert batch_of([nested(63, lambda inner: [inner])]).ndim == 64
+    with pytest.raises(ladle.SampleError, match="64 axes, and the limit is 63"):
+        batch_of([nested(64, lambda inner: [inner])], workers=ladle.Threads(1))
+
+
 def test_a_source_that_contains_itself():
     source = {}
     source["x"] = source

@@ -34,6 +34,8 @@ def plain(batch):
 def arrays_in(node):
     if isinstance(node, (tuple, dict)):
         return flat(map(arrays_in, node.values() if isinstance(node, dict) else node))
+    if hasattr(node, "toarray"):
+        return [node.data]  # the stored values of a sparse matrix
     return [] if node is None else [node]
 
 

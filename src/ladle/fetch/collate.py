@@ -16,6 +16,7 @@ from ladle.fetch.ownership import private_copy, too_deep
 from ladle.fetch.repair import filled, marked
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+_MOST_AXES = 63  # NumPy has 64, and one is for the rows
 _NUMERIC = (*_NUMBERS, np.ndarray)
 # Scalars that NumPy may change even beside others of their class.
 _CHANGEABLE = (int, np.datetime64, np.timedelta64, np.flexible)
@@ -54,6 +55,10 @@ def as_array(value: Any) -> NDArray[Any] | None:
             first, depth = first[0], depth + 1
         if not isinstance(first, _NUMBERS):
             return None
+        if depth > _MOST_AXES:
+            raise Loss(
+                f"Its numbers have {depth} axes, and the limit is {_MOST_AXES}. Flatten them."
+            )
         try:
             array = exact_array(value)
         except Loss:
