@@ -91,6 +91,7 @@ def test_a_callback_that_changes_the_rows_warns_under_batches(callback, workers)
     [
         {"batch_transform": lambda data, rng: [data, np.ones(5)]},
         {"batch_transform": lambda data, rng: data.sum()},
+        {"batch_transform": lambda data, rng: data.T},
         {"collate": lambda samples: np.stack(samples).T},
         {"collate": lambda samples: np.concatenate(samples)},
         {"collate": lambda samples: np.concatenate(samples)[None]},

@@ -84,6 +84,21 @@ def test_a_state_has_the_same_keys_throughout_a_run(name):
         assert key_paths(loader.state_dict()) == keys
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("name", GOLDEN)
+def test_a_state_goes_through_the_frameworks_distributed_checkpoint(name, version, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    saved, loader = golden_loader(name), golden_loader(name)
+    saved.load_state_dict(GOLDEN[name]["state"])
+    old = GOLDEN[name]["state"] | {"checksum": saved.state_dict()["checksum"]}
+    dcp.save({"loader": old if version == 1 else saved}, checkpoint_id=tmp_path)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=version == 1)
+    dcp.load({"loader": loader}, checkpoint_id=tmp_path, planner=planner)
+    assert ids_of(loader, len(GOLDEN[name]["next"])) == GOLDEN[name]["next"]
+
+
 class CountingInArrays(Counting):
     def state_dict(self):
         return {"next": np.array(self.next), 1: (2, 3)}

@@ -189,13 +189,12 @@ class BatchEpoch(_Epoch):
         """Warn if a callback has dropped or added rows, so that the facts no longer fit them."""
         rows, shapes = len(fetched.ids), _trees.column_shapes(fetched.data)
         lengths = {shape[0] for shape in shapes}
-        if not lengths or rows in lengths:
+        # The rows may have moved to another axis.
+        if not lengths or any(rows in shape for shape in shapes):
             return
-        # A custom collate may put the rows on another axis, or pack them all into one.
-        if custom and (
-            len(lengths) > 1
-            or any(shape[0] > rows or rows in shape or shape[:-1] == (1,) for shape in shapes)
-        ):
+        # A custom collate may also pack them all into one.
+        packed = (shape[0] > rows or shape[:-1] == (1,) for shape in shapes)
+        if custom and (len(lengths) > 1 or any(packed)):
             return
         self._meter.in_loop.warnings["rows"] = (
             f"{'collate' if custom else 'batch_transform'} made {min(lengths)} rows of {rows} "
