@@ -217,15 +217,19 @@ def test_spawned_workers_and_out_of_order_batches():
     loader = DataLoader(held, num_workers=2, in_order=False)
     loop = iter(loader)
     early = listed(islice(loop, 6))
-    with pytest.raises(ladle.StateError, match="in_order=False"):
-        loader.state_dict()
+    resumed = DataLoader(range(8))
+    resumed.load_state_dict(loader.state_dict())
     gate.set()
+    assert len(resumed) == 8 and listed(resumed) == [[0], [2]]
     assert early + listed(loop) == [[1], [3], [4], [5], [6], [7], [0], [2]]
 
 
 def test_a_pipe_is_left_to_torch():
     pipe = data.datapipes.iter.IterableWrapper(range(5))
-    assert listed(DataLoader(pipe, 2)) == [[0, 1], [2, 3], [4]]
+    loader = DataLoader(pipe, 2)
+    assert listed(loader) == [[0, 1], [2, 3], [4]]
+    with pytest.warns(UserWarning, match="holds no place"):
+        loader.load_state_dict(loader.state_dict())
 
 
 def test_kept_batches_stay_intact_and_nothing_is_left_behind():
@@ -356,7 +360,7 @@ def test_states_that_do_not_fit():
     for loader, saved, message in [
         (DataLoader(range(9), 2, sampler=Fickle()), state, "samples was 1000000 and is now 9"),
         (DataLoader(range(10**6), 2), state, "Fickle"),
-        (first, state | {"version": 2}, "format version 2"),
+        (first, state | {"version": 3}, "format version 3"),
         (first, state | {"marks": [[1]]}, "does not fit"),
         (first, ladle.Loader(range(9), 2).state_dict(), "it has no 'seed'|it has no 'loader'"),
     ]:

@@ -6,8 +6,9 @@ from ladle._errors import SampleError
 from ladle.loader import Loader
 from ladle.plan.echo import SCALE, Echo
 from ladle.sources.stream import Stream
-from ladle.torch._data.epoch import Epoch
-from ladle.torch._data.state import Place, Progress, load_place
+from ladle.torch._data.epoch import Epoch, length_of_loop
+from ladle.torch._data.progress import Place, Progress
+from ladle.torch._data.state import load_place, save_place
 from ladle.torch._data.transfer import Transfer
 
 
@@ -15,53 +16,57 @@ class _Samples:
     """An epoch's samples, one by one. They can be taken up again at any of them."""
 
     _samples: list[Any]  # the list that the epoch gave last
-    _place: dict[str, Any]  # before that list
+    _place: Place  # before that list
     _used: int
 
-    def __init__(self, loader: Any, resumed: Progress | None) -> None:
+    def __init__(self, loader: Any, before: Progress) -> None:
         self._loader = loader
-        self._epoch = None if resumed else Epoch(loader, None, raw=True)
-        self.origin = (resumed or self._epoch.progress).origin  # type: ignore[union-attr]
-        self._start(Place(), 0)
+        self.epoch = None if before.loaded else Epoch(loader, before, raw=True)
+        self.first = (before if self.epoch is None else self.epoch.progress).place
+        self._start(self.first, 0)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        if self._epoch is None:
-            resumed = Progress()
-            resumed.origin, resumed.place = self.origin, load_place(self._place)
-            self._epoch = Epoch(self._loader, resumed, raw=True)
+        if self.epoch is None:
+            resumed = Progress(self._place)
+            resumed.loaded = True
+            self.epoch = Epoch(self._loader, resumed, raw=True)
         while self._used >= len(self._samples):
+            if not self.epoch.progress.place.in_epoch:
+                raise StopIteration
             self._used -= len(self._samples)
-            self._place, self._samples = self._epoch.progress.saved_place(), []
-            self._samples = next(self._epoch)
+            self._place, self._samples = self.epoch.progress.place, []
+            self._samples = next(self.epoch)
         self._used += 1
         return self._samples[self._used - 1]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"place": self._place, "used": self._used}
+        return {"place": save_place(self._place), "used": self._used}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._epoch = None
-        self._start(load_place(state["place"]), state["used"])
+        self.epoch = None
+        self._start(load_place(state["place"])._replace(origin=self.first.origin), state["used"])
 
     def _start(self, place: Place, used: int) -> None:
-        self._place, self._used, self._samples = vars(place), used, []
+        self._place, self._used, self._samples = place, used, []
 
 
 class EchoedEpoch:
-    def __init__(self, loader: Any, resumed: Progress | None) -> None:
+    """The iterator of a `DataLoader` with `echo`. Its progress keeps the epoch's first place."""
+
+    def __init__(self, loader: Any, before: Progress) -> None:
         self._loader, self._transfer = loader, Transfer.of(loader)
-        self.progress = Progress()
-        samples = _Samples(loader, resumed)
-        assert samples.origin is not None
-        echoing = _echoing(loader, samples, samples.origin.seed)
-        if resumed is not None:
-            echoing.load_state_dict(resumed.saved_echo())
+        self._samples = samples = _Samples(loader, before)
+        assert samples.first.origin is not None and samples.first.origin.seed is not None
+        echoing = _echoing(loader, samples, samples.first.origin.seed)
+        if before.loaded:
+            echoing.load_state_dict(before.saved_echo())
             echoing.batch_size = loader.batch_size
-        self.progress.origin, self.progress.echo = samples.origin, echoing
-        self.progress.loaded, self._batches = resumed is not None, iter(echoing)
+        self.progress = Progress(samples.first)
+        self.progress.echo, self.progress.loaded = echoing, before.loaded
+        self._batches = iter(echoing)
 
     @staticmethod
     def check(loader: Any) -> None:
@@ -77,23 +82,39 @@ class EchoedEpoch:
     def __iter__(self) -> Self:
         return self
 
+    def __len__(self) -> int:
+        return length_of_loop(self._loader)
+
     def __next__(self) -> Any:
         self.progress.loaded = False
         try:
             data = next(self._batches)
         except StopIteration:
-            self.progress.origin = None
+            self._finish()
             raise
         except SampleError as error:
             # The kind of error that torch would have raised. The epoch cannot go on without it.
             self._batches = iter(())
             raise error.__cause__ or error from None
         if self.progress.echo.epoch:
-            self.progress.origin = None
+            self._finish()
         return data if self._transfer is None else self._transfer.finish(self._transfer.start(data))
 
     def resize(self, size: int) -> None:
         self.progress.echo.batch_size = size
+
+    def _shutdown_workers(self) -> None:
+        """End the workers now. Programs call this method of torch's iterator."""
+        if self._samples.epoch is not None and self._loader.num_workers:
+            self._samples.epoch._shutdown_workers()
+            self._batches, self.progress = iter(()), Progress()
+
+    def _finish(self) -> None:
+        epoch = self._samples.epoch
+        if epoch is None or epoch.progress.place.in_epoch:
+            self.progress.place = Place()
+        else:
+            self.progress.place, self.progress.idle = epoch.progress.place, epoch.progress.idle
 
 
 def _echoing(loader: Any, samples: Any, seed: int) -> Loader:

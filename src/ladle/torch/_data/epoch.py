@@ -9,10 +9,11 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import IterableDataset
 
 from ladle._errors import StateError
-from ladle.torch._data.keys import Keys, draw_seed
+from ladle.torch._data.keys import Keys, draw_seed, own_batch_sampler
+from ladle.torch._data.progress import Origin, Place, Progress
 from ladle.torch._data.reader import End, Job
-from ladle.torch._data.replay import Generators
-from ladle.torch._data.state import Origin, Place, Progress, checksum
+from ladle.torch._data.replay import Generators, sampler_epochs, set_epochs
+from ladle.torch._data.snapshots import SELDOM, Snapshot, Tracker, has_state
 from ladle.torch._data.transfer import Transfer
 from ladle.torch._data.workers import Crew, Failed, OwnThread, Request, wait
 
@@ -21,55 +22,67 @@ _RAW_SIZE = 16
 
 
 class Epoch:
-    def __init__(self, loader: Any, resumed: Progress | None, *, raw: bool = False) -> None:
-        """With `raw`, batches are lists of samples, and none is dropped or moved."""
+    """The iterator of a `DataLoader`. It records each batch that it hands over in `progress`."""
+
+    def __init__(self, loader: Any, before: Progress, *, raw: bool = False) -> None:
+        """Go on from `before` if that was loaded in mid-epoch, or else begin the epoch after it.
+
+        With `raw`, batches are lists of samples, in order, and none is dropped or moved.
+        """
         if loader.timeout and not loader.num_workers:
             raise AssertionError("A DataLoader without workers requires timeout == 0")
         if loader.num_workers and loader.prefetch_factor == 0:
             raise AssertionError("prefetch_factor must be greater than 0")
-        self._loader, self._size = loader, _RAW_SIZE if raw else loader.batch_size
+        self._loader, self._raw, self._batches = loader, raw, own_batch_sampler(loader)
         self._transfer = None if raw else Transfer.of(loader)
         self._stages = self._transfer is not None and self._transfer.runs_ahead
         self._depth = (loader.prefetch_factor or 2) if loader.num_workers else int(self._stages)
         self._iterable = isinstance(loader.dataset, IterableDataset)
+        self._in_order = loader.in_order or raw or not loader.num_workers
+        self._persists = loader.persistent_workers and loader.num_workers > 0
+        drops = self._batches is not None and self._batches.drop_last
         self._job = Job(
             loader.dataset,
             list if raw else loader.collate_fn,
             loader.batch_sampler is not None,
-            loader.drop_last and not raw,
-            keeps=bool(self._depth and self._size and not raw),
+            (loader.drop_last if self._iterable else drops) and not raw,
+            keeps=bool(self._depth and loader.batch_size and not raw),
+            ahead=bool(self._depth),
         )
-        self._generators, self._raw = Generators(loader), raw
         self._crew: Crew | None = None
         self.progress = Progress()
-        self._begin(resumed)
+        # The epochs that the program has given its samplers since the state was loaded.
+        now = zip(sampler_epochs(loader), before.epochs, strict=False) if before.loaded else ()
+        self._epochs_set = [None if epoch == saved else epoch for epoch, saved in now]
+        self.progress.epochs = before.epochs
+        self._begin(before, before.loaded)
 
     def __iter__(self) -> Self:
         return self
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return length_of_loop(self._loader)
 
     def __next__(self) -> Any:
-        if self._crew is not None and self._crew.epoch is not self.progress:
+        progress = self.progress
+        if self._crew is not None and self._crew.epoch is not progress:
             raise StateError("A newer loop has taken this loader's persistent workers.")
+        progress.idle = None, None
         while (found := self._next_request()) is not None:
             hand, request = found
             if request.data is not End:
                 return self._hand_over(hand, request)
-        if self.progress.loaded and not self._raw:
+            self._place = self._place._replace(datasets=self._datasets_after(hand, request))
+        self._finish()
+        if progress.loaded and not self._raw:
             # The state was saved after the epoch's last batch.
-            self._begin(None)
+            self._begin(progress, False, self._epochs_set)
             return next(self)
-        self.progress.origin = None
-        if self._crew is not None and self._crew is not self._loader._crew:
-            self._crew.close()
-        self._crew = None
         raise StopIteration
 
     def resize(self, size: int) -> None:
         """Cut anew the batches that have been asked for, from the samples that were kept."""
-        if size == self._size:
+        if size == self._batches.batch_size:
             return
         for hand in self._turn:
             hand.recall()
@@ -78,60 +91,109 @@ class Epoch:
             kept.update(zip(list(hand.requests), hand.recalled(), strict=False))
         for request in () if self._iterable else reversed(self._asked):
             samples = kept.get(request)
-            self._keys.put_back(request.keys)
+            self._keys.put_back(request.keys, request.positions)
             ready = [(one,) for one in samples] if samples else [None] * len(request.keys)
             self._ready.extendleft(reversed(ready))
-        self._size = size
+        self._batches.batch_size, self.progress.uneven = size, True
         self._asked.clear()
         self._fill()
 
-    def _begin(self, resumed: Progress | None) -> None:
-        loader, generators, progress = self._loader, self._generators, self.progress
-        persists = loader.persistent_workers and loader.num_workers > 0
-        crew = loader._crew if persists and loader._crew and loader._crew.close.alive else None
-        origin, progress.loaded = resumed and resumed.origin, resumed is not None
-        progress.place, progress.last_key = resumed.place if resumed else Place(), None
-        marks = [] if origin else [generators.mark()]
-        with generators.at(origin.marks[0]) if origin else nullcontext():
-            self._keys = Keys(loader)
-        seed = origin.seed if origin else crew.seed if crew else draw_seed(loader.generator)
-        if loader.num_workers and not (origin or crew):
-            # Torch makes the sampler's iterator twice, which a seeded run may depend on.
-            marks, self._keys = [generators.mark()], Keys(loader)
-        progress.origin = origin or Origin(seed, marks)
-        self._hire(crew, seed, persists)
+    def _shutdown_workers(self) -> None:
+        """End the workers now. Programs call this method of torch's iterator."""
+        if self._crew is not None:
+            self._asked.clear()
+            self._turn.clear()
+            self._crew.close()
+            self.progress = Progress()  # The loader keeps the place where this loop stopped.
+            self._crew = None
+
+    def _begin(self, before: Progress, resumes: bool, epochs: Any = ()) -> None:
+        loader, generators = self._loader, Generators(self._loader)
+        # This lets go of the last loop's iterators, whose cleanup must run before new ones do.
+        before.idle = None, None
+        set_epochs(loader, epochs)
+        self._generators, old = generators, before.place
+        crew = loader._crew if self._persists else None
+        crew = crew if crew is not None and crew.close.alive else None
+        sampler, datasets = self._snapshots_to_begin_with(old, resumes, crew is not None)
+        every = 1 if self._depth else SELDOM
+        if resumes:
+            assert old.origin is not None and old.origin.seed is not None
+            seed, marks = old.origin.seed, old.origin.marks
+            with generators.at(marks[0]):
+                self._keys = Keys(loader, sampler, every)
+            place = old
+        else:
+            marks = [generators.mark()]
+            if not old.in_epoch:
+                # A state that is taken while the workers start must not see the draws below.
+                before.place = old._replace(origin=Origin(None, marks * 2))
+            self._keys = Keys(loader, sampler, every)
+            # Workers that replace the persistent ones of a saved run take their seed, and no draw.
+            kept = crew.seed if crew else before.persistent_seed if self._persists else None
+            seed = draw_seed(loader.generator) if kept is None else kept
+            if loader.num_workers and kept is None:
+                # Torch makes the sampler's iterator twice, which a seeded run may depend on.
+                marks, self._keys = [generators.mark()], Keys(loader, sampler, every)
+            place = Place(Origin(seed, marks))
+        self._marks = marks
+        self._hire(crew, seed)
         self._asked: dict[Request, None] = {}  # in the sampler's order
         self._ready: deque[tuple[Any] | None] = deque()  # for the keys that were put back
-        place = progress.place
-        with generators.at(origin.marks[-1]) if origin else nullcontext():
-            place.by_worker = place.by_worker or [0] * len(self._turn) * self._iterable
-            for hand in self._turn:
-                hand.begin(place.by_worker[hand.number] if self._iterable else 0)
-            self._turn.rotate(-place.turn)
-            if origin and not self._iterable:
-                self._catch_up()
+        hands = list(self._turn)
+        if self._iterable and not place.by_worker:
+            place = place._replace(by_worker=(0,) * len(hands))
+        self._start_reading(place, datasets, resumes)
+        first_sampler = self._keys.snapshot_at(-1)
         self._fill()
+        firsts = tuple(hand.first_snapshot() for hand in hands)
+        self._place = place._replace(sampler=first_sampler, datasets=firsts)
+        # Until a batch is handed over, another loop must be able to resume from the same place.
+        self.progress.place = old if resumes else self._place
+        self.progress.loaded = self.progress.uneven = resumes
 
-    def _hire(self, crew: Crew | None, seed: int, persists: bool) -> None:
+    def _snapshots_to_begin_with(
+        self, old: Place, resumes: bool, same_workers: bool
+    ) -> tuple[Snapshot | None, list[Snapshot | None]]:
+        hands = self._loader.num_workers or 1
+        datasets = list(old.datasets) if len(old.datasets) == hands else [None] * hands
+        if resumes:
+            sampler, *datasets = (
+                one and one._replace(pending=True) for one in (old.sampler, *datasets)
+            )
+            return sampler, datasets
+        if self._loader.num_workers and not same_workers:
+            datasets = [one if one and one.pending else None for one in datasets]
+        sampler, *datasets = (one and one.inherited() for one in (old.sampler, *datasets))
+        return sampler, datasets
+
+    def _hire(self, crew: Crew | None, seed: int) -> None:
         loader = self._loader
+        self._own_dataset: Tracker | None = None
         if not loader.num_workers:
             self._turn: deque[Any] = deque([OwnThread(self._job)])
+            self._own_dataset = self._turn[0].tracker
             return
         if crew is None:
             crew = Crew(loader, self._job, seed)
-            loader._crew = crew if persists else None
+            loader._crew = crew if self._persists else None
         self._crew, self._turn, crew.epoch = crew, deque(crew.workers), self.progress
 
-    def _catch_up(self) -> None:
-        place = self.progress.place
-        if not place.taken:
-            self._keys.put_back(self._keys.take(1))
-        elif list(map(checksum, self._keys.skip(place.taken))) != [place.check]:
-            raise StateError(
-                f"The sampler does not give the {place.taken} keys that it gave before the state "
-                "was saved. Build it as it was, and let it draw all its randomness as it begins, "
-                "or from a generator of its own."
-            )
+    def _start_reading(self, place: Place, datasets: list[Snapshot | None], resumes: bool) -> None:
+        generators, mark = self._generators, self._marks[-1]
+        answers = any(datasets) or has_state(self._job.dataset)
+        for hand, saved in zip(self._turn, datasets, strict=True):
+            position = place.by_worker[hand.number] if self._iterable else 0
+            # Only a replay sees the old generators. A dataset's own state may set the global ones.
+            replays = resumes and self._iterable and (saved is None or saved.at == 0 < position)
+            with generators.at(mark) if replays else nullcontext():
+                hand.begin(position, saved, answers)
+        self._turn.rotate(-place.turn)
+        if resumes and not self._iterable:
+            # A sampler that has been given its own state has set its own generators.
+            restored = self._keys.started and place.sampler and place.sampler.states
+            with generators.at(mark, own=not restored):
+                self._keys.catch_up(place)
 
     def _fill(self) -> None:
         for _ in range(self._depth):
@@ -140,22 +202,26 @@ class Epoch:
                     self._ask(hand)
 
     def _ask(self, hand: Any) -> None:
-        size, origin, ready = self._size, self.progress.origin, None
-        if origin is not None and len(origin.marks) == 1:
-            origin.marks.append(self._generators.mark())
+        batches, ready = self._batches, None
+        # Programs change the size on the BatchSampler, since torch refuses it on the loader.
+        size = _RAW_SIZE if self._raw else None if batches is None else batches.batch_size
+        if len(self._marks) == 1:
+            self._marks.append(self._generators.mark())
         if self._iterable:
-            keys, index = [None] * (size or 1), size or 1
+            index: Any = size or self._loader.batch_size or 1
+            request = Request([None] * index, (), None)
         else:
-            keys = self._keys.take(size or 1)
-            if len(keys) < (size if self._job.drop_last else 1):
+            keys, positions = self._keys.take(size or 1)
+            if len(keys) < (size if size and self._job.drop_last else 1):
                 # A smaller size may yet make a batch of them.
-                self._keys.put_back(keys)
+                self._keys.put_back(keys, positions)
                 return
-            index = keys if size else keys[0]
+            # The list is copied because `__getitems__` may sort it or empty it.
+            index = keys.copy() if size else keys[0]
             if self._ready:
                 found = [self._ready.popleft() for _ in keys if self._ready]
                 ready = {row: one[0] for row, one in enumerate(found) if one}
-        request = Request(keys, ready)
+            request = Request(keys, positions, ready)
         hand.ask(request, index)
         self._asked[request] = None
 
@@ -169,7 +235,7 @@ class Epoch:
         hand = turn[0]
         if self._crew is not None:
             busy = (one for one in turn if one.requests)
-            hand = wait([next(busy)] if self._loader.in_order else list(busy), _has_batch)
+            hand = wait([next(busy)] if self._in_order else list(busy), _has_batch)
         request = hand.requests.popleft()
         del self._asked[request]
         hand.delivered += 1
@@ -181,17 +247,10 @@ class Epoch:
         return hand, request
 
     def _hand_over(self, hand: Any, request: Request) -> Any:
-        progress, place, data = self.progress, self.progress.place, request.data
-        progress.loaded = False
-        place.steps += 1
+        progress, data = self.progress, request.data
+        self._place = place = self._place_after(hand, request)
         if self._iterable:
-            place.taken += request.count
-            place.by_worker[hand.number] += request.count
-            place.turn = hand.number + 1
             self._check_length(place.steps)
-        else:
-            place.taken += len(request.keys)
-            progress.last_key = request.keys[-1]
         failed = isinstance(data, (ExceptionWrapper, Failed))
         if self._transfer is not None and not failed:
             data = self._transfer.finish(request.staged or self._transfer.start(data))
@@ -199,7 +258,53 @@ class Epoch:
             self._ask(hand)
         if self._stages:
             self._stage_next()
+        # This comes last, so that a state taken after an interrupt above still has the batch ahead.
+        progress.place, progress.loaded = place, False
+        if not self._depth and (place.sampler or place.datasets[0]):
+            exact = self._keys.tracker.count == place.taken and not place.owed
+            progress.idle = _if_stateful(self._keys.tracker, exact), _if_stateful(self._own_dataset)
         return data.reraise() if failed else data
+
+    def _place_after(self, hand: Any, request: Request) -> Place:
+        origin, steps, taken, last_key, check, owed, by_worker, turn, sampler, _ = self._place
+        datasets, number = self._datasets_after(hand, request), hand.number
+        if self._iterable:
+            by_worker = (*by_worker[:number], request.reached[0], *by_worker[number + 1 :])
+            taken, turn = sum(by_worker), number + 1
+        else:
+            if request.positions[-1] >= taken:
+                taken, last_key, check = request.positions[-1] + 1, request.keys[-1], None
+            if owed or not self._in_order:
+                waiting = [position for other in self._asked for position in other.positions]
+                waiting += self._keys.returned_positions()
+                owed = tuple(sorted(position for position in waiting if position < taken))
+            sampler = self._keys.snapshot_at(owed[0] if owed else taken)
+            # It matters which worker is next only where each has a state.
+            turn = number + 1 if datasets[number] else 0
+        return Place(
+            origin, steps + 1, taken, last_key, check, owed, by_worker, turn, sampler, datasets
+        )
+
+    def _datasets_after(self, hand: Any, request: Request) -> tuple[Snapshot | None, ...]:
+        datasets, snapshot = self._place.datasets, request.reached[1]
+        if snapshot is None:
+            return datasets
+        return (*datasets[: hand.number], snapshot, *datasets[hand.number + 1 :])
+
+    def _finish(self) -> None:
+        """Record that the epoch is over, and end the workers unless they persist."""
+        keys, own = self._keys, self._own_dataset
+        # The next epoch's workers start from the loader's own dataset, unless these persist.
+        datasets = self._place.datasets if self._persists or own is not None else ()
+        sampler, *rest = (
+            one and one.for_next_epoch()
+            for one in (keys.snapshot_at(keys.tracker.count), *datasets)
+        )
+        self.progress.place = Place(sampler=sampler, datasets=tuple(rest))
+        self.progress.idle = _if_stateful(keys.tracker), _if_stateful(own)
+        if self._crew is not None and self._crew is not self._loader._crew:
+            self._crew.close()
+        self._crew = None
 
     def _stage_next(self) -> None:
         hand = self._turn[0]
@@ -219,6 +324,16 @@ class Epoch:
                 f"has given {steps} batches. Use get_worker_info() to give each worker its part.",
                 stacklevel=4,
             )
+
+
+def length_of_loop(loader: Any) -> int:
+    """Return an iterator's `len`. As in torch, that of an iterable raises TypeError."""
+    iterable = isinstance(loader.dataset, IterableDataset)
+    return len(loader._index_sampler) if iterable else int(loader._steps())
+
+
+def _if_stateful(tracker: Tracker | None, wanted: bool = True) -> Tracker | None:
+    return tracker if wanted and tracker is not None and tracker.stateful else None
 
 
 def _has_batch(worker: Any) -> bool:

@@ -1,23 +1,28 @@
 """The drop-in itself: torch's arguments, and what Ladle adds to them."""
 
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 from torch.utils import data
 
 from ladle import _arguments as arguments
 from ladle._checks import whole
-from ladle._errors import StateError
 from ladle.plan.echo import Echo
 from ladle.torch._data import state
 from ladle.torch._data.echoing import EchoedEpoch
 from ladle.torch._data.epoch import Epoch
+from ladle.torch._data.keys import own_batch_sampler
+from ladle.torch._data.progress import Progress
 from ladle.torch._data.transfer import as_device
 from ladle.torch._data.workers import Crew
 
+_T_co = TypeVar("_T_co", covariant=True)
 
-class DataLoader(data.DataLoader):  # type: ignore[misc]
+
+class DataLoader(data.DataLoader[_T_co]):  # type: ignore[misc]
     """`torch.utils.data.DataLoader`, with the same arguments, batches and errors.
 
     Its workers hand batches over through reused shared memory. It also has a `batch_size` that
@@ -28,15 +33,20 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         to: a device for the batches. For CUDA they are copied one batch ahead, on a side stream.
     """
 
+    to: Any = None
+
     def __init__(
         self, dataset: Any, *args: Any, echo: Echo | None = None, to: Any = None, **kwargs: Any
     ) -> None:
         super().__init__(dataset, *args, **kwargs)
-        self.echo, self.to = arguments.optional("echo", echo, Echo), as_device(to)
+        self.echo = arguments.optional("echo", echo, Echo)
+        if to is not None:  # Otherwise a subclass keeps any method that it has of this name.
+            self.to = as_device(to)
+        self._rebuilt = False  # by Accelerate, whose loader is used in the place of this one
         self._is_pipe = isinstance(dataset, (data.IterDataPipe, data.MapDataPipe))
         self._crew: Crew | None = None
         self._row_bytes: dict[object, Any] = {}  # outlives each epoch's workers
-        self._progress = state.Progress()
+        self._progress = Progress()
         self._latest: Any = None
         if self._is_pipe and (echo is not None or to is not None):
             raise ValueError("A DataPipe is left to torch's own workers. Leave out echo and to.")
@@ -46,6 +56,9 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
             EchoedEpoch.check(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_iterator" and value is None:
+            # This is how Lightning and other programs end torch's persistent workers.
+            vars(self)["_crew"] = None
         if name != "batch_size" or "_progress" not in vars(self):
             super().__setattr__(name, value)
             return
@@ -57,52 +70,98 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         object.__setattr__(self, "batch_size", size)
 
     def __iter__(self) -> Iterator[Any]:
+        loop: Iterator[Any] = super().__iter__() if self._is_pipe else self._get_iterator()
+        return loop
+
+    def _get_iterator(self) -> Any:
         if self._is_pipe:
-            pipe: Iterator[Any] = super().__iter__()
-            return pipe
-        resumed = self._progress if self._progress.loaded else None
-        epoch = (Epoch if self.echo is None else EchoedEpoch)(self, resumed)
-        self._progress, self._latest = epoch.progress, weakref.ref(epoch)
+            return super()._get_iterator()
+        epoch = (Epoch if self.echo is None else EchoedEpoch)(self, self._progress)
+        # Lightning records each attribute that is set in its hooks, and sets it on its copies.
+        vars(self).update(_progress=epoch.progress, _latest=weakref.ref(epoch), _rebuilt=False)
         return epoch
 
     def __len__(self) -> int:
         """Count the steps of this epoch: those taken, and the rest at the present size."""
-        steps: int = super().__len__()
+        return self._steps()
+
+    def _steps(self) -> int:
         under_way = self._progress.loaded or self._running() is not None
-        if self.batch_size is None or not (under_way or self.echo):
-            return steps
-        iterable = isinstance(self.dataset, data.IterableDataset)
-        rows = len(self.dataset if iterable else self.sampler)
+        batches = own_batch_sampler(self)
+        uneven = self._progress.loaded or (under_way and self._progress.uneven)
+        if batches is None or not (uneven or self.echo):
+            return int(super().__len__())
+        if isinstance(self.dataset, data.IterableDataset):
+            rows = self._IterableDataset_len_called = len(self.dataset)
+        else:
+            rows = len(batches.sampler)
         rows = rows if self.echo is None else EchoedEpoch.uses(self.echo, rows)
         steps, taken = self._progress.counts if under_way else (0, 0)
-        size = int(self.batch_size)
-        return steps + max(0, rows - taken + (0 if self.drop_last else size - 1)) // size
+        size = int(batches.batch_size)
+        return steps + max(0, rows - taken + (0 if batches.drop_last else size - 1)) // size
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the place after the last batch handed over, as plain JSON values."""
-        if self._is_pipe:
-            raise StateError("A DataPipe is left to torch's own workers, and has no state.")
+        """Return the place after the last batch handed over.
+
+        It is plain JSON values, apart from any state of the dataset's or the sampler's own.
+        """
+        self._warn_if_rebuilt()
         return state.save(self, self._progress)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next loop go on from a saved place, at the saved batch size."""
+        self._warn_if_rebuilt()
+        self._progress.idle = None, None
         progress, size = state.load(self, state_dict)
+        if self._is_pipe:
+            warnings.warn(
+                "A DataPipe is left to torch's own workers, so its state holds no place, and the "
+                "next loop starts at its first sample. To resume, use an IterableDataset.",
+                stacklevel=2,
+            )
+            return
         self._progress, self._latest = progress, None
         if size is not None:
             self.batch_size = size
 
     def __getstate__(self) -> dict[str, Any]:
-        progress = state.Progress()
-        if self._progress.loaded:
-            vars(progress).update(vars(self._progress), echo=self._progress.saved_echo())
+        progress, now = Progress(), self._progress
+        if now.loaded:
+            vars(progress).update(vars(now), echo=now.saved_echo(), idle=(None, None))
+        elif not now.place.in_epoch:
+            progress.place, progress.persistent_seed = now.place, now.persistent_seed
         return vars(self) | {"_crew": None, "_latest": None, "_progress": progress}
 
+    @cached_property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate's `prepare` reads this just before it builds a loader of torch's instead."""
+        self._rebuilt = True
+        lost = [name for name in ("echo", "to") if vars(self).get(name) is not None]
+        if lost:
+            warnings.warn(
+                "Accelerate's prepare replaces this loader with one of torch's, which cannot keep "
+                f"{' and '.join(f'{name}={vars(self)[name]!r}' for name in lost)}. Leave this "
+                "loader out of prepare and give it to=accelerator.device (and a DistributedSampler "
+                "under several ranks), or use ladle.transformers.prepare with a ladle.Loader.",
+                stacklevel=3,
+            )
+        return False
+
+    def _warn_if_rebuilt(self) -> None:
+        if self._rebuilt:
+            warnings.warn(
+                "Accelerate's prepare has replaced this loader with one of torch's, so this state "
+                "has no bearing on that loader's place. Leave this loader out of prepare, or use "
+                "ladle.transformers.prepare with a ladle.Loader.",
+                stacklevel=3,
+            )
+
     def _running(self) -> Any:
-        epoch = self._latest and self._latest()
-        return epoch if epoch is not None and epoch.progress.origin is not None else None
+        epoch = None if self._latest is None else self._latest()
+        return epoch if epoch is not None and epoch.progress.place.in_epoch else None
 
     def _need_own_batches(self, purpose: str) -> None:
-        if self.batch_size is None or self._is_pipe:
+        if own_batch_sampler(self) is None or self._is_pipe:
             raise ValueError(
                 f"{purpose} needs a loader that cuts its own batches. Build it with a batch_size, "
                 "and with neither a batch_sampler nor a DataPipe."

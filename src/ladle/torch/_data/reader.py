@@ -1,8 +1,7 @@
 """Reads and collates batches as torch does, and keeps their samples for a change of size."""
 
 from collections import deque
-from collections.abc import Iterator
-from itertools import islice
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,14 +10,18 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset, default_col
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
 from ladle.fetch.ownership import private_copy
+from ladle.torch._data.snapshots import SELDOM, Snapshot, Tracker
 
 
 class Job(NamedTuple):
+    """What to read, and how to make batches of it."""
+
     dataset: Any
     collate: Any
     batched: bool
     drop_last: bool
     keeps: bool  # whether a batch may be cut anew before it is handed over
+    ahead: bool  # whether batches are read before the loop asks for them
 
 
 class End:
@@ -29,25 +32,46 @@ class _Raised(NamedTuple):
     error: Exception
 
 
+def dataset_tracker(dataset: Any, ahead: bool = True) -> Tracker:
+    if not isinstance(dataset, IterableDataset):
+        # A resume cannot skip from an older snapshot here, so each batch needs its own.
+        return Tracker(dataset, None)
+    return Tracker(dataset, partial(iter, dataset), 1 if ahead else SELDOM)
+
+
 class Reader:
+    """Makes the batches of one worker, or of the loop's own thread."""
+
     def __init__(self, job: Job) -> None:
         self._job, self._iterable = job, isinstance(job.dataset, IterableDataset)
-        self._items: Iterator[Any] = iter(())
+        self.tracker = dataset_tracker(job.dataset, job.ahead)
         self._returned: deque[Any] = deque()
         self._kept: deque[list[Any] | None] = deque()  # for each batch not yet handed over
         self._released = 0
 
-    def begin(self, skipped: int) -> None:
-        """Begin an epoch, after some items of an iterable."""
+    def begin(self, position: int, saved: Snapshot | None) -> Snapshot | None:
+        """Begin an epoch, after some items of an iterable. Return the dataset's first snapshot."""
         self._returned.clear()
         self._kept.clear()
         self._released = 0
-        if self._iterable:
-            self._items = iter(self._job.dataset)
-            deque(islice(self._items, skipped), maxlen=0)
+        first = self.tracker.begin(saved)
+        self.tracker.skip_to(position)
+        return first
 
-    def batch(self, index: Any, ready: dict[int, Any] | None) -> tuple[Any, int]:
-        """Return a batch, and the items that an iterable gave for it.
+    def reached(self) -> tuple[int, Snapshot | None]:
+        """Return the items that an iterable's batches have used so far, and a snapshot if due."""
+        tracker = self.tracker
+        if self._returned:
+            # The dataset is ahead of the batches, so a resume has to skip from an older snapshot.
+            return tracker.count - sum(type(item) is not _Raised for item in self._returned), None
+        if not tracker.stateful:
+            return tracker.count, None
+        if not self._iterable:
+            tracker.note_read()
+        return tracker.count, tracker.periodic_snapshot()
+
+    def batch(self, index: Any, ready: dict[int, Any] | None) -> Any:
+        """Return a batch, or `End`.
 
         `index` is what the sampler gave, or for an iterable the size. `ready` has samples by row.
         """
@@ -57,12 +81,12 @@ class Reader:
         if self._iterable:
             samples = self._pull(index)
             if len(samples) < (index if job.drop_last else 1):
-                return End, len(samples)
-            return job.collate(samples if job.batched else samples[0]), len(samples)
+                return End
+            return job.collate(samples if job.batched else samples[0])
         if not job.batched:
-            return job.collate(job.dataset[index]), 0
+            return job.collate(job.dataset[index])
         if job.collate is default_collate and (gathered := _gather(job.dataset, index)):
-            return gathered, 0
+            return gathered
         if ready:
             missing = [key for row, key in enumerate(index) if row not in ready]
             fresh = iter(self._read(missing) if missing else ())
@@ -70,10 +94,10 @@ class Reader:
         else:
             samples = self._read(index)
         # A user's collate may change its samples, and copying them would slow every batch.
-        whole = type(samples) is list and len(samples) == len(index)
-        if job.keeps and whole and job.collate is default_collate:
+        keeps = job.keeps and job.collate is default_collate
+        if keeps and type(samples) is list and len(samples) == len(index):
             self._kept[-1] = samples
-        return job.collate(samples), 0
+        return job.collate(samples)
 
     def release(self, delivered: int) -> None:
         """Let go of the samples of the first `delivered` batches of the epoch."""
@@ -104,13 +128,12 @@ class Reader:
                 if type(item) is _Raised:
                     raise item.error
                 items.append(item)
-            items.extend(islice(self._items, size - len(items)))
+            if len(items) < size and not self.tracker.ended:
+                self.tracker.take(items, size - len(items))
         except Exception as error:
             if self._job.keeps:
                 self._kept[-1] = [*items, _Raised(error)]
             raise
-        if len(items) < size:
-            self._items = iter(())
         if self._job.keeps:
             # These cannot be read again, so here the copy is worth its cost.
             intact = self._job.collate is default_collate

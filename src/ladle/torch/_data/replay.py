@@ -23,8 +23,22 @@ def samplers(loader: Any) -> list[Any]:
     return found
 
 
+def sampler_epochs(loader: Any) -> list[int | None]:
+    epochs = (getattr(sampler, "epoch", None) for sampler in samplers(loader))
+    return [epoch if isinstance(epoch, int) else None for epoch in epochs]
+
+
+def set_epochs(loader: Any, epochs: list[int | None]) -> None:
+    for sampler, epoch in zip(samplers(loader), epochs, strict=False):
+        if epoch is not None and hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
+
+
 class Generators:
+    """The global generators, the loader's, and those that are attributes of its samplers."""
+
     def __init__(self, loader: Any) -> None:
+        self._of_loader = int(loader.generator is not None)
         owned = (value for sampler in samplers(loader) for value in _attributes(sampler))
         kinds = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
         found = (one for one in (loader.generator, *owned) if isinstance(one, kinds))
@@ -33,20 +47,25 @@ class Generators:
     def mark(self) -> Mark:
         return (*map(_get, _GLOBALS), list(map(_get, self._own)))  # type: ignore[return-value]
 
-    def restore_own(self, mark: Mark) -> None:
+    def check(self, mark: Mark) -> None:
         if len(mark[3]) != len(self._own):
             raise ValueError(
                 f"it has {len(mark[3])} random generators, and this loader {len(self._own)}."
             )
-        for generator, saved in zip(self._own, mark[3], strict=True):
+
+    def restore_own(self, mark: Mark) -> None:
+        # A sampler that has a state may make its generators late, and restores them itself.
+        own = self._own if len(mark[3]) == len(self._own) else self._own[: self._of_loader]
+        for generator, saved in zip(own, mark[3], strict=False):
             _set(generator, saved)
 
     @contextmanager
-    def at(self, mark: Mark) -> Iterator[None]:
+    def at(self, mark: Mark, *, own: bool = True) -> Iterator[None]:
         """Go back to a mark. The global generators are the user's, and come forward again."""
         now = list(map(_get, _GLOBALS))
         try:
-            self.restore_own(mark)
+            if own:
+                self.restore_own(mark)
             for generator, saved in zip(_GLOBALS, mark, strict=False):
                 _set(generator, saved)
             yield

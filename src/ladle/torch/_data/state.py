@@ -1,144 +1,239 @@
-"""How far a `DataLoader` has come, and its saved form. `docs/torch.md` describes the format."""
+"""The saved form of a `DataLoader`'s progress. `docs/torch.md` describes the format."""
 
 import copy
-import zlib
+import json
+import pickle
+import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
 from ladle._checks import whole
 from ladle._errors import StateError
-from ladle.plan.state import check_version, refuse_differences
-from ladle.sources.array import plain_bytes
-from ladle.torch._data.replay import Generators, from_json, samplers, to_json
+from ladle.plan.state import refuse_differences
+from ladle.torch._data.keys import own_batch_sampler, sampler_tracker
+from ladle.torch._data.progress import Origin, Place, Progress
+from ladle.torch._data.reader import dataset_tracker
+from ladle.torch._data.replay import (
+    Generators,
+    from_json,
+    sampler_epochs,
+    samplers,
+    set_epochs,
+    to_json,
+)
+from ladle.torch._data.snapshots import Snapshot, freeze, has_state
 
-VERSION = 1
-
-
-@dataclass
-class Origin:
-    """What an epoch began with."""
-
-    seed: int  # of the workers
-    # The generators as the sampler's iterator was made, and as it was first advanced.
-    marks: list[Any]
-
-
-@dataclass
-class Place:
-    steps: int = 0
-    # What has been handed over: keys of the sampler, items of an iterable, or, where the loader
-    # does not cut the batches, whole indices.
-    taken: int = 0
-    check: int | None = None  # a checksum of the last key
-    by_worker: list[int] = field(default_factory=list)  # an iterable's items
-    turn: int = 0  # the worker that is next
-
-
-class Progress:
-    """Outlives the iterator that keeps it up to date, so that a `break` can be saved."""
-
-    def __init__(self) -> None:
-        self.origin: Origin | None = None  # None between epochs
-        self.place = Place()
-        self.last_key: Any = None
-        self.echo: Any = None  # under echo, its `Loader`, or the state that was loaded
-        self.loaded = False  # from a state, with no batch handed over since
-
-    @property
-    def counts(self) -> tuple[int, int]:
-        """The steps and the rows that the loop has had of this epoch."""
-        if self.echo is None:
-            return self.place.steps, self.place.taken
-        if isinstance(self.echo, Mapping):
-            return self.echo["place"]["step"], self.echo["place"]["samples"]
-        steps, rows, *_ = self.echo._cursor.plan.place
-        return steps, rows
-
-    def saved_echo(self) -> Any:
-        plain = self.echo is None or isinstance(self.echo, Mapping)
-        return copy.deepcopy(self.echo) if plain else self.echo.state_dict()
-
-    def saved_place(self) -> dict[str, Any]:
-        check = self.place.check if self.last_key is None else checksum(self.last_key)
-        return asdict(self.place) | {"check": check}
-
-
-def checksum(key: Any) -> int:
-    """Identify a key, or a list of them, by the numbers and text in it."""
-    key = key.tolist() if hasattr(key, "tolist") else key
-    if isinstance(key, (list, tuple)):
-        return zlib.crc32(b"%r" % list(map(checksum, key)))
-    return zlib.crc32(plain_bytes(key))
+VERSION = 2
+_MALFORMED = AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError
 
 
 def save(loader: Any, progress: Progress) -> dict[str, Any]:
-    origin, echo = progress.origin, progress.echo
-    if origin is not None and loader.num_workers and not loader.in_order:
-        raise StateError(
-            "With in_order=False, the batches handed over are no prefix of the epoch, so it cannot "
-            "be resumed. Save between epochs, or use in_order=True."
+    place = _with_first_states(loader, progress.present())
+    for fault in {one.fault for one in (place.sampler, *place.datasets) if one and one.fault}:
+        warnings.warn(
+            f"The loader's state leaves out the state_dict of {fault}. A resume will read that "
+            "object from its start, and skip what was handed over. To have its state saved, let "
+            "state_dict() take no arguments and return values that can be pickled.",
+            stacklevel=3,
         )
-    marks = origin.marks if origin else []
+    seed, marks = place.origin or Origin(None, [])
     # Before the sampler is first advanced, the mark for that moment is the present one.
     marks = marks if len(marks) == 2 else [*marks, Generators(loader).mark()]
-    epochs = [getattr(sampler, "epoch", None) for sampler in samplers(loader)]
+    batches = own_batch_sampler(loader)
+    alive = loader._crew is not None and loader._crew.close.alive
     return {
         "version": VERSION,
         "loader": _identity(loader),
-        "batch_size": loader.batch_size,
-        "sampler_epochs": [epoch if isinstance(epoch, int) else None for epoch in epochs],
-        "seed": origin and origin.seed,
-        "marks": to_json(marks),
-        "place": progress.saved_place() if origin and echo is None else None,
-        "echo": progress.saved_echo() if origin else None,
+        "batch_size": None if batches is None else batches.batch_size,
+        "sampler_epochs": sampler_epochs(loader),
+        "seed": seed,
+        "persistent_seed": loader._crew.seed if alive else progress.persistent_seed,
+        "marks": json.dumps(to_json(marks)),
+        "place": save_place(place),
+        "echo": _as_leaf(progress.saved_echo() if place.in_epoch else None),
     }
 
 
 def load(loader: Any, state: Any) -> tuple[Progress, int | None]:
     """Return the progress and the batch size of a state, and set the samplers back to it."""
-    check_version(state, VERSION)
+    _check_version(state)
     progress = Progress()
     try:
+        first, running = state["version"] == 1, state["seed"] is not None
         own = _identity(loader)
-        # Between epochs, the workers of an iterable have no place yet.
-        labels = [label for label in own if label != "workers" or state["seed"] is not None]
-        refuse_differences((label, state["loader"][label], own[label]) for label in labels)
-        size = None if loader.batch_size is None else whole("batch_size", state["batch_size"])
-        marks = from_json(state["marks"])
-        if state["seed"] is not None:
-            progress.origin, progress.loaded = Origin(whole("seed", state["seed"], 0), marks), True
-            progress.echo = copy.deepcopy(state["echo"])
-            if progress.echo is None:
-                progress.place = load_place(state["place"])
-        epochs = list(zip(samplers(loader), state["sampler_epochs"], strict=True))
+        if not (running and isinstance(loader.dataset, IterableDataset)):
+            del own["workers"]  # Only within an epoch does each worker of an iterable have a place.
+        if not first and has_state(loader.dataset):
+            del own["samples"]  # The dataset's own state may decide its length.
+        refuse_differences((label, state["loader"][label], own[label]) for label in own)
+        cuts = own_batch_sampler(loader) is not None
+        size = whole("batch_size", state["batch_size"]) if cuts else None
+        marks = from_json(state["marks"] if first else json.loads(state["marks"]))
+        if running:
+            progress.echo = copy.deepcopy(state["echo"] if first else _from_leaf(state["echo"]))
+        elif not first and state["persistent_seed"] is not None:
+            progress.persistent_seed = whole("persistent_seed", state["persistent_seed"], 0)
+        placeless = first and (not running or progress.echo is not None)
+        place = Place() if placeless else load_place(state["place"])
+        if running:
+            place = place._replace(origin=Origin(whole("seed", state["seed"], 0), marks))
+        epochs = [epoch for _, epoch in zip(samplers(loader), state["sampler_epochs"], strict=True)]
+        generators = Generators(loader)
+        if place.sampler is None:
+            generators.check(marks[0])
         # Through `at`, which tries the global generators' states too.
-        with Generators(loader).at(marks[0]):
+        with generators.at(marks[0]):
             pass
-    except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+    except _MALFORMED as error:
         reason = f"it has no {error}." if isinstance(error, KeyError) else error
         raise StateError(f"The state does not fit a ladle.torch.DataLoader: {reason}") from error
-    for sampler, epoch in epochs:
-        if epoch is not None and hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(epoch)
+    if place.datasets and not first:
+        place = _for_these_workers(loader, place, state["loader"]["workers"])
+    if not running:
+        place = _load_between_epochs(loader, place, marks[0])
+    set_epochs(loader, epochs)
+    progress.place, progress.loaded, progress.epochs = place, running, epochs
     return progress, size
 
 
+def save_place(place: Place) -> dict[str, Any]:
+    own = None
+    if place.sampler or any(place.datasets):
+        datasets = list(map(_save_snapshot, place.datasets))
+        own = {"sampler": _save_snapshot(place.sampler), "datasets": datasets}
+        if own["sampler"] is None and not any(datasets):
+            own = None
+    return {
+        "steps": place.steps,
+        "taken": place.taken,
+        "check": place.last_checksum(),
+        "owed": list(place.owed),
+        "by_worker": list(place.by_worker),
+        "turn": place.turn,
+        "own": _as_leaf(own),
+    }
+
+
 def load_place(saved: Mapping[str, Any]) -> Place:
-    steps, taken, turn = (whole(name, saved[name], 0) for name in ("steps", "taken", "turn"))
-    by_worker = [whole("by_worker", count, 0) for count in saved["by_worker"]]
-    return Place(steps, taken, saved["check"], by_worker, turn)
+    """Read a place of either version. Version 1 has no `owed` and no `own`."""
+    own = _from_leaf(saved.get("own")) or {"sampler": None, "datasets": []}
+    datasets = tuple(map(_load_snapshot, own["datasets"]))
+    return Place(
+        steps=whole("steps", saved["steps"], 0),
+        taken=whole("taken", saved["taken"], 0),
+        check=saved["check"],
+        owed=tuple(sorted(whole("owed", position, 0) for position in saved.get("owed", ()))),
+        by_worker=tuple(whole("by_worker", count, 0) for count in saved["by_worker"]),
+        turn=whole("turn", saved["turn"], 0),
+        sampler=_load_snapshot(own["sampler"]),
+        datasets=datasets if any(datasets) else (),
+    )
+
+
+def _check_version(state: Any) -> None:
+    if not isinstance(state, Mapping) or "version" not in state:
+        found = f"the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
+        raise StateError(
+            f"This is not a Ladle state: expected a dict with a 'version', found {found}. "
+            "Pass what loader.state_dict() returned."
+        )
+    if state["version"] not in (1, VERSION):
+        raise StateError(
+            f"The state has format version {state['version']!r}, and this Ladle reads versions up "
+            f"to {VERSION}. Load it with the release that saved it, or a later one."
+        )
+
+
+def _with_first_states(loader: Any, place: Place) -> Place:
+    """Add the states of a sampler and a dataset that no loop has read yet."""
+    if place.in_epoch or loader._is_pipe:
+        return place
+    sampler, dataset = sampler_tracker(loader), dataset_tracker(loader.dataset)
+    # Many objects set up their state only in `__iter__`, so a fault here means nothing.
+    if place.sampler is None and sampler.stateful:
+        place = place._replace(sampler=sampler.snapshot()._replace(earlier=True, fault=None))
+    if not (any(place.datasets) or loader.num_workers) and dataset.stateful:
+        place = place._replace(datasets=(dataset.snapshot()._replace(earlier=True, fault=None),))
+    return place
+
+
+def _for_these_workers(loader: Any, place: Place, saved: int | None) -> Place:
+    """Drop the datasets' states, with a warning, if other workers saved them."""
+    if saved == loader.num_workers:
+        return place
+    warnings.warn(
+        f"The state holds the dataset's own state for num_workers={saved}, and this loader has "
+        f"num_workers={loader.num_workers}, so the dataset's load_state_dict is not called. "
+        f"Use num_workers={saved} to restore it.",
+        stacklevel=4,
+    )
+    return place._replace(datasets=(), turn=0)
+
+
+def _load_between_epochs(loader: Any, place: Place, mark: Any) -> Place:
+    """Restore the objects of this process at once, so that a later `set_epoch` holds."""
+    if place.sampler is not None:
+        with Generators(loader).at(mark):
+            place = place._replace(sampler=sampler_tracker(loader).load(place.sampler))
+        Generators(loader).restore_own(mark)
+    if not loader.num_workers and place.datasets and (saved := place.datasets[0]) is not None:
+        place = place._replace(datasets=(dataset_tracker(loader.dataset).load(saved),))
+    return place
+
+
+def _save_snapshot(snapshot: Snapshot | None) -> dict[str, Any] | None:
+    if snapshot is None or snapshot.states is None:
+        return None
+    state, iterator = pickle.loads(snapshot.states)
+    facts = {"at": snapshot.at, "ended": snapshot.ended, "earlier": snapshot.earlier}
+    return {"state": state, "iterator": iterator} | facts
+
+
+def _load_snapshot(saved: Mapping[str, Any] | None) -> Snapshot | None:
+    if saved is None:
+        return None
+    states, at = freeze(saved["state"], saved["iterator"]), whole("at", saved["at"], 0)
+    return Snapshot(states, at, bool(saved["ended"]), bool(saved["earlier"]), pending=True)
+
+
+def _as_leaf(value: Any) -> Any:
+    """Wrap a value whose keys vary, so that torch.distributed.checkpoint stores it as one entry.
+
+    That library looks into dicts and lists, and into neither text nor tuples.
+    """
+    if value is None:
+        return None
+    return json.dumps(value) if _is_json(value) else (value,)
+
+
+def _from_leaf(leaf: Any) -> Any:
+    if leaf is None:
+        return None
+    return json.loads(leaf) if isinstance(leaf, str) else leaf[0]
+
+
+def _is_json(value: Any) -> bool:
+    """Say whether JSON gives a value back with the same types."""
+    if type(value) is dict:
+        return all(type(key) is str and _is_json(item) for key, item in value.items())
+    if type(value) is list:
+        return all(map(_is_json, value))
+    return value is None or type(value) in (bool, int, float, str)
 
 
 def _identity(loader: Any) -> dict[str, Any]:
-    iterable = isinstance(loader.dataset, IterableDataset)
-    sized = not iterable and hasattr(type(loader.dataset), "__len__")
+    iterable, samples = isinstance(loader.dataset, IterableDataset), None
+    if not iterable:
+        # With a sampler of its own, torch never asks the dataset, whose `__len__` may be a stub.
+        with suppress(Exception):
+            samples = len(loader.dataset)
     return {
-        "samples": len(loader.dataset) if sized else None,
+        "samples": samples,
         "samplers": None if iterable else [type(one).__name__ for one in samplers(loader)],
         "automatic batching": loader.batch_size is not None,
         "echo": loader.echo is not None,
-        "workers": loader.num_workers if iterable else None,
+        "workers": loader.num_workers if iterable or has_state(loader.dataset) else None,
     }

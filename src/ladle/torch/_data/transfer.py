@@ -37,7 +37,7 @@ class Transfer:
 
     @classmethod
     def of(cls, loader: Any) -> "Transfer | None":
-        device, accelerator = loader.to, torch.accelerator
+        device, accelerator = vars(loader).get("to"), torch.accelerator
         pins = loader.pin_memory or (device is not None and device.type == "cuda")
         if pins and (
             not accelerator.is_available() or accelerator.current_accelerator().type == "mps"

@@ -88,14 +88,17 @@ def _serve(post: Post, channel: Channel, mappings: Mappings) -> None:
     while True:
         command, *details = pickle.loads(receive(channel))
         if command == BEGIN:
-            fault = None
+            position, saved, answers = details
+            fault = first = None
             try:
                 if init is not None:
                     init(post.number)
                 init = None
-                reader.begin(*details)
+                first = reader.begin(position, saved)
             except Exception:
                 fault = ExceptionWrapper(where=where)
+            if answers:
+                channel.send(pickle.dumps((None, 0, (position, first)), 5))
             continue
         if command == RECALL:
             kept, answer = reader.recall(*details), pickle.dumps([])
@@ -108,10 +111,11 @@ def _serve(post: Post, channel: Channel, mappings: Mappings) -> None:
         envelope = None if address is None else mappings.view(address)
         # A user's collate might keep a tensor, whose memory would then be reused under it.
         stacker.envelope = envelope if post.job.collate is default_collate else None
-        stacker.used = count = 0
+        stacker.used = 0
         try:
-            data, count = (fault, 0) if fault else reader.batch(index, ready)
+            data = fault or reader.batch(index, ready)
             frames, wanted = pickling.seal(data, envelope, stacker.used)
         except Exception:
             frames, wanted = pickling.seal(ExceptionWrapper(where=where), None)
-        channel.send(pickle.dumps((frames, wanted, count), 5))
+        reached = (position, None) if fault else reader.reached()
+        channel.send(pickle.dumps((frames, wanted, reached), 5))

@@ -7,6 +7,7 @@ import select
 import socket
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing import reduction
 from time import monotonic
@@ -22,6 +23,7 @@ from ladle.fetch.messages import Envelopes
 from ladle.fetch.pool import closing_seconds
 from ladle.torch._data import worker_main
 from ladle.torch._data.reader import Job, Reader
+from ladle.torch._data.snapshots import Snapshot
 from ladle.torch._data.worker_main import BATCH, BEGIN, RECALL, Post
 
 _LOOK_EVERY = 0.5
@@ -30,11 +32,15 @@ _LOOK_EVERY = 0.5
 class Request:
     """One batch that has been asked for."""
 
-    __slots__ = ("count", "data", "done", "envelope", "keys", "ready", "staged")
+    __slots__ = ("data", "done", "envelope", "keys", "positions", "reached", "ready", "staged")
 
-    def __init__(self, keys: list[Any], ready: dict[int, Any] | None) -> None:
-        self.keys, self.ready = keys, ready
-        self.done, self.count = False, 0
+    def __init__(
+        self, keys: list[Any], positions: Sequence[int], ready: dict[int, Any] | None
+    ) -> None:
+        self.keys, self.positions, self.ready = keys, positions, ready
+        self.done = False
+        # The items that an iterable has given up to this batch, and the dataset's state after it.
+        self.reached: tuple[int, Snapshot | None] = 0, None
         self.data: Any = None
         self.staged: Any = None
         self.envelope: Bytes | None = None
@@ -51,23 +57,30 @@ class Failed:
 
 
 class OwnThread:
+    """Makes batches in the training process, with the methods of a `Worker`."""
+
     number = 0
 
     def __init__(self, job: Job) -> None:
         self._reader = Reader(job)
+        self.tracker = self._reader.tracker
+        self._first: Snapshot | None = None
         self.requests: deque[Request] = deque()
         self.delivered = 0
 
-    def begin(self, skipped: int) -> None:
-        self._reader.begin(skipped)
+    def begin(self, position: int, saved: Snapshot | None, answers: bool) -> None:
+        self._first = self._reader.begin(position, saved)
+
+    def first_snapshot(self) -> Snapshot | None:
+        return self._first
 
     def ask(self, request: Request, index: Any) -> None:
         self._reader.release(self.delivered)
         try:
-            request.data, request.count = self._reader.batch(index, request.ready)
+            request.data = self._reader.batch(index, request.ready)
         except Exception as error:
             request.data = Failed(error)
-        request.done = True
+        request.done, request.reached = True, self._reader.reached()
         self.requests.append(request)
 
     def collect(self) -> None:
@@ -82,11 +95,14 @@ class OwnThread:
 
 
 class Worker:
+    """One worker process, and the batches that it has been asked for."""
+
     def __init__(self, post: Post, context: Any, envelopes: Envelopes, timeout: float) -> None:
         self.number, self._envelopes, self._timeout = post.number, envelopes, timeout
         self.requests: deque[Request] = deque()
         self._unanswered: deque[Request] = deque()
         self._recalled: list[Any] | None = None
+        self._begun: Request | None = None
         self.delivered = 0
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
@@ -103,10 +119,19 @@ class Worker:
                 ours.close()
                 raise
 
-    def begin(self, skipped: int) -> None:
+    def begin(self, position: int, saved: Snapshot | None, answers: bool) -> None:
+        """Begin an epoch. With `answers`, the worker sends its dataset's first snapshot."""
         self.requests.clear()
-        self.delivered = 0
-        self._send(BEGIN, skipped)
+        self.delivered, self._begun = 0, Request([], (), None) if answers else None
+        self._send(BEGIN, position, saved, answers)
+        if self._begun is not None:
+            self._unanswered.append(self._begun)
+
+    def first_snapshot(self) -> Snapshot | None:
+        if (begun := self._begun) is None:
+            return None
+        wait([self], lambda _: begun.done)
+        return begun.reached[1]
 
     def ask(self, request: Request, index: Any) -> None:
         request.envelope, address = self._envelopes.take(None, len(request.keys))
@@ -161,9 +186,10 @@ class Worker:
             self._recalled = pickle.loads(message)
             return
         request = self._unanswered.popleft()
-        frames, wanted, request.count = pickle.loads(message)
-        self._envelopes.note(None, len(request.keys), wanted)
-        request.data = pickling.Parcel(frames, request.envelope).open()
+        frames, wanted, request.reached = pickle.loads(message)
+        if frames is not None:
+            self._envelopes.note(None, len(request.keys), wanted)
+            request.data = pickling.Parcel(frames, request.envelope).open()
         request.done, request.envelope = True, None
 
 
