@@ -23,6 +23,7 @@ class _Samples:
         self._loader = loader
         self.epoch = None if before.loaded else Epoch(loader, before, raw=True)
         self.first = (before if self.epoch is None else self.epoch.progress).place
+        self._ended = Progress()
         self._start(self.first, 0)
 
     def __iter__(self) -> Self:
@@ -38,9 +39,17 @@ class _Samples:
                 raise StopIteration
             self._used -= len(self._samples)
             self._place, self._samples = self.epoch.progress.place, []
-            self._samples = next(self.epoch)
+            try:
+                self._samples = next(self.epoch)
+            except StopIteration:
+                self._ended = self.epoch.progress
+                raise
         self._used += 1
         return self._samples[self._used - 1]
+
+    def ended(self) -> Progress:
+        """Return the progress after the epoch's last sample."""
+        return self._ended
 
     def state_dict(self) -> dict[str, Any]:
         return {"place": save_place(self._place), "used": self._used}
@@ -66,7 +75,7 @@ class EchoedEpoch:
             echoing.batch_size = loader.batch_size
         self.progress = Progress(samples.first)
         self.progress.echo, self.progress.loaded = echoing, before.loaded
-        self._batches = iter(echoing)
+        self.progress.after_echo, self._batches = samples.ended, iter(echoing)
 
     @staticmethod
     def check(loader: Any) -> None:
@@ -110,11 +119,8 @@ class EchoedEpoch:
             self._batches, self.progress = iter(()), Progress()
 
     def _finish(self) -> None:
-        epoch = self._samples.epoch
-        if epoch is None or epoch.progress.place.in_epoch:
-            self.progress.place = Place()
-        else:
-            self.progress.place, self.progress.idle = epoch.progress.place, epoch.progress.idle
+        ended = self._samples.ended()
+        self.progress.place, self.progress.idle = ended.place, ended.idle
 
 
 def _echoing(loader: Any, samples: Any, seed: int) -> Loader:

@@ -24,6 +24,8 @@ _RAW_SIZE = 16
 class Epoch:
     """The iterator of a `DataLoader`. It records each batch that it hands over in `progress`."""
 
+    _place: Place  # after the batches taken so far. `progress` gets it as a batch is returned
+
     def __init__(self, loader: Any, before: Progress, *, raw: bool = False) -> None:
         """Go on from `before` if that was loaded in mid-epoch, or else begin the epoch after it.
 

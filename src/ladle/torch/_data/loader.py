@@ -58,7 +58,7 @@ class DataLoader(data.DataLoader[_T_co]):  # type: ignore[misc]
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_iterator" and value is None:
             # This is how Lightning and other programs end torch's persistent workers.
-            vars(self)["_crew"] = None
+            self.__dict__["_crew"] = None
         if name != "batch_size" or "_progress" not in vars(self):
             super().__setattr__(name, value)
             return
@@ -78,7 +78,7 @@ class DataLoader(data.DataLoader[_T_co]):  # type: ignore[misc]
             return super()._get_iterator()
         epoch = (Epoch if self.echo is None else EchoedEpoch)(self, self._progress)
         # Lightning records each attribute that is set in its hooks, and sets it on its copies.
-        vars(self).update(_progress=epoch.progress, _latest=weakref.ref(epoch), _rebuilt=False)
+        self.__dict__.update(_progress=epoch.progress, _latest=weakref.ref(epoch), _rebuilt=False)
         return epoch
 
     def __len__(self) -> int:
@@ -127,7 +127,8 @@ class DataLoader(data.DataLoader[_T_co]):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         progress, now = Progress(), self._progress
         if now.loaded:
-            vars(progress).update(vars(now), echo=now.saved_echo(), idle=(None, None))
+            vars(progress).update(vars(now), echo=now.saved_echo(), after_echo=None)
+            progress.idle = None, None
         elif not now.place.in_epoch:
             progress.place, progress.persistent_seed = now.place, now.persistent_seed
         return vars(self) | {"_crew": None, "_latest": None, "_progress": progress}

@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ladle.sources.array import plain_bytes
@@ -49,6 +49,8 @@ class Progress:
         # The trackers of the sampler and the dataset, while these stand exactly at `place`.
         self.idle: tuple[Tracker | None, Tracker | None] = None, None
         self.echo: Any = None  # under echo, its `Loader`, or the state that was loaded
+        # Under echo, returns the progress that holds once its `Loader` has ended the epoch.
+        self.after_echo: Callable[[], Progress] | None = None
         self.loaded = False  # from a state, with no batch handed over since
         self.epochs: list[int | None] = []  # the samplers' epochs in that state
         self.persistent_seed: int | None = None  # of the workers that saved that state
@@ -67,6 +69,8 @@ class Progress:
     def present(self) -> Place:
         """Return the place, with fresh snapshots of the objects that nothing is reading."""
         place, (sampler, dataset) = self.place, self.idle
+        if place.in_epoch and self.after_echo is not None and self.echo.epoch:
+            return self.after_echo().present()
 
         def snapshot(tracker: Tracker) -> Snapshot:
             return tracker.snapshot() if place.in_epoch else tracker.snapshot().for_next_epoch()
