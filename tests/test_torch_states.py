@@ -343,18 +343,22 @@ def test_batches_out_of_order_with_a_sampler_that_has_a_state():
     assert list(third) == [[3], [6], [7], [10]]
 
 
-@pytest.mark.parametrize("name", ["dataset", "map", "sampler", "batch sampler"])
-def test_a_state_holds_at_any_instant(name):
+@pytest.mark.parametrize(
+    ("name", "workers"),
+    [("dataset", "inline"), ("map", "inline"), ("batch sampler", "inline"), ("sampler", "workers")],
+)
+def test_a_state_holds_at_any_instant(name, workers):
     """A trace function stands for a signal handler, and takes a state before every line."""
-    loader, got, states = build(name), [], {}
+    loader, got, states, pid = build(name, workers), [], {}, os.getpid()
     whole = [batch for epoch in epochs(build(name), 3) for batch in epoch]
 
     def trace(frame, event, _):
-        if "_data" not in frame.f_code.co_filename and frame.f_code.co_filename != __file__:
+        path = frame.f_code.co_filename
+        if os.getpid() != pid or ("/_data/" not in path and path != __file__):
             return None
         progress = loader._progress
         key = len(got), id(progress.place), progress.idle
-        if event == "line" and (key not in states or frame.f_code.co_filename == __file__):
+        if event == "line" and (key not in states or path == __file__):
             states[key] = progress.place, loader.state_dict()
         return trace
 

@@ -14,6 +14,7 @@ from ladle.torch._data.progress import Origin, Place, Progress
 from ladle.torch._data.reader import End, Job
 from ladle.torch._data.replay import Generators, sampler_epochs, set_epochs
 from ladle.torch._data.snapshots import SELDOM, Snapshot, Tracker, has_state
+from ladle.torch._data.state import present_place
 from ladle.torch._data.transfer import Transfer
 from ladle.torch._data.workers import Crew, Failed, OwnThread, Request, wait
 
@@ -111,10 +112,14 @@ class Epoch:
 
     def _begin(self, before: Progress, resumes: bool, epochs: Any = ()) -> None:
         loader, generators = self._loader, Generators(self._loader)
-        # This lets go of the last loop's iterators, whose cleanup must run before new ones do.
-        before.idle = None, None
         set_epochs(loader, epochs)
         self._generators, old = generators, before.place
+        marks = [] if resumes else [generators.mark()]
+        if not old.in_epoch:
+            # A state that is taken while this epoch starts must see none of its draws and reads.
+            before.place = present_place(loader, before)._replace(origin=Origin(None, marks * 2))
+        # This lets go of the last loop's iterators, whose cleanup must run before new ones do.
+        before.idle = None, None
         crew = loader._crew if self._persists else None
         crew = crew if crew is not None and crew.close.alive else None
         sampler, datasets = self._snapshots_to_begin_with(old, resumes, crew is not None)
@@ -126,10 +131,6 @@ class Epoch:
                 self._keys = Keys(loader, sampler, every)
             place = old
         else:
-            marks = [generators.mark()]
-            if not old.in_epoch:
-                # A state that is taken while the workers start must not see the draws below.
-                before.place = old._replace(origin=Origin(None, marks * 2))
             self._keys = Keys(loader, sampler, every)
             # Workers that replace the persistent ones of a saved run take their seed, and no draw.
             kept = crew.seed if crew else before.persistent_seed if self._persists else None

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 
 from ladle._checks import whole
 from ladle._errors import StateError
-from ladle.plan.state import refuse_differences
+from ladle.plan.state import check_version, refuse_differences
 from ladle.torch._data.keys import own_batch_sampler, sampler_tracker
 from ladle.torch._data.progress import Origin, Place, Progress
 from ladle.torch._data.reader import dataset_tracker
@@ -31,7 +31,7 @@ _MALFORMED = AttributeError, IndexError, KeyError, RuntimeError, TypeError, Valu
 
 
 def save(loader: Any, progress: Progress) -> dict[str, Any]:
-    place = _with_first_states(loader, progress.present())
+    place = present_place(loader, progress)
     for fault in {one.fault for one in (place.sampler, *place.datasets) if one and one.fault}:
         warnings.warn(
             f"The loader's state leaves out the state_dict of {fault}. A resume will read that "
@@ -59,7 +59,7 @@ def save(loader: Any, progress: Progress) -> dict[str, Any]:
 
 def load(loader: Any, state: Any) -> tuple[Progress, int | None]:
     """Return the progress and the batch size of a state, and set the samplers back to it."""
-    _check_version(state)
+    check_version(state, VERSION)
     progress = Progress()
     try:
         first, running = state["version"] == 1, state["seed"] is not None
@@ -133,23 +133,10 @@ def load_place(saved: Mapping[str, Any]) -> Place:
     )
 
 
-def _check_version(state: Any) -> None:
-    if not isinstance(state, Mapping) or "version" not in state:
-        found = f"the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
-        raise StateError(
-            f"This is not a Ladle state: expected a dict with a 'version', found {found}. "
-            "Pass what loader.state_dict() returned."
-        )
-    if state["version"] not in (1, VERSION):
-        raise StateError(
-            f"The state has format version {state['version']!r}, and this Ladle reads versions up "
-            f"to {VERSION}. Load it with the release that saved it, or a later one."
-        )
-
-
-def _with_first_states(loader: Any, place: Place) -> Place:
-    """Add the states of a sampler and a dataset that no loop has read yet."""
-    if place.in_epoch or loader._is_pipe:
+def present_place(loader: Any, progress: Progress) -> Place:
+    """Return the place, with the states of a sampler and a dataset that no loop has read yet."""
+    place = progress.present()
+    if place.origin is not None or loader._is_pipe:
         return place
     sampler, dataset = sampler_tracker(loader), dataset_tracker(loader.dataset)
     # Many objects set up their state only in `__iter__`, so a fault here means nothing.
