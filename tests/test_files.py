@@ -24,7 +24,7 @@ from ladle.orders.blocks import BlockShuffle
 from ladle.orders.protocol import PassInfo
 from ladle.sources.blocked import blocks_of, budget
 from ladle.sources.cells import TEXT, Cell
-from ladle.sources.formats import decoded, npy, rows_kernel
+from ladle.sources.formats import decoded, npy, parquet_columns, rows_kernel
 from ladle.sources.formats.decoded import Decoded
 
 
@@ -180,8 +180,10 @@ def test_types_agree_across_parquet_files(tmp_path):
     assert whole(ladle.Parquet(paths, columns=["a"], dtypes={"a": str})) == {"a": ["1", "999", "z"]}
 
 
-def test_what_a_footer_does_not_tell_is_an_error_with_a_remedy(tmp_path):
+def test_what_a_footer_does_not_tell_is_an_error_with_a_remedy(tmp_path, monkeypatch):
     path = parquet(tmp_path / "a.parquet", {"a": [1, None], "b": [1, 300]}, write_statistics=False)
+    assert_same(whole(ladle.Parquet(path)), {"a": np.array([1, np.nan]), "b": np.array([1, 300])})
+    monkeypatch.setattr(parquet_columns, "SURVEYED_BYTES", 1)
     with pytest.raises(ladle.FormatError, match=r"'a' .* values are missing.*dtypes"):
         whole(ladle.Parquet(path))
     with pytest.raises(ladle.FormatError, match=r"'b' .* does not fit int8"):

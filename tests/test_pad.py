@@ -175,7 +175,7 @@ REFUSALS = [
     (lambda: Pad(mask=True)([(1, "a")]), "Those are: none"),
     (lambda: Pad(mask=[1])([([1], 0)]), r"sample\[1\] is not a padded sequence"),
     (lambda: Pad()([np.ones((2, 3)), np.ones((2, 1))]), r"\(2, 1\) in row 1.*first axis"),
-    (lambda: Pad()([{"a": [1]}, {"a": None}]), r"sample\['a'\] .* None in row 1"),
+    (lambda: Pad()([{"a": [1]}, {"a": 7}]), r"sample\['a'\] .* 7 in row 1"),
     (lambda: Pad()([{"a": [1]}, {"b": [1]}]), r"the fields \['b'\] in row 1"),
     (lambda: Pad()([(1, 2), (1, 2, 3)]), "sequences as lists or arrays"),
     (lambda: Pad()([[[1, 2], 0]]), "as a tuple or a dict"),

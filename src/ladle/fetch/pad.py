@@ -2,7 +2,7 @@
 
 import numbers
 import struct
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -13,10 +13,14 @@ from ladle import _trees, backends
 from ladle._assignments import Settings
 from ladle._checks import one_of, whole
 from ladle._errors import SampleError
-from ladle.fetch.collate import collate
+from ladle.fetch.by_form import applying, arrays_of, collate_by_form, completed
+from ladle.sources.forms import Fields, Form, Forms
 
 _MASK = "attention_mask"
 _VALUES = (numbers.Number, np.generic, str)
+
+# For the path of each padded field, the length of each row.
+_Lengths = dict[tuple[Any, ...], Any]
 
 
 class Pad(Settings):
@@ -32,6 +36,7 @@ class Pad(Settings):
         side: where the padding goes.
         multiple_of: rounds the padded length up.
         mask: True for a mask of the real steps, or a list of the fields that are to have one.
+            A nested field is spelled as in errors: "sample[1]['boxes']".
     """
 
     _keeps_rows = True
@@ -54,10 +59,16 @@ class Pad(Settings):
         self._mask = mask if isinstance(mask, bool) else list(mask)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
+        return self._of_rows(None, samples)
+
+    def _of_rows(self, forms: Forms, samples: Sequence[Any]) -> Any:
+        """Pad samples. For those of a table, `forms` say which fields are sequences."""
         if len(samples) == 0:
             raise ValueError("Pad was given no samples. Pass at least one.")
-        lengths: dict[tuple[Any, ...], list[int]] = {}
-        batch = self._collate(samples, self._value, (), lengths)
+        lengths: _Lengths = {}
+        return self._with_masks(self._collate(samples, forms, self._value, (), lengths), lengths)
+
+    def _with_masks(self, batch: Any, lengths: _Lengths) -> Any:
         if not self._mask:
             return batch
         masks = {name: self._real(lengths[path]) for name, path in self._masked(lengths).items()}
@@ -68,21 +79,26 @@ class Pad(Settings):
         return (*(batch if type(batch) is tuple else [batch]), *masks.values())
 
     def _collate(
-        self, rows: Sequence[Any], value: Any, path: tuple[Any, ...], lengths: dict[Any, list[int]]
+        self,
+        rows: Sequence[Any],
+        forms: Forms,
+        value: Any,
+        path: tuple[Any, ...],
+        lengths: _Lengths,
     ) -> Any:
         """Collate one field, and note the lengths of each that is padded."""
+        forms = applying(forms, rows)
+        rows = completed(forms, rows) if isinstance(forms, Fields) else rows
         first = rows[0]
         names = _fields(first)
-        if isinstance(value, dict) and (
-            unknown := [key for key in value if key not in (names or ())]
-        ):
-            have = f"the fields {list(names)}" if names else "no fields"
-            raise ValueError(
-                f"value names the field {unknown[0]!r}, and {_spell(path)} has {have}. "
-                "Name only fields that the samples have."
-            )
-        if value is None or (names is None and not _are_sequences(rows)):
-            return _by_default(rows, path)
+        _check_names(value, names, path)
+        form = forms if isinstance(forms, Form) and not forms.natural else None
+        pads = form.is_sequence if form else names is not None or _are_sequences(rows)
+        if value is None or not pads:
+            return _by_default(collate_by_form, forms, rows, path)
+        if form and form.dtype is not None:
+            empty = np.empty((0, *form.shape), form.dtype)
+            rows = [empty if r is None else r for r in _by_default(arrays_of, form, rows, path)]
         if names is None:
             rows = _plain(rows, path)
             sizes = lengths[path] = list(map(len, rows))
@@ -95,9 +111,11 @@ class Pad(Settings):
                     f"{row}. Give all samples the same fields, and sequences as lists or arrays."
                 )
         columns = zip(*(_trees.children(row, names) for row in rows), strict=True)
+        # A named tuple's forms go by position.
+        known = forms.forms if isinstance(forms, Fields) else {}
         fields = [
-            self._collate(column, _value_for(name, value), (*path, name), lengths)
-            for name, column in zip(names, columns, strict=True)
+            self._collate(column, known.get(key), _value_for(name, value), (*path, name), lengths)
+            for key, name, column in zip(_trees.labels(first) or (), names, columns, strict=True)
         ]
         return _trees.rebuild(first, names, fields)
 
@@ -145,7 +163,11 @@ class Pad(Settings):
     def _masked(self, padded: Mapping[tuple[Any, ...], Any]) -> dict[str, tuple[Any, ...]]:
         """Return the name of each mask, and the path of its field."""
         if isinstance(self._mask, list):
-            paths = {f"{field}_mask": (field,) for field in self._mask}
+            chosen = [(field,) for field in self._mask]
+            if not all(path in padded for path in chosen):
+                spelled = {(_spell(path),): path for path in padded}
+                chosen = [path if path in padded else spelled.get(path, path) for path in chosen]
+            paths = {".".join(map(str, path)) + "_mask": path for path in chosen}
         else:
             paths = {_MASK: ("input_ids",) if ("input_ids",) in padded else next(iter(padded), ())}
         for path in paths.values():
@@ -174,6 +196,15 @@ def _checked(value: Any) -> Any:
     return value
 
 
+def _check_names(value: Any, names: Sequence[Any] | None, path: tuple[Any, ...]) -> None:
+    if isinstance(value, dict) and (unknown := [key for key in value if key not in (names or ())]):
+        have = f"the fields {list(names)}" if names else "no fields"
+        raise ValueError(
+            f"value names the field {unknown[0]!r}, and {_spell(path)} has {have}. "
+            "Name only fields that the samples have."
+        )
+
+
 def _fields(node: Any) -> Sequence[Any] | None:
     return getattr(node, "_fields", None) if hasattr(node, "_make") else _trees.labels(node)
 
@@ -186,15 +217,17 @@ def _value_for(field: Any, value: Any) -> Any:
 
 
 def _are_sequences(rows: Sequence[Any]) -> bool:
-    """Tell by the first row that is not an empty list."""
+    """Tell by the first row that is neither None nor an empty list."""
     for row in rows:
+        if row is None:
+            continue
         if not isinstance(row, list):
             return len(row.shape) > 0 if _is_array(row) else isinstance(row, range)
         while isinstance(row, (list, tuple)) and row:
             row = row[0]
         if not isinstance(row, list):
             return isinstance(row, (numbers.Number, np.bool_)) or _is_array(row)
-    return True
+    return any(row is not None for row in rows)
 
 
 def _is_array(value: Any) -> bool:
@@ -206,7 +239,9 @@ def _plain(rows: Sequence[Any], path: tuple[Any, ...]) -> list[Any]:
     """Return the sequences of a field as lists and NumPy arrays."""
     plain = []
     for number, row in enumerate(rows):
-        if not isinstance(row, (list, np.ndarray)) and _is_array(row):
+        if row is None:
+            row = []
+        elif not isinstance(row, (list, np.ndarray)) and _is_array(row):
             row = backends.to_numpy(row) if backends.is_tensor(row) else np.asarray(row)
         if not (row.ndim if isinstance(row, np.ndarray) else isinstance(row, (list, range))):
             raise ValueError(
@@ -244,11 +279,13 @@ def _filled(shape: tuple[int, ...], dtype: Any, value: Any, path: tuple[Any, ...
     )
 
 
-def _by_default(rows: Sequence[Any], path: tuple[Any, ...]) -> Any:
+def _by_default(
+    join: Callable[..., Any], forms: Forms, rows: Sequence[Any], path: tuple[Any, ...]
+) -> Any:
     # A collator is not told the ids, so its errors count rows.
     places: Any = [f"{row} of the batch" for row in range(len(rows))]
     try:
-        return collate(rows, places, _spell(path))
+        return join(forms, rows, places, _spell(path))
     except SampleError as error:
         raise ValueError(str(error)) from error.__cause__
 

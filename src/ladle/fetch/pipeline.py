@@ -25,7 +25,7 @@ from ladle._keys import (
     derive_many,
 )
 from ladle.fetch.cache import MISS
-from ladle.fetch.collate import collate
+from ladle.fetch.collation import Collation
 from ladle.fetch.desk import ROW, Desk
 from ladle.fetch.failure import Failure, describe
 from ladle.fetch.gathering import Gathering
@@ -57,6 +57,8 @@ class Pipeline:
                 recipe = recipe._replace(cache=main.recipe.cache)
         else:
             self._source = self._open(worker)
+        self._collation = Collation(self.recipe)
+        self.recipe = self._collation.recipe
         self._loading = Loading(recipe, self._source, desk, checks=worker == 0 and main is None)
         self._augments_loads = recipe.augment is not None and not recipe.echoes
         self._lots = [Pipeline(lot, worker, desk, self) for lot in recipe.lots]
@@ -177,10 +179,7 @@ class Pipeline:
         """Make the batch of `ids` from samples, which are repeated as padding and left intact."""
         started = perf_counter()
         samples, repair = filled(samples, ids)
-        if self.recipe.collate is None:
-            rows = collate(samples, repair.ids if repair else ids)
-        else:
-            rows = samples if self.recipe.keeps_rows else list(map(private_copy, samples))
+        rows = self._collation.begin(samples, repair.ids if repair else ids)
         self.desk.tally.seconds["collate"] += perf_counter() - started
         return self.finish(marked(rows, repair), ids, span)
 
@@ -192,8 +191,8 @@ class Pipeline:
         desk, recipe, (rows, repair) = self.desk, self.recipe, unmarked(rows)
         if desk.seeds is not None:
             desk.seeds.apply(desk.seeds.keys(BATCH_GLOBALS, span.pass_index, span.positions[:1])[0])
-        if recipe.collate is not None:
-            rows = desk.on_batch("collate", ids, recipe.collate, rows)
+        if self._collation.callback is not None:
+            rows = desk.on_batch("collate", ids, self._collation.callback, rows)
         if recipe.batch_transform is not None:
             rng = self._batch_rng.at(span.pass_index, span.positions[0])
             rows = desk.on_batch("batch_transform", ids, recipe.batch_transform, rows, rng)

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ladle.sources.base import Source
+from ladle.sources.forms import Forms, is_natural, loosened
+from ladle.sources.tables import forms_of
 
 
 class Recipe(NamedTuple):
@@ -41,6 +43,19 @@ class Recipe(NamedTuple):
         return self.collate is None or getattr(self.collate, "_keeps_rows", False) is True
 
     @property
+    def forms(self) -> Forms:
+        """The forms that tables within the source give to Ladle's own collation."""
+        if not self.keeps_rows:
+            return None
+        forms = forms_of(self.source)
+        return forms if self.prepare is None and self.augment is None else loosened(forms)
+
+    @property
+    def collates_by_form(self) -> bool:
+        """Whether samples must stay whole until their batch is made, to be collated by form."""
+        return self.collate is None and not self.gathers and not is_natural(self.forms)
+
+    @property
     def buffers(self) -> bool:
         """Whether samples wait one by one in a buffer, instead of by column in slabs."""
         return self.echoes or self.streams
@@ -57,9 +72,10 @@ class Recipe(NamedTuple):
 
     @property
     def assembles(self) -> bool:
-        """Whether a user's code runs after samples have been put together for a batch."""
+        """Whether anything runs after samples have been put together for a batch."""
         per_use = self.augment if self.echoes else None
-        return any(stage is not None for stage in (per_use, self.collate, self.batch_transform))
+        stages = per_use, self.collate, self.batch_transform
+        return any(stage is not None for stage in stages) or self.collates_by_form
 
     @property
     def gathers(self) -> bool:

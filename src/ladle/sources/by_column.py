@@ -10,7 +10,10 @@ import numpy as np
 from ladle import backends
 from ladle._errors import StateError
 from ladle._keys import Ids
+from ladle.sources.arrow_types import arrow, check_nesting, field_at, survey
 from ladle.sources.base import Gather
+from ladle.sources.cells import TEXT, Cell, cell_of
+from ladle.sources.forms import RECORDS, Fields, Form, Forms, form_of_column, number_paths
 
 # Wanted rows are read as one slice if they are at least this share of it.
 _DENSE = 0.25
@@ -36,11 +39,16 @@ class Shortcut:
         self._format: object = ()
         self._way: _Way | None = None
         self._gather: Gather | None = None
+        # The format for which the forms were found, and the forms.
+        self._formed: tuple[object, Forms] = ((), None)
 
     @classmethod
     def into(cls, dataset: Any) -> "Shortcut | None":
         # Not into a subclass, whose rows may be anything.
         library = _LIBRARIES.get((type(dataset).__module__, type(dataset).__name__))
+        if library == "datasets":
+            for field in dataset.data.schema:
+                check_nesting(field.type, f"The dataset's column {field.name!r}")
         return None if library is None else cls(library)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -53,6 +61,11 @@ class Shortcut:
             self._way, self._gather = find(dataset) if len(dataset) else None, None
             self._format = now
         return self._way and self._way[0]
+
+    def forms(self, dataset: Any) -> Forms:
+        if self._library == "datasets" and (now := dataset.format) != self._formed[0]:
+            self._formed = now, _hugging_face_forms(dataset)
+        return self._formed[1]
 
     def gather(self, dataset: Any, ids: Ids) -> Any:
         if self.layout(dataset) is None or self._way is None:
@@ -95,8 +108,6 @@ def _read_rows(dataset: Any, ids: Ids) -> Any:
 
 
 def _hugging_face(dataset: Any) -> _Way | None:
-    from ladle.sources.cells import TEXT, Cell, cell_of, survey
-
     form = dataset.format
     if form["type"] not in (None, "numpy", "torch") or form["format_kwargs"]:
         return None
@@ -107,8 +118,7 @@ def _hugging_face(dataset: Any) -> _Way | None:
     # The first row shows which columns the format gives, and in which types.
     for name, value in dataset.__getitems__([0])[0].items():
         column = dataset.data[name]
-        gaps, shape = survey(column)
-        cell = cell_of(column.type, gaps, shape)
+        gaps, cell = (seen := survey(column)).gaps, cell_of(column.type, seen.gaps, seen.shape())
         if cell == TEXT and type(value) in (str, bytes) and not gaps:
             cells[name] = cell
             continue
@@ -121,6 +131,52 @@ def _hugging_face(dataset: Any) -> _Way | None:
         cells[name] = Cell(row.dtype, row.shape)
     layout = (dict, tuple(cells), tuple(cells.values()))
     return (layout, partial(_hugging_face_gatherer, cells)) if cells else None
+
+
+def _hugging_face_forms(dataset: Any) -> Forms:
+    """Return the forms of a dataset's columns, unless its rows are a transform's."""
+    form = dataset.format
+    if form["type"] not in (None, "numpy", "torch") or not hasattr(dataset, "_indices"):
+        return None
+    chosen = None
+    if dataset._indices is not None:
+        chosen = np.zeros(dataset.data.num_rows, bool)
+        chosen[dataset._indices.column(0).to_numpy()] = True
+    shown, forms = set(form["columns"] or ()), {}
+    for name, feature in dataset.features.items():
+        if name in shown or form["output_all_columns"]:
+            formatted = form["type"] is not None and name in shown
+            forms[name] = _feature_form(feature, dataset.data[name], chosen, formatted)
+    return Fields(forms)
+
+
+def _feature_form(feature: Any, column: Any, chosen: Any, formatted: bool) -> Forms:
+    """`chosen` marks the rows that the dataset shows. `formatted` rows are arrays or tensors."""
+    if isinstance(feature, dict):
+        forms = {
+            name: _feature_form(own, field_at(column, (name,)), chosen, formatted)
+            for name, own in feature.items()
+        }
+        return Fields(forms, is_record=True) if forms else Form("list")
+    if not _is_plain(feature):
+        while type(feature).__name__ in _LIST_FEATURES:
+            feature = feature.feature
+        return RECORDS if isinstance(feature, dict) else None
+    form = form_of_column(column)
+    assert isinstance(form, Form)
+    if not number_paths(column.type, ()):
+        return None if formatted else form._replace(natural=not column.type.num_fields)
+    regular = form.kind == "array" and not survey(column).gaps
+    if not regular and chosen is not None:
+        # The rows that made the column irregular may have been filtered out.
+        column = column.filter(arrow().array(chosen))
+        form = form_of_column(column)
+        assert isinstance(form, Form)
+        regular = form.kind == "array" and not survey(column).gaps
+    if formatted:
+        # The format chooses the type of the numbers.
+        return None if regular else form if form.kind == "array" else Form("ragged")
+    return form._replace(natural=regular and form.dtype != np.uint64)
 
 
 def _is_plain(feature: Any) -> bool:

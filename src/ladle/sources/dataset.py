@@ -9,12 +9,15 @@ from typing import Any
 from ladle.sources.array import plain_bytes
 from ladle.sources.base import Gather, Source
 from ladle.sources.by_column import Shortcut
+from ladle.sources.forms import Formed, Forms
 from ladle.sources.stored_samples import dataset_checksum
 
 
-class Dataset(Source):
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+class Dataset(Formed):
+    """Reads a user's dataset. `forms` is given where that is a column of a data frame."""
+
+    def __init__(self, dataset: Any, forms: Forms = None) -> None:
+        self.dataset, self._forms = dataset, forms
         self._length = len(dataset)
         self._bulk = callable(getattr(dataset, "__getitems__", None))
         self._shortcut = Shortcut.into(dataset)
@@ -22,6 +25,9 @@ class Dataset(Source):
     @property
     def _layout(self) -> object:  # type: ignore[override]
         return self._shortcut and self._shortcut.layout(self.dataset)
+
+    def _batch_forms(self) -> Forms:
+        return self._shortcut.forms(self.dataset) if self._shortcut else self._forms
 
     def __len__(self) -> int:
         return self._length

@@ -1,17 +1,29 @@
 """Data frames and Arrow tables, as a dict of columns."""
 
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ladle._keys import Ids
 from ladle.sources.array import Array, plain_bytes
+from ladle.sources.arrow_types import (
+    arrow,
+    check_nesting,
+    innermost,
+    plain,
+    repeated,
+    survey,
+)
 from ladle.sources.base import Gather, Source
-from ladle.sources.cells import TEXT, Cell, arrow, cell_of, plain, survey, to_numpy
+from ladle.sources.casts import Lose, cast, check_python_values
+from ladle.sources.cells import PYTHON, TEXT, Cell, cell_of, to_numpy
 from ladle.sources.dataset import Dataset
+from ladle.sources.forms import RECORDS, Form, Formed, Forms, form_of_cell, form_of_column
 
 # A column in several chunks is copied into one, which is quicker to read, up to this size.
 _JOINED_UP_TO = 2**28
@@ -27,16 +39,16 @@ def frame_columns(data: Any, name: str) -> dict[Any, Source] | None:
     convert: Callable[[Any, str], Source]
     if is_a(data, "polars", "DataFrame"):
         arrow()
-        data = data.to_arrow()
-    if is_a(data, "pyarrow", "Table", "RecordBatch"):
+        pairs, convert = [(column.name, column) for column in data], _polars_column
+    elif is_a(data, "pyarrow", "Table", "RecordBatch"):
         pairs, convert = list(zip(data.column_names, data.columns, strict=True)), arrow_column
     elif is_a(data, "pandas", "DataFrame"):
         pairs, convert = list(data.items()), series_column
     else:
         return None
     labels = [label for label, _ in pairs]
-    if len(set(labels)) < len(labels):
-        twice = next(label for label in labels if labels.count(label) > 1)
+    if several := repeated(labels):
+        twice = next(label for label in labels if label in several)
         raise ValueError(f"{name} has two columns called {twice!r}. Rename one.")
     return {label: convert(column, f"{name}[{label!r}]") for label, column in pairs}
 
@@ -44,43 +56,101 @@ def frame_columns(data: Any, name: str) -> dict[Any, Source] | None:
 def series_column(column: Any, name: str) -> Source:
     """Read a pandas Series by position, whatever its index."""
     if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
-        return Array(column.to_numpy())
+        values = column.to_numpy()
+        return NumpyColumn(values, form_of_cell(Cell(values.dtype)))
     try:
         array = arrow().array(column, from_pandas=True)
     except (ImportError, ValueError, TypeError, OverflowError, NotImplementedError):
         if column.dtype.kind != "O":
             raise
-        return Dataset(column.tolist())
+        return _objects(column.tolist())
     return arrow_column(array, name)
 
 
+def _polars_column(column: Any, name: str) -> Source:
+    if column.dtype == sys.modules["polars"].Object:
+        # Arrow would be given the addresses of the objects.
+        return _objects(column.to_list())
+    return arrow_column(column.to_frame().to_arrow().column(0), name)
+
+
+def _objects(values: list[Any]) -> Source:
+    """Read a column of Python objects for which Arrow has no type."""
+    arrays = all(isinstance(value, np.ndarray) for value in values)
+    if arrays and len({value.shape for value in values}) > 1:
+        return Dataset(values, Form("ragged"))
+    items = (value[0] for value in values if isinstance(value, list) and value)
+    return Dataset(values, RECORDS if isinstance(next(items, None), (dict, tuple)) else None)
+
+
 def arrow_column(column: Any, name: str, joined_up_to: int = _JOINED_UP_TO) -> Source:
+    check_nesting(column.type, name)
     joins = column.nbytes <= joined_up_to or len(_chunks(column)) == 1
-    cell = cell_of(column.type, *survey(column))
+    seen = survey(column)
+    cell, losses = cell_of(column.type, seen.gaps, seen.shape()), list[str]()
+    source: Source
     try:
         if cell.is_fixed and joins:
-            return Array(to_numpy(column, cell))
-        return ArrowColumn(column, cell, joins)
+            values = to_numpy(column, cell, losses.append)
+            source = NumpyColumn(values, form_of_cell(cell, column.type))
+        else:
+            source = ArrowColumn(column, cell, joins, losses.append)
+        if cell == PYTHON:
+            check_python_values(column, losses.append)
+        elif cell.shape == "ragged" and innermost(column.type)[0] != _arrow_type(cell):
+            # Rows are cast as they are read. What that would lose is told now.
+            for chunk in _chunks(column):
+                cast(plain(plain(chunk).flatten()), cell.dtype, losses.append)
     except ValueError as error:
         raise ValueError(
             f"{name} does not fit {cell.dtype}: {error}. Fill in its missing values, or drop it."
         ) from None
+    if losses:
+        warnings.warn(
+            f"{name} is not read exactly: {losses[0]}. To keep every digit, cast the column to "
+            "integers or to text.",
+            stacklevel=2,
+        )
+    return source
 
 
-class ArrowColumn(Source):
+def _arrow_type(cell: Cell) -> Any:
+    return arrow().from_numpy_dtype(cell.dtype)
+
+
+def _told_already(loss: str) -> None:
+    """Pass over a loss that was reported when the column was opened."""
+
+
+class NumpyColumn(Array, Formed):
+    """A column of a table that is one NumPy array."""
+
+    def __init__(self, array: NDArray[Any], form: Form) -> None:
+        super().__init__(array)
+        self._form = form
+
+    def _batch_forms(self) -> Forms:
+        return self._form
+
+
+class ArrowColumn(Formed):
     """A column that stays in Arrow's memory, so that workers share it, until rows are wanted."""
 
     _bulk = True
 
-    def __init__(self, column: Any, cell: Cell, joins: bool) -> None:
+    def __init__(self, column: Any, cell: Cell, joins: bool, lose: Lose) -> None:
         self._cell, chunks = cell, _chunks(column)
+        self._form = form_of_column(column) if cell == PYTHON else form_of_cell(cell, column.type)
         if cell == TEXT:
             chunks = list(map(plain, chunks))
         if len(chunks) > 1 and joins:
             chunks = [arrow().concat_arrays(chunks)]
-        self._chunks = [to_numpy(chunk, cell) for chunk in chunks] if cell.is_fixed else chunks
+        self._chunks = [to_numpy(own, cell, lose) for own in chunks] if cell.is_fixed else chunks
         self._starts = np.array(list(accumulate(map(len, chunks), initial=0)))
         self._layout = cell if cell.gathers else None
+
+    def _batch_forms(self) -> Forms:
+        return self._form
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -96,7 +166,8 @@ class ArrowColumn(Source):
 
     def _gather(self, ids: Ids) -> Any:
         chunks, cell = self._chunks, self._cell
-        if len(chunks) == 1:
+        # Arrow's `take` does not know every nested type.
+        if len(chunks) == 1 and cell != PYTHON:
             rows = chunks[0].take(ids, axis=0) if cell.is_fixed else chunks[0].take(ids)
         else:
             # Arrow's own `take` would join all the chunks first.
@@ -107,7 +178,7 @@ class ArrowColumn(Source):
             if cell.shape != "ragged":
                 return [chunks[owner][row].as_py() for owner, row in places]
             rows = arrow().concat_arrays([chunks[owner].slice(row, 1) for owner, row in places])
-        return rows if cell.is_fixed else cell.handed_over(to_numpy(rows, cell))
+        return rows if cell.is_fixed else cell.handed_over(to_numpy(rows, cell, _told_already))
 
     def _made_of(self) -> list[Any]:
         return [self._chunks]

@@ -9,18 +9,20 @@ from numpy.typing import NDArray
 
 from ladle._keys import Ids
 from ladle.orders.blocks import Blocks
-from ladle.sources.base import Gather, Source, cores
+from ladle.sources.arrow_types import repeated
+from ladle.sources.base import Gather, cores
 from ladle.sources.cells import PYTHON, TEXT, Cell
 from ladle.sources.formats.decoded import Decoded
 from ladle.sources.formats.files import File, file_parts, identities
 from ladle.sources.formats.threads import map_on_threads
+from ladle.sources.forms import Fields, Formed, Forms, form_of_cell
 from ladle.sources.parts import Part
 
 # Each holds a block while it decodes it.
 _MOST_THREADS = 8
 
 
-class Tabular(Source):
+class Tabular(Formed):
     """Named columns, decoded a block at a time. A sample and a batch are dicts."""
 
     _bulk = True
@@ -42,6 +44,10 @@ class Tabular(Source):
     @abstractmethod
     def _mark(self, number: int) -> bytes:
         """Identify a block by its contents, without decoding it."""
+
+    def _batch_forms(self) -> Forms:
+        cells = self._cells.items()
+        return Fields({name: form_of_cell(cell) for name, cell in cells if cell != PYTHON})
 
     def __len__(self) -> int:
         return int(self._blocks.starts[-1])
@@ -125,7 +131,8 @@ def chosen_columns(
                 f"there is no column {name!r}, which {other.path} has. Give `columns` that all "
                 "the files have.",
             )
-        if len(set(own)) < len(own) and (twice := [n for n in chosen if own.count(n) > 1]):
+        several = repeated(list(own)) if len(set(own)) < len(own) else ()
+        if several and (twice := [name for name in chosen if name in several]):
             raise file.damage(
                 None, f"two columns are called {twice[0]!r}. Rename one, or leave both out."
             )
@@ -136,9 +143,9 @@ def asked_dtypes(dtypes: Any, names: Sequence[str]) -> dict[str, Cell]:
     """Check the argument `dtypes`, and return the cell of a single value for each entry."""
     if dtypes is not None and not isinstance(dtypes, Mapping):
         raise TypeError(f"dtypes is {dtypes!r}. Give a dict, as in {{'price': 'float32'}}.")
-    cells = {}
+    cells, known = {}, set(names)
     for name, given in (dtypes or {}).items():
-        if name not in names:
+        if name not in known:
             raise ValueError(f"dtypes names {name!r}, and the columns are {listed(names)}.")
         dtype: np.dtype[Any] = np.dtype(given)
         timed = dtype.kind in "Mm" and np.datetime_data(dtype)[0] != "generic"

@@ -1,0 +1,62 @@
+"""Chooses how one worker makes a batch: by default, by a table's forms, or by a callback."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ladle.fetch.by_form import collate_by_form
+from ladle.fetch.ownership import private_copy
+from ladle.fetch.pad import Pad
+from ladle.sources.dataset import Dataset
+from ladle.sources.forms import Forms
+from ladle.sources.tables import changeable
+
+if TYPE_CHECKING:
+    from ladle.fetch.recipe import Recipe
+
+
+class Collation:
+    """The collation of one pipeline, in two steps: `begin`, and then the `callback` if any.
+
+    Attributes:
+        recipe: what the worker's tasks go by. They keep samples whole if it has a `collate`.
+        callback: makes a batch of what `begin` returned.
+    """
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._given = self.recipe = recipe
+        self.callback: Callable[[Any], Any] | None = recipe.collate
+        self._formats: list[Any] | None = None
+        self._known: Forms = None
+        if recipe.collates_by_form:
+            self.recipe = recipe._replace(collate=_WholeSamples())
+        elif type(pad := recipe.collate) is Pad:
+            self.callback = lambda samples: pad._of_rows(self._forms(), samples)
+
+    def begin(self, samples: list[Any], ids: Sequence[int]) -> Any:
+        """Return the batch of some samples, or what the callback is to make it from."""
+        if self.callback is None:
+            return collate_by_form(self._forms(), samples, ids)
+        return samples if self._given.keeps_rows else list(map(private_copy, samples))
+
+    @cached_property
+    def _changeable(self) -> list[Dataset]:
+        return changeable(self._given.source)
+
+    def _forms(self) -> Forms:
+        # A Hugging Face dataset can be given a format or a transform at any moment.
+        formats = [getattr(source.dataset, "format", None) for source in self._changeable]
+        if formats != self._formats:
+            self._known, self._formats = self._given.forms, formats
+        return self._known
+
+
+class _WholeSamples:
+    """Stands in a recipe for the collation by forms, which `Collation.begin` does."""
+
+    _keeps_rows = True
+
+    def __call__(self, samples: list[Any]) -> list[Any]:
+        return samples

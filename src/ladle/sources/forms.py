@@ -1,0 +1,203 @@
+"""The form that each column of a table takes in a batch, whichever rows the batch holds.
+
+A `Cell` says how a column is read. Where rows are read one by one, a form says how they are put
+together again: the rows of one batch cannot tell a list of words from a list of fields, or a
+column of one length from a ragged one.
+"""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ladle.sources.arrow_types import (
+    Path,
+    Survey,
+    arrow,
+    bare,
+    field_at,
+    innermost,
+    is_exact,
+    is_number,
+    paths_of,
+    record_fields,
+    survey,
+)
+from ladle.sources.base import Source
+from ladle.sources.cells import TEXT, Cell
+
+_FLOAT = np.dtype(np.float64)
+
+
+class Form(NamedTuple):
+    """The form of one column.
+
+    Attributes:
+        kind: "array" is one array. "ragged" is an object array with an array for each row. "list"
+            has a Python value for each row. So have "steps", lists of equal arrays that `Pad` can
+            pad, and "records", lists of records or maps. "null" has only missing values.
+        dtype: of the numbers. None leaves them as they come.
+        shape: of a row of an "array", or of one step of a sequence.
+        natural: whether default collation gives this form too.
+    """
+
+    kind: Literal["array", "ragged", "list", "steps", "records", "null"]
+    dtype: np.dtype[Any] | None = None
+    shape: tuple[int, ...] = ()
+    natural: bool = False
+
+    @property
+    def is_sequence(self) -> bool:
+        """Whether `Pad` pads it."""
+        return self.kind in ("ragged", "steps") or (self.kind == "array" and self.shape != ())
+
+
+class Fields(NamedTuple):
+    """The forms of columns side by side, or of the fields of a record.
+
+    A record may be missing or lack fields, and a table's rows may not.
+    """
+
+    forms: Mapping[Any, "Forms"]
+    is_record: bool = False
+
+
+# None stands for what is no table's, and is left to default collation.
+Forms = Form | Fields | None
+
+LIST, RECORDS = Form("list"), Form("records")
+# A user's code has had the rows, so they are listed only if they still hold records.
+IF_RECORDS = Form("records", shape=(-1,))
+
+
+class Formed(Source):
+    """A source that may be a table, or a column of one."""
+
+    @abstractmethod
+    def _batch_forms(self) -> Forms:
+        """Return the forms of its columns, or None if it is no table."""
+
+
+def form_of_cell(cell: Cell, kind: Any = None) -> Form:
+    """Return the form of a column that is read as arrays or as text. `kind` is its Arrow type."""
+    if cell == TEXT:
+        return Form("list", natural=True)
+    if not cell.is_fixed:
+        return Form("ragged", cell.dtype)
+    null = kind is not None and arrow().types.is_null(kind) and cell == Cell(_FLOAT)
+    return Form("null" if null else "array", cell.dtype, cell.shape, natural=True)
+
+
+def number_paths(kind: Any, path: Path) -> dict[Path, Any]:
+    """Return the places in a type whose form depends on a survey: numbers, and lists of them."""
+    found = paths_of(kind, path).items()
+    return {key: own for key, own in found if is_number(innermost(own, views=True)[0])}
+
+
+def form_of_column(column: Any) -> Forms:
+    """Return the form of an Arrow column whose rows are read as Python values."""
+    paths = number_paths(column.type, ())
+    surveys = {path: survey(field_at(column, path), magnitudes=True) for path in paths}
+    return form_of_values(column.type, (), surveys)
+
+
+def form_of_values(
+    kind: Any, path: Path, surveys: Mapping[Path, Survey], *, nans: bool = True
+) -> Forms:
+    """Return the form of Python values of an Arrow type. Without `nans`, None stays None."""
+    pa = arrow()
+    if fields := record_fields(kind):
+        forms = {
+            name: form_of_values(own, (*path, name), surveys, nans=nans)
+            for name, own in fields.items()
+        }
+        return Fields(forms, is_record=True)
+    inner, depth = innermost(kind, views=True)
+    if pa.types.is_map(inner) or (depth and pa.types.is_struct(inner)):
+        return RECORDS
+    if not is_number(inner):
+        return Form("null") if pa.types.is_null(bare(kind)) else LIST
+    seen = surveys[path]
+    if seen.gaps and (seen.large or not nans):
+        return LIST
+    dtype: np.dtype[Any] = _FLOAT
+    if is_exact(inner) and not seen.gaps:
+        is_bool = inner == pa.bool_() or "arrow.bool8" in str(kind)
+        dtype = np.dtype(bool if is_bool else np.uint64 if inner == pa.uint64() else np.int64)
+    if (shape := seen.shape()) is not None:
+        return Form("array", dtype, shape)
+    if (step := seen.shape(1)) is not None:
+        return Form("steps" if step else "ragged", dtype, step)
+    return LIST
+
+
+def is_natural(forms: Forms) -> bool:
+    """Tell whether default collation gives these forms by itself."""
+    if isinstance(forms, Fields):
+        return not forms.is_record and all(map(is_natural, forms.forms.values()))
+    return forms is None or forms.natural
+
+
+def loosened(forms: Forms) -> Forms:
+    """Return what still holds of samples that a user's code has made or changed."""
+    if isinstance(forms, Fields):
+        kept = {name: own for name, form in forms.forms.items() if (own := loosened(form))}
+        return Fields(kept) if kept else None
+    return IF_RECORDS if forms is not None and forms.kind == "records" else None
+
+
+def joined(one: Forms, two: Forms) -> Forms:
+    """Return the form that holds the rows of two tables."""
+    if one is None or two is None:
+        return loosened(one or two)
+    if isinstance(one, Fields) and isinstance(two, Fields):
+        is_record = one.is_record and two.is_record
+        absent = Form("null") if is_record else None
+        names = {**one.forms, **two.forms}
+        forms = {n: joined(one.forms.get(n, absent), two.forms.get(n, absent)) for n in names}
+        return Fields(forms, is_record)
+    if _same(one, two):
+        return one
+    for null, other in ((one, two), (two, one)):
+        if isinstance(null, Form) and null.kind == "null":
+            return _with_gaps(other)
+    if isinstance(one, Fields) or isinstance(two, Fields):
+        return None
+    return _promoted(one, two)
+
+
+def _same(one: Form | Fields, two: Form | Fields) -> bool:
+    # NumPy takes the dtype None for float64.
+    return repr(one) == repr(two)
+
+
+def _with_gaps(forms: Forms) -> Forms:
+    if isinstance(forms, Fields):
+        return forms._replace(forms={name: _with_gaps(own) for name, own in forms.forms.items()})
+    if forms is None:
+        return None
+    if forms.kind != "array" or forms.dtype is None:
+        return forms._replace(natural=False)
+    if forms.shape:
+        return Form("steps" if forms.shape[1:] else "ragged", forms.dtype, forms.shape[1:])
+    return Form("array", _FLOAT if forms.dtype.kind in "biu" else forms.dtype)
+
+
+def _promoted(one: Form, two: Form) -> Form | None:
+    if one.dtype is None or two.dtype is None:
+        if IF_RECORDS in (one, two):
+            return IF_RECORDS
+        kinds = {one.kind, two.kind}
+        return RECORDS if "records" in kinds else one if kinds == {"ragged"} else LIST
+    numbers = one.dtype.kind in "biufc" and two.dtype.kind in "biufc"
+    if not numbers and one.dtype.kind != two.dtype.kind:
+        return LIST
+    dtype = np.result_type(one.dtype, two.dtype)
+    if one.kind == two.kind == "array" and one.shape == two.shape:
+        return Form("array", dtype, one.shape)
+    steps = {own.shape[1:] if own.kind == "array" else own.shape for own in (one, two)}
+    if len(steps) > 1 or any(own.kind == "array" and not own.shape for own in (one, two)):
+        return LIST
+    step = steps.pop()
+    return Form("steps" if step else "ragged", dtype, step)
