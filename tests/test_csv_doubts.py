@@ -226,3 +226,14 @@ def test_the_limits_on_rows_and_columns(save):
         ladle.Csv(save("x" * 2**21))
     with pytest.raises(ladle.FormatError, match="262,145 columns"):
         ladle.Csv(save("a," * header._MOST_COLUMNS + "a\n"))
+
+
+def test_spaces_after_delimiters_are_told_from_spaces_within_quotes(save):
+    padded = 'n, text, tag\n1,"a, b", x\n2, c, y\n'
+    assert as_text(save(padded))[1:] == [["1", "a, b", "x"], ["2", "c", "y"]]
+    assert whole(ladle.Csv(save('n,text\n1," a, b"\n')))["text"] == [" a, b"]
+
+
+def test_a_clash_is_found_among_many_values(save):
+    with pytest.warns(UserWarning, match=r"'299\.1' and '299\.10'"):
+        ladle.Csv(save(column([*(f"{n}.1" for n in range(300)), "299.10"])))

@@ -94,10 +94,26 @@ def sniff(text: Text, encoding: str, told: Layout, quoting: bool) -> tuple[Diale
         names, body = [name.decode(encoding).strip() for name in rows[at].fields], rows[at + 1 :]
         names += [""] * (_ends_in_a_delimiter(body, len(names) + 1))
         skipped = rows[at].stop - start
-    later = [field for row in body for field in row.fields[1:] if field]
-    padded = bool(later) and all(field.startswith(b" ") for field in later)
-    dialect = Dialect(encoding, delimiter, names, padded, quoting)
+    padded = by_values = _is_padded([row.fields for row in body])
+    if quoting and b'"' in head:
+        lines = [_outside_quotes(head[r.start - start : r.stop - start], delimiter) for r in body]
+        spaced_header = told.names is None and _is_padded([rows[at].fields])
+        padded = (by_values or spaced_header) and _is_padded(lines)
+    dialect = Dialect(encoding, delimiter, names, padded, quoting, padded != by_values)
     return dialect, min(start + skipped, text.size), head[top:skipped]
+
+
+def _is_padded(rows: list[list[bytes]]) -> bool:
+    """Say whether a space follows each delimiter."""
+    later = [field for fields in rows for field in fields[1:] if field]
+    return bool(later) and all(field.startswith(b" ") for field in later)
+
+
+def _outside_quotes(line: bytes, delimiter: str) -> list[bytes]:
+    """Split a record. A quoted field is left empty, unless trimming would take a space from it."""
+    quoted = rf'(?<![^{re.escape(delimiter)}])"( ?)(?:[^"]++|"")*+"'.encode()
+    emptied = re.sub(quoted, lambda found: found[1] and b'"', line)
+    return emptied.rstrip(b"\r\n").split(delimiter.encode())
 
 
 def _rows(data: bytes, offset: int, delimiter: str, quoting: bool) -> list[_Row]:

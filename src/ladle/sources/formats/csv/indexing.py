@@ -96,12 +96,11 @@ def _scan(
         table, faults = cells(data, dialect)
         for row, offset, fields in faults:
             bad.append((rows + row, -1 if text.whole else start + offset, fields))
-        pairs = zip(table.columns, columns, strict=True)
-        columns = [values.examine(column, missing, before) for column, before in pairs]
-        loss_stats = [
-            losses.examine(column, missing, seen, before)
-            for column, seen, before in zip(table.columns, columns, loss_stats, strict=True)
-        ]
+        for field, column in enumerate(table.columns):
+            if not columns[field].is_surely_text:
+                texts = values.present(column, missing).drop_null()
+                columns[field] = values.examine(texts, len(texts) < len(column), columns[field])
+                loss_stats[field] = losses.examine(texts, columns[field], loss_stats[field])
         quote_stats = quotes.examine(data, len(table) + len(faults), dialect, columns, quote_stats)
         rows += len(table) + len(faults)
         blocks.append((start, start + len(data), len(table) + len(faults), zlib.crc32(data)))

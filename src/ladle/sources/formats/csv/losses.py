@@ -55,12 +55,9 @@ class LossStats(NamedTuple):
         )
 
 
-def examine(column: Any, missing: list[str], seen: Evidence, before: LossStats) -> LossStats:
-    """Add what a column of strings shows to `before`. `seen` already includes that column."""
-    if not seen.is_numeric:
-        return before
-    texts = values.present(column, missing).drop_null()
-    if not len(texts):
+def examine(texts: Any, seen: Evidence, before: LossStats) -> LossStats:
+    """Add what some trimmed strings show to `before`. `seen` already includes them."""
+    if not (seen.is_numeric and len(texts)):
         return before
     numeric = [name for name in ("float.", "float,", "digits") if name in seen.fits]
     if not numeric:
@@ -100,6 +97,9 @@ def describe(stats: LossStats, readings: list[str], dtype: np.dtype[Any]) -> str
 
 
 def _examine_spellings(distinct: Any, earlier: list[str], found: LossStats) -> LossStats:
+    if len(distinct) <= _KEPT:
+        # `LossStats.plus` compares these few, in less time than the calls to Arrow below take.
+        return found._replace(spellings=[one for one in distinct.to_pylist() if not one.isdigit()])
     pa, compute = arrow(), arrow("compute")
     every = pa.concat_arrays([pa.array(earlier, pa.string()), distinct]).unique()
     marked = every.filter(~np.asarray(compute.ascii_is_decimal(every)))

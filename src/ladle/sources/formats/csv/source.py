@@ -125,8 +125,10 @@ class Csv(Tabular):
                 for index, first in zip(found, firsts, strict=True)
             ]
         )
-        # This names disk caches, so `quoting` joins it only where it changes the samples.
+        # This names disk caches, so each addition is made only where it changes the samples.
         self._settings = repr([settings, decimal, order]) + ("" if quoted else " unquoted")
+        if any(dialect.quotes_decide_padding for dialect in self._dialects):
+            self._settings += " padding outside quotes"
         if doubts := [choice.warning for choice in settled.values() if choice.warning]:
             more = [f"{len(doubts) - 5} more columns are in doubt."] * (len(doubts) > 5)
             warnings.warn("\n".join(doubts[:5] + more), stacklevel=2)

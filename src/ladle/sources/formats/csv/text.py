@@ -56,6 +56,7 @@ class Dialect(NamedTuple):
     names: list[str]  # "" for a column that has none
     padded: bool  # a space follows each delimiter
     quoting: bool  # quotation marks enclose fields
+    quotes_decide_padding: bool  # the values alone would have given the other `padded`
 
 
 class Text:

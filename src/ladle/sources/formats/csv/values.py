@@ -89,8 +89,13 @@ class Evidence(NamedTuple):
     odd_count: int = 0
 
     @property
+    def is_surely_text(self) -> bool:
+        """Whether the column is text, whatever its other values are."""
+        return len(self.odd) >= _ODD_KEPT
+
+    @property
     def is_text(self) -> bool:
-        return len(self.odd) >= _ODD_KEPT or 2 * self.odd_count >= max(1, self.present)
+        return self.is_surely_text or 2 * self.odd_count >= max(1, self.present)
 
     @property
     def is_numeric(self) -> bool:
@@ -117,11 +122,8 @@ def looks_like_a_value(text: str) -> bool:
     return any(map(str.isdigit, text)) and bool(re.fullmatch(_VALUE, text, re.IGNORECASE))
 
 
-def examine(column: Any, missing: list[str], before: Evidence) -> Evidence:
-    """Add what a column of strings shows to what was seen before."""
-    if len(before.odd) >= _ODD_KEPT:
-        return before
-    values = present(column, missing).drop_null()
+def examine(values: Any, gaps: bool, before: Evidence) -> Evidence:
+    """Add what some trimmed strings show to `before`. `gaps` says that others were missing."""
     fits: list[str] = []
     unit = "D"
     for reading in before.fits:
@@ -140,7 +142,6 @@ def examine(column: Any, missing: list[str], before: Evidence) -> Evidence:
     if "float," in fits and "digits" not in fits:
         example = "".join(values.filter(match(values, ".*[.,].*"))[:1].to_pylist()) or example
     samples = [text[:60] for text in odd.unique()[:_ODD_KEPT].to_pylist()]
-    gaps = len(values) < len(column)
     return before.plus(Evidence(fits, len(values), gaps, unit, example[:60], samples, len(odd)))
 
 
