@@ -186,7 +186,13 @@ def test_a_doubt_is_named_and_an_option_settles_it(data, cause, options, expecte
 
 @pytest.mark.parametrize(
     ("word", "encoding"),
-    [("Łódź", "cp1250"), ("Wałęsa", "cp1250"), ("Dvořák", "cp1250"), ("東京", "cp932")],
+    [
+        ("Łódź", "cp1250"),
+        ("Wałęsa", "cp1250"),
+        ("Dvořák", "cp1250"),
+        ("東京", "cp932"),
+        ("Eskişehir", "cp1254"),
+    ],
 )
 def test_other_encodings_are_not_taken_for_western_in_silence(word, encoding, save):
     paths = save(f"a\n{word}".encode(encoding))

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle.sources.formats.csv import losses, quotes, values
+from ladle.sources.formats.csv.encoding import Guess
 from ladle.sources.formats.csv.header import SAMPLE_BYTES, Layout, sniff
 from ladle.sources.formats.csv.losses import LossStats
-from ladle.sources.formats.csv.text import Dialect, Guess, Text, cells
+from ladle.sources.formats.csv.text import Dialect, Text, cells
 from ladle.sources.formats.csv.values import Evidence
 from ladle.sources.formats.files import File
 from ladle.sources.formats.indexes import Index
