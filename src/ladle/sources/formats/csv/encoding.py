@@ -19,8 +19,12 @@ _NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\xc2\xc3][\x80-\xbf]|[\x81\x8d\x8f\
 _SIGN_IN_A_WORD = re.compile(rb"[\xa3\xa5\xb3\xbc\xbe][a-z\xe0-\xfe]")
 
 
-class Guess:
-    """Weighs whether text that is not UTF-8 is Windows-1252, which any bytes could be."""
+class EncodingGuess:
+    """Collects a file's characters beyond ASCII, to judge whether it is really Windows-1252.
+
+    Nearly any bytes decode as Windows-1252, so a wrong guess would raise no error of its own. `add`
+    refuses text that is clearly in another script, and `doubt` tells whether to warn.
+    """
 
     def __init__(self) -> None:
         self._seen: set[str] = set()

@@ -24,7 +24,7 @@ _WHERE = "Give skip_lines, the number of lines above the header, or `names` if t
 
 
 class Layout(NamedTuple):
-    """What a user has said of the files."""
+    """The options that say where the header is and how rows are split. Its repr names caches."""
 
     delimiter: str | None
     skip_lines: int | None
@@ -37,7 +37,7 @@ class _Row(NamedTuple):
     fields: list[bytes]
 
 
-def sniff(text: Text, encoding: str, told: Layout, quoting: bool) -> tuple[Dialect, int, bytes]:
+def sniff(text: Text, encoding: str, layout: Layout, quoting: bool) -> tuple[Dialect, int, bytes]:
     """Return the dialect, the offset of the first row of data, and the header with its titles."""
     start = text.start
     head = text.read(start, start + SAMPLE_BYTES)
@@ -54,36 +54,40 @@ def sniff(text: Text, encoding: str, told: Layout, quoting: bool) -> tuple[Diale
         )
     hint = _HINT.match(head)
     skipped = hint.end() if hint else 0
-    if told.skip_lines:
-        skipped = [line.end() for line in islice(_LINE.finditer(head), told.skip_lines)][-1]
-    known = told.delimiter or (hint and hint[1].isascii() and hint[1].decode())
-    sure = told.skip_lines is not None or told.names is not None
-    if cut and told.skip_lines and skipped == len(head):
+    if layout.skip_lines:
+        skipped = [line.end() for line in islice(_LINE.finditer(head), layout.skip_lines)][-1]
+    known = layout.delimiter or (hint and hint[1].isascii() and hint[1].decode())
+    sure = layout.skip_lines is not None or layout.names is not None
+    if cut and layout.skip_lines and skipped == len(head):
         raise text.damage(start, f"skip_lines passes over more than {_SAMPLE}, which is the limit.")
     top, candidates = skipped, known or _DELIMITERS
-    tries = {mark: _rows(head[top:], start + top, mark, quoting) for mark in candidates}
-    delimiter, width = _delimiter(text, tries, sure, told.names)
+    tries = {
+        candidate: _rows(head[top:], start + top, candidate, quoting) for candidate in candidates
+    }
+    delimiter, width = _delimiter(text, tries, sure, layout.names)
     rows = tries[delimiter]
     if width == 1 and quoting and b'"' in head:
         # A stray quote ends the rows under the true delimiter, and any other gives one column.
-        for mark in (mark for mark in candidates if len(tries[mark]) < len(rows)):
-            unquoted = {mark: _rows(head[top:], start + top, mark, False)}
-            if len(tries[mark]) < len(unquoted[mark]) and (
-                _delimiter(text, unquoted, sure, told.names)[1] > 1
+        for candidate in (
+            candidate for candidate in candidates if len(tries[candidate]) < len(rows)
+        ):
+            unquoted = {candidate: _rows(head[top:], start + top, candidate, False)}
+            if len(tries[candidate]) < len(unquoted[candidate]) and (
+                _delimiter(text, unquoted, sure, layout.names)[1] > 1
             ):
                 raise text.damage(
-                    tries[mark][-1].stop if tries[mark] else start + top,
-                    f"with {mark!r} as the delimiter, there is a quote that is not closed. "
+                    tries[candidate][-1].stop if tries[candidate] else start + top,
+                    f"with {candidate!r} as the delimiter, there is a quote that is not closed. "
                     f"{QUOTE_ADVICE} If the file has one column, give another `delimiter`.",
                 )
-    if (fields := max(width, len(told.names or ()))) > _MOST_COLUMNS:
+    if (fields := max(width, len(layout.names or ()))) > _MOST_COLUMNS:
         raise text.damage(
             start,
             f"there are {fields:,} columns, and the limit is {_MOST_COLUMNS:,}. Check "
             "`delimiter`, or keep so wide a table in a .npy file.",
         )
-    if told.names is not None:
-        names, body = told.names, rows
+    if layout.names is not None:
+        names, body = layout.names, rows
     elif not rows:
         problem = f"no header ends within the first {_SAMPLE}" if cut else "there is no header"
         if quoting and b'"' in head[top:]:
@@ -97,7 +101,7 @@ def sniff(text: Text, encoding: str, told: Layout, quoting: bool) -> tuple[Diale
     padded = by_values = _is_padded([row.fields for row in body])
     if quoting and b'"' in head:
         lines = [_outside_quotes(head[r.start - start : r.stop - start], delimiter) for r in body]
-        spaced_header = told.names is None and _is_padded([rows[at].fields])
+        spaced_header = layout.names is None and _is_padded([rows[at].fields])
         padded = (by_values or spaced_header) and _is_padded(lines)
     dialect = Dialect(encoding, delimiter, names, padded, quoting, padded != by_values)
     return dialect, min(start + skipped, text.size), head[top:skipped]
@@ -143,8 +147,12 @@ def _delimiter(
                 break
     if not scores:
         # One column. A delimiter that splits no value will do.
-        whole = (mark for mark, rows in tries.items() if all(len(row.fields) == 1 for row in rows))
-        return max(whole, key=lambda mark: len(tries[mark]), default=next(iter(tries))), 1
+        whole = (
+            candidate
+            for candidate, rows in tries.items()
+            if all(len(row.fields) == 1 for row in rows)
+        )
+        return max(whole, key=lambda candidate: len(tries[candidate]), default=next(iter(tries))), 1
     best = [choice for choice, score in scores.items() if score == max(scores.values())]
     if len(best) > 1:
         raise text.damage(

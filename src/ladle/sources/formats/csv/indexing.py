@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle.sources.formats.csv import losses, quotes, values
-from ladle.sources.formats.csv.encoding import Guess
+from ladle.sources.formats.csv.encoding import EncodingGuess
 from ladle.sources.formats.csv.header import SAMPLE_BYTES, Layout, sniff
 from ladle.sources.formats.csv.losses import LossStats
 from ladle.sources.formats.csv.text import Dialect, Text, cells
-from ladle.sources.formats.csv.values import Evidence
+from ladle.sources.formats.csv.values import ColumnStats
 from ladle.sources.formats.files import File
 from ladle.sources.formats.indexes import Index
 
@@ -24,7 +24,7 @@ class Column(NamedTuple):
 
     name: str
     field: int  # its place in a row
-    evidence: Evidence
+    stats: ColumnStats
     losses: LossStats
 
 
@@ -35,10 +35,10 @@ def named_columns(dialects: Sequence[Dialect], found: Sequence[Index]) -> list[l
     for dialect, index in zip(dialects, found, strict=True):
         facts = zip(dialect.names, index.facts["columns"], index.facts["losses"], strict=True)
         own = [
-            Column(name, field, Evidence(*evidence), LossStats(*lost))
-            for field, (name, evidence, lost) in enumerate(facts)
+            Column(name, field, ColumnStats(*stats), LossStats(*lost))
+            for field, (name, stats, lost) in enumerate(facts)
         ]
-        used |= {column.field for column in own if not column.name and column.evidence.present}
+        used |= {column.field for column in own if not column.name and column.stats.present}
         files.append(own)
     return [
         [
@@ -51,7 +51,7 @@ def named_columns(dialects: Sequence[Dialect], found: Sequence[Index]) -> list[l
 
 
 def build(
-    told: Layout,
+    layout: Layout,
     encoding: str | None,
     missing: list[str],
     quoting: bool,
@@ -60,21 +60,21 @@ def build(
 ) -> Index:
     text = Text(file, encoding)
     try:
-        return _scan(text, text.encoding or "utf-8", None, told, missing, quoting, advance)
+        return _scan(text, text.encoding or "utf-8", None, layout, missing, quoting, advance)
     except UnicodeDecodeError:
         if text.encoding:
             # The fault is in the header. This finds the place, and raises.
             text.decoded(
                 text.read(text.start, text.start + SAMPLE_BYTES), text.start, text.encoding
             )
-    return _scan(text, "cp1252", Guess(), told, missing, quoting, lambda count: None)
+    return _scan(text, "cp1252", EncodingGuess(), layout, missing, quoting, lambda count: None)
 
 
 def _scan(
     text: Text,
     encoding: str,
-    guess: Guess | None,
-    told: Layout,
+    guess: EncodingGuess | None,
+    layout: Layout,
     missing: list[str],
     quoting: bool,
     advance: Callable[[int], None],
@@ -82,10 +82,10 @@ def _scan(
     """Read a whole file, to count its rows and to see what each column can be."""
     if guess:
         guess.add(text, 0, text.read(0, SAMPLE_BYTES))
-    dialect, first, header = sniff(text, encoding, told, quoting)
+    dialect, first, header = sniff(text, encoding, layout, quoting)
     quote_stats = quotes.examine_header(header, dialect)
     loss_stats = [LossStats()] * len(dialect.names)
-    columns, rows = [Evidence()] * len(dialect.names), 0
+    columns, rows = [ColumnStats()] * len(dialect.names), 0
     blocks, bad = [], []
     for start, data in text.blocks(first, dialect):
         if guess:

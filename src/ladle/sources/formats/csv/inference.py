@@ -1,4 +1,4 @@
-"""Chooses one type for each column of some CSV files, and the reading of it in each file."""
+"""Chooses one type for each column of some CSV files, and the format of it in each file."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -9,34 +9,39 @@ import numpy as np
 from ladle.sources.cells import TEXT, Cell
 from ladle.sources.formats.csv import losses
 from ladle.sources.formats.csv.losses import LossStats
-from ladle.sources.formats.csv.values import ORDERS, Evidence
+from ladle.sources.formats.csv.values import ORDERS, ColumnStats
 from ladle.sources.formats.files import File
 
 _FAMILIES = {"bool": "bool", "named": "date"} | dict.fromkeys(ORDERS, "date")
 _ORDER_WORDS = {"ymd": "year first", "dmy": "day first", "mdy": "month first"}
 
 
-class Seen(NamedTuple):
-    """The columns of one file."""
+class FileStats(NamedTuple):
+    """What indexing found in the columns of one file, by their names."""
 
     file: File
     delimiter: str
-    columns: dict[str, Evidence]
+    columns: dict[str, ColumnStats]
     losses: dict[str, LossStats]
 
 
-class Habits(NamedTuple):
+class FileConventions(NamedTuple):
     """The decimal marks and the orders of dates that a file is known to use."""
 
     marks: set[str]
     orders: set[str]
 
 
-def habits(files: Sequence[Seen], decimal: str | None, order: str | None) -> list[Habits]:
-    """Learn from the columns that can be read in only one way: a file's own, or else the rest."""
+def conventions(
+    files: Sequence[FileStats], decimal: str | None, order: str | None
+) -> list[FileConventions]:
+    """Return each file's conventions, as shown by the columns that can be read in only one way.
+
+    A file that has no such column takes the conventions of the other files.
+    """
     own = []
     for seen in files:
-        fits = [set(evidence.fits) for evidence in seen.columns.values() if evidence.present]
+        fits = [set(stats.fits) for stats in seen.columns.values() if stats.present]
         marks = {
             mark
             for one in fits
@@ -45,7 +50,9 @@ def habits(files: Sequence[Seen], decimal: str | None, order: str | None) -> lis
         }
         orders = [one.intersection(ORDERS) for one in fits]
         # Dates with the year first stand beside either of the others.
-        own.append(Habits(marks, {o for one in orders if len(one) == 1 for o in one} - {"ymd"}))
+        own.append(
+            FileConventions(marks, {o for one in orders if len(one) == 1 for o in one} - {"ymd"})
+        )
     marks_by: dict[str, set[str]] = {}
     for seen, known in zip(files, own, strict=True):
         marks_by.setdefault(seen.delimiter, set()).update(known.marks)
@@ -58,7 +65,7 @@ def habits(files: Sequence[Seen], decimal: str | None, order: str | None) -> lis
         for order in known.orders.intersection(one.fits)
     }
     return [
-        Habits(
+        FileConventions(
             {decimal} if decimal else known.marks or marks_by[seen.delimiter],
             {order} if order else known.orders or all_orders,
         )
@@ -66,43 +73,43 @@ def habits(files: Sequence[Seen], decimal: str | None, order: str | None) -> lis
     ]
 
 
-class Choice(NamedTuple):
+class ColumnChoice(NamedTuple):
     """How one column is read."""
 
     cell: Cell
-    readings: list[str]  # one for each file
+    formats: list[str]  # one for each file
     warning: str = ""  # what this may lose
     truncated: bool = False  # Times are cut to microseconds, as the warning says.
 
 
 def settle(
     name: str,
-    files: Sequence[Seen],
-    known: Sequence[Habits],
+    files: Sequence[FileStats],
+    known: Sequence[FileConventions],
     asked: Cell | None,
     decimal: str | None,
-) -> Choice:
-    """Choose a column's type, and its reading in each file."""
+) -> ColumnChoice:
+    """Choose a column's type, and its format in each file."""
     own = [seen.columns[name] for seen in files]
-    whole = reduce(Evidence.plus, own)
+    whole = reduce(ColumnStats.plus, own)
     # Leading zeros, and more digits than int64 holds, show a code rather than an amount.
     code = any("digits" in one.fits and "int." not in one.fits for one in own)
     if asked.dtype.hasobject if asked else whole.is_text or code:
-        return Choice(TEXT, ["text"] * len(files))
+        return ColumnChoice(TEXT, ["text"] * len(files))
     as_text = f"To read the column as text, give dtypes={{{name!r}: str}}."
-    readings = []
-    for seen, evidence, habit in zip(files, own, known, strict=True):
+    formats = []
+    for seen, stats, own_conventions in zip(files, own, known, strict=True):
         try:
-            readings.append(_reading(evidence, habit, seen.delimiter))
+            formats.append(_choose_format(stats, own_conventions, seen.delimiter))
         except ValueError as error:
             raise seen.file.damage(None, f"column {name!r} {error} {as_text}") from None
-    families = {_FAMILIES.get(r, "number"): f for r, f in zip(readings, files, strict=True) if r}
+    families = {_FAMILIES.get(r, "number"): f for r, f in zip(formats, files, strict=True) if r}
     if len(families) > 1:
         (first, there), (second, here), *_ = families.items()
         raise here.file.damage(
             None, f"column {name!r} is a {second}, and in {there.file.path} a {first}. {as_text}"
         )
-    fractions = any(reading.startswith("float") for reading in readings)
+    fractions = any(format_name.startswith("float") for format_name in formats)
     lost = reduce(LossStats.plus, (seen.losses[name] for seen in files))
     truncated = bool(lost.nanoseconds and lost.distant)
     if "date" in families:
@@ -124,24 +131,26 @@ def settle(
             f"dtypes[{name!r}] is {cell.dtype}, which cannot hold the column's {lost.largest:g}. "
             "Give a wider type."
         )
-    problem = losses.describe(lost, readings, cell.dtype)
+    problem = losses.describe(lost, formats, cell.dtype)
     if not problem and not asked:
-        problem = _other_meaning(name, files, readings, lost, decimal)
-    return Choice(cell, readings, problem and f"Column {name!r} {problem} {as_text}", truncated)
+        problem = _other_meaning(name, files, formats, lost, decimal)
+    return ColumnChoice(
+        cell, formats, problem and f"Column {name!r} {problem} {as_text}", truncated
+    )
 
 
 def _other_meaning(
-    name: str, files: Sequence[Seen], readings: list[str], lost: LossStats, decimal: str | None
+    name: str, files: Sequence[FileStats], formats: list[str], lost: LossStats, decimal: str | None
 ) -> str:
     """Say why a column's numbers may be versions, lists or codes, or return ""."""
     confirm = f"If they are numbers, give dtypes={{{name!r}: float}}."
     if "version" in lost.shapes and lost.clash and not (decimal and decimal in lost.clash[0]):
         return f"holds {lost.clash[0]!r} and {lost.clash[1]!r}, which become one number. {confirm}"
-    if "code" in lost.shapes and any(reading.startswith("float") for reading in readings):
+    if "code" in lost.shapes and any(format_name.startswith("float") for format_name in formats):
         return f"has values with an E among digits, as in 12E3, which may be codes. {confirm}"
-    for seen, reading in zip(files, readings, strict=True):
-        lists = reading == "float," and "list" in lost.shapes and lost.whole
-        grouped = reading == "int," and seen.delimiter == ","
+    for seen, format_name in zip(files, formats, strict=True):
+        lists = format_name == "float," and "list" in lost.shapes and lost.whole
+        grouped = format_name == "int," and seen.delimiter == ","
         if not decimal and seen.delimiter != ";" and (lists or grouped):
             return (
                 f"has values such as {seen.columns[name].example!r}, and the comma is taken for "
@@ -150,19 +159,22 @@ def _other_meaning(
     return ""
 
 
-def _reading(evidence: Evidence, known: Habits, delimiter: str) -> str:
-    """Return "" for a column without values. A ValueError ends a sentence about the column."""
-    fits, example = evidence.fits, evidence.example
-    if not evidence.present:
+def _choose_format(stats: ColumnStats, known: FileConventions, delimiter: str) -> str:
+    """Return a column's format in one file, or "" if it has no values there.
+
+    If the format is in doubt, raise a ValueError whose text ends a sentence about the column.
+    """
+    fits, example = stats.fits, stats.example
+    if not stats.present:
         return ""
-    if evidence.odd:
+    if stats.odd:
         raise ValueError(
-            f"holds {', '.join(map(repr, evidence.odd))}, which is no number or date. If that "
-            f"marks a missing value, give missing={evidence.odd}."
+            f"holds {', '.join(map(repr, stats.odd))}, which is no number or date. If that "
+            f"marks a missing value, give missing={stats.odd}."
         )
-    for reading in ("bool", "named"):
-        if reading in fits:
-            return reading
+    for format_name in ("bool", "named"):
+        if format_name in fits:
+            return format_name
     if "digits" in fits:
         return "int." if "int." in fits else "digits"
     if orders := [order for order in ORDERS if order in fits]:

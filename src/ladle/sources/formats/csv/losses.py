@@ -8,7 +8,7 @@ import numpy as np
 
 from ladle.sources.cells import arrow
 from ladle.sources.formats.csv import values
-from ladle.sources.formats.csv.values import Evidence
+from ladle.sources.formats.csv.values import ColumnStats
 
 _KEPT = 128
 # Numbers of these shapes may be something else: a version such as 1.10, a list such as 6,20, or
@@ -55,7 +55,7 @@ class LossStats(NamedTuple):
         )
 
 
-def examine(texts: Any, seen: Evidence, before: LossStats) -> LossStats:
+def examine(texts: Any, seen: ColumnStats, before: LossStats) -> LossStats:
     """Add what some trimmed strings show to `before`. `seen` already includes them."""
     if not (seen.is_numeric and len(texts)):
         return before
@@ -76,9 +76,9 @@ def examine(texts: Any, seen: Evidence, before: LossStats) -> LossStats:
     return before.plus(found)
 
 
-def describe(stats: LossStats, readings: list[str], dtype: np.dtype[Any]) -> str:
+def describe(stats: LossStats, formats: list[str], dtype: np.dtype[Any]) -> str:
     """Say what a column loses as `dtype`, as the end of a sentence about it, or return ""."""
-    fractions = any(reading.startswith("float") for reading in readings)
+    fractions = any(format_name.startswith("float") for format_name in formats)
     if stats.inexact and (fractions or dtype.kind == "f"):
         return f"holds {stats.inexact!r}, which changes when it is read as a float."
     if dtype.kind == "f" and not fractions and stats.largest > 2 ** (np.finfo(dtype).nmant + 1):
@@ -118,10 +118,10 @@ def _clash(spellings: list[str]) -> list[str]:
     return []
 
 
-def _inexact(large: Any, reading: str) -> str:
+def _inexact(large: Any, format_name: str) -> str:
     # A number with a small exponent was written as a float, and does not claim to be exact.
     large = large.filter(~values.match(large, r".*(?:inf|infinity|e[+-]?[012]?\d\d?)")).unique()
-    mark = "," if reading.endswith(",") else "."
+    mark = "," if format_name.endswith(",") else "."
     for text in large.to_pylist():
         digits = re.sub(rf"[^-+\deE{mark}]", "", text).replace(",", ".")
         if np.isinf(number := float(digits)) or (
@@ -131,12 +131,12 @@ def _inexact(large: Any, reading: str) -> str:
     return ""
 
 
-def _examine_dates(texts: Any, reading: str) -> LossStats:
+def _examine_dates(texts: Any, format_name: str) -> LossStats:
     def first(where: Any) -> str:
         return "".join(texts.filter(where)[:1].to_pylist())
 
     texts = texts.unique()
-    moments = values.dates(texts, reading)
+    moments = values.dates(texts, format_name)
     days = moments.astype("M8[D]")
     distant = first((days < _NANOSECOND_RANGE[0]) | (days >= _NANOSECOND_RANGE[1]))
     if moments.dtype == days.dtype:

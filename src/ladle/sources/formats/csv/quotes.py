@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ladle.sources.formats.csv.text import Dialect, is_blank, multiline_records
-from ladle.sources.formats.csv.values import MISSING, Evidence, looks_like_a_value
+from ladle.sources.formats.csv.values import MISSING, ColumnStats, looks_like_a_value
 from ladle.sources.formats.files import File
 
 # Text seldom holds these delimiters, so files that use them often have no quoting.
@@ -47,7 +47,7 @@ def examine_header(data: bytes, dialect: Dialect) -> QuoteStats:
 
 
 def examine(
-    data: bytes, rows: int, dialect: Dialect, columns: Sequence[Evidence], stats: QuoteStats
+    data: bytes, rows: int, dialect: Dialect, columns: Sequence[ColumnStats], stats: QuoteStats
 ) -> QuoteStats:
     """Add what a block of `rows` records shows to `stats`."""
     if not dialect.quoting:
@@ -106,7 +106,7 @@ def check(files: Sequence[File], dialects: Sequence[Dialect], found: Sequence[Qu
 
 
 def _examine_multiline(
-    data: bytes, dialect: Dialect, columns: Sequence[Evidence], stats: QuoteStats
+    data: bytes, dialect: Dialect, columns: Sequence[ColumnStats], stats: QuoteStats
 ) -> QuoteStats:
     delimiter, width = dialect.delimiter.encode(), len(dialect.names)
     typed = [(at, own.gaps) for at, own in enumerate(columns) if own.present and own.is_numeric]

@@ -70,7 +70,7 @@ class Csv(Tabular):
         storage_options: Options = None,
     ) -> None:
         arrow("csv")
-        wanted, told = name_list("columns", columns), _layout(delimiter, skip_lines, names)
+        wanted, layout = name_list("columns", columns), _layout(delimiter, skip_lines, names)
         if not (quoting is None or isinstance(quoting, (bool, np.bool_))):
             raise TypeError(f"quoting is {quoting!r}. Give True or False.")
         quoted = quoting is None or bool(quoting)
@@ -79,42 +79,42 @@ class Csv(Tabular):
         self._encoding = _encoding(encoding)
         self._missing = [] if missing in ([], ()) else name_list("missing", missing) or []
         files = find(paths, storage_options, wanted=is_csv, what="CSV files")
-        settings = told, self._encoding, self._missing
+        settings = layout, self._encoding, self._missing
         build = partial(indexing.build, *settings, quoted)
         found = indexes(files, indexing.KIND, build, [*settings, quoted])
         self._dialects = [Dialect(*index.facts["dialect"]) for index in found]
-        stats = [quotes.QuoteStats(*index.facts["quotes"]) for index in found]
-        self._has_quotes = [own != quotes.QuoteStats() for own in stats]
+        quoting_stats = [quotes.QuoteStats(*index.facts["quotes"]) for index in found]
+        self._has_quotes = [own != quotes.QuoteStats() for own in quoting_stats]
         if quoting is None:
-            quotes.check(files, self._dialects, stats)
+            quotes.check(files, self._dialects, quoting_stats)
         named = indexing.named_columns(self._dialects, found)
         chosen = chosen_columns(wanted, files, [[column.name for column in own] for own in named])
         seen = [
-            inference.Seen(
+            inference.FileStats(
                 file,
                 dialect.delimiter,
-                {column.name: column.evidence for column in own},
+                {column.name: column.stats for column in own},
                 {column.name: column.losses for column in own},
             )
             for file, dialect, own in zip(files, self._dialects, named, strict=True)
         ]
-        asked, habits = asked_dtypes(dtypes, chosen), inference.habits(seen, decimal, order)
+        asked = asked_dtypes(dtypes, chosen)
+        conventions = inference.conventions(seen, decimal, order)
         settled = {
-            name: inference.settle(name, seen, habits, asked.get(name), decimal) for name in chosen
+            name: inference.settle(name, seen, conventions, asked.get(name), decimal)
+            for name in chosen
         }
-        # For each file, the field and the reading of each column.
-        self._readings = []
+        # For each file, the field and the format of each column.
+        self._formats = []
         for owner, own in enumerate(named):
             fields = {column.name: column.field for column in own}
-            self._readings.append(
-                [(fields[name], settled[name].readings[owner]) for name in chosen]
-            )
+            self._formats.append([(fields[name], settled[name].formats[owner]) for name in chosen])
         chosen_cells = {name: choice.cell for name, choice in settled.items()}
         self._truncated = {name for name, choice in settled.items() if choice.truncated}
-        self._stretches = np.concatenate([index.arrays["blocks"] for index in found])
+        self._ranges = np.concatenate([index.arrays["blocks"] for index in found])
         self._owners = np.repeat(range(len(files)), [len(i.arrays["blocks"]) for i in found])
         self._file_checksums = [combined(index.arrays["blocks"][:, 2:].flat) for index in found]
-        starts, stops, rows, _ = self._stretches.T
+        starts, stops, rows, _ = self._ranges.T
         nbytes = rows * sum(cell.nbytes for cell in chosen_cells.values())
         nbytes += (stops - starts) * (TEXT in chosen_cells.values())
         super().__init__(files, chosen_cells, blocks_of(rows, nbytes, shuffle_window))
@@ -162,7 +162,7 @@ class Csv(Tabular):
         return " If quotation marks are part of the text, give quoting=False."
 
     def _decode(self, number: int) -> Sequence[NDArray[Any]]:
-        owner, (start, stop, rows, _) = self._owners[number], self._stretches[number].tolist()
+        owner, (start, stop, rows, _) = self._owners[number], self._ranges[number].tolist()
         text, dialect = Text(self._files[owner], self._encoding), self._dialects[owner]
         if text.whole:
             parts = [cells(data, dialect) for _, data in text.blocks(start, dialect)]
@@ -177,15 +177,15 @@ class Csv(Tabular):
             good[self._bad[low:high, 0] - first] = False
             table = table.take((np.cumsum(good) - 1).clip(0))
         columns = []
-        pairs = zip(self._cells.items(), self._readings[owner], strict=True)
-        for (name, cell), (field, reading) in pairs:
+        pairs = zip(self._cells.items(), self._formats[owner], strict=True)
+        for (name, cell), (field, format_name) in pairs:
             column = table.column(field)
             try:
                 if cell != TEXT:
-                    column = values.read(column, reading, self._missing, cell.dtype)
+                    column = values.read(column, format_name, self._missing, cell.dtype)
                     if name in self._truncated:
                         moments = column.to_numpy(zero_copy_only=False)
-                        column = arrow().array(moments.astype("M8[us]")) if reading else column
+                        column = arrow().array(moments.astype("M8[us]")) if format_name else column
                 elif dialect.padded:
                     column = arrow("compute").ascii_ltrim(column, " ")
                 columns.append(to_numpy(column, cell))
@@ -198,7 +198,7 @@ class Csv(Tabular):
         return columns
 
     def _mark(self, number: int) -> bytes:
-        return b"%d" % self._stretches[number, 3]
+        return b"%d" % self._ranges[number, 3]
 
     def _made_of(self) -> list[Any]:
         return [*super()._made_of(), self._settings]

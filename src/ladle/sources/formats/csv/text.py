@@ -26,7 +26,7 @@ QUOTE_ADVICE = (
 )
 
 # Those of UTF-32 first, since one begins like that of UTF-16.
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
     (codecs.BOM_UTF32_BE, "utf-32-be"),
     (codecs.BOM_UTF16_LE, "utf-16-le"),
@@ -42,6 +42,8 @@ _LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n)")
 
 
 class Dialect(NamedTuple):
+    """How one file is split into named fields. The index stores it."""
+
     encoding: str
     delimiter: str
     names: list[str]  # "" for a column that has none
@@ -51,7 +53,10 @@ class Dialect(NamedTuple):
 
 
 class Text:
-    """The bytes of a file. Compressed or wide text can only be had whole, and is held here."""
+    """Reads ranges of a file's text.
+
+    A compressed, UTF-16 or UTF-32 file cannot be read by ranges, so its text is held in memory.
+    """
 
     def __init__(self, file: File, encoding: str | None) -> None:
         self.file, self.encoding, self.start = file, encoding, 0
@@ -61,9 +66,9 @@ class Text:
             if magic.match(head):
                 head = self._held = _unpacked(file, opener)
                 break
-        for mark, name in _MARKS:
-            if head.startswith(mark):
-                self.encoding, self.start = name, len(mark)
+        for bom, name in _BYTE_ORDER_MARKS:
+            if head.startswith(bom):
+                self.encoding, self.start = name, len(bom)
                 break
         if self.encoding and not ",\n".encode(self.encoding).endswith(b",\n"):
             _check_held(file, self.size)
@@ -214,14 +219,14 @@ def is_blank(fields: list[bytes]) -> bool:
 @cache
 def _patterns(delimiter: str) -> list[re.Pattern[bytes]]:
     """Match any number of records, one record, a field, and the next record of several lines."""
-    mark = re.escape(delimiter)
-    quoted, inside = '"(?:[^"]++|"")*+"', rf"[^{mark}\r\n]"
+    delimiter = re.escape(delimiter)
+    quoted, inside = '"(?:[^"]++|"")*+"', rf"[^{delimiter}\r\n]"
     field = rf'(?:{quoted}|(?!"){inside}*+)'
     # A quote opens a field and must close it, or else is a character like any other.
     quotes = rf'(?<!{inside}){quoted}(?!{inside})|(?<={inside})"'
     record = rf'[^"\r\n]*+(?:(?:{quotes})[^"\r\n]*+)*+(?:\r\n?|\n)'
     one_line = record.replace(quoted, r'"(?:[^"\r\n]++|"")*+"')
-    patterns = f"(?:{record})*+", record, f"({field}){mark}", f"(?:{one_line})*+({record})"
+    patterns = f"(?:{record})*+", record, f"({field}){delimiter}", f"(?:{one_line})*+({record})"
     return [re.compile(pattern.encode()) for pattern in patterns]
 
 

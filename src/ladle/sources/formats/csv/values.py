@@ -1,4 +1,7 @@
-"""The ways in which text can spell numbers and dates. Each way is called a *reading*."""
+"""The ways in which text can spell numbers and dates. Each way is called a *format*.
+
+"int." and "float," are numbers with that decimal mark, and "dmy" is a date with the day first.
+"""
 
 import re
 from contextlib import suppress
@@ -68,18 +71,22 @@ _PATTERNS = {
     "float,": _number(",", False),
     "bool": "true|false",
 }
-_READINGS = (*_PATTERNS, *_DATES)
+_FORMATS = (*_PATTERNS, *_DATES)
 _DATE_PATTERNS = {
-    reading: re.sub(r"\?P<\w+>", "?:", f"(?:{'|'.join(forms)}){_TIME}")
-    for reading, forms in _DATES.items()
+    format_name: re.sub(r"\?P<\w+>", "?:", f"(?:{'|'.join(forms)}){_TIME}")
+    for format_name, forms in _DATES.items()
 }
 _VALUE = "|".join([_PATTERNS["float."], _PATTERNS["float,"], *_DATE_PATTERNS.values()])
 
 
-class Evidence(NamedTuple):
-    """What has been seen of a column. It is stored in the index."""
+class ColumnStats(NamedTuple):
+    """A summary of one column's values, from which its type is chosen. The index stores it.
 
-    fits: list[str] = list(_READINGS)  # noqa: RUF012
+    `fits` names the formats that every value so far matches. `plus` joins the summaries of two
+    blocks or files. The order of the fields is part of the index's format.
+    """
+
+    fits: list[str] = list(_FORMATS)  # noqa: RUF012
     present: int = 0  # how many values are not missing
     gaps: bool = False
     unit: str = "D"  # the finest that a date needs
@@ -102,9 +109,9 @@ class Evidence(NamedTuple):
         """Whether all the values so far are numbers, or all are dates."""
         return bool(self.fits) and self.fits != ["bool"]
 
-    def plus(self, other: "Evidence") -> "Evidence":
-        return Evidence(
-            [reading for reading in self.fits if reading in other.fits],
+    def plus(self, other: "ColumnStats") -> "ColumnStats":
+        return ColumnStats(
+            [format_name for format_name in self.fits if format_name in other.fits],
             self.present + other.present,
             self.gaps or other.gaps,
             max(self.unit, other.unit, key=("D", "us", "ns").index),
@@ -122,19 +129,19 @@ def looks_like_a_value(text: str) -> bool:
     return any(map(str.isdigit, text)) and bool(re.fullmatch(_VALUE, text, re.IGNORECASE))
 
 
-def examine(values: Any, gaps: bool, before: Evidence) -> Evidence:
+def examine(values: Any, gaps: bool, before: ColumnStats) -> ColumnStats:
     """Add what some trimmed strings show to `before`. `gaps` says that others were missing."""
     fits: list[str] = []
     unit = "D"
-    for reading in before.fits:
-        if reading in _DATES:
-            if not match(values[:_TRIED_FIRST], _DATE_PATTERNS[reading]).all():
+    for format_name in before.fits:
+        if format_name in _DATES:
+            if not match(values[:_TRIED_FIRST], _DATE_PATTERNS[format_name]).all():
                 continue
-            if (moments := dates(values.unique(), reading)) is not None:
-                fits.append(reading)
+            if (moments := dates(values.unique(), format_name)) is not None:
+                fits.append(format_name)
                 unit = np.datetime_data(moments.dtype)[0]
-        elif ("small" in fits and reading != "bool") or _all_fit(values, reading):
-            fits.append(reading)
+        elif ("small" in fits and format_name != "bool") or _all_fit(values, format_name):
+            fits.append(format_name)
     odd = values[:0]
     if not fits:
         odd = values.filter(~match(values, f"{_VALUE}|{_PATTERNS['bool']}"))
@@ -142,31 +149,35 @@ def examine(values: Any, gaps: bool, before: Evidence) -> Evidence:
     if "float," in fits and "digits" not in fits:
         example = "".join(values.filter(match(values, ".*[.,].*"))[:1].to_pylist()) or example
     samples = [text[:60] for text in odd.unique()[:_ODD_KEPT].to_pylist()]
-    return before.plus(Evidence(fits, len(values), gaps, unit, example[:60], samples, len(odd)))
+    return before.plus(ColumnStats(fits, len(values), gaps, unit, example[:60], samples, len(odd)))
 
 
-def read(column: Any, reading: str, missing: list[str], dtype: np.dtype[Any]) -> Any:
+def read(column: Any, format_name: str, missing: list[str], dtype: np.dtype[Any]) -> Any:
     """Turn a column of strings into an Arrow array that can become `dtype`."""
     pa = arrow()
-    if not reading:
+    if not format_name:
         return pa.nulls(len(column))
-    whole = dtype.kind != "f" and not reading.startswith("float")
+    whole = dtype.kind != "f" and not format_name.startswith("float")
     kind = (pa.uint64() if dtype == np.uint64 else pa.int64()) if whole else pa.float64()
-    array = convert(present(column, missing), reading, kind)
-    if dtype.kind == "b" and reading != "bool" and not set(array.unique().to_pylist()) <= {0, 1}:
+    array = convert(present(column, missing), format_name, kind)
+    if (
+        dtype.kind == "b"
+        and format_name != "bool"
+        and not set(array.unique().to_pylist()) <= {0, 1}
+    ):
         raise ValueError("it has values other than 0 and 1")
     return array
 
 
-def convert(values: Any, reading: str, kind: Any) -> Any:
+def convert(values: Any, format_name: str, kind: Any) -> Any:
     """Turn trimmed strings into dates, truth values, or numbers of the Arrow type `kind`."""
     pa, compute = arrow(), arrow("compute")
-    if reading in _DATES:
+    if format_name in _DATES:
         coded = values.dictionary_encode()
-        return pa.array(dates(coded.dictionary, reading)).take(coded.indices)
-    if reading == "bool":
+        return pa.array(dates(coded.dictionary, format_name)).take(coded.indices)
+    if format_name == "bool":
         return compute.equal(compute.ascii_lower(values), "true")
-    if reading.endswith(","):
+    if format_name.endswith(","):
         values = compute.replace_substring(compute.replace_substring(values, ".", ""), ",", ".")
     try:
         return values.cast(kind)
@@ -194,28 +205,28 @@ def all_match(values: Any, pattern: str) -> bool:
     return bool(match(values[:_TRIED_FIRST], pattern).all() and match(values, pattern).all())
 
 
-def _all_fit(values: Any, reading: str) -> bool:
-    if not all_match(values, _PATTERNS[reading]):
+def _all_fit(values: Any, format_name: str) -> bool:
+    if not all_match(values, _PATTERNS[format_name]):
         return False
-    if reading.startswith("int"):
+    if format_name.startswith("int"):
         try:
-            convert(values, reading, arrow().int64())
+            convert(values, format_name, arrow().int64())
         except ValueError:
             return False
     return True
 
 
-def dates(values: Any, reading: str) -> Any:
+def dates(values: Any, format_name: str) -> Any:
     """Return the moments that strings spell, in UTC if they have a zone, or None if any is none."""
     pa, compute = arrow(), arrow("compute")
     if not len(values):
         return np.array([], "M8[D]")
     for kind, pattern in _ISO.items():
-        if reading == "ymd" and all_match(values, pattern):
+        if format_name == "ymd" and all_match(values, pattern):
             with suppress(pa.ArrowInvalid):
                 return values.cast(kind).to_numpy(zero_copy_only=False)
     lowered, found = compute.ascii_lower(values), None
-    for form in _DATES[reading]:
+    for form in _DATES[format_name]:
         own = compute.extract_regex(lowered, f"^{form}{_TIME}$")
         if own.null_count < len(own):
             fields = dict(zip(own.type.names, own.flatten(), strict=True))
