@@ -48,6 +48,7 @@ STRAYS = {
     "never closed": numbered("a", '"b', "c"),
     "closed early": numbered('"Come in" she said', "c"),
     "other columns": [["a", "b"], ['"x', "y"], ["z", 'w"'], ["u", "v"], ["s", "t"]],
+    "a pair between": [["a", "b", "c"], ["u", '"x', "v"], ['""', '"', "w"]],
     "header": [["a", '"b'], ["x", 'y"'], ["z", "w"]],
     "header, never closed": [["a", '"b'], ["x", "y"], ["z", "w"]],
     "header as a title": [['"a', "b"], ["x", 'y"'], ["z", "w"], ["u", "v"]],

@@ -116,8 +116,13 @@ def _scan(
         )
     if text.whole and blocks:
         blocks = [(first, text.size, rows, blocks[0][3])]
-    facts = {"dialect": dialect, "columns": columns, "doubt": guess.doubt() if guess else ""}
-    facts |= {"quotes": quote_stats, "losses": loss_stats}
+    facts = {
+        "dialect": dialect,
+        "columns": columns,
+        "doubt": guess.doubt() if guess else "",
+        "quotes": quote_stats,
+        "losses": loss_stats,
+    }
     arrays = {
         "blocks": np.array(blocks, "<i8").reshape(-1, 4),
         "bad": np.array(bad, "<i8").reshape(-1, 3),

@@ -121,7 +121,7 @@ def _examine_multiline(
         if not (fit[0] and fit[-1] and 2 * sum(fit) > len(fit)):
             proven = True
             continue
-        proven = proven or b'""' in record
+        proven = proven or any(b'""' in one and one != b'""' for row in rows for one in row)
         stats = stats._replace(merged=stats.merged or _shown(record, dialect))
         alone = b'"' in rows[0] and b'"' in rows[-1]
         often = width > 1 and dialect.delimiter in _OFTEN_UNQUOTED
