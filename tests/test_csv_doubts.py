@@ -187,13 +187,15 @@ def test_plain_numbers_give_no_message(values, options, expected, save):
         (["1", "-1"], "bool"),
         (["1.5"], "int64"),
         (["-1"], "uint64"),
+        (["2024-01-05 10:20"], "datetime64[D]"),
+        (["9999-01-05"], "datetime64[ns]"),
         (["2024-01-05"], "timedelta64[s]"),
     ],
     ids=str,
 )
 def test_dtypes_change_no_value_in_silence(values, dtype, save):
     with pytest.raises((UserWarning, ValueError, ladle.FormatError), match="'a'"):
-        whole(ladle.Csv(save(column(values)), dtypes={"a": dtype}))
+        ladle.Csv(save(column(values)), dtypes={"a": dtype})[0]
 
 
 def test_dates_with_dots_do_not_settle_the_slashes_of_another_file(save):

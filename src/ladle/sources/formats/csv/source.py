@@ -110,6 +110,7 @@ class Csv(Tabular):
             fields = {column.name: column.field for column in own}
             self._formats.append([(fields[name], settled[name].formats[owner]) for name in chosen])
         chosen_cells = {name: choice.cell for name, choice in settled.items()}
+        self._warned: set[str] = set()
         self._truncated = {name for name, choice in settled.items() if choice.truncated}
         self._ranges = np.concatenate([index.arrays["blocks"] for index in found])
         self._owners = np.repeat(range(len(files)), [len(i.arrays["blocks"]) for i in found])
@@ -188,7 +189,7 @@ class Csv(Tabular):
                         column = arrow().array(moments.astype("M8[us]")) if format_name else column
                 elif dialect.padded:
                     column = arrow("compute").ascii_ltrim(column, " ")
-                columns.append(to_numpy(column, cell))
+                columns.append(to_numpy(column, cell, partial(self._warn_of_loss, name)))
             except ValueError as error:
                 raise text.damage(
                     start,
@@ -196,6 +197,14 @@ class Csv(Tabular):
                     "another type in `dtypes`.",
                 ) from None
         return columns
+
+    def _warn_of_loss(self, name: str, loss: str) -> None:
+        if name not in self._warned:
+            warnings.warn(
+                f"Column {name!r} is not read exactly: {loss}. Give it another type in `dtypes`.",
+                stacklevel=1,
+            )
+            self._warned.add(name)
 
     def _mark(self, number: int) -> bytes:
         return b"%d" % self._ranges[number, 3]

@@ -159,14 +159,7 @@ def read(column: Any, format_name: str, missing: list[str], dtype: np.dtype[Any]
         return pa.nulls(len(column))
     whole = dtype.kind != "f" and not format_name.startswith("float")
     kind = (pa.uint64() if dtype == np.uint64 else pa.int64()) if whole else pa.float64()
-    array = convert(present(column, missing), format_name, kind)
-    if (
-        dtype.kind == "b"
-        and format_name != "bool"
-        and not set(array.unique().to_pylist()) <= {0, 1}
-    ):
-        raise ValueError("it has values other than 0 and 1")
-    return array
+    return convert(present(column, missing), format_name, kind)
 
 
 def convert(values: Any, format_name: str, kind: Any) -> Any:
