@@ -23,7 +23,7 @@ from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Stats
 from ladle.fetch.workers import Workers, as_workers, is_auto
 from ladle.orders.protocol import Order, Shuffling
-from ladle.plan import state
+from ladle.plan import copies, state
 from ladle.plan.cursor import Cursor
 from ladle.plan.echo import Echo, scaled
 from ladle.plan.echo_timeline import echoed
@@ -261,13 +261,16 @@ class Loader(Settings):
         return self._fetcher.meter.snapshot()
 
     def copy(self) -> Self:
-        """Return a loader at the same place, with its own cursor and workers."""
+        """Return a loader at the same place, which can do nothing that changes this one."""
         return copy.copy(self)
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        twin._cursor, twin._fetcher = copy.copy(self._cursor), copy.copy(self._fetcher)
+        twin._cursor, twin._fetcher = copy.copy(self._cursor), self._fetcher.apart()
+        marks = twin._fetcher.marks
+        copies.set_apart(twin._cursor.plan, {} if marks is None else marks.lengths)
+        twin._first_sizing = copies.sizing_apart(self._first_sizing)
         twin._wire(self._delivery.destination)
         return twin
 

@@ -154,8 +154,20 @@ class Fetcher:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy chooses for itself, as it may be on another machine.
-        workers, marks = None if self.choose else self.workers, copy.copy(self.marks)
-        return Fetcher, (self.recipe, workers, self.cache, marks, self.draws, self.choose)
+        workers = None if self.choose else self.workers
+        return Fetcher, (self.recipe, workers, self.cache, self.marks, self.draws, self.choose)
+
+    def apart(self) -> Fetcher:
+        """Return a fetcher for a copy of the loader, whose work leaves this one's as it is."""
+        twin = copy.copy(self)
+        twin.marks = self.marks and self.marks.apart()
+        twin.draws = [
+            draw._replace(drawing=draw.drawing._replace(ledger=ledger._apart()))
+            if (ledger := draw.drawing.ledger) is not None
+            else draw
+            for draw in self.draws
+        ]
+        return twin
 
     def _reset_drawer(self) -> None:
         self._drawer: Drawer | None = None

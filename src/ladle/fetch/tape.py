@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections import deque
+from collections.abc import Generator
 from time import perf_counter
 from typing import Any
 
@@ -14,8 +15,8 @@ from ladle.fetch.bookmarks import Bookmarks
 from ladle.fetch.failure import Failure, describe
 from ladle.fetch.ownership import private_copy
 from ladle.fetch.stats import Tally
+from ladle.fetch.stream_pass import SKIPPED, read_pass
 from ladle.plan.plan import Plan
-from ladle.sources.stream import Reading
 
 # With workers, a thread reads on by this many steps beyond what has been asked for.
 _STEPS_AHEAD = 4
@@ -32,12 +33,15 @@ class Tape:
         self._floor = self._read_to = (pass_index, plan.timeline.oldest_id(pass_index, position))
         self._wanted = self._awaited = self._floor
         self._items: dict[int, dict[int, Any]] = {}
-        self._reading: tuple[int, Reading] | None = None
-        self._ends: deque[tuple[int, int]] = deque()
+        self._reading: tuple[int, Generator[Any, None, int]] | None = None
+        self._resumed_pass = pass_index if position else None
+        # Passes with their lengths. None withdraws a length that has turned out too short.
+        self._ends: deque[tuple[int, int | None]] = deque()
         self._failure: Failure | None = None
+        self._next = 0  # the number of the item that the reading gives next
         self._closed = False
         self._changed = threading.Condition()
-        self._thread = None
+        self._thread, self._ahead = None, ahead
         if ahead:
             self._thread = threading.Thread(target=self._serve, name="ladle-stream", daemon=True)
             self._thread.start()
@@ -80,9 +84,9 @@ class Tape:
             items = self._items.get(pass_index, {})
             for number in range(floor[1] if floor[0] == pass_index else 0, oldest):
                 items.pop(number, None)
-            needed = (pass_index, self._marks.latest(pass_index, oldest)[0])
+            needed = (pass_index, self._marks.latest(pass_index, oldest).item)
             for key in [key for key in list(self._marks.snapshots) if key < needed]:
-                del self._marks.snapshots[key]
+                self._marks.snapshots.pop(key, None)
 
     def close(self) -> None:
         with self._changed:
@@ -90,13 +94,21 @@ class Tape:
             self._changed.notify_all()
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(pool.closing_seconds())
-        self._reading = None
+        if not self._ahead:
+            self._stop_reading()
+
+    def _stop_reading(self) -> None:
+        reading, self._reading = self._reading, None
+        if reading is not None:
+            reading[1].close()
 
     def _read(self, pass_index: int, count: int, extra: int, wait: bool) -> bool:
         goal = (pass_index, count)
         if self._thread is None:
             while wait and self._read_to < goal and self._failure is None:
                 self._read_one(Exception)
+                if self._marks.warnings:
+                    self._marks.warn()
         else:
             with self._changed:
                 if (pass_index, count + extra) > self._wanted:
@@ -110,7 +122,13 @@ class Tape:
         done = self._read_to >= goal
         # Made known by this thread, so that no length changes in the middle of the plan's sums.
         while self._ends:
-            self._marks.lengths.update([self._ends.popleft()])
+            ended, length = self._ends.popleft()
+            if length is None:
+                self._marks.lengths.pop(ended, None)
+            else:
+                self._marks.lengths[ended] = length
+        if wait and self._marks.warnings:
+            self._marks.warn()
         return done
 
     def _wait_for_an_item(self) -> None:
@@ -132,28 +150,28 @@ class Tape:
                 while not self._closed and (self._read_to >= self._wanted or self._failure):
                     self._changed.wait()
                 if self._closed:
-                    return
+                    break
             self._read_one(BaseException)
+        self._stop_reading()
 
     def _read_one(self, caught: type[BaseException]) -> None:
         started = perf_counter()
         pass_index, number = max(self._read_to, self._floor)
         try:
             if self._reading is None or self._reading[0] != pass_index:
-                begin = self._marks.latest(pass_index, number)
-                self._reading = pass_index, Reading(self._marks.stream, pass_index, *begin)
-            reading = self._reading[1]
-            number = reading.number
-            if (snapshot := reading.snapshot()) is not None:
-                self._marks.snapshots[pass_index, number] = snapshot
-            item = next(reading, self)
-            if item is self:
-                self._end(pass_index, number)
-            elif (pass_index, number) >= self._floor:
-                # A generator may go on to change what it has yielded.
-                self._items.setdefault(pass_index, {})[number] = private_copy(item)
-                self._read_to = (pass_index, number + 1)
-            self._tally.reads += item is not self
+                self._stop_reading()
+                resumed = pass_index == self._resumed_pass
+                self._reading = pass_index, read_pass(self._marks, pass_index, number, resumed)
+                self._next = number
+            number = self._next
+            try:
+                item = next(self._reading[1])
+            except StopIteration as end:
+                self._end(pass_index, end.value)
+            else:
+                self._tally.reads += 1
+                if item is not SKIPPED:
+                    self._keep(pass_index, number, item)
         except LadleError as error:
             self._failure = Failure(error)
         except caught as error:
@@ -164,11 +182,31 @@ class Tape:
             self._failure = Failure(SampleError(message, number), error)
         self._tally.seconds["read"] += perf_counter() - started
 
+    def _keep(self, pass_index: int, number: int, item: Any) -> None:
+        self._next = number + 1
+        if self._marks.lengths.get(pass_index) == number:
+            self._tell_of_new_length(pass_index, number, "more")
+            self._ends.append((pass_index, None))
+        if (pass_index, number) >= self._floor:
+            # A generator may go on to change what it has yielded.
+            self._items.setdefault(pass_index, {})[number] = private_copy(item)
+            self._read_to = (pass_index, number + 1)
+
+    def _tell_of_new_length(self, pass_index: int, before: int, now: object) -> None:
+        self._marks.tell(
+            "length",
+            f"Pass {pass_index} of {self._marks.stream!r} had {before} items when it was last "
+            f"read, and has {now} this time. So a saved place in it may lose or repeat items. "
+            "Make the stream give the same items whenever a pass is read again.",
+        )
+
     def _end(self, pass_index: int, length: int) -> None:
         if not length:
             raise SampleError(
                 f"The stream gave no items in pass {pass_index}. Check `keep`, and that "
                 "make_iterator starts a new iterator each time that it is called."
             )
+        if (before := self._marks.lengths.get(pass_index, length)) > length:
+            self._tell_of_new_length(pass_index, before, length)
         self._ends.append((pass_index, length))
         self._reading, self._read_to = None, (pass_index + 1, 0)

@@ -2,6 +2,7 @@
 
 import numbers
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,7 +25,8 @@ class Ledger(Protocol):
 
     def __len__(self) -> int: ...
     def _frozen(self, epoch: int) -> Losses: ...
-    def _peek_frozen(self, epoch: int) -> Losses | None: ...
+    def _recall(self, epoch: int, fits: Callable[[Losses], bool]) -> bool: ...
+    def _apart(self) -> "Ledger": ...
 
 
 def as_ledger(name: str, ledger: Any) -> Ledger:

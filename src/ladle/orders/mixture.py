@@ -21,9 +21,38 @@ MOST_TURNS = 2**31
 class Mix(Protocol):
     """What is needed of `ladle.Mix`, which lies in another room."""
 
-    _shares: Shares
-
+    @property
+    def _shares(self) -> Shares: ...
+    @property
+    def _chosen(self) -> tuple[int, Shares]: ...
+    def _restore(self, shares: Shares) -> None: ...
     def __len__(self) -> int: ...
+
+
+class _MixOfCopy:
+    """A mix as a copy of a loader sees it.
+
+    It follows the weights that the user sets, and keeps those of a loaded state to itself.
+    """
+
+    def __init__(self, mix: Mix) -> None:
+        self._mix = mix
+        self._restore(mix._shares)
+
+    @property
+    def _shares(self) -> Shares:
+        times, shares = self._chosen
+        return self._own if times == self._times else shares
+
+    @property
+    def _chosen(self) -> tuple[int, Shares]:
+        return self._mix._chosen
+
+    def _restore(self, shares: Shares) -> None:
+        self._own, self._times = shares, self._chosen[0]
+
+    def __len__(self) -> int:
+        return len(self._mix)
 
 
 class Mixture:
@@ -31,6 +60,10 @@ class Mixture:
 
     def __init__(self, mix: Mix, sizes: list[int], orders: list[Order]) -> None:
         self.mix, self.sizes, self._orders = mix, sizes, orders
+
+    def apart(self) -> "Mixture":
+        """Return the order for a copy of the loader."""
+        return Mixture(_MixOfCopy(self.mix), self.sizes, self._orders)
 
     def ids(self, source: int, turns: Ids, seed: int) -> Ids:
         """Return the ids in the mix of the samples that a source gives at some of its turns."""

@@ -1,9 +1,10 @@
 """The passes of an order that follows a ledger, for one epoch."""
 
+import copy
 import warnings
 import zlib
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,6 +49,12 @@ class FeedbackTimeline(Timeline):
         snapshot = None if saved["snapshot"] is None else whole("snapshot", saved["snapshot"], 0)
         return FeedbackTimeline(self.order, self.seed, whole("epoch", saved["epoch"], 0), snapshot)
 
+    def apart(self, lengths: dict[int, int]) -> Self:
+        twin = super().apart(lengths)
+        twin.order = copy.copy(self.order)
+        twin.order._ledger = self.order._ledger._apart()
+        return twin
+
     def at(self, pass_index: int, positions: Ids) -> Ids:
         return self._arrangement.ids(positions, PassInfo(self.samples, self.seed, pass_index))
 
@@ -58,7 +65,8 @@ class FeedbackTimeline(Timeline):
     @cached_property
     def _arrangement(self) -> Arrangement:
         ledger, epoch = self.order._ledger, self._epoch
-        if self._snapshot is not None and self._snapshot != _checksum(ledger._peek_frozen(epoch)):
+        saved = self._snapshot
+        if saved is not None and not ledger._recall(epoch, lambda one: _checksum(one) == saved):
             raise StateError(
                 f"The state was saved in epoch {epoch}, and the ledger lacks the losses by which "
                 "that epoch was arranged. Load the ledger that was saved with the state. To go on "
@@ -75,8 +83,6 @@ class FeedbackTimeline(Timeline):
         return self.order._arranged(losses)
 
 
-def _checksum(losses: Losses | None) -> int | None:
-    if losses is None:
-        return None
+def _checksum(losses: Losses) -> int:
     # The bits of a NaN may differ from one platform to another.
     return zlib.crc32(np.where(np.isnan(losses), -np.inf, losses).astype("<f4").data)

@@ -1,7 +1,7 @@
 """The turns of a mix, whose weights may change at any of them."""
 
 import zlib
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -78,7 +78,12 @@ class MixTimeline(Timeline):
         return MixTimeline(self.order, self.seed, stages)
 
     def resume(self) -> None:
-        self.order.mix._shares = self._stages[-1].shares
+        self.order.mix._restore(self._stages[-1].shares)
+
+    def apart(self, lengths: dict[int, int]) -> Self:
+        twin = super().apart(lengths)
+        twin.order = self.order.apart()
+        return twin
 
     def at(self, pass_index: int, positions: Ids) -> Ids:
         # Earlier stages end where a pass does, so one stage serves all that is asked at once.

@@ -1,5 +1,7 @@
 """The passes of a stream, whose lengths are learnt by reading. An id is an item's number."""
 
+from typing import Self
+
 import numpy as np
 
 from ladle._keys import ORDER, Ids, derive, derive_many
@@ -39,6 +41,11 @@ class StreamTimeline(Timeline):
 
     def length(self, pass_index: int) -> int:
         return self._known.get(pass_index, _UNKNOWN)
+
+    def apart(self, lengths: dict[int, int]) -> Self:
+        twin = super().apart(lengths)
+        twin._known, twin._windows = lengths, {}
+        return twin
 
     def ids(self, span: Span) -> Ids:
         return self.at(span.pass_index, span.array())

@@ -1,8 +1,9 @@
 """The passes of an order, laid end to end."""
 
+import copy
 import zlib
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -102,6 +103,15 @@ class Timeline:
 
     def resume(self) -> None:
         """Bring what lies outside into line, once a restored timeline is put to use."""
+
+    def apart(self, lengths: dict[int, int]) -> Self:
+        """Return this timeline for a copy of the loader, sharing nothing that use would change.
+
+        `lengths` is where the copy's reader will put the lengths of a stream's passes.
+        """
+        twin = copy.copy(self)
+        twin._spans, twin._runs = SpanCache(), RunCache()
+        return twin
 
     def marks(self, span: Span) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
         """For lanes, return which of a step's positions are real, and which begin anew."""

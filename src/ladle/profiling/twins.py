@@ -1,7 +1,7 @@
 """Loops over a loader's data that share nothing with it that could move."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ladle import _arguments as arguments
@@ -10,6 +10,7 @@ from ladle.fetch.delivery import DataEpoch, Delivery
 from ladle.fetch.failure import Failure
 from ladle.fetch.fetcher import Fetcher
 from ladle.fetch.recipe import Recipe
+from ladle.fetch.stream_objects import is_one_iterator
 from ladle.fetch.workers import Workers
 from ladle.loader import Loader
 from ladle.plan.cursor import Cursor
@@ -70,7 +71,9 @@ class Twins:
         fetcher, cursor = loader._fetcher, copy.copy(loader._cursor)
         self.size = cursor.size(per_rank=True)
         self.recipe = fetcher.recipe._replace(echoes=False)
-        self.stream = None if fetcher.marks is None else _spare(fetcher.marks.stream)
+        self.stream = None if fetcher.marks is None else fetcher.marks.stream
+        if self.stream is not None:
+            _refuse_one_iterator(self.stream)
         self._destination = loader._delivery.destination
         self._epochs = cursor.plan.epoch_length, cursor.plan.last
         self._draws = [
@@ -83,7 +86,7 @@ class Twins:
 
     def whole(self, workers: Workers | None) -> Twin:
         """Return a twin that makes the loader's own batches."""
-        marks = None if self.stream is None else Bookmarks(self.stream)
+        marks = None if self.stream is None else Bookmarks(self.stream, borrows=True)
         if marks or self._latest is None:
             cursor = self._cursor(self._timeline, self.size, self._epochs, marks)
         else:
@@ -95,7 +98,7 @@ class Twins:
 
     def small(self, workers: Workers | None, rows: int) -> Twin:
         """Return a twin that reads and augments `rows` at a time."""
-        marks = None if self.stream is None else Bookmarks(self.stream)
+        marks = None if self.stream is None else Bookmarks(self.stream, borrows=True)
         fetcher = Fetcher(self.small_recipe, workers, None, marks, [])
         cursor = self._cursor(None, rows, (Passes(1), "keep"), marks)
         return Twin(Delivery(cursor, fetcher, None, None))
@@ -118,17 +121,9 @@ class Twins:
         return Cursor(plan, Shard(0, 1), "continue")
 
 
-def _spare(stream: Stream) -> Stream:
-    """Return a stream of the same items, whose passes leave those of this one alone."""
-    make = stream._make
-    if not isinstance(make, Iterable):
-        if (made := make()) is not make():
-            return stream
-        if isinstance(made, Iterator):
-            raise ValueError(
-                f"{stream!r} gives the same iterator each time, so a profile would use up its "
-                "items. Pass Stream a function that starts a new one."
-            )
-        make = made
-    # The object may keep its place, or its epoch, in attributes.
-    return Stream(lambda: copy.copy(make), keep=stream._keep)
+def _refuse_one_iterator(stream: Stream) -> None:
+    if is_one_iterator(stream, stream._made()):
+        raise ValueError(
+            f"{stream!r} gives the same iterator each time, so a profile would use up its "
+            "items. Pass Stream a function that starts a new one."
+        )

@@ -11,7 +11,7 @@ from ladle._keys import Ids
 from ladle.orders import per_sample
 from ladle.orders.basic import Sequential
 from ladle.orders.groups import firsts
-from ladle.orders.mixture import Mixture, as_shares
+from ladle.orders.mixture import Mixture, Shares, as_shares
 from ladle.sources.adapt import as_source
 from ladle.sources.concat import Concat
 
@@ -39,6 +39,8 @@ class Mix(Settings):
             raise ValueError(f"sources[{sizes.argmin()}] is empty. Leave it out of the Mix.")
         self._joined, self._firsts = Concat(self._parts), firsts(sizes)
         self._length = len(self._joined) if length is None else whole("length", length)
+        # How often the user has set the weights, and to what. Loading a state leaves this alone.
+        self._chosen: tuple[int, Shares] = (0, ())
         self.weights = [1] * len(sources) if weights is None else weights
 
     @property
@@ -57,6 +59,10 @@ class Mix(Settings):
         if not checked.any():
             raise ValueError("All the weights are 0. Give at least one source a weight above 0.")
         self._shares = as_shares(checked.tolist())
+        self._chosen = (self._chosen[0] + 1, self._shares)
+
+    def _restore(self, shares: Shares) -> None:
+        self._shares = shares
 
     def locate(self, ids: Any) -> tuple[Ids, Ids]:
         """Return the number of the source of each id, and the sample's own id there."""

@@ -1,14 +1,20 @@
 """Data that can only be read from the start, and whose length is unknown."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from ladle._assignments import Settings
 from ladle._checks import whole
+from ladle.sources.frames import is_a
 
 # The stream's own state is noted before every item whose number is a multiple of this.
 SNAPSHOT_EVERY = 64
+# A tuple of like arrays may be columns or samples. So few are taken for columns, and so many for
+# samples. Between the two, they are samples with a warning.
+_SURELY_COLUMNS, _SURELY_SAMPLES = 3, 9
 
 
 class Stream(Settings):
@@ -33,6 +39,7 @@ class Stream(Settings):
                 f"Stream was given a {type(make_iterator).__name__}, which can be read only once. "
                 "Pass the function that makes it: Stream(lambda: read(path))."
             )
+        _refuse_other_than_items(make_iterator)
         if not (isinstance(make_iterator, Iterable) or callable(make_iterator)):
             raise TypeError(f"Stream was given {make_iterator!r}. Pass a function or an iterable.")
         if keep is not None and not callable(keep):
@@ -43,43 +50,129 @@ class Stream(Settings):
     def __repr__(self) -> str:
         return f"Stream({getattr(self._make, '__name__', type(self._make).__name__)})"
 
+    def _made(self) -> Any:
+        """Return the iterable of one pass."""
+        made: Any = self._make
+        if not isinstance(made, Iterable):
+            _refuse_other_than_items(made := made())
+        if isinstance(made, (set, frozenset)) and not set(map(type, made)) <= {int, float}:
+            # Text is hashed differently in each process, and so ranks would differ in order.
+            return _sorted(made)
+        return made
+
 
 class Reading:
-    """One pass over a stream. `number` is that of the next item that will be kept."""
+    """One iteration over a stream's iterable.
 
-    def __init__(self, stream: Stream, pass_index: int, number: int, state: Any) -> None:
-        """Begin at item `number`, from the stream's own `state` there, or at 0 with None."""
-        made: Any = stream._make if isinstance(stream._make, Iterable) else stream._make()
-        if hasattr(made, "set_epoch"):
+    Attributes:
+        owner: the iterable or its iterator, whichever has a state, or None.
+        number: that of the next item that will be kept.
+    """
+
+    def __init__(
+        self, stream: Stream, made: Any, pass_index: int | None, number: int = 0, state: Any = None
+    ) -> None:
+        """Begin at item `number`, from the stream's own `state` there, or else where it stands.
+
+        `set_epoch` is told `pass_index`, unless that is None.
+        """
+        if pass_index is not None and hasattr(made, "set_epoch"):
             made.set_epoch(pass_index)
-        owner = made if _has_state(made) else None
-        if owner is not None and number:
-            owner.load_state_dict(copy.deepcopy(state))
-        iterator = iter(made)
-        if owner is None and _has_state(iterator):
-            owner = iterator
+        self.owner = made if has_state(made) else None
+        if self.owner is not None and number:
+            made.load_state_dict(copy.deepcopy(state))
+        self.iterator = iter(made)
+        if self.owner is None and has_state(self.iterator):
+            self.owner = self.iterator
             if number:
-                owner.load_state_dict(copy.deepcopy(state))
-        self._owner = owner
-        self._items = iterator if stream._keep is None else filter(stream._keep, iterator)
-        self.number = 0 if owner is None else number
+                self.owner.load_state_dict(copy.deepcopy(state))
+        self._keep = stream._keep
+        self.number = 0 if self.owner is None else number
 
     def state(self) -> Any:
         """Return the stream's own state, if it has one."""
-        return None if self._owner is None else copy.deepcopy(self._owner.state_dict())
-
-    def snapshot(self) -> Any:
-        """Return the stream's own state if one is due here, and None otherwise."""
-        return self.state() if self.number and not self.number % SNAPSHOT_EVERY else None
+        return None if self.owner is None else copy.deepcopy(self.owner.state_dict())
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        item = next(self._items)
-        self.number += 1
-        return item
+        while True:
+            item = next(self.iterator)
+            try:
+                if self._keep is None or self._keep(item):
+                    self.number += 1
+                    return item
+            except StopIteration as error:
+                raise RuntimeError("keep raised StopIteration, and must return a bool") from error
 
 
-def _has_state(value: Any) -> bool:
+def has_state(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _sorted(items: Any) -> list[Any]:
+    try:
+        return sorted(items)
+    except TypeError as error:
+        raise TypeError(
+            "Stream was given a set that cannot be sorted, and a set's own order differs from one "
+            "process to another. Pass a list."
+        ) from error
+
+
+def _refuse_other_than_items(data: Any) -> None:
+    """Refuse what can be iterated, but gives letters, names or columns instead of samples."""
+    given = f"Stream was given a {type(data).__name__}"
+    if isinstance(data, (str, bytes, os.PathLike)):
+        raise TypeError(
+            f"{given}, {data!r:.80}, which holds no samples. For the lines of a file, pass "
+            "lambda: open(path). For other files, give ladle.open(path) to the Loader."
+        )
+    if is_a(data, "datasets", "DatasetDict", "IterableDatasetDict"):
+        raise TypeError(
+            f"{given}, which would yield the names {list(data)}. Pass one split: data['train']."
+        )
+    if _is_table(data):
+        raise TypeError(
+            f"{given}, which would yield its columns or their names. Give it to the Loader "
+            "itself, after filtering it with its own methods, or pass a function that yields rows."
+        )
+    if isinstance(data, Mapping) and (rows := _common_length(data.values())):
+        raise TypeError(
+            f"{given} of columns with {rows} rows, which would yield their names. For the rows, "
+            "pass lambda: (dict(zip(data, row)) for row in zip(*data.values())). For the names, "
+            "pass list(data)."
+        )
+    if isinstance(data, tuple) and (rows := _common_length(data)) > 1:
+        forms = {(getattr(one, "shape", None), str(getattr(one, "dtype", ""))) for one in data}
+        message = (
+            f"{given} of {len(data)} sequences of length {rows}. If they are columns, pass "
+            "lambda: zip(*data). If they are samples, pass list(data)."
+        )
+        if len(data) < rows and (len(data) <= _SURELY_COLUMNS or len(forms) > 1):
+            raise TypeError(message)
+        if len(data) < min(rows, _SURELY_SAMPLES):
+            warnings.warn(f"{message} They are taken for samples.", stacklevel=3)
+
+
+def _is_table(data: Any) -> bool:
+    return (
+        is_a(data, "pandas", "DataFrame")
+        or is_a(data, "polars", "DataFrame", "LazyFrame")
+        or is_a(data, "pyarrow", "Table", "RecordBatch")
+    )
+
+
+def _common_length(columns: Iterable[Any]) -> int:
+    """Return the one length of some arrays, lists or tables, or 0 if they are anything else."""
+    rows = 0
+    for column in columns:
+        is_column = isinstance(column, (list, range)) or getattr(column, "shape", ())
+        if not (is_column or is_a(column, "pyarrow", "Array", "ChunkedArray")):
+            return 0
+        length = column.shape[0] if hasattr(column, "shape") else len(column)
+        if rows not in (0, length):
+            return 0
+        rows = length
+    return rows

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import warnings
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from ladle.batch import Batch
 from ladle.sources.adapt import as_source
 from ladle.sources.subset import Subset
 from ladle.steering import ledger_file
-from ladle.steering.ledger_book import PREDICTED, RIGHT, UNSHARED, WRONG, Book
+from ladle.steering.ledger_book import PREDICTED, RIGHT, UNSHARED, WRONG, Book, Frozen
 from ladle.steering.rows import column, identify, numbers
 
 PathLike = str | os.PathLike[str]
@@ -167,7 +168,10 @@ class Ledger:
                 "Call ledger.merge() on every rank before one of them saves.",
                 stacklevel=2,
             )
-        ledger_file.write(self._book, Path(path))
+        # The file has room for one snapshot. A copy's is kept if only copies have been run.
+        book = copy.copy(self._book)
+        book.frozen = book.frozen or book.frozen_by_copy
+        ledger_file.write(book, Path(path))
 
     @_OnClassOrInstance
     def load(self: Ledger | None, path: PathLike) -> Ledger:
@@ -214,6 +218,15 @@ class Ledger:
         frozen = self._book.frozen
         return frozen[1] if frozen is not None and frozen[0] == epoch else None
 
+    def _recall(self, epoch: int, fits: Callable[[NDArray[np.float32]], bool]) -> bool:
+        """Go back to a snapshot of `epoch` that fits a loaded state, if there is one."""
+        found = _find(epoch, fits, self._book.frozen, self._book.frozen_by_copy)
+        self._book.frozen = found or self._book.frozen
+        return found is not None
+
+    def _apart(self) -> _LedgerOfCopy:
+        return _LedgerOfCopy(self, self._book.frozen)
+
     def _check(self, ids: Ids) -> None:
         # Unsigned, a negative id is the largest.
         if len(ids) and not 0 <= (worst := ids.item(ids.view(np.uint64).argmax())) < len(self):
@@ -228,6 +241,51 @@ class Ledger:
 
     def _hardest_first(self, ids: Ids) -> Ids:
         return ids[np.argsort(-self._book.entries["smoothed"][ids], kind="stable")]
+
+
+class _LedgerOfCopy:
+    """A ledger as a copy of a loader sees it: the same losses, and a snapshot of its own."""
+
+    def __init__(self, ledger: Ledger, frozen: Frozen | None) -> None:
+        self._ledger, self._own, self._book = ledger, frozen, ledger._book
+
+    def __len__(self) -> int:
+        return len(self._ledger)
+
+    def _frozen(self, epoch: int) -> NDArray[np.float32]:
+        book = self._present_book()
+        found = _find(epoch, lambda _: True, self._own, book.frozen)
+        if found is None:
+            merged = book
+            if backends.ranks() > 1:
+                # A merge rounds the losses, so the ledger's own must not be merged any earlier.
+                merged = copy.deepcopy(book)
+                merged.merge(backends.gather_over_ranks(merged.news()))
+            found = epoch, _read_only(merged.entries["smoothed"].copy())
+        self._own = book.frozen_by_copy = found
+        return found[1]
+
+    def _recall(self, epoch: int, fits: Callable[[NDArray[np.float32]], bool]) -> bool:
+        book = self._present_book()
+        found = _find(epoch, fits, self._own, book.frozen, book.frozen_by_copy)
+        self._own = found or self._own
+        return found is not None
+
+    def _apart(self) -> _LedgerOfCopy:
+        self._present_book()
+        return _LedgerOfCopy(self._ledger, self._own)
+
+    def _present_book(self) -> Book:
+        if self._book is not self._ledger._book:
+            # `Ledger.load` has replaced the losses that the snapshot was taken of.
+            self._own, self._book = None, self._ledger._book
+        return self._book
+
+
+def _find(
+    epoch: int, fits: Callable[[NDArray[np.float32]], bool], *snapshots: Frozen | None
+) -> Frozen | None:
+    return next((one for one in snapshots if one and one[0] == epoch and fits(one[1])), None)
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:

@@ -16,6 +16,7 @@ PREDICTED, RIGHT, WRONG, UNSHARED = 1, 2, 4, 8
 
 _FLOAT32 = np.dtype(np.float32)
 Outcomes = NDArray[np.uint8]
+Frozen = tuple[int, NDArray[np.float32]]  # an epoch, and the losses that it is arranged by
 
 
 class News(NamedTuple):
@@ -35,7 +36,9 @@ class Book:
         self.entries["last"] = self.entries["smoothed"] = np.nan
         self.outcomes: Outcomes | None = None
         self.predictions: NDArray[Any] | None = None
-        self.frozen: tuple[int, NDArray[np.float32]] | None = None
+        # The snapshot that a loader last took, and the one that a copy of a loader last took.
+        self.frozen: Frozen | None = None
+        self.frozen_by_copy: Frozen | None = None
         self.mark_shared()
 
     def mark_shared(self) -> None:

@@ -4,6 +4,7 @@ from itertools import islice
 from typing import Any
 
 from ladle.fetch.ownership import private_copy
+from ladle.fetch.stream_objects import forget_loaded_states
 from ladle.sources.stream import SNAPSHOT_EVERY, Reading, Stream
 from ladle.testing._values import Snapshot, require_same, snapshot
 from ladle.testing._verdicts import blaming, broken
@@ -40,7 +41,7 @@ def check_stream(stream: Stream, rebuilt: Stream | None, limit: int, workers: An
 def _first_reading(stream: Stream, pass_index: int, limit: int) -> list[Snapshot]:
     items, expected = [], []
     with blaming("Coverage", f"reading pass {pass_index}", "an item is damaged, or `keep` fails"):
-        for item in islice(Reading(stream, pass_index, 0, None), limit):
+        for item in islice(Reading(stream, stream._made(), pass_index), limit):
             items.append(private_copy(item))
             expected.append(snapshot(item))
     if not items:
@@ -62,7 +63,7 @@ def _states(stream: Stream, pass_index: int, count: int) -> dict[int, Any]:
     """Return the stream's own state before some of its first `count` items, if it has one."""
     cuts, states = {1, count // 2, count - 1, SNAPSHOT_EVERY}, {}
     with blaming("Resume", "saving a state", "the state holds something that cannot be copied"):
-        reading = Reading(stream, pass_index, 0, None)
+        reading = Reading(stream, stream._made(), pass_index)
         for _ in islice(reading, count - 1):
             if reading.number in cuts and (state := reading.state()) is not None:
                 states[reading.number] = state
@@ -81,8 +82,13 @@ def _require_rest(
 ) -> None:
     numbers = range(cut, len(expected))
     with blaming(law, f"the stream, {how},", cause):
-        reading = Reading(stream, pass_index, cut, state)
-        found = list(map(private_copy, islice(reading, len(numbers))))
+        made = stream._made()
+        try:
+            reading = Reading(stream, made, pass_index, cut, state)
+            found = list(map(private_copy, islice(reading, len(numbers))))
+        finally:
+            if cut:
+                forget_loaded_states(made)
     count = len(found)
     require_same(
         law, f"item {{}} differs {how}", cause, numbers[:count], expected[cut:][:count], found

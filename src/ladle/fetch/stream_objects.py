@@ -1,0 +1,172 @@
+"""A stream's iterable may keep its place in itself. This tracks who reads it, and copies it."""
+
+import copy
+import gc
+import inspect
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from ladle.sources.frames import is_a
+from ladle.sources.stream import Stream, has_state
+
+# A search through an iterable stops at so many objects, and takes a longer container for data.
+_MOST_OBJECTS, _MOST_ENTRIES = 20_000, 1000
+# A copy of an iterable shares the arrays in it that are larger than this.
+_SHARED_BYTES = 2**24
+_HUGGING_FACE = "datasets.iterable_dataset"
+
+
+class Claim:
+    """One reader's hold on an iterable. The reader holds `lock` while it takes an item."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.ended = False
+
+
+class Usage:
+    """What all loaders of a process know of one iterable.
+
+    Attributes:
+        origin: its own state before the first item, or None.
+        left_at: the checksum of its state when a reader last stopped in mid-pass.
+        next_pass: the pass after the one that it last ran to its end, if it has stood since.
+    """
+
+    def __init__(self) -> None:
+        self.origin: Any = None
+        self.left_at: int | None = None
+        self.next_pass: int | None = None
+        self._claim: Claim | None = None
+
+    @property
+    def is_read(self) -> bool:
+        return self._claim is not None and not self._claim.ended
+
+    def take(self, claim: Claim) -> bool:
+        """Give the iterable to `claim`. Return whether that ended another reader's hold."""
+        with _TAKING:
+            before, self._claim = self._claim, claim
+        if before is None or before.ended:
+            return False
+        with before.lock:
+            held, before.ended = not before.ended, True
+        return held
+
+
+_TAKING = threading.RLock()
+_USAGES: dict[int, Usage] = {}
+
+
+def usage_of(made: Any, stream: Stream) -> Usage:
+    """Return the record of an iterable, which lasts as long as the iterable does."""
+    with _TAKING:
+        usage = _USAGES.get(id(made))
+        if usage is None:
+            usage = Usage()
+            try:
+                weakref.finalize(made, _USAGES.pop, id(made), None)
+            except TypeError:
+                # It takes no weak reference. A stream that holds it can stand in for it.
+                if made is not stream._make:
+                    return usage
+                weakref.finalize(stream, _USAGES.pop, id(made), None)
+            _USAGES[id(made)] = usage
+        return usage
+
+
+def keeps_a_place(made: Any) -> bool:
+    """Tell whether two iterations over an object at once are known to disturb each other."""
+    return has_state(made) or hasattr(made, "set_epoch")
+
+
+def is_one_iterator(stream: Stream, made: Any) -> bool:
+    """Tell whether the stream's function always returns `made`, which cannot be started again."""
+    if not isinstance(made, Iterator) or has_state(made) or isinstance(stream._make, Iterable):
+        return False
+    return stream._made() is made
+
+
+def iterated_by(made: Any) -> Any:
+    """Return `x` if `made` is a new generator from `iter(x)` and `x` keeps a place, or None."""
+    if not inspect.isgenerator(made) or inspect.getgeneratorstate(made) != inspect.GEN_CREATED:
+        return None
+    owner = inspect.getgeneratorlocals(made).get("self")
+    return owner if made.__name__ == "__iter__" and keeps_a_place(owner) else None
+
+
+def copied(made: Any) -> Any:
+    """Return an iterable that moves apart from `made`, or `made` itself if there can be none.
+
+    The copy is deep, but shares large arrays, the entries of long containers, and locks.
+    """
+    if not inspect.isfunction(getattr(type(made), "__iter__", None)):
+        return made  # A list or an array keeps no place, and a generator cannot be copied.
+    try:
+        shared: dict[int, Any] = {}
+        for part in _parts(made):
+            if _is_long(part):
+                shared[id(part)] = copy.copy(part)
+            elif _is_large(part) or isinstance(part, (type(_TAKING), type(threading.Lock()))):
+                shared[id(part)] = part
+        shared.pop(id(made), None)
+        return copy.deepcopy(made, shared)
+    except Exception:
+        return made
+
+
+def is_hugging_face(made: Any) -> bool:
+    return is_a(made, _HUGGING_FACE, "IterableDataset")
+
+
+def hugging_face_streams(made: Any) -> list[Any]:
+    """Return the Hugging Face streams that an iterable is or holds."""
+    return list(filter(is_hugging_face, _parts(made))) if _HUGGING_FACE in sys.modules else []
+
+
+def forget_loaded_states(made: Any) -> None:
+    """Make Hugging Face streams start afresh. They apply a loaded state at every later start."""
+    for stream in hugging_face_streams(made):
+        stream.load_state_dict(None)
+
+
+def loses_a_buffer(*roots: Any) -> bool:
+    """Tell whether there is a Hugging Face shuffle in a stream, whose buffer no state holds.
+
+    A check of the next items cannot be relied on here: when the shuffled stream is a rare one
+    among several that are interleaved, those items may all come from the others.
+    """
+    return _HUGGING_FACE in sys.modules and any(
+        is_a(part, _HUGGING_FACE, "BufferShuffledExamplesIterable") for part in _parts(*roots)
+    )
+
+
+def _parts(*roots: Any) -> Iterator[Any]:
+    """Yield the objects that can be reached through attributes, containers and generators."""
+    seen = {id(root): root for root in roots}
+    queue = deque(seen.values())
+    while queue and len(seen) < _MOST_OBJECTS:
+        yield (part := queue.popleft())
+        if _is_long(part) or isinstance(part, (type, ModuleType, FunctionType, CodeType)):
+            continue
+        for child in gc.get_referents(part):
+            if id(child) not in seen and type(child) not in (str, bytes, int, float):
+                seen[id(child)] = child
+                queue.append(child)
+    yield from queue
+
+
+def _is_long(part: Any) -> bool:
+    return type(part) in (list, tuple, dict, set, deque) and len(part) > _MOST_ENTRIES
+
+
+def _is_large(part: Any) -> bool:
+    # A class's own `nbytes` is looked for first, so that no `__getattr__` is set off.
+    if not inspect.isdatadescriptor(getattr(type(part), "nbytes", None)):
+        return False
+    return isinstance(nbytes := part.nbytes, int) and nbytes > _SHARED_BYTES
