@@ -243,7 +243,8 @@ class _Reader:
             return [start, None, usage.origin]
         if usage.origin is None:
             return [None]
-        return [usage.origin, None] if again else [None, usage.origin]
+        # A trial that failed has moved the iterable as well.
+        return [usage.origin, None] if again or self._moved else [None, usage.origin]
 
     def _begin(self, state: Any) -> int | None:
         """Start from a state, and return the checksum of the first item, if there is one."""
