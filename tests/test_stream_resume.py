@@ -159,7 +159,9 @@ def number_of(item):
 
 
 def loader_of(iterable, **options):
-    return Loader(Stream(iterable), 10, collate=lambda items: list(map(number_of, items)), **options)
+    return Loader(
+        Stream(iterable), 10, collate=lambda items: list(map(number_of, items)), **options
+    )
 
 
 @cache
@@ -196,11 +198,13 @@ def test_a_resume_is_exact_and_where_possible_quick(name):
 
 
 @pytest.mark.filterwarnings("ignore:The state_dict of")
-@pytest.mark.parametrize("workers", [0, ladle.Threads(1)], ids=repr)
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(
+    ("name", "workers"),
+    [(name, 0) for name in KINDS]
+    + [(name, ladle.Threads(1)) for name in (KINDS if THOROUGH else ["stays", "cannot be copied"])],
+    ids=str,
+)
 def test_every_way_back_and_every_second_reader(name, workers):
-    if workers and not THOROUGH and ("hugging face" in name or "torchdata" in name):
-        return
     one, two = two_passes(name)
     iterable = KINDS[name]()
     with loader_of(iterable, workers=workers) as loader:

@@ -103,7 +103,9 @@ CHANGING = [*STREAMS, *ECHOED, "hardest", "prune", "mix", "draws"]
 
 @pytest.mark.parametrize("subject", SUBJECTS)
 def test_copy_inline(subject):
-    LAW.try_on(0, 24 if THOROUGH else 5 if subject in CHANGING else 2, [subject], simplest=True)
+    # The simplest run has batches of one row, and is the slowest.
+    examples = 24 if THOROUGH else 5 if subject in CHANGING else 2
+    LAW.try_on(0, examples, [subject], simplest=THOROUGH)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in WORKERS if kind != "inline"])

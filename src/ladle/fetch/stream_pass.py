@@ -77,8 +77,6 @@ class _Reader:
         made = stream._made()
         if marks.borrows and (inner := objects.iterated_by(made)) is not None:
             made, self._epoch = inner, None
-        if marks.private is not None and marks.private[0] is made:
-            return marks.private[1]
         if marks.borrows and objects.is_one_iterator(stream, made):
             raise StateError(
                 f"{stream!r} gives the same iterator each time, so a copy of its loader would use "
@@ -86,7 +84,10 @@ class _Reader:
             )
         usage = objects.usage_of(made, stream) if objects.keeps_a_place(made) else objects.Usage()
         if not (marks.borrows or usage.is_read):
+            marks.private = None
             return made
+        if marks.private is not None and marks.private[0] is made:
+            return marks.private[1]
         own = objects.copied(made)
         if own is not made:
             marks.private, self._moved = (made, own), usage.is_read
