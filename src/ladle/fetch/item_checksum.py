@@ -72,4 +72,5 @@ def _contents(node: Any, opens_objects: bool) -> list[Any]:
 
 def _has_text(node: Any) -> bool:
     """Tell whether an object is a value that prints itself, such as a date or a path."""
-    return not getattr(node, "__dict__", None) and type(node).__repr__ is not object.__repr__
+    kind: Any = type(node)
+    return not getattr(node, "__dict__", None) and kind.__repr__ is not object.__repr__

@@ -168,10 +168,11 @@ def _common_length(columns: Iterable[Any]) -> int:
     """Return the one length of some arrays, lists or tables, or 0 if they are anything else."""
     rows = 0
     for column in columns:
-        is_column = isinstance(column, (list, range)) or getattr(column, "shape", ())
+        shape = getattr(column, "shape", ())
+        is_column = shape or isinstance(column, (list, range))
         if not (is_column or is_a(column, "pyarrow", "Array", "ChunkedArray")):
             return 0
-        length = column.shape[0] if hasattr(column, "shape") else len(column)
+        length = shape[0] if shape else len(column)
         if rows not in (0, length):
             return 0
         rows = length
