@@ -52,6 +52,7 @@ def test_echo_cache_split_and_concat(workers):
         Loader(source, 3, workers=workers, cache=ladle.Cache("1MB"), epoch_length=ladle.Passes(2))
     )
     assert_rows(Loader(ladle.split(source, [8, 4])[0], 3, workers=workers))
+    assert_rows(Loader(ladle.Concat([source, source]), 5, shuffle=True, workers=workers))
     whole = ladle.Concat([source, (source[0].astype(np.int8), source[1])])
     assert_rows(Loader(whole, 24, workers=workers))
 

@@ -255,6 +255,13 @@ def test_labels_that_differ_stay_apart():
         ladle.Buckets([HUGE, 1])
 
 
+def test_groups_that_differ_stay_apart():
+    parts = ladle.split(np.arange(3), [1, 1, 1], groups=[1, HUGE, HUGE + 1])
+    assert list(map(len, parts)) == [1, 1, 1]
+    with pytest.raises(ValueError, match=r"stratify .*mask"):
+        ladle.split(np.arange(2), [1, 1], stratify=HIDDEN)
+
+
 def test_jax_says_once_that_it_rounds_large_floats():
     pytest.importorskip("jax")
     batch_of(np.array([0.1, 2.0**30, np.nan, np.inf, 0]), to="jax")

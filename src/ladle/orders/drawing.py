@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ladle._casts import exact_type
 from ladle._keys import Ids, below, derive_rows, fractions
 from ladle.orders import per_sample
 from ladle.orders.feedback import Ledger, chances
@@ -18,7 +19,13 @@ class Classes:
     """The samples to draw from, sorted by class, and the class of each row."""
 
     def __init__(self, name: str, of_rows: NDArray[Any], of_samples: NDArray[Any]) -> None:
-        joined = of_rows if of_rows is of_samples else np.concatenate([of_rows, of_samples])
+        joined, both = of_rows, [of_rows, of_samples]
+        if of_rows is not of_samples:
+            # Left to NumPy, signed beside unsigned labels would be rounded to floats, and merge.
+            whole = {of_rows.dtype.kind, of_samples.dtype.kind} == {"i", "u"}
+            joined = np.concatenate(
+                both, dtype=exact_type(both) if whole else None, casting="unsafe"
+            )
         self.labels, codes = per_sample.classes(name, joined)
         self.of_rows, own = codes[: len(of_rows)], codes[-len(of_samples) :]
         self.members = np.argsort(own, kind="stable")

@@ -61,20 +61,12 @@ class Concat(Source):
         return partial(self._gather, {part: part._gatherer() for part in self._parts})
 
     def _gather(self, gathers: dict[Source, Gather], ids: Ids) -> Any:
-        batch = None
-        for part, rows, own in self._divide(ids):
-            data = gathers[part](own)
-            if len(rows) == len(ids):
-                return data
-            if batch is None:
-                batch = _trees.map_leaves(partial(_blank, len(ids)), data)
-            for out, column in zip(_trees.leaves(batch), _trees.leaves(data), strict=True):
-                if isinstance(out, list):
-                    for row, value in zip(rows.tolist(), column, strict=True):
-                        out[row] = value
-                else:
-                    out[rows] = column
-        return batch
+        pieces = [(rows, gathers[part](own)) for part, rows, own in self._divide(ids)]
+        places, batches = zip(*pieces, strict=True)
+        if len(batches) == 1:
+            return batches[0]
+        columns = zip(*map(_trees.leaves, batches), strict=True)
+        return _trees.map_leaves(lambda _: _scattered(next(columns), places, len(ids)), batches[0])
 
     def _segments(self) -> Ids:
         pairs = zip(self._parts, self._starts, strict=False)
@@ -111,8 +103,18 @@ class Concat(Source):
         return f"Concat([{', '.join(shown)}])"
 
 
-def _blank(rows: int, like: Any) -> Any:
-    """Return room for a column, which is an array or a list with one item a row."""
-    return (
-        [None] * rows if isinstance(like, list) else np.empty((rows, *like.shape[1:]), like.dtype)
-    )
+def _scattered(pieces: Sequence[Any], places: Sequence[Ids], length: int) -> Any:
+    """Return a column of `length` rows, with each of its pieces in the rows given for it."""
+    first = pieces[0]
+    if isinstance(first, np.ndarray):
+        column = np.empty((length, *first.shape[1:]), first.dtype)
+        for rows, piece in zip(places, pieces, strict=True):
+            column[rows] = piece
+        return column
+    order = np.argsort(np.concatenate(places))
+    if isinstance(first, list):
+        values = [value for piece in pieces for value in piece]
+        return [values[row] for row in order.tolist()]
+    from ladle.sources import sparse
+
+    return sparse.concatenate(pieces)[order]

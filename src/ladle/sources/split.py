@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ladle import backends
 from ladle._checks import seed_number
 from ladle._keys import SPLIT, Ids, derive
-from ladle.orders.per_sample import classes
+from ladle.orders.per_sample import as_array, classes
 from ladle.orders.permutation import shuffled
 from ladle.sources.adapt import as_whole_source
 from ladle.sources.subset import PermutedRange, Subset
@@ -91,7 +90,7 @@ def _counts(sizes: Any, total: int) -> list[int]:
 
 def _codes(name: str, values: Any, total: int) -> Ids:
     """Number the distinct values from 0."""
-    array = backends.to_numpy(values) if backends.is_tensor(values) else np.asarray(values)
+    array = as_array(name, values)
     if array.shape != (total,):
         raise ValueError(
             f"{name} has the shape {array.shape}. Give one value for each of the {total} samples."
