@@ -9,9 +9,11 @@ The cache is one append-only file, on disk or in memory, that all workers read a
 
 from __future__ import annotations
 
+import errno
 import os
 import struct
 import threading
+import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,6 +32,7 @@ _END_AT = 8
 _OFFSET = struct.Struct("<Q")
 _RECORD = struct.Struct("<QQII")  # id, the bucket's previous record, length, CRC-32
 _RECORDS_PER_BUCKET = 4
+_READ_ONLY = errno.EACCES, errno.EPERM, errno.EROFS
 
 # A file lock belongs to the process, so it does not keep threads apart.
 _threads = threading.RLock()
@@ -66,6 +69,7 @@ class Store:
         self._buckets = 0
         self._template = b""
         self._full = False
+        self._read_only = _is_read_only(descriptor)
 
     def get(self, index: int) -> Any:
         """Return a new copy of a sample, or MISS. Damage counts as a miss."""
@@ -88,6 +92,8 @@ class Store:
         except Exception as error:
             self._full = True
             return f"Sample {index} cannot be pickled ({error}), so no more samples are cached."
+        if self._read_only:
+            return self._decline(index, parts)
         try:
             with self._locked():
                 if not self._read_header():
@@ -98,6 +104,20 @@ class Store:
             self._full = True
             return f"The cache cannot grow: {error.strerror}. What it holds is still used."
         return None
+
+    def _decline(self, index: int, parts: list[Any]) -> str | None:
+        """Warn of a sample that a read-only cache lacks, unless the budget has no room for it."""
+        from ladle.fetch.cache_codec import encode
+
+        needed = _RECORD.size + len(encode(parts, self._template))
+        if self._buckets and self._offset_at(_END_AT) + needed > self._budget:
+            self._full = self._offset_at(_END_AT) > 0.99 * self._budget
+            return None
+        self._full = True
+        return (
+            f"The cache is read-only, and lacks sample {index}. What it holds is used, and the "
+            "rest is prepared at each pass. To complete it, give a folder that can be written to."
+        )
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -182,16 +202,52 @@ class Store:
             rest = rest[os.pwrite(self.descriptor, rest, offset + len(data) - len(rest)) :]
 
 
+def _is_read_only(descriptor: int) -> bool:
+    import fcntl
+
+    return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+
+
 def open_file(cache: Cache, source: object, prepare: object) -> int:
     """Return the descriptor of the file in which this source's prepared samples are kept."""
-    from ladle.fetch.arena import anonymous_file
-    from ladle.fetch.cache_key import content_key
-
     if cache._path is None:
+        from ladle.fetch.arena import anonymous_file
+
         return anonymous_file()
+    from ladle.fetch.cache_key import UnknownContentError, content_keys
+
     os.makedirs(cache._path, exist_ok=True)
-    name = f"ladle-{VERSION}-{content_key((source, prepare), ignored=cache._path)}.cache"
-    return os.open(os.path.join(cache._path, name), os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        key = content_keys((source, prepare), ignored=cache._path)
+    except UnknownContentError as unknown:
+        warnings.warn(
+            f"The cache cannot tell when its samples go stale, as it cannot fingerprint {unknown}. "
+            "So it lasts only as long as this loader. To keep it, give the dataset or the prepare "
+            "callable that uses this a cache_key method, whose result changes when the data does.",
+            stacklevel=2,
+        )
+        return _temporary_file(cache._path)
+    paths = [os.path.join(cache._path, f"ladle-{VERSION}-{name}.cache") for name in key if name]
+    path = next(filter(os.path.exists, paths), paths[0])
+    try:
+        return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        if error.errno not in _READ_ONLY:
+            raise
+    return os.open(path if os.path.exists(path) else os.devnull, os.O_RDONLY)
+
+
+def _temporary_file(folder: str) -> int:
+    """Open a file that has no name, or an empty one if the folder is read-only."""
+    import tempfile
+
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            return os.dup(file.fileno())
+    except OSError as error:
+        if error.errno not in _READ_ONLY:
+            raise
+    return os.open(os.devnull, os.O_RDONLY)
 
 
 def close_file(descriptor: int) -> None:

@@ -1,6 +1,6 @@
 """A sample as a cache record: its pickle less what that shares with the first, then its arrays.
 
-Caches on disk depend on this layout, and on the name `ladle.fetch.cache_codec.named_class`.
+Caches on disk depend on this layout, and on the paths that `cache_names` lists.
 """
 
 import io
@@ -52,7 +52,11 @@ def decode(record: bytearray, template: bytes) -> Any:
     for size in struct.unpack_from(f"<{count}I", head, 4):
         buffers.append(memory[offset : offset + size])
         offset += size + -size % 8
-    return pickle.loads(head[4 + 4 * count :], buffers=buffers)
+    pickled = head[4 + 4 * count :]
+    # Most samples name nothing of Ladle's, and are spared a call into Python for each class.
+    if b"ladle." not in pickled:
+        return pickle.loads(pickled, buffers=buffers)
+    return _Unpickler(io.BytesIO(pickled), buffers=buffers).load()
 
 
 def named_class(module: str, name: str) -> type:
@@ -68,6 +72,15 @@ def _lookup(module: str, name: str) -> Any:
     for part in name.split("."):
         found = getattr(found, part, None)
     return found
+
+
+class _Unpickler(pickle.Unpickler):
+    """Finds Ladle's own objects by their stored paths, wherever they are defined today."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        from ladle.fetch.cache_names import PICKLED
+
+        return PICKLED.get((module, name)) or super().find_class(module, name)
 
 
 class _Pickler(pickle.Pickler):
