@@ -56,7 +56,7 @@ def test_inline_echo_follows_the_storage(clock):
 def test_with_workers_only_what_they_cannot_hide_is_echoed(clock, read, augment, factor):
     loader, meter = Loader(range(10**4), 10, echo=Echo("auto", buffer=80)), Meter()
     steer = AutoEcho(Echo("auto")._max_factor, workers=2, in_workers=True)
-    loader._delivery.steer = lambda cursor, _, lookout: steer(cursor, meter, lookout)
+    loader._delivery.steer = lambda cursor, _, signer: steer(cursor, meter, signer)
     for step, _ in zip(range(40), loader, strict=False):
         # Two workers and a step of one second give each of ten rows 0.2 seconds.
         clock.now += 100 if step == 35 else 1

@@ -11,7 +11,7 @@ from support import Calls, Log, every_worker, flat, ids_of, on_two_ranks
 
 import ladle
 from ladle import Curriculum, Hardest, Ledger, Loader, Passes, Prune, Shard, Steps, Weighted
-from ladle.orders.weighted import Line
+from ladle.orders.weighted import CumulativeWeights
 
 
 def filled(losses):
@@ -71,7 +71,7 @@ def test_weights_of_over_2_to_the_24_samples():
 
 @given(st.lists(st.sampled_from([0, 1e-12, 1e-3, 1, 7, 1e6]), min_size=1, max_size=300).filter(any))
 def test_a_point_falls_to_the_sample_that_a_full_search_finds(weights):
-    line = Line(np.array(weights))
+    line = CumulativeWeights(np.array(weights))
     beside = [np.nextafter(line.ends, way) for way in (0, np.inf)]
     points = np.concatenate([line.ends, *beside, np.linspace(0, line.ends[-1], 500)])
     assert line._under(points).tolist() == line.ends.searchsorted(points, "right").tolist()

@@ -19,7 +19,7 @@ from ladle.plan.plan import MOST_EPOCHS, Plan
 from ladle.plan.row_plan import RowPlan
 from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
-from ladle.plan.timeline import Timeline
+from ladle.plan.timelines.base import Timeline
 from ladle.sources.base import Source
 from ladle.sources.mix import Mix
 
@@ -50,7 +50,7 @@ def timeline(given: Any, source: Source, shuffle: bool, order: Any, seed: int) -
     if isinstance(given, Mix):
         if order is not None:
             raise ValueError(f"A Mix has its own order, not {order!r}. Use shuffle=True or False.")
-        from ladle.plan.mix_timeline import MixTimeline
+        from ladle.plan.timelines.mix import MixTimeline
 
         return MixTimeline(given._order(shuffle), seed)
     if order is None:
@@ -60,11 +60,11 @@ def timeline(given: Any, source: Source, shuffle: bool, order: Any, seed: int) -
     if isinstance(order, Shuffling):
         order._check(len(source))
     if isinstance(order, Grouped):
-        from ladle.plan.group_timeline import GroupTimeline
+        from ladle.plan.timelines.group import GroupTimeline
 
         return GroupTimeline(order, source._segments(), seed)
     if isinstance(order, Feedback):
-        from ladle.plan.feedback_timeline import FeedbackTimeline
+        from ladle.plan.timelines.feedback import FeedbackTimeline
 
         return FeedbackTimeline(order, seed)
     if isinstance(order, type) or not callable(getattr(order, "ids", None)):
@@ -83,7 +83,7 @@ def plan(timeline: Timeline, sizing: Sizing, length: Any, last: Any) -> Plan:
         return GroupPlan(cast(Any, timeline), sizing, length, last)
     plan = RowPlan(timeline, sizing, length, last)
     if isinstance(order := timeline.order, Feedback):
-        whole_passes = isinstance(length, Passes) and plan._marks_per_pass == 1
+        whole_passes = isinstance(length, Passes) and plan._ticks_per_pass == 1
         if plan.endless or not (whole_passes or order._refreshes_in_mid_pass):
             remedy = "Steps(n)" if order._refreshes_in_mid_pass else "whole passes"
             raise ValueError(

@@ -26,12 +26,12 @@ from ladle.orders.protocol import Order, Shuffling
 from ladle.plan import copies, state
 from ladle.plan.cursor import Cursor
 from ladle.plan.echo import Echo, scaled
-from ladle.plan.echo_timeline import echoed
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.schedules import Schedule, Sizing, Tokens
 from ladle.plan.shard import Shard
 from ladle.plan.shares import Shares
-from ladle.plan.stream_timeline import StreamTimeline
+from ladle.plan.timelines.echo import echoed
+from ladle.plan.timelines.stream import StreamTimeline
 from ladle.sources.adapt import as_source, as_whole_source
 from ladle.sources.mix import Mix
 from ladle.sources.stream import Stream
@@ -229,7 +229,7 @@ class Loader(Settings):
 
     def __len__(self) -> int:
         """Count the steps of this epoch: those taken, and the rest at the present size."""
-        return self._cursor.coming().steps_in_epoch()
+        return self._cursor.next_plan().steps_in_epoch()
 
     def __bool__(self) -> bool:
         # Otherwise `if loader:` would call `len`, which an endless epoch refuses.
@@ -237,12 +237,12 @@ class Loader(Settings):
 
     def total_steps(self, epochs: int) -> int:
         """Count the steps in the first `epochs` epochs, those already taken included."""
-        return self._cursor.coming().steps_before(arguments.epoch_number("epochs", epochs))
+        return self._cursor.next_plan().steps_before(arguments.epoch_number("epochs", epochs))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch handed over, as plain JSON values."""
         plan, marks = self._cursor.plan.copy(), self._fetcher.marks
-        plan.follow()
+        plan.sync_timeline()
         return state.save(plan, self._fetcher.contents, marks and marks.save(plan))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -25,7 +25,7 @@ class Run:
     """The epochs of a new loader whose epochs are `passes` long, and whose size stays."""
 
     def __init__(self, loader: Loader, passes: Fraction) -> None:
-        self._plan = loader._cursor.coming()
+        self._plan = loader._cursor.next_plan()
         # After so many, an epoch begins with a pass again, and the counts repeat.
         self._passes, self._period = passes, passes.denominator
         self._epochs: list[Epoch] = []
@@ -66,7 +66,7 @@ class Run:
 
     def _walk(self) -> Epoch:
         plan = self._plan
-        plan.refit()
+        plan.fit_to_batch_size()
         start, steps, padded = plan.place, plan.steps_in_epoch(), 0
         if steps > 1:
             size, _, padding = self._deal()

@@ -22,10 +22,10 @@ from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Meter
 from ladle.fetch.tape import Tape
 from ladle.fetch.tasks import Use
-from ladle.plan.echo_timeline import EchoTimeline
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
-from ladle.plan.timeline import Timeline
+from ladle.plan.timelines.base import Timeline
+from ladle.plan.timelines.echo import EchoTimeline
 
 _SWEEP_STEPS = 16
 _RUN_STEPS = 16
@@ -195,7 +195,7 @@ class Buffered(Engine):
         # one to fill the buffer. Reading ahead evens them out.
         rush = 0
         if isinstance(timeline, EchoTimeline):
-            rush = timeline.shape.lanes * (
+            rush = timeline.shape.queues * (
                 max(2, timeline.shape.depth + 1) if plan.auto_echo else 2
             )
         for _ in range(BOOKINGS_AT_ONCE):

@@ -17,7 +17,7 @@ from ladle.batch import Batch, Facts, Rows
 from ladle.fetch.fetcher import Fetched, Fetcher
 from ladle.fetch.stats import Meter
 from ladle.plan.cursor import Cursor
-from ladle.plan.outlook import Lookout
+from ladle.plan.rank_signature import RankSigner
 from ladle.plan.step import Step
 
 
@@ -29,19 +29,19 @@ class Delivery:
         cursor: Cursor,
         fetcher: Fetcher,
         destination: Destination | None,
-        steer: Callable[[Cursor, Meter, Lookout], None] | None,
+        steer: Callable[[Cursor, Meter, RankSigner], None] | None,
     ) -> None:
         """`steer` is called before each step."""
         self.cursor, self.fetcher, self.destination = cursor, fetcher, destination
-        self.steer, self.lookout = steer, Lookout(fetcher.contents)
+        self.steer, self.signer = steer, RankSigner(fetcher.contents)
         self._warned_of: set[str] = set()
 
     def peek(self) -> Any:
-        plan = self.cursor.coming()
+        plan = self.cursor.next_plan()
         self.fetcher.look_ahead(plan)
         while (step := plan.next_step()) is None:
             plan.end_epoch()
-            plan.follow()
+            plan.sync_timeline()
             self.fetcher.look_ahead(plan, moved=False)
         return self.plain(self.fetcher.fetch(plan, step, peek=True))
 
@@ -76,7 +76,7 @@ class _Epoch:
 
     def __len__(self) -> int:
         """Count the steps of the epoch, as `len(loader)` does."""
-        return self._cursor.coming().steps_in_epoch()
+        return self._cursor.next_plan().steps_in_epoch()
 
     def __bool__(self) -> bool:
         return True
@@ -86,7 +86,7 @@ class _Epoch:
         if not cursor.begin_step(self._loop):
             raise StopIteration
         if delivery.steer is not None:
-            delivery.steer(cursor, meter, delivery.lookout)
+            delivery.steer(cursor, meter, delivery.signer)
         started = perf_counter()
         try:
             delivery.fetcher.look_ahead(cursor.plan)
@@ -175,11 +175,11 @@ class BatchEpoch(_Epoch):
         row_weight = plan.shard.world_size / step.global_rows
         recipe, draws = delivery.fetcher.recipe, delivery.fetcher.draws
         flat = [draw.name for draw in draws if not recipe.lots[draw.lot - 1].keeps_rows]
-        outlook = delivery.lookout(plan) if plan.shard.world_size > 1 else None
+        signature = delivery.signer(plan) if plan.shard.world_size > 1 else None
         custom = not recipe.keeps_rows
         if custom or recipe.batch_transform is not None:
             self._check_rows(fetched, custom)
-        facts = Facts(step.number, step.epoch, row_weight, custom, flat, Destination, outlook)
+        facts = Facts(step.number, step.epoch, row_weight, custom, flat, Destination, signature)
         data, drawn = delivery.convert(fetched.data), None
         if draws:
             drawn = delivery.convert(fetched.draws)
@@ -206,7 +206,7 @@ class BatchEpoch(_Epoch):
 def _rows(step: Step, fetched: Fetched) -> Rows:
     """Work out which rows of a batch are real, and what else the order says of each."""
     timeline, repair = step.timeline, fetched.repair
-    marks = timeline.marks(step.spans[0])
+    marks = timeline.lane_flags(step.spans[0])
     importance = timeline.importance(step.spans[0])
     if marks is None and importance is None and repair is None:
         return Rows(step.rows)

@@ -18,7 +18,7 @@ class _Mark(NamedTuple):
 
 def steps_taken(loader: Any) -> int:
     """Return how many steps of its epoch come before the next batch."""
-    plan = loader._cursor.coming()
+    plan = loader._cursor.next_plan()
     return int(plan.place.step - plan.start.step)
 
 

@@ -18,7 +18,7 @@ from ladle.fetch.tasks import Assemble, Read
 from ladle.plan.plan import Plan
 from ladle.plan.span import Span
 from ladle.plan.step import Step
-from ladle.plan.timeline import Timeline
+from ladle.plan.timelines.base import Timeline
 
 
 class _Booking(NamedTuple):

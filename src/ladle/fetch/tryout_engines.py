@@ -8,7 +8,7 @@ from ladle.fetch.tryout import Tryout
 from ladle.fetch.user_code import is_declared, stream_code
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
-from ladle.plan.timeline import Timeline
+from ladle.plan.timelines.base import Timeline
 
 
 class _OverATryout(Engine):

@@ -84,8 +84,8 @@ class Runner:
         if self._training and not whole:
             self._before_accumulating(len(micros))
         if self._ranks > 1:
-            rows = round(agreement.exchange(batch._facts.outlook, [rows]).sum())
-        elif batch._facts.outlook and backends.ranks() > 1:
+            rows = round(agreement.exchange(batch._facts.signature, [rows]).sum())
+        elif batch._facts.signature and backends.ranks() > 1:
             raise ValueError(
                 f"This loader is sharded over several processes, which on {NAME} only the model's "
                 "own loops keep in step. Pass ladle.keras.data_and_steps(...) to those."

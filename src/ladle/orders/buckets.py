@@ -8,7 +8,7 @@ import numpy as np
 from ladle._checks import whole
 from ladle._keys import Ids, derive
 from ladle.orders import per_sample
-from ladle.orders.groups import Cutting, Grouped, Groups, consecutive
+from ladle.orders.groups import Grouped, Groups, GroupSize, consecutive
 from ladle.orders.permutation import permute, shuffled, sorted_at_random
 from ladle.orders.protocol import PassInfo
 
@@ -32,53 +32,53 @@ class Buckets(Grouped):
         self._lengths = per_sample.numbers("lengths", lengths, least=0, whole=True).astype(np.int64)
         self._pool = None if pool is None else whole("pool", pool)
         self._checksum = per_sample.checksum(self._lengths)
-        self._last_cuts: tuple[Cutting, Ids] | None = None
+        self._last_cuts: tuple[GroupSize, Ids] | None = None
 
     def _check(self, samples: int) -> None:
         per_sample.check_count("Buckets' lengths", len(self._lengths), samples)
 
-    def _groups(self, this_pass: PassInfo, cutting: Cutting, segments: Ids) -> Groups:
-        return _Sorted(self, cutting, self._key(this_pass))
+    def _groups(self, this_pass: PassInfo, group_size: GroupSize, segments: Ids) -> Groups:
+        return _Sorted(self, group_size, self._key(this_pass))
 
-    def _sorted(self, cutting: Cutting, key: int) -> Ids:
+    def _sorted(self, group_size: GroupSize, key: int) -> Ids:
         """Return the ids from longest to shortest, within each pool."""
         shortness = self._lengths.max() - self._lengths
         if self._pool is None:
             return sorted_at_random(shortness, key)
-        pools = shuffled(len(shortness), derive(key, 1)) // self._pool_size(cutting)
+        pools = shuffled(len(shortness), derive(key, 1)) // self._pool_size(group_size)
         ids = sorted_at_random(shortness, key)
         return ids[np.argsort(pools[ids], kind="stable")]
 
-    def _pool_size(self, cutting: Cutting) -> int:
+    def _pool_size(self, group_size: GroupSize) -> int:
         pool = self._pool or len(self._lengths)
         # Whole batches, so that only the last pool leaves a short one.
-        return pool if cutting.tokens else -(-pool // cutting.size) * cutting.size
+        return pool if group_size.tokens else -(-pool // group_size.size) * group_size.size
 
-    def _cuts(self, cutting: Cutting, ids: Ids | None) -> Ids:
+    def _cuts(self, group_size: GroupSize, ids: Ids | None) -> Ids:
         """Return the bounds of the groups. Without `ids`, for the one pool of all samples."""
         samples = len(self._lengths)
-        if not cutting.tokens:
-            cuts = np.arange(0, samples + cutting.size, cutting.size)
-            return cuts[cuts <= samples] if cutting.full_only else np.minimum(cuts, samples)
+        if not group_size.tokens:
+            cuts = np.arange(0, samples + group_size.size, group_size.size)
+            return cuts[cuts <= samples] if group_size.full_only else np.minimum(cuts, samples)
         if ids is not None:
-            return self._token_cuts(cutting, self._lengths[ids])
+            return self._token_cuts(group_size, self._lengths[ids])
         last = self._last_cuts
-        if last is None or last[0] != cutting:
-            last = cutting, self._token_cuts(cutting, np.sort(self._lengths)[::-1])
+        if last is None or last[0] != group_size:
+            last = group_size, self._token_cuts(group_size, np.sort(self._lengths)[::-1])
             self._last_cuts = last
         return last[1]
 
-    def _token_cuts(self, cutting: Cutting, lengths: Ids) -> Ids:
-        over = np.flatnonzero(self._lengths > cutting.size)
+    def _token_cuts(self, group_size: GroupSize, lengths: Ids) -> Ids:
+        over = np.flatnonzero(self._lengths > group_size.size)
         if over.size:
             raise ValueError(
                 f"Sample {over[0]} has a length of {self._lengths[over[0]]}, and a batch holds "
-                f"{cutting.size} tokens ({over.size} too long in all). Shorten such samples, "
+                f"{group_size.size} tokens ({over.size} too long in all). Shorten such samples, "
                 f"leave them out, or give each rank {self._lengths.max()} tokens or more."
             )
-        cuts, pool = [0], self._pool_size(cutting)
+        cuts, pool = [0], self._pool_size(group_size)
         while (start := cuts[-1]) < len(lengths):
-            rows = cutting.size // max(1, lengths.item(start))
+            rows = group_size.size // max(1, lengths.item(start))
             cuts.append(min(start + rows, (start // pool + 1) * pool, len(lengths)))
         return np.array(cuts, np.int64)
 
@@ -89,19 +89,21 @@ class Buckets(Grouped):
 class _Sorted(Groups):
     """Sorts only when ids are asked for, so that counting the steps of a run is quick."""
 
-    def __init__(self, order: Buckets, cutting: Cutting, key: int) -> None:
-        self._order, self._cutting, self._key = order, cutting, key
-        self._cuts = order._cuts(cutting, self._ids if cutting.tokens and order._pool else None)
+    def __init__(self, order: Buckets, group_size: GroupSize, key: int) -> None:
+        self._order, self._group_size, self._key = order, group_size, key
+        self._cuts = order._cuts(
+            group_size, self._ids if group_size.tokens and order._pool else None
+        )
         self.count, self.rows = len(self._cuts) - 1, int(self._cuts[-1])
-        self.width = int(np.diff(self._cuts).max()) if cutting.tokens else cutting.size
+        self.width = int(np.diff(self._cuts).max()) if group_size.tokens else group_size.size
 
     @cached_property
     def _ids(self) -> Ids:
-        ids = self._order._sorted(self._cutting, self._key)
-        if self._cutting.full_only and not self._cutting.tokens:
+        ids = self._order._sorted(self._group_size, self._key)
+        if self._group_size.full_only and not self._group_size.tokens:
             # Leave out a random few of the last pool, and not always the shortest.
-            last = (len(ids) - 1) // (pool := self._order._pool_size(self._cutting)) * pool
-            spare = np.arange(len(ids) % self._cutting.size)
+            last = (len(ids) - 1) // (pool := self._order._pool_size(self._group_size)) * pool
+            spare = np.arange(len(ids) % self._group_size.size)
             return np.delete(ids, last + permute(spare, len(ids) - last, derive(self._key, 2)))
         return ids
 

@@ -8,7 +8,7 @@ import numpy as np
 from ladle._checks import whole
 from ladle._keys import Ids, derive
 from ladle.orders import per_sample
-from ladle.orders.groups import Cutting, Grouped, Groups, firsts, ragged
+from ladle.orders.groups import Grouped, Groups, GroupSize, firsts, ragged
 from ladle.orders.permutation import reshuffled, sorted_at_random
 from ladle.orders.protocol import PassInfo
 
@@ -36,14 +36,14 @@ class ClassBalanced(Grouped):
     def _check(self, samples: int) -> None:
         per_sample.check_count("ClassBalanced's labels", len(self._codes), samples)
 
-    def _groups(self, this_pass: PassInfo, cutting: Cutting, segments: Ids) -> Groups:
+    def _groups(self, this_pass: PassInfo, group_size: GroupSize, segments: Ids) -> Groups:
         each, classes = self._per_class, len(self._sizes)
-        if cutting.size % each or cutting.size > classes * each:
+        if group_size.size % each or group_size.size > classes * each:
             raise ValueError(
-                f"A batch of {cutting.size} rows cannot hold {each} samples each of some of the "
+                f"A batch of {group_size.size} rows cannot hold {each} samples each of some of the "
                 f"{classes} classes. Give each rank a multiple of {each}, up to {classes * each}."
             )
-        return _Balanced(self, cutting.size, self._key(this_pass))
+        return _Balanced(self, group_size.size, self._key(this_pass))
 
     def _options(self) -> list[str]:
         return [f"per_class={self._per_class}"]

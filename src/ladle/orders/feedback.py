@@ -13,7 +13,7 @@ from ladle._keys import Ids, derive
 from ladle.orders import per_sample
 from ladle.orders.permutation import permute, sorted_at_random
 from ladle.orders.protocol import PassInfo, Shuffling
-from ladle.orders.weighted import Line
+from ladle.orders.weighted import CumulativeWeights
 
 Losses = NDArray[np.float32]  # NaN for a sample that has not been seen
 Weights = NDArray[np.float64]
@@ -112,10 +112,10 @@ class Hardest(Feedback):
 
 class _ByLoss:
     def __init__(self, order: Hardest, due: Weights) -> None:
-        self._order, self._due, self._line = order, due, Line(due)
+        self._order, self._due, self._cumulative = order, due, CumulativeWeights(due)
 
     def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
-        return self._line.sample(positions, len(self._due), self._order._key(this_pass))
+        return self._cumulative.sample(positions, len(self._due), self._order._key(this_pass))
 
     def importance(self, ids: Ids, this_pass: PassInfo) -> Weights:
         return 1 / self._due[ids]

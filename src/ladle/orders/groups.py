@@ -13,7 +13,7 @@ from ladle.orders.per_sample import checksum
 from ladle.orders.protocol import PassInfo, Shuffling
 
 
-class Cutting(NamedTuple):
+class GroupSize(NamedTuple):
     """How a pass is to be cut."""
 
     size: int  # rows of a full group, or its padded tokens
@@ -44,7 +44,7 @@ class Groups(ABC):
         """Return the first id of each group, if a group's ids are always consecutive."""
         return None
 
-    def marks(self, group: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
+    def lane_flags(self, group: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
         """For lanes, return which rows of a group are real, and which begin anew."""
         return None
 
@@ -80,7 +80,7 @@ class Grouped(Shuffling, ABC):
     _checksum = 0
 
     @abstractmethod
-    def _groups(self, this_pass: PassInfo, cutting: Cutting, segments: Ids) -> Groups:
+    def _groups(self, this_pass: PassInfo, group_size: GroupSize, segments: Ids) -> Groups:
         """Lay a pass out. `segments` are the bounds of the source's unbroken series."""
 
     def _fingerprint(self, segments: Ids) -> int:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ladle._checks import flag
 from ladle._keys import Ids
 from ladle.orders import per_sample
-from ladle.orders.groups import Cutting, Grouped, Groups, firsts, ragged
+from ladle.orders.groups import Grouped, Groups, GroupSize, firsts, ragged
 from ladle.orders.permutation import shuffled
 from ladle.orders.protocol import PassInfo
 
@@ -46,11 +46,11 @@ class Lanes(Grouped):
                 f"{samples} samples. Give the number of samples, not of points, in each series."
             )
 
-    def _groups(self, this_pass: PassInfo, cutting: Cutting, segments: Ids) -> Groups:
+    def _groups(self, this_pass: PassInfo, group_size: GroupSize, segments: Ids) -> Groups:
         lengths = np.diff(segments) if self._lengths is None else self._lengths.astype(np.int64)
-        pieces = _pieces(lengths[lengths > 0], cutting.size)
+        pieces = _pieces(lengths[lengths > 0], group_size.size)
         turn = shuffled(len(pieces), self._key(this_pass)) if self._shuffle else slice(None)
-        return _Filled(firsts(pieces)[turn], pieces[turn], cutting)
+        return _Filled(firsts(pieces)[turn], pieces[turn], group_size)
 
     def _options(self) -> list[str]:
         return ["shuffle=True"] * self._shuffle
@@ -74,8 +74,8 @@ def _pieces(lengths: Ids, lanes: int) -> Ids:
 class _Filled(Groups):
     """Lanes filled with pieces. A group is one moment of all of them."""
 
-    def __init__(self, starts: Ids, lengths: Ids, cutting: Cutting) -> None:
-        self.width = cutting.size
+    def __init__(self, starts: Ids, lengths: Ids, group_size: GroupSize) -> None:
+        self.width = group_size.size
         free = [(0, lane) for lane in range(self.width)]
         taken = [
             heapq.heapreplace(free, (free[0][0] + length, free[0][1]))
@@ -88,7 +88,7 @@ class _Filled(Groups):
         places = lanes * self._duration + moments
         order = np.argsort(places)
         self._places, self._starts, self._lengths = places[order], starts[order], lengths[order]
-        self.count = int(self._ends[0]) if cutting.full_only else self._duration
+        self.count = int(self._ends[0]) if group_size.full_only else self._duration
         self.rows = int(np.minimum(self._ends, self.count).sum())
 
     def ids(self, groups: Ids) -> Ids:
@@ -96,7 +96,7 @@ class _Filled(Groups):
         ids = self._starts[pieces] + offsets
         return np.where(offsets < self._lengths[pieces], ids, ids[:, self._longest, None])
 
-    def marks(self, group: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    def lane_flags(self, group: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         (pieces,), (offsets,) = self._locate(np.array([group]))
         real = offsets < self._lengths[pieces]
         return real, ~real | (offsets == 0)

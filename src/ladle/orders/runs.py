@@ -7,7 +7,7 @@ import numpy as np
 
 from ladle._checks import one_of
 from ladle._keys import Ids, below, derive, derive_many
-from ladle.orders.groups import Cutting, Grouped, Groups, consecutive, firsts, ragged
+from ladle.orders.groups import Grouped, Groups, GroupSize, consecutive, firsts, ragged
 from ladle.orders.permutation import permute
 from ladle.orders.protocol import PassInfo
 
@@ -18,8 +18,8 @@ class ShuffleBatches(Grouped):
     def __init__(self, *, reshuffle: bool = True) -> None:
         super().__init__(reshuffle)
 
-    def _groups(self, this_pass: PassInfo, cutting: Cutting, segments: Ids) -> Groups:
-        return _Tiles(segments[[0, -1]], np.zeros(1, np.int64), cutting, self._key(this_pass))
+    def _groups(self, this_pass: PassInfo, group_size: GroupSize, segments: Ids) -> Groups:
+        return _Tiles(segments[[0, -1]], np.zeros(1, np.int64), group_size, self._key(this_pass))
 
 
 class Runs(Grouped):
@@ -38,14 +38,14 @@ class Runs(Grouped):
         self._starts = one_of("starts", starts, ("tiled", "all"))
         self._resizes_in_mid_pass = starts == "all"
 
-    def _groups(self, this_pass: PassInfo, cutting: Cutting, segments: Ids) -> Groups:
+    def _groups(self, this_pass: PassInfo, group_size: GroupSize, segments: Ids) -> Groups:
         key = self._key(this_pass)
         if self._starts == "all":
-            return _EveryStart(segments, cutting, key)
+            return _EveryStart(segments, group_size, key)
         # An offset leaves room for at least one full batch, where the series has it.
-        choices = np.clip(np.diff(segments) - cutting.size + 1, 1, cutting.size)
+        choices = np.clip(np.diff(segments) - group_size.size + 1, 1, group_size.size)
         offsets = below(derive_many(derive(key, 1), segments[:-1]), choices)
-        return _Tiles(segments, offsets, cutting, key)
+        return _Tiles(segments, offsets, group_size, key)
 
     def _options(self) -> list[str]:
         return [f"starts={self._starts!r}"]
@@ -54,10 +54,10 @@ class Runs(Grouped):
 class _Tiles(Groups):
     """Each series is cut at its offset, and then at every `width` samples."""
 
-    def __init__(self, segments: Ids, offsets: Ids, cutting: Cutting, key: int) -> None:
-        self.width, self._key = cutting.size, key
+    def __init__(self, segments: Ids, offsets: Ids, group_size: GroupSize, key: int) -> None:
+        self.width, self._key = group_size.size, key
         full, tails = np.divmod(np.diff(segments) - offsets, self.width)
-        heads, tails = offsets * (not cutting.full_only), tails * (not cutting.full_only)
+        heads, tails = offsets * (not group_size.full_only), tails * (not group_size.full_only)
         counts: Ids = full + (heads > 0) + (tails > 0)
         self._ends, self._heads, self._tails = np.cumsum(counts), heads, tails
         self._firsts, self._floors = firsts(counts), segments[:-1]
@@ -88,10 +88,10 @@ class _EveryStart(Groups):
     A series shorter than a batch has one start.
     """
 
-    def __init__(self, segments: Ids, cutting: Cutting, key: int) -> None:
-        self.width, self._key, self._segments = cutting.size, key, segments
+    def __init__(self, segments: Ids, group_size: GroupSize, key: int) -> None:
+        self.width, self._key, self._segments = group_size.size, key, segments
         self._samples, self._lengths = int(segments[-1]), np.diff(segments)
-        self._starts = np.maximum(self._lengths - self.width + 1, int(not cutting.full_only))
+        self._starts = np.maximum(self._lengths - self.width + 1, int(not group_size.full_only))
         self.count = int(self._starts.sum())
         lacking = np.maximum(self.width - self._lengths, 0)[self._starts > 0]
         self.rows = self.count * self.width - int(lacking.sum())

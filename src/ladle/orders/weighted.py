@@ -31,7 +31,7 @@ class Weighted(Shuffling):
         weights = per_sample.numbers("weights", weights, least=0)
         if not weights.any():
             raise ValueError("All the weights are 0. Give at least one sample a weight above 0.")
-        self._line = Line(weights)
+        self._cumulative = CumulativeWeights(weights)
         self._length = len(weights) if length is None else whole("length", length)
 
     def length(self, this_pass: PassInfo) -> int:
@@ -40,16 +40,16 @@ class Weighted(Shuffling):
 
     def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
         """Return the ids at `positions` of a pass."""
-        return self._line.sample(positions, self._length, self._key(this_pass))
+        return self._cumulative.sample(positions, self._length, self._key(this_pass))
 
     def _check(self, samples: int) -> None:
-        per_sample.check_count("Weighted's weights", len(self._line.ends), samples)
+        per_sample.check_count("Weighted's weights", len(self._cumulative.ends), samples)
 
     def _options(self) -> list[str]:
         return [f"length={self._length}"]
 
 
-class Line:
+class CumulativeWeights:
     """Samples laid end to end, each as long as its weight."""
 
     def __init__(self, weights: NDArray[Any]) -> None:

@@ -3,9 +3,9 @@
 import copy
 from typing import Any
 
-from ladle.plan.echo_timeline import EchoTimeline
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import Milestones, Ramp, Schedule, Sizing
+from ladle.plan.timelines.echo import EchoTimeline
 
 _CONTAINERS = (list, dict, set)
 

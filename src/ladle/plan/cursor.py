@@ -91,13 +91,13 @@ class Cursor:
                 )
         return self.plan
 
-    def coming(self) -> Plan:
+    def next_plan(self) -> Plan:
         """Return a copy of the plan as the next batch will find it, after any `break`."""
         plan = self.sharded().copy()
         if self._will_restart():
             plan.restart()
-        plan.refit()
-        plan.follow()
+        plan.fit_to_batch_size()
+        plan.sync_timeline()
         return plan
 
     def size(self, *, per_rank: bool) -> int | Tokens:
@@ -152,7 +152,7 @@ class Cursor:
         """Say where the cursor stands. Unlike a use, this does not fix the shard."""
         cursor = copy.copy(self)
         try:
-            plan = cursor.coming()
+            plan = cursor.next_plan()
             steps: object = "endless" if plan.endless else "unknown"
             if plan.countable:
                 steps = plan.steps_in_epoch()
@@ -185,7 +185,7 @@ class Cursor:
             self._hand_to(loop)
         if self._position.steps:
             self._move_to(self.plan)
-        self.plan.follow()
+        self.plan.sync_timeline()
         return True
 
     def next_step(self, loop: Loop) -> Step | None:
@@ -283,7 +283,7 @@ class Cursor:
             # Groups that do not suit one rank may suit the real number, so look without pinning.
             shard = detect_shard()
         plan.shard = shard or plan.shard
-        plan.refit()
+        plan.fit_to_batch_size()
         plan.check_size()
 
     def _will_restart(self) -> bool:
@@ -299,7 +299,7 @@ class Cursor:
         plan = self.sharded().copy()
         if self._restart_on_break and self._unfinished:
             plan.restart()
-        plan.refit()
+        plan.fit_to_batch_size()
         self._move_to(plan)
         self._unfinished = self._unfinished and not self._restart_on_break
         self._owner_number, self._owner = loop.number, weakref.ref(loop)

@@ -52,14 +52,14 @@ def scaled(name: str, factor: Any) -> int:
     return round(Fraction(float(factor)) * SCALE)
 
 
-class Shape(NamedTuple):
-    """A buffer as `lanes` queues of `depth` loads. Position p is served by lane `p % lanes`.
+class BufferShape(NamedTuple):
+    """A buffer as `queues` queues of `depth` loads. Position p is served by queue `p % queues`.
 
-    A load never leaves its lane. So a step of at most `lanes` positions cannot hold one twice,
-    and if the number of ranks divides `lanes`, all its uses go to one rank.
+    A load never leaves its queue. So a step of at most `queues` positions cannot hold one twice,
+    and if the number of ranks divides `queues`, all its uses go to one rank.
     """
 
-    lanes: int
+    queues: int
     depth: int
 
 
@@ -69,28 +69,28 @@ class Buffer(NamedTuple):
     samples: int
     nbytes: int | None = None  # if it was given in bytes
 
-    def shape(self, size: int, largest: int, ranks: int, samples: int | None) -> Shape:
+    def shape(self, size: int, largest: int, ranks: int, samples: int | None) -> BufferShape:
         """Lay the buffer out for steps of `size`, and later of up to `largest`.
 
         `samples` is the length of a pass, or None for a stream. Lanes come in multiples of the
         global size, so that the layout does not depend on the number of ranks.
         """
-        unit = size if size % ranks == 0 else ranks
-        least = -(-largest // unit) * unit
+        multiple = size if size % ranks == 0 else ranks
+        least = -(-largest // multiple) * multiple
         if samples is None:
             # A stream is held for as far ahead as behind, and then some, to see its end in time.
-            lanes = max(least, self.samples // (2 * _DEPTH + 3) // unit * unit)
-            depth, needed = (self.samples // lanes - 3) // 2, 5 * least
+            queues = max(least, self.samples // (2 * _DEPTH + 3) // multiple * multiple)
+            depth, needed = (self.samples // queues - 3) // 2, 5 * least
         else:
-            # More lanes let the batch grow further, and a deeper buffer mixes better.
-            lanes = max(least, min(self.samples // _DEPTH, samples // 5) // unit * unit)
-            depth, needed = self.samples // lanes, min(2 * least, samples)
+            # More queues let the batch grow further, and a deeper buffer mixes better.
+            queues = max(least, min(self.samples // _DEPTH, samples // 5) // multiple * multiple)
+            depth, needed = self.samples // queues, min(2 * least, samples)
         if self.samples < needed:
             raise ValueError(
                 f"An echo buffer of {self} is too small to keep a sample from standing twice in "
                 f"a global batch of {largest}. Use a buffer of at least {self.spell(needed)}."
             )
-        return Shape(lanes, max(1, min(depth, _MOST_DEPTH)))
+        return BufferShape(queues, max(1, min(depth, _MOST_DEPTH)))
 
     def spell(self, samples: int) -> str:
         if self.nbytes is None or not self.samples:

@@ -7,13 +7,13 @@ import numpy as np
 from ladle._checks import flag, whole
 from ladle._errors import StateError
 from ladle._keys import Ids
-from ladle.orders.groups import Cutting, Groups
+from ladle.orders.groups import Groups, GroupSize
 from ladle.plan.epochs import Passes, Steps
-from ladle.plan.group_timeline import GroupTimeline
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import TOKENS_NEED_BUCKETS, Sizing
 from ladle.plan.span import Span
-from ladle.plan.step import Place, Step
+from ladle.plan.step import RunPosition, Step
+from ladle.plan.timelines.group import GroupTimeline
 
 
 class _MidPassError(StateError, ValueError):
@@ -40,29 +40,29 @@ class GroupPlan(Plan):
         self.sizing, self._given = sizing, sizing.given(self.place.samples)
 
     def save_layout(self) -> dict[str, Any]:
-        return {"given": self._given, **self.timeline.cutting._asdict()}
+        return {"given": self._given, **self.timeline.group_size._asdict()}
 
     def load_layout(self, saved: Any) -> None:
         self._given = whole("given", saved["given"])
         tokens, full_only = (flag(name, saved[name]) for name in ("tokens", "full_only"))
-        cutting = Cutting(whole("size", saved["size"]), tokens, full_only)
-        self.timeline = self.timeline.recut(cutting)
+        group_size = GroupSize(whole("size", saved["size"]), tokens, full_only)
+        self.timeline = self.timeline.resized(group_size)
 
-    def refit(self) -> None:
+    def fit_to_batch_size(self) -> None:
         order, (_, samples, pass_index, position, _) = self.timeline.order, self.place
         if not position or order._resizes_in_mid_pass:
             self._given = self.sizing.given(samples)
-        cutting, before = self._cutting(), self.timeline
-        if cutting == before.cutting:
+        group_size, before = self._group_size(), self.timeline
+        if group_size == before.group_size:
             return
         if position and not order._resizes_in_mid_pass:
-            unit = "global_batch_size" if order._spans_ranks else "batch_size"
+            argument = "global_batch_size" if order._spans_ranks else "batch_size"
             raise _MidPassError(
-                f"{order!r} has cut this pass into {before.cutting}, which cannot become "
-                f"{cutting} in mid-pass. Make the change between passes. To resume in mid-pass "
-                f"with another number of ranks, build the loader with a {unit}."
+                f"{order!r} has cut this pass into {before.group_size}, which cannot become "
+                f"{group_size} in mid-pass. Make the change between passes. To resume in mid-pass "
+                f"with another number of ranks, build the loader with a {argument}."
             )
-        self.timeline = before.recut(cutting)
+        self.timeline = before.resized(group_size)
         if position:
             position = before.groups(pass_index).carry(position, self._groups)
             self.place = self.place._replace(position=position)
@@ -74,7 +74,7 @@ class GroupPlan(Plan):
             remedy = ", or last='keep'" if self.last == "drop" else ""
             raise ValueError(
                 f"An epoch would have no step: a pass of {self.timeline.order!r} has "
-                f"{self._groups.count} {self.timeline.cutting}, a step takes "
+                f"{self._groups.count} {self.timeline.group_size}, a step takes "
                 f"{self._fewest_groups}, and an epoch is {self.epoch_length!r}. Use a smaller "
                 f"batch{remedy}."
             )
@@ -139,7 +139,7 @@ class GroupPlan(Plan):
     def _fewest_groups(self) -> int:
         return self._groups_a_step if self.last == "drop" else 1
 
-    def _cutting(self) -> Cutting:
+    def _group_size(self) -> GroupSize:
         order, tokens, size = self.timeline.order, self.sizing.tokens, self.global_size()
         if tokens and not order._takes_tokens:
             raise ValueError(TOKENS_NEED_BUCKETS)
@@ -150,15 +150,15 @@ class GroupPlan(Plan):
                 f"{order!r} gives each rank a whole batch, so a global_batch_size of {size} "
                 f"cannot feed {self.shard.world_size} ranks. Use a multiple, or a batch_size."
             )
-        return Cutting(size // self._groups_a_step, tokens, self.last == "drop")
+        return GroupSize(size // self._groups_a_step, tokens, self.last == "drop")
 
     def _groups_left(self) -> int:
         """Return the groups that remain in both this pass and this epoch, or 0 for too few."""
         stop = self._groups.count
         if self._ratio is not None:
-            last_pass, part = divmod(self.mark + self._ratio.numerator, self._marks_per_pass)
+            last_pass, part = divmod(self.start_tick + self._ratio.numerator, self._ticks_per_pass)
             if self.place.pass_index >= last_pass:
-                stop = stop * part // self._marks_per_pass * (self.place.pass_index == last_pass)
+                stop = stop * part // self._ticks_per_pass * (self.place.pass_index == last_pass)
         left = stop - self.place.position
         return left if left >= self._fewest_groups and self._steps_left() else 0
 
@@ -171,10 +171,10 @@ class GroupPlan(Plan):
         groups, (number, samples, pass_index, group, _) = self._groups, self.place
         stop = group + min(steps * self._groups_a_step, self._groups_left())
         samples += groups.rows_before(stop) - groups.rows_before(group)
-        self.place = Place(number + steps, samples, pass_index, stop)
+        self.place = RunPosition(number + steps, samples, pass_index, stop)
         self._leave_spent_pass()
         if not isinstance(self.sizing.size, int):
-            self.refit()
+            self.fit_to_batch_size()
         if not self._groups_left():
             self.end_epoch()
 
@@ -184,19 +184,19 @@ class GroupPlan(Plan):
 
     def _enter(self, pass_index: int) -> None:
         self.place = self.place._replace(pass_index=pass_index, position=0)
-        self.refit()
+        self.fit_to_batch_size()
         self.check_size()
 
-    def _begin(self, mark: int) -> None:
-        pass_index, part = divmod(mark, self._marks_per_pass)
+    def _begin(self, tick: int) -> None:
+        pass_index, part = divmod(tick, self._ticks_per_pass)
         if pass_index > self.place.pass_index:
             self._enter(pass_index)
-        # The cursor may be beyond the mark, after a change of size, and never goes back.
-        group = self._groups.count * part // self._marks_per_pass
+        # The cursor may be beyond the tick, after a change of size, and never goes back.
+        group = self._groups.count * part // self._ticks_per_pass
         if (pass_index, group) > self.place[2:4]:
             self.place = self.place._replace(position=group)
             self._leave_spent_pass()
-        self.seek(self.epoch + 1, mark, self.place, self.place)
+        self.seek(self.epoch + 1, tick, self.place, self.place)
 
     def _finish_epoch(self) -> None:
         epoch = self.epoch
@@ -211,6 +211,6 @@ class GroupPlan(Plan):
         recut = self.timeline.order._resizes_in_mid_pass or self.place[2] != self.start[2]
         return self.start.position > 0 and recut
 
-    def _go_back(self, epoch: int, mark: int, start: Place) -> None:
-        super()._go_back(epoch, mark, start)
-        self.refit()
+    def _go_back(self, epoch: int, tick: int, start: RunPosition) -> None:
+        super()._go_back(epoch, tick, start)
+        self.fit_to_batch_size()

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ladle._keys import Ids
-from ladle.plan.echo_timeline import EchoTimeline
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
 from ladle.plan.shares import Shares
-from ladle.plan.step import Place, Step
-from ladle.plan.timeline import Timeline
+from ladle.plan.step import RunPosition, Step
+from ladle.plan.timelines.base import Timeline
+from ladle.plan.timelines.echo import EchoTimeline
 
 # Epochs of unequal lengths are skipped one by one, and no more than this many in one call.
 _MOST_COUNTED_EPOCHS = 100_000
@@ -33,7 +33,7 @@ class Plan(ABC):
         self.shard = Shard(0, 1)
         self.auto_echo = False
         self.shares: Shares | None = None
-        self.epoch, self.mark, self.start, self.place = 0, 0, Place(), Place()
+        self.epoch, self.start_tick, self.start, self.place = 0, 0, RunPosition(), RunPosition()
         self._ratio = epoch_length._ratio if isinstance(epoch_length, Passes) else None
         self._steps = epoch_length._count if isinstance(epoch_length, Steps) else None
 
@@ -56,7 +56,7 @@ class Plan(ABC):
         """The pass in which this epoch ends."""
         if self._ratio is None:
             return math.inf
-        return (self.mark + self._ratio.numerator - 1) // self._ratio.denominator
+        return (self.start_tick + self._ratio.numerator - 1) // self._ratio.denominator
 
     @property
     def countable(self) -> bool:
@@ -84,9 +84,9 @@ class Plan(ABC):
     def resize(self, sizing: Sizing) -> None:
         self.sizing = sizing
 
-    def follow(self) -> None:
+    def sync_timeline(self) -> None:
         """Take up what has changed outside the plan: the weights of a mix, or a ledger's epoch."""
-        self.timeline = self.timeline.follow(self.epoch, self.place.pass_index, self.place.position)
+        self.timeline = self.timeline.synced(self.epoch, self.place.pass_index, self.place.position)
 
     def save_layout(self) -> dict[str, Any] | None:
         """Return what the ids depend on beyond the order's arguments, as plain JSON values."""
@@ -104,7 +104,7 @@ class Plan(ABC):
 
     def refresh(self) -> None:
         """Measure the epoch again, after the length of a pass has changed or become known."""
-        self.seek(self.epoch, self.mark, self.start, self.place)
+        self.seek(self.epoch, self.start_tick, self.start, self.place)
 
     def upcoming(
         self,
@@ -135,7 +135,7 @@ class Plan(ABC):
     def end_epoch(self) -> None:
         """Begin the next epoch, passing over whatever is left of a share of `Passes`."""
         if self._ratio is not None:
-            self._begin(self.mark + self._ratio.numerator)
+            self._begin(self.start_tick + self._ratio.numerator)
         elif self._steps is not None:
             self.seek(self.epoch + 1, 0, self.place, self.place)
         else:
@@ -144,16 +144,16 @@ class Plan(ABC):
     def restart(self) -> None:
         """Begin the next epoch at the start of a pass."""
         pass_index = self.place.pass_index + (self.place.position > 0)
-        self._begin(pass_index * self._marks_per_pass)
+        self._begin(pass_index * self._ticks_per_pass)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, as if the epochs skipped had run at the present size."""
         lost = self.place != self.start and self._start_is_lost()
         if epoch < self.epoch or (epoch == self.epoch and lost):
             self.timeline = self.timeline.from_the_start()
-            self._go_back(0, 0, Place())
+            self._go_back(0, 0, RunPosition())
         elif epoch == self.epoch:
-            self._go_back(epoch, self.mark, self.start)
+            self._go_back(epoch, self.start_tick, self.start)
         elif self.place != self.start:
             self.end_epoch()
         if self.epoch < epoch and (self.endless or not self.timeline.sized):
@@ -180,16 +180,16 @@ class Plan(ABC):
         plan._run_until(epoch)
         return plan.place.step
 
-    def seek(self, epoch: int, mark: int, start: Place, place: Place) -> None:
+    def seek(self, epoch: int, tick: int, start: RunPosition, place: RunPosition) -> None:
         """Stand at `place`, in an epoch that began at `start`.
 
-        `mark` is the same start as an exact fraction: for `Passes(a / b)`, in `b`-ths of a
+        `tick` is the same start as an exact fraction: for `Passes(a / b)`, in `b`-ths of a
         pass. Epochs are cut there, so that rounding never builds up.
         """
-        self.epoch, self.mark, self.start, self.place = epoch, mark, start, place
+        self.epoch, self.start_tick, self.start, self.place = epoch, tick, start, place
 
     @abstractmethod
-    def refit(self) -> None:
+    def fit_to_batch_size(self) -> None:
         """Lay the timeline out anew, if the size or the ranks call for it."""
 
     @abstractmethod
@@ -213,8 +213,8 @@ class Plan(ABC):
         """Tell whether a run could have led to this place, as damage to a state rarely could."""
 
     @abstractmethod
-    def _begin(self, mark: int) -> None:
-        """Begin the next epoch at a mark."""
+    def _begin(self, tick: int) -> None:
+        """Begin the next epoch at a tick."""
 
     @abstractmethod
     def _finish_epoch(self) -> None:
@@ -245,13 +245,13 @@ class Plan(ABC):
         """Tell whether steering has changed what the place of the epoch's start means."""
         return self.timeline.sized and not self.timeline.remembers_past
 
-    def _go_back(self, epoch: int, mark: int, start: Place) -> None:
-        self.seek(epoch, mark, start, start)
+    def _go_back(self, epoch: int, tick: int, start: RunPosition) -> None:
+        self.seek(epoch, tick, start, start)
 
     def _steps_left(self) -> int | float:
         """Return the steps that remain of an epoch of `Steps`."""
         return math.inf if self._steps is None else self._steps - self.place.step + self.start.step
 
     @property
-    def _marks_per_pass(self) -> int:
+    def _ticks_per_pass(self) -> int:
         return 1 if self._ratio is None else self._ratio.denominator

@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from ladle._keys import Ids
-from ladle.plan.echo_timeline import EchoTimeline
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import TOKENS_NEED_BUCKETS, Sizing
 from ladle.plan.shares import Shares
 from ladle.plan.span import Span
-from ladle.plan.step import Place, Step
-from ladle.plan.timeline import Timeline
+from ladle.plan.step import RunPosition, Step
+from ladle.plan.timelines.base import Timeline
+from ladle.plan.timelines.echo import EchoTimeline
 
 _LONGEST_CYCLE = 10_000  # in epochs
 
@@ -22,7 +22,7 @@ class RowPlan(Plan):
         self, timeline: Timeline, sizing: Sizing, epoch_length: Passes | Steps, last: str
     ) -> None:
         super().__init__(timeline, sizing, epoch_length, last)
-        if not timeline.sized and self._marks_per_pass > 1:
+        if not timeline.sized and self._ticks_per_pass > 1:
             raise ValueError(
                 f"{epoch_length!r} cannot be measured on a stream, whose length is unknown. "
                 "Use whole passes, or Steps(n)."
@@ -30,13 +30,13 @@ class RowPlan(Plan):
         if (
             self._ratio is not None
             and self._ratio < 1
-            and not self._at_mark(self._ratio.numerator)[1]
+            and not self._at_tick(self._ratio.numerator)[1]
         ):
             raise ValueError(
                 f"{epoch_length!r} of {timeline.samples} samples is less than one sample. "
                 "Use a longer epoch."
             )
-        self.seek(0, 0, Place(), Place())
+        self.seek(0, 0, RunPosition(), RunPosition())
 
     def check_size(self) -> None:
         if self.sizing.tokens:
@@ -51,20 +51,20 @@ class RowPlan(Plan):
                 f"epoch has {self._epoch_positions}. Use a smaller batch, or last='keep'."
             )
 
-    def refit(self) -> None:
+    def fit_to_batch_size(self) -> None:
         """At the start of a pass, lay an echo's buffer out anew if the sizes call for it."""
         timeline, ranks = self.timeline, self.shard.world_size
         step, samples, pass_index, position, _ = self.place
         if not isinstance(timeline, EchoTimeline) or position:
             return
-        largest, lanes = self.sizing.largest(samples, ranks), timeline.shape.lanes
-        if step == 0 or largest > lanes or lanes % ranks:
+        largest, queues = self.sizing.largest(samples, ranks), timeline.shape.queues
+        if step == 0 or largest > queues or queues % ranks:
             timeline = timeline.fitted(self.global_size(), largest, ranks, pass_index)
         crosses_passes = self._ratio is None or self._ratio.numerator > 1
         if crosses_passes and timeline.sized and not timeline.keeps_passes_apart(pass_index + 1):
             raise ValueError(
                 f"Under {self.epoch_length!r} a batch may run from one pass into the next, and "
-                f"echo needs {5 * timeline.shape.lanes} samples to keep it free of repeats. Use "
+                f"echo needs {5 * timeline.shape.queues} samples to keep it free of repeats. Use "
                 "Passes(1), or a smaller batch."
             )
         self.timeline = timeline
@@ -134,7 +134,7 @@ class RowPlan(Plan):
         lead += self.timeline.between(pass_index, new_pass)
         before = self.place
         try:
-            self.place = Place(number + steps, samples + moved, new_pass, position, lead)
+            self.place = RunPosition(number + steps, samples + moved, new_pass, position, lead)
             if self._count(self.global_size() if self.last == "drop" else 1) == 0:
                 self.end_epoch()
         except Exception:
@@ -142,13 +142,13 @@ class RowPlan(Plan):
             self.place = before
             raise
 
-    def seek(self, epoch: int, mark: int, start: Place, place: Place) -> None:
+    def seek(self, epoch: int, tick: int, start: RunPosition, place: RunPosition) -> None:
         positions: int | float = math.inf
         if self._ratio is not None:
-            pass_index, position = self._at_mark(mark + self._ratio.numerator)
+            pass_index, position = self._at_tick(tick + self._ratio.numerator)
             left = self.timeline.between(place.pass_index, pass_index) + position - place.position
             positions = place.samples - start.samples + left
-        super().seek(epoch, mark, start, place)
+        super().seek(epoch, tick, start, place)
         self._epoch_positions = positions
 
     def is_consistent(self) -> bool:
@@ -162,16 +162,16 @@ class RowPlan(Plan):
             and located == (place.pass_index, place.position)
             and place.lead - start.lead == self.timeline.between(start.pass_index, located[0])
             and self._full_steps_left(1) >= (place != start)
-            and (self._steps is not None or self._at_mark(self.mark) == start[2:4])
+            and (self._steps is not None or self._at_tick(self.start_tick) == start[2:4])
         )
 
-    def _at_mark(self, mark: int) -> tuple[int, int]:
-        pass_index, part = divmod(mark, self._marks_per_pass)
-        return pass_index, self.timeline.position_at(pass_index, part, self._marks_per_pass)
+    def _at_tick(self, tick: int) -> tuple[int, int]:
+        pass_index, part = divmod(tick, self._ticks_per_pass)
+        return pass_index, self.timeline.position_at(pass_index, part, self._ticks_per_pass)
 
-    def _begin(self, mark: int) -> None:
-        place = Place(self.place.step, self.place.samples, *self._at_mark(mark))
-        self.seek(self.epoch + 1, mark, place, place)
+    def _begin(self, tick: int) -> None:
+        place = RunPosition(self.place.step, self.place.samples, *self._at_tick(tick))
+        self.seek(self.epoch + 1, tick, place, place)
 
     def _positions_left(self) -> int | float:
         return self._epoch_positions - (self.place.samples - self.start.samples)
@@ -193,7 +193,7 @@ class RowPlan(Plan):
         return (
             self.timeline.first_equal_pass is not None
             and self.sizing.tells_changes
-            and self._marks_per_pass <= _LONGEST_CYCLE
+            and self._ticks_per_pass <= _LONGEST_CYCLE
         )
 
     def _skip_repeats(self, most: int) -> None:
@@ -206,15 +206,15 @@ class RowPlan(Plan):
             self.epoch = first_epoch + most
             return
         # Under `Passes(a / b)` the cuts fall in the same places again after `b` epochs.
-        cycle, first_mark = self._marks_per_pass, self.mark
+        cycle, first_tick = self._ticks_per_pass, self.start_tick
         if (cycles := most // cycle) < 2:
             return
         for _ in range(cycle):
             self._finish_epoch()
         pairs = zip(before, self.place, strict=True)
-        place = Place(*(old + cycles * (new - old) for old, new in pairs))
-        mark = first_mark + cycles * (self.mark - first_mark)
-        self.seek(first_epoch + cycles * cycle, mark, place, place)
+        place = RunPosition(*(old + cycles * (new - old) for old, new in pairs))
+        tick = first_tick + cycles * (self.start_tick - first_tick)
+        self.seek(first_epoch + cycles * cycle, tick, place, place)
 
     def _finish_epoch(self) -> None:
         epoch = self.epoch

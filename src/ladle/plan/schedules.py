@@ -43,23 +43,23 @@ class Milestones(Settings):
         if not isinstance(sizes, Mapping):
             raise TypeError(f"Milestones takes a dict of {{samples: size}}, not {sizes!r}.")
         self._sizes = {
-            whole("A milestone", mark, 0): whole(f"The size at milestone {mark}", size)
-            for mark, size in sizes.items()
+            whole("A milestone", at, 0): whole(f"The size at milestone {at}", size)
+            for at, size in sizes.items()
         }
         if 0 not in self._sizes:
             raise ValueError(f"Milestones({sizes!r}) has no first size. Add one under the key 0.")
-        self._marks = sorted(self._sizes)
+        self._milestones = sorted(self._sizes)
 
     def __call__(self, samples: int) -> int:
-        return self._sizes[self._marks[bisect_right(self._marks, samples) - 1]]
+        return self._sizes[self._milestones[bisect_right(self._milestones, samples) - 1]]
 
     def next_change(self, samples: int) -> int | None:
         """Return the next count of samples at which the size changes, or None."""
-        following = bisect_right(self._marks, samples)
-        return self._marks[following] if following < len(self._marks) else None
+        following = bisect_right(self._milestones, samples)
+        return self._milestones[following] if following < len(self._milestones) else None
 
     def __repr__(self) -> str:
-        return f"Milestones({ {mark: self._sizes[mark] for mark in self._marks} })"
+        return f"Milestones({ {at: self._sizes[at] for at in self._milestones} })"
 
 
 class Tokens(Settings):
@@ -130,9 +130,7 @@ class Sizing:
         if isinstance(self.size, Ramp):
             size = max(size, self.size._stop)
         elif isinstance(self.size, Milestones):
-            size = max(
-                [size, *(later for mark, later in self.size._sizes.items() if mark > samples)]
-            )
+            size = max([size, *(later for at, later in self.size._sizes.items() if at > samples)])
         return size * ranks if self.per_rank else size
 
     def steps_unchanged(self, samples: int, global_size: int) -> int | float:

@@ -7,12 +7,12 @@ from typing import Any, Protocol
 
 from ladle._checks import whole
 from ladle._errors import StateError
-from ladle.plan.echo import SCALE, Buffer, Shape
-from ladle.plan.echo_timeline import EchoTimeline, Stage
+from ladle.plan.echo import SCALE, Buffer, BufferShape
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import Milestones, Ramp, Schedule, Sizing, Tokens
 from ladle.plan.shares import Shares
-from ladle.plan.step import Place
+from ladle.plan.step import RunPosition
+from ladle.plan.timelines.echo import EchoTimeline, FactorChange
 
 VERSION = 2
 _JSON_SCALARS = (type(None), bool, int, float, str)
@@ -156,7 +156,7 @@ def _counters(plan: Plan) -> dict[str, Any]:
         "echo": _save_echo(plan),
         "shares": None if plan.shares is None else plan.shares.weights.tolist(),
         "epoch": plan.epoch,
-        "mark": plan.mark,
+        "mark": plan.start_tick,
         "start": plan.start._asdict(),
         "place": plan.place._asdict(),
     }
@@ -194,8 +194,9 @@ def _save_echo(plan: Plan) -> dict[str, Any] | None:
         return None
     return {
         "buffer": timeline.buffer._asdict(),
-        **timeline.shape._asdict(),
-        "stages": list(map(list, timeline.stages)),
+        "lanes": timeline.shape.queues,
+        "depth": timeline.shape.depth,
+        "stages": list(map(list, timeline.changes)),
         "auto": plan.auto_echo,
     }
 
@@ -209,21 +210,23 @@ def _echo_buffer(echo: Mapping[str, Any] | None) -> str:
 
 def _load_echo(own: EchoTimeline, saved: Mapping[str, Any]) -> EchoTimeline:
     buffer = Buffer(whole("buffer", saved["buffer"]["samples"]), own.buffer.nbytes)
-    shape = Shape(whole("lanes", saved["lanes"]), whole("depth", saved["depth"]))
-    stages = tuple(Stage(*(whole("a stage", part, 0) for part in row)) for row in saved["stages"])
+    shape = BufferShape(whole("lanes", saved["lanes"]), whole("depth", saved["depth"]))
+    stages = tuple(
+        FactorChange(*(whole("a stage", part, 0) for part in row)) for row in saved["stages"]
+    )
     whole("the least scaled factor", min(stage.factor for stage in stages), SCALE)
     return EchoTimeline(own.loads, buffer, shape, stages)
 
 
-def _load_place(fields: Mapping[str, Any]) -> Place:
-    return Place(*(whole(name, fields[name], 0) for name in Place._fields))
+def _load_place(fields: Mapping[str, Any]) -> RunPosition:
+    return RunPosition(*(whole(name, fields[name], 0) for name in RunPosition._fields))
 
 
 def _save_size(size: int | Schedule) -> Any:
     if type(size) is Ramp:
         return {"ramp": [size._start, size._stop, size._samples]}
     if type(size) is Milestones:
-        return {"milestones": [[mark, size._sizes[mark]] for mark in size._marks]}
+        return {"milestones": [[at, size._sizes[at]] for at in size._milestones]}
     if isinstance(size, int):
         return size
     return {"custom": getattr(size, "__name__", type(size).__name__)}

@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from ladle._keys import Ids
 from ladle.plan.span import Span
-from ladle.plan.timeline import Timeline
+from ladle.plan.timelines.base import Timeline
 
 
-class Place(NamedTuple):
+class RunPosition(NamedTuple):
     """A point between two steps. It is the same on every rank."""
 
     step: int = 0

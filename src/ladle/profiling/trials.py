@@ -86,7 +86,7 @@ class Trials:
         for count in peer.worker_counts(processes):
             trial = Trial("torch", f"num_workers={count}", note=_LATE)
             if (left := time_limit.left) >= self._slot:
-                plan = self._twin(None).cursor.coming()
+                plan = self._twin(None).cursor.next_plan()
                 work = partial(peer.rate, backend, recipe, plan, count, self._slot, left)
                 try:
                     trial = Trial(trial.loader, trial.workers, *self._run(work))

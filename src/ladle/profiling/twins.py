@@ -14,12 +14,12 @@ from ladle.fetch.stream_objects import is_one_iterator
 from ladle.fetch.workers import Workers
 from ladle.loader import Loader
 from ladle.plan.cursor import Cursor
-from ladle.plan.echo_timeline import EchoTimeline
 from ladle.plan.epochs import Passes
 from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
-from ladle.plan.stream_timeline import StreamTimeline
-from ladle.plan.timeline import Timeline
+from ladle.plan.timelines.base import Timeline
+from ladle.plan.timelines.echo import EchoTimeline
+from ladle.plan.timelines.stream import StreamTimeline
 from ladle.sources.stream import Stream
 
 

@@ -236,9 +236,9 @@ class Accumulation(ABC):
         return self.sum_if_agreed if backends.ranks() > 1 else None
 
     def sum_if_agreed(self, tensors: list[Any]) -> list[Any]:
-        outlook = self.batch._facts.outlook
-        *sums, votes = self.sum_over_ranks([*tensors, agreement.ballot(outlook)])
-        agreement.count(backends.to_host(votes), outlook)
+        signature = self.batch._facts.signature
+        *sums, votes = self.sum_over_ranks([*tensors, agreement.ballot(signature)])
+        agreement.count(backends.to_host(votes), signature)
         return sums
 
     def sum_over_ranks(self, tensors: list[Any]) -> list[Any]:

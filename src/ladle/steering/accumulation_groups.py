@@ -84,7 +84,7 @@ class AccumulationGroups:
         if not plan.countable:
             return math.inf
         if self._counted is None or self._counted[0] != self.steering():
-            coming = self.loader._cursor.coming()
+            coming = self.loader._cursor.next_plan()
             self._counted = self.steering(), coming.start.step + coming.steps_in_epoch()
         return max(1, int(self._counted[1] - plan.place.step))
 

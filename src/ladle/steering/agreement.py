@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ladle import backends
 from ladle._errors import StateError
 from ladle._keys import derive_many
-from ladle.plan.outlook import Outlook
+from ladle.plan.rank_signature import RankSignature
 
 _BUILD = "Build the loader in the same way on every rank."
 _STEER = "Make each steering call on every rank, at the same step."
@@ -31,19 +31,19 @@ _FACTS = {
     "shares": ("the shares", False, _STEER),
 }
 # Those that hold for a whole run.
-LASTING = Outlook._fields.index("order")
-_UNSHARDED = (1,) + (0,) * (len(Outlook._fields) - 1)
+LASTING = RankSignature._fields.index("order")
+_UNSHARDED = (1,) + (0,) * (len(RankSignature._fields) - 1)
 
 
 def exchange(
-    outlook: Sequence[int] | None, values: Sequence[float], gather: Any = None
+    signature: Sequence[int] | None, values: Sequence[float], gather: Any = None
 ) -> NDArray[np.float64]:
-    """Return each of `values` as an array over the ranks, if all have the same outlook."""
-    outlook = outlook or _UNSHARDED
-    columns = _gathered([*values, zlib.crc32(repr([*outlook]).encode())], gather).T.copy()
+    """Return each of `values` as an array over the ranks, if all have the same signature."""
+    signature = signature or _UNSHARDED
+    columns = _gathered([*values, zlib.crc32(repr([*signature]).encode())], gather).T.copy()
     if (columns[-1] != columns[-1, 0]).any():
         # All ranks have seen this, so all come to the second call.
-        compare(_gathered(outlook, gather))
+        compare(_gathered(signature, gather))
     return columns[:-1]
 
 
@@ -57,32 +57,32 @@ def _gathered(values: Sequence[float], gather: Any) -> NDArray[np.float64]:
     return rows
 
 
-def compare(outlooks: NDArray[np.float64]) -> None:
-    """Take the start of each rank's outlook, and raise if they differ."""
-    differ = outlooks != outlooks[0]
+def compare(signatures: NDArray[np.float64]) -> None:
+    """Take the start of each rank's signature, and raise if they differ."""
+    differ = signatures != signatures[0]
     if differ.any():
         fact = int(differ.any(0).argmax())
         rank = int(differ[:, fact].argmax())
-        first, other = outlooks[0, fact], outlooks[rank, fact]
+        first, other = signatures[0, fact], signatures[rank, fact]
         raise _error(fact, f"rank 0 has {first:.0f} and rank {rank} has {other:.0f}", rank)
 
 
-def ballot(outlook: Sequence[int] | None) -> NDArray[np.float32]:
+def ballot(signature: Sequence[int] | None) -> NDArray[np.float32]:
     """Return 16 bits for each fact. Summed over ranks, even in float32, they show any dissent."""
-    facts = np.array(outlook or _UNSHARDED, np.uint64).view(np.int64)
+    facts = np.array(signature or _UNSHARDED, np.uint64).view(np.int64)
     hashes = (derive_many(0, facts) >> np.uint64(48)).astype("<u2")
     return np.unpackbits(hashes.view(np.uint8)).astype(np.float32)
 
 
-def count(votes: NDArray[Any], outlook: Sequence[int] | None) -> None:
+def count(votes: NDArray[Any], signature: Sequence[int] | None) -> None:
     """Take the sum of all ballots. If there is dissent, every rank sees it and raises."""
     split = (votes != 0) & (votes != votes.max())
     if split.any():
         fact = int(split.argmax()) // 16
-        raise _error(fact, f"this rank has {(outlook or _UNSHARDED)[fact]}", None)
+        raise _error(fact, f"this rank has {(signature or _UNSHARDED)[fact]}", None)
 
 
 def _error(fact: int, values: str, rank: int | None) -> StateError:
-    name, readable, remedy = _FACTS[Outlook._fields[fact]]
+    name, readable, remedy = _FACTS[RankSignature._fields[fact]]
     detail = f": {values}" if readable else "" if rank is None else f": see ranks 0 and {rank}"
     return StateError(f"The ranks disagree on {name}{detail}. {remedy}")

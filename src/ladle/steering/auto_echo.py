@@ -8,7 +8,7 @@ from ladle._errors import StateError
 from ladle.fetch.stats import Meter, Stats
 from ladle.plan.cursor import Cursor
 from ladle.plan.echo import SCALE
-from ladle.plan.outlook import Lookout
+from ladle.plan.rank_signature import RankSigner
 
 _STEPS = 8
 # Loading should have this much to spare, so that read-ahead fills up again after a hitch.
@@ -33,7 +33,7 @@ class AutoEcho:
         self._low_windows = 0
         self._calls = -1
 
-    def __call__(self, cursor: Cursor, meter: Meter, lookout: Lookout) -> None:
+    def __call__(self, cursor: Cursor, meter: Meter, signer: RankSigner) -> None:
         if not cursor.plan.auto_echo:
             self._last = None
             return
@@ -58,7 +58,7 @@ class AutoEcho:
                 )
             from ladle.steering.agreement import exchange
 
-            wanted = float(exchange(lookout(plan), [wanted]).max())
+            wanted = float(exchange(signer(plan), [wanted]).max())
         if wanted != current:
             cursor.set_echo(round(wanted * SCALE), auto=True)
         # Waiting for the other ranks is not the loop's own work.

@@ -12,7 +12,7 @@ from ladle.fetch.stats import Meter
 from ladle.fetch.user_code import is_declared, user_code
 from ladle.fetch.workers import Processes, Threads, Workers
 from ladle.plan.cursor import Cursor
-from ladle.plan.outlook import Lookout
+from ladle.plan.rank_signature import RankSigner
 from ladle.steering.auto_echo import AutoEcho
 from ladle.steering.machine import Share, own_share
 
@@ -117,7 +117,7 @@ class AutoEchoOverAuto(AutoEcho):
         super().__init__(max_factor, 0, fetcher.recipe.assembles)
         self._fetcher = fetcher
 
-    def __call__(self, cursor: Cursor, meter: Meter, lookout: Lookout) -> None:
+    def __call__(self, cursor: Cursor, meter: Meter, signer: RankSigner) -> None:
         workers = self._fetcher.workers
         self._workers = 0 if workers is None else workers._count
-        super().__call__(cursor, meter, lookout)
+        super().__call__(cursor, meter, signer)

@@ -59,7 +59,7 @@ class RankBalancer:
         )
         if not (all_gather is None or callable(all_gather)):
             raise TypeError(f"all_gather is {all_gather!r:.80}. Pass a function, or None.")
-        self._cursor, self._lookout, self._gather = cursor, loader._delivery.lookout, all_gather
+        self._cursor, self._signer, self._gather = cursor, loader._delivery.signer, all_gather
         self._forecast, self._due, self._usual_noise = Forecast(), _SOON, 0.0
         plan = cursor.sharded()
         plan.check_unequal_shares()
@@ -106,7 +106,7 @@ class RankBalancer:
             self._steer(self._exchange(*self._news()))
 
     def _exchange(self, *values: float) -> Numbers:
-        return agreement.exchange(self._lookout(self._cursor.plan), values, self._gather)
+        return agreement.exchange(self._signer(self._cursor.plan), values, self._gather)
 
     def _worst(self, values: Numbers) -> Numbers:
         """Return the largest value among the processes that share each shard."""

@@ -40,7 +40,7 @@ class Evaluation:
 
     def __init__(self) -> None:
         self._parts: list[_Part] = []
-        self._outlook: tuple[int, ...] | None = None
+        self._signature: tuple[int, ...] | None = None
 
     def add(self, batch: Batch | Any, predictions: Any = None, **metrics: Any) -> None:
         """Keep copies of the values for a batch, a micro-batch or an array of ids.
@@ -60,8 +60,8 @@ class Evaluation:
         part = _Part(ids[real], predictions, sums)
         _check_alike([*self._parts[:1], part])
         self._parts.append(part)
-        if self._outlook is None and isinstance(batch, Batch):
-            self._outlook = batch._facts.outlook
+        if self._signature is None and isinstance(batch, Batch):
+            self._signature = batch._facts.signature
 
     def result(self, *, gather: bool = True) -> Evaluated:
         """Return each sample once, as it was first added.
@@ -71,11 +71,11 @@ class Evaluation:
         """
         parts = self._parts
         if flag("gather", gather):
-            outlooks, by_rank = zip(
-                *backends.gather_over_ranks((self._outlook, parts)), strict=True
+            signatures, by_rank = zip(
+                *backends.gather_over_ranks((self._signature, parts)), strict=True
             )
-            if all(outlooks):
-                agreement.compare(np.array(outlooks, np.float64)[:, : agreement.LASTING])
+            if all(signatures):
+                agreement.compare(np.array(signatures, np.float64)[:, : agreement.LASTING])
             parts = [part for own in by_rank for part in own]
         if not parts:
             raise ValueError("This evaluation is empty. Call add(batch, ...) for each batch first.")

@@ -17,7 +17,7 @@ from ladle.orders.permutation import shuffled
 from ladle.orders.protocol import PassInfo
 from ladle.plan.schedules import Tokens
 from ladle.plan.shard import Shard
-from ladle.plan.timeline import Timeline
+from ladle.plan.timelines.base import Timeline
 from ladle.testing._verdicts import blaming, broken, is_maker
 
 _PASSES, _RANKS = 3, 3

@@ -98,7 +98,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def num_examples(self, dataloader: Any) -> Any:
         if isinstance(dataloader, (Run, EvaluationFeed)):
-            plan = dataloader.loader._cursor.coming()
+            plan = dataloader.loader._cursor.next_plan()
             return (
                 plan.timeline.samples
                 if plan.one_pass_epochs

@@ -1,11 +1,11 @@
 """The stream of uses that echo makes of a stream of loads. It is all arithmetic.
 
-Loads are dealt to the lanes in turn, and one load for each lane makes a *unit*. Every use of
-unit `i` gets a random time between `i` and `i + depth`, its first before `i + 1`, and each lane
-serves its uses in order of time. So loads enter at a steady rate, a lane never holds more than
-`depth`, and any position can be worked out from the few units around it.
+Loads are dealt to the queues in turn, and one load for each queue makes a *layer*. Every use of
+layer `i` gets a random time between `i` and `i + depth`, its first before `i + 1`, and each queue
+serves its uses in order of time. So loads enter at a steady rate, a queue never holds more than
+`depth`, and any position can be worked out from the few layers around it.
 
-The loads that do not fill a unit join the last unit as the *tail*, which is repeated in a cycle.
+The loads that do not fill a layer join the last layer as the *tail*, which is repeated in a cycle.
 """
 
 from bisect import bisect_left, bisect_right
@@ -15,44 +15,46 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ladle._keys import ECHO, Ids, derive, derive_many
-from ladle.plan.echo import MAX_FACTOR, SCALE, Buffer, Shape
+from ladle.plan.echo import MAX_FACTOR, SCALE, Buffer, BufferShape
 from ladle.plan.span import Span
-from ladle.plan.timeline import Timeline
+from ladle.plan.timelines.base import Timeline
 
-# A use is sorted as one integer: its time, then its unit, its number, and whether it is the last.
-_TIME_BITS, _UNIT_BITS, _USE_BITS = 16, 18, 8
+# A use is sorted as one integer: its time, then its layer, its number, and whether it is the last.
+_TIME_BITS, _LAYER_BITS, _USE_BITS = 16, 18, 8
 _NO_USE = np.iinfo(np.int64).max
 
 
-class Stage(NamedTuple):
-    """A factor that holds from one unit of one pass on."""
+class FactorChange(NamedTuple):
+    """A factor that holds from one layer of one pass on."""
 
     pass_index: int
-    unit: int
-    before: int  # scaled uses in each lane, of the pass's earlier units
+    layer: int
+    before: int  # scaled uses in each queue, of the pass's earlier layers
     factor: int  # scaled
 
 
 def echoed(loads: Timeline, buffer: Buffer, factor: int) -> "EchoTimeline":
     """Return a timeline whose shape is yet to be fitted to the plan."""
-    return EchoTimeline(loads, buffer, Shape(1, 1), (Stage(0, 0, 0, factor),))
+    return EchoTimeline(loads, buffer, BufferShape(1, 1), (FactorChange(0, 0, 0, factor),))
 
 
 class EchoTimeline(Timeline):
     """Never changes. Steering makes a new one."""
 
     def __init__(
-        self, loads: Timeline, buffer: Buffer, shape: Shape, stages: tuple[Stage, ...]
+        self, loads: Timeline, buffer: Buffer, shape: BufferShape, changes: tuple[FactorChange, ...]
     ) -> None:
         super().__init__(loads.order, loads.samples, loads.seed)
-        self.loads, self.buffer, self.shape, self.stages = loads, buffer, shape, stages
+        self.loads, self.buffer, self.shape, self.changes = loads, buffer, shape, changes
         self.sized, self._uniform = loads.sized, False
         self.steady, self.version = loads.steady, (shape, loads.version)
-        self.remembers_past = loads.remembers_past and stages == (Stage(0, 0, 0, self.factor),)
+        self.remembers_past = loads.remembers_past and changes == (
+            FactorChange(0, 0, 0, self.factor),
+        )
 
     @property
     def factor(self) -> int:
-        return self.stages[-1].factor
+        return self.changes[-1].factor
 
     @property
     def weights(self) -> object:
@@ -66,7 +68,7 @@ class EchoTimeline(Timeline):
     def first_equal_pass(self) -> int | None:
         # Beyond the last change of factor, passes of equal loads have equal uses.
         of_loads = self.loads.first_equal_pass
-        return None if of_loads is None else max(of_loads, self.stages[-1].pass_index + 1)
+        return None if of_loads is None else max(of_loads, self.changes[-1].pass_index + 1)
 
     def length(self, pass_index: int) -> int:
         return self._uses_before(pass_index, self.loads.length(pass_index))
@@ -77,24 +79,24 @@ class EchoTimeline(Timeline):
         return self._uses_before(pass_index, load)
 
     def check_batch(self, pass_index: int, size: int) -> None:
-        lanes, samples = self.shape.lanes, self.loads.length(pass_index)
+        queues, samples = self.shape.queues, self.loads.length(pass_index)
         if size > samples:
             raise ValueError(
                 f"Echo cannot fill a global batch of {size} from {samples} samples without "
                 f"repeating one. Use a batch of at most {samples}."
             )
-        if size > lanes:
-            needed = self.buffer.spell(-(-size // lanes) * lanes * (4 if self.sized else 11))
+        if size > queues:
+            needed = self.buffer.spell(-(-size // queues) * queues * (4 if self.sized else 11))
             raise ValueError(
                 f"In this pass, echo can keep a sample from standing twice only in global batches "
-                f"of up to {lanes}, not {size}. Change the size between passes, plan it with Ramp "
+                f"of up to {queues}, not {size}. Change the size between passes, plan it with Ramp "
                 f"or Milestones, or use a buffer of {needed}."
             )
 
     def keeps_passes_apart(self, pass_index: int) -> bool:
         """Tell whether a batch that runs into this pass from the last one is free of repeats."""
         tails = [self._tail(index) for index in (max(pass_index - 1, 0), pass_index)]
-        return self.shape.lanes + sum(map(len, tails)) <= tails[1].stop
+        return self.shape.queues + sum(map(len, tails)) <= tails[1].stop
 
     def ids(self, span: Span) -> Ids:
         return self.uses(span)[0]
@@ -104,50 +106,50 @@ class EchoTimeline(Timeline):
         return ids, loads, last
 
     def oldest_load(self, pass_index: int, position: int) -> int:
-        lanes, depth = self.shape
+        queues, depth = self.shape
         tail = self._tail(pass_index).start
         if position >= self._uses_before(pass_index, tail):
             return tail
-        return max(0, self._units_served(pass_index, position // lanes) - depth + 1) * lanes
+        return max(0, self._layers_served(pass_index, position // queues) - depth + 1) * queues
 
     def oldest_id(self, pass_index: int, position: int) -> int:
         return self.loads.oldest_id(pass_index, self.oldest_load(pass_index, position))
 
     def horizon(self, pass_index: int, position: int) -> int:
-        lanes, depth = self.shape
-        units = self._units_served(pass_index, position // lanes + 1) + depth + 2
-        return self.loads.horizon(pass_index, units * lanes)
+        queues, depth = self.shape
+        layers = self._layers_served(pass_index, position // queues + 1) + depth + 2
+        return self.loads.horizon(pass_index, layers * queues)
 
     def with_factor(self, factor: int, pass_index: int, position: int) -> "EchoTimeline":
         """Return the timeline in which loads not yet used by `position` have another factor."""
-        lanes, depth = self.shape
-        units = self._tail(pass_index).start // lanes
-        unit = 0
-        if position > self._uses_before(pass_index, units * lanes):
+        queues, depth = self.shape
+        layers = self._tail(pass_index).start // queues
+        layer = 0
+        if position > self._uses_before(pass_index, layers * queues):
             pass_index += 1
         elif position:
-            row = (position - 1) // lanes
-            first, keys = self._rows(pass_index, row, row + 1, np.arange(lanes))
-            latest = int(keys[keys != _NO_USE].max()) >> (_TIME_BITS + _UNIT_BITS + _USE_BITS + 1)
-            unit = min(units, first + latest + 1)
-        # Keep the stages that the uses still to come depend on, and no others.
-        current = pass_index - (position > 0 and unit == 0)
-        oldest = max(0, self.oldest_load(current, position) // lanes - 2 * depth)
-        kept = [self._stage(current, oldest)]
-        kept += [stage for stage in self.stages if stage[:2] > kept[0][:2]]
-        kept = [stage for stage in kept if stage[:2] < (pass_index, unit)]
-        stage = self._stage(pass_index, unit)
-        before = stage.before + stage.factor * (unit - stage.unit)
-        stages = (*kept, Stage(pass_index, unit, before, factor))
-        return EchoTimeline(self.loads, self.buffer, self.shape, stages)
+            row = (position - 1) // queues
+            first, keys = self._rows(pass_index, row, row + 1, np.arange(queues))
+            latest = int(keys[keys != _NO_USE].max()) >> (_TIME_BITS + _LAYER_BITS + _USE_BITS + 1)
+            layer = min(layers, first + latest + 1)
+        # Keep the changes that the uses still to come depend on, and no others.
+        current = pass_index - (position > 0 and layer == 0)
+        oldest = max(0, self.oldest_load(current, position) // queues - 2 * depth)
+        kept = [self._change(current, oldest)]
+        kept += [change for change in self.changes if change[:2] > kept[0][:2]]
+        kept = [change for change in kept if change[:2] < (pass_index, layer)]
+        change = self._change(pass_index, layer)
+        before = change.before + change.factor * (layer - change.layer)
+        changes = (*kept, FactorChange(pass_index, layer, before, factor))
+        return EchoTimeline(self.loads, self.buffer, self.shape, changes)
 
     def from_the_start(self) -> "EchoTimeline":
-        stages = (Stage(0, 0, 0, self.factor),)
-        return EchoTimeline(self.loads.from_the_start(), self.buffer, self.shape, stages)
+        changes = (FactorChange(0, 0, 0, self.factor),)
+        return EchoTimeline(self.loads.from_the_start(), self.buffer, self.shape, changes)
 
-    def follow(self, epoch: int, pass_index: int, position: int) -> Timeline:
+    def synced(self, epoch: int, pass_index: int, position: int) -> Timeline:
         # The loads of a pass that has begun may be in the buffer, and must stay what they are.
-        return self._over(self.loads.follow(epoch, pass_index + (position > 0), 0))
+        return self._over(self.loads.synced(epoch, pass_index + (position > 0), 0))
 
     def save(self) -> dict[str, Any] | None:
         return self.loads.save()
@@ -160,7 +162,7 @@ class EchoTimeline(Timeline):
 
     def _over(self, loads: Timeline) -> "EchoTimeline":
         same = loads is self.loads
-        return self if same else EchoTimeline(loads, self.buffer, self.shape, self.stages)
+        return self if same else EchoTimeline(loads, self.buffer, self.shape, self.changes)
 
     def fitted(self, size: int, largest: int, ranks: int, pass_index: int) -> "EchoTimeline":
         """Return the timeline whose buffer is laid out for these sizes, from a pass's start on."""
@@ -168,62 +170,66 @@ class EchoTimeline(Timeline):
         shape = self.buffer.shape(size, largest, ranks, samples)
         if shape == self.shape:
             return self
-        stages = (self._stage(pass_index, 0),)
-        return EchoTimeline(self.loads, self.buffer, shape, stages)
+        changes = (self._change(pass_index, 0),)
+        return EchoTimeline(self.loads, self.buffer, shape, changes)
 
-    def _stage(self, pass_index: int, unit: int) -> Stage:
-        stage = self.stages[0]
-        for later in self.stages[1:]:
-            if later[:2] <= (pass_index, unit):
-                stage = later
-        return stage if stage.pass_index == pass_index else Stage(pass_index, 0, 0, stage.factor)
+    def _change(self, pass_index: int, layer: int) -> FactorChange:
+        change = self.changes[0]
+        for later in self.changes[1:]:
+            if later[:2] <= (pass_index, layer):
+                change = later
+        return (
+            change
+            if change.pass_index == pass_index
+            else FactorChange(pass_index, 0, 0, change.factor)
+        )
 
     def _tail(self, pass_index: int) -> range:
-        samples, lanes = self.loads.length(pass_index), self.shape.lanes
-        return range(max(0, samples // lanes - 1) * lanes, samples)
+        samples, queues = self.loads.length(pass_index), self.shape.queues
+        return range(max(0, samples // queues - 1) * queues, samples)
 
     def _uses_before(self, pass_index: int, load: int) -> int:
-        lanes = self.shape.lanes
-        stage = self._stage(pass_index, load // lanes)
-        return (stage.before * lanes + stage.factor * (load - stage.unit * lanes)) // SCALE
+        queues = self.shape.queues
+        change = self._change(pass_index, load // queues)
+        return (change.before * queues + change.factor * (load - change.layer * queues)) // SCALE
 
-    def _units_served(self, pass_index: int, rows: int) -> int:
-        """Return the most units whose uses would fit in `rows` rows of every lane."""
-        lanes = self.shape.lanes
-        units = range(min(rows, self._tail(pass_index).start // lanes) + 1)
+    def _layers_served(self, pass_index: int, rows: int) -> int:
+        """Return the most layers whose uses would fit in `rows` rows of every queue."""
+        queues = self.shape.queues
+        layers = range(min(rows, self._tail(pass_index).start // queues) + 1)
         fitting = bisect_right(
-            units, rows * lanes, key=lambda unit: self._uses_before(pass_index, unit * lanes)
+            layers, rows * queues, key=lambda layer: self._uses_before(pass_index, layer * queues)
         )
         return max(0, fitting - 1)
 
-    def _rows(self, pass_index: int, start: int, stop: int, lanes: Ids) -> tuple[int, Ids]:
-        """Return a unit, and the uses in some rows of some lanes, with units counted from it."""
+    def _rows(self, pass_index: int, start: int, stop: int, queues: Ids) -> tuple[int, Ids]:
+        """Return a layer, and the uses in some rows of some queues, with layers counted from it."""
         width, depth = self.shape
-        first = max(0, self._units_served(pass_index, start) - depth + 1)
-        end = self._units_served(pass_index, stop) + depth
+        first = max(0, self._layers_served(pass_index, start) - depth + 1)
+        end = self._layers_served(pass_index, stop) + depth
         end = min(end, self._tail(pass_index).start // width)
-        totals = [self._uses_before(pass_index, unit * width) for unit in range(first, end + 1)]
-        # Each lane's uses before each unit. Those of a fraction are dealt to the lanes in turn.
-        before = (np.array(totals, np.int64) + (width - 1 - lanes[:, None])) // width
+        totals = [self._uses_before(pass_index, layer * width) for layer in range(first, end + 1)]
+        # Each queue's uses before each layer. Those of a fraction are dealt to the queues in turn.
+        before = (np.array(totals, np.int64) + (width - 1 - queues[:, None])) // width
         counts = np.diff(before)[:, :, None]
-        unit, use = np.arange(end - first)[:, None], np.arange(counts.max())
-        counters = ((unit + first) * width + lanes[:, None, None]) * MAX_FACTOR + use
+        layer, use = np.arange(end - first)[:, None], np.arange(counts.max())
+        counters = ((layer + first) * width + queues[:, None, None]) * MAX_FACTOR + use
         chance = derive_many(derive(self.seed, ECHO, pass_index), counters)
         times = (chance >> np.uint64(64 - _TIME_BITS)).astype(np.int64)
         entry = times[:, :, :1]
         times[:, :, 1:] = entry + (times[:, :, 1:] * ((depth << _TIME_BITS) - entry) >> _TIME_BITS)
-        keys = ((times + (unit << _TIME_BITS) << _UNIT_BITS | unit) << _USE_BITS | use) << 1
+        keys = ((times + (layer << _TIME_BITS) << _LAYER_BITS | layer) << _USE_BITS | use) << 1
         keys[use >= counts] = -1
         keys |= keys == keys.max(axis=2, keepdims=True)
         keys[use >= counts] = _NO_USE
-        keys = np.sort(keys.reshape(len(lanes), -1))
+        keys = np.sort(keys.reshape(len(queues), -1))
         wanted = np.arange(start, stop) - before[:, :1]
         found = np.take_along_axis(keys, np.minimum(wanted, keys.shape[1] - 1), axis=1)
         return first, np.where(wanted < keys.shape[1], found, _NO_USE)
 
     def _compute(self, span: Span) -> Ids:
         pass_index, wanted = span
-        width, tail = self.shape.lanes, self._tail(pass_index)
+        width, tail = self.shape.queues, self._tail(pass_index)
         positions = span.array()
         body = self._uses_before(pass_index, tail.start)
         in_body = positions[: bisect_left(wanted, body)]
@@ -232,11 +238,11 @@ class EchoTimeline(Timeline):
         last = [(in_tail + len(tail) >= self.length(pass_index)).astype(np.int64)]
         if len(in_body):
             stride = gcd(wanted.step, width)
-            rows, lanes = np.divmod(in_body, width)
+            rows, queues = np.divmod(in_body, width)
             own = np.arange(wanted.start % stride, width, stride)
             first, keys = self._rows(pass_index, int(rows[0]), int(rows[-1]) + 1, own)
-            keys = keys[lanes // stride, rows - rows[0]]
-            loads.insert(0, (first + (keys >> _USE_BITS + 1 & 2**_UNIT_BITS - 1)) * width + lanes)
+            keys = keys[queues // stride, rows - rows[0]]
+            loads.insert(0, (first + (keys >> _USE_BITS + 1 & 2**_LAYER_BITS - 1)) * width + queues)
             last.insert(0, keys & 1)
         all_loads = np.concatenate(loads)
         return np.stack([self._ids_of(pass_index, all_loads), all_loads, np.concatenate(last)])
@@ -245,11 +251,11 @@ class EchoTimeline(Timeline):
         ids = self.loads.at(pass_index, loads)
         if pass_index == 0 or not self.sized or not self.keeps_passes_apart(pass_index):
             return ids
-        # A pass begins with its first unit. Put off whichever samples ended the last pass.
+        # A pass begins with its first layer. Put off whichever samples ended the last pass.
         tail = self._tail(pass_index - 1)
-        early = np.flatnonzero(loads < self.shape.lanes + len(tail))
+        early = np.flatnonzero(loads < self.shape.queues + len(tail))
         if early.size:
-            head = self.loads.at(pass_index, np.arange(self.shape.lanes + len(tail)))
+            head = self.loads.at(pass_index, np.arange(self.shape.queues + len(tail)))
             recent = np.isin(head, self.loads.at(pass_index - 1, np.arange(tail.start, tail.stop)))
             ids = ids.copy()
             ids[early] = head[np.argsort(recent, kind="stable")][loads[early]]

@@ -4,10 +4,10 @@ import zlib
 from typing import NamedTuple, Protocol
 
 from ladle.plan.plan import Plan
-from ladle.plan.timeline import Timeline
+from ladle.plan.timelines.base import Timeline
 
 
-class Outlook(NamedTuple):
+class RankSignature(NamedTuple):
     """In the order in which to blame them: an earlier difference may explain the later ones."""
 
     ranks: int
@@ -29,20 +29,20 @@ class _Data(Protocol):
     def checksum(self) -> int: ...
 
 
-class Lookout:
-    """Makes outlooks, and keeps the checksums that take time."""
+class RankSigner:
+    """Makes signatures, and keeps the checksums that take time."""
 
     def __init__(self, data: _Data) -> None:
         self._data = data
         self._timeline: Timeline | None = None
         self._order = self._rules = 0
 
-    def __call__(self, plan: Plan) -> Outlook:
+    def __call__(self, plan: Plan) -> RankSignature:
         timeline, place = plan.timeline, plan.place
         if timeline is not self._timeline:
             self._timeline, self._order = timeline, _crc(timeline.fingerprint, timeline.weights)
             self._rules = _crc(plan.epoch_length, plan.last)
-        return Outlook(
+        return RankSignature(
             plan.shard.world_size,
             timeline.seed,
             timeline.samples,

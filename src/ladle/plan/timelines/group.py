@@ -4,32 +4,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle._keys import Ids
-from ladle.orders.groups import Cutting, Grouped, Groups
+from ladle.orders.groups import Grouped, Groups, GroupSize
 from ladle.orders.protocol import PassInfo
 from ladle.plan.span import Span
-from ladle.plan.timeline import Timeline
+from ladle.plan.timelines.base import Timeline
 
-_UNCUT = Cutting(0, False, False)
+_NO_SIZE = GroupSize(0, False, False)
 _PASSES_KEPT = 3  # the cursor's, and those that read-ahead or a count of steps is in
 
 
 class GroupTimeline(Timeline):
     order: Grouped
 
-    def __init__(self, order: Grouped, segments: Ids, seed: int, cutting: Cutting = _UNCUT) -> None:
+    def __init__(
+        self, order: Grouped, segments: Ids, seed: int, group_size: GroupSize = _NO_SIZE
+    ) -> None:
         super().__init__(order, int(segments[-1]), seed)
         self._segments, self._uniform = segments, False
-        self.cutting = self.version = cutting
+        self.group_size = self.version = group_size
         self._passes: dict[int, Groups] = {}
 
-    def recut(self, cutting: Cutting) -> "GroupTimeline":
-        return GroupTimeline(self.order, self._segments, self.seed, cutting)
+    def resized(self, group_size: GroupSize) -> "GroupTimeline":
+        return GroupTimeline(self.order, self._segments, self.seed, group_size)
 
     def groups(self, pass_index: int) -> Groups:
         groups = self._passes.get(pass_index)
         if groups is None:
             this_pass = PassInfo(self.samples, self.seed, pass_index)
-            groups = self.order._groups(this_pass, self.cutting, self._segments)
+            groups = self.order._groups(this_pass, self.group_size, self._segments)
             self._passes = dict([*self._passes.items(), (pass_index, groups)][-_PASSES_KEPT:])
         return groups
 
@@ -41,11 +43,11 @@ class GroupTimeline(Timeline):
         groups = self.groups(pass_index)
         return groups.count * groups.width
 
-    def marks(self, span: Span) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
+    def lane_flags(self, span: Span) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
         groups = self.groups(span.pass_index)
         group, start = divmod(span.positions.start, groups.width)
-        marks, rows = groups.marks(group), slice(start, start + len(span.positions))
-        return marks and (marks[0][rows], marks[1][rows])
+        flags, rows = groups.lane_flags(group), slice(start, start + len(span.positions))
+        return flags and (flags[0][rows], flags[1][rows])
 
     def run_starts(self, span: Span) -> Ids | None:
         groups, positions = self.groups(span.pass_index), span.positions

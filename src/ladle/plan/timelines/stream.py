@@ -6,7 +6,7 @@ import numpy as np
 
 from ladle._keys import ORDER, Ids, derive, derive_many
 from ladle.plan.span import Span
-from ladle.plan.timeline import Timeline
+from ladle.plan.timelines.base import Timeline
 
 # The length of a pass whose end has not been seen.
 _UNKNOWN = 2**48

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from ladle._checks import whole
 from ladle._keys import Ids
 from ladle.orders.protocol import PassInfo
-from ladle.plan.id_cache import RunCache, SpanCache
 from ladle.plan.span import Span as Span
+from ladle.plan.timelines.id_cache import RunCache, SpanCache
 
 
 class Timeline:
@@ -90,7 +90,7 @@ class Timeline:
         """Return the timeline of a run that had the present settings all along."""
         return self
 
-    def follow(self, epoch: int, pass_index: int, position: int) -> "Timeline":
+    def synced(self, epoch: int, pass_index: int, position: int) -> "Timeline":
         """Return the timeline that holds from a place on, given what has changed outside."""
         return self
 
@@ -113,7 +113,7 @@ class Timeline:
         twin._spans, twin._runs = SpanCache(), RunCache()
         return twin
 
-    def marks(self, span: Span) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
+    def lane_flags(self, span: Span) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
         """For lanes, return which of a step's positions are real, and which begin anew."""
         return None
 

@@ -15,7 +15,7 @@ from ladle._keys import Ids
 from ladle.orders.feedback import Arrangement, Feedback, Losses
 from ladle.orders.protocol import PassInfo
 from ladle.plan.span import Span
-from ladle.plan.timeline import Timeline
+from ladle.plan.timelines.base import Timeline
 
 
 class FeedbackTimeline(Timeline):
@@ -39,7 +39,7 @@ class FeedbackTimeline(Timeline):
     def length(self, pass_index: int) -> int:
         return self.order._length(pass_index)
 
-    def follow(self, epoch: int, pass_index: int, position: int) -> Timeline:
+    def synced(self, epoch: int, pass_index: int, position: int) -> Timeline:
         return self if epoch == self._epoch else FeedbackTimeline(self.order, self.seed, epoch)
 
     def save(self) -> dict[str, Any]:
