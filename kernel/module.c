@@ -19,12 +19,14 @@
 #include "ledger.h"
 #include "permute.h"
 #include "rows.h"
+#include "spans.h"
 #include "stretches.h"
 #include "tfrecord/records.h"
 
 static PyMethodDef functions[] = {
     {"enter", enter, METH_VARARGS, NULL},
 
+    {"copy_spans", copy_spans, METH_VARARGS, NULL},
     {"permute", permute, METH_VARARGS, NULL},
     {"pick", (PyCFunction)(void (*)(void))pick, METH_FASTCALL, NULL},
     {"put", put_rows, METH_VARARGS, NULL},

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from ladle.fetch.by_form import collate_by_form
 from ladle.fetch.ownership import private_copy
 from ladle.fetch.pad import Pad
+from ladle.sources.base import Source
 from ladle.sources.dataset import Dataset
 from ladle.sources.forms import Forms
-from ladle.sources.tables import changeable
+from ladle.sources.tables import changeable, keeping_offsets
 
 if TYPE_CHECKING:
     from ladle.fetch.recipe import Recipe
@@ -22,7 +23,7 @@ class Collation:
 
     Attributes:
         recipe: what the worker's tasks go by. They keep samples whole if it has a `collate`.
-        callback: makes a batch of what `begin` returned.
+        callback: makes a batch of what `begin` returned, or of the columns that were gathered.
     """
 
     def __init__(self, recipe: Recipe) -> None:
@@ -30,10 +31,18 @@ class Collation:
         self.callback: Callable[[Any], Any] | None = recipe.collate
         self._formats: list[Any] | None = None
         self._known: Forms = None
+        self._pads_columns = recipe.pads_columns
         if recipe.collates_by_form:
             self.recipe = recipe._replace(collate=_WholeSamples())
         elif type(pad := recipe.collate) is Pad:
-            self.callback = lambda samples: pad._of_rows(self._forms(), samples)
+            if self._pads_columns:
+                self.recipe, self.callback = recipe._replace(collate=None), pad._of_columns
+            else:
+                self.callback = lambda samples: pad._of_rows(self._forms(), samples)
+
+    def to_gather(self, source: Source) -> Source:
+        """Return the source from which to gather columns for the callback."""
+        return keeping_offsets(source) if self._pads_columns else source
 
     def begin(self, samples: list[Any], ids: Sequence[int]) -> Any:
         """Return the batch of some samples, or what the callback is to make it from."""

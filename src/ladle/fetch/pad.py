@@ -15,12 +15,14 @@ from ladle._checks import one_of, whole
 from ladle._errors import SampleError
 from ladle.fetch.by_form import applying, arrays_of, collate_by_form, completed
 from ladle.sources.forms import Fields, Form, Forms
+from ladle.sources.ragged import Ragged
 
 _MASK = "attention_mask"
 _VALUES = (numbers.Number, np.generic, str)
 
+_Sizes = list[int] | NDArray[np.int64]
 # For the path of each padded field, the length of each row.
-_Lengths = dict[tuple[Any, ...], Any]
+_Lengths = dict[tuple[Any, ...], _Sizes]
 
 
 class Pad(Settings):
@@ -67,6 +69,39 @@ class Pad(Settings):
             raise ValueError("Pad was given no samples. Pass at least one.")
         lengths: _Lengths = {}
         return self._with_masks(self._collate(samples, forms, self._value, (), lengths), lengths)
+
+    def _of_columns(self, data: Any) -> Any:
+        """Pad the columns that were gathered from tables, as `_of_rows` would pad their rows."""
+        lengths: _Lengths = {}
+        return self._with_masks(self._columns(data, self._value, (), lengths), lengths)
+
+    def _columns(self, data: Any, value: Any, path: tuple[Any, ...], lengths: _Lengths) -> Any:
+        names = None if type(data) is Ragged else _fields(data)
+        _check_names(value, names, path)
+        if value is None:
+            return _trees.map_leaves(lambda c: c.objects() if isinstance(c, Ragged) else c, data)
+        if names is not None:
+            fields = [
+                self._columns(column, _value_for(name, value), (*path, name), lengths)
+                for name, column in zip(names, _trees.children(data, names), strict=True)
+            ]
+            return _trees.rebuild(data, names, fields)
+        if isinstance(data, Ragged):
+            sizes = lengths[path] = data.lengths
+            width = self._width(sizes)
+            batch = _filled((len(sizes), width), data.dtype, value, path)
+            places = np.arange(len(sizes), dtype=np.int64) * width
+            data.copy_to(batch, places + (width - sizes) if self._side == "left" else places)
+            return batch
+        if isinstance(data, list) or data.ndim == 1:
+            return data
+        rows, size, *step = data.shape
+        lengths[path], width = np.full(rows, size), self._width([size])
+        batch = _filled((rows if width > size else 0, width, *step), data.dtype, value, path)
+        if width == size:
+            return data
+        batch[:, slice(width - size, None) if self._side == "left" else slice(size)] = data
+        return batch
 
     def _with_masks(self, batch: Any, lengths: _Lengths) -> Any:
         if not self._mask:
@@ -152,10 +187,11 @@ class Pad(Settings):
             batch[number, lead : lead + len(array)] = array
         return batch
 
-    def _width(self, sizes: list[int]) -> int:
-        return -(-max(sizes) // self._multiple_of) * self._multiple_of
+    def _width(self, sizes: _Sizes) -> int:
+        longest = max(sizes) if isinstance(sizes, list) else int(sizes.max())
+        return -(-longest // self._multiple_of) * self._multiple_of
 
-    def _real(self, sizes: list[int]) -> NDArray[np.bool_]:
+    def _real(self, sizes: _Sizes) -> NDArray[np.bool_]:
         steps = np.arange(self._width(sizes), dtype=np.int32)
         steps = steps[::-1].copy() if self._side == "left" else steps
         return steps < np.array(sizes, np.int32)[:, None]
@@ -266,6 +302,8 @@ def _as_array(row: Sequence[Any], path: tuple[Any, ...]) -> NDArray[Any]:
 def _filled(shape: tuple[int, ...], dtype: Any, value: Any, path: tuple[Any, ...]) -> NDArray[Any]:
     if dtype.kind == "U" and isinstance(value, str):
         dtype = np.promote_types(dtype, f"U{len(value)}")
+    if type(value) is int and value == 0 and dtype.kind in "biuf":
+        return np.zeros(shape, dtype)
     with (
         suppress(OverflowError, TypeError, ValueError, FloatingPointError),
         np.errstate(all="raise"),

@@ -71,7 +71,7 @@ class Pipeline:
 
     @cached_property
     def gather(self) -> Gathering:
-        return Gathering(self._source, self.desk)
+        return Gathering(self._collation.to_gather(self._source), self.desk)
 
     def gather_table(self, pass_index: int, positions: Sequence[int], ids: Ids) -> Any:
         """Gather ids into a table, in which any samples that fail are marked."""

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ladle.sources.base import Source
+from ladle.fetch.pad import Pad
+from ladle.sources.base import Gather, Source
 from ladle.sources.forms import Forms, is_natural, loosened
-from ladle.sources.tables import forms_of
+from ladle.sources.tables import forms_of, keeping_offsets, pads_by_column
 
 
 class Recipe(NamedTuple):
@@ -54,6 +55,25 @@ class Recipe(NamedTuple):
     def collates_by_form(self) -> bool:
         """Whether samples must stay whole until their batch is made, to be collated by form."""
         return self.collate is None and not self.gathers and not is_natural(self.forms)
+
+    @property
+    def pads_columns(self) -> bool:
+        """Whether the `collate` is a `Pad` that can work on the gathered columns of tables."""
+        if type(self.collate) is not Pad or not self._replace(collate=None).gathers:
+            return False
+        return pads_by_column(self.source) and self.forms is not None
+
+    @property
+    def only_gathers(self) -> bool:
+        """Whether `gatherer` makes whole batches, since none of a user's code is to run."""
+        return self.batch_transform is None and (self.gathers or self.pads_columns)
+
+    def gatherer(self) -> Gather:
+        """Return a function from ids to a batch, for a recipe that only gathers."""
+        if not isinstance(pad := self.collate, Pad):
+            return self.source._gatherer()
+        gather = keeping_offsets(self.source)._gatherer()
+        return lambda ids: pad._of_columns(gather(ids))
 
     @property
     def buffers(self) -> bool:

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from ladle.sources.arrow_types import arrow, innermost, is_exact, is_list, is_text, plain, survey
 from ladle.sources.casts import Lose, cast, check_python_values
+from ladle.sources.ragged import Ragged
 
-__all__ = ["OBJECT", "PYTHON", "TEXT", "Cell", "arrow", "cell_of", "to_numpy"]
+__all__ = ["OBJECT", "PYTHON", "TEXT", "Cell", "arrow", "cell_of", "to_numpy", "to_ragged"]
 
 OBJECT = np.dtype(object)
 _SAMPLED = 256
@@ -36,12 +37,6 @@ class Cell(NamedTuple):
     def nbytes(self) -> int:
         """The size of a row, or that of an object without its contents. It decides ids."""
         return self.dtype.itemsize * int(math.prod(self.shape)) if self.is_fixed else 64
-
-    def handed_over(self, objects: NDArray[Any]) -> Any:
-        """Return a column of objects as a batch holds it."""
-        if self.shape != "ragged":
-            return objects.tolist()
-        return np.fromiter((row if row is None else row.copy() for row in objects), object)
 
 
 TEXT, PYTHON = Cell(OBJECT, "text"), Cell(OBJECT, "python")
@@ -92,7 +87,7 @@ def to_numpy(array: Any, cell: Cell, lose: Lose = _warn) -> NDArray[Any]:
     if cell == TEXT:
         return np.asarray(_texts(array))
     if cell.shape == "ragged":
-        return _ragged(array, cell.dtype, lose)
+        return to_ragged(array, cell.dtype, lose).objects()
     rows = len(array)
     if cell.shape:
         shape = survey(array).shape()
@@ -114,12 +109,14 @@ def _texts(array: Any) -> Any:
     return coded.dictionary.to_numpy(zero_copy_only=False)[coded.indices.to_numpy()]
 
 
-def _ragged(array: Any, dtype: np.dtype[Any], lose: Lose) -> NDArray[Any]:
-    if array.null_count == len(array):
-        return np.full(len(array), None)
-    values = cast(plain(array.flatten()), dtype, lose)
-    ends = np.cumsum(array.value_lengths().fill_null(0).to_numpy()).tolist()
-    rows = (values[start:stop] for start, stop in zip([0, *ends], ends, strict=False))
-    column = np.fromiter(rows, object, len(array))
-    column[array.is_null().to_numpy(zero_copy_only=False)] = None
-    return column
+def to_ragged(array: Any, dtype: np.dtype[Any], lose: Lose = _warn) -> Ragged:
+    """Convert a column of lists with no Python work for each row, and no copy where that can be."""
+    pa = arrow()
+    if isinstance(array, pa.ChunkedArray):
+        return Ragged.joined([to_ragged(own, dtype, lose) for own in array.chunks or [pa.nulls(0)]])
+    array, rows = plain(array), len(array)
+    if array.null_count == rows:
+        return Ragged.of(np.empty(0, dtype), np.zeros(rows, np.int64), np.ones(rows, bool))
+    lengths = array.value_lengths().fill_null(0).to_numpy().astype(np.int64)
+    missing = array.is_null().to_numpy(zero_copy_only=False)
+    return Ragged.of(cast(plain(array.flatten()), dtype, lose), lengths, missing)

@@ -115,6 +115,8 @@ def _scattered(pieces: Sequence[Any], places: Sequence[Ids], length: int) -> Any
     if isinstance(first, list):
         values = [value for piece in pieces for value in piece]
         return [values[row] for row in order.tolist()]
+    if not _trees.is_sparse(type(first)):
+        return np.concatenate(pieces)[order]  # The rows of a `Ragged` join as an array's do.
     from ladle.sources import sparse
 
     return sparse.concatenate(pieces)[order]

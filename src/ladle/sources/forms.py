@@ -74,6 +74,9 @@ IF_RECORDS = Form("records", shape=(-1,))
 class Formed(Source):
     """A source that may be a table, or a column of one."""
 
+    # Set on a copy whose gatherer is to give each ragged column as a `Ragged`, for `Pad`.
+    _keeps_offsets = False
+
     @abstractmethod
     def _batch_forms(self) -> Forms:
         """Return the forms of its columns, or None if it is no table."""

@@ -20,10 +20,11 @@ from ladle.sources.arrow_types import (
     survey,
 )
 from ladle.sources.base import Gather, Source
-from ladle.sources.casts import Lose, cast, check_python_values
-from ladle.sources.cells import PYTHON, TEXT, Cell, cell_of, to_numpy
+from ladle.sources.casts import Lose, check_python_values
+from ladle.sources.cells import PYTHON, TEXT, Cell, cell_of, to_numpy, to_ragged
 from ladle.sources.dataset import Dataset
 from ladle.sources.forms import RECORDS, Form, Formed, Forms, form_of_cell, form_of_column
+from ladle.sources.ragged import Ragged
 
 # A column in several chunks is copied into one, which is quicker to read, up to this size.
 _JOINED_UP_TO = 2**28
@@ -100,7 +101,7 @@ def arrow_column(column: Any, name: str, joined_up_to: int = _JOINED_UP_TO) -> S
         elif cell.shape == "ragged" and innermost(column.type)[0] != _arrow_type(cell):
             # Rows are cast as they are read. What that would lose is told now.
             for chunk in _chunks(column):
-                cast(plain(plain(chunk).flatten()), cell.dtype, losses.append)
+                to_ragged(chunk, cell.dtype, losses.append)
     except ValueError as error:
         raise ValueError(
             f"{name} does not fit {cell.dtype}: {error}. Fill in its missing values, or drop it."
@@ -162,7 +163,18 @@ class ArrowColumn(Formed):
         return list(self._gather(np.array(ids, np.int64)))
 
     def _gatherer(self) -> Gather:
-        return self._gather
+        return self._offsets_gatherer() if self._keeps_offsets else self._gather
+
+    def _offsets_gatherer(self) -> Gather:
+        dtype, edges = self._cell.dtype, self._starts[1:]
+        if self._cell.shape != "ragged":
+            return self._gather
+        parts = [to_ragged(chunk, dtype, _told_already) for chunk in self._chunks]
+        owners = np.concatenate([part.owners[:1] for part in parts])
+        _, starts, lengths = Ragged.joined(parts).arrays
+        return lambda ids: Ragged(
+            dtype, owners[edges.searchsorted(ids, "right")], starts[ids], lengths[ids]
+        )
 
     def _gather(self, ids: Ids) -> Any:
         chunks, cell = self._chunks, self._cell
@@ -178,7 +190,10 @@ class ArrowColumn(Formed):
             if cell.shape != "ragged":
                 return [chunks[owner][row].as_py() for owner, row in places]
             rows = arrow().concat_arrays([chunks[owner].slice(row, 1) for owner, row in places])
-        return rows if cell.is_fixed else cell.handed_over(to_numpy(rows, cell, _told_already))
+        if cell.is_fixed:
+            return rows
+        column = to_numpy(rows, cell, _told_already)
+        return column.tolist() if cell == TEXT else column
 
     def _made_of(self) -> list[Any]:
         return [self._chunks]

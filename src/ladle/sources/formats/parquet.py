@@ -4,7 +4,6 @@ import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 
 from ladle.sources.arrow_types import arrow
 from ladle.sources.blocked import WINDOW, blocks_of
-from ladle.sources.cells import Cell, to_numpy
+from ladle.sources.cells import Cell, to_numpy, to_ragged
 from ladle.sources.formats import parquet_columns
 from ladle.sources.formats.files import File
 from ladle.sources.formats.parquet_footer import Footer, opened, read_footer, reading
@@ -28,7 +27,9 @@ from ladle.sources.formats.tabular import (
     name_list,
     threads_for,
 )
+from ladle.sources.formats.threads import map_on_threads
 from ladle.sources.forms import Fields, Forms
+from ladle.sources.ragged import Ragged
 
 MAGIC = b"PAR1"
 ENDING = re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE)
@@ -67,8 +68,8 @@ class Parquet(Tabular):
         arrow("parquet")
         wanted = name_list("columns", columns)
         files = find(paths, storage_options, wanted=_is_part, deep=True, what="Parquet files")
-        with ThreadPoolExecutor(threads_for(files) if files[0].remote else 1) as pool:
-            footers = list(pool.map(partial(read_footer, (wanted and set(wanted)) or None), files))
+        read = partial(read_footer, set(wanted) if wanted else None)
+        footers = map_on_threads(read, files, threads_for(files) if files[0].remote else 1)
         # A file without rows has no say in the columns.
         filled = [footer for footer in footers if footer.rows.any()] or footers
         stored = {name for footer in filled for name in footer.names}
@@ -111,7 +112,7 @@ class Parquet(Tabular):
                     if name not in self._warned:
                         self._converted(name, table[name])
 
-    def _decode(self, number: int) -> Sequence[NDArray[Any]]:
+    def _decode(self, number: int) -> Sequence[NDArray[Any] | Ragged]:
         owner, group = int(self._owners[number]), int(self._groups[number])
         file, (offset, length, needed) = self._files[owner], self._spans[number].tolist()
         rows = int(self._blocks.starts[number + 1] - self._blocks.starts[number])
@@ -139,7 +140,7 @@ class Parquet(Tabular):
                 ) from None
         return columns
 
-    def _converted(self, name: str, array: Any) -> NDArray[Any]:
+    def _converted(self, name: str, array: Any) -> NDArray[Any] | Ragged:
         def lose(loss: str) -> None:
             if name not in self._warned:
                 warnings.warn(
@@ -152,6 +153,8 @@ class Parquet(Tabular):
         column = self._columns[name]
         if column.unit is not None:
             array = array.cast(column.unit)
+        if column.cell.shape == "ragged":
+            return to_ragged(array, column.cell.dtype, lose)
         return to_numpy(array, column.cell, lose)
 
     def _batch_forms(self) -> Forms:

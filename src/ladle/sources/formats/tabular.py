@@ -17,9 +17,12 @@ from ladle.sources.formats.files import File, file_parts, identities
 from ladle.sources.formats.threads import map_on_threads
 from ladle.sources.forms import Fields, Formed, Forms, form_of_cell
 from ladle.sources.parts import Part
+from ladle.sources.ragged import Ragged
 
 # Each holds a block while it decodes it.
 _MOST_THREADS = 8
+# A ragged column is stored as the three arrays of a `Ragged`.
+_RAGGED_CELLS = (PYTHON, Cell(np.dtype(np.int64)), Cell(np.dtype(np.int64)))
 
 
 class Tabular(Formed):
@@ -31,14 +34,18 @@ class Tabular(Formed):
 
     def __init__(self, files: list[File], cells: dict[str, Cell], blocks: Blocks) -> None:
         self._files, self._cells, self._blocks = files, cells, blocks
-        self._decoded = Decoded(blocks, list(cells.values()), threads_for(files))
+        self._ragged = {name: cell.dtype for name, cell in cells.items() if cell.shape == "ragged"}
+        stored = [cell for name, cell in cells.items() if name not in self._ragged]
+        stored += _RAGGED_CELLS * len(self._ragged)
+        self._decoded = Decoded(blocks, stored, threads_for(files))
+        self._plain = [name for name in cells if name not in self._ragged]
         self._foresee = self._decoded.foresee
-        self._objects = [(name, cell) for name, cell in cells.items() if not cell.is_fixed]
+        self._objects = [name for name, cell in cells.items() if cell in (TEXT, PYTHON)]
         if all(cell.gathers for cell in cells.values()):
             self._layout = (dict, tuple(cells), tuple(cells.values()))
 
     @abstractmethod
-    def _decode(self, number: int) -> Sequence[NDArray[Any]]:
+    def _decode(self, number: int) -> Sequence[NDArray[Any] | Ragged]:
         """Return the columns of a block."""
 
     @abstractmethod
@@ -63,11 +70,23 @@ class Tabular(Formed):
         return self._gather
 
     def _gather(self, ids: Ids) -> dict[str, Any]:
-        batch: dict[str, Any]
-        batch = dict(zip(self._cells, self._decoded.gather(ids, self._decode), strict=True))
-        for name, cell in self._objects:
-            batch[name] = cell.handed_over(batch[name])
-        return batch
+        columns = self._decoded.gather(ids, self._stored_block)
+        batch: dict[str, Any] = dict(zip(self._plain, columns, strict=False))
+        for name in self._objects:
+            batch[name] = batch[name].tolist()
+        if not self._ragged:
+            return batch
+        for number, (name, dtype) in enumerate(self._ragged.items()):
+            at = len(self._plain) + number * len(_RAGGED_CELLS)
+            rows = Ragged(dtype, *columns[at : at + len(_RAGGED_CELLS)])
+            batch[name] = rows if self._keeps_offsets else rows.objects()
+        return {name: batch[name] for name in self._cells}
+
+    def _stored_block(self, number: int) -> Sequence[NDArray[Any]]:
+        """Return a block's columns as they are stored: the ragged ones last, each as three."""
+        columns = self._decode(number)
+        plain = [column for column in columns if not isinstance(column, Ragged)]
+        return plain + [own for one in columns if isinstance(one, Ragged) for own in one.arrays]
 
     def _made_of(self) -> list[Any]:
         cells = [(name, str(cell.dtype), cell.shape) for name, cell in self._cells.items()]

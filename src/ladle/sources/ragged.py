@@ -1,0 +1,102 @@
+"""Rows of varying length, kept as offsets into the arrays that hold their values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._keys import Ids
+from ladle._native import kernel
+
+# The start of a row that is missing. Its length is 0.
+MISSING = -1
+
+
+class Ragged:
+    """Some rows of a ragged column. Choosing and joining rows copies no values.
+
+    It acts as an array as far as the joining of batches needs.
+
+    Attributes:
+        dtype: of the values.
+        owners: for each row, a memoryview of the bytes among which its values lie.
+        starts: where each row starts in those, counted in values.
+        lengths: how many values each row has.
+    """
+
+    def __init__(
+        self, dtype: np.dtype[Any], owners: NDArray[Any], starts: Ids, lengths: Ids
+    ) -> None:
+        self.dtype, self.owners, self.starts, self.lengths = dtype, owners, starts, lengths
+
+    @classmethod
+    def of(cls, values: NDArray[Any], lengths: Ids, missing: NDArray[np.bool_]) -> "Ragged":
+        """Return the rows that lie end to end in `values`."""
+        owners = np.empty(len(lengths), object)
+        owners.fill(np.ascontiguousarray(values).view(np.uint8).data)
+        return cls(values.dtype, owners, np.where(missing, MISSING, _starts(lengths)), lengths)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Ragged"]) -> "Ragged":
+        if len(parts) == 1:
+            return parts[0]
+        return cls(
+            parts[0].dtype, *map(np.concatenate, zip(*(p.arrays for p in parts), strict=True))
+        )
+
+    @property
+    def arrays(self) -> tuple[NDArray[Any], Ids, Ids]:
+        return self.owners, self.starts, self.lengths
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.lengths.sum()) * self.dtype.itemsize
+
+    def objects(self) -> NDArray[Any]:
+        """Return an object array with an array in new memory for each row, or None."""
+        values, ends = self._values(), np.cumsum(self.lengths).tolist()
+        rows = (values[start:stop] for start, stop in zip([0, *ends], ends, strict=False))
+        column = np.fromiter(rows, object, len(self))
+        column[self.starts == MISSING] = None
+        return column
+
+    def copy_to(self, out: NDArray[Any], places: Ids) -> None:
+        """Copy each row to its place in a contiguous array, counted in values."""
+        if kernel is not None:
+            spans = map(np.ascontiguousarray, (self.starts, self.lengths, places))
+            kernel.copy_spans(self.owners.tolist(), *spans, out, self.dtype.itemsize)
+            return
+        names = np.fromiter(map(id, self.owners), np.int64, len(self))
+        for first in np.unique(names, return_index=True)[1]:
+            rows = np.flatnonzero(names == names[first])
+            lengths = self.lengths[rows]
+            steps = np.arange(lengths.sum()) - np.repeat(_starts(lengths), lengths)
+            values = np.frombuffer(self.owners[first], self.dtype)
+            taken = values.take(np.repeat(self.starts[rows], lengths) + steps)
+            out.reshape(-1)[np.repeat(places[rows], lengths) + steps] = taken
+
+    def _values(self) -> NDArray[Any]:
+        values = np.empty(int(self.lengths.sum()), self.dtype)
+        self.copy_to(values, _starts(self.lengths))
+        return values
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, rows: Any) -> Any:
+        if isinstance(rows, int):
+            return self[[rows]].objects()[0]
+        return Ragged(self.dtype, *(own[rows] for own in self.arrays))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return self.joined(args[0]) if function is np.concatenate else NotImplemented
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Only these rows' values travel, and not the blocks that they lie in.
+        return Ragged.of, (self._values(), self.lengths.copy(), self.starts == MISSING)
+
+
+def _starts(lengths: Ids) -> Ids:
+    starts: Ids = np.cumsum(lengths) - lengths
+    return starts
