@@ -13,7 +13,7 @@ import ladle
 from ladle.sources import ragged
 from ladle.sources.array import Array
 from ladle.sources.formats.tabular import Tabular
-from ladle.sources.frames import ArrowColumn
+from ladle.sources.frame_columns import ArrowColumn
 from ladle.sources.ragged import Ragged
 
 ROWS = 40

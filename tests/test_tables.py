@@ -17,7 +17,8 @@ from PIL import Image
 
 import ladle
 from ladle.fetch.cache_key import content_key
-from ladle.sources import by_column, frames
+from ladle.sources import frame_columns
+from ladle.sources import hugging_face as columns_of_datasets
 from ladle.sources.adapt import as_source
 from ladle.sources.dataset import Dataset
 
@@ -86,7 +87,7 @@ def test_rows_collate_to_the_same_batch(kind, tmp_path):
 
 def test_columns_too_large_to_join_are_read_in_their_chunks():
     for name, column in zip(TABLE.column_names, KINDS["chunks"](TABLE, None).columns, strict=True):
-        assert_same(whole(frames.arrow_column(column, name, joined_up_to=0)), EXPECTED[name])
+        assert_same(whole(frame_columns.arrow_column(column, name, joined_up_to=0)), EXPECTED[name])
 
 
 @pytest.mark.parametrize("kind", ["table", "parquet"])
@@ -226,10 +227,10 @@ HUGGING_FACE = {
 }
 
 
-@pytest.mark.parametrize("room", [0, by_column._COPIED_BYTES])
+@pytest.mark.parametrize("room", [0, columns_of_datasets._COPIED_BYTES])
 @pytest.mark.parametrize("case", HUGGING_FACE)
 def test_hugging_face_gives_the_batches_and_states_of_its_rows(case, room, monkeypatch):
-    monkeypatch.setattr(by_column, "_COPIED_BYTES", room)
+    monkeypatch.setattr(columns_of_datasets, "_COPIED_BYTES", room)
     change, gathers = HUGGING_FACE[case]
     if case == "torch":
         import torch  # noqa: F401  If it is missing, Hugging Face raises no ImportError.

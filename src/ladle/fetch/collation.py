@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ladle.fetch.by_form import collate_by_form
+from ladle.fetch.collate import collate
 from ladle.fetch.ownership import private_copy
-from ladle.fetch.pad import Pad
 from ladle.sources.base import Source
 from ladle.sources.dataset import Dataset
 from ladle.sources.forms import Forms
@@ -34,7 +33,7 @@ class Collation:
         self._pads_columns = recipe.pads_columns
         if recipe.collates_by_form:
             self.recipe = recipe._replace(collate=_WholeSamples())
-        elif type(pad := recipe.collate) is Pad:
+        elif (pad := recipe.pad) is not None:
             if self._pads_columns:
                 self.recipe, self.callback = recipe._replace(collate=None), pad._of_columns
             else:
@@ -46,9 +45,13 @@ class Collation:
 
     def begin(self, samples: list[Any], ids: Sequence[int]) -> Any:
         """Return the batch of some samples, or what the callback is to make it from."""
-        if self.callback is None:
-            return collate_by_form(self._forms(), samples, ids)
-        return samples if self._given.keeps_rows else list(map(private_copy, samples))
+        if self.callback is not None:
+            return samples if self._given.keeps_rows else list(map(private_copy, samples))
+        if (forms := self._forms()) is None:
+            return collate(samples, ids)
+        from ladle.fetch.by_form import collate_by_form  # Only tables need it.
+
+        return collate_by_form(forms, samples, ids)
 
     @cached_property
     def _changeable(self) -> list[Dataset]:

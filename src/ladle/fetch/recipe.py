@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ladle.fetch.pad import Pad
 from ladle.sources.base import Gather, Source
 from ladle.sources.forms import Forms, is_natural, loosened
 from ladle.sources.tables import forms_of, keeping_offsets, pads_by_column
+
+if TYPE_CHECKING:
+    from ladle.fetch.pad import Pad
 
 
 class Recipe(NamedTuple):
@@ -57,9 +59,18 @@ class Recipe(NamedTuple):
         return self.collate is None and not self.gathers and not is_natural(self.forms)
 
     @property
+    def pad(self) -> Pad | None:
+        """The `collate`, if that is Ladle's own `Pad` and no subclass of it."""
+        if self.collate is None or not self.keeps_rows:
+            return None
+        from ladle.fetch.pad import Pad  # Imported here, to keep `import ladle` quick.
+
+        return self.collate if type(self.collate) is Pad else None
+
+    @property
     def pads_columns(self) -> bool:
         """Whether the `collate` is a `Pad` that can work on the gathered columns of tables."""
-        if type(self.collate) is not Pad or not self._replace(collate=None).gathers:
+        if self.pad is None or not self._replace(collate=None).gathers:
             return False
         return pads_by_column(self.source) and self.forms is not None
 
@@ -70,7 +81,7 @@ class Recipe(NamedTuple):
 
     def gatherer(self) -> Gather:
         """Return a function from ids to a batch, for a recipe that only gathers."""
-        if not isinstance(pad := self.collate, Pad):
+        if (pad := self.pad) is None:
             return self.source._gatherer()
         gather = keeping_offsets(self.source)._gatherer()
         return lambda ids: pad._of_columns(gather(ids))

@@ -14,6 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ladle._errors import FormatError
+from ladle.sources.arrow_forms import (
+    form_of_cell,
+    form_of_column,
+    form_of_values,
+    number_paths,
+)
 from ladle.sources.arrow_types import (
     Path,
     Survey,
@@ -28,14 +34,7 @@ from ladle.sources.arrow_types import (
 from ladle.sources.casts import FLOAT_DIGITS, has_nanoseconds
 from ladle.sources.cells import PYTHON, TEXT, Cell, cell_of
 from ladle.sources.formats.parquet_footer import Footer, opened, reading
-from ladle.sources.forms import (
-    LIST,
-    Forms,
-    form_of_cell,
-    form_of_column,
-    form_of_values,
-    number_paths,
-)
+from ladle.sources.forms import LIST, Forms
 
 _FIRST_ROWS = 1024
 # Row groups are surveyed until they hold this many bytes of the columns in question.

@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from ladle._keys import Ids
 from ladle.orders.blocks import Blocks
+from ladle.sources.arrow_forms import form_of_cell
 from ladle.sources.arrow_types import repeated
 from ladle.sources.base import Gather, cores
 from ladle.sources.cells import PYTHON, TEXT, Cell
 from ladle.sources.formats.decoded import Decoded
 from ladle.sources.formats.files import File, file_parts, identities
 from ladle.sources.formats.threads import map_on_threads
-from ladle.sources.forms import Fields, Formed, Forms, form_of_cell
+from ladle.sources.forms import Fields, Formed, Forms
 from ladle.sources.parts import Part
 from ladle.sources.ragged import Ragged
 

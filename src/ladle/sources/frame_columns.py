@@ -1,0 +1,188 @@
+"""One column of a data frame or an Arrow table, as a source."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._keys import Ids
+from ladle.sources.array import Array, plain_bytes
+from ladle.sources.arrow_forms import form_of_cell, form_of_column
+from ladle.sources.arrow_types import (
+    arrow,
+    check_nesting,
+    innermost,
+    plain,
+    survey,
+)
+from ladle.sources.base import Gather, Source
+from ladle.sources.casts import Lose, check_python_values
+from ladle.sources.cells import PYTHON, TEXT, Cell, cell_of, to_numpy, to_ragged
+from ladle.sources.dataset import Dataset
+from ladle.sources.forms import RECORDS, Form, Formed, Forms
+from ladle.sources.ragged import Ragged
+
+# A column in several chunks is copied into one, which is quicker to read, up to this size.
+_JOINED_UP_TO = 2**28
+
+
+def pandas_column(column: Any, name: str) -> Source:
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
+        values = column.to_numpy()
+        return NumpyColumn(values, form_of_cell(Cell(values.dtype)))
+    try:
+        array = arrow().array(column, from_pandas=True)
+    except (ImportError, ValueError, TypeError, OverflowError, NotImplementedError):
+        if column.dtype.kind != "O":
+            raise
+        return _objects(column.tolist())
+    return arrow_column(array, name)
+
+
+def polars_column(column: Any, name: str) -> Source:
+    arrow()
+    if column.dtype == sys.modules["polars"].Object:
+        # Arrow would be given the addresses of the objects.
+        return _objects(column.to_list())
+    return arrow_column(column.to_frame().to_arrow().column(0), name)
+
+
+def _objects(values: list[Any]) -> Source:
+    """Read a column of Python objects for which Arrow has no type."""
+    arrays = all(isinstance(value, np.ndarray) for value in values)
+    if arrays and len({value.shape for value in values}) > 1:
+        return Dataset(values, Form("ragged"))
+    items = (value[0] for value in values if isinstance(value, list) and value)
+    return Dataset(values, RECORDS if isinstance(next(items, None), (dict, tuple)) else None)
+
+
+def arrow_column(column: Any, name: str, joined_up_to: int = _JOINED_UP_TO) -> Source:
+    check_nesting(column.type, name)
+    joins = column.nbytes <= joined_up_to or len(_chunks(column)) == 1
+    seen = survey(column)
+    cell, losses = cell_of(column.type, seen.gaps, seen.shape()), list[str]()
+    source: Source
+    try:
+        if cell.is_fixed and joins:
+            values = to_numpy(column, cell, losses.append)
+            source = NumpyColumn(values, form_of_cell(cell, column.type))
+        else:
+            source = ArrowColumn(column, cell, joins, losses.append)
+        if cell == PYTHON:
+            check_python_values(column, losses.append)
+        elif cell.shape == "ragged" and innermost(column.type)[0] != _arrow_type(cell):
+            # Rows are cast as they are read. What that would lose is told now.
+            for chunk in _chunks(column):
+                to_ragged(chunk, cell.dtype, losses.append)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} does not fit {cell.dtype}: {error}. Fill in its missing values, or drop it."
+        ) from None
+    if losses:
+        warnings.warn(
+            f"{name} is not read exactly: {losses[0]}. To keep every digit, cast the column to "
+            "integers or to text.",
+            stacklevel=2,
+        )
+    return source
+
+
+def _arrow_type(cell: Cell) -> Any:
+    return arrow().from_numpy_dtype(cell.dtype)
+
+
+def _told_already(loss: str) -> None:
+    """Pass over a loss that was reported when the column was opened."""
+
+
+class NumpyColumn(Array, Formed):
+    """A column of a table that is one NumPy array."""
+
+    def __init__(self, array: NDArray[Any], form: Form) -> None:
+        super().__init__(array)
+        self._form = form
+
+    def _batch_forms(self) -> Forms:
+        return self._form
+
+
+class ArrowColumn(Formed):
+    """A column that stays in Arrow's memory, so that workers share it, until rows are wanted."""
+
+    _bulk = True
+
+    def __init__(self, column: Any, cell: Cell, joins: bool, lose: Lose) -> None:
+        self._cell, chunks = cell, _chunks(column)
+        self._form = form_of_column(column) if cell == PYTHON else form_of_cell(cell, column.type)
+        if cell == TEXT:
+            chunks = list(map(plain, chunks))
+        if len(chunks) > 1 and joins:
+            chunks = [arrow().concat_arrays(chunks)]
+        self._chunks = [to_numpy(own, cell, lose) for own in chunks] if cell.is_fixed else chunks
+        self._starts = np.array(list(accumulate(map(len, chunks), initial=0)))
+        self._layout = cell if cell.gathers else None
+
+    def _batch_forms(self) -> Forms:
+        return self._form
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def _sample(self, index: int) -> Any:
+        return self._samples([index])[0]
+
+    def _samples(self, ids: list[int]) -> Sequence[Any]:
+        return list(self._gather(np.array(ids, np.int64)))
+
+    def _gatherer(self) -> Gather:
+        return self._offsets_gatherer() if self._keeps_offsets else self._gather
+
+    def _offsets_gatherer(self) -> Gather:
+        dtype, edges = self._cell.dtype, self._starts[1:]
+        if self._cell.shape != "ragged":
+            return self._gather
+        parts = [to_ragged(chunk, dtype, _told_already) for chunk in self._chunks]
+        owners = np.concatenate([part.owners[:1] for part in parts])
+        _, starts, lengths = Ragged.joined(parts).arrays
+        return lambda ids: Ragged(
+            dtype, owners[edges.searchsorted(ids, "right")], starts[ids], lengths[ids]
+        )
+
+    def _gather(self, ids: Ids) -> Any:
+        chunks, cell = self._chunks, self._cell
+        # Arrow's `take` does not know every nested type.
+        if len(chunks) == 1 and cell != PYTHON:
+            rows = chunks[0].take(ids, axis=0) if cell.is_fixed else chunks[0].take(ids)
+        else:
+            # Arrow's own `take` would join all the chunks first.
+            owners = self._starts.searchsorted(ids, "right") - 1
+            places = zip(owners.tolist(), (ids - self._starts[owners]).tolist(), strict=True)
+            if cell.is_fixed:
+                return np.array([chunks[owner][row] for owner, row in places], cell.dtype)
+            if cell.shape != "ragged":
+                return [chunks[owner][row].as_py() for owner, row in places]
+            rows = arrow().concat_arrays([chunks[owner].slice(row, 1) for owner, row in places])
+        if cell.is_fixed:
+            return rows
+        column = to_numpy(rows, cell, _told_already)
+        return column.tolist() if cell == TEXT else column
+
+    def _made_of(self) -> list[Any]:
+        return [self._chunks]
+
+    def _probe(self, index: int) -> bytes:
+        row = self._gather(np.array([index]))
+        if self._cell.is_fixed:
+            return Array(row)._probe(0)
+        return plain_bytes(row[0].tolist() if isinstance(row[0], np.ndarray) else row[0])
+
+    def __repr__(self) -> str:
+        return f"{self._cell.dtype if self._cell.is_fixed else self._cell.shape}[{len(self)}]"
+
+
+def _chunks(column: Any) -> list[Any]:
+    return [chunk for chunk in getattr(column, "chunks", [column]) if len(chunk)]
