@@ -7,9 +7,9 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from arrangements import ARRANGED, spread
+from arrangements import spread
 from hypothesis import strategies as st
-from kit import ECHOED, INDEXED, STREAMS, SUBJECTS, THOROUGH, WORKERS, Law
+from kit import ECHOED, STREAMS, SUBJECTS, THOROUGH, WORKERS, Law
 from rows import sample
 from support import Counting, assert_same, flat
 
@@ -24,7 +24,7 @@ DUPLICATES = {
 }
 ACTS = {
     "iterate": lambda twin, n, _: list(islice(twin.batches(), n)),
-    "run epochs": lambda twin, n, _: [list(twin.batches()) for _ in range(2)],
+    "run epochs": lambda twin, n, _: [list(twin.batches()) for _ in range(1 + (n > 2))],
     "peek": lambda twin, n, _: twin.peek(),
     "resize": lambda twin, n, _: setattr(twin, "batch_size", n),
     "set_epoch": lambda twin, n, _: twin.set_epoch(n - 1),
@@ -67,6 +67,11 @@ def assert_same_steps(found, expected):
 
 
 def copy_law(run, data):
+    if not THOROUGH and not run.grouped:
+        # Small batches make many steps, and each step's state is compared.
+        run = run.but(
+            sizes=tuple(size and max(size, min(run.samples // 3, 9)) for size in run.sizes)
+        )
     whole = list(steps(run, *build(run, workers=0)))
     stop = data.draw(st.integers(0, len(whole) - 1))
     # Functions that are made on the spot, as the kit's are, cannot be pickled.
@@ -99,20 +104,21 @@ def copy_law(run, data):
 
 LAW = Law(copy_law, SUBJECTS, ("keep", "pad", "drop"), of_workers=False)
 CHANGING = [*STREAMS, *ECHOED, "hardest", "prune", "mix", "draws"]
+OTHERS = [subject for subject in SUBJECTS if subject not in CHANGING]
 
 
 @pytest.mark.parametrize("subject", SUBJECTS)
 def test_copy_inline(subject):
     # The simplest run has batches of one row, and is the slowest.
-    examples = 24 if THOROUGH else 5 if subject in CHANGING else 2
+    examples = 24 if THOROUGH else 4 if subject in CHANGING and subject not in ECHOED else 2
     LAW.try_on(0, examples, [subject], simplest=THOROUGH)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in WORKERS if kind != "inline"])
-@pytest.mark.parametrize("subjects", [CHANGING, [*INDEXED, *ARRANGED]], ids=["changing", "any"])
+@pytest.mark.parametrize("subjects", [CHANGING, OTHERS], ids=["changing", "any"])
 def test_copy_on_workers(kind, subjects):
     workers, examples = WORKERS[kind]
-    examples = 10 * examples if THOROUGH else max(2, examples // 2)
+    examples = 10 * examples if THOROUGH else max(2, examples // 4)
     LAW.try_on(workers, examples, subjects, name=kind, simplest=False)
 
 

@@ -25,6 +25,8 @@ def _add(crc: int, node: Any, depth: int, opens_objects: bool) -> int:
         return zlib.crc32(marshal.dumps(node, _MARSHAL_VERSION), crc)
     if not depth:
         return crc
+    if type(node) is dict:
+        node = list(node.values())
     if isinstance(node, list):
         children = node[:: 1 + len(node) // _MOST_VALUES]
         if set(map(type, children)) <= _PLAIN:

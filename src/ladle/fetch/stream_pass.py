@@ -36,6 +36,10 @@ def read_pass(marks: Bookmarks, pass_index: int, number: int, resumed: bool) -> 
             with claim.lock:
                 yield from reader.seek(number, resumed)
                 item = reader.next()
+            if item is not _END and (rest := reader.plain_rest()) is not None:
+                yield item
+                yield from rest
+                item = _END
             while item is not _END:
                 yield item
                 number, resumed = number + 1, True
@@ -134,6 +138,12 @@ class _Reader:
                     checked = noted._replace(check=checksum(self._checksums))
                     self._marks.snapshots[self._pass, noted.item] = checked
         return item
+
+    def plain_rest(self) -> Reading | None:
+        """Return the other items, if there is no state to note and no place to share."""
+        assert self._reading is not None
+        is_plain = self._reading.owner is None and not objects.keeps_a_place(self._made)
+        return self._reading if is_plain else None
 
     def finish(self) -> int:
         """Note how the pass ended, and return its length."""
