@@ -423,6 +423,21 @@ def test_a_state_dict_that_cannot_be_used_is_reported_and_the_resume_skips(worke
     assert list(resumed(second, state)) == list(loop)
 
 
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_hugging_face_stream_loses_nothing(shuffled):
+    import datasets
+
+    def make():
+        stream = datasets.Dataset.from_dict({"id": range(30)}).to_iterable_dataset(2)
+        stream = stream.shuffle(seed=1, buffer_size=8) if shuffled else stream
+        return DataLoader(stream, 4, collate_fn=list)
+
+    whole, states = saved_run(make())
+    assert epochs(resumed(make(), states[1, 2]), 2) == [whole[1][2:], whole[2]]
+    for step in (8, None):
+        assert epochs(resumed(make(), states[0, step]), 2) == whole[1:3]
+
+
 def test_states_of_other_workers_or_objects():
     first = build("map")
     next(iter(first))

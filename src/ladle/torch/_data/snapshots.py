@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ladle import backends
 from ladle._errors import StateError
+from ladle.fetch.stream_objects import forget_loaded_states, is_hugging_face, loses_a_buffer
 
 # Where nothing is read ahead, `state_dict` asks the objects themselves. Snapshots then serve only
 # a state that is taken in the middle of a read, so one in this many batches is enough.
@@ -84,6 +85,7 @@ class Tracker:
         self._owner, self._start, self._every = owner, start, every
         self._calls_iter, self._loads_twice = calls_iter, loads_twice
         self.stateful, self._moves = has_state(owner), False
+        self._lossy = self.stateful and start is not None and loses_a_buffer(owner)
         self._items: Iterator[Any] = iter(())
         self._reset()
 
@@ -131,6 +133,8 @@ class Tracker:
         loaded, self._loaded, before = self._loaded, None, len(items)
         try:
             items.extend(islice(self._items, count))
+            if loaded is not None and is_hugging_face(self._owner):
+                forget_loaded_states(self._owner)
             if loaded is not None and not self.count and len(items) == before:
                 # The state was that of the last epoch's end, and this iterator has only finished
                 # that epoch.
@@ -167,12 +171,18 @@ class Tracker:
         return now._replace(moves=True)
 
     def _snapshot_now(self) -> Snapshot:
+        name = type(self._owner).__name__
+        if self._lossy:
+            # A stream's state is only a position, which skipping finds. A wrapper's may be more.
+            fault = f"{name}, because no state holds the buffer of its Hugging Face shuffle"
+            return Snapshot(None, fault=None if is_hugging_face(self._owner) else fault)
         once = self.iterator is self._owner and not self._loads_twice
         try:
             states = freeze(None if once else _state_of(self._owner), _state_of(self.iterator))
         except Exception as error:
             # Torch's loader never asks for a state, so the loop must go on without one.
-            return Snapshot(None, fault=f"{type(self._owner).__name__}: {error!r}")
+            remedy = "It must take no arguments, and return values that can be pickled"
+            return Snapshot(None, fault=f"{name}: {error!r}. {remedy}")
         return Snapshot(states, self.count, self.ended, moves=self._moves)
 
     def _open(self) -> None:

@@ -35,8 +35,7 @@ def save(loader: Any, progress: Progress) -> dict[str, Any]:
     for fault in {one.fault for one in (place.sampler, *place.datasets) if one and one.fault}:
         warnings.warn(
             f"The loader's state leaves out the state_dict of {fault}. A resume will read that "
-            "object from its start, and skip what was handed over. To have its state saved, let "
-            "state_dict() take no arguments and return values that can be pickled.",
+            "object from its start, and skip what was handed over.",
             stacklevel=3,
         )
     seed, marks = place.origin or Origin(None, [])
