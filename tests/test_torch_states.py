@@ -236,9 +236,14 @@ def test_a_resume_goes_on_as_the_unbroken_run(name, workers):
     ("name", "workers"),
     grid(list(ARGUMENTS)[:-1], workers=["own iterator", "distributed"], persistent=["map"]),
 )
-def test_the_same_resume_as_torchdata(name, workers):
+def test_the_same_resume_as_torchdata(name, workers, monkeypatch):
+    # Torchdata does not copy a sampler's state before it reads ahead.
+    monkeypatch.setattr(Counting, "state_dict", lambda self: dict(self.state))
+
     def run(kind, stop):
         first = build(name, workers, kind)
+        if name == "sampler's iterator" and workers != "inline" and kind is DataLoader:
+            iter(first.sampler)  # With workers, torchdata makes one more iterator than torch.
         before = list(islice(first, stop))
         second = resumed(build(name, workers, kind), copy.deepcopy(first.state_dict()))
         return before, epochs(second, 2 if workers == "inline" else 1)
