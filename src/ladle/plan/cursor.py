@@ -30,6 +30,13 @@ class Loop:
         self.finished = False
 
 
+class Checkpoint(NamedTuple):
+    """What a cursor knows beyond a saved state: whether a `break` or a resume came last."""
+
+    unfinished: bool
+    resumed: bool
+
+
 class _Position(NamedTuple):
     """A plan, and the equal steps after it that an iterator takes by popping `burst`."""
 
@@ -256,6 +263,21 @@ class Cursor:
         plan.timeline.resume()
         self._move_to(plan)
         self._unfinished, self._resumed = False, True
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self._unfinished, self._resumed)
+
+    def rewind(self, checkpoint: Checkpoint) -> None:
+        """After loading the state that was saved with `checkpoint`, undo the resume."""
+        self._unfinished, self._resumed = checkpoint
+
+    @property
+    def detects_shard(self) -> bool:
+        return self._auto
+
+    @property
+    def restarts_on_break(self) -> bool:
+        return self._restart_on_break
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy has no loop of its own. It goes on from here, unless this one would not.
