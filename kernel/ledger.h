@@ -1,4 +1,4 @@
-/* A ledger's update for one batch. ledger_kernel.py documents it, and holds its twin. */
+/* A ledger's update for one batch. steering/ledger/kernel.py documents it, and holds its twin. */
 
 #include <math.h>
 #include <stdint.h>

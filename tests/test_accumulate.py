@@ -244,7 +244,7 @@ def test_a_changing_batch_size_compiles_nothing(name, reduction):
 
 @pytest.mark.parametrize("name", ["tensorflow", "jax"])
 def test_a_new_function_each_step_is_warned_of(name, monkeypatch):
-    monkeypatch.setattr("ladle.steering.accumulation._NEW_FUNCTIONS", 2)
+    monkeypatch.setattr("ladle.training.accumulation._NEW_FUNCTIONS", 2)
     problem, batch = PROBLEMS[name](), first((np.ones(2),))
 
     def step():

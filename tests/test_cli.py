@@ -44,7 +44,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     # torch's loader would fork this process, in which other tests have left threads.
-    monkeypatch.setattr("ladle.profiling.peer.load", lambda: None)
+    monkeypatch.setattr("ladle.profiling.torch_baseline.load", lambda: None)
     yield tmp_path
     sys.modules.pop("train", None)
 

@@ -13,7 +13,7 @@ from support import flat, on_two_ranks
 
 import ladle
 from ladle import Ledger, Loader
-from ladle.steering import ledger_kernel
+from ladle.steering.ledger import kernel
 
 NAN, INF = float("nan"), float("inf")
 GOLDEN = Path(__file__).parent / "golden" / "ledger-v1.npz"
@@ -109,12 +109,12 @@ def test_predictions_widen_and_are_never_cut():
 
 @given(calls, st.sampled_from([0, 0.3, 0.9]), st.integers(0, 2**40), st.sampled_from([0, 0, -1, 1]))
 def test_the_kernel_and_its_twin_agree_to_the_bit(calls, smoothing, step, shift):
-    assert ledger_kernel.enter is not ledger_kernel.twin, "Build the kernel: pip install -e ."
+    assert kernel.enter is not kernel.twin, "Build the kernel: pip install -e ."
     tables = [Ledger(6)._book.entries.view(np.uint8) for _ in range(2)]
     for call in calls:
         ids = np.array([i + shift for i, _ in call], np.int64)
         rest = ids, np.array([loss for _, loss in call], np.float32), step, smoothing
-        assert ledger_kernel.enter(tables[0], *rest) == ledger_kernel.twin(tables[1], *rest)
+        assert kernel.enter(tables[0], *rest) == kernel.twin(tables[1], *rest)
         assert tables[0].tobytes() == tables[1].tobytes()
 
 

@@ -13,9 +13,9 @@ from support import Calls, Counting, ids_of
 import ladle
 from ladle.fetch.gauge import Cost, Gauge
 from ladle.fetch.stats import STAGES, Mark, Meter
-from ladle.profiling import peer, session, timing, verdict
+from ladle.profiling import diagnosis, session, timing, torch_baseline
+from ladle.profiling.diagnosis import LoopTimes
 from ladle.profiling.result import Profile, Trial
-from ladle.profiling.verdict import LoopTimes
 
 THREADS, MANY_THREADS, PROCESSES = ladle.Threads(2), ladle.Threads(64), ladle.Processes(2)
 
@@ -32,7 +32,9 @@ THREADS, MANY_THREADS, PROCESSES = ladle.Threads(2), ladle.Threads(64), ladle.Pr
     ],
 )
 def test_kind_of_work(stage, cost, facts, expected):
-    assert verdict.kind_of_work(stage, cost, **{"copies": False, "ours": False} | facts) == expected
+    assert (
+        diagnosis.kind_of_work(stage, cost, **{"copies": False, "ours": False} | facts) == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -45,7 +47,7 @@ def test_kind_of_work(stage, cost, facts, expected):
     ],
 )
 def test_the_step_is_the_bottleneck_of_a_loop_that_hardly_waits(loop, expected):
-    name, summary = verdict.bottleneck("python", "augment", 2e-4, loop)
+    name, summary = diagnosis.bottleneck("python", "augment", 2e-4, loop)
     assert name == expected
     assert "augment (200 us a sample)" in summary
 
@@ -62,14 +64,14 @@ def test_the_step_is_the_bottleneck_of_a_loop_that_hardly_waits(loop, expected):
 )
 def test_best_setting_is_the_lightest_that_keeps_up(present, step, expected):
     seconds = {None: 0.1, THREADS: 0.05, PROCESSES: 0.01, MANY_THREADS: 0.0105}
-    assert verdict.best(seconds, present, step) is expected
+    assert diagnosis.best(seconds, present, step) is expected
 
 
 def test_wait_of_the_loop_so_far():
     meter = Meter()
-    assert verdict.loop_so_far(meter, 10) is None
+    assert diagnosis.loop_so_far(meter, 10) is None
     meter.first_mark, meter.last_mark = Mark(100, 5, 10), Mark(108, 7, 50)
-    assert verdict.loop_so_far(meter, 10) == (1.5, 0.5)
+    assert diagnosis.loop_so_far(meter, 10) == (1.5, 0.5)
 
 
 def test_text():
@@ -106,7 +108,7 @@ def profile(monkeypatch):
     def run(loader, step=None, *, peers=False, seconds=9000):
         with monkeypatch.context() as patch:
             if not peers:
-                patch.setattr(peer, "load", lambda: None)
+                patch.setattr(torch_baseline, "load", lambda: None)
                 patch.setattr(session._Session, "_candidates", lambda *_: [THREADS])
             return ladle.profile(loader, step, seconds=seconds)
 
@@ -132,7 +134,7 @@ def test_every_stage_and_both_loaders_are_timed(profile, monkeypatch):
     result = profile(loader, steps.append, peers=True)
     assert timed(result) == [
         *(("ladle", workers) for workers in ("0", "Threads(2)", "Threads(1)", "Processes(1)")),
-        *(("torch", f"num_workers={count}") for count in peer.worker_counts(1)),
+        *(("torch", f"num_workers={count}") for count in torch_baseline.worker_counts(1)),
     ]
     assert [stage for stage in STAGES if not result.stages[stage]] == ["cache"]
     assert {tuple(data.shape) for data in steps} == {(8, 3)}

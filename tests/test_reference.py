@@ -21,12 +21,12 @@ ROWS = {
 }
 # What users are given and never build, with the module that defines each.
 GIVEN = {
-    "Accumulated": "steering.accumulation",
+    "Accumulated": "training.accumulation",
     "Batch": "batch",
     "BatchResult": "keras._loops",
     "EncodedImage": "sources.formats.crops",
-    "Evaluated": "steering.evaluation",
-    "MicroBatch": "steering.micro",
+    "Evaluated": "training.evaluation",
+    "MicroBatch": "training.micro",
     "PassInfo": "orders.protocol",
     "Place": "sources.windows.source",
     "Profile": "profiling.result",

@@ -12,8 +12,8 @@ from PIL import Image
 from support import Calls
 
 import ladle
+from ladle.report.formatting import duration, size
 from ladle.report.history import MOST_POINTS
-from ladle.report.words import duration, size
 
 
 @pytest.fixture

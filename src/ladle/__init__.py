@@ -43,9 +43,9 @@ if TYPE_CHECKING:
     from ladle.sources.formats.tfrecord import TFRecords
     from ladle.sources.windows import Windows
     from ladle.steering.balancer import RankBalancer
-    from ladle.steering.evaluation import Evaluation
-    from ladle.steering.ledger import Ledger
+    from ladle.steering.ledger.ledger import Ledger
     from ladle.steering.noise_scale import NoiseScale, scale_learning_rate
+    from ladle.training.evaluation import Evaluation
 
 # Imported at first use, to keep `import ladle` quick.
 _LATE = {
@@ -54,11 +54,11 @@ _LATE = {
     "Csv": "sources.formats.csv",
     "Curriculum": "orders.curriculum",
     "Draws": "fetch.draws",
-    "Evaluation": "steering.evaluation",
+    "Evaluation": "training.evaluation",
     "Hardest": "orders.feedback",
     "ImageFolder": "sources.formats.image_folder",
     "Lanes": "orders.lanes",
-    "Ledger": "steering.ledger",
+    "Ledger": "steering.ledger.ledger",
     "NoiseScale": "steering.noise_scale",
     "Npy": "sources.formats.npy",
     "Pad": "fetch.pad",

@@ -9,7 +9,7 @@ import numpy as np
 from ladle import _trees
 from ladle._errors import FormatError
 from ladle.fetch.ownership import weigh
-from ladle.report.words import count
+from ladle.report.formatting import count
 from ladle.sources.cells import Cell
 from ladle.sources.formats import opening
 from ladle.sources.formats.files import File

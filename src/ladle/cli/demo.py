@@ -21,7 +21,7 @@ from ladle.fetch.workers import Threads
 from ladle.loader import Loader
 from ladle.plan.echo import Echo
 from ladle.report import Report
-from ladle.steering.ledger import Ledger
+from ladle.steering.ledger.ledger import Ledger
 
 _EXAMPLES = """\b
 Examples:

@@ -13,7 +13,7 @@ from ladle.cli import options
 from ladle.cli.contents import Contents, Field
 from ladle.cli.damage import Damage, all_damage, noticed_damage
 from ladle.cli.output import Sheet, print_json, print_table, progress
-from ladle.report.words import count, printable, size
+from ladle.report.formatting import count, printable, size
 
 _EXAMPLES = """\b
 Examples:

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from ladle import _native
-from ladle.report.words import printable
+from ladle.report.formatting import printable
 
 
 class Sheet:

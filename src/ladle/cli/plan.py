@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from ladle.cli import options, working
+from ladle.cli import options, plan_figures
 from ladle.cli.options import COUNT, DTYPE, RATIO, SHAPE, TIME
 from ladle.cli.output import print_json
-from ladle.report.words import count
+from ladle.report.formatting import count
 
 _EXAMPLES = """\b
 Examples:
@@ -59,7 +59,7 @@ def command(
 
     The data is --samples, or the files at PATH. The counts come from a real loader's plan.
     """
-    question = working.Question(**asked)
+    question = plan_figures.Question(**asked)
     has_data = bool(paths or samples)
     rules = {
         "Give one of --batch-size and --global-batch-size.": (
@@ -90,7 +90,7 @@ def command(
             raise click.ClickException(f"There are no samples in {origin}. Check the path.")
         weight = weight or contents.weight()
 
-    answer = working.Answer(question, samples, origin)
+    answer = plan_figures.Answer(question, samples, origin)
     if weight:
         answer.add_memory(*weight)
     if seconds_per_step:

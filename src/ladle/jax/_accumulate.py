@@ -14,8 +14,9 @@ import numpy as np
 from ladle import _trees, backends
 from ladle.backends import _jax
 from ladle.batch import Batch
-from ladle.steering import micro
-from ladle.steering.accumulation import (
+from ladle.steering.noise_scale import NoiseScale
+from ladle.training import micro
+from ladle.training.accumulation import (
     Accumulated,
     Accumulation,
     AllReduce,
@@ -25,7 +26,6 @@ from ladle.steering.accumulation import (
     Sums,
     kept,
 )
-from ladle.steering.noise_scale import NoiseScale
 
 
 def accumulate(

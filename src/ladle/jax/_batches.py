@@ -15,7 +15,7 @@ from ladle._keys import Ids
 from ladle.batch import Batch, check_column, cut_draws, take_rows
 from ladle.loader import Loader
 from ladle.plan.schedules import Tokens
-from ladle.steering.micro import Cut
+from ladle.training.micro import Cut
 
 
 def batches(

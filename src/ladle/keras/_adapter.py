@@ -9,13 +9,13 @@ from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 
 from ladle._checks import instance
 from ladle.batch import Batch
-from ladle.fetch.lender import Lender
 from ladle.keras import _parts as parts
 from ladle.keras._loops import length
 from ladle.keras._parts import Feeder
 from ladle.keras._runner import build, check_model
 from ladle.loader import Loader
-from ladle.steering.micro import Cut
+from ladle.training.micro import Cut
+from ladle.training.rewindable import Lender
 
 
 def data_and_steps(

@@ -12,16 +12,16 @@ from keras.src.utils.python_utils import pythonify_logs
 from ladle._checks import instance, whole
 from ladle.batch import Batch
 from ladle.fetch.delivery import BatchEpoch
-from ladle.fetch.lender import steps_taken
 from ladle.keras import _parts as parts
 from ladle.keras._backend import backend
 from ladle.keras._parts import Feeder
 from ladle.keras._reports import Reports
 from ladle.keras._runner import Runner, build, check_model
 from ladle.loader import Loader
-from ladle.steering.evaluation import Evaluation
-from ladle.steering.ledger import Ledger
-from ladle.steering.micro import Cut
+from ladle.steering.ledger.ledger import Ledger
+from ladle.training.evaluation import Evaluation
+from ladle.training.micro import Cut
+from ladle.training.rewindable import steps_taken
 
 Verbose = Literal["auto", 0, 1, 2]
 Function = Callable[..., Any]

@@ -11,7 +11,7 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.losses.loss import apply_mask, squeeze_or_expand_to_same_rank
 
 from ladle.keras._parts import Part
-from ladle.steering.shadowing import shadowed
+from ladle.training.patching import shadowed
 
 _SUMS = ("sum", "none", None)
 

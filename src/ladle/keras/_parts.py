@@ -15,7 +15,7 @@ from ladle._casts import named_array, warn_of_rounding
 from ladle._checks import whole
 from ladle.batch import Batch
 from ladle.keras._backend import backend
-from ladle.steering.micro import Cut
+from ladle.training.micro import Cut
 
 
 class Part(NamedTuple):

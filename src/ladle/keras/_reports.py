@@ -8,7 +8,7 @@ import numpy as np
 from ladle import _arguments as arguments
 from ladle.batch import Batch
 from ladle.keras._runner import Trained
-from ladle.steering.ledger import Ledger
+from ladle.steering.ledger.ledger import Ledger
 
 
 class Reports:

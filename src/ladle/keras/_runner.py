@@ -18,8 +18,8 @@ from ladle.keras._backend import NAME, backend
 from ladle.keras._parts import Feeder, Part
 from ladle.keras._steps import CompiledSteps, Done, overrides, steps_of
 from ladle.steering import agreement
-from ladle.steering.micro import BATCH_NORM_WARNING
-from ladle.steering.shadowing import shadowed
+from ladle.training.micro import BATCH_NORM_WARNING
+from ladle.training.patching import shadowed
 
 
 class Trained(NamedTuple):

@@ -11,8 +11,8 @@ from ladle._checks import instance
 from ladle.lightning._feeds import EvaluationFeed, TrainingFeed
 from ladle.lightning._hooks import attach
 from ladle.loader import Loader
-from ladle.steering.accumulation_groups import AccumulationGroups
-from ladle.steering.ledger import Ledger
+from ladle.steering.ledger.ledger import Ledger
+from ladle.training.accumulation_groups import AccumulationGroups
 
 Loaders = Loader | Sequence[Loader] | None
 

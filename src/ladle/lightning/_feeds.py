@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from ladle.batch import Batch
 from ladle.loader import Loader
-from ladle.steering.accumulation_groups import AccumulationGroups
+from ladle.training.accumulation_groups import AccumulationGroups
 
 
 class _Feed:

@@ -11,11 +11,11 @@ from ladle.fetch.gauge import Cost
 from ladle.fetch.user_code import is_declared, name_of, stream_code, user_code
 from ladle.fetch.workers import Threads, Workers
 from ladle.loader import Loader
-from ladle.profiling import verdict
+from ladle.profiling import diagnosis
+from ladle.profiling.clones import Twins
+from ladle.profiling.diagnosis import LoopTimes
 from ladle.profiling.result import Profile
 from ladle.profiling.trials import Trials
-from ladle.profiling.twins import Twins
-from ladle.profiling.verdict import LoopTimes
 from ladle.steering import auto_workers
 from ladle.steering.machine import own_share
 
@@ -78,7 +78,7 @@ class _Session:
             step = trials.time_step(step, self._first)
         self._try_settings()
         loop, stage = self._loop(step), max(trials.stages, key=trials.stages.__getitem__)
-        bottleneck, summary = verdict.bottleneck(
+        bottleneck, summary = diagnosis.bottleneck(
             self._kind(stage), stage, trials.stages[stage], loop
         )
         return Profile(
@@ -91,7 +91,7 @@ class _Session:
             step_seconds=loop and loop.step,
             wait_seconds=loop and loop.wait,
             trials=sorted(trials.results, key=lambda trial: trial.loader),
-            workers=verdict.best(trials.batch_seconds, self._present, loop and loop.step) or 0,
+            workers=diagnosis.best(trials.batch_seconds, self._present, loop and loop.step) or 0,
             advice=[*self._remedies(bottleneck, stage, loop), *self._caveats(loop)],
         )
 
@@ -131,16 +131,16 @@ class _Session:
 
     def _loop(self, step: float | None) -> LoopTimes | None:
         if step is None:
-            return verdict.loop_so_far(self._fetcher.meter, self._trials.rows)
+            return diagnosis.loop_so_far(self._fetcher.meter, self._trials.rows)
         seconds = self._trials.batch_seconds.get(self._present)
-        return LoopTimes(step, seconds and verdict.wait_for(self._present, seconds, step))
+        return LoopTimes(step, seconds and diagnosis.wait_for(self._present, seconds, step))
 
     def _kind(self, stage: str) -> str:
         recipe = self._recipe
         copies = stage == "collate" and recipe.collate is None
         copies |= stage == "read" and recipe.source._in_memory
         ours = stage == "read" and not (self._code or recipe.streams)
-        return verdict.kind_of_work(stage, self._trials.cost, copies=copies, ours=ours)
+        return diagnosis.kind_of_work(stage, self._trials.cost, copies=copies, ours=ours)
 
     def _remedies(self, bottleneck: str, stage: str, loop: LoopTimes | None) -> Iterator[str]:
         if self._recipe.streams and stage == "read":

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ladle._errors import LadleError
 from ladle.fetch.failure import Failure
 from ladle.fetch.gauge import Gauge
-from ladle.profiling.twins import Twin
+from ladle.profiling.clones import Twin
 
 T = TypeVar("T")
 

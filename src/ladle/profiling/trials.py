@@ -14,11 +14,11 @@ from ladle.fetch.global_seeds import GlobalSeeds
 from ladle.fetch.stats import STAGES, Stats
 from ladle.fetch.user_code import Handles, user_code
 from ladle.fetch.workers import Processes, Threads, Workers
-from ladle.profiling import peer, timing
+from ladle.profiling import timing, torch_baseline
+from ladle.profiling.clones import Twin, Twins
+from ladle.profiling.diagnosis import Setting
 from ladle.profiling.result import Trial
 from ladle.profiling.timing import OutOfTime, TimeLimit
-from ladle.profiling.twins import Twin, Twins
-from ladle.profiling.verdict import Setting
 
 T = TypeVar("T")
 
@@ -79,15 +79,15 @@ class Trials:
 
     def try_torch(self, processes: int) -> None:
         twins, time_limit, began = self._twins, self._time_limit, perf_counter()
-        if self.fewer_rows == 0 or twins.stream or (backend := peer.load()) is None:
+        if self.fewer_rows == 0 or twins.stream or (backend := torch_baseline.load()) is None:
             return
         time_limit.deadline += perf_counter() - began
         recipe = twins.recipe if self.fewer_rows is None else twins.small_recipe
-        for count in peer.worker_counts(processes):
+        for count in torch_baseline.worker_counts(processes):
             trial = Trial("torch", f"num_workers={count}", note=_LATE)
             if (left := time_limit.left) >= self._slot:
                 plan = self._twin(None).cursor.next_plan()
-                work = partial(peer.rate, backend, recipe, plan, count, self._slot, left)
+                work = partial(torch_baseline.rate, backend, recipe, plan, count, self._slot, left)
                 try:
                     trial = Trial(trial.loader, trial.workers, *self._run(work))
                 except OutOfTime:

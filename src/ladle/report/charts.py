@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from ladle.report.formatting import duration
 from ladle.report.markup import Content, Markup, tag
-from ladle.report.words import duration
 
 _SIDE = 1000
 _COLOURS = 8

@@ -7,9 +7,9 @@ from typing import TypeVar
 from ladle.fetch.stats import Stats
 from ladle.report import charts
 from ladle.report.charts import PERCENT, Axis
+from ladle.report.formatting import count, duration, number
 from ladle.report.history import Point
 from ladle.report.markup import Content, Markup, card, tag
-from ladle.report.words import count, duration, number
 
 T = TypeVar("T")
 _STRETCHES = 60

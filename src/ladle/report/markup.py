@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from html import escape
 from typing import NamedTuple
 
-from ladle.report.words import printable
+from ladle.report.formatting import printable
 
 _VOID = ("img", "link", "meta")
 

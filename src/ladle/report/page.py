@@ -10,11 +10,11 @@ import numpy as np
 
 from ladle._files import replacing
 from ladle.report import charts, loading, samples
+from ladle.report.formatting import count, number
 from ladle.report.history import History
 from ladle.report.markup import Content, Markup, card, field, tag
 from ladle.report.style import STYLE
-from ladle.report.words import count, number
-from ladle.steering.ledger import Ledger
+from ladle.steering.ledger.ledger import Ledger
 
 # The browser itself then runs no script and makes no request, whatever the page holds.
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"

@@ -12,7 +12,7 @@ from ladle.loader import Loader
 from ladle.report.history import History
 
 if TYPE_CHECKING:
-    from ladle.steering.ledger import Ledger
+    from ladle.steering.ledger.ledger import Ledger
 
 
 class Report:
@@ -41,7 +41,7 @@ class Report:
         hardest: int = 24,
         show: Callable[[Any], Any] | None = None,
     ) -> None:
-        from ladle.steering.ledger import Ledger
+        from ladle.steering.ledger.ledger import Ledger
 
         instance("loader", loader, Loader)
         if not isinstance(title, str):

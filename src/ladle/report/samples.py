@@ -11,13 +11,13 @@ from ladle import _trees, backends
 from ladle.fetch.failure import describe
 from ladle.fetch.ownership import private_copy
 from ladle.fetch.recipe import Recipe
+from ladle.report.formatting import count, number
 from ladle.report.markup import Content, Markup, field, tag
 from ladle.report.pictures import as_pixels, png_address
-from ladle.report.words import count, number
 from ladle.sources.base import Source
 from ladle.sources.formats.image_folder import ImageFolder
 from ladle.sources.subset import Subset
-from ladle.steering.ledger import Ledger
+from ladle.steering.ledger.ledger import Ledger
 
 _MOST_PARTS, _MOST_PICTURES, _MOST_CHARACTERS, _MOST_VALUES = 12, 4, 400, 10
 # Pictures up to this size are enlarged as squares, and not blurred.

@@ -10,8 +10,10 @@ import tensorflow as tf
 
 from ladle import _trees, backends
 from ladle.batch import Batch
-from ladle.steering import micro
-from ladle.steering.accumulation import (
+from ladle.steering.noise_scale import NoiseScale
+from ladle.tensorflow._graphs import Graphs, present, refill
+from ladle.training import micro
+from ladle.training.accumulation import (
     Accumulated,
     Accumulation,
     AllReduce,
@@ -20,9 +22,7 @@ from ladle.steering.accumulation import (
     Sums,
     kept,
 )
-from ladle.steering.micro import MicroBatch
-from ladle.steering.noise_scale import NoiseScale
-from ladle.tensorflow._graphs import Graphs, present, refill
+from ladle.training.micro import MicroBatch
 
 
 def accumulate(

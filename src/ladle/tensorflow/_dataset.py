@@ -12,10 +12,10 @@ from ladle import _trees, backends
 from ladle._casts import first_changed, warn_of_rounding
 from ladle._checks import flag, instance
 from ladle.batch import Batch
-from ladle.fetch.lender import Lender
 from ladle.fetch.pad import Pad
 from ladle.loader import Loader
-from ladle.steering.micro import Cut
+from ladle.training.micro import Cut
+from ladle.training.rewindable import Lender
 
 
 def dataset(

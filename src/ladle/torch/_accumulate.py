@@ -12,8 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from ladle import _trees, backends
 from ladle.backends import _torch
 from ladle.batch import Batch
-from ladle.steering import micro
-from ladle.steering.accumulation import (
+from ladle.steering.noise_scale import NoiseScale
+from ladle.training import micro
+from ladle.training.accumulation import (
     Accumulated,
     Accumulation,
     AllReduce,
@@ -21,7 +22,6 @@ from ladle.steering.accumulation import (
     Size,
     Sums,
 )
-from ladle.steering.noise_scale import NoiseScale
 
 
 def accumulate(

@@ -5,8 +5,8 @@ from typing import Any
 
 from ladle.batch import Batch
 from ladle.loader import Loader
-from ladle.steering.accumulation_groups import AccumulationGroups
-from ladle.steering.ledger import Ledger
+from ladle.steering.ledger.ledger import Ledger
+from ladle.training.accumulation_groups import AccumulationGroups
 
 
 def prepare(accelerator: Any, loader: Loader, *, ledger: Ledger | None = None) -> Iterable[Batch]:

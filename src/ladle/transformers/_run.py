@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ladle._errors import StateError
 from ladle._files import replacing
-from ladle.steering.accumulation_groups import AccumulationGroups
+from ladle.training.accumulation_groups import AccumulationGroups
 
 STATE, LEDGER = "ladle_state.json", "ladle_ledger.npz"
 

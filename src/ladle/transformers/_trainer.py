@@ -13,9 +13,9 @@ import transformers
 
 from ladle.batch import Batch
 from ladle.loader import Loader
-from ladle.steering.accumulation_groups import AccumulationGroups
-from ladle.steering.ledger import Ledger
-from ladle.steering.shadowing import shadowed
+from ladle.steering.ledger.ledger import Ledger
+from ladle.training.accumulation_groups import AccumulationGroups
+from ladle.training.patching import shadowed
 from ladle.transformers._evaluation import EvaluationFeed
 from ladle.transformers._inputs import Inputs, as_inputs
 from ladle.transformers._run import STATE, Run

@@ -16,9 +16,10 @@ import numpy as np
 from ladle import _trees, backends
 from ladle._checks import one_of, whole
 from ladle.batch import Batch
-from ladle.steering import agreement, micro
-from ladle.steering.micro import Cut
+from ladle.steering import agreement
 from ladle.steering.noise_scale import NoiseScale
+from ladle.training import micro
+from ladle.training.micro import Cut
 
 Size = int | Literal["auto"]
 Reduction = Literal["none", "mean", "sum", "tokens"]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ladle._errors import StateError
 from ladle.batch import Batch
-from ladle.steering.ledger import Ledger
+from ladle.steering.ledger.ledger import Ledger
 
 VERSION = 1
 

@@ -9,7 +9,7 @@ from ladle.loader import Loader
 from ladle.plan.echo import Echo
 from ladle.plan.epochs import Passes
 from ladle.plan.shard import Shard
-from ladle.report.words import count, duration, size
+from ladle.report.formatting import count, duration, size
 
 _KEYS = (
     *("samples", "replicas", "batch_size", "global_batch_size", "epochs", "steps_per_epoch"),

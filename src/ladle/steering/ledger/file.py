@@ -8,8 +8,8 @@ import numpy as np
 
 from ladle._errors import FormatError
 from ladle._files import replacing
-from ladle.steering.ledger_book import UNSHARED, Book
-from ladle.steering.ledger_kernel import ENTRY
+from ladle.steering.ledger.kernel import ENTRY
+from ladle.steering.ledger.table import UNSHARED, Book
 
 VERSION = 1
 _COLUMNS = ("last", "smoothed", "seen", "step")

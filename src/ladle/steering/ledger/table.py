@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from ladle._errors import StateError
 from ladle._keys import Ids
-from ladle.steering import ledger_kernel
-from ladle.steering.ledger_kernel import ENTRY
+from ladle.steering.ledger import kernel
+from ladle.steering.ledger.kernel import ENTRY
 
 # The bits of an outcome. The last says that the other ranks do not have it yet.
 PREDICTED, RIGHT, WRONG, UNSHARED = 1, 2, 4, 8
@@ -57,7 +57,7 @@ class Book:
             with np.errstate(over="ignore"):
                 losses = losses.astype(np.float32)
         ids, losses = np.ascontiguousarray(ids), np.ascontiguousarray(losses)
-        return ledger_kernel.enter(self.entries.view(np.uint8), ids, losses, step, self.smoothing)
+        return kernel.enter(self.entries.view(np.uint8), ids, losses, step, self.smoothing)
 
     def enter_outcomes(self, ids: Ids, outcomes: Any, predictions: NDArray[Any] | None) -> None:
         """Replace the outcomes. Of repeated ids, the last counts."""
@@ -104,7 +104,7 @@ class Book:
         self.entries["seen"], self.entries["smoothed"] = self._shared_seen, self._shared_smoothed
         ids = np.concatenate([news.ids for news in ranks])
         steps = np.concatenate([news.entries["step"] for news in ranks])
-        turns = ledger_kernel.turns(ids, np.lexsort((steps, ids)))
+        turns = kernel.turns(ids, np.lexsort((steps, ids)))
         by_rank = np.split(turns, np.cumsum([len(news.ids) for news in ranks])[:-1])
         for turn in range(turns.max(initial=-1) + 1):
             for news, own in zip(ranks, by_rank, strict=True):

@@ -22,8 +22,8 @@ from ladle._keys import Ids
 from ladle.batch import Batch
 from ladle.sources.adapt import as_source
 from ladle.sources.subset import Subset
-from ladle.steering import ledger_file
-from ladle.steering.ledger_book import PREDICTED, RIGHT, UNSHARED, WRONG, Book, Frozen
+from ladle.steering.ledger import file
+from ladle.steering.ledger.table import PREDICTED, RIGHT, UNSHARED, WRONG, Book, Frozen
 from ladle.steering.rows import column, identify, numbers
 
 PathLike = str | os.PathLike[str]
@@ -171,12 +171,12 @@ class Ledger:
         # The file has room for one snapshot. A copy's is kept if only copies have been run.
         book = copy.copy(self._book)
         book.frozen = book.frozen or book.frozen_by_copy
-        ledger_file.write(book, Path(path))
+        file.write(book, Path(path))
 
     @_OnClassOrInstance
     def load(self: Ledger | None, path: PathLike) -> Ledger:
         """`Ledger.load(path)` returns a saved ledger. `ledger.load(path)` makes `ledger` that."""
-        book = ledger_file.read(Path(path))
+        book = file.read(Path(path))
         if self is not None and len(self) != len(book.entries):
             raise StateError(
                 f"{path} holds a ledger of {len(book.entries)} samples, and this one has "

@@ -1,0 +1,1 @@
+"""The ledger: its public class, its arrays, its file and its kernel."""

@@ -1,0 +1,1 @@
+"""What the adapters of the frameworks share: code that stands between a loader and a trainer."""
