@@ -16,7 +16,7 @@ from ladle.fetch.gauge import Cost, Gauge
 from ladle.fetch.user_code import is_declared
 from ladle.steering import machine
 from ladle.steering.auto_workers import ranked
-from ladle.steering.machine import Share
+from ladle.steering.machine import Resources
 
 PYTHON, DECODING = Cost(200e-6, 200e-6, 190e-6), Cost(1e-3, 1e-3, 0.1e-3)
 LATENCY, ARRAYS = Cost(5.2e-3, 200e-6, 50e-6), Cost(0.5e-6, 0.5e-6, 0.5e-6)
@@ -24,7 +24,7 @@ LATENCY, ARRAYS = Cost(5.2e-3, 200e-6, 50e-6), Cost(0.5e-6, 0.5e-6, 0.5e-6)
 
 def choice(cost, rows=64, cores=2, memory=64e9, **facts):
     facts = {"ours": False, "safe": False, "drawn": False, "fans": False} | facts
-    return ", ".join(map(str, ranked(cost, rows, Share(cores, memory), **facts)))
+    return ", ".join(map(str, ranked(cost, rows, Resources(cores, memory), **facts)))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_share_of_the_machine(monkeypatch, tmp_path, files, variables, own, expe
         monkeypatch.delenv(name, raising=False)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert machine.own_share() == (expected, 1024 / machine._local_ranks())
+    assert machine.own_resources() == (expected, 1024 / machine._local_ranks())
 
 
 def declared(code):

@@ -120,7 +120,7 @@ def timed(result):
 
 
 def test_every_stage_and_both_loaders_are_timed(profile, monkeypatch):
-    monkeypatch.setattr(session, "own_share", lambda: session.auto_workers.Share(1, 1e10))
+    monkeypatch.setattr(session, "own_resources", lambda: session.auto_workers.Resources(1, 1e10))
     steps = []
     loader = ladle.Loader(
         Calls(64, lambda index: np.full(3, index)),
@@ -272,10 +272,12 @@ def test_a_sample_that_never_comes_is_given_up(monkeypatch):
 
 def test_workers_that_never_deliver_are_given_up():
     released = threading.Event()
-    twin = session.Twins(ladle.Loader(Calls(8, lambda _: released.wait()), 4)).whole(THREADS)
+    clone = session.LoaderClones(ladle.Loader(Calls(8, lambda _: released.wait()), 4)).whole(
+        THREADS
+    )
     try:
         with pytest.raises(timing.OutOfTime):
-            timing.TimeLimit(0.01).run(twin.next, twin)
+            timing.TimeLimit(0.01).run(clone.next, clone)
     finally:
         released.set()
 

@@ -12,7 +12,7 @@ import numpy as np
 from ladle.cli import options
 from ladle.cli.contents import Contents, Field
 from ladle.cli.damage import Damage, all_damage, noticed_damage
-from ladle.cli.output import Sheet, print_json, print_table, progress
+from ladle.cli.output import Output, print_json, print_table, progress
 from ladle.report.formatting import count, printable, size
 
 _EXAMPLES = """\b
@@ -45,18 +45,18 @@ def command(
             damage = all_damage(contents, advance)
     else:
         damage = noticed_damage(contents)
-    sheet, fields = _overview(contents), contents.fields()
+    output, fields = _overview(contents), contents.fields()
     lost = sum(fault.samples for fault in damage)
     if verify:
-        sheet.add("Damaged", f"{lost:,}", "every sample was read")
+        output.add("Damaged", f"{lost:,}", "every sample was read")
     else:
         seen = f"at least {lost:,}" if damage else "none seen"
-        sheet.add("Damaged", seen, "--verify reads every sample")
+        output.add("Damaged", seen, "--verify reads every sample")
     if as_json:
         schema, faults = ([one._asdict() for one in some] for some in (fields, damage))
-        print_json(sheet.facts | {"schema": schema, "verified": verify, "damage": faults})
+        print_json(output.facts | {"schema": schema, "verified": verify, "damage": faults})
     else:
-        sheet.print_lines()
+        output.print_lines()
         _print_details(fields, damage)
     if damage:
         raise click.ClickException(
@@ -79,27 +79,27 @@ def _new_indexes() -> Iterator[None]:
                 os.environ["LADLE_CACHE_DIR"] = before
 
 
-def _overview(contents: Contents) -> Sheet:
-    sheet, source = Sheet(_KEYS), contents.source
-    sheet.add("Format", contents.format, format=contents.format)
+def _overview(contents: Contents) -> Output:
+    output, source = Output(_KEYS), contents.source
+    output.add("Format", contents.format, format=contents.format)
     sizes = [file.size for file in contents.files()]
-    sheet.add("Files", f"{len(sizes):,}", files=len(sizes))
+    output.add("Files", f"{len(sizes):,}", files=len(sizes))
     working = ""
     if len(sizes) > 1:
         working = f"files of {size(min(sizes))}" + f" to {size(max(sizes))}" * (len(set(sizes)) > 1)
-    sheet.add("Stored", size(sum(sizes)), working, file_bytes=sum(sizes))
-    sheet.add("Samples", f"{len(source):,}", samples=len(source))
+    output.add("Stored", size(sum(sizes)), working, file_bytes=sum(sizes))
+    output.add("Samples", f"{len(source):,}", samples=len(source))
     if contents.sound:
         each, working = contents.weight()
-        sheet.add("Sample memory", size(each), working, sample_bytes=each)
-        sheet.add("All in memory", size(each * len(source)), f"{len(source):,} x {size(each)}")
+        output.add("Sample memory", size(each), working, sample_bytes=each)
+        output.add("All in memory", size(each * len(source)), f"{len(source):,} x {size(each)}")
     if getattr(source, "classes", [""]) != [""]:
         counts = np.bincount(source.labels, minlength=len(source.classes)).tolist()
         classes = dict(zip(source.classes, counts, strict=True))
         listed = [f"{name} ({images:,})" for name, images in classes.items()][:_LISTED]
         listed += [f"and {len(classes) - _LISTED:,} more"] * (len(classes) > _LISTED)
-        sheet.add("Classes", f"{len(classes):,}", ", ".join(listed), classes=classes)
-    return sheet
+        output.add("Classes", f"{len(classes):,}", ", ".join(listed), classes=classes)
+    return output
 
 
 def _print_details(fields: list[Field], damage: list[Damage]) -> None:

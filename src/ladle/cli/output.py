@@ -12,7 +12,7 @@ from ladle import _native
 from ladle.report.formatting import printable
 
 
-class Sheet:
+class Output:
     """An answer in both its forms: lines for a person, and facts for a program."""
 
     def __init__(self, keys: Iterable[str] = ()) -> None:

@@ -96,6 +96,6 @@ def command(
     if seconds_per_step:
         answer.add_time(seconds_per_step, time_limit)
     if as_json:
-        print_json(answer.sheet.facts)
+        print_json(answer.output.facts)
     else:
-        answer.sheet.print_lines()
+        answer.output.print_lines()

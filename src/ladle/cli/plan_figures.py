@@ -4,7 +4,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from ladle.cli.counting import Run
-from ladle.cli.output import Sheet
+from ladle.cli.output import Output
 from ladle.loader import Loader
 from ladle.plan.echo import Echo
 from ladle.plan.epochs import Passes
@@ -33,10 +33,10 @@ class Question(NamedTuple):
 
 
 class Answer:
-    """Fills a sheet. The counts are the plan's, and the working only shows how they come about."""
+    """Fills an Output. The counts are the plan's, and the working only shows how they come about."""
 
     def __init__(self, asked: Question, samples: int | None, origin: str) -> None:
-        self.sheet, self._asked = Sheet(_KEYS), asked
+        self.output, self._asked = Output(_KEYS), asked
         length = Passes(asked.passes_per_epoch)
         assert length._ratio is not None
         self._passes = length._ratio
@@ -55,7 +55,7 @@ class Answer:
         self._rows, self._global_rows = self._loader.batch_size, self._loader.global_batch_size
         self._run = Run(self._loader, self._passes)
         if samples:
-            self.sheet.add("Samples", f"{samples:,}", origin, samples=samples, epochs=asked.epochs)
+            self.output.add("Samples", f"{samples:,}", origin, samples=samples, epochs=asked.epochs)
         self._add_batch()
         if samples:
             self._add_epoch(samples)
@@ -69,7 +69,7 @@ class Answer:
         from ladle.fetch.stats import Tally
         from ladle.fetch.tasks import Outcome
 
-        add, asked, batch = self.sheet.add, self._asked, self._rows * each
+        add, asked, batch = self.output.add, self._asked, self._rows * each
         where = ", on each replica" * (asked.replicas > 1)
         add("Sample memory", size(each), working, sample_bytes=each)
         working = f"{self._rows:,} x {size(each)} = {count(batch, 'byte')}{where}"
@@ -88,13 +88,13 @@ class Answer:
             "Read-ahead memory", f"up to {size(pace.budget)}", working, read_ahead_bytes=pace.budget
         )
         if asked.echo:
-            held = min(self._buffer, self.sheet.facts["samples"] or self._buffer)
+            held = min(self._buffer, self.output.facts["samples"] or self._buffer)
             working = f"{count(held, 'sample')} x {size(each)}"
             working += ", over all replicas" * (asked.replicas > 1)
             add("Echo buffer", f"up to {size(held * each)}", working, echo_buffer_bytes=held * each)
 
     def add_time(self, each: Fraction, limit: Fraction | None) -> None:
-        add, epochs, steps = self.sheet.add, self._asked.epochs, self.sheet.facts["total_steps"]
+        add, epochs, steps = self.output.add, self._asked.epochs, self.output.facts["total_steps"]
         step, seconds = f"{float(each):g} s", float(steps * each)
         working = f"{count(steps, 'step')} x {step}"
         if epochs > 1:
@@ -121,20 +121,20 @@ class Answer:
             each = f"{rows - 1:,} or " * bool(whole % replicas) + count(rows, "row")
             working = f"{whole:,} / {replicas:,} replicas = {each} each"
         facts = {"replicas": replicas, "batch_size": rows, "global_batch_size": whole}
-        self.sheet.add("Global batch", f"{whole:,}", working, **facts)
+        self.output.add("Global batch", f"{whole:,}", working, **facts)
 
     def _add_epoch(self, samples: int) -> None:
         asked, first = self._asked, self._run.epoch(0)
         working = f"{count(samples, 'sample')} x {_passes(self._passes)}"
         if asked.echo:
             working += f" x {float(asked.echo):g} uses"
-        self.sheet.add("Rows per epoch", f"{first.rows:,}", working + self._others("rows"))
+        self.output.add("Rows per epoch", f"{first.rows:,}", working + self._others("rows"))
         working = f"{first.rows:,} / {self._global_rows:,}"
         if rest := first.rows % self._global_rows:
             way = "down" if asked.last == "drop" else "up"
             working += f" = {first.rows // self._global_rows:,} with {rest:,} over, rounded {way}"
         working += self._others("steps")
-        self.sheet.add("Steps per epoch", f"{first.steps:,}", working, steps_per_epoch=first.steps)
+        self.output.add("Steps per epoch", f"{first.steps:,}", working, steps_per_epoch=first.steps)
 
     def _add_last_batch(self) -> None:
         asked, first = self._asked, self._run.epoch(0)
@@ -146,7 +146,7 @@ class Answer:
             dealt = (f"{count(ranks, 'replica')} x {count(rows, 'row')}" for rows, ranks in parts)
             working += f", as {' + '.join(dealt)}"
         working += self._others("last")
-        self.sheet.add("Last batch", f"{first.last:,}", working, last_batch=first.last)
+        self.output.add("Last batch", f"{first.last:,}", working, last_batch=first.last)
 
         used, working = first.rows - first.dropped, f"--last {asked.last} drops nothing"
         if asked.last == "drop":
@@ -166,19 +166,19 @@ class Answer:
         if total and epochs > 1:
             each = self._others(field) or f" in each of {epochs:,} epochs"
             working += f" = {getattr(self._run.epoch(0), field):,}{each}"
-        self.sheet.add(label, f"{total:,}", working, **{field: total})
+        self.output.add(label, f"{total:,}", working, **{field: total})
 
     def _add_run(self) -> None:
         epochs, passes = self._asked.epochs, self._passes
         steps = self._run.total("steps", epochs)
         working = f"{count(epochs, 'epoch')} x {self._range('steps')}"
-        self.sheet.add("Optimiser steps", f"{steps:,}", working, total_steps=steps)
+        self.output.add("Optimiser steps", f"{steps:,}", working, total_steps=steps)
         working = f"{count(epochs, 'epoch')} x {passes}"
         if passes.denominator > 1:
             made = "one pass" if passes.numerator == 1 else f"{passes.numerator:,} passes"
             working += f"; {passes.denominator:,} epochs make {made}"
         total = float(epochs * passes)
-        self.sheet.add("Passes over the data", f"{total:,.10g}", working, passes=total)
+        self.output.add("Passes over the data", f"{total:,.10g}", working, passes=total)
 
     def _add_micro_batches(self, rows: int) -> None:
         parts = -(-self._rows // rows)
@@ -186,7 +186,7 @@ class Answer:
             self._rows % rows
         )
         working += "; their gradients add up to one optimiser step"
-        self.sheet.add("Micro-batches per step", f"{parts:,}", working, micro_batches=parts)
+        self.output.add("Micro-batches per step", f"{parts:,}", working, micro_batches=parts)
 
     def _others(self, field: str) -> str:
         """Return the ending for a working that holds only for the first epoch, if it needs one."""

@@ -15,7 +15,7 @@ from ladle.keras._parts import Feeder
 from ladle.keras._runner import build, check_model
 from ladle.loader import Loader
 from ladle.training.micro import Cut
-from ladle.training.rewindable import Lender
+from ladle.training.rewindable import RewindableLoader
 
 
 def data_and_steps(
@@ -36,8 +36,8 @@ def data_and_steps(
     check_model(model, compiled=False)
     instance("loader", loader, Loader)
     feeder, steps = Feeder(feed, None, cut, class_weight), length(loader)
-    strategy, lender = getattr(model, "_distribute_strategy", None), Lender(loader)
-    first = lender.look()
+    strategy, rewindable = getattr(model, "_distribute_strategy", None), RewindableLoader(loader)
+    first = rewindable.peek_batch()
     data = feeder.data(first.data, first.draws)
     if model.compiled and parts.unpack(data)[1] is not None:
         # Now, so that Keras has no need to take a batch for it.
@@ -45,7 +45,9 @@ def data_and_steps(
             build(model, lambda: data, training=True)
     # Decided once, since all batches must have the same fields.
     weighted = strategy is not None or _may_be_uneven(loader, first)
-    return _Adapter(lender, feeder, strategy, repeat=steps is not None, weighted=weighted), steps
+    return _Adapter(
+        rewindable, feeder, strategy, repeat=steps is not None, weighted=weighted
+    ), steps
 
 
 def _may_be_uneven(loader: Loader, first: Batch) -> bool:
@@ -62,9 +64,15 @@ class _Adapter(DataAdapter):  # type: ignore[misc]
     """Unlike a generator, this is not peeked at or prefetched, and can be begun again."""
 
     def __init__(
-        self, lender: Lender, feeder: Feeder, strategy: Any, *, repeat: bool, weighted: bool
+        self,
+        rewindable: RewindableLoader,
+        feeder: Feeder,
+        strategy: Any,
+        *,
+        repeat: bool,
+        weighted: bool,
     ) -> None:
-        self._lender, self._feeder, self._strategy = lender, feeder, strategy
+        self._rewindable, self._feeder, self._strategy = rewindable, feeder, strategy
         self._repeat, self._weighted, self._dataset = repeat, weighted, None
 
     def _element(self, batch: Batch) -> tuple[Any, ...]:
@@ -77,11 +85,11 @@ class _Adapter(DataAdapter):  # type: ignore[misc]
                 f"Step {batch.step} has padding or weighted rows, and no targets to give a "
                 "sample_weight to. Use ladle.keras.fit, evaluate or predict."
             )
-            self._lender.loader._delivery.warn({"keras": message})
+            self._rewindable.loader._delivery.warn({"keras": message})
         return data if isinstance(data, tuple) else (data,)
 
     def _elements(self) -> Iterator[Any]:
-        return map(self._element, self._lender.batches(repeat=self._repeat))
+        return map(self._element, self._rewindable.batches(repeat=self._repeat))
 
     def get_numpy_iterator(self) -> Any:
         return data_adapter_utils.get_numpy_iterator(self._elements())
@@ -100,7 +108,7 @@ class _Adapter(DataAdapter):  # type: ignore[misc]
 
         if self._dataset is None:
             self._dataset = dataset(
-                self._lender.loader,
+                self._rewindable.loader,
                 element=self._element,
                 repeat=self._repeat,
                 strategy=self._strategy,

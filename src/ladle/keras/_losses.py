@@ -11,12 +11,12 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.losses.loss import apply_mask, squeeze_or_expand_to_same_rank
 
 from ladle.keras._parts import Part
-from ladle.training.patching import shadowed
+from ladle.training.patching import patched
 
 _SUMS = ("sum", "none", None)
 
 
-class Tap:
+class LossRecorder:
     """Makes each compiled loss the mean over a part's real rows, and notes what went into it.
 
     Attributes:
@@ -30,16 +30,16 @@ class Tap:
         self._outputs: Any = None
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         compiled = self._compiled
         with ExitStack() as stack:
             if compiled is not None:
                 call = partial(self._all_losses, compiled.call)
                 one = partial(self._one_loss, compiled._call_loss)
-                stack.enter_context(shadowed(compiled, call=call, _call_loss=one))
+                stack.enter_context(patched(compiled, call=call, _call_loss=one))
                 for tracker in compiled.metrics:
                     update = partial(self._track, tracker.update_state)
-                    stack.enter_context(shadowed(tracker, update_state=update))
+                    stack.enter_context(patched(tracker, update_state=update))
             yield
         if self._part.weights is not None and not self.counts:
             raise ValueError(
@@ -48,7 +48,7 @@ class Tap:
                 "loss=None and use the sample_weight that the model is then given."
             )
 
-    def heard(self, detached: Callable[[Any], Any]) -> tuple[Any, Any]:
+    def recorded(self, detached: Callable[[Any], Any]) -> tuple[Any, Any]:
         """Return each row's unweighted loss over all outputs, and the outputs. Each may be None."""
         outputs = keras.tree.map_structure(detached, self._outputs)
         if not self._rows or any(rows is None for rows in self._rows):
@@ -72,7 +72,7 @@ class Tap:
     ) -> Any:
         heard = len(self.counts)
         unreduced = partial(self._values, loss, loss.call, get_keras_mask(y_pred), sample_weight)
-        with shadowed(loss, call=unreduced):
+        with patched(loss, call=unreduced):
             value = call(loss, y_true, y_pred, sample_weight, name)
         if len(self.counts) == heard:
             self._note_scalar(loss)

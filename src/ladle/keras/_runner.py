@@ -19,7 +19,7 @@ from ladle.keras._parts import Feeder, Part
 from ladle.keras._steps import CompiledSteps, Done, overrides, steps_of
 from ladle.steering import agreement
 from ladle.training.micro import BATCH_NORM_WARNING
-from ladle.training.patching import shadowed
+from ladle.training.patching import patched
 
 
 class Trained(NamedTuple):
@@ -96,7 +96,7 @@ class Runner:
             if self._ranks > 1:
                 # Keras would ask all ranks after each part, and they may have unequally many.
                 own_results = partial(BaseTrainer.get_metrics_result, self._model)
-                stack.enter_context(shadowed(self._model, get_metrics_result=own_results))
+                stack.enter_context(patched(self._model, get_metrics_result=own_results))
             for micro in micros:
                 data = self._feeder.data(micro.data, micro.draws)
                 labels = _supervised(self._model, data)[1]

@@ -10,7 +10,7 @@ from keras import ops
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from ladle.keras._backend import backend
-from ladle.keras._losses import Tap
+from ladle.keras._losses import LossRecorder
 from ladle.keras._parts import Part, unpack
 
 T = TypeVar("T")
@@ -103,12 +103,12 @@ class CompiledSteps:
         return done._replace(logs=logs, outputs=done.outputs if reports else None, masks=None)
 
     def own_step(self, model: Any, part: Part, *, training: bool, reports: bool) -> Done:
-        tap = Tap(model, part, reports=reports)
-        with tap.listening():
+        recorder = LossRecorder(model, part, reports=reports)
+        with recorder.recording():
             logs = backend.own_step(model, part.data, training)
         if not reports:
             return Done(logs)
-        return Done(logs, *tap.heard(backend.detached))
+        return Done(logs, *recorder.recorded(backend.detached))
 
     def metrics(self, model: Any, data: Any, outputs: Any, masks: list[Any], rows: Any) -> Any:
         """Update the metrics with some `rows` of the outputs, to which `data` is already cut."""
@@ -143,13 +143,16 @@ class CompiledSteps:
 
     def _forward(self, model: Any, part: Part, training: bool, reports: bool) -> Any:
         x, y, weight = unpack(part.data)
-        outputs, tap = self._call(model, x, training), Tap(model, part, reports=reports)
-        with tap.listening():
+        outputs, recorder = (
+            self._call(model, x, training),
+            LossRecorder(model, part, reports=reports),
+        )
+        with recorder.recording():
             loss = model._compute_loss(x, y, outputs, sample_weight=weight, training=training)
         masks = list(map(get_keras_mask, keras.tree.flatten(outputs)))
-        by_row = all(count is part.rows for count in tap.counts)
-        counts = [part.rows] if by_row else tap.counts
-        losses = tap.heard(lambda tensor: tensor)[0] if reports else None
+        by_row = all(count is part.rows for count in recorder.counts)
+        counts = [part.rows] if by_row else recorder.counts
+        losses = recorder.recorded(lambda tensor: tensor)[0] if reports else None
         done = Done(losses=losses, outputs=outputs, masks=masks, counts=counts)
         return model.optimizer.scale_loss(loss) if training else loss, (loss, done)
 

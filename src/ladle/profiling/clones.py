@@ -23,7 +23,7 @@ from ladle.plan.timelines.stream import StreamTimeline
 from ladle.sources.stream import Stream
 
 
-class Twin:
+class LoaderClone:
     """An endless loop."""
 
     def __init__(self, delivery: Delivery) -> None:
@@ -60,8 +60,8 @@ def _endless(delivery: Delivery) -> Iterator[Any]:
         yield from DataEpoch(delivery)
 
 
-class Twins:
-    """Makes twins of one loader.
+class LoaderClones:
+    """Makes clones of one loader.
 
     They run as a single rank and read no ledger, so that they make no collective call. They have
     no cache and no echo, which a short run would only see the cold start of.
@@ -84,8 +84,8 @@ class Twins:
         self._timeline = timeline if timeline.foreseeable else None
         self._latest: Cursor | None = None
 
-    def whole(self, workers: Workers | None) -> Twin:
-        """Return a twin that makes the loader's own batches."""
+    def whole(self, workers: Workers | None) -> LoaderClone:
+        """Return a clone that makes the loader's own batches."""
         marks = None if self.stream is None else Bookmarks(self.stream, borrows=True)
         if marks or self._latest is None:
             cursor = self._cursor(self._timeline, self.size, self._epochs, marks)
@@ -94,14 +94,14 @@ class Twins:
             cursor = copy.copy(self._latest)
         self._latest = cursor
         fetcher = Fetcher(self.recipe, workers, None, marks, self._draws)
-        return Twin(Delivery(cursor, fetcher, self._destination, None))
+        return LoaderClone(Delivery(cursor, fetcher, self._destination, None))
 
-    def small(self, workers: Workers | None, rows: int) -> Twin:
-        """Return a twin that reads and augments `rows` at a time."""
+    def small(self, workers: Workers | None, rows: int) -> LoaderClone:
+        """Return a clone that reads and augments `rows` at a time."""
         marks = None if self.stream is None else Bookmarks(self.stream, borrows=True)
         fetcher = Fetcher(self.small_recipe, workers, None, marks, [])
         cursor = self._cursor(None, rows, (Passes(1), "keep"), marks)
-        return Twin(Delivery(cursor, fetcher, None, None))
+        return LoaderClone(Delivery(cursor, fetcher, None, None))
 
     @property
     def small_recipe(self) -> Recipe:

@@ -12,12 +12,12 @@ from ladle.fetch.user_code import is_declared, name_of, stream_code, user_code
 from ladle.fetch.workers import Threads, Workers
 from ladle.loader import Loader
 from ladle.profiling import diagnosis
-from ladle.profiling.clones import Twins
+from ladle.profiling.clones import LoaderClones
 from ladle.profiling.diagnosis import LoopTimes
 from ladle.profiling.result import Profile
 from ladle.profiling.trials import Trials
 from ladle.steering import auto_workers
-from ladle.steering.machine import own_share
+from ladle.steering.machine import own_resources
 
 
 def profile(
@@ -56,18 +56,18 @@ def _seconds(name: str, value: Any, remedy: str) -> float:
 
 class _Session:
     def __init__(self, loader: Loader, seconds: float) -> None:
-        self._fetcher, self._share = loader._fetcher, own_share()
+        self._fetcher, self._resources = loader._fetcher, own_resources()
         self._code, marks = user_code(self._fetcher.recipe), self._fetcher.marks
         code = [*self._code, *(stream_code(marks.stream) if marks else ())]
         self._undeclared = [name_of(one) for one in code if not is_declared(one)]
-        twins = Twins(loader)
-        self._recipe = twins.recipe
-        trials = self._trials = Trials(twins, seconds)
+        clones = LoaderClones(loader)
+        self._recipe = clones.recipe
+        trials = self._trials = Trials(clones, seconds)
         # What workers could take over: all but the reading of a stream.
         rest = trials.cost.seconds - (trials.stages["read"] if marks else 0)
         self._cost = Cost(*(max(0.0, min(rest, value)) for value in trials.cost))
         # What `workers="auto"` would choose from these costs.
-        self._expected = auto_workers.choose(twins.recipe, self._cost, trials.rows, trials.drawn)
+        self._expected = auto_workers.choose(clones.recipe, self._cost, trials.rows, trials.drawn)
         self._first = next(iter(self._expected), None)
         undecided = self._fetcher.choose is not None and not loader.stats.samples
         self._present = self._first if undecided else self._fetcher.workers
@@ -87,7 +87,7 @@ class _Session:
             summary=summary,
             stages=trials.stages,
             batch_size=trials.rows,
-            cores=self._share.cores,
+            cores=self._resources.cores,
             step_seconds=loop and loop.step,
             wait_seconds=loop and loop.wait,
             trials=sorted(trials.results, key=lambda trial: trial.loader),
@@ -100,13 +100,13 @@ class _Session:
         trials, candidates = self._trials, self._candidates()
         for workers in candidates[:2]:
             trials.try_workers(workers)
-        trials.try_torch(auto_workers.processes_for(self._cost, self._share)._count)
+        trials.try_torch(auto_workers.processes_for(self._cost, self._resources)._count)
         for workers in candidates[2:]:
             trials.try_workers(workers)
         # If the most promising kind has been neither timed nor refused, an estimate stands in.
         promising = next((one for one in self._expected if type(one) not in trials.refused), None)
         if promising and type(promising) not in map(type, trials.batch_seconds):
-            shared = auto_workers.row_seconds(self._cost, promising, self._share)
+            shared = auto_workers.row_seconds(self._cost, promising, self._resources)
             alone = trials.cost.seconds - self._cost.seconds
             trials.batch_seconds[promising] = max(shared, alone) * trials.rows
 
@@ -116,9 +116,9 @@ class _Session:
         candidates = [first, present, fewer or None]
         # Whoever gives a loader threads has vouched for its code.
         if not self._trials.drawn and (self._threaded or not self._undeclared):
-            candidates.append(auto_workers.threads_for(cost._replace(gil=0.0), self._share))
+            candidates.append(auto_workers.threads_for(cost._replace(gil=0.0), self._resources))
         if self._code:
-            candidates.append(auto_workers.processes_for(cost, self._share))
+            candidates.append(auto_workers.processes_for(cost, self._resources))
         distinct: dict[object, Workers] = {}
         for workers in filter(None, candidates):
             key = type(workers), workers._count, workers._threads

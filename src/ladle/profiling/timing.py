@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ladle._errors import LadleError
 from ladle.fetch.failure import Failure
 from ladle.fetch.gauge import Gauge
-from ladle.profiling.clones import Twin
+from ladle.profiling.clones import LoaderClone
 
 T = TypeVar("T")
 
@@ -37,9 +37,13 @@ class TimeLimit:
         return self.deadline - perf_counter()
 
     def run(
-        self, work: Callable[[], T], twin: Twin | None = None, *, needed: Callable[[], bool] = bool
+        self,
+        work: Callable[[], T],
+        clone: LoaderClone | None = None,
+        *,
+        needed: Callable[[], bool] = bool,
     ) -> T:
-        """Return what `work` does, or raise `OutOfTime`. The twin is closed in either case.
+        """Return what `work` does, or raise `OutOfTime`. The clone is closed in either case.
 
         For as long as the work is `needed`, it may run past a deadline that is too soon.
         """
@@ -48,10 +52,10 @@ class TimeLimit:
 
         def attempt() -> None:
             try:
-                if twin is None:
+                if clone is None:
                     results.append(work())
                 else:
-                    with closing(twin.fetcher):
+                    with closing(clone.fetcher):
                         results.append(work())
             except BaseException as error:
                 errors.append(error)
@@ -64,8 +68,8 @@ class TimeLimit:
                 while thread.is_alive() and needed() and perf_counter() < self._patient_until:
                     thread.join(0.05)
             finally:
-                if thread.is_alive() and twin is not None:
-                    twin.stop(Failure(OutOfTime("out of time")))
+                if thread.is_alive() and clone is not None:
+                    clone.stop(Failure(OutOfTime("out of time")))
                 thread.join(_GRACE_SECONDS)
         else:
             attempt()
@@ -74,24 +78,24 @@ class TimeLimit:
         raise errors[0] if errors else OutOfTime("out of time")
 
 
-def gauged(twin: Twin, gauge: Gauge) -> Any:
+def gauged(clone: LoaderClone, gauge: Gauge) -> Any:
     """Take a batch, and add its cost to the gauge."""
-    before = twin.samples
-    data, cost = gauge.run(twin.next)
-    gauge.add("batch", max(1, twin.samples - before), cost)
+    before = clone.samples
+    data, cost = gauge.run(clone.next)
+    gauge.add("batch", max(1, clone.samples - before), cost)
     return data
 
 
-def probe(twin: Twin, gauge: Gauge, most_rows: int, seconds: float) -> None:
+def probe(clone: LoaderClone, gauge: Gauge, most_rows: int, seconds: float) -> None:
     """Take ever larger batches, from one row up, for about `seconds`."""
-    gauged(twin, gauge)
+    gauged(clone, gauge)
     ends, rows = perf_counter() + seconds, 1
     while True:
-        gauged(twin, gauge)
+        gauged(clone, gauge)
         rows *= 2
         if rows > most_rows or perf_counter() + rows * gauge.row_cost().seconds > ends:
             return
-        twin.resize(rows)
+        clone.resize(rows)
 
 
 def steady_rate(
@@ -116,26 +120,26 @@ def steady_rate(
     return max(samples / (now - started), (total + samples) / (now - began)), first
 
 
-def twin_rate(twin: Twin, seconds: float, patience: float) -> tuple[float, float, str]:
+def clone_rate(clone: LoaderClone, seconds: float, patience: float) -> tuple[float, float, str]:
     """The same with a note, for workers, which get `patience` seconds to start."""
     ends, started = perf_counter() + patience, False
 
     def ready() -> bool:
         nonlocal started
-        started = twin.fetcher.all_started
+        started = clone.fetcher.all_started
         return started or perf_counter() > ends
 
-    figures = steady_rate(twin.take, seconds, ready)
+    figures = steady_rate(clone.take, seconds, ready)
     return *figures, "" if started else "timed before all had started."
 
 
-def warm_up(twin: Twin, gauge: Gauge, seconds: float) -> tuple[Any, float]:
+def warm_up(clone: LoaderClone, gauge: Gauge, seconds: float) -> tuple[Any, float]:
     """Gauge some batches. Return the first, and the seconds that it took."""
     began = perf_counter()
-    data = gauged(twin, gauge)
+    data = gauged(clone, gauge)
     first = perf_counter() - began
     for _ in range(_GAUGED_BATCHES):
-        gauged(twin, gauge)
+        gauged(clone, gauge)
         if perf_counter() - began > seconds:
             break
     return data, first

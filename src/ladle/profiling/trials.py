@@ -15,7 +15,7 @@ from ladle.fetch.stats import STAGES, Stats
 from ladle.fetch.user_code import Handles, user_code
 from ladle.fetch.workers import Processes, Threads, Workers
 from ladle.profiling import timing, torch_baseline
-from ladle.profiling.clones import Twin, Twins
+from ladle.profiling.clones import LoaderClone, LoaderClones
 from ladle.profiling.diagnosis import Setting
 from ladle.profiling.result import Trial
 from ladle.profiling.timing import OutOfTime, TimeLimit
@@ -43,12 +43,12 @@ class Trials:
         refused: the kinds of worker that failed.
     """
 
-    def __init__(self, twins: Twins, seconds: float) -> None:
-        self._twins, self._handles = twins, Handles(user_code(twins.recipe))
+    def __init__(self, clones: LoaderClones, seconds: float) -> None:
+        self._clones, self._handles = clones, Handles(user_code(clones.recipe))
         self._seconds, self._slot, self._time_limit = seconds, seconds * _SLOT, TimeLimit(seconds)
         self.cost, self.stages = Cost(0, 0, 0), dict.fromkeys(STAGES, 0.0)
         # Under a budget of tokens, this is a guess until batches have been seen.
-        self.rows = twins.size if isinstance(twins.size, int) else _GUESSED_ROWS
+        self.rows = clones.size if isinstance(clones.size, int) else _GUESSED_ROWS
         self.fewer_rows: int | None = None
         self.results: list[Trial] = []
         self.batch_seconds: dict[Setting, float] = {}
@@ -66,9 +66,9 @@ class Trials:
         if not isinstance(workers, (Threads, Processes)):
             note = "a profile tries only threads and processes."
         elif left >= seconds:
-            twin = self._twin(workers)
+            clone = self._clone(workers)
             try:
-                figures = self._run(partial(timing.twin_rate, twin, seconds, left / 2), twin)
+                figures = self._run(partial(timing.clone_rate, clone, seconds, left / 2), clone)
                 return self._record(workers, *figures)
             except OutOfTime:
                 pass
@@ -78,15 +78,15 @@ class Trials:
         self.results.append(Trial("ladle", str(workers), note=note))
 
     def try_torch(self, processes: int) -> None:
-        twins, time_limit, began = self._twins, self._time_limit, perf_counter()
-        if self.fewer_rows == 0 or twins.stream or (backend := torch_baseline.load()) is None:
+        clones, time_limit, began = self._clones, self._time_limit, perf_counter()
+        if self.fewer_rows == 0 or clones.stream or (backend := torch_baseline.load()) is None:
             return
         time_limit.deadline += perf_counter() - began
-        recipe = twins.recipe if self.fewer_rows is None else twins.small_recipe
+        recipe = clones.recipe if self.fewer_rows is None else clones.small_recipe
         for count in torch_baseline.worker_counts(processes):
             trial = Trial("torch", f"num_workers={count}", note=_LATE)
             if (left := time_limit.left) >= self._slot:
-                plan = self._twin(None).cursor.next_plan()
+                plan = self._clone(None).cursor.next_plan()
                 work = partial(torch_baseline.rate, backend, recipe, plan, count, self._slot, left)
                 try:
                     trial = Trial(trial.loader, trial.workers, *self._run(work))
@@ -100,9 +100,9 @@ class Trials:
     def time_step(self, step: Callable[[Any], object], workers: Setting) -> float | None:
         """Return the seconds of a step, or None if `workers` make no batch for it in time."""
         if not self._data:
-            twin = self._twins.whole(workers)
+            clone = self._clones.whole(workers)
             try:
-                self._data = [self._run(twin.next, twin)]
+                self._data = [self._run(clone.next, clone)]
             except OutOfTime:
                 return None
         times: list[float] = []
@@ -114,17 +114,17 @@ class Trials:
         # The first may have compiled the model.
         return statistics.median(times[1:])
 
-    def _run(self, work: Callable[[], T], twin: Twin | None = None, **options: Any) -> T:
+    def _run(self, work: Callable[[], T], clone: LoaderClone | None = None, **options: Any) -> T:
         try:
             with self._handles.watching():
-                return self._time_limit.run(work, twin, **options)
+                return self._time_limit.run(work, clone, **options)
         finally:
             self._handles.release()
 
-    def _twin(self, workers: Setting) -> Twin:
+    def _clone(self, workers: Setting) -> LoaderClone:
         if self.fewer_rows is None:
-            return self._twins.whole(workers)
-        return self._twins.small(workers, self.fewer_rows)
+            return self._clones.whole(workers)
+        return self._clones.small(workers, self.fewer_rows)
 
     def _record(self, workers: Setting, rate: float, first: float, note: str = "") -> None:
         self.results.append(Trial("ladle", str(workers or 0), rate, first, note))
@@ -145,38 +145,38 @@ class Trials:
         if self.fewer_rows == 0:
             self.batch_seconds[None] = self.cost.seconds * self.rows
             return
-        twin = self._twin(None)
+        clone = self._clone(None)
         try:
-            work = partial(self._run_inline, twin)
-            self._record(None, *self._run(work, twin, needed=lambda: True))
+            work = partial(self._run_inline, clone)
+            self._record(None, *self._run(work, clone, needed=lambda: True))
         except OutOfTime:
             raise self._too_slow("batch") from None
 
     def _probe(self) -> None:
-        twin, gauge = self._twins.small(None, 1), Gauge()
-        before, rows = twin.fetcher.meter.snapshot(), min(self.rows, _MOST_PROBED_ROWS)
+        clone, gauge = self._clones.small(None, 1), Gauge()
+        before, rows = clone.fetcher.meter.snapshot(), min(self.rows, _MOST_PROBED_ROWS)
         with suppress(OutOfTime):
-            work = partial(timing.probe, twin, gauge, rows, self._slot / 4)
-            self._run(work, twin, needed=lambda: not gauge)
+            work = partial(timing.probe, clone, gauge, rows, self._slot / 4)
+            self._run(work, clone, needed=lambda: not gauge)
         if not gauge:
             raise self._too_slow("sample")
-        self._note(twin, gauge, before)
+        self._note(clone, gauge, before)
 
-    def _run_inline(self, twin: Twin) -> tuple[float, float]:
+    def _run_inline(self, clone: LoaderClone) -> tuple[float, float]:
         gauge = Gauge()
-        data, first = timing.warm_up(twin, gauge, self._slot / 3)
-        before, step = twin.fetcher.meter.snapshot(), twin.cursor.plan.place.step
-        rate, _ = timing.steady_rate(twin.take, self._slot / 2)
-        self._note(twin, gauge, before)
+        data, first = timing.warm_up(clone, gauge, self._slot / 3)
+        before, step = clone.fetcher.meter.snapshot(), clone.cursor.plan.place.step
+        rate, _ = timing.steady_rate(clone.take, self._slot / 2)
+        self._note(clone, gauge, before)
         if self.fewer_rows is None:
             self._data = [data]
-            if not isinstance(self._twins.size, int):
-                steps = twin.cursor.plan.place.step - step
-                self.rows = max(1, round((twin.samples - before.samples) / steps))
+            if not isinstance(self._clones.size, int):
+                steps = clone.cursor.plan.place.step - step
+                self.rows = max(1, round((clone.samples - before.samples) / steps))
         return rate, first
 
-    def _note(self, twin: Twin, gauge: Gauge, before: Stats) -> None:
-        stats = twin.fetcher.meter.snapshot()
+    def _note(self, clone: LoaderClone, gauge: Gauge, before: Stats) -> None:
+        stats = clone.fetcher.meter.snapshot()
         rows = max(1, stats.samples - before.samples)
         self.stages = {name: (stats.stages[name] - before.stages[name]) / rows for name in STAGES}
         self.cost = gauge.row_cost()

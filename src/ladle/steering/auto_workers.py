@@ -14,7 +14,7 @@ from ladle.fetch.workers import Processes, Threads, Workers
 from ladle.plan.cursor import Cursor
 from ladle.plan.rank_signature import RankSigner
 from ladle.steering.auto_echo import AutoEcho
-from ladle.steering.machine import Share, own_share
+from ladle.steering.machine import Resources, own_resources
 
 if TYPE_CHECKING:
     from ladle.fetch.tryout import Choose
@@ -46,35 +46,35 @@ def choose(recipe: Recipe, cost: Cost, rows: int, drawn: bool) -> list[Workers]:
     code = user_code(recipe)
     safe = all(map(is_declared, code))
     fans = recipe.fans and not recipe.has_callbacks
-    return ranked(cost, rows, own_share(), ours=not code, safe=safe, drawn=drawn, fans=fans)
+    return ranked(cost, rows, own_resources(), ours=not code, safe=safe, drawn=drawn, fans=fans)
 
 
 def ranked(
-    cost: Cost, rows: int, share: Share, *, ours: bool, safe: bool, drawn: bool, fans: bool
+    cost: Cost, rows: int, resources: Resources, *, ours: bool, safe: bool, drawn: bool, fans: bool
 ) -> list[Workers]:
     """Choose by the cost of one row, in steps of `rows`.
 
     `ours` says that no user's code runs, `safe` that all of it may run on threads, and `drawn`
     that it draws from the global generators. With `fans`, all of the cost is that of reads, which
-    threads within a process could share.
+    threads within a process could resources.
     """
     if drawn:
         # Only processes seed those, and the values must not depend on a timing.
-        return [Processes(1) if is_cheap(cost, rows) else processes_for(cost, share)]
+        return [Processes(1) if is_cheap(cost, rows) else processes_for(cost, resources)]
     if is_cheap(cost, rows):
         return []
     if ours:
         # These sources let go of the GIL, and share their decoded blocks among threads.
-        return [threads_for(cost._replace(gil=0.0), share)]
-    processes, threads = processes_for(cost, share), threads_for(cost, share)
+        return [threads_for(cost._replace(gil=0.0), resources)]
+    processes, threads = processes_for(cost, resources), threads_for(cost, resources)
     if not safe:
         return [processes]
-    fanned = int(min(share.cores, _MOST_FANS, share.memory / _PROCESS_BYTES))
+    fanned = int(min(resources.cores, _MOST_FANS, resources.memory / _PROCESS_BYTES))
     if fans and fanned > 1 and threads._count == _MOST_THREADS > _WAKINGS * cost.seconds:
         return [Processes(fanned, threads=_MOST_THREADS), threads]
     gil = cost.gil / 2 if mostly_waits(cost) else cost.gil  # overrated: see `threads_for`
-    by_threads = max(row_seconds(cost, threads, share), gil / _GIL_FOR_THREADS)
-    if _CLOSE * by_threads <= row_seconds(cost, processes, share):
+    by_threads = max(row_seconds(cost, threads, resources), gil / _GIL_FOR_THREADS)
+    if _CLOSE * by_threads <= row_seconds(cost, processes, resources):
         return [threads]
     return [processes, threads]
 
@@ -89,15 +89,15 @@ def mostly_waits(cost: Cost) -> bool:
     return cost.cpu < cost.seconds / 2
 
 
-def processes_for(cost: Cost, share: Share) -> Processes:
-    busy = cost.seconds / max(cost.cpu / share.cores, 1e-9)
-    room = share.memory / _PROCESS_BYTES
-    most = min(_MOST_BUSY_WORKERS, _PROCESSES_A_CORE * share.cores, room)
+def processes_for(cost: Cost, resources: Resources) -> Processes:
+    busy = cost.seconds / max(cost.cpu / resources.cores, 1e-9)
+    room = resources.memory / _PROCESS_BYTES
+    most = min(_MOST_BUSY_WORKERS, _PROCESSES_A_CORE * resources.cores, room)
     return Processes(max(1, int(min(busy + 0.25, most))))
 
 
-def threads_for(cost: Cost, share: Share) -> Threads:
-    busy = max(1.0, cost.seconds / max(cost.cpu / share.cores, cost.gil, 1e-9))
+def threads_for(cost: Cost, resources: Resources) -> Threads:
+    busy = max(1.0, cost.seconds / max(cost.cpu / resources.cores, cost.gil, 1e-9))
     if not mostly_waits(cost):
         return Threads(min(int(busy + 0.25), _MOST_BUSY_WORKERS))
     # A lone thread computes slowly after each wait, on a core that has gone cold. So the more it
@@ -106,8 +106,8 @@ def threads_for(cost: Cost, share: Share) -> Threads:
     return Threads(min(2 ** math.ceil(math.log2(spare * busy)), _MOST_THREADS))
 
 
-def row_seconds(cost: Cost, workers: Workers, share: Share) -> float:
-    return max(cost.seconds / workers._readers, cost.cpu / share.cores)
+def row_seconds(cost: Cost, workers: Workers, resources: Resources) -> float:
+    return max(cost.seconds / workers._readers, cost.cpu / resources.cores)
 
 
 class AutoEchoOverAuto(AutoEcho):

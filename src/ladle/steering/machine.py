@@ -23,15 +23,15 @@ _RANKS_A_MACHINE = 8
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
-class Share(NamedTuple):
+class Resources(NamedTuple):
     cores: int
     memory: float  # bytes
 
 
-def own_share() -> Share:
+def own_resources() -> Resources:
     ranks = _local_ranks()
     share = min(cores(), min(_cores_of_the_job(), _cpu_quota()) / ranks)
-    return Share(max(1, round(share)), _memory() / ranks)
+    return Resources(max(1, round(share)), _memory() / ranks)
 
 
 def _local_ranks() -> int:

@@ -15,7 +15,7 @@ from ladle.batch import Batch
 from ladle.fetch.pad import Pad
 from ladle.loader import Loader
 from ladle.training.micro import Cut
-from ladle.training.rewindable import Lender
+from ladle.training.rewindable import RewindableLoader
 
 
 def dataset(
@@ -41,7 +41,7 @@ def dataset(
     """
     instance("loader", loader, Loader)
     element, cut = arguments.callback("element", element), arguments.callback("cut", cut)
-    repeat, lender = flag("repeat", repeat), Lender(loader)
+    repeat, rewindable = flag("repeat", repeat), RewindableLoader(loader)
     if not (strategy is None or isinstance(strategy, tf.distribute.Strategy)):
         raise TypeError(f"strategy is {strategy!r:.80}. Pass a tf.distribute strategy, or None.")
 
@@ -51,11 +51,11 @@ def dataset(
     def make(replicas: int) -> Any:
         specs = signature
         if specs is None:
-            first = _shares(lender.look(), replicas, cut)[0]
+            first = _shares(rewindable.peek_batch(), replicas, cut)[0]
             specs = tf.nest.map_structure(_spec_maker(loader), value(first))
 
         def generate() -> Iterator[Any]:
-            for batch in lender.batches(repeat=repeat):
+            for batch in rewindable.batches(repeat=repeat):
                 for share in _shares(batch, replicas, cut):
                     yield _checked(value(share), specs, batch)
 

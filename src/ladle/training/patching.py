@@ -6,7 +6,7 @@ from typing import Any
 
 
 @contextmanager
-def shadowed(target: Any, **values: Any) -> Iterator[None]:
+def patched(target: Any, **values: Any) -> Iterator[None]:
     """Hide some attributes of one object for a while, unseen by its own `__setattr__`."""
     own = vars(target)
     before = {name: own[name] for name in values if name in own}

@@ -22,7 +22,7 @@ def steps_taken(loader: Any) -> int:
     return int(plan.place.step - plan.start.step)
 
 
-class Lender:
+class RewindableLoader:
     """Hands out iterators, on any thread. One that took a single batch has only looked at it."""
 
     def __init__(self, loader: Any) -> None:
@@ -32,7 +32,7 @@ class Lender:
         # The place before a look, and the place after it.
         self._look: tuple[_Mark, Any] | None = None
 
-    def look(self) -> Batch:
+    def peek_batch(self) -> Batch:
         """Return the next batch, and move nothing."""
         mark = self._mark()
         batch = next(self._epochs(repeat=True))

@@ -15,7 +15,7 @@ from ladle.batch import Batch
 from ladle.loader import Loader
 from ladle.steering.ledger.ledger import Ledger
 from ladle.training.accumulation_groups import AccumulationGroups
-from ladle.training.patching import shadowed
+from ladle.training.patching import patched
 from ladle.transformers._evaluation import EvaluationFeed
 from ladle.transformers._inputs import Inputs, as_inputs
 from ladle.transformers._run import STATE, Run
@@ -178,7 +178,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         # A mean loss is divided by this. One that counts tokens over the step is left alone.
         divisor = 1 / (batch.weight * share) if batch.weight else math.inf
         scaled = self.loss_is_scaled_for_ga if batch.weight else False
-        with shadowed(
+        with patched(
             self,
             current_gradient_accumulation_steps=divisor,
             loss_is_scaled_for_ga=self._row_losses is not None or scaled,
@@ -215,9 +215,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return super().evaluation_loop(dataloader, *arguments, **options)
         step = feed.watching(self.prediction_step)
         with (
-            shadowed(self, prediction_step=step, gather_function=feed.gather),
+            patched(self, prediction_step=step, gather_function=feed.gather),
             # So that each rank's loss is a mean over its own rows, by which it is then weighed.
-            shadowed(self.args, average_tokens_across_devices=False),
+            patched(self.args, average_tokens_across_devices=False),
         ):
             output = super().evaluation_loop(feed, *arguments, **options)
         output = output._replace(num_samples=feed.samples)

@@ -9,28 +9,28 @@ import numpy as np
 from ladle._errors import FormatError
 from ladle._files import replacing
 from ladle.steering.ledger.kernel import ENTRY
-from ladle.steering.ledger.table import UNSHARED, Book
+from ladle.steering.ledger.table import UNSHARED, LedgerTable
 
 VERSION = 1
 _COLUMNS = ("last", "smoothed", "seen", "step")
 
 
-def write(book: Book, path: Path) -> None:
-    arrays: dict[str, Any] = {"ladle_ledger": np.int64(VERSION), "smoothing": book.smoothing}
-    arrays |= {name: book.entries[name] for name in _COLUMNS}
-    if book.outcomes is not None:
-        arrays["outcomes"] = book.outcomes & ~np.uint8(UNSHARED)
-    if book.predictions is not None:
-        arrays["predictions"] = book.predictions
-    if book.frozen is not None:
-        arrays["frozen_epoch"], arrays["frozen"] = book.frozen
+def write(table: LedgerTable, path: Path) -> None:
+    arrays: dict[str, Any] = {"ladle_ledger": np.int64(VERSION), "smoothing": table.smoothing}
+    arrays |= {name: table.entries[name] for name in _COLUMNS}
+    if table.outcomes is not None:
+        arrays["outcomes"] = table.outcomes & ~np.uint8(UNSHARED)
+    if table.predictions is not None:
+        arrays["predictions"] = table.predictions
+    if table.frozen is not None:
+        arrays["frozen_epoch"], arrays["frozen"] = table.frozen
     # A zip's own directory has no checksum, and damage there can hide an array.
     arrays["contents"] = np.array(list(arrays))
     with replacing(path) as file:
         np.savez(file, **arrays)
 
 
-def read(path: Path) -> Book:
+def read(path: Path) -> LedgerTable:
     with path.open("rb") as file:
         try:
             if not zipfile.is_zipfile(file):
@@ -43,7 +43,7 @@ def read(path: Path) -> Book:
                         f"{VERSION}. Upgrade Ladle.",
                         str(path),
                     )
-                return _book(archive)
+                return _table(archive)
         except (
             *(ValueError, TypeError, KeyError, EOFError),
             *(OSError, RuntimeError, zipfile.BadZipFile),
@@ -55,26 +55,26 @@ def read(path: Path) -> Book:
             ) from error
 
 
-def _book(archive: Any) -> Book:
-    book = Book(len(archive["seen"]), float(archive["smoothing"]))
+def _table(archive: Any) -> LedgerTable:
+    table = LedgerTable(len(archive["seen"]), float(archive["smoothing"]))
 
     def column(name: str, dtype: Any) -> Any:
         array = archive[name]
         fits = dtype is None or (array.dtype == dtype and array.ndim == 1)
-        if not fits or len(array) != len(book.entries):
+        if not fits or len(array) != len(table.entries):
             raise ValueError(f"its {name!r} is {array.dtype} of shape {array.shape}")
         return array
 
     if missing := set(archive["contents"].tolist()) - set(archive):
         raise ValueError(f"it lacks {sorted(missing)}")
     for name in _COLUMNS:
-        book.entries[name] = column(name, ENTRY[name])
+        table.entries[name] = column(name, ENTRY[name])
     if "predictions" in archive:
-        book.predictions = column("predictions", None)
+        table.predictions = column("predictions", None)
     if "outcomes" in archive:
-        book.outcomes = column("outcomes", np.uint8)
+        table.outcomes = column("outcomes", np.uint8)
     if "frozen" in archive:
-        book.frozen = int(archive["frozen_epoch"]), column("frozen", np.float32)
-        book.frozen[1].flags.writeable = False
-    book.mark_shared()
-    return book
+        table.frozen = int(archive["frozen_epoch"]), column("frozen", np.float32)
+        table.frozen[1].flags.writeable = False
+    table.mark_shared()
+    return table

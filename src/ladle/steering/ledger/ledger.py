@@ -23,7 +23,7 @@ from ladle.batch import Batch
 from ladle.sources.adapt import as_source
 from ladle.sources.subset import Subset
 from ladle.steering.ledger import file
-from ladle.steering.ledger.table import PREDICTED, RIGHT, UNSHARED, WRONG, Book, Frozen
+from ladle.steering.ledger.table import PREDICTED, RIGHT, UNSHARED, WRONG, Frozen, LedgerTable
 from ladle.steering.rows import column, identify, numbers
 
 PathLike = str | os.PathLike[str]
@@ -57,17 +57,17 @@ class Ledger:
         smoothing: the share of a sample's smoothed loss that stays at each new record.
     """
 
-    _book: Book
+    _table: LedgerTable
     _step: int
 
     def __init__(self, samples: int, *, smoothing: float = 0.5) -> None:
         if not isinstance(smoothing, Real) or not 0 <= smoothing < 1:
             raise ValueError(f"smoothing is {smoothing!r}. Use a number from 0 up to, but not, 1.")
-        self._book = Book(whole("A ledger's number of samples", samples), float(smoothing))
+        self._table = LedgerTable(whole("A ledger's number of samples", samples), float(smoothing))
         self._step = 0
 
     def __len__(self) -> int:
-        return len(self._book.entries)
+        return len(self._table.entries)
 
     def record(
         self, batch: Batch | Any, losses: Any, predictions: Any = None, *, correct: Any = None
@@ -92,30 +92,30 @@ class Ledger:
             predictions = None if predictions is None else predictions[mask]
         if outcomes is not None:
             self._check(ids)
-            self._book.enter_outcomes(ids, outcomes, predictions)
+            self._table.enter_outcomes(ids, outcomes, predictions)
         step = batch.step if isinstance(batch, Batch) else self._step
-        if not self._book.enter(ids, losses, step):
+        if not self._table.enter(ids, losses, step):
             self._check(ids)
         self._step = step
 
     @property
     def last_loss(self) -> NDArray[np.float32]:
         """Each sample's latest loss, or NaN if it has none. Like the others, a read-only view."""
-        return _read_only(self._book.entries["last"])
+        return _read_only(self._table.entries["last"])
 
     @property
     def smoothed_loss(self) -> NDArray[np.float32]:
         """The moving average of each sample's finite losses, or NaN if it has none."""
-        return _read_only(self._book.entries["smoothed"])
+        return _read_only(self._table.entries["smoothed"])
 
     @property
     def times_seen(self) -> NDArray[np.uint32]:
-        return _read_only(self._book.entries["seen"])
+        return _read_only(self._table.entries["seen"])
 
     @property
     def predictions(self) -> np.ma.MaskedArray[Any, Any] | None:
         """Each sample's latest prediction, masked where there is none. None before the first."""
-        values = self._book.predictions
+        values = self._table.predictions
         if values is None:
             return None
         missing = ~self._has(PREDICTED).reshape(-1, *[1] * (values.ndim - 1))
@@ -128,7 +128,7 @@ class Ledger:
 
     def hardest(self, k: int) -> Ids:
         """Return the ids of the `k` largest smoothed losses, largest first, or all there are."""
-        k, losses = whole("k", k, 0), self._book.entries["smoothed"]
+        k, losses = whole("k", k, 0), self._table.entries["smoothed"]
         ids = np.flatnonzero(~np.isnan(losses))
         if 0 < k < len(ids):
             known = losses[ids]
@@ -158,32 +158,32 @@ class Ledger:
     def merge(self) -> None:
         """Give every rank the records of all. Every rank must call it, and may do so often."""
         if backends.ranks() > 1:
-            self._book.merge(backends.gather_over_ranks(self._book.news()))
+            self._table.merge(backends.gather_over_ranks(self._table.updates()))
 
     def save(self, path: PathLike) -> None:
         """Write the ledger to a file, which is replaced whole or not at all."""
-        if backends.ranks() > 1 and len(self._book.unshared()):
+        if backends.ranks() > 1 and len(self._table.unshared()):
             warnings.warn(
                 f"{path} will lack what the other ranks have recorded since the last merge. "
                 "Call ledger.merge() on every rank before one of them saves.",
                 stacklevel=2,
             )
         # The file has room for one snapshot. A copy's is kept if only copies have been run.
-        book = copy.copy(self._book)
-        book.frozen = book.frozen or book.frozen_by_copy
-        file.write(book, Path(path))
+        table = copy.copy(self._table)
+        table.frozen = table.frozen or table.frozen_by_copy
+        file.write(table, Path(path))
 
     @_OnClassOrInstance
     def load(self: Ledger | None, path: PathLike) -> Ledger:
         """`Ledger.load(path)` returns a saved ledger. `ledger.load(path)` makes `ledger` that."""
-        book = file.read(Path(path))
-        if self is not None and len(self) != len(book.entries):
+        table = file.read(Path(path))
+        if self is not None and len(self) != len(table.entries):
             raise StateError(
-                f"{path} holds a ledger of {len(book.entries)} samples, and this one has "
+                f"{path} holds a ledger of {len(table.entries)} samples, and this one has "
                 f"{len(self)}. Load the ledger that was kept for this source."
             )
         ledger = Ledger(1) if self is None else self
-        ledger._book, ledger._step = book, int(book.entries["step"].max())
+        ledger._table, ledger._step = table, int(table.entries["step"].max())
         return ledger
 
     def to_frame(self) -> Any:
@@ -195,7 +195,7 @@ class Ledger:
         frame = pd.DataFrame(
             {name: getattr(self, name) for name in ("last_loss", "smoothed_loss", "times_seen")}
         ).rename_axis("id")
-        if (values := self._book.predictions) is not None:
+        if (values := self._table.predictions) is not None:
             cells = pd.array(values) if values.ndim == 1 else list(values.copy())
             frame["prediction"] = pd.Series(cells).where(self._has(PREDICTED))
         if self._has(RIGHT | WRONG).any():
@@ -210,22 +210,22 @@ class Ledger:
         snapshot = self._peek_frozen(epoch)
         if snapshot is None:
             self.merge()
-            snapshot = _read_only(self._book.entries["smoothed"].copy())
-            self._book.frozen = epoch, snapshot
+            snapshot = _read_only(self._table.entries["smoothed"].copy())
+            self._table.frozen = epoch, snapshot
         return snapshot
 
     def _peek_frozen(self, epoch: int) -> NDArray[np.float32] | None:
-        frozen = self._book.frozen
+        frozen = self._table.frozen
         return frozen[1] if frozen is not None and frozen[0] == epoch else None
 
     def _recall(self, epoch: int, fits: Callable[[NDArray[np.float32]], bool]) -> bool:
         """Go back to a snapshot of `epoch` that fits a loaded state, if there is one."""
-        found = _find(epoch, fits, self._book.frozen, self._book.frozen_by_copy)
-        self._book.frozen = found or self._book.frozen
+        found = _find(epoch, fits, self._table.frozen, self._table.frozen_by_copy)
+        self._table.frozen = found or self._table.frozen
         return found is not None
 
     def _apart(self) -> _LedgerOfCopy:
-        return _LedgerOfCopy(self, self._book.frozen)
+        return _LedgerOfCopy(self, self._table.frozen)
 
     def _check(self, ids: Ids) -> None:
         # Unsigned, a negative id is the largest.
@@ -236,50 +236,50 @@ class Ledger:
             )
 
     def _has(self, bits: int) -> NDArray[np.bool_]:
-        outcomes = self._book.outcomes
+        outcomes = self._table.outcomes
         return np.zeros(len(self), bool) if outcomes is None else outcomes & bits > 0
 
     def _hardest_first(self, ids: Ids) -> Ids:
-        return ids[np.argsort(-self._book.entries["smoothed"][ids], kind="stable")]
+        return ids[np.argsort(-self._table.entries["smoothed"][ids], kind="stable")]
 
 
 class _LedgerOfCopy:
     """A ledger as a copy of a loader sees it: the same losses, and a snapshot of its own."""
 
     def __init__(self, ledger: Ledger, frozen: Frozen | None) -> None:
-        self._ledger, self._own, self._book = ledger, frozen, ledger._book
+        self._ledger, self._own, self._table = ledger, frozen, ledger._table
 
     def __len__(self) -> int:
         return len(self._ledger)
 
     def _frozen(self, epoch: int) -> NDArray[np.float32]:
-        book = self._present_book()
-        found = _find(epoch, lambda _: True, self._own, book.frozen)
+        table = self._present_table()
+        found = _find(epoch, lambda _: True, self._own, table.frozen)
         if found is None:
-            merged = book
+            merged = table
             if backends.ranks() > 1:
                 # A merge rounds the losses, so the ledger's own must not be merged any earlier.
-                merged = copy.deepcopy(book)
-                merged.merge(backends.gather_over_ranks(merged.news()))
+                merged = copy.deepcopy(table)
+                merged.merge(backends.gather_over_ranks(merged.updates()))
             found = epoch, _read_only(merged.entries["smoothed"].copy())
-        self._own = book.frozen_by_copy = found
+        self._own = table.frozen_by_copy = found
         return found[1]
 
     def _recall(self, epoch: int, fits: Callable[[NDArray[np.float32]], bool]) -> bool:
-        book = self._present_book()
-        found = _find(epoch, fits, self._own, book.frozen, book.frozen_by_copy)
+        table = self._present_table()
+        found = _find(epoch, fits, self._own, table.frozen, table.frozen_by_copy)
         self._own = found or self._own
         return found is not None
 
     def _apart(self) -> _LedgerOfCopy:
-        self._present_book()
+        self._present_table()
         return _LedgerOfCopy(self._ledger, self._own)
 
-    def _present_book(self) -> Book:
-        if self._book is not self._ledger._book:
+    def _present_table(self) -> LedgerTable:
+        if self._table is not self._ledger._table:
             # `Ledger.load` has replaced the losses that the snapshot was taken of.
-            self._own, self._book = None, self._ledger._book
-        return self._book
+            self._own, self._table = None, self._ledger._table
+        return self._table
 
 
 def _find(

@@ -19,7 +19,7 @@ Outcomes = NDArray[np.uint8]
 Frozen = tuple[int, NDArray[np.float32]]  # an epoch, and the losses that it is arranged by
 
 
-class News(NamedTuple):
+class Updates(NamedTuple):
     """What one rank has recorded since the last merge, and a checksum of what it had then."""
 
     basis: tuple[int, float, int]
@@ -29,7 +29,7 @@ class News(NamedTuple):
     predictions: NDArray[Any] | None
 
 
-class Book:
+class LedgerTable:
     def __init__(self, samples: int, smoothing: float) -> None:
         self.smoothing = smoothing
         self.entries = np.zeros(samples, ENTRY)
@@ -81,10 +81,10 @@ class Book:
         self.predictions = held
         return held
 
-    def news(self) -> News:
+    def updates(self) -> Updates:
         ids = self.unshared()
         checksum = zlib.crc32(self._shared_smoothed.data, zlib.crc32(self._shared_seen.data))
-        return News(
+        return Updates(
             (len(self.entries), self.smoothing, checksum),
             ids,
             self.entries[ids],
@@ -92,27 +92,27 @@ class Book:
             None if self.predictions is None else self.predictions[ids],
         )
 
-    def merge(self, ranks: list[News]) -> None:
-        """Go back to the last merge, and apply the news of all ranks in order of step."""
-        for rank, news in enumerate(ranks):
-            if news.basis != ranks[0].basis:
+    def merge(self, ranks: list[Updates]) -> None:
+        """Go back to the last merge, and apply the updates of all ranks in order of step."""
+        for rank, updates in enumerate(ranks):
+            if updates.basis != ranks[0].basis:
                 raise StateError(
                     f"The ledgers of ranks 0 and {rank} began differently: their samples, "
-                    f"smoothing and checksum are {ranks[0].basis} and {news.basis}. Make the "
+                    f"smoothing and checksum are {ranks[0].basis} and {updates.basis}. Make the "
                     "same Ledger, or load the same file, on every rank."
                 )
         self.entries["seen"], self.entries["smoothed"] = self._shared_seen, self._shared_smoothed
-        ids = np.concatenate([news.ids for news in ranks])
-        steps = np.concatenate([news.entries["step"] for news in ranks])
+        ids = np.concatenate([updates.ids for updates in ranks])
+        steps = np.concatenate([updates.entries["step"] for updates in ranks])
         turns = kernel.turns(ids, np.lexsort((steps, ids)))
-        by_rank = np.split(turns, np.cumsum([len(news.ids) for news in ranks])[:-1])
+        by_rank = np.split(turns, np.cumsum([len(updates.ids) for updates in ranks])[:-1])
         for turn in range(turns.max(initial=-1) + 1):
-            for news, own in zip(ranks, by_rank, strict=True):
-                self._apply(news, np.flatnonzero(own == turn))
+            for updates, own in zip(ranks, by_rank, strict=True):
+                self._apply(updates, np.flatnonzero(own == turn))
         self.mark_shared()
 
-    def _apply(self, news: News, rows: Ids) -> None:
-        ids, entries = news.ids[rows], news.entries[rows]
+    def _apply(self, updates: Updates, rows: Ids) -> None:
+        ids, entries = updates.ids[rows], updates.entries[rows]
         now, shared = self.entries[ids], self._shared_smoothed[ids]
         times = entries["seen"] - self._shared_seen[ids]
         # Smoothing is linear, so a rank's records can be moved onto another starting value.
@@ -125,10 +125,10 @@ class Book:
         )
         entries["seen"] = now["seen"] + times
         self.entries[ids] = entries
-        if news.outcomes is not None:
-            rows = rows[news.outcomes[rows] & UNSHARED > 0]
-            predictions = None if news.predictions is None else news.predictions[rows]
-            self.enter_outcomes(news.ids[rows], news.outcomes[rows], predictions)
+        if updates.outcomes is not None:
+            rows = rows[updates.outcomes[rows] & UNSHARED > 0]
+            predictions = None if updates.predictions is None else updates.predictions[rows]
+            self.enter_outcomes(updates.ids[rows], updates.outcomes[rows], predictions)
 
 
 def _is_text(array: NDArray[Any]) -> bool:
