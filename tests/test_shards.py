@@ -14,8 +14,9 @@ from records import records, tar, written
 from support import flat, ids_of, run
 
 import ladle
+from ladle._extras import require
 from ladle.sources.base import fingerprint
-from ladle.sources.formats import extras, files, indexes, libz, progress, shards
+from ladle.sources.formats import files, indexes, libz, progress, shards
 from ladle.sources.formats.paths import find
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -71,7 +72,7 @@ def test_a_missing_extra_names_its_command():
     with pytest.raises(
         ModuleNotFoundError, match=r"Reading needs absent.*pip install '\.\[some\]'"
     ):
-        extras.require("absent.module", "some", "Reading")
+        require("absent.module", "some", "Reading")
 
 
 def test_an_index_is_built_once(tmp_path, cache, reads):

@@ -118,14 +118,6 @@ def _collectives() -> Any:
     return Collectives(_backend(name).all_reduce, rank, world_size)
 
 
-def require(name: str) -> None:
-    """Import a framework, or say how to get it."""
-    try:
-        _backend(name)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(f"ladle.{name} needs {name}. Run: pip install {name}") from error
-
-
 def ranks() -> int:
     """Return the size of the process group, or 1 if there is none."""
     group = process_group()

@@ -1,8 +1,8 @@
 """Ladle for JAX."""
 
-from ladle import backends as _backends
+from ladle._extras import require as _require
 
-_backends.require("jax")
+_require("jax", None, "ladle.jax")
 
 from ladle.jax._accumulate import accumulate  # noqa: E402
 from ladle.jax._batches import batches  # noqa: E402

@@ -1,11 +1,10 @@
 """Ladle for Keras, on the TensorFlow, torch and JAX backends."""
 
-from importlib.util import find_spec as _find_spec
+from ladle._extras import require as _require
 
-if _find_spec("keras") is None:
-    raise ModuleNotFoundError("ladle.keras needs keras. Run: pip install keras", name="keras")
+_require("keras", None, "ladle.keras")
 
-from ladle.keras._adapter import data_and_steps
-from ladle.keras._loops import evaluate, fit, predict, train_on_batch
+from ladle.keras._adapter import data_and_steps  # noqa: E402
+from ladle.keras._loops import evaluate, fit, predict, train_on_batch  # noqa: E402
 
 __all__ = ["data_and_steps", "evaluate", "fit", "predict", "train_on_batch"]

@@ -1,10 +1,9 @@
 """Ladle for Lightning."""
 
-from importlib.util import find_spec as _find_spec
+from ladle._extras import require as _require
 
-if _find_spec("lightning") is None:
-    raise ModuleNotFoundError("ladle.lightning needs lightning. Run: pip install lightning")
+_require("lightning", None, "ladle.lightning")
 
-from ladle.lightning._data_module import DataModule
+from ladle.lightning._data_module import DataModule  # noqa: E402
 
 __all__ = ["DataModule"]

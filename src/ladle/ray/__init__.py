@@ -1,6 +1,6 @@
 """Ladle for Ray: actors as workers, and a loader's state in Ray Train's checkpoints."""
 
-from ladle.sources.formats.extras import require as _require
+from ladle._extras import require as _require
 
 _require("ray", "ray", "ladle.ray")
 

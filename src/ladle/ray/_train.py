@@ -9,9 +9,9 @@ from typing import Any
 
 from ladle._checks import instance
 from ladle._errors import StateError
+from ladle._extras import require
 from ladle.loader import Loader
 from ladle.plan.shard import detect_shard
-from ladle.sources.formats.extras import require
 
 
 def checkpoint(loader: Loader, directory: str | os.PathLike[str], *, name: str = "loader") -> Any:

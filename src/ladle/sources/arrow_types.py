@@ -5,7 +5,7 @@ from functools import cache
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from ladle.sources.formats.extras import require
+from ladle._extras import require
 
 # NumPy's arrays have at most 64 axes, and Ladle adds a few of its own.
 MOST_NESTING = 48

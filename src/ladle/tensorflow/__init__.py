@@ -1,8 +1,8 @@
 """Ladle for TensorFlow."""
 
-from ladle import backends as _backends
+from ladle._extras import require as _require
 
-_backends.require("tensorflow")
+_require("tensorflow", None, "ladle.tensorflow")
 
 from ladle.tensorflow._accumulate import accumulate, traceable  # noqa: E402
 from ladle.tensorflow._dataset import dataset  # noqa: E402

@@ -1,8 +1,8 @@
 """Ladle for PyTorch."""
 
-from ladle import backends as _backends
+from ladle._extras import require as _require
 
-_backends.require("torch")
+_require("torch", None, "ladle.torch")
 
 from ladle.torch._accumulate import accumulate  # noqa: E402
 from ladle.torch._data.loader import DataLoader  # noqa: E402

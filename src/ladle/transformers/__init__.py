@@ -1,14 +1,11 @@
 """Ladle for Hugging Face's Transformers and Accelerate."""
 
-from importlib.util import find_spec as _find_spec
+from ladle._extras import require as _require
 
-if _find_spec("transformers") is None or _find_spec("accelerate") is None:
-    raise ModuleNotFoundError(
-        "ladle.transformers needs transformers and accelerate. Run: pip install "
-        "'transformers[torch]'"
-    )
+_require("transformers", None, "ladle.transformers", pip="'transformers[torch]'")
+_require("accelerate", None, "ladle.transformers", pip="'transformers[torch]'")
 
-from ladle.transformers._accelerate import prepare
-from ladle.transformers._trainer import Trainer
+from ladle.transformers._accelerate import prepare  # noqa: E402
+from ladle.transformers._trainer import Trainer  # noqa: E402
 
 __all__ = ["Trainer", "prepare"]

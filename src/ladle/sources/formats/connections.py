@@ -9,8 +9,8 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from ladle._extras import require
 from ladle._retries import TriedError
-from ladle.sources.formats.extras import require
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from typing import Any, Final, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ladle._extras import require
 from ladle.sources.formats import image_modes
-from ladle.sources.formats.extras import require
 from ladle.sources.formats.image_losses import Loss
 
 Pixels = NDArray[Any]

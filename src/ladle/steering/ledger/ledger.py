@@ -7,7 +7,6 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 from ladle import backends
 from ladle._checks import whole
 from ladle._errors import StateError
+from ladle._extras import require
 from ladle._keys import Ids
 from ladle.batch import Batch
 from ladle.sources.adapt import as_source
@@ -188,10 +188,7 @@ class Ledger:
 
     def to_frame(self) -> Any:
         """Return a pandas data frame with one row a sample, indexed by id."""
-        try:
-            pd = import_module("pandas")
-        except ModuleNotFoundError as error:
-            raise ModuleNotFoundError("to_frame needs pandas. Run: pip install pandas") from error
+        pd = require("pandas", None, "to_frame")
         frame = pd.DataFrame(
             {name: getattr(self, name) for name in ("last_loss", "smoothed_loss", "times_seen")}
         ).rename_axis("id")
