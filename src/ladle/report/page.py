@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from importlib.resources import files
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,6 @@ from ladle.report import charts, loading, samples
 from ladle.report.formatting import count, number
 from ladle.report.history import History
 from ladle.report.markup import Content, Markup, card, field, tag
-from ladle.report.style import STYLE
 from ladle.steering.ledger.ledger import Ledger
 
 # The browser itself then runs no script and makes no request, whatever the page holds.
@@ -51,7 +51,7 @@ def page(
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("link", rel="icon", href="data:,"),
         tag("title", title),
-        tag("style", Markup(STYLE)),
+        tag("style", Markup(files("ladle.report").joinpath("style.css").read_text("utf-8"))),
     ]
     whole = tag("html", tag("head", head), tag("body", tag("main", body)), lang="en")
     return f"<!doctype html>\n{whole.html}\n"
