@@ -33,7 +33,7 @@ class Question(NamedTuple):
 
 
 class Answer:
-    """Fills an Output. The counts are the plan's, and the working only shows how they come about."""
+    """The figures for one question. The plan counts them, and the working only explains them."""
 
     def __init__(self, asked: Question, samples: int | None, origin: str) -> None:
         self.output, self._asked = Output(_KEYS), asked

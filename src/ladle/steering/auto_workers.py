@@ -56,7 +56,7 @@ def ranked(
 
     `ours` says that no user's code runs, `safe` that all of it may run on threads, and `drawn`
     that it draws from the global generators. With `fans`, all of the cost is that of reads, which
-    threads within a process could resources.
+    threads within a process could share.
     """
     if drawn:
         # Only processes seed those, and the values must not depend on a timing.
