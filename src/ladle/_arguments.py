@@ -151,7 +151,8 @@ def callback(name: str, function: Any) -> Any:
         return None
     if not callable(function):
         raise TypeError(f"{name} is {function!r}, which cannot be called. Pass a function.")
-    arguments = _CALLED_WITH[name]
+    if (arguments := _CALLED_WITH.get(name)) is None:
+        return function  # It belongs to an adapter or a report, which call it in several ways.
     # A torch module takes anything, and hands it to `forward`.
     torch_module = getattr(sys.modules.get("torch.nn"), "Module", None)
     forwards = torch_module is not None and type(function).__call__ is torch_module.__call__
