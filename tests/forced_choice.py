@@ -13,7 +13,7 @@ class AwaitedProcesses(ladle.Processes):
 
     def _pool(self, board, recipe):
         pool = super()._pool(board, recipe)
-        until(lambda: board.broken or any(worker.ready for worker in list(pool._workers)))
+        until(lambda: board.broken or any(pool.started()))
         return pool
 
 

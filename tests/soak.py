@@ -153,7 +153,7 @@ class Pair:
         self.run(1)
 
     def kill_a_worker(self):
-        pool = self.subject._fetcher._engine._pool
+        pool = self.subject._fetcher._engine.pool
         workers = [worker for worker in pool._workers if hasattr(worker, "process")]
         # Three deaths in a row on one start, or on one task, are rightly an error.
         if workers and self.struck_early < 2:

@@ -154,7 +154,7 @@ def test_staying_inline_is_the_plain_inline_path(monkeypatch):
     force(monkeypatch)
     loader = ladle.Loader(np.arange(100), 5, workers="auto")
     assert flat(ids_of(loader)) == list(range(100))
-    assert loader._fetcher.gathers_inline
+    assert loader._fetcher.gatherers()
     assert loader.stats.reads == 100
     assert repr(loader).endswith("workers='auto' (now 0))")
 

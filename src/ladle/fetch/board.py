@@ -30,7 +30,8 @@ class Job:
 class Board:
     """Shared by the training thread, which posts and awaits, and the pool, which takes."""
 
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, tally: Tally, *, open_to_workers: bool = True) -> None:
+        self._open = open_to_workers
         # Re-entrant, because the garbage collector may close a loader on any thread.
         self.lock = threading.RLock()
         self.on_work: Callable[[int], object] = lambda jobs: None
@@ -63,9 +64,10 @@ class Board:
             heapq.heappush(self._queue, (job.position, next(self._tickets), job))
             self.on_work(1)
 
-    def take(self) -> tuple[Job, Task] | None:
+    def take(self, *, inline: bool = False) -> tuple[Job, Task] | None:
+        """Return the most urgent job that may run now. `inline` is for the training thread."""
         with self.lock:
-            while self._queue:
+            while self._queue and (inline or self._open):
                 position, _, job = self._queue[0]
                 # Samples may be larger than foreseen. Then only the coming batch is read.
                 if job.task is not None and self._held >= self._budget and position > self._needed:
@@ -128,6 +130,16 @@ class Board:
         with self.lock:
             self._fatal = self._fatal or failure
             self._wake()
+
+    def clear_failure(self) -> str:
+        """Forget that a pool could not start, and return why."""
+        failure, self._fatal = self._fatal, None
+        return str(failure and failure.error)
+
+    def open_to_workers(self) -> None:
+        with self.lock:
+            self._open = True
+            self.on_work(len(self._queue))
 
     def wait(self, job: Job, seconds: float) -> Outcome | None:
         """Return the job's outcome, or None if it has not come within about `seconds`."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
@@ -14,10 +13,11 @@ from ladle._keys import Ids
 from ladle.fetch.board import Job, Position
 from ladle.fetch.bookmarks import Bookmarks
 from ladle.fetch.chunks import first, last
-from ladle.fetch.engine import BOOKINGS_AT_ONCE, Engine
 from ladle.fetch.loads import Loads
+from ladle.fetch.lookahead import Lookahead
 from ladle.fetch.pace import Pace
 from ladle.fetch.pool import Pool
+from ladle.fetch.pooled import BOOKINGS_AT_ONCE, PooledEngine
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Meter
 from ladle.fetch.tape import Tape
@@ -50,22 +50,25 @@ class _Run:
         return slice(start, stop) if fits and step.spans == (self.span.part(start, stop),) else None
 
 
-class Buffered(Engine):
+class Buffered(PooledEngine):
     """A scout runs ahead through the positions and asks for their loads, whatever the batch size.
 
     Only assemblies are booked by step, and thrown away when the guess was wrong.
     """
 
-    def __init__(self, recipe: Recipe, pool: Pool[Any], pace: Pace, meter: Meter) -> None:
+    def __init__(
+        self, recipe: Recipe, pool: Pool, pace: Pace, meter: Meter, marks: Bookmarks | None
+    ) -> None:
         super().__init__(pool, pace, meter)
-        self._recipe, self._assembles = recipe, recipe.assembles
+        self._recipe, self._assembles, self._marks = recipe, recipe.assembles, marks
         self._tape: Tape | None = None
         self._reset()
 
-    def read_stream(self, marks: Bookmarks, plan: Plan, moved: bool) -> None:
-        """Read a stream as far as the plan's next step needs. `moved` lets go of what is behind."""
+    def prepare(self, plan: Plan, moved: bool) -> None:
+        if (marks := self._marks) is None:
+            return
         if self._tape is None:
-            ahead, timeout = self._pace.reads_ahead, self._pool.timeout
+            ahead, timeout = self._pace.gives_stream_a_thread(marks.stream), self._pool.timeout
             self._tape = Tape(marks, plan, self._meter.in_stream, ahead=ahead, timeout=timeout)
             self._loads.tape = self._tape
         try:
@@ -86,7 +89,8 @@ class Buffered(Engine):
         self._loads = Loads(self._recipe, self._pool, self._pace)
         self._loads.tape = self._tape
         self._assemblies: deque[tuple[Step, Job]] = deque()
-        self._scout: Iterator[Step | None] = iter(())
+        self._scout: Lookahead | None = None  # runs ahead for the loads
+        self._lookahead: Lookahead | None = None  # and this one for the assemblies
         self._scouted: Position = (-1, 0)
         self._timeline: Timeline | None = None
         self._cuts: object = None
@@ -201,21 +205,18 @@ class Buffered(Engine):
         for _ in range(BOOKINGS_AT_ONCE):
             if not self._pace.wants_loads(step.width, loads.ahead, rush // plan.shard.world_size):
                 break
-            if self._scouted < first(step.spans[0]):
-                self._scout = plan.copy().upcoming(self._ready, self._stride)
-            try:
-                coming = next(self._scout)
-                if coming is None:
-                    break
-                spans = [coming.stretch(coming.repeats)] if coming.repeats > 1 else coming.spans
-                for span in spans:
-                    loads.places(span.pass_index, *timeline.uses(span)[:2], coming.number)
-                self._scouted = last(spans[-1])
-            except Exception:
-                # A fault in a user's schedule or order is raised when its step comes.
-                self._scouted = (-1, 0)
+            if self._scout is None or self._scout.ended or self._scouted < first(step.spans[0]):
+                self._scout = Lookahead(plan, self._ready, self._stride)
+            if not self._scout.advance(self._ask_for_loads):
                 break
         loads.keep_busy()
+
+    def _ask_for_loads(self, steps: Step) -> None:
+        spans = [steps.stretch(steps.repeats)] if steps.repeats > 1 else steps.spans
+        for span in spans:
+            ids, loads, _ = steps.timeline.uses(span)
+            self._loads.places(span.pass_index, ids, loads, steps.number)
+        self._scouted = last(spans[-1])
 
     def _stride(self, step: Step) -> int:
         return 1 if self._tape else self._pace.steps_at_once(step.width)
@@ -226,24 +227,19 @@ class Buffered(Engine):
     def _assemble_ahead(self, plan: Plan, step: Step) -> None:
         if not self._assemblies:
             self._book(step)
-            if self._pace.reads_ahead:
-                self._upcoming = self.foresee(plan)
-                next(self._upcoming)
-        wanted = 1 + self._pace.assemblies_ahead(step.width)
-        while len(self._assemblies) < wanted and self._book_next():
+            self._lookahead = self.lookahead(plan) if self._pace.reads_ahead else None
+        wanted, lookahead = 1 + self._pace.assemblies_ahead(step.width), self._lookahead
+        while lookahead and len(self._assemblies) < wanted and lookahead.advance(self._book):
             pass
 
-    def foresee(self, plan: Plan) -> Iterator[Step | None]:
-        return plan.copy().upcoming(self._ready)
-
-    def _position(self, step: Step) -> Position:
-        return step.spans[0].pass_index, step.number
+    def lookahead(self, plan: Plan) -> Lookahead:
+        return Lookahead(plan, self._ready).skip()
 
     def _book(self, step: Step) -> None:
         places, ids = self._places(step, [step.timeline.uses(span) for span in step.spans])
         samples, inputs = self._loads.sources(places)
         task = Use(step.spans, ids.tolist(), samples)
-        job = Job(task, self._position(step), inputs)
+        job = Job(task, self.position(step), inputs)
         self._board.post(job)
         self._assemblies.append((step, job))
 

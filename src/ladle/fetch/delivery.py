@@ -4,7 +4,7 @@ They are classes and not generators, so that one goes on from the failed batch a
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from time import perf_counter
 from typing import Any, Self
 
@@ -17,7 +17,7 @@ from ladle.batch import Batch, Facts, Rows
 from ladle.fetch.fetcher import Fetched, Fetcher
 from ladle.fetch.stats import Meter
 from ladle.plan.cursor import Cursor
-from ladle.plan.rank_signature import RankSigner
+from ladle.plan.rank_signature import RankSignature, RankSigner
 from ladle.plan.step import Step
 
 
@@ -65,11 +65,21 @@ class Delivery:
             warnings.warn(messages[topic], stacklevel=4)
 
 
-class _Epoch:
+class DataEpoch:
+    """Yields the data of each batch of one epoch.
+
+    Where a batch is one inline gather, only the first of many equal steps is planned and fetched.
+    The others come from a `StepBuffer`.
+    """
+
     def __init__(self, delivery: Delivery) -> None:
         self._delivery, self._cursor = delivery, delivery.cursor
         self._meter = delivery.fetcher.meter
         self._loop = delivery.cursor.new_loop()
+        self._converts = delivery.destination is not None
+        self._waiting: list[Ids] | list[range] = []
+        self._take_waiting: Callable[[], Sized] = self._waiting.pop
+        self._gather: Any = None
 
     def __iter__(self) -> Self:
         return self
@@ -81,7 +91,27 @@ class _Epoch:
     def __bool__(self) -> bool:
         return True
 
-    def _take(self) -> tuple[Step, Any]:
+    def __next__(self) -> Any:
+        waiting = self._waiting
+        while waiting:
+            # Arrays in memory take microseconds a batch, so each call here counts.
+            meter, started = self._meter, perf_counter()
+            try:
+                data = self._gather(waiting[-1])
+            except Exception:
+                # The normal path reads this batch again, and reports which sample failed.
+                break
+            gathered = perf_counter()
+            if self._converts:
+                data = self._delivery.convert(data)
+                meter.waited += perf_counter() - gathered
+            meter.gathered_seconds += gathered - started
+            meter.gathered_rows += len(self._take_waiting())
+            return data
+        return self._take()
+
+    def _take(self) -> Any:
+        """Plan the next step, fetch it, and move the cursor past it."""
         cursor, delivery, meter = self._cursor, self._delivery, self._meter
         if not cursor.begin_step(self._loop):
             raise StopIteration
@@ -101,52 +131,22 @@ class _Epoch:
             # Only now, so that neither an error nor a checkpoint can skip a batch.
             cursor.commit(self._loop, step)
         finally:
-            self._meter.waited += perf_counter() - started
-        self._meter.samples += rows.real
-        return step, item
+            meter.waited += perf_counter() - started
+        meter.samples += rows.real
+        if step.repeats > 1 and self._can_repeat(rows):
+            self._buffer_repeats(step)
+        return item
 
-    def _wrap(self, step: Step, fetched: Fetched, rows: Rows) -> Any:
-        raise NotImplementedError
+    def _can_repeat(self, rows: Rows) -> bool:
+        return True
 
-
-class DataEpoch(_Epoch):
-    """Yields the data of each batch."""
-
-    def __init__(self, delivery: Delivery) -> None:
-        super().__init__(delivery)
-        self._gather: Any = None
-        self._converts = delivery.destination is not None
-        self._burst: list[Ids] | list[range] = []
-
-    def __next__(self) -> Any:
-        burst = self._burst
-        while burst:
-            # Arrays in memory take microseconds a batch, so each call here counts.
-            meter, started = self._meter, perf_counter()
-            try:
-                data = self._gather(burst[-1])
-            except Exception:
-                break  # The long way finds the sample at fault.
-            gathered = perf_counter()
-            if self._converts:
-                data = self._delivery.convert(data)
-                meter.waited += perf_counter() - gathered
-            meter.gathered_seconds += gathered - started
-            meter.gathered_rows += len(burst.pop())
-            return data
-        step, data = self._take()
-        if step.repeats > 1 and self._delivery.fetcher.gathers_inline:
-            self._refill(step)
-        return data
-
-    def _refill(self, step: Step) -> None:
-        # A source may have a quicker way to read a range of ids.
-        source: Any = self._delivery.fetcher.recipe.source
-        burst = self._burst = self._cursor.burst(step, ranges=hasattr(source, "_slicer"))
-        if burst and self._gather is None:
-            self._gather = source._slicer() if type(burst[0]) is range else source._gatherer()
-        if foresee := getattr(self._gather, "foresee", None):
-            foresee(burst)
+    def _buffer_repeats(self, step: Step) -> None:
+        if (gatherers := self._delivery.fetcher.gatherers()) is None:
+            return
+        by_ids, by_range = gatherers
+        steps = self._cursor.buffer_repeats(step, ranges=by_range is not None)
+        self._gather = by_range if steps.waiting and type(steps.waiting[0]) is range else by_ids
+        self._take_waiting, self._waiting = steps.take, steps.waiting
 
     def _wrap(self, step: Step, fetched: Fetched, rows: Rows) -> Any:
         if rows.real < len(fetched.ids):
@@ -163,12 +163,32 @@ class DataEpoch(_Epoch):
         return self._delivery.plain(fetched)
 
 
-class BatchEpoch(_Epoch):
-    """Yields each batch with its facts."""
+class BatchEpoch(DataEpoch):
+    """Yields each batch of one epoch with its facts."""
+
+    # Of the last batch, for those that repeat its step.
+    _number: int
+    _rows: Rows
+    _same_facts: tuple[int, float, bool, list[str | None], type[Destination]]
+    _signature: RankSignature | None
 
     def __next__(self) -> Batch:
-        batch: Batch = self._take()[1]
-        return batch
+        waiting = self._waiting
+        ids = waiting[-1] if waiting else None
+        data = _next_data(self)
+        if type(data) is Batch:
+            return data
+        # A repeat of the step that was planned last, whose facts differ only in their counts.
+        number, signature = self._number + 1, self._signature
+        if signature is not None:
+            signature = self._signature = signature.after_step()
+        self._number = number
+        own: Any = np.arange(ids.start, ids.stop) if type(ids) is range else ids.copy()  # type: ignore[union-attr]
+        facts = _new_tuple(Facts, (number, *self._same_facts, signature))
+        return Batch(data, own, None, None, self._rows, facts, self._delivery.destination)
+
+    def _can_repeat(self, rows: Rows) -> bool:
+        return rows.mask is None
 
     def _wrap(self, step: Step, fetched: Fetched, rows: Rows) -> Batch:
         plan, delivery = self._cursor.plan, self._delivery
@@ -179,7 +199,9 @@ class BatchEpoch(_Epoch):
         custom = not recipe.keeps_rows
         if custom or recipe.batch_transform is not None:
             self._check_rows(fetched, custom)
-        facts = Facts(step.number, step.epoch, row_weight, custom, flat, Destination, signature)
+        self._number, self._rows, self._signature = step.number, rows, signature
+        self._same_facts = step.epoch, row_weight, custom, flat, Destination
+        facts = Facts(step.number, *self._same_facts, signature)
         data, drawn = delivery.convert(fetched.data), None
         if draws:
             drawn = delivery.convert(fetched.draws)
@@ -201,6 +223,10 @@ class BatchEpoch(_Epoch):
             "samples, and the batch's ids, mask and loss_weights are still those of the samples. "
             "Keep one row for each on the first axis, and set the loss of unwanted rows to 0."
         )
+
+
+# Bound once, since `super()` and a named tuple's own constructor would show in `__next__`.
+_next_data, _new_tuple = DataEpoch.__next__, tuple.__new__
 
 
 def _rows(step: Step, fetched: Fetched) -> Rows:

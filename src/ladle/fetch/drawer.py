@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import islice, takewhile
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ladle._keys import Ids, derive, derive_many
+from ladle.fetch.board import Job, Position
 from ladle.fetch.draws import Draw
+from ladle.fetch.engine import Engine
+from ladle.fetch.failure import Failure
+from ladle.fetch.pool import Pool
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.repair import Repair
 from ladle.fetch.stats import Meter
@@ -21,32 +24,49 @@ from ladle.plan.step import Step
 _LEAST_GATHERED = 64
 
 
-class Ticket(Protocol):
-    """Tasks that have been ordered."""
+class Posted:
+    """The jobs that read and build the draws of one step."""
+
+    def __init__(
+        self, pool: Pool, position: Position, lots: Sequence[tuple[list[Read], list[Deal]]]
+    ) -> None:
+        self._pool = pool
+        self._reads: list[Job] = []
+        self._deals: list[Job] = []
+        for reads, deals in lots:
+            inputs = [Job(read, position) for read in reads]
+            self._reads += inputs
+            self._deals += [Job(deal, position, inputs) for deal in deals]
+        for job in self._reads + self._deals:
+            pool.board.post(job)
 
     @property
-    def valid(self) -> bool: ...
-    def results(self) -> list[Any]: ...
-    def release(self) -> None: ...
+    def valid(self) -> bool:
+        """False once the board has been cleared."""
+        with self._pool.board.lock:
+            return all(job.task is not None or job.outcome is not None for job in self._deals)
 
+    def results(self) -> list[Any]:
+        values = [self._pool.result(job).value for job in self._deals]
+        for value in values:
+            if isinstance(value, Failure):
+                value.throw()
+        return values
 
-class Runner(Protocol):
-    """What an engine does for draws."""
-
-    @property
-    def workers(self) -> int: ...
-    def order(self, step: Step, lots: Sequence[tuple[list[Read], list[Deal]]]) -> Ticket: ...
-    def foresee(self, plan: Plan) -> Iterator[Step | None]: ...
-    def steps_ahead(self, value: Any) -> int: ...
+    def release(self) -> None:
+        for job in self._reads + self._deals:
+            self._pool.board.release(job)
 
 
 class _Booking(NamedTuple):
     step: Step
     ids: list[Ids]  # of each draw
-    ticket: Ticket
+    jobs: Posted
 
 
 class Drawer:
+    """Picks the ids of each step's draws, and has the engine's pool read them ahead of the loop."""
+
     def __init__(self, draws: list[Draw], recipe: Recipe, meter: Meter) -> None:
         self._names = [draw.name for draw in draws]
         self._draws = sorted(draws, key=lambda draw: draw.lot)
@@ -57,22 +77,22 @@ class Drawer:
         self._bookings: list[_Booking] = []
 
     def fetch(
-        self, runner: Runner, plan: Plan, step: Step, ids: Ids, repair: Repair | None
+        self, engine: Engine, plan: Plan, step: Step, ids: Ids, repair: Repair | None
     ) -> tuple[Any, Any]:
         """Return the draws for the rows `ids` of a step, and their ids."""
         booking = None if repair else self._booked(step)
         while True:
-            booking = booking or self._book(runner, step, ids, repair)
+            booking = booking or self._book(engine, step, ids, repair)
             try:
-                results = booking.ticket.results()
+                results = booking.jobs.results()
             finally:
-                booking.ticket.release()
+                booking.jobs.release()
             if not self._note_unreadable(results):
                 break
             # What was booked ahead may hold the same ids.
             booking = None
             self._keep([])
-        self._look_ahead(runner, plan, step, runner.steps_ahead(results))
+        self._look_ahead(engine, plan, step, engine.steps_ahead(results))
         return self._named(results), self._named(booking.ids)
 
     def _named(self, values: list[Any]) -> Any:
@@ -81,27 +101,29 @@ class Drawer:
 
     def _booked(self, step: Step) -> _Booking | None:
         for number, booking in enumerate(self._bookings):
-            alike = booking.step.has_rows_of(step) and booking.step[4:6] == step[4:6]
-            if alike and booking.ticket.valid:
+            own = booking.step
+            alike = own.has_rows_of(step) and (own.number, own.epoch) == (step.number, step.epoch)
+            if alike and booking.jobs.valid:
                 return self._bookings.pop(number)
         return None
 
-    def _look_ahead(self, runner: Runner, plan: Plan, step: Step, depth: int) -> None:
-        kept = []
-        try:
-            for coming in takewhile(bool, islice(runner.foresee(plan), 1, 1 + depth)):
-                assert coming is not None
-                if coming.epoch != step.epoch and self._by_loss:
-                    break
-                kept.append(self._booked(coming) or self._book(runner, coming, coming.ids(), None))
-        except Exception:
-            # A fault in a user's schedule or order is raised when its step comes.
-            pass
+    def _look_ahead(self, engine: Engine, plan: Plan, step: Step, depth: int) -> None:
+        kept: list[_Booking] = []
+
+        def keep(coming: Step) -> None:
+            # Draws by loss follow the ledger as it will be when their epoch begins.
+            if coming.epoch == step.epoch or not self._by_loss:
+                kept.append(self._booked(coming) or self._book(engine, coming, coming.ids(), None))
+
+        if depth:
+            lookahead = engine.lookahead(plan)
+            for _ in range(depth):
+                lookahead.advance(keep)
         self._keep(kept)
 
     def _keep(self, kept: list[_Booking]) -> None:
         for stale in self._bookings:
-            stale.ticket.release()
+            stale.jobs.release()
         self._bookings = kept
 
     def _note_unreadable(self, results: list[Any]) -> bool:
@@ -122,7 +144,7 @@ class Drawer:
             self._unreadable[lot].add(failure.id)
         return bool(found)
 
-    def _book(self, runner: Runner, step: Step, ids: Ids, repair: Repair | None) -> _Booking:
+    def _book(self, engine: Engine, step: Step, ids: Ids, repair: Repair | None) -> _Booking:
         if self._edges is None or self._edges[0] != step.epoch:
             self._edges = step.epoch, [draw.drawing.edges(step.epoch) for draw in self._draws]
         drawn, deals = [], {lot: list[Deal]() for lot in self._unreadable}
@@ -131,11 +153,11 @@ class Drawer:
             own = draw.drawing.ids(keys, ids[: len(keys)], edges, self._unreadable[draw.lot])
             drawn.append(own[0] if draw.shared else own)
             deals[draw.lot].append(Deal(draw.lot, own.flatten(), drawn[-1].shape, keys))
-        lots = [self._with_reads(runner, step, own) for own in deals.values()]
-        return _Booking(step, drawn, runner.order(step, lots))
+        lots = [self._with_reads(engine, step, own) for own in deals.values()]
+        return _Booking(step, drawn, Posted(engine.pool, engine.position(step), lots))
 
     def _with_reads(
-        self, runner: Runner, step: Step, deals: list[Deal]
+        self, engine: Engine, step: Step, deals: list[Deal]
     ) -> tuple[list[Read], list[Deal]]:
         """Read each id of a lot's deals once, unless gathering it twice is the quicker."""
         lot = deals[0].lot
@@ -143,7 +165,7 @@ class Drawer:
         if recipe.gathers and recipe.source._in_memory:
             return [], deals
         distinct = np.unique(np.concatenate([deal.ids for deal in deals]))
-        size = max(-(-len(distinct) // runner.workers), _LEAST_GATHERED if recipe.gathers else 1)
+        size = max(-(-len(distinct) // engine.workers), _LEAST_GATHERED if recipe.gathers else 1)
         chunks = [distinct[at : at + size].tolist() for at in range(0, len(distinct), size)]
         # A read's global generators are seeded by the step and the id.
         key = derive(step.number, lot, 2**63)

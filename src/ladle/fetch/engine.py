@@ -1,92 +1,95 @@
-"""What the two ways of reading ahead have in common."""
+"""The contract between a loader and whatever makes its batches."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ladle._keys import Ids
-from ladle.fetch.board import Job, Position
-from ladle.fetch.failure import Failure
-from ladle.fetch.ownership import private_copy, weigh
-from ladle.fetch.pace import Pace
-from ladle.fetch.pool import Pool
-from ladle.fetch.stats import Meter
-from ladle.fetch.tasks import Deal, Read
-from ladle.fetch.tickets import Posted
+from ladle.fetch.lookahead import Lookahead
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
+from ladle.sources.base import Gather, Source
 
-# Read-ahead deepens by at most this many steps for each one taken, so that no call is slow.
-BOOKINGS_AT_ONCE = 64
-_DRAWS_AHEAD = 3
+if TYPE_CHECKING:
+    from ladle.fetch.board import Position
+    from ladle.fetch.failure import Failure
+    from ladle.fetch.pool import Pool
+
+
+class Gatherers(NamedTuple):
+    """Functions from the ids of a step to its batch."""
+
+    by_ids: Gather
+    by_range: Callable[[range], Any] | None  # quicker, for consecutive ids
 
 
 class Engine(ABC):
-    def __init__(self, pool: Pool[Any], pace: Pace, meter: Meter) -> None:
-        self._pool, self._board, self._pace, self._meter = pool, pool.board, pace, meter
-        self._upcoming: Iterator[Step | None] = iter(())
+    """Makes the batch of a step: inline, from prefetched chunks, or from a buffer of samples.
 
-    @property
-    def usable(self) -> bool:
-        return not self._board.broken
+    Only the training thread calls an engine, but for `abort` and `all_started`.
+    """
 
     @property
     def workers(self) -> int:
-        return self._pace.workers
+        """Among how many the reads of a step can be divided."""
+        return 1
+
+    @property
+    @abstractmethod
+    def pool(self) -> Pool:
+        """What runs this engine's jobs, and those of its draws."""
+
+    @property
+    @abstractmethod
+    def reader(self) -> Source | None:
+        """The opened source that is to be told of the coming ids, if it is in this process."""
+
+    @property
+    def usable(self) -> bool:
+        """False once the engine has to be closed, and another started."""
+        return True
+
+    @property
+    def all_started(self) -> bool:
+        return True
+
+    def gatherers(self) -> Gatherers | None:
+        """Return what makes a whole batch, where that is one gather on the training thread."""
+        return None
+
+    def begin_step(self) -> None:  # noqa: B027
+        """Take note that the loop asks for another batch, as opposed to peeking at one."""
+
+    def prepare(self, plan: Plan, moved: bool) -> None:  # noqa: B027
+        """Read a stream as far as the plan's next step needs. `moved` lets go of what is behind."""
 
     @abstractmethod
-    def fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]: ...
+    def fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
+        """Return the data and the ids of `step`, the plan's next. A peek keeps the samples."""
 
-    def foresee(self, plan: Plan) -> Iterator[Step | None]:
-        """Yield the steps from the plan's next on, and None for as long as one cannot be known."""
-        return plan.copy().upcoming()
+    def lookahead(self, plan: Plan) -> Lookahead:
+        """Return the steps after the plan's next, as far as this engine can know them."""
+        return Lookahead(plan).skip()
 
-    def order(self, step: Step, lots: Sequence[tuple[list[Read], list[Deal]]]) -> Posted:
-        return Posted(self._pool, self._position(step), lots)
+    def position(self, step: Step) -> Position:
+        """Return how urgent the jobs of a step are. The lowest position runs first."""
+        return step.spans[0].pass_index, step.number
 
     def steps_ahead(self, value: Any) -> int:
-        """Return how many steps ahead to make values like this one."""
-        return min(_DRAWS_AHEAD, self._pace.budget // weigh(value)) * self._pace.reads_ahead
+        """Return how many steps ahead to make draws that are as large as `value`."""
+        return 0
 
+    @abstractmethod
     def forget(self) -> None:
-        """Drop all that was read ahead."""
-        self._board.clear()
-        self._pace.rows_since_jump = 0
-        self._reset()
+        """Drop all that was read ahead, as the cursor has jumped."""
 
-    def close(self) -> None:
-        try:
-            self.forget()
-        finally:
-            self._pool.close()
+    def recover(self) -> None:  # noqa: B027
+        """Get ready for another try, after an error or an interrupt within `fetch`."""
+
+    def abort(self, failure: Failure) -> None:  # noqa: B027
+        """From another thread, make the one that waits for the workers raise `failure`."""
 
     @abstractmethod
-    def _reset(self) -> None: ...
-
-    @abstractmethod
-    def _position(self, step: Step) -> Position:
-        """Return where a step's jobs stand on the board."""
-
-    @abstractmethod
-    def _book(self, step: Step) -> None: ...
-
-    def _book_next(self) -> bool:
-        """Book the next step foreseen, if it can be known yet."""
-        try:
-            step = next(self._upcoming)
-            if step is not None:
-                self._book(step)
-        except Exception:
-            # A fault in a user's schedule or order is raised when its step comes.
-            self._upcoming, step = iter(()), None
-        return step is not None
-
-    def _assembled(self, assembly: Job, rows: int, peek: bool) -> Any:
-        outcome = self._pool.result(assembly)
-        if isinstance(outcome.value, Failure):
-            outcome.value.throw()
-        self._pace.measure_assembly(outcome, rows)
-        if peek:
-            return private_copy(outcome.value)
-        self._board.release(assembly)
-        return outcome.value
+    def close(self) -> None: ...

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from ladle._keys import Ids
 from ladle.fetch.desk import ALL_ROWS, ROW, Desk
+from ladle.fetch.engine import Engine, Gatherers
 from ladle.fetch.failure import name_samples
 from ladle.fetch.ownership import weigh
 from ladle.fetch.pipeline import Pipeline
@@ -16,9 +17,10 @@ from ladle.fetch.stats import Meter
 from ladle.fetch.table import Part, join
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
+from ladle.sources.base import Source
 
 if TYPE_CHECKING:
-    from ladle.fetch.tasks import Deal, Read
+    from ladle.fetch.pool import Pool
 
 _WEIGHED_SAMPLES = 8
 
@@ -36,29 +38,37 @@ def largest_sample(recipe: Recipe, meter: Meter) -> int:
         )
 
 
-class _Done(NamedTuple):
-    """A ticket for tasks that have been run already."""
-
-    values: list[Any]
-    valid: bool = True
-
-    def results(self) -> list[Any]:
-        return self.values
-
-    def release(self) -> None:
-        pass
-
-
-class Inline:
-    usable = True
-    workers = 1
+class Inline(Engine):
+    """Reads each batch when it is asked for. The other engines must give what this one gives."""
 
     def __init__(self, recipe: Recipe, meter: Meter) -> None:
-        self._assembles = recipe.assembles
+        self._recipe, self._assembles, self._meter = recipe, recipe.assembles, meter
         self._pipeline = Pipeline(recipe, 0, Desk())
         self._pipeline.desk.tally = meter.in_loop
         self._peeked: dict[tuple[int, int], Any] = {}
         self._version: object = None  # of the timeline in which they were peeked at
+
+    @cached_property
+    def pool(self) -> Pool:
+        # Only draws need one. It is imported here, to keep `import ladle` quick.
+        from ladle.fetch.board import Board
+        from ladle.fetch.no_pool import NoPool
+
+        return NoPool(Board(self._meter.in_loop), self._pipeline)
+
+    @property
+    def reader(self) -> Source:
+        return self._pipeline.source
+
+    def gatherers(self) -> Gatherers | None:
+        return self._gatherers if self._pipeline.recipe.gathers else None
+
+    @cached_property
+    def _gatherers(self) -> Gatherers | None:
+        recipe = self._recipe._replace(source=self._pipeline.source)
+        if not recipe.only_gathers:
+            return None
+        return Gatherers(recipe.gatherer(), recipe.source._slicer() if recipe.gathers else None)
 
     def fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
         ids, pipeline = step.ids(), self._pipeline
@@ -77,19 +87,6 @@ class Inline:
             ]
             data = join(parts, ids.tolist(), [], private=True)
         return pipeline.finish(data, ids.tolist(), step.spans[0]) if self._assembles else data, ids
-
-    def foresee(self, plan: Plan) -> Iterator[Step | None]:
-        return iter(())
-
-    def order(self, step: Step, lots: Sequence[tuple[list[Read], list[Deal]]]) -> _Done:
-        values = []
-        for reads, deals in lots:
-            read = [task.run(self._pipeline) for task in reads]
-            values += [deal.given(read).run(self._pipeline) for deal in deals]
-        return _Done(values)
-
-    def steps_ahead(self, value: Any) -> int:
-        return 0
 
     def forget(self) -> None:
         self._peeked.clear()

@@ -63,7 +63,7 @@ class Loads:
         in_buffer: those that have been used, and kept.
     """
 
-    def __init__(self, recipe: Recipe, pool: Pool[Any], pace: Pace) -> None:
+    def __init__(self, recipe: Recipe, pool: Pool, pace: Pace) -> None:
         self._pool, self._board, self._pace = pool, pool.board, pace
         self.tape: Tape | None = None
         self.shelf = Shelf()

@@ -1,36 +1,39 @@
 """A pool without workers: a job runs on the training thread, when its result is asked for."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable
 
 from ladle.fetch.board import Board, Job
-from ladle.fetch.desk import Desk
 from ladle.fetch.pipeline import Pipeline
-from ladle.fetch.pool import Pool, Worker
-from ladle.fetch.recipe import Recipe
-from ladle.fetch.tasks import Outcome, perform
+from ladle.fetch.pool import Pool
+from ladle.fetch.tasks import Outcome, Task, perform
 
 
-class NoPool(Pool[Worker]):
-    def __init__(self, board: Board, recipe: Recipe) -> None:
+class NoPool(Pool):
+    """Runs the waiting jobs in their order, until the one that is wanted has finished."""
+
+    def __init__(self, board: Board, pipeline: Pipeline) -> None:
         super().__init__(board, None)
-        self._pipeline = Pipeline(recipe, 0, Desk())
+        self._pipeline, self.reader = pipeline, pipeline.source
 
     def result(self, job: Job) -> Outcome:
         while job.outcome is None:
-            self.board.need(job)
-            taken = self.board.take()
-            assert taken is not None
-            self.board.finish(taken[0], perform(taken[1], self._pipeline))
+            self.run_towards(job, self.run)
         return job.outcome
 
-    def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
-        return None
+    def run_towards(self, job: Job, run: Callable[[Task], Outcome]) -> None:
+        """Do one job with `run`: `job` itself, or one that comes before it."""
+        self.board.need(job)
+        taken = self.board.take(inline=True)
+        assert taken is not None
+        self.board.finish(taken[0], run(taken[1]))
+
+    def run(self, task: Task) -> Outcome:
+        # A task has counters of its own, and the pipeline may also be used outside tasks.
+        desk, tally = self._pipeline.desk, self._pipeline.desk.tally
+        try:
+            return perform(task, self._pipeline)
+        finally:
+            desk.tally = tally
 
     def close(self) -> None:
         self._pipeline.close()
-
-    def _abandon(self, worker: Worker, fate: str) -> None:
-        raise NotImplementedError

@@ -2,6 +2,7 @@
 
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.tasks import Outcome
+from ladle.sources.stream import Stream
 
 _DEFAULT_BYTES = 256 * 2**20
 _CHEAP_BYTES = 32 * 2**20
@@ -27,10 +28,19 @@ class Pace:
     def __init__(
         self, recipe: Recipe, workers: int, prefetch: int | None, threads: int = 1
     ) -> None:
-        self.workers, self.reads_ahead, self._prefetch = max(1, workers), workers > 0, prefetch
-        self._assembles = recipe.assembles
-        self._fan_rows = _ROUNDS * threads if threads > 1 and recipe.fans else 0
+        self._recipe, self._prefetch, self._assembles = recipe, prefetch, recipe.assembles
         self._sealed = recipe.collate is not None and not recipe.buffers
+        self._fit_to(workers, threads)
+        self.measured = False
+        self.budget = self.rows_since_jump = 0
+        self._row_seconds = self._row_bytes = self._assembled_row_bytes = self._held_row_bytes = 0.0
+        self._fewest_rows = self._most_rows = 1
+
+    def _fit_to(self, workers: int, threads: int) -> None:
+        """Set the limits that depend on the workers, and on the threads that read in each."""
+        recipe = self._recipe
+        self.workers, self.reads_ahead = max(1, workers), workers > 0
+        self._fan_rows = _ROUNDS * threads if threads > 1 and recipe.fans else 0
         # Such a source is better asked for a whole batch, however long that takes.
         self.whole_steps = (
             recipe.gathers or recipe.source._bulk or not workers or self._fan_rows > 0
@@ -38,10 +48,6 @@ class Pace:
         brief = recipe.assembles or recipe.buffers
         seconds = _BRIEF_CHUNK_SECONDS if brief else _CHUNK_SECONDS
         self._chunk_seconds = max(seconds, workers * _CHUNK_SECONDS_PER_WORKER)
-        self.measured = False
-        self.budget = self.rows_since_jump = 0
-        self._row_seconds = self._row_bytes = self._assembled_row_bytes = self._held_row_bytes = 0.0
-        self._fewest_rows = self._most_rows = 1
 
     def measure_read(self, outcome: Outcome, rows: int) -> None:
         weight = 0.25 if self.measured else 1
@@ -82,6 +88,15 @@ class Pace:
         # Chunks start small and grow, so that all workers share the first batch.
         grown = max(self._fewest_rows, 2 * self.rows_since_jump // self.workers)
         return min(grown, self._most_rows)
+
+    def rows_to_probe(self, left: int) -> int:
+        """Return how many more of the first step's rows to read before any are read ahead."""
+        if self.measured:
+            return 0
+        return left if self.whole_steps else min(left, self.workers)
+
+    def gives_stream_a_thread(self, stream: Stream) -> bool:
+        return self.reads_ahead
 
     def wants_more(self, step_rows: int, rows: int, chunks: int, steps: int, limit: int) -> bool:
         """Tell whether to book another step, with `rows`, `chunks` and `steps` ahead already.

@@ -52,14 +52,14 @@ class Pipeline:
         desk.throws &= recipe.on_error == "raise"
         self._closing: ExitStack = ExitStack() if main is None else main._closing
         if main is not None and main.recipe.source is recipe.source:
-            self._source: Source = main._source
+            self.source: Source = main.source
             if main.recipe.prepare is recipe.prepare and not recipe.gathers:
                 recipe = recipe._replace(cache=main.recipe.cache)
         else:
-            self._source = self._open(worker)
+            self.source = self._open(worker)
         self._collation = Collation(self.recipe)
         self.recipe = self._collation.recipe
-        self._loading = Loading(recipe, self._source, desk, checks=worker == 0 and main is None)
+        self._loading = Loading(recipe, self.source, desk, checks=worker == 0 and main is None)
         self._augments_loads = recipe.augment is not None and not recipe.echoes
         self._lots = [Pipeline(lot, worker, desk, self) for lot in recipe.lots]
 
@@ -71,7 +71,7 @@ class Pipeline:
 
     @cached_property
     def gather(self) -> Gathering:
-        return Gathering(self._collation.to_gather(self._source), self.desk)
+        return Gathering(self._collation.to_gather(self.source), self.desk)
 
     def gather_table(self, pass_index: int, positions: Sequence[int], ids: Ids) -> Any:
         """Gather ids into a table, in which any samples that fail are marked."""

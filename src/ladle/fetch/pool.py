@@ -16,6 +16,7 @@ from ladle.fetch.board import Board, Job
 from ladle.fetch.desk import ALL_ROWS, ROW, TASK, Beacon
 from ladle.fetch.failure import Failure, name_samples
 from ladle.fetch.tasks import Outcome, Read, Task
+from ladle.sources.base import Source
 
 # With no timeout, the seconds after which a sample is named in a warning. Starting a worker,
 # which may import a framework, is always given this long.
@@ -65,23 +66,59 @@ class Worker:
 W = TypeVar("W", bound=Worker)
 
 
-class Pool(ABC, Generic[W]):
-    """Workers that run the jobs on a board."""
+class Pool(ABC):
+    """Runs the jobs on a board: on workers, or on the training thread.
+
+    Attributes:
+        reader: the source that the jobs read, if they do so in this process. It can take hints.
+    """
+
+    reader: Source | None = None
 
     def __init__(self, board: Board, timeout: float | None) -> None:
         self.board, self.timeout = board, timeout
+
+    @property
+    def usable(self) -> bool:
+        return not self.board.broken
+
+    @property
+    def gives_way(self) -> bool:
+        """Whether the loader would now be better off without any pool."""
+        return False
+
+    def started(self) -> list[bool]:
+        """Tell, for each worker, whether it is ready for work."""
+        return []
+
+    def begin_step(self) -> None:  # noqa: B027
+        """Take note that the loop asks for another batch."""
+
+    def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any] | None:
+        """Return memory that the workers can write to, or None if there is none."""
+        return None
+
+    @abstractmethod
+    def result(self, job: Job) -> Outcome:
+        """Return the outcome of a job that has been posted, once it has one."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class WorkerPool(Pool, Generic[W]):
+    """A pool of threads, processes or actors, which notices when one is stuck or lost."""
+
+    def __init__(self, board: Board, timeout: float | None) -> None:
+        super().__init__(board, timeout)
         self._workers: list[W] = []
         self._closed = False
         self._failed_starts: Counter[int] = Counter()  # in a row, by the worker's number
         # Raised on the training thread, where the user's warning filters expect them.
         self._warnings: deque[str] = deque()
 
-    @abstractmethod
-    def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any] | None:
-        """Return memory that the workers can write to, or None if there is none."""
-
-    @abstractmethod
-    def close(self) -> None: ...
+    def started(self) -> list[bool]:
+        return [worker.ready for worker in list(self._workers)]
 
     @abstractmethod
     def _abandon(self, worker: W, fate: str) -> None:

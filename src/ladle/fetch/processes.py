@@ -28,7 +28,7 @@ from ladle.fetch.board import Board
 from ladle.fetch.channel import Channel
 from ladle.fetch.failure import Failure, describe
 from ladle.fetch.messages import Mailroom
-from ladle.fetch.pool import CLOSING_SECONDS, Pool, Worker, closing_seconds
+from ladle.fetch.pool import CLOSING_SECONDS, Worker, WorkerPool, closing_seconds
 from ladle.fetch.process_main import BEACON_BYTES, IN_WORKER, as_beacon
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.spawn import spawn
@@ -68,7 +68,7 @@ class _Process(Worker):
             return self.process.wait()
 
 
-class ProcessPool(Pool[_Process]):
+class ProcessPool(WorkerPool[_Process]):
     def __init__(self, board: Board, recipe: Recipe, count: int, timeout: float | None) -> None:
         super().__init__(board, timeout)
         if os.name != "posix":

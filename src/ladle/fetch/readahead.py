@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from ladle._keys import Ids
 from ladle.fetch.board import Job, Position
 from ladle.fetch.chunks import Piece, Stock, first, last
-from ladle.fetch.engine import BOOKINGS_AT_ONCE, Engine
+from ladle.fetch.lookahead import Lookahead
 from ladle.fetch.pace import Pace
 from ladle.fetch.pool import Pool
+from ladle.fetch.pooled import BOOKINGS_AT_ONCE, PooledEngine
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Meter
 from ladle.fetch.table import LARGE_BYTES, Layout, Part, Slab, Table, join
@@ -31,14 +32,29 @@ class _Booking(NamedTuple):
     assembly: Job | None
 
 
-class ReadAhead(Engine):
-    def __init__(self, recipe: Recipe, pool: Pool[Any], pace: Pace, meter: Meter) -> None:
+class ReadAhead(PooledEngine):
+    """Predicts the coming steps, splits their samples into chunks, and sends those to workers.
+
+    For each predicted step it records which rows of which chunks that needs. After steering,
+    the predictions are dropped, and the new steps claim the same rows by position.
+    """
+
+    def __init__(self, recipe: Recipe, pool: Pool, pace: Pace, meter: Meter) -> None:
         super().__init__(pool, pace, meter)
         self._assembles, self._gathers = recipe.assembles, recipe.gathers
         self._layout: Layout | None = None
         self._reset()
 
+    @property
+    def usable(self) -> bool:
+        # Samples that were peeked at must not be read again, so they are handed over first.
+        return self._pool.usable and not (self._pool.gives_way and not self._stock.rows)
+
+    def position(self, step: Step) -> Position:
+        return first(step.spans[0])
+
     def _reset(self) -> None:
+        self._lookahead: Lookahead | None = None
         self._stock = Stock(self._board)
         self._bookings: deque[_Booking] = deque()
         self._version: object = None  # of the timeline by which the spare samples were read
@@ -82,19 +98,18 @@ class ReadAhead(Engine):
             self._pace.rows_since_jump = 0
         if not self._pace.measured:
             self._probe(plan.timeline, step)
-        self._upcoming = self.foresee(plan)
-        next(self._upcoming)
+        self._lookahead = self.lookahead(plan)
         self._book(step)
 
     def _probe(self, timeline: Timeline, step: Step) -> None:
         """Read the first few samples, to learn their size, shape and cost."""
         span = step.spans[0]
-        if not self._pace.whole_steps:
-            span = span.part(0, self._pace.workers)
-        pieces = self._read(timeline, span, self._pace.chunk_rows(), [])
-        self._stock.spare.extend(pieces)
-        self._await(pieces[0])
-        self._pace.update(step.width)
+        while rows := self._pace.rows_to_probe(len(span.positions)):
+            pieces = self._read(timeline, span.part(0, rows), self._pace.chunk_rows(), [])
+            self._stock.spare.extend(pieces)
+            self._await(pieces[0])
+            self._pace.update(step.width)
+            span = span.part(rows)
 
     def _top_up(self, plan: Plan, step: Step) -> None:
         stock, bookings, wants_more = self._stock, self._bookings, self._pace.wants_more
@@ -103,11 +118,8 @@ class ReadAhead(Engine):
             ahead = stock.rows - (step.rows or 1), stock.chunks - 1, len(bookings) - 1
             if not wants_more(bookings[-1].step.width, *ahead, pass_rows):
                 return
-            if not self._book_next():
+            if self._lookahead is None or not self._lookahead.advance(self._book):
                 return
-
-    def _position(self, step: Step) -> Position:
-        return first(step.spans[0])
 
     def _book(self, step: Step) -> None:
         self._version = step.timeline.version
@@ -137,7 +149,7 @@ class ReadAhead(Engine):
         if self._assembles:
             parts = [Part(None, piece.start, piece.start + piece.rows) for piece in pieces]
             task = Assemble(step.spans[0], ids.tolist(), parts)
-            assembly = Job(task, self._position(step), [piece.chunk.job for piece in pieces])
+            assembly = Job(task, self.position(step), [piece.chunk.job for piece in pieces])
             self._board.post(assembly)
         self._bookings.append(_Booking(step, ids, pieces, slab, assembly))
 

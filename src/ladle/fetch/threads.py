@@ -15,7 +15,7 @@ from ladle.fetch.desk import Desk
 from ladle.fetch.failure import Failure
 from ladle.fetch.fan import be_polite
 from ladle.fetch.pipeline import Pipeline
-from ladle.fetch.pool import Pool, Worker, closing_seconds
+from ladle.fetch.pool import Worker, WorkerPool, closing_seconds
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.tasks import perform
 
@@ -25,10 +25,10 @@ class _Thread(Worker):
     abandoned = False
 
 
-class ThreadPool(Pool[_Thread]):
+class ThreadPool(WorkerPool[_Thread]):
     def __init__(self, board: Board, recipe: Recipe, count: int, timeout: float | None) -> None:
         super().__init__(board, timeout)
-        self._recipe = recipe
+        self._recipe, self.reader = recipe, recipe.source
         # Not a Condition, whose `notify` loses a later wake-up if Ctrl-C interrupts it.
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._idle = 0  # threads that wait for a wake-up which has not been sent

@@ -40,7 +40,7 @@ class Workers(Settings, ABC):
         return self._count * self._threads
 
     @abstractmethod
-    def _pool(self, board: Board, recipe: Recipe) -> Pool[Any]:
+    def _pool(self, board: Board, recipe: Recipe) -> Pool:
         """Start the workers. Their code is imported here, to keep `import ladle` quick."""
 
     def __repr__(self) -> str:
@@ -60,7 +60,7 @@ class Threads(Workers):
         timeout: the seconds that one sample may take before `WorkerError` names it.
     """
 
-    def _pool(self, board: Board, recipe: Recipe) -> Pool[Any]:
+    def _pool(self, board: Board, recipe: Recipe) -> Pool:
         from ladle.fetch.threads import ThreadPool
 
         return ThreadPool(board, recipe, self._count, self._timeout)
@@ -87,7 +87,7 @@ class Processes(Workers):
         super().__init__(count, prefetch=prefetch, timeout=timeout)
         self._threads = whole("threads", threads)
 
-    def _pool(self, board: Board, recipe: Recipe) -> Pool[Any]:
+    def _pool(self, board: Board, recipe: Recipe) -> Pool:
         from ladle.fetch.processes import ProcessPool
 
         if self._threads > 1:

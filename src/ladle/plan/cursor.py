@@ -9,17 +9,13 @@ import numpy as np
 from ladle import backends
 from ladle._checks import one_of
 from ladle._errors import StateError
-from ladle._keys import Ids
 from ladle.plan.echo import SCALE
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import Sizing, Tokens
 from ladle.plan.shard import Shard, detect_shard
 from ladle.plan.shares import Numbers, Shares
 from ladle.plan.step import Step
-
-_BURST_STEPS = 256
-_BURST_ROWS = 65_536
-_BURST_RUNS = 4096
+from ladle.plan.step_buffer import StepBuffer
 
 
 class Loop:
@@ -37,24 +33,6 @@ class Checkpoint(NamedTuple):
     resumed: bool
 
 
-class _Position(NamedTuple):
-    """A plan, and the equal steps after it that an iterator takes by popping `burst`."""
-
-    plan: Plan
-    burst: list[Ids] | list[range]
-    steps: int  # the length that `burst` had when the cursor stood at `plan`
-    size: int  # the global rows of each
-
-    def current(self) -> Plan:
-        """Return the plan after the steps that have been popped."""
-        taken = self.steps - len(self.burst)
-        if not taken:
-            return self.plan
-        plan = self.plan.copy()
-        plan.advance(self.size, taken)
-        return plan
-
-
 class Cursor:
     """The one place from which a loader's batches are taken.
 
@@ -64,7 +42,7 @@ class Cursor:
 
     def __init__(self, plan: Plan, shard: Shard | None, on_break: str | None) -> None:
         """With `shard=None`, the shard is looked up at first use."""
-        self._position = _Position(plan, [], 0, 0)
+        self._steps = StepBuffer(plan)
         self._auto, self._pinned = shard is None, False
         if on_break is None:
             on_break = "restart" if plan.one_pass_epochs else "continue"
@@ -82,7 +60,7 @@ class Cursor:
     @property
     def plan(self) -> Plan:
         """The plan, standing after the last batch handed over."""
-        return self._position.current()
+        return self._steps.plan()
 
     def sharded(self) -> Plan:
         """Return the plan, making sure of the shard first."""
@@ -190,7 +168,7 @@ class Cursor:
             return False
         if loop.number != self._owner_number:
             self._hand_to(loop)
-        if self._position.steps:
+        if self._steps.was_filled:
             self._move_to(self.plan)
         self.plan.sync_timeline()
         return True
@@ -209,28 +187,14 @@ class Cursor:
         """Move past a step, at the moment its batch is handed over."""
         plan = self.plan.copy()
         plan.advance(step.global_rows)
-        self._position = _Position(plan, [], 0, 0)
+        self._steps = StepBuffer(plan)
         loop.finished, self.last_step = plan.epoch != step.epoch, step
         self._unfinished, self._resumed = not loop.finished, False
 
-    def burst(self, step: Step, *, ranges: bool) -> list[Ids] | list[range]:
-        """Return the ids of some repeats of the step just committed, the next one last.
-
-        Popping an item takes that step, with none of the plan's arithmetic. Steering empties
-        the list. With `ranges`, an order of consecutive ids gives them as ranges.
-        """
-        rows, timeline = step.rows, step.timeline
-        burst: list[Ids] | list[range] = []
-        if not timeline.steady:
-            return burst
-        steps = min(step.repeats, _BURST_STEPS, _BURST_ROWS // rows)
-        runs = step.stretch(min(step.repeats, _BURST_RUNS))
-        if ranges and (starts := timeline.run_starts(runs)) is not None:
-            burst = list(map(range, starts[:0:-1].tolist(), (starts[:0:-1] + rows).tolist()))
-        elif steps > 1:
-            burst = list(timeline.ids(step.stretch(steps)).reshape(steps, rows)[:0:-1])
-        self._position = _Position(self.plan, burst, len(burst), step.global_rows)
-        return burst
+    def buffer_repeats(self, step: Step, *, ranges: bool) -> StepBuffer:
+        """Return some repeats of the step just committed. Any steering cancels them."""
+        self._steps = StepBuffer.after(step, self.plan, ranges=ranges)
+        return self._steps
 
     def resize(self, sizing: Sizing) -> None:
         trial = self.plan.copy()
@@ -282,7 +246,7 @@ class Cursor:
     def __getstate__(self) -> dict[str, Any]:
         # A copy has no loop of its own. It goes on from here, unless this one would not.
         return vars(self) | {
-            "_position": _Position(self.plan.copy(), [], 0, 0),
+            "_steps": StepBuffer(self.plan.copy()),
             "_unfinished": self._will_restart(),
             "_owner": None,
             "last_step": None,
@@ -327,7 +291,7 @@ class Cursor:
         self._owner_number, self._owner = loop.number, weakref.ref(loop)
 
     def _move_to(self, plan: Plan) -> None:
-        """Stand at `plan`, and take back the steps that an iterator has not popped."""
-        burst = self._position.burst
-        self._position = _Position(plan, [], 0, 0)
-        burst.clear()
+        """Stand at `plan`, and take back the steps that an iterator has not taken."""
+        waiting = self._steps
+        self._steps = StepBuffer(plan)
+        waiting.cancel()

@@ -23,6 +23,10 @@ class RankSignature(NamedTuple):
     position: int
     shares: int
 
+    def after_step(self) -> "RankSignature":
+        """Return the same after one full step, with no steering."""
+        return self._replace(step=self.step + 1, position=self.position + self.size)
+
 
 class _Data(Protocol):
     @property

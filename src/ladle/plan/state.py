@@ -234,7 +234,8 @@ def _save_size(size: int | Schedule) -> Any:
 
 def _load_size(saved: Any, known: Iterable[Sizing]) -> Any:
     if isinstance(saved, (list, tuple)):
-        saved = dict([saved])
+        kind, value = saved
+        saved = {kind: value}
     if not isinstance(saved, Mapping):
         return saved
     if "tokens" in saved:

@@ -60,7 +60,7 @@ class Actors(Workers):
         Remote.options(**options)  # Ray checks the values
         self._options = options
 
-    def _pool(self, board: Board, recipe: Recipe) -> Pool[Any]:
+    def _pool(self, board: Board, recipe: Recipe) -> Pool:
         if recipe.cache is not None:
             raise ValueError(
                 "A Cache lies on the trainer's machine, which Actors may not share. Leave it out "

@@ -8,7 +8,7 @@ import pickle
 import textwrap
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -24,7 +24,7 @@ from ladle.fetch.board import Board
 from ladle.fetch.desk import ALL_ROWS
 from ladle.fetch.failure import Failure, describe
 from ladle.fetch.messages import Mailroom
-from ladle.fetch.pool import CLOSING_SECONDS, TRIES, Pool, Worker, closing_seconds
+from ladle.fetch.pool import CLOSING_SECONDS, TRIES, Worker, WorkerPool, closing_seconds
 from ladle.fetch.recipe import Recipe
 from ladle.ray._actor_main import ANSWER_SECONDS, Remote, Whereabouts
 from ladle.ray._shipping import NoArena, Shipment
@@ -88,7 +88,7 @@ class _Actor(Worker):
         return super().activity() if self.ready else "starting, or waiting for Ray's resources"
 
 
-class ActorPool(Pool[_Actor]):
+class ActorPool(WorkerPool[_Actor]):
     def __init__(
         self,
         board: Board,
@@ -113,9 +113,6 @@ class ActorPool(Pool[_Actor]):
         self._feeder.start()
         # Registered after Ray's own shutdown, and so run before it.
         atexit.register(self.close)
-
-    def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
-        return None
 
     def close(self) -> None:
         atexit.unregister(self.close)

@@ -15,6 +15,7 @@ from ladle.orders.basic import Shuffle
 from ladle.orders.blocks import Blocks, BlockShuffle, Foresee
 from ladle.orders.protocol import Order
 from ladle.sources.parts import Part, combined
+from ladle.sources.upcoming import Upcoming
 
 Gather = Callable[[Ids], Any]
 
@@ -40,6 +41,8 @@ class Source(ABC):
     # Set where it helps to know which of them a shuffle will ask for.
     _foresee: Foresee | None = None
 
+    # How many rows ahead `_expect` should be told of. With 0 it is not called.
+    _lookahead = 0
     # The levels of sources within this one, and how many they are in all.
     _nesting = (0, 1)
 
@@ -64,11 +67,15 @@ class Source(ABC):
         return [self._sample(index) for index in ids]
 
     def _gatherer(self) -> Gather:
-        """Return a function from ids to a batch in new memory, with no Python work per sample.
-
-        If it has a method `foresee`, that is given the live list of the ids to come, the next last.
-        """
+        """Return a function from ids to a batch in new memory, with no Python work per sample."""
         raise NotImplementedError
+
+    def _slicer(self) -> Callable[[range], Any] | None:
+        """Return a quicker gather for a range of consecutive ids, if there is one."""
+        return None
+
+    def _expect(self, upcoming: Upcoming) -> None:  # noqa: B027
+        """Take a hint of the reads to come, on the training thread. It never changes a result."""
 
     def _shuffle(self) -> Order:
         """Return the order that `shuffle=True` stands for."""

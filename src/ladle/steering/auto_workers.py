@@ -17,7 +17,7 @@ from ladle.steering.auto_echo import AutoEcho
 from ladle.steering.machine import Resources, own_resources
 
 if TYPE_CHECKING:
-    from ladle.fetch.tryout import Choose
+    from ladle.fetch.choice import Choose
 
 # About what it costs to get a batch from workers: for the batch, and for each row.
 _BATCH_SECONDS, _ROW_SECONDS = 250e-6, 2e-6

@@ -29,8 +29,8 @@ def explained(
     if isinstance(error, FileNotFoundError) and str(error).startswith("http") and error.__cause__:
         chain = chain[1:]
     first = chain[0]
-    kind = _FTP_STATUSES.get(str(first)[:3]) if isinstance(first, FtpError) else None
-    kind = kind or type(first)
+    of_ftp = _FTP_STATUSES.get(str(first)[:3]) if isinstance(first, FtpError) else None
+    kind = of_ftp or type(first)
     detail = scrub(f"{type(first).__name__}: {first}").rstrip(".: ")
     code = f" with status {status}" if status else ""
 

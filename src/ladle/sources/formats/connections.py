@@ -118,7 +118,7 @@ class Connections:
 
     def _connect(self) -> Any:
         fsspec = require("fsspec", "remote", "Reading from a URL")
-        options = dict(self._options, skip_instance_cache=True)
+        options: dict[str, Any] = dict(self._options, skip_instance_cache=True)
         for protocol, kind in zip(self._protocols[1:], self._kinds[1:], strict=True):
             own = options[protocol] = dict(options.get(protocol, {}))
             if protocol in WEB:

@@ -82,7 +82,7 @@ class LocalTree(Tree):
         return [name for name in names if part.startswith(".") or not name.startswith(".")]
 
     def at_any_depth(self, folder: str, parts: list[str]) -> Iterator[str]:
-        waiting = [(folder, (os.path.realpath(folder),))]
+        waiting: list[tuple[str, tuple[str, ...]]] = [(folder, (os.path.realpath(folder),))]
         while waiting:
             folder, above = waiting.pop()
             yield from self.glob(folder, parts or ["*"])
@@ -92,7 +92,7 @@ class LocalTree(Tree):
 
     def files(self, folder: str, hidden: tuple[str, ...], *, deep: bool) -> Iterator[str]:
         """Yield the files in a folder, less those under a name that starts as `hidden`."""
-        waiting = [(folder, (os.path.realpath(folder),))]
+        waiting: list[tuple[str, tuple[str, ...]]] = [(folder, (os.path.realpath(folder),))]
         while waiting:
             folder, above = waiting.pop()
             with os.scandir(folder) as scan:

@@ -150,7 +150,8 @@ class Column:
     def _image(self, data: bytes) -> Any:
         name, shape, dtype = self._form.name, self._form.image, self._form.pixel_type
         assert shape is not None
-        channels, losses = shape[2] if dtype is None else images.STORED, list[Loss]()
+        channels: images.Channels = shape[2] if dtype is None else images.STORED
+        losses: list[Loss] = []
         pixels: Any = images.decode_image(
             data, max_pixels=self._max_pixels, channels=channels, losses=losses
         )
