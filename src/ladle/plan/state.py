@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from ladle._checks import whole
 from ladle._errors import StateError
 from ladle.plan.echo import SCALE, Buffer, BufferShape
+from ladle.plan.leaves import as_leaf, from_leaf
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import Milestones, Ramp, Schedule, Sizing, Tokens
 from ladle.plan.shares import Shares
@@ -15,7 +16,6 @@ from ladle.plan.step import RunPosition
 from ladle.plan.timelines.echo import EchoTimeline, FactorChange
 
 VERSION = 2
-_JSON_SCALARS = (type(None), bool, int, float, str)
 
 
 class Data(Protocol):
@@ -42,7 +42,7 @@ def save(plan: Plan, data: Data, stream: Any) -> dict[str, Any]:
         "epoch_length": repr(plan.epoch_length),
         **counters,
         "size": counters["size"] | {"value": _as_pair(size)},
-        "stream": None if stream is None else _as_one_value(stream),
+        "stream": as_leaf(stream),
         "history": [],
         "checksum": _checksum(counters),
     }
@@ -58,7 +58,7 @@ def load(plan: Plan, data: Data, state: Any, known: Iterable[Sizing]) -> tuple[P
         if state["version"] == 1:
             state = _from_version_1(state)
         _refuse_foreign(state, plan, data)
-        stream = _from_one_value(state.get("stream"))
+        stream = from_leaf(state.get("stream"))
         loaded = plan.copy()
         size = _load_size(state["size"]["value"], known)
         loaded.sizing = Sizing(size, per_rank=bool(state["size"]["per_rank"]))
@@ -168,24 +168,6 @@ def _checksum(counters: dict[str, Any]) -> int:
 
 def _as_pair(size: int | dict[str, Any]) -> Any:
     return size if isinstance(size, int) else list(*size.items())
-
-
-def _as_one_value(value: Any) -> Any:
-    """Hide a value's keys: in JSON text if that loses nothing, and otherwise in a tuple."""
-    return json.dumps(value) if _is_json(value) else (value,)
-
-
-def _from_one_value(saved: Any) -> Any:
-    if isinstance(saved, (tuple, list)):
-        (value,) = saved
-        return value
-    return json.loads(saved) if isinstance(saved, str) else saved
-
-
-def _is_json(value: Any) -> bool:
-    if type(value) is dict:
-        return all(type(key) is str and _is_json(item) for key, item in value.items())
-    return all(map(_is_json, value)) if type(value) is list else type(value) in _JSON_SCALARS
 
 
 def _save_echo(plan: Plan) -> dict[str, Any] | None:

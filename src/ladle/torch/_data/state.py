@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 
 from ladle._checks import whole
 from ladle._errors import StateError
+from ladle.plan.leaves import as_leaf, from_leaf
 from ladle.plan.state import check_version, refuse_differences
 from ladle.torch._data.keys import own_batch_sampler, sampler_tracker
 from ladle.torch._data.progress import Origin, Place, Progress
@@ -52,7 +53,7 @@ def save(loader: Any, progress: Progress) -> dict[str, Any]:
         "persistent_seed": loader._crew.seed if alive else progress.persistent_seed,
         "marks": json.dumps(to_json(marks)),
         "place": save_place(place),
-        "echo": _as_leaf(progress.saved_echo() if place.in_epoch else None),
+        "echo": as_leaf(progress.saved_echo() if place.in_epoch else None),
     }
 
 
@@ -72,7 +73,7 @@ def load(loader: Any, state: Any) -> tuple[Progress, int | None]:
         size = whole("batch_size", state["batch_size"]) if cuts else None
         marks = from_json(state["marks"] if first else json.loads(state["marks"]))
         if running:
-            progress.echo = copy.deepcopy(state["echo"] if first else _from_leaf(state["echo"]))
+            progress.echo = copy.deepcopy(state["echo"] if first else from_leaf(state["echo"]))
         elif not first and state["persistent_seed"] is not None:
             progress.persistent_seed = whole("persistent_seed", state["persistent_seed"], 0)
         placeless = first and (not running or progress.echo is not None)
@@ -112,13 +113,13 @@ def save_place(place: Place) -> dict[str, Any]:
         "owed": list(place.owed),
         "by_worker": list(place.by_worker),
         "turn": place.turn,
-        "own": _as_leaf(own),
+        "own": as_leaf(own),
     }
 
 
 def load_place(saved: Mapping[str, Any]) -> Place:
     """Read a place of either version. Version 1 has no `owed` and no `own`."""
-    own = _from_leaf(saved.get("own")) or {"sampler": None, "datasets": []}
+    own = from_leaf(saved.get("own")) or {"sampler": None, "datasets": []}
     datasets = tuple(map(_load_snapshot, own["datasets"]))
     return Place(
         steps=whole("steps", saved["steps"], 0),
@@ -183,31 +184,6 @@ def _load_snapshot(saved: Mapping[str, Any] | None) -> Snapshot | None:
         return None
     states, at = freeze(saved["state"], saved["iterator"]), whole("at", saved["at"], 0)
     return Snapshot(states, at, bool(saved["ended"]), bool(saved["earlier"]), pending=True)
-
-
-def _as_leaf(value: Any) -> Any:
-    """Wrap a value whose keys vary, so that torch.distributed.checkpoint stores it as one entry.
-
-    That library looks into dicts and lists, and into neither text nor tuples.
-    """
-    if value is None:
-        return None
-    return json.dumps(value) if _is_json(value) else (value,)
-
-
-def _from_leaf(leaf: Any) -> Any:
-    if leaf is None:
-        return None
-    return json.loads(leaf) if isinstance(leaf, str) else leaf[0]
-
-
-def _is_json(value: Any) -> bool:
-    """Say whether JSON gives a value back with the same types."""
-    if type(value) is dict:
-        return all(type(key) is str and _is_json(item) for key, item in value.items())
-    if type(value) is list:
-        return all(map(_is_json, value))
-    return value is None or type(value) in (bool, int, float, str)
 
 
 def _identity(loader: Any) -> dict[str, Any]:
