@@ -76,8 +76,11 @@ class Pad(Settings):
         return self._with_masks(self._columns(data, self._value, (), lengths), lengths)
 
     def _columns(self, data: Any, value: Any, path: tuple[Any, ...], lengths: _Lengths) -> Any:
-        names = None if type(data) is Ragged else _fields(data)
-        _check_names(value, names, path)
+        # A batch takes microseconds, so the commonest cases are told without a call.
+        kind = type(data)
+        names = None if kind is Ragged or kind is np.ndarray else _fields(data)
+        if type(value) is dict:
+            _check_names(value, names, path)
         if value is None:
             return _trees.map_leaves(lambda c: c.objects() if isinstance(c, Ragged) else c, data)
         if names is not None:
@@ -90,8 +93,9 @@ class Pad(Settings):
             sizes = lengths[path] = data.lengths
             width = self._width(sizes)
             batch = _filled((len(sizes), width), data.dtype, value, path)
-            places = np.arange(len(sizes), dtype=np.int64) * width
-            data.copy_to(batch, places + (width - sizes) if self._side == "left" else places)
+            if width:
+                places = np.arange(0, batch.size, width, dtype=np.int64)
+                data.copy_to(batch, places + (width - sizes) if self._side == "left" else places)
             return batch
         if isinstance(data, list) or data.ndim == 1:
             return data
