@@ -237,6 +237,14 @@ def test_hugging_face_gives_the_batches_and_states_of_its_rows(case, room, monke
     assert_as_row_by_row(change(hugging_face()), gathers)
 
 
+@pytest.mark.parametrize("format", [None, "numpy"])
+def test_hugging_face_keeps_ragged_columns_ragged_unless_they_are_filtered(format):
+    rows = datasets.Dataset.from_dict({"ids": [[1], [2], [3, 4]], "words": [["a"], [], None]})
+    for batch in ladle.Loader(rows.with_format(format), 2):
+        assert batch["ids"].dtype == object and len(batch["words"]) == len(batch["ids"])
+    assert_same(whole(rows.select([1, 0]).with_format(format))["ids"], np.array([[2], [1]]))
+
+
 def test_hugging_face_still_decodes_its_features():
     rows = datasets.Dataset.from_dict({"image": [Image.new("RGB", (2, 2))]})
     assert isinstance(whole(rows)["image"][0], Image.Image)

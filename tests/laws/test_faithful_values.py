@@ -105,7 +105,9 @@ def shards(draw, differing):
 def as_parquet(tables, folder, statistics=True):
     for number, table in enumerate(tables):
         path = folder / f"{number}.parquet"
-        pq.write_table(table, path, row_group_size=2, write_statistics=statistics)
+        # pyarrow cannot cut a record of string views into row groups.
+        rows = None if "string_view" in str(table.schema) else 2
+        pq.write_table(table, path, row_group_size=rows, write_statistics=statistics)
     return ladle.Parquet(folder)
 
 

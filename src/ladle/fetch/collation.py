@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ladle.fetch.collate import collate
 from ladle.fetch.ownership import private_copy
 from ladle.sources.base import Source
-from ladle.sources.dataset import Dataset
-from ladle.sources.forms import Forms
-from ladle.sources.tables import changeable, keeping_offsets
+from ladle.sources.tables import keeping_offsets
 
 if TYPE_CHECKING:
     from ladle.fetch.recipe import Recipe
@@ -28,8 +25,6 @@ class Collation:
     def __init__(self, recipe: Recipe) -> None:
         self._given = self.recipe = recipe
         self.callback: Callable[[Any], Any] | None = recipe.collate
-        self._formats: list[Any] | None = None
-        self._known: Forms = None
         self._pads_columns = recipe.pads_columns
         if recipe.collates_by_form:
             self.recipe = recipe._replace(collate=_WholeSamples())
@@ -37,7 +32,7 @@ class Collation:
             if self._pads_columns:
                 self.recipe, self.callback = recipe._replace(collate=None), pad._of_columns
             else:
-                self.callback = lambda samples: pad._of_rows(self._forms(), samples)
+                self.callback = lambda samples: pad._of_rows(recipe.forms, samples)
 
     def to_gather(self, source: Source) -> Source:
         """Return the source from which to gather columns for the callback."""
@@ -47,22 +42,11 @@ class Collation:
         """Return the batch of some samples, or what the callback is to make it from."""
         if self.callback is not None:
             return samples if self._given.keeps_rows else list(map(private_copy, samples))
-        if (forms := self._forms()) is None:
+        if (forms := self._given.forms) is None:
             return collate(samples, ids)
         from ladle.fetch.by_form import collate_by_form  # Only tables need it.
 
         return collate_by_form(forms, samples, ids)
-
-    @cached_property
-    def _changeable(self) -> list[Dataset]:
-        return changeable(self._given.source)
-
-    def _forms(self) -> Forms:
-        # A Hugging Face dataset can be given a format or a transform at any moment.
-        formats = [getattr(source.dataset, "format", None) for source in self._changeable]
-        if formats != self._formats:
-            self._known, self._formats = self._given.forms, formats
-        return self._known
 
 
 class _WholeSamples:

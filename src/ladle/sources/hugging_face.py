@@ -65,13 +65,13 @@ def forms_of(dataset: Any) -> Forms:
     shown, forms = set(form["columns"] or ()), {}
     for name, feature in dataset.features.items():
         if name in shown or form["output_all_columns"]:
-            formatted = form["type"] is not None and name in shown
+            formatted = form["type"] if name in shown else None
             forms[name] = _feature_form(feature, dataset.data[name], chosen, formatted)
     return Fields(forms)
 
 
-def _feature_form(feature: Any, column: Any, chosen: Any, formatted: bool) -> Forms:
-    """`chosen` marks the rows that the dataset shows. `formatted` rows are arrays or tensors."""
+def _feature_form(feature: Any, column: Any, chosen: Any, formatted: str | None) -> Forms:
+    """`chosen` marks the rows that the dataset shows. `formatted` is "numpy", "torch" or None."""
     if isinstance(feature, dict):
         forms = {
             name: _feature_form(own, field_at(column, (name,)), chosen, formatted)
@@ -85,7 +85,10 @@ def _feature_form(feature: Any, column: Any, chosen: Any, formatted: bool) -> Fo
     form = form_of_column(column)
     assert isinstance(form, Form)
     if not number_paths(column.type, ()):
-        return None if formatted else form._replace(natural=not column.type.num_fields)
+        if formatted == "numpy" and column.type.num_fields:
+            # Even lists of text come as arrays, which stack if they all have one shape.
+            return None if survey(column).shape() else Form("ragged")
+        return form._replace(natural=not column.type.num_fields)
     regular = form.kind == "array" and not survey(column).gaps
     if not regular and chosen is not None:
         # The rows that made the column irregular may have been filtered out.
