@@ -13,6 +13,7 @@ import ladle
 from ladle import Cache, Loader
 from ladle.fetch import cache_codec, cache_names
 from ladle.fetch.cache_key import content_key
+from ladle.sources.adapt import as_source
 
 GOLDEN = Path(__file__).parent / "golden"
 
@@ -177,3 +178,13 @@ READER = """
 )
 def test_a_read_only_folder_serves_what_it_holds(tmp_path, batches, expected):
     assert run(tmp_path, READER, batches) == expected
+
+
+def test_a_table_keeps_the_name_of_its_cache():
+    import pandas
+    import polars
+    import pyarrow
+
+    kinds = pyarrow.table, pandas.DataFrame, polars.DataFrame
+    keys = [content_key(as_source(kind({"a": [1, 2, 3, 4]}), "source"), "") for kind in kinds]
+    assert keys == [*["e0522274e7c33d304d6e0b6168324e38"] * 2, "9cd8c2bf5a49be629c7a40fc93539a03"]

@@ -8,6 +8,7 @@ from ladle.fetch.cache_codec import named_class
 from ladle.sources.adapt import _Polars
 from ladle.sources.formats.crops import EncodedImage
 from ladle.sources.formats.image_folder import _Listing
+from ladle.sources.frame_columns import NumpyColumn
 from ladle.sources.subset import PermutedRange
 
 # The paths in the pickles of samples. An object that moves is pickled by its new path from then
@@ -23,5 +24,6 @@ DIGESTED: dict[type, str] = {
     _Listing: "_Listing",
     _Polars: "_Polars",
     EncodedImage: "EncodedImage",
+    NumpyColumn: "Array",
     PermutedRange: "PermutedRange",
 }
