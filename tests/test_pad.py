@@ -159,6 +159,16 @@ def test_microbatches_need_no_cut():
     assert last.data["attention_mask"].shape == (1, 3)
 
 
+def test_large_whole_numbers_stay_exact():
+    assert Pad()([[2**63 + 1, 1], [2]]).tolist() == [[2**63 + 1, 1], [2, 0]]
+
+
+def test_none_is_an_empty_sequence_and_a_nested_field_can_have_a_mask():
+    samples = [(1, {"boxes": np.ones((1, 4))}), (2, {"boxes": None})]
+    _, target, mask = Pad(mask=["sample[1]['boxes']"])(samples)
+    assert target["boxes"].sum((1, 2)).tolist() == [4, 0] and mask.tolist() == [[True], [False]]
+
+
 REFUSALS = [
     (lambda: Pad(None), "value is None"),
     (lambda: Pad((0, -100)), r"\{1: -100\} for a tuple"),
@@ -179,6 +189,8 @@ REFUSALS = [
     (lambda: Pad()([{"a": [1]}, {"b": [1]}]), r"the fields \['b'\] in row 1"),
     (lambda: Pad()([(1, 2), (1, 2, 3)]), "sequences as lists or arrays"),
     (lambda: Pad()([[[1, 2], 0]]), "as a tuple or a dict"),
+    (lambda: Pad()([[2**60 + 1], [0.5]]), "cannot be padded"),
+    (lambda: Pad()([np.ma.array([1, 2], mask=[0, 1])]), "mask would be lost"),
     (lambda: Pad()([[1, None]]), "no array of numbers"),
     (lambda: Pad()([np.array(["a"]), np.ones(1)]), "text and numbers"),
     (lambda: Pad()([(1, [1]), ("a", [1])]), "in sample 1 of the batch"),

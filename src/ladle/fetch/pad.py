@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ladle import _trees, backends
 from ladle._assignments import Settings
+from ladle._casts import Loss, exact_array, exact_type, unmasked
 from ladle._checks import one_of, whole
 from ladle._errors import SampleError
 from ladle.fetch.by_form import applying, arrays_of, collate_by_form, completed
@@ -170,7 +171,7 @@ class Pad(Settings):
                 for number, (row, size, lead) in enumerate(zip(rows, sizes, leads, strict=True)):
                     struct.pack_into(f"{size}q", memory, 8 * (number * width + lead), *row)
                 return batch
-        arrays = [row if isinstance(row, np.ndarray) else _as_array(row, path) for row in rows]
+        arrays = [row if type(row) is np.ndarray else _as_array(row, path) for row in rows]
         # An empty list has no say in the dtype or the shape, and an empty array only at need.
         telling = [number for number, size in enumerate(sizes) if size] or [
             number for number, row in enumerate(rows) if isinstance(row, np.ndarray)
@@ -179,7 +180,12 @@ class Pad(Settings):
         dtypes = {arrays[number].dtype for number in telling} or {np.asarray(value).dtype}
         if len(dtypes) > 1 and len({dtype.kind in "US" for dtype in dtypes}) > 1:
             raise ValueError(f"{_spell(path)} holds both text and numbers. Give it one of them.")
-        batch = _filled((len(rows), width, *step), np.result_type(*dtypes), value, path)
+        try:
+            told = [arrays[number] for number in telling] if len(dtypes) > 1 else ()
+            dtype = exact_type(told) if told else np.result_type(*dtypes)
+        except Loss as loss:
+            raise ValueError(f"{_spell(path)} cannot be padded. {loss}") from None
+        batch = _filled((len(rows), width, *step), dtype, value, path)
         for number in telling:
             array, lead = arrays[number], leads[number]
             if array.shape[1:] != step:
@@ -293,10 +299,15 @@ def _plain(rows: Sequence[Any], path: tuple[Any, ...]) -> list[Any]:
 
 
 def _as_array(row: Sequence[Any], path: tuple[Any, ...]) -> NDArray[Any]:
-    with suppress(ValueError):
-        array = np.asarray(row)
-        if array.dtype.kind not in "OUS":
+    try:
+        if isinstance(row, np.ndarray):
+            return unmasked(row)
+        if (array := exact_array(row)).dtype.kind not in "OUS":
             return array
+    except Loss as loss:
+        raise ValueError(f"{_spell(path)} cannot be padded. {loss}") from None
+    except ValueError:
+        pass
     raise ValueError(
         f"{_spell(path)} is the list {row!r:.80}, which makes no array of numbers. Pad takes a "
         "list for a sequence, so give a sample's fields as a tuple or a dict."
