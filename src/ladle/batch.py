@@ -30,9 +30,16 @@ class Facts(NamedTuple):
     find_converter: Callable[[Any], Converter]
     signature: tuple[int, ...] | None  # what all ranks must have in common, if there are several
 
+    def check_cut(self, cut: object) -> None:
+        if cut is None and self.custom_collate:
+            raise TypeError(
+                "This batch comes from a custom collate, and Ladle does not guess how to cut it. "
+                "Pass cut=lambda data, rows: ..., which returns the data of those rows."
+            )
+
 
 class Rows(NamedTuple):
-    """What is known of each row. Without a mask, the real ones come first."""
+    """What is known of each row. Without a mask, the real ones come first and weigh the same."""
 
     real: int
     mask: NDArray[np.bool_] | None = None
@@ -47,8 +54,35 @@ class Rows(NamedTuple):
         """Return a slice of the rows or, given a mask, any of them."""
         if self.mask is None:
             return Rows(max(0, min(self.real, rows.stop) - rows.start))
-        rest = (None if values is None else values[rows] for values in self[2:])
+        rest = (
+            None if values is None else values[rows] for values in (self.importance, self.resets)
+        )
         return Rows.of(self.mask[rows] & real, *rest)
+
+    def full_mask(self, length: int) -> NDArray[np.bool_]:
+        """Return a new mask for a batch of `length` rows, whether or not one is stored."""
+        if self.mask is not None:
+            return self.mask.copy()
+        mask = np.zeros(length, bool)
+        mask[: self.real] = True
+        return mask
+
+    def weights(self, length: int, row_weight: float) -> NDArray[np.float64]:
+        """Return the loss weights of a batch of `length` rows."""
+        if self.mask is None:
+            weights = np.zeros(length)
+            weights[: self.real] = row_weight
+            return weights
+        importance = 1.0 if self.importance is None else self.importance
+        return np.where(self.mask, row_weight * importance, 0.0)
+
+
+class Internals(NamedTuple):
+    """The part of a batch that users do not see."""
+
+    rows: Rows
+    facts: Facts
+    converter: Converter | None
 
 
 class Batch:
@@ -94,7 +128,7 @@ class Batch:
     @property
     def mask(self) -> Any:
         """True for each real row, False for padding."""
-        return self._converted(self._mask())
+        return self._converted(self._rows.full_mask(len(self.ids)))
 
     @property
     def resets(self) -> Any:
@@ -109,14 +143,14 @@ class Batch:
         `(row_losses * loss_weights).sum()`, added over micro-batches and averaged over ranks,
         is the mean loss of the whole step.
         """
-        weights = self._weights()
+        weights = self._rows.weights(len(self.ids), self._facts.row_weight)
         return weights if self._converter is None else self._converter.weights(weights)
 
     @property
     def weight(self) -> float:
         """The sum of `loss_weights`: the factor for a mean loss over the real rows."""
         if self._rows.importance is not None:
-            return float(self._weights().sum())
+            return float(self._rows.weights(len(self.ids), self._facts.row_weight).sum())
         return self._rows.real * self._facts.row_weight
 
     def to(self, device: Any) -> Batch:
@@ -137,50 +171,35 @@ class Batch:
         size = whole("The size of a micro-batch", size)
         if size >= len(self):
             return iter([self])
-        self._check_cut(cut)
+        self._facts.check_cut(cut)
         return (
-            self._part(slice(start, min(start + size, len(self))), cut or self._cut)
+            slice_batch(self, slice(start, min(start + size, len(self))), cut)
             for start in range(0, len(self), size)
         )
 
-    def _mask(self) -> NDArray[np.bool_]:
-        real, mask, *_ = self._rows
-        if mask is not None:
-            return mask.copy()
-        mask = np.zeros(len(self.ids), bool)
-        mask[:real] = True
-        return mask
-
-    def _weights(self) -> NDArray[np.float64]:
-        importance = 1.0 if self._rows.importance is None else self._rows.importance
-        return np.where(self._mask(), self._facts.row_weight * importance, 0.0)
-
     def _converted(self, flags: NDArray[np.bool_]) -> Any:
         return flags if self._converter is None else self._converter.data(flags)
-
-    def _check_cut(self, cut: object) -> None:
-        if cut is None and self._facts.custom_collate:
-            raise TypeError(
-                "This batch comes from a custom collate, and Ladle does not guess how to cut it. "
-                "Pass cut=lambda data, rows: ..., which returns the data of those rows."
-            )
-
-    def _part(self, rows: slice, cut: Callable[[Any, slice], Any]) -> Batch:
-        draws, draw_ids = self.draws, self.draw_ids
-        if draw_ids is not None:
-            draws = cut_draws(draws, draw_ids, rows, take_rows, self._facts.flat_draws, cut)
-            draw_ids = cut_draws(draw_ids, draw_ids, rows, take_rows)
-        is_last = self.is_last and rows.stop == len(self)
-        rest = self._rows.part(rows), self._facts, self._converter, is_last
-        return Batch(cut(self.data, rows), self.ids[rows], draws, draw_ids, *rest)
-
-    def _cut(self, data: Any, rows: slice) -> Any:
-        return take_rows(data, rows, len(self))
 
     def __repr__(self) -> str:
         padding = len(self) - self._rows.real
         note = f", padding={padding}" if padding else ""
         return f"Batch(rows={len(self)}{note}, step={self.step}, epoch={self.epoch})"
+
+
+def internals_of(batch: Batch) -> Internals:
+    return Internals(batch._rows, batch._facts, batch._converter)  # noqa: SLF001
+
+
+def slice_batch(batch: Batch, rows: slice, cut: Callable[[Any, slice], Any] | None) -> Batch:
+    """Return consecutive rows as a view. Without `cut`, each column is cut on its first axis."""
+    own, facts, converter = internals_of(batch)
+    length, draws, draw_ids = len(batch), batch.draws, batch.draw_ids
+    cut = cut or (lambda data, rows: take_rows(data, rows, length))
+    if draw_ids is not None:
+        draws = cut_draws(draws, draw_ids, rows, take_rows, facts.flat_draws, cut)
+        draw_ids = cut_draws(draw_ids, draw_ids, rows, take_rows)
+    rest = own.part(rows), facts, converter, batch.is_last and rows.stop == length
+    return Batch(cut(batch.data, rows), batch.ids[rows], draws, draw_ids, *rest)
 
 
 def check_column(column: Any, length: int) -> Any:

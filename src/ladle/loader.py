@@ -1,4 +1,4 @@
-"""The loader: wires the rooms together."""
+"""The loader: joins a source, a plan and a fetcher."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 
 from ladle import _arguments as arguments
-from ladle._assignments import Settings
 from ladle._checks import seed_number, whole
 from ladle.backends import Destination
 from ladle.batch import Batch
@@ -36,6 +35,7 @@ from ladle.sources.adapt import as_source, as_whole_source
 from ladle.sources.mix import Mix
 from ladle.sources.stream import Stream
 from ladle.steering.auto_echo import AutoEcho
+from ladle.steering.loader_view import LoaderBase, LoaderView
 
 if TYPE_CHECKING:
     from ladle.fetch.draws import Draws
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 _ONE_PASS = Passes(1)
 
 
-class Loader(Settings):
+class Loader(LoaderBase):
     """Batches from a source, with a size that can change between any two of them.
 
         loader = ladle.Loader((images, labels), batch_size=32, shuffle=True)
@@ -148,16 +148,13 @@ class Loader(Settings):
         self._wire(None if to is None else Destination(to))
 
     def _wire(self, destination: Destination | None) -> None:
-        steer: AutoEcho | None = None
         fetcher = self._fetcher
-        if self._echo is not None and fetcher.choose is not None:
-            from ladle.steering.auto_workers import AutoEchoOverAuto
-
-            steer = AutoEchoOverAuto(self._echo._max_factor, fetcher)
-        elif self._echo is not None:
-            workers = 0 if fetcher.workers is None else fetcher.workers._count
-            steer = AutoEcho(self._echo._max_factor, workers, fetcher.recipe.assembles)
+        steer = None if self._echo is None else AutoEcho(self._echo._max_factor, fetcher)
         self._delivery = Delivery(self._cursor, fetcher, destination, steer)
+
+    def _view(self) -> LoaderView:
+        # Made at each call. A stored view would be a cycle, and keep a dropped loader's workers.
+        return LoaderView(self, self._delivery, self._first_sizing)
 
     def __iter__(self) -> Iterator[Any]:
         """Iterate over the data of one epoch."""
@@ -265,14 +262,18 @@ class Loader(Settings):
         return copy.copy(self)
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        twin._cursor, twin._fetcher = copy.copy(self._cursor), self._fetcher.apart()
-        marks = twin._fetcher.marks
-        copies.set_apart(twin._cursor.plan, {} if marks is None else marks.lengths)
-        twin._first_sizing = copies.sizing_apart(self._first_sizing)
-        twin._wire(self._delivery.destination)
-        return twin
+        other: Self = object.__new__(type(self))
+        vars(other).update(vars(self))
+        other._set_apart()
+        return other
+
+    def _set_apart(self) -> None:
+        """Replace all that a shallow copy shares with its original, and that a loop would move."""
+        self._cursor, self._fetcher = copy.copy(self._cursor), self._fetcher.apart()
+        marks = self._fetcher.marks
+        copies.set_apart(self._cursor.plan, {} if marks is None else marks.lengths)
+        self._first_sizing = copies.sizing_apart(self._first_sizing)
+        self._wire(self._delivery.destination)
 
     def close(self) -> None:
         """Stop the workers. Batches stay valid, and a later loop starts new workers."""

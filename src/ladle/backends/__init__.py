@@ -154,7 +154,8 @@ def torch_generator_state() -> bytes:
 class Destination:
     """A framework, and perhaps a device, to hand batches to."""
 
-    def __init__(self, to: Any) -> None:
+    def __init__(self, to: Any, *, sharding: Any = None) -> None:
+        """A JAX `sharding` takes the place of a device."""
         name: str | None
         if isinstance(to, str) and to in FRAMEWORKS:
             name, device = to, None
@@ -171,7 +172,8 @@ class Destination:
                 f"to is {to!r}. Use 'torch', 'jax', 'tensorflow', a torch or JAX device such as "
                 "'cuda:0', or None for NumPy."
             )
-        self._to, self._name, self._backend, self._device = to, name, backend, device
+        self._to, self._name, self._backend = to, name, backend
+        self._device = device if sharding is None else sharding
         self._may_round = name == "jax"  # until that has been warned of
 
     def data(self, data: Any) -> Any:

@@ -59,7 +59,12 @@ def _not_plain(tensor: Any) -> TypeError:
 
 
 def sparse_bytes(tensor: Any) -> int | None:
-    return int(tensor._indices().nbytes + tensor._values().nbytes) if tensor.is_sparse else None
+    return sum(int(part.nbytes) for part in _sparse_parts(tensor)) if tensor.is_sparse else None
+
+
+def _sparse_parts(tensor: Any) -> tuple[Any, Any]:
+    # The public `indices` and `values` refuse a tensor that is not coalesced.
+    return tensor._indices(), tensor._values()  # noqa: SLF001
 
 
 def convert(value: Any, device: Any) -> Any:
@@ -103,7 +108,7 @@ def _reduce_layout(value: Any) -> Any:
         build = functools.partial(
             torch.sparse_coo_tensor, is_coalesced=value.is_coalesced(), check_invariants=False
         )
-        return build, (value._indices(), value._values(), tuple(value.shape))
+        return build, (*_sparse_parts(value), tuple(value.shape))
     if value.is_mkldnn:
         return operator.methodcaller("to_mkldnn"), (value.to_dense(),)
     if value.layout in (torch.sparse_csr, torch.sparse_bsr):

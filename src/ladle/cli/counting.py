@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ladle.loader import Loader
 from ladle.plan.shard import Shard
+from ladle.steering.loader_view import view_of
 
 _MOST_WALKED = 20_000
 
@@ -25,7 +26,7 @@ class Run:
     """The epochs of a new loader whose epochs are `passes` long, and whose size stays."""
 
     def __init__(self, loader: Loader, passes: Fraction) -> None:
-        self._plan = loader._cursor.next_plan()
+        self._plan = view_of(loader).next_plan()
         # After so many, an epoch begins with a pass again, and the counts repeat.
         self._passes, self._period = passes, passes.denominator
         self._epochs: list[Epoch] = []

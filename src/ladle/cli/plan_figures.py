@@ -10,6 +10,7 @@ from ladle.plan.echo import Echo
 from ladle.plan.epochs import Passes
 from ladle.plan.shard import Shard
 from ladle.report.formatting import count, duration, size
+from ladle.steering.loader_view import view_of
 
 _KEYS = (
     *("samples", "replicas", "batch_size", "global_batch_size", "epochs", "steps_per_epoch"),
@@ -78,7 +79,7 @@ class Answer:
             rows = min(asked.micro_batch_size, self._rows)
             working = f"{rows:,} x {size(each)}"
             add("Micro-batch memory", size(rows * each), working, micro_batch_bytes=rows * each)
-        pace = Pace(self._loader._fetcher.recipe, 1, None)
+        pace = Pace(view_of(self._loader).spec, 1, None)
         pace.update(self._rows)
         usual = pace.budget
         pace.measure_read(Outcome(None, each, 0.0, Tally()), 1)

@@ -15,6 +15,13 @@ from ladle._keys import Ids
 from ladle.batch import Batch, check_column, cut_draws, take_rows
 from ladle.loader import Loader
 from ladle.plan.schedules import Tokens
+from ladle.steering.loader_view import view_of
+from ladle.training.batches import (
+    facts_of,
+    host_mask,
+    with_data,
+    with_rows,
+)
 from ladle.training.micro import Cut
 
 
@@ -41,7 +48,7 @@ def batches(
         cut: `cut(data, rows)`, after a custom `collate`. `rows` is an array of row numbers.
     """
     instance("loader", loader, Loader)
-    if cut is None and not loader._fetcher.recipe.keeps_rows:
+    if cut is None and not view_of(loader).spec.keeps_rows:
         raise TypeError(
             "This loader has a custom collate, and Ladle does not guess how to pad its batches. "
             "Pass cut=lambda data, rows: ..., where rows is an array of row numbers."
@@ -56,7 +63,8 @@ def batches(
 
 def _halves(loader: Loader, multiple: int) -> list[int]:
     """Go by the size given at construction, so that a resumed run has the same shapes."""
-    sizing, ranks = loader._first_sizing, loader._cursor.sharded().shard.world_size
+    view = view_of(loader)
+    sizing, ranks = view.first_sizing, view.shard().world_size
     first = 1 if sizing.tokens else -(-sizing.over_ranks(sizing.given(0), ranks) // ranks)
     units = -(-first // multiple)
     return sorted({multiple * -(-units >> halved) for halved in range(units.bit_length() + 1)})
@@ -108,8 +116,7 @@ class _Placement:
             sharding = self._sharding
             if isinstance(sharding, NamedSharding):
                 sharding = sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:axes]))
-            destination = self._by_axes[axes] = backends.Destination("jax")
-            destination._device = sharding
+            self._by_axes[axes] = backends.Destination("jax", sharding=sharding)
         return self._by_axes[axes]
 
 
@@ -136,28 +143,25 @@ class _Epoch:
         if size != len(batch):
             batch = _padded(batch, size, self._cut)
         if (placement := self._placement) is not None:
-            batch._converter, batch.data = placement, placement.data(batch.data, size)
-            batch.draws = _each_draw(
+            data = placement.data(batch.data, size)
+            draws = _each_draw(
                 batch, lambda draws, ids: placement.data(draws, None if ids.ndim > 1 else -1)
             )
+            batch = with_data(batch, data, draws, placement)
         return batch
 
 
 def _padded(batch: Batch, size: int, cut: Cut | None) -> Batch:
     real = np.arange(size) < len(batch)
-    rows = np.where(real, np.arange(size), batch._mask().argmax())
+    rows = np.where(real, np.arange(size), host_mask(batch).argmax())
 
     def take(data: Any, rows: Any, length: int) -> Any:
         return _trees.map_columns(lambda column: _rows_of(check_column(column, length), rows), data)
 
     data = take(batch.data, rows, len(batch)) if cut is None else cut(batch.data, rows)
-    draws = cut_draws(batch.draws, batch.draw_ids, rows, take, batch._facts.flat_draws, cut)
-    converter = batch._converter
-    if converter is not None:
-        data, draws = converter.data((data, draws))
+    draws = cut_draws(batch.draws, batch.draw_ids, rows, take, facts_of(batch).flat_draws, cut)
     draw_ids = cut_draws(batch.draw_ids, batch.draw_ids, rows, take_rows)
-    marks = batch._rows._replace(mask=batch._mask()).part(rows, real=real)
-    return Batch(data, batch.ids[rows], draws, draw_ids, marks, batch._facts, converter)
+    return with_rows(batch, rows, data, draws, draw_ids, real=real)
 
 
 def _rows_of(column: Any, rows: Ids) -> Any:

@@ -14,6 +14,12 @@ from ladle.keras._loops import length
 from ladle.keras._parts import Feeder
 from ladle.keras._runner import build, check_model
 from ladle.loader import Loader
+from ladle.steering.loader_view import view_of
+from ladle.training.batches import (
+    host_weights,
+    is_even,
+    rows_of,
+)
 from ladle.training.micro import Cut
 from ladle.training.rewindable import RewindableLoader
 
@@ -51,12 +57,12 @@ def data_and_steps(
 
 
 def _may_be_uneven(loader: Loader, first: Batch) -> bool:
-    plan = loader._cursor.sharded()
+    view = view_of(loader)
     return (
-        plan.last == "pad"
-        or plan.shard.world_size > 1
-        or first._rows.mask is not None
-        or loader._fetcher.recipe.on_error in ("skip", "mask")
+        view.shard().world_size > 1
+        or view.plan.last == "pad"
+        or rows_of(first).mask is not None
+        or view.spec.on_error in ("skip", "mask")
     )
 
 
@@ -79,13 +85,13 @@ class _Adapter(DataAdapter):  # type: ignore[misc]
         data = self._feeder.data(batch.data, batch.draws)
         if self._weighted and parts.unpack(data)[1] is not None:
             # Keras takes the mean over all rows, and then over the replicas or ranks.
-            return parts.with_sample_weight(data, batch._weights() * len(batch))
-        if not parts.is_even(batch):
+            return parts.with_sample_weight(data, host_weights(batch) * len(batch))
+        if not is_even(batch):
             message = (
                 f"Step {batch.step} has padding or weighted rows, and no targets to give a "
                 "sample_weight to. Use ladle.keras.fit, evaluate or predict."
             )
-            self._rewindable.loader._delivery.warn({"keras": message})
+            view_of(self._rewindable.loader).warn_once("keras", message)
         return data if isinstance(data, tuple) else (data,)
 
     def _elements(self) -> Iterator[Any]:

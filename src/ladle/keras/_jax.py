@@ -49,7 +49,7 @@ def compiled(function: Any, model: Any, variables: list[Any]) -> Any:
         result, values = step([variable.value for variable in variables], *arguments)
         for variable, value in zip(variables, values, strict=True):
             # `assign` would check and convert each, at several times the cost.
-            variable._direct_assign(value)
+            variable._direct_assign(value)  # noqa: SLF001
         return result
 
     return call

@@ -1,5 +1,8 @@
 """`fit`, `evaluate` and `predict`. Keras's own loops peek, prefetch and fix an epoch's length."""
 
+# Keras has no public way to do what this module does.
+# ruff: noqa: SLF001
+
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +14,6 @@ from keras.src.utils.python_utils import pythonify_logs
 
 from ladle._checks import instance, whole
 from ladle.batch import Batch
-from ladle.fetch.delivery import BatchEpoch
 from ladle.keras import _parts as parts
 from ladle.keras._backend import backend
 from ladle.keras._parts import Feeder
@@ -19,9 +21,10 @@ from ladle.keras._reports import Reports
 from ladle.keras._runner import Runner, build, check_model
 from ladle.loader import Loader
 from ladle.steering.ledger.ledger import Ledger
+from ladle.steering.loader_view import view_of
+from ladle.training.epoch import EpochBatches
 from ladle.training.evaluation import Evaluation
 from ladle.training.micro import Cut
-from ladle.training.rewindable import steps_taken
 
 Verbose = Literal["auto", 0, 1, 2]
 Function = Callable[..., Any]
@@ -161,7 +164,7 @@ def predict(
     outputs = keras.tree.pack_sequence_as(outputs, list(columns))
     if return_ids:
         return ids, outputs
-    if len(ids) < max(ids.max(initial=-1) + 1, len(loader._fetcher.recipe.source)):
+    if len(ids) < max(ids.max(initial=-1) + 1, len(view_of(loader).spec.source)):
         warnings.warn(
             f"This epoch held {len(ids)} of the source's samples and not all, so the predictions "
             "do not line up with it. Pass return_ids=True.",
@@ -199,12 +202,12 @@ def train_on_batch(
 
 
 def length(loader: Loader) -> int | None:
-    return len(loader) if loader._cursor.plan.countable else None
+    return len(loader) if view_of(loader).has_length else None
 
 
 def _for(loader: Loader, feeder: Feeder, name: str = "loader") -> Feeder:
     instance(name, loader, Loader)
-    return replace(feeder, pads=loader._cursor.plan.last == "pad")
+    return replace(feeder, pads=view_of(loader).plan.last == "pad")
 
 
 def _callbacks(
@@ -275,10 +278,11 @@ def _numbered(
     loader: Loader, begin: Function, resized: Function | None = None
 ) -> Iterator[tuple[int, Batch]]:
     """Yield an epoch's batches and their numbers. Each is taken only after `begin(number)`."""
-    loop, number, sizing = BatchEpoch(loader._delivery), steps_taken(loader), None
-    while not loop._loop.finished:
+    view = view_of(loader)
+    loop, number, sizing = EpochBatches(loader), view.steps_taken(), None
+    while not loop.finished:
         begin(number)
-        if resized is not None and sizing is not (sizing := loader._cursor.plan.sizing):
+        if resized is not None and sizing is not (sizing := view.plan.sizing):
             resized()
         batch = next(loop, None)
         if batch is not None:

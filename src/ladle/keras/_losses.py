@@ -1,5 +1,8 @@
 """Listens to a model's compiled losses before they are reduced, and weighs their rows."""
 
+# Keras has no public way to do what this module does.
+# ruff: noqa: SLF001
+
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial

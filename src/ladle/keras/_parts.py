@@ -15,6 +15,11 @@ from ladle._casts import named_array, warn_of_rounding
 from ladle._checks import whole
 from ladle.batch import Batch
 from ladle.keras._backend import backend
+from ladle.steering.loader_view import view_of
+from ladle.training.batches import (
+    facts_of,
+    host_weights,
+)
 from ladle.training.micro import Cut
 
 
@@ -66,7 +71,7 @@ class Feeder:
         return x, y, class_weight_to_sample_weights(backends.to_host(y), self.class_weight)
 
     def peek(self, loader: Any) -> Any:
-        return self.data(*loader.peek()) if loader._fetcher.draws else self.data(loader.peek())
+        return self.data(*loader.peek()) if view_of(loader).draws else self.data(loader.peek())
 
 
 def unpack(data: Any) -> tuple[Any, Any, Any]:
@@ -85,11 +90,7 @@ def placed(data: Any) -> Any:
 
 def importance(batch: Batch) -> NDArray[np.float64]:
     """Return each row's weight, where an ordinary row has 1 and padding 0."""
-    return batch._weights() / batch._facts.row_weight
-
-
-def is_even(batch: Batch) -> bool:
-    return batch._rows.real == len(batch) and batch._rows.importance is None
+    return host_weights(batch) / facts_of(batch).row_weight
 
 
 def with_sample_weight(data: Any, weights: NDArray[np.float64]) -> tuple[Any, Any, Any]:

@@ -1,5 +1,8 @@
 """Where the losses and predictions of single samples go."""
 
+# Keras has no public way to do what this module does.
+# ruff: noqa: SLF001
+
 from collections.abc import Callable
 from typing import Any
 

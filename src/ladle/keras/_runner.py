@@ -1,5 +1,8 @@
 """Takes a model through one batch: in parts, without its padding, and with its lanes reset."""
 
+# Keras has no public way to do what this module does.
+# ruff: noqa: SLF001
+
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,6 +21,12 @@ from ladle.keras._backend import NAME, backend
 from ladle.keras._parts import Feeder, Part
 from ladle.keras._steps import CompiledSteps, Done, overrides, steps_of
 from ladle.steering import agreement
+from ladle.training.batches import (
+    facts_of,
+    host_mask,
+    is_even,
+    rows_of,
+)
 from ladle.training.micro import BATCH_NORM_WARNING
 from ladle.training.patching import patched
 
@@ -80,12 +89,12 @@ class Runner:
     def step(self, batch: Batch) -> Trained:
         """Train or test on one batch."""
         micros = self._prepare(batch, trim=self._own_loss or self._model._compile_loss is None)
-        whole, rows = len(micros) == self._ranks == 1, batch._rows.real
+        whole, rows = len(micros) == self._ranks == 1, rows_of(batch).real
         if self._training and not whole:
             self._before_accumulating(len(micros))
         if self._ranks > 1:
-            rows = round(agreement.exchange(batch._facts.signature, [rows]).sum())
-        elif batch._facts.signature and backends.ranks() > 1:
+            rows = round(agreement.exchange(facts_of(batch).signature, [rows]).sum())
+        elif facts_of(batch).signature and backends.ranks() > 1:
             raise ValueError(
                 f"This loader is sharded over several processes, which on {NAME} only the model's "
                 "own loops keep in step. Pass ladle.keras.data_and_steps(...) to those."
@@ -118,9 +127,9 @@ class Runner:
         """Reset the lanes that begin anew, and cut the batch."""
         states, size = self._steps.states, self._feeder.size
         if not states:
-            if trim and batch._rows.real < len(batch):
+            if trim and rows_of(batch).real < len(batch):
                 # A loss of the model's own may know nothing of weights.
-                last = np.flatnonzero(batch._mask()).max(initial=0)
+                last = np.flatnonzero(host_mask(batch)).max(initial=0)
                 batch = self._feeder.split(batch, int(last) + 1)[0]
             return self._feeder.split(batch, size)
         lanes = states[0].shape[0]
@@ -130,7 +139,7 @@ class Runner:
                 f"rows with micro_batch_size={size}. Use Loader(source, {lanes}, "
                 "order=ladle.Lanes()), and no micro-batches."
             )
-        resets = batch._rows.resets
+        resets = rows_of(batch).resets
         if resets is not None and resets.any():
             for state in states:
                 where = resets.reshape(-1, *[1] * (len(state.shape) - 1))
@@ -138,13 +147,13 @@ class Runner:
         return [batch]
 
     def _part(self, micro: Batch, data: Any, step_rows: int, whole: bool) -> Done:
-        steps, rows, mask = self._steps, micro._rows.real, None
+        steps, rows, mask = self._steps, rows_of(micro).real, None
         part = Part(data, *(np.array(n, np.float32) for n in (rows, step_rows / max(rows, 1))))
         if self._model._compile_loss is None:
-            if rows and not parts.is_even(micro):
+            if rows and not is_even(micro):
                 part = part._replace(data=self._weighted(micro, data))
-        elif not parts.is_even(micro) or (self._feeder.pads and not self._own_loss):
-            mask = micro._mask()
+        elif not is_even(micro) or (self._feeder.pads and not self._own_loss):
+            mask = host_mask(micro)
             part = part._replace(real=mask, weights=parts.importance(micro).astype(np.float32))
         part, options = parts.placed(part), {"training": self._training, "reports": self._reports}
         if self._own_step:
@@ -166,7 +175,7 @@ class Runner:
                 "Compile with a loss, or define compute_loss and use its sample_weight."
             )
         x, y, own = parts.unpack(data)
-        weights = parts.importance(micro) * len(micro) / micro._rows.real
+        weights = parts.importance(micro) * len(micro) / rows_of(micro).real
         return x, y, parts.with_sample_weight((x, None, own), weights)[2]
 
     def _before_accumulating(self, count: int) -> None:

@@ -1,5 +1,8 @@
 """A model's compiled steps. Nothing here holds the model, or stays on it."""
 
+# Keras has no public way to do what this module does.
+# ruff: noqa: SLF001
+
 import weakref
 from collections.abc import Callable
 from functools import partial

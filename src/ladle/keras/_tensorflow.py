@@ -10,7 +10,7 @@ from ladle import backends
 
 
 def check(model: Any) -> None:
-    if model._distribute_strategy is not None:
+    if model._distribute_strategy is not None:  # noqa: SLF001
         raise ValueError(
             "This model was built under a tf.distribute strategy, which only its own loops follow. "
             "Pass ladle.keras.data_and_steps(model, loader) to model.fit or model.evaluate."

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 
 from ladle._checks import instance
-from ladle.lightning._feeds import EvaluationFeed, TrainingFeed
+from ladle.lightning._feeds import EvaluationFeed, FeedOwner, TrainingFeed
 from ladle.lightning._hooks import attach
 from ladle.loader import Loader
 from ladle.steering.ledger.ledger import Ledger
@@ -17,7 +17,7 @@ from ladle.training.accumulation_groups import AccumulationGroups
 Loaders = Loader | Sequence[Loader] | None
 
 
-class DataModule(LightningDataModule):  # type: ignore[misc]
+class DataModule(LightningDataModule, FeedOwner):  # type: ignore[misc]
     """Gives a `Trainer` the batches of some loaders, and keeps their place in its checkpoints.
 
         trainer.fit(model, ladle.lightning.DataModule(train, validation))
@@ -46,7 +46,6 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         self.train, self.validation, self.test, self.predict = train, validation, test, predict
         self.ledger = ledger
         self._groups: AccumulationGroups | None = None
-        self._feed: TrainingFeed | None = None
         if train is not None:
             self._training()
         for name in ("validation", "test", "predict"):

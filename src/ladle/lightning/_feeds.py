@@ -4,12 +4,16 @@ Lightning measures a loader once, ends each epoch at that count, and validates o
 feed corrects the count as it goes.
 """
 
+# Lightning has no public way to do what this module does.
+# ruff: noqa: SLF001
+
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from ladle.batch import Batch
 from ladle.loader import Loader
+from ladle.steering.loader_view import view_of
 from ladle.training.accumulation_groups import AccumulationGroups
 
 
@@ -99,6 +103,16 @@ class TrainingFeed(_Feed):
         pass
 
 
+class FeedOwner:
+    """The parent of `DataModule`, by which the callback finds the feed that it last made."""
+
+    _feed: TrainingFeed | None = None
+
+
+def feed_of(data_module: object) -> TrainingFeed | None:
+    return data_module._feed if isinstance(data_module, FeedOwner) else None
+
+
 class EvaluationFeed(_Feed):
     """Gives the loader's first epoch each time, whatever a sanity check or a limit left of it."""
 
@@ -108,10 +122,10 @@ class EvaluationFeed(_Feed):
 
     def __iter__(self) -> Iterator[Batch]:
         self.loader.set_epoch(0)
-        batches, cursor, sizing = self.loader.batches(), self.loader._cursor, None
+        batches, view, sizing = self.loader.batches(), view_of(self.loader), None
         while True:
-            if cursor.plan.sizing is not sizing and cursor.plan.epoch == 0:
-                sizing = cursor.plan.sizing
+            if view.plan.sizing is not sizing and view.plan.epoch == 0:
+                sizing = view.plan.sizing
                 self._announce()
             if (batch := next(batches, None)) is None:
                 return
@@ -119,7 +133,7 @@ class EvaluationFeed(_Feed):
 
     def _announce(self) -> None:
         trainer, loop = self.trainer, self.trainer._active_loop
-        if loop is None or trainer.sanity_checking or not self.loader._cursor.plan.countable:
+        if loop is None or trainer.sanity_checking or not view_of(self.loader).has_length:
             return
         limit = getattr(trainer, f"limit_{trainer.state.stage.dataloader_prefix}_batches")
         # In place, since the running iterator holds the same list.

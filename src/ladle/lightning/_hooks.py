@@ -1,5 +1,8 @@
 """The callback that a `DataModule` adds to its trainer."""
 
+# Lightning has no public way to do what this module does.
+# ruff: noqa: SLF001
+
 import math
 import warnings
 from collections.abc import Mapping
@@ -8,8 +11,11 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from ladle.batch import Batch
-from ladle.lightning._feeds import TrainingFeed
+from ladle.lightning._feeds import TrainingFeed, feed_of
 from ladle.lightning._progress import settle
+from ladle.training.batches import (
+    facts_of,
+)
 
 
 class Hooks(Callback):  # type: ignore[misc]
@@ -61,13 +67,13 @@ class Hooks(Callback):  # type: ignore[misc]
     def _weigh_logs(self, trainer: Any, module: Any, batch: Any, *indices: int) -> None:
         """Tell `self.log` the rows of the step, by which it averages over an epoch."""
         if isinstance(batch, Batch):
-            trainer._results.batch_size = round(trainer.world_size / batch._facts.row_weight)
+            trainer._results.batch_size = round(trainer.world_size / facts_of(batch).row_weight)
 
     on_train_batch_start = on_validation_batch_start = on_test_batch_start = _weigh_logs
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        feed = getattr(trainer.datamodule, "_feed", None)
-        if isinstance(feed, TrainingFeed) and feed.trainer is trainer:
+        feed = feed_of(trainer.datamodule)
+        if feed is not None and feed.trainer is trainer:
             back_to = feed.first if feed.groups.unstepped else None
             settle(checkpoint["loops"]["fit_loop"], back_to, validating=trainer.validating)
 

@@ -21,10 +21,11 @@ from ladle.plan.timelines.base import Timeline
 from ladle.plan.timelines.echo import EchoTimeline
 from ladle.plan.timelines.stream import StreamTimeline
 from ladle.sources.stream import Stream
+from ladle.steering.loader_view import view_of
 
 
 class LoaderClone:
-    """An endless loop."""
+    """An endless loop over a loader's data, with its own cursor and workers."""
 
     def __init__(self, delivery: Delivery) -> None:
         self.cursor, self.fetcher = delivery.cursor, delivery.fetcher
@@ -68,16 +69,17 @@ class LoaderClones:
     """
 
     def __init__(self, loader: Loader) -> None:
-        fetcher, cursor = loader._fetcher, copy.copy(loader._cursor)
+        view = view_of(loader)
+        cursor = view.cursor_copy()
         self.size = cursor.size(per_rank=True)
-        self.recipe = fetcher.recipe._replace(echoes=False)
-        self.stream = None if fetcher.marks is None else fetcher.marks.stream
+        self.recipe = view.spec._replace(echoes=False)
+        self.stream = view.stream
         if self.stream is not None:
             _refuse_one_iterator(self.stream)
-        self._destination = loader._delivery.destination
+        self._destination = view.destination
         self._epochs = cursor.plan.epoch_length, cursor.plan.last
         self._draws = [
-            draw._replace(drawing=draw.drawing._replace(ledger=None)) for draw in fetcher.draws
+            draw._replace(drawing=draw.drawing._replace(ledger=None)) for draw in view.draws
         ]
         timeline = cursor.plan.timeline
         timeline = timeline.loads if isinstance(timeline, EchoTimeline) else timeline

@@ -17,6 +17,7 @@ from ladle.profiling.diagnosis import LoopTimes
 from ladle.profiling.result import Profile
 from ladle.profiling.trials import Trials
 from ladle.steering import auto_workers
+from ladle.steering.loader_view import view_of
 from ladle.steering.machine import own_resources
 
 
@@ -56,21 +57,21 @@ def _seconds(name: str, value: Any, remedy: str) -> float:
 
 class _Session:
     def __init__(self, loader: Loader, seconds: float) -> None:
-        self._fetcher, self._resources = loader._fetcher, own_resources()
-        self._code, marks = user_code(self._fetcher.recipe), self._fetcher.marks
-        code = [*self._code, *(stream_code(marks.stream) if marks else ())]
+        self._view, self._resources = view_of(loader), own_resources()
+        self._code, stream = user_code(self._view.spec), self._view.stream
+        code = [*self._code, *(() if stream is None else stream_code(stream))]
         self._undeclared = [name_of(one) for one in code if not is_declared(one)]
         clones = LoaderClones(loader)
         self._recipe = clones.recipe
         trials = self._trials = Trials(clones, seconds)
         # What workers could take over: all but the reading of a stream.
-        rest = trials.cost.seconds - (trials.stages["read"] if marks else 0)
+        rest = trials.cost.seconds - (0 if stream is None else trials.stages["read"])
         self._cost = Cost(*(max(0.0, min(rest, value)) for value in trials.cost))
         # What `workers="auto"` would choose from these costs.
         self._expected = auto_workers.choose(clones.recipe, self._cost, trials.rows, trials.drawn)
         self._first = next(iter(self._expected), None)
-        undecided = self._fetcher.choose is not None and not loader.stats.samples
-        self._present = self._first if undecided else self._fetcher.workers
+        undecided = self._view.chooses_workers and not loader.stats.samples
+        self._present = self._first if undecided else self._view.workers
 
     def run(self, step: float | Callable[[Any], object] | None) -> Profile:
         trials = self._trials
@@ -127,11 +128,11 @@ class _Session:
 
     @property
     def _threaded(self) -> bool:
-        return isinstance(self._fetcher.workers, Threads)
+        return isinstance(self._view.workers, Threads)
 
     def _loop(self, step: float | None) -> LoopTimes | None:
         if step is None:
-            return diagnosis.loop_so_far(self._fetcher.meter, self._trials.rows)
+            return diagnosis.loop_so_far(self._view.meter, self._trials.rows)
         seconds = self._trials.batch_seconds.get(self._present)
         return LoopTimes(step, seconds and diagnosis.wait_for(self._present, seconds, step))
 
@@ -164,7 +165,7 @@ class _Session:
 
     @property
     def _reuses(self) -> bool:
-        return self._fetcher.cache is not None or self._fetcher.recipe.echoes
+        return self._view.has_cache or self._view.spec.echoes
 
     def _caveats(self, loop: LoopTimes | None) -> Iterator[str]:
         if self._reuses:

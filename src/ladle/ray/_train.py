@@ -12,6 +12,7 @@ from ladle._errors import StateError
 from ladle._extras import require
 from ladle.loader import Loader
 from ladle.plan.shard import detect_shard
+from ladle.steering.loader_view import view_of
 
 
 def checkpoint(loader: Loader, directory: str | os.PathLike[str], *, name: str = "loader") -> Any:
@@ -85,7 +86,7 @@ def _check_shard(loader: Loader, train: Any) -> None:
     except RuntimeError:
         return  # This is not a worker of Ray Train.
     workers = context.get_world_size()
-    if loader._cursor._auto and (found := detect_shard()).world_size != workers:
+    if view_of(loader).detects_shard and (found := detect_shard()).world_size != workers:
         raise StateError(
             f"Ray Train has {workers} worker(s), and shard='auto' finds {found}. Start the "
             "framework's process group or strategy first, or pass "

@@ -15,6 +15,7 @@ from ladle.report.formatting import count, number
 from ladle.report.history import History
 from ladle.report.markup import Content, Markup, card, field, tag
 from ladle.steering.ledger.ledger import Ledger
+from ladle.steering.loader_view import view_of
 
 # The browser itself then runs no script and makes no request, whatever the page holds.
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -41,7 +42,7 @@ def page(
         body.append(_section("Loading", tag("p", "No step was recorded. Call record() at each.")))
     if ledger is not None:
         body.append(_section("Losses", _losses(ledger)))
-        if cards := samples.hardest(ledger, hardest, loader._fetcher.recipe, show):
+        if cards := samples.hardest(ledger, hardest, view_of(loader).spec, show):
             body.append(_section("The hardest samples", tag("ol", cards, id="hardest")))
     if stats.errors:
         body.append(_section("Samples that failed", _failures(stats.errors)))

@@ -10,6 +10,7 @@ from ladle import _arguments as arguments
 from ladle._checks import instance, whole
 from ladle.loader import Loader
 from ladle.report.history import History
+from ladle.steering.loader_view import view_of
 
 if TYPE_CHECKING:
     from ladle.steering.ledger.ledger import Ledger
@@ -47,7 +48,7 @@ class Report:
         if not isinstance(title, str):
             raise TypeError(f"title is {title!r:.80}. Pass a string.")
         self._ledger = arguments.optional("ledger", ledger, Ledger)
-        recipe = loader._fetcher.recipe
+        recipe = view_of(loader).spec
         if ledger is not None and not recipe.streams and len(ledger) != len(recipe.source):
             raise ValueError(
                 f"The ledger has {len(ledger)} samples and the loader's source "

@@ -5,6 +5,7 @@ from time import perf_counter
 
 from ladle import backends
 from ladle._errors import StateError
+from ladle.fetch.fetcher import Fetcher
 from ladle.fetch.stats import Meter, Stats
 from ladle.plan.cursor import Cursor
 from ladle.plan.echo import SCALE
@@ -23,14 +24,10 @@ _USING = ("augment", "collate", "batch_transform")
 class AutoEcho:
     """Is told of each step before it is taken, and steers the cursor every few steps."""
 
-    def __init__(self, max_factor: int, workers: int, in_workers: bool) -> None:
-        """`in_workers` says whether the work for each use is done by the workers too."""
-        self._max_factor, self._workers, self._in_workers = max_factor / SCALE, workers, in_workers
+    def __init__(self, max_factor: int, fetcher: Fetcher) -> None:
+        self._fetcher = fetcher
+        self._policy = EchoPolicy(max_factor / SCALE, in_workers=fetcher.recipe.assembles)
         self._last: tuple[int, float, float] | None = None  # a step, when it came, and the wait
-        self._busy: list[float] = []
-        self._before: Stats | None = None
-        self._load_seconds = 0.0
-        self._low_windows = 0
         self._calls = -1
 
     def __call__(self, cursor: Cursor, meter: Meter, signer: RankSigner) -> None:
@@ -39,17 +36,22 @@ class AutoEcho:
             return
         step, now = cursor.plan.place.step, perf_counter()
         last, self._last = self._last, (step, now, meter.waited)
-        if last is not None and last[0] == step:
-            return
         if last is not None:
-            self._busy.append(now - last[1] - (meter.waited - last[2]))
+            last_step, came, waited = last
+            if last_step == step:
+                return
+            self._policy.note_step(now - came - (meter.waited - waited))
         # Not by the step's number, on which ranks might disagree, and so never meet.
         self._calls += 1
         if self._calls % _STEPS:
             return
         plan = cursor.sharded()
         current = cursor.echo_factor
-        wanted = self._wanted(meter.snapshot(), plan.global_size() / plan.shard.world_size, current)
+        # Asked each time, since `workers="auto"` chooses them while the loop runs.
+        workers = self._fetcher.workers
+        count = 0 if workers is None else workers._count
+        rows = plan.global_size() / plan.shard.world_size
+        wanted = self._policy.choose(meter.snapshot(), rows, count, current)
         if plan.shard.world_size > 1:
             if backends.process_group() is None:
                 raise StateError(
@@ -64,7 +66,24 @@ class AutoEcho:
         # Waiting for the other ranks is not the loop's own work.
         self._last = (step, perf_counter(), meter.waited)
 
-    def _wanted(self, stats: Stats, rows: float, current: float) -> float:
+
+class EchoPolicy:
+    """Chooses a factor from the times of the loop and of loading. It reads no clock."""
+
+    def __init__(self, max_factor: float, *, in_workers: bool) -> None:
+        """`in_workers` says whether the work for each use is done by the workers too."""
+        self._max_factor, self._in_workers = max_factor, in_workers
+        self._busy: list[float] = []
+        self._before: Stats | None = None
+        self._load_seconds = 0.0
+        self._low_windows = 0
+
+    def note_step(self, seconds: float) -> None:
+        """Take the time that the loop spent on one step, without its wait for the batch."""
+        self._busy.append(seconds)
+
+    def choose(self, stats: Stats, rows: float, workers: int, current: float) -> float:
+        """Return the factor for steps of `rows`, by what has happened since the last call."""
         before, self._before = self._before, stats
         # Without the longest step, which may hold an evaluation or a checkpoint.
         busy, self._busy = sorted(self._busy)[:-1], []
@@ -78,13 +97,13 @@ class AutoEcho:
             self._load_seconds = spent(_LOADING) / loads
         loop = sum(busy) / len(busy) / rows
         use = spent(_USING) / (stats.samples - before.samples)
-        if not self._workers:
+        if not workers:
             room = _INLINE_SHARE * (loop + use)
         elif self._in_workers:
             # If augmenting alone fills the workers, echo can only make loading negligible.
-            room = max(self._workers * loop - use, 0.1 * use) / _MARGIN
+            room = max(workers * loop - use, 0.1 * use) / _MARGIN
         else:
-            room = self._workers * loop / _MARGIN
+            room = workers * loop / _MARGIN
         needed = math.ceil(self._load_seconds / max(room, 1e-12) / _GRAIN) * _GRAIN
         needed = min(max(needed, 1.0), self._max_factor)
         # Up at once, since waiting is what costs. Down only when two looks agree, and it matters.

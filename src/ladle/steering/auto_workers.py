@@ -5,15 +5,10 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from ladle.fetch.fetcher import Fetcher
 from ladle.fetch.gauge import Cost
 from ladle.fetch.recipe import Recipe
-from ladle.fetch.stats import Meter
 from ladle.fetch.user_code import is_declared, user_code
 from ladle.fetch.workers import Processes, Threads, Workers
-from ladle.plan.cursor import Cursor
-from ladle.plan.rank_signature import RankSigner
-from ladle.steering.auto_echo import AutoEcho
 from ladle.steering.machine import Resources, own_resources
 
 if TYPE_CHECKING:
@@ -108,16 +103,3 @@ def threads_for(cost: Cost, resources: Resources) -> Threads:
 
 def row_seconds(cost: Cost, workers: Workers, resources: Resources) -> float:
     return max(cost.seconds / workers._readers, cost.cpu / resources.cores)
-
-
-class AutoEchoOverAuto(AutoEcho):
-    """Automatic echo for a loader whose workers are yet to be chosen."""
-
-    def __init__(self, max_factor: int, fetcher: Fetcher) -> None:
-        super().__init__(max_factor, 0, fetcher.recipe.assembles)
-        self._fetcher = fetcher
-
-    def __call__(self, cursor: Cursor, meter: Meter, signer: RankSigner) -> None:
-        workers = self._fetcher.workers
-        self._workers = 0 if workers is None else workers._count
-        super().__call__(cursor, meter, signer)

@@ -12,10 +12,10 @@ import numpy as np
 from ladle import backends
 from ladle._checks import whole
 from ladle._errors import StateError
-from ladle.plan.cursor import Cursor
 from ladle.plan.shares import Numbers, Shares, apportion
 from ladle.steering import agreement
 from ladle.steering.forecast import Forecast
+from ladle.steering.loader_view import LoaderBase, view_of
 
 # The ranks talk after this many reports: at first and after a move, and otherwise. It is not
 # counted in steps, on which they may disagree.
@@ -50,8 +50,7 @@ class RankBalancer:
         max_batch_size: int | None = None,
         all_gather: Callable[[Numbers], Any] | None = None,
     ) -> None:
-        cursor = getattr(loader, "_cursor", None)
-        if not isinstance(cursor, Cursor):
+        if not isinstance(loader, LoaderBase):
             raise TypeError(f"loader is a {type(loader).__name__}. Pass a ladle.Loader.")
         least = whole("min_batch_size", min_batch_size)
         most = (
@@ -59,11 +58,11 @@ class RankBalancer:
         )
         if not (all_gather is None or callable(all_gather)):
             raise TypeError(f"all_gather is {all_gather!r:.80}. Pass a function, or None.")
-        self._cursor, self._signer, self._gather = cursor, loader._delivery.signer, all_gather
+        self._view, self._gather = view_of(loader), all_gather
         self._forecast, self._due, self._usual_noise = Forecast(), _SOON, 0.0
-        plan = cursor.sharded()
+        shard, plan = self._view.shard(), self._view.plan
         plan.check_unequal_shares()
-        self._ranks = ranks = plan.shard.world_size
+        self._ranks = ranks = shard.world_size
         if ranks == 1 and all_gather is None and backends.ranks() == 1:
             return
         if all_gather is None and backends.ranks() == 1:
@@ -71,7 +70,7 @@ class RankBalancer:
                 f"RankBalancer cannot reach the other {ranks - 1} rank(s) without a process "
                 "group. Start one first, or pass all_gather=."
             )
-        members, fewest, largest = self._exchange(plan.shard.rank, least, min(most, 2**53))
+        members, fewest, largest = self._exchange(shard.rank, least, min(most, 2**53))
         self._members = members.astype(np.int64)
         if missing := sorted(set(range(ranks)) - set(self._members.tolist())):
             raise StateError(
@@ -81,7 +80,7 @@ class RankBalancer:
         self._in_order = np.array_equal(self._members, np.arange(ranks))
         self._least, self._most = self._worst(fewest), -self._worst(-largest)
         if ranks > 1 and (self._least.max() > 1 or self._most.min() < 2**53):
-            cursor.share(plan.shares, (self._least, self._most))
+            self._view.set_shares(plan.shares, (self._least, self._most))
 
     def report(self, seconds: float) -> None:
         """Take the time that this rank spent on the last batch, without any wait for others.
@@ -92,12 +91,12 @@ class RankBalancer:
             raise TypeError(f"seconds is {seconds!r:.80}. Pass a number.")
         if not 0 <= seconds < math.inf:
             raise ValueError(f"seconds is {seconds}. Pass a finite time of 0 or more.")
-        step = self._cursor.last_step
+        step = self._view.last_step
         if step is None:
             raise StateError("This loader has given no batch yet. Report after each step.")
         if self._ranks == 1:
             return
-        plan = self._cursor.plan
+        plan = self._view.plan
         if step.epoch == plan.epoch or step.global_rows >= plan.global_size():
             self._forecast.add(step.width, max(float(seconds), 1e-9))
         self._due -= 1
@@ -106,7 +105,7 @@ class RankBalancer:
             self._steer(self._exchange(*self._news()))
 
     def _exchange(self, *values: float) -> Numbers:
-        return agreement.exchange(self._signer(self._cursor.plan), values, self._gather)
+        return agreement.exchange(self._view.rank_signature(), values, self._gather)
 
     def _worst(self, values: Numbers) -> Numbers:
         """Return the largest value among the processes that share each shard."""
@@ -129,7 +128,7 @@ class RankBalancer:
         speeds, fixed, _, seconds = news
         all_speed, all_fixed, all_noise, _ = news.sum(1).tolist()
         self._usual_noise = all_noise / len(speeds)
-        plan, worth = self._cursor.plan, seconds.max() * (1 - _LEAST_GAIN)
+        plan, worth = self._view.plan, seconds.max() * (1 - _LEAST_GAIN)
         size = plan.global_size()
         # No split can beat the one without limits or rounding. The margin is for the sums, whose
         # last bits may differ between ranks.
@@ -144,5 +143,5 @@ class RankBalancer:
         high = np.minimum(self._most, rows * _REACH + _REACH)
         if (best < low).any() or (best > high).any():
             best = apportion(size, speeds, fixed, low, high)
-        self._cursor.share(Shares(best.astype(np.float64)))
+        self._view.set_shares(Shares(best.astype(np.float64)))
         self._due = _SOON

@@ -7,14 +7,15 @@ from numpy.typing import NDArray
 
 from ladle import backends
 from ladle._keys import Ids
-from ladle.batch import Batch
+from ladle.batch import Batch, internals_of
 
 
 def identify(batch: Any) -> tuple[Ids, NDArray[np.bool_] | None]:
     """Return the ids of a batch or of plain ids, and a mask if some rows are not real."""
     if isinstance(batch, Batch):
         # Not through `mask`, which would go to the device and back.
-        return batch.ids, None if batch._rows.real == len(batch.ids) else batch._mask()
+        ids, rows = batch.ids, internals_of(batch).rows
+        return ids, None if rows.real == len(ids) else rows.full_mask(len(ids))
     ids = None if isinstance(batch, (tuple, dict)) else backends.to_host(batch)
     if ids is None or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise TypeError(

@@ -22,6 +22,10 @@ from ladle.training.accumulation import (
     Sums,
     kept,
 )
+from ladle.training.batches import (
+    facts_of,
+    host_weights,
+)
 from ladle.training.micro import MicroBatch
 
 
@@ -73,12 +77,12 @@ def accumulate(
 
 def traceable(batch: Batch) -> MicroBatch:
     """Return a batch as a named tuple of tensors, which a `tf.function` can take."""
-    if micro.flat_draws(batch):
+    if facts_of(batch).flat_draws:
         raise ValueError(
             "The draws of this batch come from a custom collate, and a tuple cannot say how to cut "
             "them. Call accumulate outside your tf.function, with the Batch itself."
         )
-    return micro.from_batch(batch, batch._weights(), _tensor)
+    return micro.from_batch(batch, host_weights(batch), _tensor)
 
 
 def _tensor(column: Any) -> Any:
@@ -182,7 +186,9 @@ class _TensorFlow(Accumulation):
         by_row = tf.convert_to_tensor(self.weights), tf.constant(self.bounds), others
         # Where a custom layout has its rows is learnt from the next size that comes.
         self.uncut = self.cut is None and not self.is_cut() and not _can_cut(batch)
-        plain, custom = (None, data) if self.uncut or micro.is_custom(batch) else (data, None)
+        plain, custom = (
+            (None, data) if self.uncut or facts_of(batch).custom_collate else (data, None)
+        )
         functions = [getattr(each, "__self__", each) for each in (self.loss_fn, self.cut) if each]
         graphs = kept(Graphs, self.model, self.code, *functions)
         settings = self.reduction, self.noise_scale is None, self.uncut, *map(id, self.variables)
@@ -264,7 +270,7 @@ class _TensorFlow(Accumulation):
     def batch_norms(self) -> list[bool]:
         layers = getattr(self.model, "submodules", ())
         if hasattr(self.model, "_flatten_layers"):
-            layers = self.model._flatten_layers()
+            layers = self.model._flatten_layers()  # noqa: SLF001
         return [
             getattr(layer, "trainable", True)
             for layer in layers

@@ -11,9 +11,15 @@ from ladle import _arguments as arguments
 from ladle import _trees, backends
 from ladle._casts import first_changed, warn_of_rounding
 from ladle._checks import flag, instance
-from ladle.batch import Batch
+from ladle.batch import Batch, slice_batch
 from ladle.fetch.pad import Pad
 from ladle.loader import Loader
+from ladle.steering.loader_view import view_of
+from ladle.training.batches import (
+    facts_of,
+    is_even,
+    with_scaled_weights,
+)
 from ladle.training.micro import Cut
 from ladle.training.rewindable import RewindableLoader
 
@@ -80,7 +86,7 @@ def _no_look_ahead() -> Any:
 
 
 def _local_replicas(loader: Loader, context: Any) -> int:
-    shard, workers = loader._cursor.sharded().shard, context.num_input_pipelines
+    shard, workers = view_of(loader).shard(), context.num_input_pipelines
     if workers > 1 and (shard.rank, shard.world_size) != (context.input_pipeline_id, workers):
         raise ValueError(
             f"This is worker {context.input_pipeline_id} of {workers}, and the loader reads "
@@ -93,25 +99,23 @@ def _shares(batch: Batch, replicas: int, cut: Cut | None) -> list[Batch]:
     """Cut a batch into even runs of rows, weighted as if the replicas were ranks."""
     if replicas == 1:
         return [batch]
-    if cut is None and batch._facts.custom_collate:
+    if cut is None and facts_of(batch).custom_collate:
         raise TypeError(
             "The batches come from a custom collate, and Ladle does not guess how to cut them "
             "among replicas. Pass cut=lambda data, rows: ..., where rows is a slice."
         )
     edges = [-(-len(batch) * replica // replicas) for replica in range(replicas + 1)]
-    shares = [batch._part(slice(*rows), cut or batch._cut) for rows in pairwise(edges)]
-    for share in shares:
-        share._facts = batch._facts._replace(row_weight=batch._facts.row_weight * replicas)
-    return shares
+    batch = with_scaled_weights(batch, replicas)
+    return [slice_batch(batch, slice(*rows), cut) for rows in pairwise(edges)]
 
 
 def _plain(loader: Loader, batch: Batch) -> Any:
-    if batch._rows.real < len(batch) or batch._rows.importance is not None:
+    if not is_even(batch):
         message = (
             f"Step {batch.step} has padding or weighted rows, which this dataset does not mark. "
             "Pass element=lambda batch: (batch.data, batch.loss_weights)."
         )
-        loader._delivery.warn({"dataset": message})
+        view_of(loader).warn_once("dataset", message)
     return batch.data if batch.draw_ids is None else (batch.data, batch.draws)
 
 
@@ -147,10 +151,11 @@ def _tensor(column: Any) -> Any:
 
 def _spec_maker(loader: Loader) -> Callable[[Any], Any]:
     """Return a function that frees those axes of a column whose length may change."""
-    collate, free = loader._fetcher.recipe.collate, 1
+    view = view_of(loader)
+    collate, free = view.spec.collate, 1
     if collate is not None:
         # `Pad` changes the axis after the rows, or in a draw the next. Others may change any.
-        free = 2 + bool(loader._fetcher.draws) if isinstance(collate, Pad) else 64
+        free = 2 + bool(view.draws) if isinstance(collate, Pad) else 64
 
     def spec(column: Any) -> Any:
         if column is None:

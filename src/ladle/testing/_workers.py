@@ -5,6 +5,7 @@ from itertools import chain, islice
 from typing import Any
 
 from ladle.loader import Loader
+from ladle.steering.loader_view import view_of
 from ladle.testing._values import Snapshot, require_same
 from ladle.testing._verdicts import blaming
 
@@ -17,7 +18,7 @@ def loader_on(workers: Any, source: Any, **options: Any) -> Loader:
 
 
 def check_workers(loader: Loader, ids: Sequence[int], expected: list[Snapshot]) -> None:
-    workers = loader._fetcher.workers
+    workers = view_of(loader).workers
     if workers is None:
         return
     cause = (

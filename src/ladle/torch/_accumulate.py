@@ -205,7 +205,7 @@ class _Torch(Accumulation):
         torch.cuda.empty_cache()
 
     def batch_norms(self) -> list[bool]:
-        kind = torch.nn.modules.batchnorm._BatchNorm
+        kind = torch.nn.modules.batchnorm._BatchNorm  # noqa: SLF001
         layers = (layer for layer in self.model.modules() if isinstance(layer, kind))
         return [layer.training or layer.running_mean is None for layer in layers]
 

@@ -19,6 +19,10 @@ from ladle.batch import Batch
 from ladle.steering import agreement
 from ladle.steering.noise_scale import NoiseScale
 from ladle.training import micro
+from ladle.training.batches import (
+    facts_of,
+    host_weights,
+)
 from ladle.training.micro import Cut
 
 Size = int | Literal["auto"]
@@ -146,7 +150,7 @@ class Accumulation(ABC):
                 f"batch is a {type(self.batch).__name__}, which has no loss weights. Iterate "
                 "over loader.batches()."
             )
-        self.weights, self.flat = self.batch._weights(), micro.flat_draws(self.batch)
+        self.weights, self.flat = host_weights(self.batch), facts_of(self.batch).flat_draws
         self.prepare()
         if not self.auto:
             return self.finish(self.attempt())
@@ -237,7 +241,7 @@ class Accumulation(ABC):
         return self.sum_if_agreed if backends.ranks() > 1 else None
 
     def sum_if_agreed(self, tensors: list[Any]) -> list[Any]:
-        signature = self.batch._facts.signature
+        signature = facts_of(self.batch).signature
         *sums, votes = self.sum_over_ranks([*tensors, agreement.ballot(signature)])
         agreement.count(backends.to_host(votes), signature)
         return sums

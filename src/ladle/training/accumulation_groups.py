@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 
 from ladle._errors import StateError
 from ladle.batch import Batch
+from ladle.loader import Loader
 from ladle.steering.ledger.ledger import Ledger
+from ladle.steering.loader_view import view_of
+from ladle.training.batches import (
+    facts_of,
+)
+from ladle.training.epoch import EpochBatches
 
 VERSION = 1
 
@@ -28,10 +34,10 @@ class AccumulationGroups:
     before the group, since no trainer saves the gradients that it has accumulated.
     """
 
-    def __init__(self, loader: Any, ledger: Ledger | None) -> None:
+    def __init__(self, loader: Loader, ledger: Ledger | None) -> None:
         if ledger is not None and not isinstance(ledger, Ledger):
             raise TypeError(f"ledger is a {type(ledger).__name__}. Pass a ladle.Ledger, or None.")
-        self.loader, self.ledger = loader, ledger
+        self.loader, self.view, self.ledger = loader, view_of(loader), ledger
         self.queue: deque[Member] = deque()
         self._loop: Any = None
         self._before: dict[str, Any] | None = None
@@ -40,7 +46,7 @@ class AccumulationGroups:
     @property
     def over(self) -> bool:
         """Whether the epoch's last batch has been taken."""
-        return self._loop is not None and bool(self._loop._loop.finished)
+        return self._loop is not None and bool(self._loop.finished)
 
     @property
     def unstepped(self) -> bool:
@@ -48,11 +54,10 @@ class AccumulationGroups:
 
     def begin(self) -> None:
         """Start a new loop. What `on_break` says happens at once, so that a state shows it."""
-        cursor = self.loader._cursor
-        if cursor._restart_on_break or not self.queue:
-            cursor.begin_step(cursor.new_loop())
+        if self.view.restarts_on_break or not self.queue:
+            self.view.end_loop()
             self._forget()
-            self._loop = self.loader.batches()
+            self._loop = EpochBatches(self.loader)
 
     def take(self, count: int) -> None:
         """Queue the next `count` batches, or as many as the epoch has left."""
@@ -70,7 +75,7 @@ class AccumulationGroups:
                 self.loader.load_state_dict(self._before)
             self._before = None
             raise
-        rows = [1 / batch._facts.row_weight for batch in batches]
+        rows = [1 / facts_of(batch).row_weight for batch in batches]
         self.queue.extend(map(Member, batches, (own / sum(rows) for own in rows)))
         if not batches:
             self.stepped()
@@ -80,17 +85,17 @@ class AccumulationGroups:
 
     def left(self) -> int | float:
         """Count the batches of this epoch that have not been taken, at the present size."""
-        plan = self.loader._cursor.plan
+        plan = self.view.plan
         if not plan.countable:
             return math.inf
         if self._counted is None or self._counted[0] != self.steering():
-            coming = self.loader._cursor.next_plan()
+            coming = self.view.next_plan()
             self._counted = self.steering(), coming.start.step + coming.steps_in_epoch()
         return max(1, int(self._counted[1] - plan.place.step))
 
     def steering(self) -> tuple[Any, ...]:
         """Return a value that changes whenever the steps have to be counted again."""
-        plan = self.loader._cursor.plan
+        plan = self.view.plan
         return plan.sizing, plan.timeline, plan.epoch
 
     def state_dict(self, *, with_ledger: bool = True) -> dict[str, Any]:
@@ -128,8 +133,7 @@ class AccumulationGroups:
         self._loop = self._before = self._counted = None
 
     def _next(self) -> Batch:
-        cursor, batch = self.loader._cursor, None
-        plan = cursor.plan
+        plan, batch = self.view.plan, None
         if plan.last == "drop" and plan.countable and not plan.grouped:
             # A new size may leave no full batch, when the trainer was told that one would come.
             sizing, rest = plan.sizing, plan._positions_left()
@@ -138,6 +142,6 @@ class AccumulationGroups:
                 try:
                     batch = next(self._loop)
                 finally:
-                    cursor.resize(sizing)
+                    self.view.resize(sizing)
         taken: Batch = next(self._loop) if batch is None else batch
         return taken

@@ -12,6 +12,9 @@ from ladle._keys import Ids
 from ladle.batch import Batch
 from ladle.steering import agreement
 from ladle.steering.rows import column, identify, numbers
+from ladle.training.batches import (
+    facts_of,
+)
 
 
 class Evaluated(NamedTuple):
@@ -61,7 +64,7 @@ class Evaluation:
         _check_alike([*self._parts[:1], part])
         self._parts.append(part)
         if self._signature is None and isinstance(batch, Batch):
-            self._signature = batch._facts.signature
+            self._signature = facts_of(batch).signature
 
     def result(self, *, gather: bool = True) -> Evaluated:
         """Return each sample once, as it was first added.

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 from ladle import _trees
 from ladle.batch import Batch, check_column, cut_draws
+from ladle.training.batches import (
+    facts_of,
+)
 
 REDUCTIONS = ("none", "mean", "sum", "tokens")
 # A single number cannot be taken apart again, so these need rows that all weigh the same.
@@ -75,15 +78,6 @@ def extras(batch: Batch) -> tuple[Any, Any, Any]:
     return batch.draws, batch.draw_ids, batch.resets
 
 
-def is_custom(batch: Batch) -> bool:
-    return batch._facts.custom_collate
-
-
-def flat_draws(batch: Batch) -> Sequence[str | None]:
-    """Return the names of the draws that a custom collate has left as `rows * k` samples."""
-    return batch._facts.flat_draws
-
-
 def from_batch(batch: Batch, weights: Any, convert: Callable[[Any], Any]) -> MicroBatch:
     """Return a whole batch as a micro-batch, with `convert` applied to each column."""
     data, others = _trees.map_columns(convert, (batch.data, extras(batch)))
@@ -92,7 +86,7 @@ def from_batch(batch: Batch, weights: Any, convert: Callable[[Any], Any]) -> Mic
 
 def check_columns(batch: Batch) -> None:
     """Refuse data that cannot be cut along the first axis of each column."""
-    batch._check_cut(None)
+    facts_of(batch).check_cut(None)
     _trees.map_columns(lambda column: check_column(column, len(batch)), batch.data)
 
 

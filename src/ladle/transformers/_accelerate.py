@@ -7,6 +7,9 @@ from ladle.batch import Batch
 from ladle.loader import Loader
 from ladle.steering.ledger.ledger import Ledger
 from ladle.training.accumulation_groups import AccumulationGroups
+from ladle.training.batches import (
+    with_scaled_weights,
+)
 
 
 def prepare(accelerator: Any, loader: Loader, *, ledger: Ledger | None = None) -> Iterable[Batch]:
@@ -25,9 +28,9 @@ def prepare(accelerator: Any, loader: Loader, *, ledger: Ledger | None = None) -
         raise TypeError(
             f"loader is a {type(loader).__name__}. Call prepare(accelerator, ladle.Loader(...))."
         )
-    prepared = _Prepared(accelerator, AccumulationGroups(loader, ledger))
-    accelerator.register_for_checkpointing(prepared._groups)
-    return prepared
+    groups = AccumulationGroups(loader, ledger)
+    accelerator.register_for_checkpointing(groups)
+    return _Prepared(accelerator, groups)
 
 
 class _Prepared:
@@ -52,6 +55,4 @@ class _Prepared:
             if not groups.queue:
                 groups.stepped()
             # `backward` divides each loss by the size, however many rows and batches there are.
-            facts = batch._facts
-            batch._facts = facts._replace(row_weight=facts.row_weight * share * size)
-            yield batch.to(accelerator.device)
+            yield with_scaled_weights(batch, share * size).to(accelerator.device)

@@ -33,14 +33,14 @@ class EvaluationFeed:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         self.loader.set_epoch(0)
         self._ids, state = [], self._accelerator.gradient_state
-        state._add_dataloader(self)
+        state._add_dataloader(self)  # noqa: SLF001
         try:
             for inputs in map(self._inputs, self.loader.batches()):
                 self.end_of_dataloader, self._rows = self.loader.epoch > 0, len(inputs.batch)
                 self._lay_out(backends.gather_over_ranks(inputs.batch.ids[: inputs.real]))
                 yield inputs.arguments
         finally:
-            state._remove_dataloader(self)
+            state._remove_dataloader(self)  # noqa: SLF001
 
     def _lay_out(self, ranks: list[Ids]) -> None:
         """Find the places of the step's samples, once all ranks' rows are padded and joined."""

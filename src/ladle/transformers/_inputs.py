@@ -8,6 +8,13 @@ import torch
 
 from ladle import _trees
 from ladle.batch import Batch, cut_draws
+from ladle.training.batches import (
+    facts_of,
+    host_mask,
+    rows_of,
+    with_data,
+    with_rows,
+)
 
 
 class Inputs(NamedTuple):
@@ -18,7 +25,7 @@ class Inputs(NamedTuple):
 
     @property
     def real(self) -> int:
-        return self.batch._rows.real
+        return rows_of(self.batch).real
 
 
 def as_inputs(batch: Batch, columns: Collection[str] | None) -> Inputs:
@@ -28,7 +35,7 @@ def as_inputs(batch: Batch, columns: Collection[str] | None) -> Inputs:
             f"A Trainer needs batches that are dicts of the model's arguments, and this one is a "
             f"{type(batch.data).__name__}. Give the loader a dict of columns, or dicts as samples."
         )
-    batch, mask = batch.to("torch"), batch._mask()
+    batch, mask = batch.to("torch"), host_mask(batch)
     arguments = {
         "labels" if name in ("label", "label_ids") and "labels" not in batch.data else name: column
         for name, column in batch.data.items()
@@ -39,12 +46,12 @@ def as_inputs(batch: Batch, columns: Collection[str] | None) -> Inputs:
         rows = np.flatnonzero(mask) if mask.any() else rows[:1]
     if len(rows) < len(batch):
         arguments = _take(arguments, rows, len(batch))
-        draws = cut_draws(draws, batch.draw_ids, rows, _take, batch._facts.flat_draws)
+        draws = cut_draws(draws, batch.draw_ids, rows, _take, facts_of(batch).flat_draws)
     if draws is not None:
         arguments["draws"] = draws
-    marks = batch._rows._replace(mask=mask).part(rows)
-    data = None, arguments.get("labels")
-    return Inputs(arguments, Batch(data, batch.ids[rows], None, None, marks, batch._facts, None))
+    # With no converter, so that the labels and the weights stay on the host.
+    on_host = with_data(batch, None, None, None)
+    return Inputs(arguments, with_rows(on_host, rows, (None, arguments.get("labels"))))
 
 
 def _take(data: Any, rows: Any, length: int) -> Any:

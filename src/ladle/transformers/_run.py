@@ -63,7 +63,7 @@ class Run:
     def steps_left(self) -> int:
         """Count the optimiser steps up to `num_train_epochs`, which need not be whole."""
         epochs, size = self._args.num_train_epochs, self._args.gradient_accumulation_steps
-        plan, steps = self.loader._cursor.next_plan(), 0
+        plan, steps = self.groups.view.next_plan(), 0
         while plan.epoch < epochs:
             share, start, place = min(1, epochs - plan.epoch), plan.start.step, plan.place.step
             plan._finish_epoch()
@@ -74,7 +74,7 @@ class Run:
 
     def epochs_done(self) -> float:
         """Return the loader's place in epochs, by the batches of the present one."""
-        plan, left = self.loader._cursor.plan, self.groups.left()
+        plan, left = self.groups.view.plan, self.groups.left()
         taken = plan.place.step - plan.start.step
         return float(plan.epoch + taken / (taken + left))
 

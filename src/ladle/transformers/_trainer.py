@@ -14,7 +14,12 @@ import transformers
 from ladle.batch import Batch
 from ladle.loader import Loader
 from ladle.steering.ledger.ledger import Ledger
+from ladle.steering.loader_view import view_of
 from ladle.training.accumulation_groups import AccumulationGroups
+from ladle.training.batches import (
+    facts_of,
+    rows_of,
+)
 from ladle.training.patching import patched
 from ladle.transformers._evaluation import EvaluationFeed
 from ladle.transformers._inputs import Inputs, as_inputs
@@ -64,25 +69,23 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 "auto_find_batch_size cannot change a loader. Turn it off, and set "
                 "loader.batch_size."
             )
-        collates = not isinstance(loader, Loader) or loader._fetcher.recipe.collate is not None
+        collates = not isinstance(loader, Loader) or view_of(loader).spec.collate is not None
         if options.get("data_collator") is not None and not collates:
             warnings.warn(
                 "data_collator is not applied to a loader. Pass it as Loader(..., collate=...).",
                 stacklevel=2,
             )
         self._row_losses, self._ledger = row_losses, ledger
-        self._run: Run | None = None
-        # What is left of the present optimiser step, with each batch's share of it.
-        self._group: deque[tuple[Batch, float]] = deque()
+        self._follow = _Follow(self)
         # First, so that the default flow sees the right `max_steps`.
-        self.callback_handler.callbacks.insert(0, _Follow(self))
+        self.callback_handler.callbacks.insert(0, self._follow)
 
     def get_train_dataloader(self) -> Any:
-        self._run = None
+        self._follow.run = None
         if not isinstance(self.train_dataset, Loader):
             return super().get_train_dataloader()
-        self._run = Run(AccumulationGroups(self.train_dataset, self._ledger), self.args)
-        return self._run
+        self._follow.run = Run(AccumulationGroups(self.train_dataset, self._ledger), self.args)
+        return self._follow.run
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         given = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -98,7 +101,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def num_examples(self, dataloader: Any) -> Any:
         if isinstance(dataloader, (Run, EvaluationFeed)):
-            plan = dataloader.loader._cursor.next_plan()
+            plan = view_of(dataloader.loader).next_plan()
             return (
                 plan.timeline.samples
                 if plan.one_pass_epochs
@@ -116,7 +119,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         try:
             return super()._inner_training_loop(*arguments, **options)
         finally:
-            self._group.clear()
+            self._follow.group.clear()
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         if not isinstance(run := dataloader, Run):
@@ -139,38 +142,38 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _init_training_state(self, *arguments: Any, **options: Any) -> Any:
         trained = super()._init_training_state(*arguments, **options)
-        if self._run is None:
+        if self._follow.run is None:
             return trained
-        self._run.recount(self.state)
-        return self._run.loader.epoch, 0
+        self._follow.run.recount(self.state)
+        return self._follow.run.loader.epoch, 0
 
     def _run_epoch(self, **options: Any) -> Any:
-        if self._run is not None:
+        if self._follow.run is not None:
             # As good as endless: the epoch ends when `get_batch_samples` finds nothing.
             steps = 2**40
             options["num_update_steps_per_epoch"] = steps
             options["steps_in_epoch"] = steps * self.args.gradient_accumulation_steps
-            self._run.groups.begin()
+            self._follow.run.groups.begin()
         return super()._run_epoch(**options)
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
-        if (run := self._run) is None:
+        if (run := self._follow.run) is None:
             return super().get_batch_samples(epoch_iterator, num_batches, device)
         run.recount(self.state)
         run.groups.take(num_batches if self.state.global_step < self.state.max_steps else 0)
         members = [(self._inputs(batch), share) for batch, share in run.groups.queue]
         run.groups.queue.clear()
-        self._group = deque((inputs.batch, share) for inputs, share in members)
+        self._follow.group = deque((inputs.batch, share) for inputs, share in members)
         self.control.should_epoch_stop = not members
         counted = [_counted(inputs) for inputs, _ in members]
         items = self._get_num_items_in_batch(counted, device)
         return [inputs.arguments for inputs, _ in members], items
 
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
-        if not self._group:
+        if not self._follow.group:
             return super().training_step(model, inputs, *arguments, **options)
-        batch, share = self._group[0]
-        if batch._rows.importance is not None and self._row_losses is None:
+        batch, share = self._follow.group[0]
+        if rows_of(batch).importance is not None and self._row_losses is None:
             raise ValueError(
                 "The loader's order gives the rows unequal weights, which the model's mean loss "
                 "cannot follow. Pass row_losses=lambda outputs, inputs: ... to the Trainer."
@@ -193,7 +196,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         outputs = model(**inputs)
         returned = self._row_losses(outputs, inputs)
         losses, predictions = returned if isinstance(returned, tuple) else (returned, None)
-        batch, share = self._group[0] if self._group and model.training else (None, 0)
+        batch, share = self._follow.group[0] if self._follow.group and model.training else (None, 0)
         shape = tuple(getattr(losses, "shape", ()))
         if len(shape) != 1 or (batch is not None and shape != (len(batch),)):
             raise ValueError(
@@ -224,9 +227,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return feed.in_order(output) if self.args.eval_do_concat_batches else output
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if self._run is not None:
+        if self._follow.run is not None:
             folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
-            self._run.save(folder, writes=self.args.should_save)
+            self._follow.run.save(folder, writes=self.args.should_save)
         super()._save_checkpoint(model, trial)
 
     def _feed(self, loader: Loader) -> EvaluationFeed:
@@ -238,41 +241,48 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return as_inputs(batch, None)
         self._set_signature_columns_if_needed()
         # A collator may add what the model takes as `**kwargs`.
-        return as_inputs(batch, None if batch._facts.custom_collate else self._signature_columns)
+        return as_inputs(batch, None if facts_of(batch).custom_collate else self._signature_columns)
 
 
 class _Follow(transformers.TrainerCallback):  # type: ignore[misc]
-    """Keeps the Trainer's state in line with the loader."""
+    """Keeps the Trainer's state in line with the loader.
+
+    Attributes:
+        run: the present call of `train`, if it is on a loader.
+        group: what is left of the present optimiser step, with each batch's share of it.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
+        self.run: Run | None = None
+        self.group: deque[tuple[Batch, float]] = deque()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        run, scheduler = self._trainer._run, self._trainer.lr_scheduler
-        if run is None or not self._trainer._created_lr_scheduler:
+        run, scheduler = self.run, self._trainer.lr_scheduler
+        if run is None or not self._trainer._created_lr_scheduler:  # noqa: SLF001
             return
         if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
             scheduler.lr_lambdas = list(map(run.paced, scheduler.lr_lambdas))
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._trainer._group:
-            self._trainer._group.popleft()
+        if self.group:
+            self.group.popleft()
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._trainer._group.clear()
+        self.group.clear()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if (run := self._trainer._run) is not None:
+        if (run := self.run) is not None:
             run.groups.stepped()
             run.recount(state)
             state.epoch = run.epochs_done()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        run = self._trainer._run
+        run = self.run
         if run is not None and not run.groups.over and not control.should_training_stop:
             # A callback has ended the epoch.
             run.groups.stepped()
-            run.loader.set_epoch(run.loader._cursor.plan.epoch + 1)
+            run.loader.set_epoch(run.groups.view.plan.epoch + 1)
 
 
 def _counted(inputs: Inputs) -> dict[str, Any]:

@@ -182,9 +182,9 @@ class Ledger:
                 f"{path} holds a ledger of {len(table.entries)} samples, and this one has "
                 f"{len(self)}. Load the ledger that was kept for this source."
             )
-        ledger = Ledger(1) if self is None else self
-        ledger._table, ledger._step = table, int(table.entries["step"].max())
-        return ledger
+        self = Ledger(1) if self is None else self
+        self._table, self._step = table, int(table.entries["step"].max())
+        return self
 
     def to_frame(self) -> Any:
         """Return a pandas data frame with one row a sample, indexed by id."""
@@ -240,11 +240,15 @@ class Ledger:
         return ids[np.argsort(-self._table.entries["smoothed"][ids], kind="stable")]
 
 
+def _table_of(ledger: Ledger) -> LedgerTable:
+    return ledger._table  # noqa: SLF001
+
+
 class _LedgerOfCopy:
     """A ledger as a copy of a loader sees it: the same losses, and a snapshot of its own."""
 
     def __init__(self, ledger: Ledger, frozen: Frozen | None) -> None:
-        self._ledger, self._own, self._table = ledger, frozen, ledger._table
+        self._ledger, self._own, self._table = ledger, frozen, _table_of(ledger)
 
     def __len__(self) -> int:
         return len(self._ledger)
@@ -273,9 +277,9 @@ class _LedgerOfCopy:
         return _LedgerOfCopy(self._ledger, self._own)
 
     def _present_table(self) -> LedgerTable:
-        if self._table is not self._ledger._table:
+        if self._table is not _table_of(self._ledger):
             # `Ledger.load` has replaced the losses that the snapshot was taken of.
-            self._own, self._table = None, self._ledger._table
+            self._own, self._table = None, _table_of(self._ledger)
         return self._table
 
 
@@ -301,7 +305,7 @@ def _outcomes(batch: Any, rows: int, predictions: Any, correct: Any) -> tuple[An
                 f"predictions has the dtype {predictions.dtype}. Give an array of numbers or text."
             )
     if correct is None:
-        correct = _judged(getattr(batch, "data", None), predictions)
+        correct = _judged(batch.data if isinstance(batch, Batch) else None, predictions)
     else:
         correct = numbers("correct", correct, rows)
         if correct.dtype != bool and not np.isin(correct, (0, 1)).all():

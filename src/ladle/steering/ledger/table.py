@@ -30,6 +30,8 @@ class Updates(NamedTuple):
 
 
 class LedgerTable:
+    """The arrays of a ledger, with one entry for each sample."""
+
     def __init__(self, samples: int, smoothing: float) -> None:
         self.smoothing = smoothing
         self.entries = np.zeros(samples, ENTRY)

@@ -1,0 +1,172 @@
+"""The one way into a loader for adapters, steering, reports, profiles and the command."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ladle._assignments import Settings
+
+if TYPE_CHECKING:
+    from ladle.backends import Destination
+    from ladle.fetch.delivery import Delivery
+    from ladle.fetch.draws import Draw
+    from ladle.fetch.recipe import Recipe
+    from ladle.fetch.stats import Meter
+    from ladle.fetch.workers import Workers
+    from ladle.plan.cursor import Checkpoint, Cursor
+    from ladle.plan.plan import Plan
+    from ladle.plan.rank_signature import RankSignature
+    from ladle.plan.schedules import Sizing
+    from ladle.plan.shard import Shard
+    from ladle.plan.shares import Numbers, Shares
+    from ladle.plan.step import Step
+    from ladle.sources.stream import Stream
+
+    # A loader's state, and what its cursor knows beyond that.
+    LoaderCheckpoint = tuple[dict[str, Any], Checkpoint]
+
+
+class LoaderBase(Settings):
+    """The parent of `Loader`. Code that may not import the loader recognises one by it."""
+
+    if TYPE_CHECKING:
+        global_batch_size: Any
+
+        def state_dict(self) -> dict[str, Any]: ...
+        def load_state_dict(self, state_dict: Mapping[str, Any]) -> None: ...
+        def _view(self) -> LoaderView: ...
+
+
+def view_of(loader: LoaderBase) -> LoaderView:
+    return loader._view()  # noqa: SLF001
+
+
+class LoaderView:
+    """What Ladle's own code may know of a loader and do to it, beyond what users may.
+
+    A view has no state of its own, so it is always up to date.
+
+    Attributes:
+        first_sizing: the batch size that the loader was built with.
+    """
+
+    def __init__(self, loader: LoaderBase, delivery: Delivery, first_sizing: Sizing) -> None:
+        self._loader, self._delivery, self.first_sizing = loader, delivery, first_sizing
+        self._cursor, self._fetcher = delivery.cursor, delivery.fetcher
+
+    # How the loader makes its batches.
+
+    @property
+    def spec(self) -> Recipe:
+        """The source and the callbacks."""
+        return self._fetcher.recipe
+
+    @property
+    def stream(self) -> Stream | None:
+        state = self._fetcher.marks
+        return None if state is None else state.stream
+
+    @property
+    def draws(self) -> list[Draw]:
+        return self._fetcher.draws
+
+    @property
+    def workers(self) -> Workers | None:
+        """The workers in use, or None while reading is inline."""
+        return self._fetcher.workers
+
+    @property
+    def chooses_workers(self) -> bool:
+        return self._fetcher.choose is not None
+
+    @property
+    def has_cache(self) -> bool:
+        return self._fetcher.cache is not None
+
+    @property
+    def destination(self) -> Destination | None:
+        return self._delivery.destination
+
+    @property
+    def meter(self) -> Meter:
+        return self._fetcher.meter
+
+    # Where it stands.
+
+    @property
+    def plan(self) -> Plan:
+        """The plan after the last batch handed over. It must not be changed."""
+        return self._cursor.plan
+
+    def next_plan(self) -> Plan:
+        """Return a copy of the plan as the next batch will find it, after any `break`."""
+        return self._cursor.next_plan()
+
+    def cursor_copy(self) -> Cursor:
+        """Return a cursor at the same place, whose use does not fix the loader's shard."""
+        return copy.copy(self._cursor)
+
+    def shard(self) -> Shard:
+        """Return this rank's shard. Like any first use, this fixes an automatic one."""
+        return self._cursor.sharded().shard
+
+    @property
+    def detects_shard(self) -> bool:
+        return self._cursor.detects_shard
+
+    @property
+    def has_length(self) -> bool:
+        return self.plan.countable
+
+    @property
+    def restarts_on_break(self) -> bool:
+        return self._cursor.restarts_on_break
+
+    @property
+    def last_step(self) -> Step | None:
+        return self._cursor.last_step
+
+    def steps_taken(self) -> int:
+        """Return how many steps of its epoch come before the next batch."""
+        plan = self.next_plan()
+        return plan.place.step - plan.start.step
+
+    def rank_signature(self) -> RankSignature:
+        return self._delivery.signer(self.plan)
+
+    # What may be done to it.
+
+    def warn_once(self, topic: str, message: str) -> None:
+        self._delivery.warn({topic: message})
+
+    def resize(self, sizing: Sizing) -> None:
+        self._cursor.resize(sizing)
+
+    def set_shares(
+        self, shares: Shares | None, bounds: tuple[Numbers, Numbers] | None = None
+    ) -> None:
+        """Set the ranks' shares, and perhaps the fewest and the most rows of each rank."""
+        self._cursor.share(shares, bounds)
+
+    def end_loop(self) -> None:
+        """End any loop over the loader. What `on_break` says happens now, so a state shows it."""
+        self._cursor.begin_step(self._cursor.new_loop())
+
+    def checkpoint(self) -> LoaderCheckpoint:
+        return self._loader.state_dict(), self._cursor.checkpoint()
+
+    @property
+    def just_resumed(self) -> bool:
+        """Whether a state has been loaded, and no step taken since."""
+        return self._cursor.checkpoint().resumed
+
+    def rewind(self, checkpoint: LoaderCheckpoint) -> None:
+        """Go back as if no batch had been taken since `checkpoint`. A newer batch size stays."""
+        state, of_cursor = checkpoint
+        sizing, resized = self.plan.sizing, self._loader.state_dict()["size"] != state["size"]
+        self._loader.load_state_dict(state)
+        self._cursor.rewind(of_cursor)
+        if resized:
+            self._cursor.resize(sizing)

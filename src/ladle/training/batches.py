@@ -1,0 +1,68 @@
+"""What adapters need of a batch beyond its public members. No function here changes a batch."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._keys import Ids
+from ladle.batch import Batch, Converter, Facts, Rows, internals_of
+
+
+def facts_of(batch: Batch) -> Facts:
+    return internals_of(batch).facts
+
+
+def rows_of(batch: Batch) -> Rows:
+    return internals_of(batch).rows
+
+
+def host_mask(batch: Batch) -> NDArray[np.bool_]:
+    """Return `batch.mask` as a NumPy array, without a trip to the batch's device."""
+    return rows_of(batch).full_mask(len(batch))
+
+
+def host_weights(batch: Batch) -> NDArray[np.float64]:
+    """Return `batch.loss_weights` as a NumPy array, without a trip to the batch's device."""
+    rows, facts, _ = internals_of(batch)
+    return rows.weights(len(batch), facts.row_weight)
+
+
+def is_even(batch: Batch) -> bool:
+    """Tell whether all rows are real and weigh the same."""
+    rows = rows_of(batch)
+    return rows.real == len(batch) and rows.importance is None
+
+
+def with_scaled_weights(batch: Batch, factor: float) -> Batch:
+    rows, facts, converter = internals_of(batch)
+    facts = facts._replace(row_weight=facts.row_weight * factor)
+    return Batch(
+        batch.data, batch.ids, batch.draws, batch.draw_ids, rows, facts, converter, batch.is_last
+    )
+
+
+def with_data(batch: Batch, data: Any, draws: Any, converter: Converter | None) -> Batch:
+    """Return the same rows with other data. `converter` will place their mask and weights."""
+    rows, facts, _ = internals_of(batch)
+    return Batch(data, batch.ids, draws, batch.draw_ids, rows, facts, converter, batch.is_last)
+
+
+def with_rows(
+    batch: Batch,
+    rows: Ids,
+    data: Any,
+    draws: Any = None,
+    draw_ids: Any = None,
+    *,
+    real: NDArray[np.bool_] | bool = True,
+) -> Batch:
+    """Return a batch of the rows numbered `rows`, given their data, which it converts.
+
+    Rows may repeat. Those where `real` is false become padding.
+    """
+    own, facts, converter = internals_of(batch)
+    if converter is not None:
+        data, draws = converter.data((data, draws))
+    chosen = own._replace(mask=host_mask(batch)).part(rows, real)
+    return Batch(data, batch.ids[rows], draws, draw_ids, chosen, facts, converter)
