@@ -1,9 +1,8 @@
 """What must hold on each of two ranks, whichever framework has joined them."""
 
-import importlib
-
 import numpy as np
 import pytest
+from clock import use_clock
 from problems import dataset, truth
 
 import ladle
@@ -60,8 +59,7 @@ def check_steering(rank):
 def echoing(rank):
     """A loader on a clock of its own, by which only rank 1 has slow storage."""
     now = [0.0]
-    for module in ("fetch.loading", "fetch.desk", "fetch.delivery", "steering.auto_echo"):
-        importlib.import_module(f"ladle.{module}").perf_counter = lambda: now[0]
+    use_clock(lambda: now[0])
 
     def read(index):
         now[0] += 0.05 * rank

@@ -3,14 +3,13 @@
 import json
 
 import pytest
+from clock import use_clock
 from support import Calls, on_two_ranks
 
 import ladle
 from ladle import Echo, Loader
 from ladle.fetch.stats import Meter
-from ladle.steering.auto_echo import AutoEcho
-
-CLOCKED = ["steering.auto_echo", "fetch.delivery", "fetch.loading", "fetch.desk"]
+from ladle.steering.auto_echo import EchoPolicy
 
 
 class Clock:
@@ -23,8 +22,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in CLOCKED:
-        monkeypatch.setattr(f"ladle.{module}.perf_counter", clock)
+    use_clock(clock, monkeypatch.setattr)
     return clock
 
 
@@ -53,18 +51,18 @@ def test_inline_echo_follows_the_storage(clock):
     ("read", "augment", "factor"),
     [(0.1, 0, 1), (0.5, 0, 3), (0.5, 0.1, 5.75), (0.01, 9, 1), (9, 0, 8)],
 )
-def test_with_workers_only_what_they_cannot_hide_is_echoed(clock, read, augment, factor):
-    loader, meter = Loader(range(10**4), 10, echo=Echo("auto", buffer=80)), Meter()
-    steer = AutoEcho(Echo("auto")._max_factor, workers=2, in_workers=True)
-    loader._delivery.steer = lambda cursor, _, signer: steer(cursor, meter, signer)
-    for step, _ in zip(range(40), loader, strict=False):
+def test_with_workers_only_what_they_cannot_hide_is_echoed(read, augment, factor):
+    policy, meter, chosen = EchoPolicy(8, in_workers=True), Meter(), 1.0
+    for step in range(41):
+        if step % 8 == 0:
+            chosen = policy.choose(meter.snapshot(), rows=10, workers=2, current=chosen)
         # Two workers and a step of one second give each of ten rows 0.2 seconds.
-        clock.now += 100 if step == 35 else 1
+        policy.note_step(100 if step == 35 else 1)
         meter.samples += 10
         meter.in_workers.reads += 5
         meter.in_workers.seconds["read"] += 5 * read
         meter.in_workers.seconds["augment"] += 10 * augment
-    assert loader.echo_factor == factor
+    assert chosen == factor
 
 
 def test_the_choice_is_in_the_state_and_a_number_replaces_auto(clock):
@@ -93,12 +91,12 @@ def test_ranks_need_a_process_group():
 
 
 def test_real_ranks_agree(tmp_path):
-    program = f"""
-        import importlib, json, torch.distributed as dist, ladle
+    program = """
+        import json, torch.distributed as dist, ladle
+        from clock import use_clock
         dist.init_process_group("gloo")
         now = [0.0]
-        for module in {CLOCKED}:
-            importlib.import_module("ladle." + module).perf_counter = lambda: now[0]
+        use_clock(lambda: now[0])
 
         def read(index):
             now[0] += 0.05 * dist.get_rank()  # only one rank's storage is slow

@@ -15,6 +15,7 @@ import ladle
 from ladle.fetch.gauge import Cost, Gauge
 from ladle.fetch.user_code import is_declared
 from ladle.steering import machine
+from ladle.steering.auto_echo import EchoPolicy
 from ladle.steering.auto_workers import ranked
 from ladle.steering.machine import Resources
 
@@ -303,10 +304,17 @@ def test_a_stream_is_read_once_and_stays_on_its_thread(monkeypatch, safe):
 
 def test_automatic_echo_learns_of_the_workers(monkeypatch):
     force(monkeypatch, ladle.Threads(3))
+    told = []
+
+    def choose(policy, stats, rows, workers, current):
+        told.append(workers)
+        return current
+
+    monkeypatch.setattr(EchoPolicy, "choose", choose)
     echo = ladle.Echo("auto", buffer=16)
     with ladle.Loader(np.arange(64), 4, workers="auto", echo=echo) as loader:
         assert set(flat(ids_of(loader))) == set(range(64))
-        assert loader._delivery.steer._workers == 3
+    assert (told[0], told[-1]) == (0, 3)
 
 
 def test_a_source_read_by_blocks_keeps_its_own_best(monkeypatch, tmp_path):

@@ -1,4 +1,4 @@
-"""`ladle.profile`: the verdict on given measurements, and real runs that assert no speed."""
+"""`ladle.profile`: the diagnosis of given measurements, and real runs that assert no speed."""
 
 import json
 import random
@@ -14,8 +14,10 @@ import ladle
 from ladle.fetch.gauge import Cost, Gauge
 from ladle.fetch.stats import STAGES, Mark, Meter
 from ladle.profiling import diagnosis, session, timing, torch_baseline
+from ladle.profiling.clones import LoaderClones
 from ladle.profiling.diagnosis import LoopTimes
 from ladle.profiling.result import Profile, Trial
+from ladle.steering.machine import Resources
 
 THREADS, MANY_THREADS, PROCESSES = ladle.Threads(2), ladle.Threads(64), ladle.Processes(2)
 
@@ -67,6 +69,27 @@ def test_best_setting_is_the_lightest_that_keeps_up(present, step, expected):
     assert diagnosis.best(seconds, present, step) is expected
 
 
+@pytest.mark.parametrize("threads", [False, True])
+@pytest.mark.parametrize("processes", [False, True])
+def test_each_allowed_setting_is_tried_once(threads, processes):
+    def tried(expected, present):
+        return session.candidate_workers(
+            Cost(1, 1, 1),
+            Resources(4, 1e12),
+            expected,
+            present,
+            threads=threads,
+            processes=processes,
+        )
+
+    allowed = ["Threads(4)"] * threads + ["Processes(4)"] * processes
+    assert list(map(str, tried(None, None))) == allowed
+    present = ladle.Processes(4, timeout=5)
+    first, fewer, *rest = tried(ladle.Processes(4), present)
+    assert first is present
+    assert list(map(str, [fewer, *rest])) == ["Processes(2)"] + ["Threads(4)"] * threads
+
+
 def test_wait_of_the_loop_so_far():
     meter = Meter()
     assert diagnosis.loop_so_far(meter, 10) is None
@@ -102,14 +125,14 @@ def profile(monkeypatch):
     """Profile with a deadline that is never met, and with trials of a few batches each."""
     rate = timing.steady_rate
     monkeypatch.setattr(timing, "steady_rate", lambda take, _, *ready: rate(take, 0, *ready))
-    monkeypatch.setattr(timing, "_GAUGED_BATCHES", 2)
+    monkeypatch.setattr(timing, "GAUGED_BATCHES", 2)
     monkeypatch.setattr(Gauge, "row_cost", lambda gauge: Cost(1e-6, 1e-6, 1e-6))
 
     def run(loader, step=None, *, peers=False, seconds=9000):
         with monkeypatch.context() as patch:
             if not peers:
                 patch.setattr(torch_baseline, "load", lambda: None)
-                patch.setattr(session._Session, "_candidates", lambda *_: [THREADS])
+                patch.setattr(session, "candidate_workers", lambda *_, **__: [THREADS])
             return ladle.profile(loader, step, seconds=seconds)
 
     return run
@@ -120,7 +143,7 @@ def timed(result):
 
 
 def test_every_stage_and_both_loaders_are_timed(profile, monkeypatch):
-    monkeypatch.setattr(session, "own_resources", lambda: session.auto_workers.Resources(1, 1e10))
+    monkeypatch.setattr(session, "own_resources", lambda: Resources(1, 1e10))
     steps = []
     loader = ladle.Loader(
         Calls(64, lambda index: np.full(3, index)),
@@ -272,9 +295,7 @@ def test_a_sample_that_never_comes_is_given_up(monkeypatch):
 
 def test_workers_that_never_deliver_are_given_up():
     released = threading.Event()
-    clone = session.LoaderClones(ladle.Loader(Calls(8, lambda _: released.wait()), 4)).whole(
-        THREADS
-    )
+    clone = LoaderClones(ladle.Loader(Calls(8, lambda _: released.wait()), 4)).whole(THREADS)
     try:
         with pytest.raises(timing.OutOfTime):
             timing.TimeLimit(0.01).run(clone.next, clone)

@@ -8,12 +8,13 @@ from itertools import islice
 
 import numpy as np
 import pytest
+from clock import use_clock
 from PIL import Image
 from support import Calls
 
 import ladle
 from ladle.report.formatting import duration, size
-from ladle.report.history import MOST_POINTS
+from ladle.report.history import MOST_POINTS, History
 
 
 @pytest.fixture
@@ -29,8 +30,7 @@ def saved(tmp_path):
 def clock(monkeypatch):
     """The time, which moves only when a test adds to it."""
     now = [0.0]
-    for module in ("report.history", "fetch.delivery"):
-        monkeypatch.setattr(f"ladle.{module}.perf_counter", lambda: now[0])
+    use_clock(lambda: now[0], monkeypatch.setattr)
     return now
 
 
@@ -106,11 +106,12 @@ def test_a_budget_of_tokens_shows_rows(saved, clock):
 
 def test_a_long_run_stays_small_and_exact(saved):
     loader = ladle.Loader(np.arange(10**6), 2)
-    report = ladle.Report(loader)
+    report, history = ladle.Report(loader), History(loader)
     for _ in islice(loader, 100_003):
+        history.step()
         report.record()
     page = saved(report)
-    assert MOST_POINTS // 2 < len(report._history._points) <= MOST_POINTS
+    assert MOST_POINTS // 2 < len(history.points()) <= MOST_POINTS + 1  # and one for the present
     assert "samples 200,006 steps 100,003" in text(page) and len(page) < 50_000
 
 

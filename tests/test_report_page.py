@@ -10,6 +10,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from clock import use_clock
 
 import ladle
 
@@ -78,9 +79,7 @@ def views(tmp_path, monkeypatch):
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up("Chromium is not on PATH.")
     # The labels of the axes depend on the time, so each look at the clock takes a second.
-    clock = itertools.count(0.0).__next__
-    for module in ("report.history", "fetch.delivery"):
-        monkeypatch.setattr(f"ladle.{module}.perf_counter", clock)
+    use_clock(itertools.count(0.0).__next__, monkeypatch.setattr)
     write_report(tmp_path / "report.html")
     frames = "".join(f'<iframe src="report.html" width="{width}"></iframe>' for width in WIDTHS)
     (tmp_path / "around.html").write_text(f"<script>{MEASURE}</script><body>{frames}</body>")

@@ -18,7 +18,7 @@ from ladle.profiling.result import Profile
 from ladle.profiling.trials import Trials
 from ladle.steering import auto_workers
 from ladle.steering.loader_view import view_of
-from ladle.steering.machine import own_resources
+from ladle.steering.machine import Resources, own_resources
 
 
 def profile(
@@ -53,6 +53,34 @@ def _seconds(name: str, value: Any, remedy: str) -> float:
     if not 0 < (number := float(value)) < math.inf:
         raise ValueError(f"{name} is {value}, and must be finite and above 0. {remedy}")
     return number
+
+
+def candidate_workers(
+    cost: Cost,
+    resources: Resources,
+    expected: Workers | None,
+    present: Workers | None,
+    *,
+    threads: bool,
+    processes: bool,
+) -> list[Workers]:
+    """Return the settings to time, each once, the most important first.
+
+    `expected` is what `workers="auto"` would choose. `threads` and `processes` say whether to add
+    the best setting of that kind.
+    """
+    candidates = [expected, present]
+    if expected is not None and expected._threads == 1:
+        candidates.append(type(expected)(max(1, expected._count // 2)))
+    if threads:
+        candidates.append(auto_workers.threads_for(cost._replace(gil=0.0), resources))
+    if processes:
+        candidates.append(auto_workers.processes_for(cost, resources))
+    distinct: dict[object, Workers] = {}
+    for workers in filter(None, candidates):
+        key = type(workers), workers._count, workers._threads
+        distinct[key] = workers if workers is present else distinct.get(key, workers)
+    return list(distinct.values())
 
 
 class _Session:
@@ -98,7 +126,16 @@ class _Session:
 
     def _try_settings(self) -> None:
         """Those that matter most come first, in case time runs out."""
-        trials, candidates = self._trials, self._candidates()
+        trials = self._trials
+        candidates = candidate_workers(
+            self._cost,
+            self._resources,
+            self._first,
+            self._present,
+            # Whoever gives a loader threads has vouched for its code.
+            threads=not trials.drawn and (self._threaded or not self._undeclared),
+            processes=bool(self._code),
+        )
         for workers in candidates[:2]:
             trials.try_workers(workers)
         trials.try_torch(auto_workers.processes_for(self._cost, self._resources)._count)
@@ -110,21 +147,6 @@ class _Session:
             shared = auto_workers.row_seconds(self._cost, promising, self._resources)
             alone = trials.cost.seconds - self._cost.seconds
             trials.batch_seconds[promising] = max(shared, alone) * trials.rows
-
-    def _candidates(self) -> list[Workers]:
-        cost, first, present = self._cost, self._first, self._present
-        fewer = first and first._threads == 1 and type(first)(max(1, first._count // 2))
-        candidates = [first, present, fewer or None]
-        # Whoever gives a loader threads has vouched for its code.
-        if not self._trials.drawn and (self._threaded or not self._undeclared):
-            candidates.append(auto_workers.threads_for(cost._replace(gil=0.0), self._resources))
-        if self._code:
-            candidates.append(auto_workers.processes_for(cost, self._resources))
-        distinct: dict[object, Workers] = {}
-        for workers in filter(None, candidates):
-            key = type(workers), workers._count, workers._threads
-            distinct[key] = workers if workers is present else distinct.get(key, workers)
-        return list(distinct.values())
 
     @property
     def _threaded(self) -> bool:

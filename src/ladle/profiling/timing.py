@@ -14,7 +14,7 @@ from ladle.profiling.clones import LoaderClone
 T = TypeVar("T")
 
 _WARM_UP = 0.4  # of a trial's time
-_GAUGED_BATCHES = 32
+GAUGED_BATCHES = 32
 _GRACE_SECONDS = 0.5
 # However little time was given, what a profile cannot do without is awaited this long.
 PATIENCE = 10.0
@@ -138,7 +138,7 @@ def warm_up(clone: LoaderClone, gauge: Gauge, seconds: float) -> tuple[Any, floa
     began = perf_counter()
     data = gauged(clone, gauge)
     first = perf_counter() - began
-    for _ in range(_GAUGED_BATCHES):
+    for _ in range(GAUGED_BATCHES):
         gauged(clone, gauge)
         if perf_counter() - began > seconds:
             break

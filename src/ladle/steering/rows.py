@@ -14,8 +14,8 @@ def identify(batch: Any) -> tuple[Ids, NDArray[np.bool_] | None]:
     """Return the ids of a batch or of plain ids, and a mask if some rows are not real."""
     if isinstance(batch, Batch):
         # Not through `mask`, which would go to the device and back.
-        ids, rows = batch.ids, internals_of(batch).rows
-        return ids, None if rows.real == len(ids) else rows.full_mask(len(ids))
+        rows, length = internals_of(batch).rows, len(batch.ids)
+        return batch.ids, None if rows.real == length else rows.full_mask(length)
     ids = None if isinstance(batch, (tuple, dict)) else backends.to_host(batch)
     if ids is None or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise TypeError(
