@@ -1,6 +1,7 @@
 """Automatic echo. The clock is the test's own, so that nothing depends on the machine's speed."""
 
 import json
+from pathlib import Path
 
 import pytest
 from clock import use_clock
@@ -91,8 +92,9 @@ def test_ranks_need_a_process_group():
 
 
 def test_real_ranks_agree(tmp_path):
-    program = """
-        import json, torch.distributed as dist, ladle
+    program = f"""
+        import json, sys, torch.distributed as dist, ladle
+        sys.path.insert(0, {str(Path(__file__).parent)!r})
         from clock import use_clock
         dist.init_process_group("gloo")
         now = [0.0]

@@ -100,8 +100,10 @@ def test_resume_from_every_checkpoint(case, tmp_path):
         model = kit.Line(dropout=0.3)
         trainer = kit.trainer(tmp_path / folder, model, loader, {1: 4, 6: 9}, extra, **options)
         trainer.train(checkpoint)
+        ledgers[folder] = extra.get("ledger")
         return trainer
 
+    ledgers = {}
     whole = run("whole")
     assert case == "feedback" or each_once(whole.model.seen, 2)
     checkpoints = list(tmp_path.glob("whole/checkpoint-*"))
@@ -115,8 +117,10 @@ def test_resume_from_every_checkpoint(case, tmp_path):
         assert again.model.weight.item() == whole.model.weight.item()
         assert again.state.global_step == whole.state.global_step
         if case == "feedback":
-            np.testing.assert_array_equal(again._ledger.smoothed_loss, whole._ledger.smoothed_loss)
-            assert again._ledger.times_seen.sum() == 2 * N
+            np.testing.assert_array_equal(
+                ledgers["again"].smoothed_loss, ledgers["whole"].smoothed_loss
+            )
+            assert ledgers["again"].times_seen.sum() == 2 * N
 
 
 @pytest.mark.parametrize("extra", [False, True], ids=["own loss", "row losses"])
