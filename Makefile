@@ -27,7 +27,7 @@ lint: .venv-test/ready
 	.venv-test/bin/lint-imports
 
 soak: $(CORE)/ready
-	$(CORE)/bin/python tests/soak.py $(ARGS)
+	$(CORE)/bin/python tests/tools/soak.py $(ARGS)
 
 ship:
 	.ci/ship $(PYTHON)

@@ -28,7 +28,7 @@ settings.load_profile("ladle")
 # examples of a test would depend on the tests that ran before it.
 providers.is_local_module_file = lambda path: False
 
-# Tests whose ids match run in one xdist worker, so that no other imports these frameworks.
+# Tests whose names match run in one xdist worker, so that no other imports these frameworks.
 _HEAVY = re.compile("jax|tensorflow|keras|lightning|transformers|frameworks|accumulate")
 
 
@@ -38,7 +38,9 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: (item.path.name != "test_ray.py", item.path.name == "test_laws.py"))
     for item in items:
         if item.path.name != "test_laws.py" and not item.get_closest_marker("xdist_group"):
-            group = "frameworks" if _HEAVY.search(item.nodeid) else item.path.stem
+            group = (
+                "frameworks" if _HEAVY.search(f"{item.path.name} {item.name}") else item.path.stem
+            )
             item.add_marker(pytest.mark.xdist_group(group))
 
 

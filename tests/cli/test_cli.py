@@ -9,14 +9,12 @@ import textwrap
 import tomllib
 from contextlib import suppress
 from importlib.metadata import packages_distributions
-from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import facts, ladle_command, refusal
-from support import run
+from support import ROOT, run
+from support.commands import facts, ladle_command, refusal
 
-ROOT = Path(__file__).parent.parent
 TRAIN = """
     import os
     import numpy as np

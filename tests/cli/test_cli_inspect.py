@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from commands import facts, ladle_command, refusal
 from PIL import Image
-from records import example, npy, record, records, tar, written
+from support.commands import facts, ladle_command, refusal
+from support.records import example, npy, record, records, tar, written
 
 from ladle.sources.formats.files import File
 

@@ -5,9 +5,9 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from commands import facts, ladle_command, refusal
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.commands import facts, ladle_command, refusal
 
 import ladle
 

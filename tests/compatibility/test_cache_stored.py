@@ -3,19 +3,16 @@
 import pickletools
 import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support import flat, run
+from support import GOLDEN, flat, run
 
 import ladle
 from ladle import Cache, Loader
 from ladle.fetch import cache_codec, cache_names
 from ladle.fetch.cache_key import content_key
 from ladle.sources.adapt import as_source
-
-GOLDEN = Path(__file__).parent / "golden"
 
 
 def images(folder):

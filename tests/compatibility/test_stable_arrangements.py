@@ -1,15 +1,14 @@
 """The ids and the saved states of the orders that need more than a seed. They never change."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support import as_version_1
+from support import GOLDEN, as_version_1
 
 import ladle
 
-GOLDEN = Path(__file__).parent / "golden" / "state-v1-orders.json"
+SAVED = GOLDEN / "state-v1-orders.json"
 
 
 def golden_loader(name, samples):
@@ -62,7 +61,7 @@ def run_to_the_golden_place(name, samples):
 
 
 @pytest.mark.parametrize(
-    "golden", json.loads(GOLDEN.read_text()), ids=lambda one: f"{one['name']} {one['samples']}"
+    "golden", json.loads(SAVED.read_text()), ids=lambda one: f"{one['name']} {one['samples']}"
 )
 def test_version_1_opens_and_is_what_a_run_gives(golden):
     loader, _ = golden_loader(golden["name"], golden["samples"])

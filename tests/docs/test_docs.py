@@ -2,15 +2,13 @@
 
 import re
 from importlib import import_module
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support import run
+from support import ROOT, run
 
 from ladle import Loader, _trees
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RECIPES = ROOT / "docs/recipes.md"
 MOVING = [ROOT / "docs/from-torch.md", ROOT / "docs/from-tf-data.md"]

@@ -1,11 +1,11 @@
 """The examples run. Each asserts that its model learnt something."""
 
 import runpy
-from pathlib import Path
 
 import pytest
+from support import ROOT
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = ROOT / "examples"
 # With a line that each prints once it has trained.
 RESULTS = {
     "forecast": "Mean error",

@@ -6,13 +6,13 @@ import re
 import textwrap
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 
 import pytest
+from support import ROOT
 
 import ladle
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = ROOT / "docs"
 REFERENCE = (DOCS / "reference.md").read_text(encoding="utf-8")
 # The first two cells of each row, by the name in the first.
 ROWS = {

@@ -3,11 +3,11 @@ import shutil
 import signal
 import subprocess
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support import (
+    GOLDEN,
     BulkCalls,
     Calls,
     Log,
@@ -23,7 +23,6 @@ from support import (
 from ladle import Cache, Loader
 
 ship_by_value(__name__)
-GOLDEN = Path(__file__).parent / "golden"
 
 
 def image(index):

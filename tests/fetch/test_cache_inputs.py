@@ -3,14 +3,12 @@
 import os
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 from support import flat, run
 
 from ladle import Cache, Loader
 
-GOLDEN = Path(__file__).parent / "golden"
 PRELUDE = """
 import collections, contextvars, dataclasses, enum, functools, hashlib, itertools, logging, mmap
 import os, re, sqlite3, struct, sys, threading, types, weakref

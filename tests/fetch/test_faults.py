@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from support import BulkCalls, Calls, Log, every_worker, flat, ids_of, script, until
+from support import TESTS, BulkCalls, Calls, Log, every_worker, flat, ids_of, script, until
 
 import ladle
 from ladle import Loader, SampleError, StateError
@@ -177,7 +177,7 @@ def test_a_deliberate_edit_can_waive_the_checksum():
 
 
 def test_a_short_soak():
-    soak = [sys.executable, Path(__file__).with_name("soak.py"), "--rounds=2", "--events=3"]
+    soak = [sys.executable, TESTS / "tools/soak.py", "--rounds=2", "--events=3"]
     done = subprocess.run([*soak, "--seed=1"], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     events = json.loads(done.stdout.split("Passed:")[1])

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from columnar import assert_same, whole
+from support.columnar import assert_same, whole
 
 import ladle
 from ladle.sources import ragged

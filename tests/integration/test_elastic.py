@@ -2,14 +2,13 @@
 
 import json
 import runpy
-from pathlib import Path
 
 import pytest
-from support import flat, loopback, on_ranks, printed
+from support import ROOT, flat, loopback, on_ranks, printed
 
 import ladle
 
-EXAMPLE = Path(__file__).parent.parent / "examples" / "elastic.py"
+EXAMPLE = ROOT / "examples" / "elastic.py"
 
 # Runs the example, and spies on each step. Rank 0 is made to look slow, and later the last rank.
 JOB = f"""

@@ -1,15 +1,14 @@
 """Batches of few shapes for JAX, and their place on the devices."""
 
 import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same, flat, run
+from support import ROOT, assert_same, flat, run
 
 import ladle
 
-EXAMPLE = Path(__file__).parent.parent / "examples/with_jax.py"
+EXAMPLE = ROOT / "examples/with_jax.py"
 
 
 @pytest.fixture(autouse=True)

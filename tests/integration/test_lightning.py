@@ -2,15 +2,13 @@
 
 import json
 import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support import Calls, Counting, flat, ids_of
+from support import GOLDEN, ROOT, Calls, Counting, flat, ids_of
 
 import ladle
 
-ROOT = Path(__file__).parent.parent
 N = 22
 
 
@@ -18,8 +16,8 @@ N = 22
 def _kit():
     """Import late, so that only the processes that run these tests pay for it."""
     global kit, torch
-    import lightning_kit as kit
     import torch
+    from support import lightning_kit as kit
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -220,7 +218,7 @@ def test_a_subclass_makes_its_loaders_in_setup(tmp_path):
 
 def test_the_saved_state_of_version_1_opens():
     data = kit.DataModule(loader_of())
-    data.load_state_dict(json.loads((ROOT / "tests/golden/trainer_state_v1.json").read_text()))
+    data.load_state_dict(json.loads((GOLDEN / "trainer_state_v1.json").read_text()))
     assert flat(ids_of(data.train)) == flat(ids_of(loader_of()))[8:]
 
 

@@ -2,18 +2,15 @@
 
 import os
 import sys
-from pathlib import Path
 
 import pytest
-from support import run
-
-TESTS = Path(__file__).parent
+from support import TESTS, run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="takes away from Linux")
 
 
 def run_as_on(system, folder, code):
-    path = [TESTS / "other_systems", TESTS, TESTS / "laws", os.environ.get("PYTHONPATH")]
+    path = [TESTS / "integration/other_systems", TESTS, os.environ.get("PYTHONPATH")]
     path = os.pathsep.join(map(str, filter(None, path)))
     return run(folder, code, OTHER_SYSTEM=system, PYTHONPATH=path)
 
@@ -22,7 +19,7 @@ def test_every_source_inline_and_on_threads_without_posix(tmp_path):
     program = """
         import ladle, pytest
         from ladle import *
-        from kit import SOURCES, augment
+        from laws.kit import SOURCES, augment
 
         for name, make in SOURCES.items():
             for workers in () if name == "tensors" else (0, Threads(2)):
@@ -45,7 +42,7 @@ def test_processes_and_caches_without_linux(tmp_path):
     program = """
         import numpy as np, ladle
         from ladle.fetch import arena
-        from rows import arrays
+        from laws.rows import arrays
 
         np.save("x.npy", arrays(40)["x"])
         source = np.load("x.npy", mmap_mode="r"), arrays(40)["x"]

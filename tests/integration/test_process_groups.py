@@ -5,17 +5,16 @@ import socket
 import subprocess
 import textwrap
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
-from support import run, script, until
+from support import TESTS, run, script, until
 
 pytestmark = pytest.mark.xdist_group("process groups")
 
 # Both frameworks end a process whose leader has gone, so neither leaves until both have passed.
 PRELUDE = f"""
 import sys
-sys.path.insert(0, {str(Path(__file__).parent)!r})
+sys.path.insert(0, {str(TESTS)!r})
 rank, addresses = int(sys.argv[1]), sys.argv[2:]
 """
 PASSED = """
@@ -55,8 +54,8 @@ def test_jax(tmp_path):
         import functools, jax, jaxlib._jax, numpy as np, pytest
         from jax.sharding import NamedSharding, PartitionSpec
         import ladle, ladle.jax
-        from group_checks import *
-        from problems import PROBLEMS, START
+        from support.group_checks import *
+        from support.problems import PROBLEMS, START
 
         # Looking for a group starts nothing, or `initialize` would refuse.
         assert len(ladle.Loader(range(8), 2)) == 4
@@ -119,8 +118,8 @@ def test_multi_worker_mirrored_strategy(tmp_path):
         os.environ["KERAS_BACKEND"] = "tensorflow"
         import keras, pytest, tensorflow as tf
         import ladle, ladle.tensorflow
-        from group_checks import *
-        from problems import PROBLEMS, START
+        from support.group_checks import *
+        from support.problems import PROBLEMS, START
 
         # Looking for a group starts nothing, or the strategy would refuse.
         assert len(ladle.Loader(range(8), 2)) == 4

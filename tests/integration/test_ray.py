@@ -3,12 +3,11 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from support import ROOT, TESTS
 
-TESTS = Path(__file__).parent
-FOLDERS = [TESTS, TESTS / "laws", TESTS / "ray_cases", TESTS.parent / "examples"]
+FOLDERS = [TESTS, TESTS / "integration/ray_cases", ROOT / "examples"]
 
 
 def run_cases(files, folder):
@@ -26,7 +25,9 @@ def run_cases(files, folder):
 @pytest.mark.timeout(3600 if os.environ.get("THOROUGH") else 1200)
 def test_on_a_local_ray(tmp_path):
     # The last of these shuts Ray down.
-    files = [TESTS / "ray_cases" / f"on_{name}.py" for name in ("laws", "train", "actors")]
+    files = [
+        TESTS / "integration/ray_cases" / f"on_{name}.py" for name in ("laws", "train", "actors")
+    ]
     done = run_cases(files, tmp_path)
     print(done.stdout)
     assert done.returncode == 0, done.stderr

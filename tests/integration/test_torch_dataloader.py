@@ -9,12 +9,11 @@ import os
 import random
 import threading
 from itertools import chain, islice, repeat
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import Calls, Log, flat
+from support import GOLDEN, Calls, Log, flat
 from torch.utils import data
 
 import ladle
@@ -23,7 +22,7 @@ from ladle.torch import DataLoader
 pytestmark = pytest.mark.filterwarnings(
     "ignore:This DataLoader will create", "ignore:os.fork", "ignore:.*use of fork"
 )
-GOLDEN = Path(__file__).parent / "golden" / "torch-state-v1.json"
+SAVED = GOLDEN / "torch-state-v1.json"
 Pair = collections.namedtuple("Pair", "left right")
 N = 23
 some_workers = pytest.mark.parametrize("workers", [0, 2])
@@ -422,6 +421,6 @@ def golden_loader(name):
 
 @pytest.mark.parametrize("name", ["shuffle", "iterable", "echo"])
 def test_version_1_opens(name):
-    golden, loader = json.loads(GOLDEN.read_text())[name], golden_loader(name)
+    golden, loader = json.loads(SAVED.read_text())[name], golden_loader(name)
     loader.load_state_dict(golden["state"])
     assert listed(islice(loader, 3)) == golden["next"]

@@ -7,10 +7,10 @@ import multiprocessing
 import os
 import sys
 from itertools import islice
-from pathlib import Path
 
 import pytest
 import torch
+from support import GOLDEN
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import RandomSampler, StatefulDistributedSampler
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:.*set_vital",
 )
 THOROUGH = bool(os.environ.get("THOROUGH"))
-GOLDEN = Path(__file__).parent / "golden" / "torch-state-v2.json"
+SAVED = GOLDEN / "torch-state-v2.json"
 WORKERS = {
     "inline": {},
     "workers": {"num_workers": 2},
@@ -464,5 +464,5 @@ def golden_loader(name):
 
 @pytest.mark.parametrize("name", ["dataset", "sampler", "echo"])
 def test_version_2_opens(name):
-    golden = json.loads(GOLDEN.read_text())[name]
+    golden = json.loads(SAVED.read_text())[name]
     assert list(islice(resumed(golden_loader(name), golden["state"]), 3)) == golden["next"]

@@ -3,15 +3,13 @@
 import json
 import runpy
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support import Counting, flat, ids_of, on_two_ranks
+from support import GOLDEN, ROOT, TESTS, Counting, flat, ids_of, on_two_ranks
 
 import ladle
 
-TESTS = Path(__file__).parent
 N = 22
 
 
@@ -20,7 +18,7 @@ def _kit():
     """Import late, so that only the processes that run these tests pay for it."""
     global accelerate, kit
     import accelerate
-    import transformers_kit as kit
+    from support import transformers_kit as kit
 
     threads = kit.torch.get_num_threads()
     kit.torch.set_num_threads(1)
@@ -203,7 +201,7 @@ def test_checkpoints_that_are_old_foreign_or_damaged(tmp_path):
         return {"input_ids": ids[:, None], "labels": ids}
 
     every = flat(ids_of(loader_of()))
-    shutil.copy(TESTS / "golden/trainer_state_v1.json", path)
+    shutil.copy(GOLDEN / "trainer_state_v1.json", path)
     assert resumed() == every[8:]
     path.write_text("{")
     with pytest.raises(ladle.StateError, match="is damaged"):
@@ -330,5 +328,5 @@ def test_two_ranks_under_each_trainer(tmp_path):
 
 @pytest.mark.parametrize("name", ["with_transformers", "with_accelerate"])
 def test_example(name, capsys):
-    runpy.run_path(str(TESTS.parent / f"examples/{name}.py"), run_name="__main__")
+    runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
     assert "Resumed" in capsys.readouterr().out

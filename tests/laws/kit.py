@@ -11,16 +11,14 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
-import record_sources
-import table_sources
-import window_sources
-from arrangements import ARRANGED, GROUPED
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
-from rows import arrays, augment, collate, folder, sample, transform
 from support import BulkCalls, Calls, Counting
 
 import ladle
+from laws import record_sources, table_sources, window_sources
+from laws.arrangements import ARRANGED, GROUPED
+from laws.rows import arrays, augment, collate, folder, sample, transform
 
 # The whole grid of laws, subjects and workers takes too long for every run of the suite.
 THOROUGH = bool(os.environ.get("THOROUGH"))

@@ -3,10 +3,10 @@
 import gzip
 
 import numpy as np
-from records import npy, records, tar
-from rows import folder, sample
+from support.records import npy, records, tar
 
 import ladle
+from laws.rows import folder, sample
 
 FEATURES = {"id": {}, "x": {"decode": "raw", "dtype": "float64", "shape": sample(0)["x"].shape}}
 

@@ -5,10 +5,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from rows import WIDTH, arrays, folder, sample
 
 import ladle
 from ladle.sources.base import Source
+from laws.rows import WIDTH, arrays, folder, sample
 
 ROW_BYTES = 8 * (WIDTH + 1)
 

@@ -2,10 +2,10 @@
 
 import pytest
 import test_laws  # noqa: F401 (fills LAWS)
-from forced_choice import AwaitedProcesses, force
-from kit import LAWS, THOROUGH
+from support.forced_choice import AwaitedProcesses, force
 
 import ladle
+from laws.kit import LAWS, THOROUGH
 
 SUBJECTS = [
     *("arrays", "dataset", "bulk dataset", "cached dataset", "stream with state"),

@@ -7,13 +7,13 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from arrangements import spread
 from hypothesis import strategies as st
-from kit import ECHOED, STREAMS, SUBJECTS, THOROUGH, WORKERS, Law
-from rows import sample
 from support import Counting, assert_same, flat
 
 import ladle
+from laws.arrangements import spread
+from laws.kit import ECHOED, STREAMS, SUBJECTS, THOROUGH, WORKERS, Law
+from laws.rows import sample
 
 DUPLICATES = {
     "copy()": ladle.Loader.copy,

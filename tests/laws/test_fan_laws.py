@@ -2,9 +2,9 @@
 
 import pytest
 import test_laws  # noqa: F401 (fills LAWS)
-from kit import LAWS, THOROUGH
 
 import ladle
+from laws.kit import LAWS, THOROUGH
 
 SUBJECTS = ["dataset", "list", "mixed concat", "cached dataset", "echoed arrays", "draws", "mix"]
 

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from arrangements import ARRANGED, BY_ROW, GROUPED
 from hypothesis import assume
 from hypothesis import strategies as st
-from kit import CALLBACKS, ECHOED, INDEXED, SOURCES, STREAMS, SUBJECTS, law, real_ids
-from rows import sample
 from support import Log, assert_same, flat
 
 import ladle
+from laws.arrangements import ARRANGED, BY_ROW, GROUPED
+from laws.kit import CALLBACKS, ECHOED, INDEXED, SOURCES, STREAMS, SUBJECTS, law, real_ids
+from laws.rows import sample
 
 
 def assert_same_batches(left, right):

@@ -1,9 +1,9 @@
 """Windows, as sources of the samples in rows.py."""
 
 import numpy as np
-from rows import WIDTH
 
 import ladle
+from laws.rows import WIDTH
 
 
 def with_ids(windows):

@@ -2,19 +2,18 @@ import itertools
 import json
 import tracemalloc
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import flat, ids_of
+from support import GOLDEN, flat, ids_of
 
 import ladle
 from ladle.orders import permutation
 from ladle.orders.protocol import PassInfo
 
-GOLDEN = json.loads((Path(__file__).parent / "golden" / "orders.json").read_text())
+SAVED = json.loads((GOLDEN / "orders.json").read_text())
 
 
 def shuffled(samples, seed=0, index=0, positions=None):
@@ -69,7 +68,7 @@ def test_neighbouring_positions_seeds_and_passes_are_unrelated(samples):
         assert_uniform(np.bincount(orders[0] % 16 * 16 + other % 16, minlength=256))
 
 
-@pytest.mark.parametrize("case", GOLDEN["shuffle"], ids=lambda case: str(case["samples"]))
+@pytest.mark.parametrize("case", SAVED["shuffle"], ids=lambda case: str(case["samples"]))
 def test_stable_order(case):
     loader = ladle.Loader(range(case["samples"]), 8, shuffle=True, seed=case["seed"])
     loader.set_epoch(case["pass"])
@@ -84,7 +83,7 @@ def test_stable_split():
         ("groups", {"groups": labels}),
     ]:
         parts = ladle.split(range(12), [0.7, 0.3], seed=1, **options)
-        assert [part.ids.tolist() for part in parts] == GOLDEN["split"][name]
+        assert [part.ids.tolist() for part in parts] == SAVED["split"][name]
 
 
 def test_a_billion_samples_need_no_index_list():

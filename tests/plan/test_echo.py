@@ -9,10 +9,9 @@ from warnings import catch_warnings, filterwarnings
 
 import numpy as np
 import pytest
-import steering_kit
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Calls, Log, every_worker, flat, ids_of
+from support import Calls, Log, every_worker, flat, ids_of, steering_kit
 
 import ladle
 from ladle import Echo, Loader, Passes, Shard, Steps

@@ -8,10 +8,9 @@ from itertools import islice
 
 import numpy as np
 import pytest
-import steering_kit
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Calls, every_worker, flat, ids_of
+from support import Calls, every_worker, flat, ids_of, steering_kit
 
 import ladle
 from ladle import Loader, Milestones, Passes, Ramp, Shard, Steps

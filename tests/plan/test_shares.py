@@ -1,19 +1,18 @@
 """Unequal shares, set by hand."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Calls, Log, as_version_1, every_worker, flat, ids_of
+from support import GOLDEN, Calls, Log, as_version_1, every_worker, flat, ids_of
 
 import ladle
 from ladle import Loader, Shard
 from ladle.plan.shares import Shares, apportion
 
-GOLDEN = Path(__file__).parent / "golden" / "state-v1-shares.json"
+SAVED = GOLDEN / "state-v1-shares.json"
 
 
 def ranks_of(shares, source=range(100), **options):
@@ -118,7 +117,7 @@ def test_steady_shares_read_nothing_twice_and_nothing_of_another_rank(tmp_path):
 def test_the_state_holds_the_shares_and_other_ranks_begin_equal(monkeypatch):
     loader = ranks_of([3, 1])[1]
     next(loop := iter(loader))
-    state = json.loads(GOLDEN.read_text())
+    state = json.loads(SAVED.read_text())
     assert as_version_1(now := loader.state_dict()) | {"checksum": now["checksum"]} == state
     rest = [batch.tolist() for batch in loop]
     for ranks, shares in [(2, (6, 2)), (4, (2, 2, 2, 2)), (1, (8,))]:

@@ -4,13 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import Calls, Counting, Log, as_version_1, flat, ids_of, run
+from support import GOLDEN, Calls, Counting, Log, as_version_1, flat, ids_of, run
 
 import ladle
 from ladle import Loader, Milestones, Passes, Ramp, Shard, StateError, Steps
 
-GOLDEN_FOLDER = Path(__file__).parent / "golden"
-GOLDEN = json.loads((GOLDEN_FOLDER / "state-v1.json").read_text())
+SAVED = json.loads((GOLDEN / "state-v1.json").read_text())
 
 
 def doubling(samples):
@@ -47,20 +46,20 @@ def golden_loader(name):
     }[name]()
 
 
-@pytest.mark.parametrize("name", GOLDEN)
+@pytest.mark.parametrize("name", SAVED)
 def test_version_1_opens(name):
     loader = golden_loader(name)
-    loader.load_state_dict(GOLDEN[name]["state"])
-    assert as_version_1(loader.state_dict()) == GOLDEN[name]["state"]
-    assert ids_of(loader, len(GOLDEN[name]["next"])) == GOLDEN[name]["next"]
+    loader.load_state_dict(SAVED[name]["state"])
+    assert as_version_1(loader.state_dict()) == SAVED[name]["state"]
+    assert ids_of(loader, len(SAVED[name]["next"])) == SAVED[name]["next"]
 
 
-@pytest.mark.parametrize("name", GOLDEN)
+@pytest.mark.parametrize("name", SAVED)
 def test_version_2_opens(name):
-    loader, state = golden_loader(name), json.loads((GOLDEN_FOLDER / "state-v2.json").read_text())
+    loader, state = golden_loader(name), json.loads((GOLDEN / "state-v2.json").read_text())
     loader.load_state_dict(state[name])
-    assert as_version_1(loader.state_dict()) == GOLDEN[name]["state"]
-    assert ids_of(loader, len(GOLDEN[name]["next"])) == GOLDEN[name]["next"]
+    assert as_version_1(loader.state_dict()) == SAVED[name]["state"]
+    assert ids_of(loader, len(SAVED[name]["next"])) == SAVED[name]["next"]
 
 
 def key_paths(state, path=()):
@@ -71,7 +70,7 @@ def key_paths(state, path=()):
     return {path}
 
 
-@pytest.mark.parametrize("name", GOLDEN)
+@pytest.mark.parametrize("name", SAVED)
 def test_a_state_has_the_same_keys_throughout_a_run(name):
     loader = golden_loader(name)
     keys = key_paths(loader.state_dict())
@@ -86,17 +85,17 @@ def test_a_state_has_the_same_keys_throughout_a_run(name):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("name", GOLDEN)
+@pytest.mark.parametrize("name", SAVED)
 def test_a_state_goes_through_the_frameworks_distributed_checkpoint(name, version, tmp_path):
     import torch.distributed.checkpoint as dcp
 
     saved, loader = golden_loader(name), golden_loader(name)
-    saved.load_state_dict(GOLDEN[name]["state"])
-    old = GOLDEN[name]["state"] | {"checksum": saved.state_dict()["checksum"]}
+    saved.load_state_dict(SAVED[name]["state"])
+    old = SAVED[name]["state"] | {"checksum": saved.state_dict()["checksum"]}
     dcp.save({"loader": old if version == 1 else saved}, checkpoint_id=tmp_path)
     planner = dcp.DefaultLoadPlanner(allow_partial_load=version == 1)
     dcp.load({"loader": loader}, checkpoint_id=tmp_path, planner=planner)
-    assert ids_of(loader, len(GOLDEN[name]["next"])) == GOLDEN[name]["next"]
+    assert ids_of(loader, len(SAVED[name]["next"])) == SAVED[name]["next"]
 
 
 class CountingInArrays(Counting):

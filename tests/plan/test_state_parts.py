@@ -2,20 +2,17 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
-from records import records, tar
-from support import Calls, ids_of
+from support import GOLDEN, Calls, ids_of
+from support.records import records, tar
 
 import ladle
 from ladle import Concat, Loader, Mix, StateError
-
-GOLDEN = Path(__file__).parent / "golden"
 
 
 def write_parquet(path, values):

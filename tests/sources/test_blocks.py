@@ -3,12 +3,12 @@
 import json
 import pickle
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import GOLDEN
 
 import ladle
 from ladle.orders.blocks import BlockShuffle, Stretches
@@ -16,7 +16,7 @@ from ladle.orders.protocol import PassInfo
 from ladle.sources.base import Source
 from ladle.sources.blocked import BlockCache, blocks_of
 
-GOLDEN = Path(__file__).parent / "golden" / "block-orders.json"
+SAVED = GOLDEN / "block-orders.json"
 
 
 class Counted(Source):
@@ -90,7 +90,7 @@ def test_any_blocks_give_a_permutation_that_depends_only_on_the_position(sizes, 
 
 
 def test_the_ids_are_those_of_every_release():
-    for case in json.loads(GOLDEN.read_text()):
+    for case in json.loads(SAVED.read_text()):
         blocks = blocks_of(case["lengths"], case["nbytes"], case["window"])
         this_pass = PassInfo(sum(case["lengths"]), case["seed"], case["pass"])
         assert BlockShuffle(blocks).ids(np.array(case["at"]), this_pass).tolist() == case["ids"]

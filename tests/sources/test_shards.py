@@ -10,16 +10,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from records import records, tar, written
-from support import flat, ids_of, run
+from support import GOLDEN, flat, ids_of, run
+from support.records import records, tar, written
 
 import ladle
 from ladle._extras import require
 from ladle.sources.base import fingerprint
 from ladle.sources.formats import files, indexes, libz, progress, shards
 from ladle.sources.formats.paths import find
-
-GOLDEN = Path(__file__).parent / "golden"
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from columnar import assert_same, whole
+from support.columnar import assert_same, whole
 
 import ladle
 from ladle.fetch.cache_key import content_key

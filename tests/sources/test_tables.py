@@ -12,8 +12,8 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from columnar import assert_same, whole
 from PIL import Image
+from support.columnar import assert_same, whole
 
 import ladle
 from ladle.fetch.cache_key import content_key

@@ -9,10 +9,9 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-import records
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from support import Calls, assert_same, every_worker
+from support import Calls, assert_same, every_worker, records
 
 import ladle
 from ladle import Loader

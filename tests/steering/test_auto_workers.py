@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 import pytest
-from forced_choice import AwaitedProcesses, choose_after, force
 from support import Calls, Log, flat, ids_of
+from support.forced_choice import AwaitedProcesses, choose_after, force
 
 import ladle
 from ladle.fetch.gauge import Cost, Gauge

@@ -2,21 +2,20 @@
 
 import pickle
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from support import flat, on_two_ranks
+from support import GOLDEN, flat, on_two_ranks
 
 import ladle
 from ladle import Ledger, Loader
 from ladle.steering.ledger import kernel
 
 NAN, INF = float("nan"), float("inf")
-GOLDEN = Path(__file__).parent / "golden" / "ledger-v1.npz"
+SAVED = GOLDEN / "ledger-v1.npz"
 
 losses = st.floats(-100, 100, width=32) | st.sampled_from([NAN, INF, -INF])
 calls = st.lists(st.lists(st.tuples(st.integers(0, 5), losses), max_size=8), max_size=6)
@@ -217,7 +216,7 @@ def test_saving_and_loading(tmp_path):
 
 
 def test_the_golden_file_opens():
-    assert_filled(Ledger.load(GOLDEN))
+    assert_filled(Ledger.load(SAVED))
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
@@ -233,7 +232,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
 
 
 def test_other_files_are_refused(tmp_path):
-    path, arrays = tmp_path / "bad.npz", dict(np.load(GOLDEN))
+    path, arrays = tmp_path / "bad.npz", dict(np.load(SAVED))
     for change, message in [
         ({"ladle_ledger": 2}, "format 2"),
         ({"last": np.zeros(4, np.float32)}, "'last'"),
@@ -242,14 +241,14 @@ def test_other_files_are_refused(tmp_path):
         np.savez(path, **arrays | change)
         with pytest.raises(ladle.FormatError, match=message):
             Ledger.load(path)
-    for content in (b"", GOLDEN.read_bytes()[:-30], pickle.dumps([1])):
+    for content in (b"", SAVED.read_bytes()[:-30], pickle.dumps([1])):
         path.write_bytes(content)
         with pytest.raises(ladle.FormatError, match=r"bad\.npz"):
             Ledger.load(path)
 
 
 def test_a_flipped_byte_is_never_misread(tmp_path):
-    good, path = GOLDEN.read_bytes(), tmp_path / "flipped"
+    good, path = SAVED.read_bytes(), tmp_path / "flipped"
     for offset in range(0, len(good), 7):
         path.write_bytes(good[:offset] + bytes([good[offset] ^ 0x11]) + good[offset + 1 :])
         try:

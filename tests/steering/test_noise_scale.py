@@ -2,11 +2,11 @@
 
 import json
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
-from problems import PROBLEMS
+from support import GOLDEN
+from support.problems import PROBLEMS
 
 import ladle
 from ladle import Loader, NoiseScale, scale_learning_rate
@@ -105,7 +105,7 @@ def test_bad_arguments():
 
 
 def test_version_1_opens():
-    golden = json.loads((Path(__file__).parent / "golden" / "noise-scale-v1.json").read_text())
+    golden = json.loads((GOLDEN / "noise-scale-v1.json").read_text())
     noise = ladle.NoiseScale(8, 64)
     noise.load_state_dict(golden)
     assert (noise.value, noise.batch_size, noise.state_dict()) == (3, 16, golden)

@@ -15,6 +15,10 @@ import numpy as np
 
 import ladle
 
+TESTS = Path(__file__).parent.parent
+ROOT = TESTS.parent
+GOLDEN = TESTS / "compatibility" / "golden"
+
 
 def __getattr__(name):
     """Make the marks on demand. Importing pytest would double the time a worker takes to start."""

@@ -1,11 +1,10 @@
 """Makes `workers="auto"` choose what a test wants, when it wants, and not by the clock."""
 
-from support import until
-
 import ladle
 from ladle.fetch import tryout
 from ladle.fetch.gauge import Gauge
 from ladle.steering import auto_workers
+from support import until
 
 
 class AwaitedProcesses(ladle.Processes):

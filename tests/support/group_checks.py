@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from clock import use_clock
-from problems import dataset, truth
 
 import ladle
 from ladle import Loader, backends
+from support.clock import use_clock
+from support.problems import dataset, truth
 
 DATA = dataset(19)
 

@@ -5,7 +5,6 @@ import os
 import pathlib
 import random
 import sqlite3
-import sys
 import threading
 from functools import partial
 from itertools import count
@@ -13,14 +12,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from laws.arrangements import ARRANGED
+from laws.kit import INDEXED, ORDERS, STREAMS
 from support import BulkCalls, Calls, Counting
 
 import ladle
 from ladle.testing import check_order, check_source
-
-sys.path.append(str(pathlib.Path(__file__).parent / "laws"))
-from arrangements import ARRANGED
-from kit import INDEXED, ORDERS, STREAMS
 
 SOURCES = INDEXED | STREAMS
 

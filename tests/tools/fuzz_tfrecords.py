@@ -1,4 +1,6 @@
-"""Holds the C kernel against its twin on mangled records: `fuzz_tfrecords.py SEED ROUNDS`.
+"""Holds the C kernel against its twin on mangled records.
+
+    PYTHONPATH=tests python -m tools.fuzz_tfrecords SEED ROUNDS
 
 It builds the kernel with the address and undefined-behaviour sanitizers, and runs under them.
 """
@@ -12,10 +14,10 @@ import sys
 import sysconfig
 import tempfile
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
-from records import entry, field, record, varint
+from support import ROOT, TESTS
+from support.records import entry, field, record, varint
 
 from ladle.sources.formats.shards import EXTENT
 from ladle.sources.formats.tfrecord import twin
@@ -130,7 +132,7 @@ def sanitized(seed, rounds):
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/_kernel.so"
         flags = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-        source = Path(__file__).parent.parent / "kernel" / "module.c"
+        source = ROOT / "kernel" / "module.c"
         include = f"-I{sysconfig.get_path('include')}"
         subprocess.run(
             ["gcc", "-shared", "-fPIC", *flags, include, source, "-o", library], check=True
@@ -141,8 +143,8 @@ def sanitized(seed, rounds):
             "ASAN_OPTIONS": "detect_leaks=0",
             "PYTHONMALLOC": "malloc",
         }
-        command = [sys.executable, __file__, str(seed), str(rounds), library]
-        return subprocess.check_output(command, env=os.environ | setting, text=True)
+        command = [sys.executable, "-m", "tools.fuzz_tfrecords", str(seed), str(rounds), library]
+        return subprocess.check_output(command, cwd=TESTS, env=os.environ | setting, text=True)
 
 
 if __name__ == "__main__":

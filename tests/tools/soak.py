@@ -1,6 +1,6 @@
 """Kills, resizes, breaks and resumes at random, checked batch by batch against an inline run.
 
-    python tests/soak.py --seconds 1800 --seed 0
+    python tests/tools/soak.py --seconds 1800 --seed 0
 
 It fails on the first batch that differs, on an orphan, and if memory or descriptors have grown.
 """

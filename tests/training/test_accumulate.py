@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from problems import PROBLEMS, START, dataset, truth
+from support.problems import PROBLEMS, START, dataset, truth
 
 import ladle
 from ladle import Loader

@@ -4,20 +4,19 @@ import copy
 import gc
 import sys
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from problems import PROBLEMS, dataset, truth
-from support import on_two_ranks, run
+from support import TESTS, on_two_ranks, run
+from support.problems import PROBLEMS, dataset, truth
 
 from ladle import Loader
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(10, 4)).astype(np.float32), RNG.normal(size=10).astype(np.float32)
 BATCH = next(Loader((X, Y), 10).batches())
-PRELUDE = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})"
+PRELUDE = f"import sys; sys.path.insert(0, {str(TESTS)!r})"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs a cap on address space")
 
 
@@ -197,7 +196,7 @@ def test_out_of_memory(tmp_path, name):
     program = f"""
         {PRELUDE}
         import numpy as np, pytest, ladle
-        from problems import PROBLEMS, cap_memory, dataset, truth
+        from support.problems import PROBLEMS, cap_memory, dataset, truth
         {HUNGRY[name]}
         problem, data = PROBLEMS["{name}"](), dataset(64)
 
@@ -259,7 +258,7 @@ def test_two_ranks(tmp_path):
         import jax, numpy as np, torch, torch.distributed as dist
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
         import ladle, ladle.torch
-        from problems import PROBLEMS, START, cap_memory, dataset, truth
+        from support.problems import PROBLEMS, START, cap_memory, dataset, truth
 
         jax.config.update("jax_enable_x64", True)
         dist.init_process_group("gloo")

@@ -2,11 +2,11 @@
 
 import runpy
 import sys
-from pathlib import Path
 
 import keras
 import numpy as np
 from keras import layers, ops
+from support import ROOT
 
 import ladle
 
@@ -112,4 +112,4 @@ def planned(size, epochs, resize):
 
 
 def run_example(name):
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / name), run_name="__main__")
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import keras
 import numpy as np
-import problems
 import pytest
 import tensorflow as tf
 from models import N, Watch, X, Y, close, descended, kernel, linear, planned, run_example, shuffled
+from support import problems
 
 import ladle
 import ladle.keras

@@ -2,7 +2,7 @@
 
 import pytest
 import test_laws  # noqa: F401
-from kit import LAWS, READERS, SUBJECTS, THOROUGH
+from laws.kit import LAWS, READERS, SUBJECTS, THOROUGH
 
 from ladle.ray import Actors
 

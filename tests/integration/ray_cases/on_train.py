@@ -9,13 +9,13 @@ import pytest
 import ray.train
 import torch
 import with_ray
-from support import Log, flat, ids_of
+from support import GOLDEN, Log, flat, ids_of
 
 import ladle
 import ladle.ray
 from ladle import Loader, StateError
 
-GOLDEN = Path(__file__).parent.parent / "golden" / "ray-checkpoint-v1"
+SAVED = GOLDEN / "ray-checkpoint-v1"
 
 
 def crashing(log, crashes):
@@ -119,7 +119,7 @@ def test_several_loaders_share_a_checkpoint(tmp_path):
 
 def test_a_checkpoint_of_version_1():
     loader = shuffled()
-    ladle.ray.restore(loader, ray.train.Checkpoint.from_directory(GOLDEN))
+    ladle.ray.restore(loader, ray.train.Checkpoint.from_directory(SAVED))
     assert ids_of(loader) == ids_of(shuffled())[2:]
 
 

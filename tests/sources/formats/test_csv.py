@@ -5,13 +5,13 @@ import csv
 import gzip
 import io
 import lzma
-from pathlib import Path
 
 import numpy as np
 import pytest
-from columnar import assert_same, whole
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import GOLDEN
+from support.columnar import assert_same, whole
 
 import ladle
 from ladle.sources.formats import indexes
@@ -362,7 +362,7 @@ def test_a_changed_file_is_indexed_again_and_refuses_the_old_state(save):
 
 
 def golden(name):
-    return indexes.decode((Path(__file__).parent / "golden" / name).read_bytes())[1]
+    return indexes.decode((GOLDEN / name).read_bytes())[1]
 
 
 def test_the_golden_index_is_what_this_release_builds(save):

@@ -10,7 +10,7 @@ import random
 import fsspec
 import numpy as np
 import pytest
-from columnar import assert_same, whole
+from support.columnar import assert_same, whole
 
 import ladle
 from ladle.sources.formats.csv import header, text

@@ -14,10 +14,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from columnar import assert_same, whole
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from support.columnar import assert_same, whole
 
 import ladle
 from ladle.orders.blocks import BlockShuffle

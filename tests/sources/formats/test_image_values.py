@@ -9,7 +9,7 @@ import zlib
 import numpy as np
 import pytest
 from PIL import Image
-from records import tar, written
+from support.records import tar, written
 
 import ladle
 

@@ -8,8 +8,8 @@ import tarfile
 import numpy as np
 import pytest
 from PIL import Image
-from records import npy, refusal, rest, tar, written
 from support import assert_same
+from support.records import npy, refusal, rest, tar, written
 
 import ladle
 

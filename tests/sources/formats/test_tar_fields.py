@@ -10,8 +10,8 @@ import zipfile
 import numpy as np
 import pytest
 from PIL import Image
-from records import npy, refusal, tar, written
 from support import assert_same
+from support.records import npy, refusal, tar, written
 
 import ladle
 

@@ -8,10 +8,10 @@ import sys
 import tracemalloc
 import zlib
 
-import fuzz_tfrecords
 import pytest
-from records import example, header, record, records, refusal, rest, written
 from support import run
+from support.records import example, header, record, records, refusal, rest, written
+from tools import fuzz_tfrecords
 
 import ladle
 from ladle.sources.formats.tfrecord import kernel, twin

@@ -8,8 +8,8 @@ import zlib
 import numpy as np
 import pytest
 from PIL import Image
-from records import entry, example, feature, field, records, refusal, varint, written
 from support import assert_same, every_worker, flat, ids_of
+from support.records import entry, example, feature, field, records, refusal, varint, written
 
 import ladle
 from ladle.sources.formats.tfrecord import kernel, twin

@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pyarrow.parquet
 import pytest
-from records import records, refusal, tar
 from support import every_worker
+from support.records import records, refusal, tar
 
 import ladle
 from ladle.sources.formats import remote

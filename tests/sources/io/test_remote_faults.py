@@ -19,7 +19,7 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 from click.testing import CliRunner
-from records import records, tar
+from support.records import records, tar
 
 import ladle
 from ladle.cli import inspect

@@ -1,0 +1,1 @@
+"""The laws, and what they are tried on. Worker processes import `rows` from here."""

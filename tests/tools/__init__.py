@@ -1,0 +1,1 @@
+"""Long random runs, for use by hand. The suite makes a short run of each."""
