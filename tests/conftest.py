@@ -8,6 +8,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+pytest.register_assert_rewrite("laws.checks")
+
 # So that no test writes an index to the user's own cache folder.
 _CACHE = tempfile.TemporaryDirectory()
 os.environ["LADLE_CACHE_DIR"] = _CACHE.name

@@ -10,7 +10,6 @@ from fractions import Fraction
 from importlib.util import find_spec
 
 import numpy as np
-import pytest
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 from support import BulkCalls, Calls, Counting
@@ -320,16 +319,6 @@ def arranged_runs(draw, name, workers, lasts):
     )
 
 
-def examples_for(subject, kind):
-    examples = WORKERS[kind][1]
-    if subject in ECHOED or subject in ARRANGED:
-        examples = max(2, examples // 3)
-    elif subject in READERS:
-        examples = max(1, examples // 4)
-    # Hypothesis always begins with the simplest run, so one alone would try little.
-    return examples if THOROUGH else max(min(examples, 2), examples // 3)
-
-
 @dataclass(frozen=True)
 class Law:
     """A check, and what it applies to. Tests of other kinds of worker call `try_on` themselves."""
@@ -355,48 +344,3 @@ class Law:
             self.check(run, data)
 
         holds()
-
-
-# By the names of their tests, once test_laws has been imported.
-LAWS = {}
-INVARIANCE = "test_invariance_under_workers"
-
-
-def law(check=None, *, lasts=("keep", "pad", "drop"), subjects=SUBJECTS, of_workers=False):
-    """Make `check(run, data)` a test over every source, order and kind of worker.
-
-    With THOROUGH, each subject is a test of its own under each kind. Otherwise that is so inline,
-    on threads for a law `of_workers`, and under every kind for the invariance law, which holds the
-    batches equal to the inline ones. For the rest, each kind of worker draws its subjects.
-    """
-    if check is None:
-        return lambda check: law(check, lasts=lasts, subjects=subjects, of_workers=of_workers)
-
-    LAWS[check.__name__] = Law(check, subjects, lasts, of_workers)
-
-    def stands_alone(subject, kind):
-        # An order runs in the training process, so a worker process cannot tell one from another.
-        alike = kind == "processes" and subject in ARRANGED and subject != "draws"
-        costly = kind in ("processes", "threads with little room") and check.__name__ != INVARIANCE
-        return THOROUGH or kind == "inline" or (of_workers and not alike and not costly)
-
-    cases = []
-    for kind in WORKERS:
-        cases += [([one], kind) for one in subjects if stands_alone(one, kind)]
-        if rest := [one for one in subjects if not stands_alone(one, kind)]:
-            cases.append((rest, kind))
-    names = [f"{own[0] if len(own) == 1 else 'any'}-{kind}" for own, kind in cases]
-
-    @pytest.mark.parametrize(("own", "kind"), cases, ids=names)
-    def test(own, kind):
-        workers, examples = WORKERS[kind]
-        examples = min(
-            examples * (4 if of_workers and kind == "processes" else 1),
-            sum(examples_for(one, kind) for one in own),
-        )
-        # The simplest run is the same in every test, and with its batches of one row the slowest.
-        simplest = THOROUGH or kind == "inline" or own[0] in ARRANGED_SOURCES
-        LAWS[check.__name__].try_on(workers, examples, own, name=kind, simplest=simplest)
-
-    test.__name__ = check.__name__
-    return test

@@ -1,11 +1,11 @@
 """The laws under `workers="auto"`, whatever it chooses, and wherever the handover falls."""
 
 import pytest
-import test_laws  # noqa: F401 (fills LAWS)
 from support.forced_choice import AwaitedProcesses, force
 
 import ladle
-from laws.kit import LAWS, THOROUGH
+from laws.checks import LAWS
+from laws.kit import THOROUGH
 
 SUBJECTS = [
     *("arrays", "dataset", "bulk dataset", "cached dataset", "stream with state"),

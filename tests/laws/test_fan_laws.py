@@ -1,10 +1,10 @@
 """The laws under `Processes(n, threads=...)`, on the sources whose reads the threads share."""
 
 import pytest
-import test_laws  # noqa: F401 (fills LAWS)
 
 import ladle
-from laws.kit import LAWS, THOROUGH
+from laws.checks import LAWS
+from laws.kit import THOROUGH
 
 SUBJECTS = ["dataset", "list", "mixed concat", "cached dataset", "echoed arrays", "draws", "mix"]
 

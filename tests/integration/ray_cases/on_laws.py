@@ -1,8 +1,8 @@
 """The shared laws, with actors as the workers."""
 
 import pytest
-import test_laws  # noqa: F401
-from laws.kit import LAWS, READERS, SUBJECTS, THOROUGH
+from laws.checks import LAWS
+from laws.kit import READERS, SUBJECTS, THOROUGH
 
 from ladle.ray import Actors
 
