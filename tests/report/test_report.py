@@ -8,9 +8,9 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from clock import use_clock
 from PIL import Image
 from support import Calls
+from support.clock import use_clock
 
 import ladle
 from ladle.report.formatting import duration, size

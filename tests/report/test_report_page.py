@@ -10,7 +10,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from clock import use_clock
+from support.clock import use_clock
 
 import ladle
 

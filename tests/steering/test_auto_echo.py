@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
-from clock import use_clock
 from support import Calls, on_two_ranks
+from support.clock import use_clock
 
 import ladle
 from ladle import Echo, Loader
@@ -95,7 +95,7 @@ def test_real_ranks_agree(tmp_path):
     program = f"""
         import json, sys, torch.distributed as dist, ladle
         sys.path.insert(0, {str(Path(__file__).parent)!r})
-        from clock import use_clock
+        from support.clock import use_clock
         dist.init_process_group("gloo")
         now = [0.0]
         use_clock(lambda: now[0])
