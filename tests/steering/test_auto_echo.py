@@ -1,10 +1,9 @@
 """Automatic echo. The clock is the test's own, so that nothing depends on the machine's speed."""
 
 import json
-from pathlib import Path
 
 import pytest
-from support import Calls, on_two_ranks
+from support import TESTS, Calls, on_two_ranks
 from support.clock import use_clock
 
 import ladle
@@ -94,7 +93,7 @@ def test_ranks_need_a_process_group():
 def test_real_ranks_agree(tmp_path):
     program = f"""
         import json, sys, torch.distributed as dist, ladle
-        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        sys.path.insert(0, {str(TESTS)!r})
         from support.clock import use_clock
         dist.init_process_group("gloo")
         now = [0.0]
