@@ -167,6 +167,7 @@ ACCUMULATE = Table(
 
 def record(contender, settings):
     import ladle
+    from ladle.orders.spec import snapshots_of
 
     samples, predicts = contender.run
     labels = np.zeros(samples, np.uint8)
@@ -178,7 +179,7 @@ def record(contender, settings):
     tracemalloc.start()
     ledger = make(samples)
     ledger.record(batches[0], losses, predictions)
-    ledger._frozen(0)
+    snapshots_of("ledger", ledger).freeze(0)
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     began = time.perf_counter()

@@ -10,10 +10,9 @@ from typing import Any, TypeVar, cast
 from ladle._checks import flag, one_of, whole
 from ladle.fetch.recipe import Recipe
 from ladle.orders.basic import Sequential
-from ladle.orders.feedback import Feedback
-from ladle.orders.groups import Grouped
-from ladle.orders.protocol import Shuffling
-from ladle.plan.echo import Echo
+from ladle.orders.mixture import Mixture
+from ladle.orders.spec import order_spec
+from ladle.plan.echo import Echo, echo_spec
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.plan import MOST_EPOCHS, Plan
 from ladle.plan.row_plan import RowPlan
@@ -21,7 +20,7 @@ from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
 from ladle.plan.timelines.base import Timeline
 from ladle.sources.base import Source
-from ladle.sources.mix import Mix
+from ladle.sources.mix import Mix, mix_spec
 
 T = TypeVar("T")
 # By default this many samples may fail, or one in this many if that is more.
@@ -52,21 +51,24 @@ def timeline(given: Any, source: Source, shuffle: bool, order: Any, seed: int) -
             raise ValueError(f"A Mix has its own order, not {order!r}. Use shuffle=True or False.")
         from ladle.plan.timelines.mix import MixTimeline
 
-        return MixTimeline(given._order(shuffle), seed)
+        parts, _, weights = mix_spec(given)
+        orders = [part._shuffle() if shuffle else Sequential() for part in parts]
+        return MixTimeline(Mixture(weights, len(given), list(map(len, parts)), orders), seed)
     if order is None:
         order = source._shuffle() if shuffle else Sequential()
     elif shuffle:
         raise ValueError(f"shuffle=True and order={order!r} both choose the order. Keep one.")
-    if isinstance(order, Shuffling):
-        order._check(len(source))
-    if isinstance(order, Grouped):
+    spec = order_spec(order)
+    if spec.check is not None:
+        spec.check(len(source))
+    if spec.grouping is not None:
         from ladle.plan.timelines.group import GroupTimeline
 
-        return GroupTimeline(order, source._segments(), seed)
-    if isinstance(order, Feedback):
+        return GroupTimeline(order, spec.grouping, source._segments(), seed)
+    if spec.feedback is not None:
         from ladle.plan.timelines.feedback import FeedbackTimeline
 
-        return FeedbackTimeline(order, seed)
+        return FeedbackTimeline(order, spec.feedback, seed)
     if isinstance(order, type) or not callable(getattr(order, "ids", None)):
         raise TypeError(
             f"order is {order!r}. Pass an order such as Shuffle(), or an object with a method "
@@ -77,30 +79,21 @@ def timeline(given: Any, source: Source, shuffle: bool, order: Any, seed: int) -
 
 def plan(timeline: Timeline, sizing: Sizing, length: Any, last: Any) -> Plan:
     length, last = epoch_length(length), one_of("last", last, ("keep", "drop", "pad"))
-    if isinstance(timeline.order, Grouped):
+    if order_spec(timeline.order).grouping is not None:
         from ladle.plan.group_plan import GroupPlan
 
         return GroupPlan(cast(Any, timeline), sizing, length, last)
-    plan = RowPlan(timeline, sizing, length, last)
-    if isinstance(order := timeline.order, Feedback):
-        whole_passes = isinstance(length, Passes) and plan._ticks_per_pass == 1
-        if plan.endless or not (whole_passes or order._refreshes_in_mid_pass):
-            remedy = "Steps(n)" if order._refreshes_in_mid_pass else "whole passes"
-            raise ValueError(
-                f"{order!r} takes up new losses as each epoch begins, and cannot do so under "
-                f"{length!r}. Use {remedy}."
-            )
-    return plan
+    return RowPlan(timeline, sizing, length, last)
 
 
 def on_error(on_error: Any, max_errors: Any, recipe: Recipe, order: Any, last: Any) -> Recipe:
     """Return the recipe with its way with failed samples."""
     handling = one_of("on_error", on_error, ("raise", "skip", "replace"))
-    grouped = isinstance(order, Grouped)
-    if handling == "replace" and (grouped or recipe.streams):
-        reason = f"would not fit the batches of {order!r}" if grouped else "needs ids to pick from"
+    grouping = order_spec(order).grouping
+    if handling == "replace" and (grouping or recipe.streams):
+        reason = f"would not fit the batches of {order!r}" if grouping else "needs ids to pick from"
         raise ValueError(f"A random substitute for a failed sample {reason}. Use on_error='skip'.")
-    if handling == "skip" and (last == "pad" or (grouped and order._spans_ranks)):
+    if handling == "skip" and (last == "pad" or (grouping and grouping.spans_ranks)):
         handling = "mask"
     most = max(_ERRORS, len(recipe.source) // _ERRORS) if max_errors is None else max_errors
     return recipe._replace(on_error=handling, max_errors=whole("max_errors", most, 0))
@@ -115,8 +108,8 @@ def draws(draws: Any, recipe: Recipe, given: Any) -> tuple[Recipe, list[Any]]:
 
 
 def refuse_for_echo(order: Any) -> None:
-    if isinstance(order, (Grouped, Feedback)):
-        reason = "break up its batches" if isinstance(order, Grouped) else "outlast its losses"
+    if not (spec := order_spec(order)).plain:
+        reason = "break up its batches" if spec.grouping else "outlast its losses"
         raise ValueError(
             f"Echo cannot follow {order!r}: samples that wait in a buffer would {reason}. "
             "Use a cache instead."
@@ -185,7 +178,7 @@ def refuse_for_stream(shuffle: bool, order: object, echo: Echo | None, cache: ob
         )
     if cache is not None:
         raise ValueError("A stream cannot skip the items that a cache holds. Use echo instead.")
-    if echo is not None and echo._samples is None:
+    if echo is not None and echo_spec(echo).samples is None:
         raise ValueError(
             f"{echo!r} cannot weigh a stream's items first. Give the buffer in samples."
         )

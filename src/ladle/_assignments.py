@@ -22,11 +22,11 @@ class Settings:
 
         def __setattr__(self, name: str, value: Any) -> None:
             if not (name.startswith("_") or hasattr(type(self), name) or name in vars(self)):
-                _warn_if_mistaken(type(self), name)
+                _warn_if_mistaken(type(self), name, self._foreign_names)
             super().__setattr__(name, value)
 
 
-def _warn_if_mistaken(kind: type[Settings], name: str) -> None:
+def _warn_if_mistaken(kind: type[Settings], name: str, foreign_names: tuple[str, ...]) -> None:
     from difflib import get_close_matches
 
     members = inspect.getmembers(kind, lambda member: isinstance(member, property))
@@ -34,7 +34,7 @@ def _warn_if_mistaken(kind: type[Settings], name: str) -> None:
     # A user's subclass may well keep its arguments under their own names.
     ours = kind.__module__.startswith("ladle.")
     arguments = [*inspect.signature(kind).parameters] if ours else []
-    known = [*settable, *arguments, *(kind._foreign_names if ours else ())]
+    known = [*settable, *arguments, *(foreign_names if ours else ())]
     if not (near := get_close_matches(name, known, 1, _LIKENESS)):
         return
     remedy = f"Make a new {kind.__name__} instead."

@@ -21,10 +21,11 @@ from ladle.fetch.inline import largest_sample
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Stats
 from ladle.fetch.workers import Workers, as_workers, is_auto
-from ladle.orders.protocol import Order, Shuffling
+from ladle.orders.protocol import Order
+from ladle.orders.spec import BuiltinOrder
 from ladle.plan import copies, state
 from ladle.plan.cursor import Cursor
-from ladle.plan.echo import Echo, scaled
+from ladle.plan.echo import Echo, echo_spec, scaled
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.schedules import Schedule, Sizing, Tokens
 from ladle.plan.shard import Shard
@@ -32,7 +33,7 @@ from ladle.plan.shares import Shares
 from ladle.plan.timelines.echo import echoed
 from ladle.plan.timelines.stream import StreamTimeline
 from ladle.sources.adapt import as_source, as_whole_source
-from ladle.sources.mix import Mix
+from ladle.sources.mix import Mix, mix_spec
 from ladle.sources.stream import Stream
 from ladle.steering.auto_echo import AutoEcho
 from ladle.steering.loader_view import LoaderBase, LoaderView
@@ -90,7 +91,7 @@ class Loader(LoaderBase):
         *,
         global_batch_size: int | Schedule | Tokens | None = None,
         shuffle: bool = False,
-        order: Order | Shuffling | None = None,
+        order: Order | BuiltinOrder | None = None,
         seed: int = 0,
         epoch_length: Passes | Steps = _ONE_PASS,
         last: Literal["keep", "drop", "pad"] = "keep",
@@ -110,7 +111,7 @@ class Loader(LoaderBase):
         draws: Draws | Mapping[str, Draws] | None = None,
     ) -> None:
         marks = Bookmarks(source) if isinstance(source, Stream) else None
-        rows = source._joined if isinstance(source, Mix) else source
+        rows = mix_spec(source).joined if isinstance(source, Mix) else source
         recipe = Recipe(
             as_source([]) if marks else as_whole_source(rows),
             seed_number(seed),
@@ -140,16 +141,16 @@ class Loader(LoaderBase):
             timeline = StreamTimeline(source._shuffle_buffer, recipe.seed, marks.lengths)
         if echo is not None:
             arguments.refuse_for_echo(order)
-            buffer = echo._buffer(lambda: largest_sample(recipe, self._fetcher.meter))
-            timeline = echoed(timeline, buffer, echo._factor)
+            buffer = echo_spec(echo).buffer(lambda: largest_sample(recipe, self._fetcher.meter))
+            timeline = echoed(timeline, buffer, echo_spec(echo).factor)
         plan = arguments.plan(timeline, self._first_sizing, epoch_length, last)
-        plan.auto_echo = echo is not None and echo._auto
+        plan.auto_echo = echo is not None and echo_spec(echo).auto
         self._echo, self._cursor = echo, Cursor(plan, arguments.shard(shard), on_break)
         self._wire(None if to is None else Destination(to))
 
     def _wire(self, destination: Destination | None) -> None:
         fetcher = self._fetcher
-        steer = None if self._echo is None else AutoEcho(self._echo._max_factor, fetcher)
+        steer = None if self._echo is None else AutoEcho(echo_spec(self._echo).max_factor, fetcher)
         self._delivery = Delivery(self._cursor, fetcher, destination, steer)
 
     def _view(self) -> LoaderView:

@@ -7,6 +7,7 @@ import pytest
 from support import GOLDEN, as_version_1
 
 import ladle
+from ladle.orders.spec import snapshots_of
 
 SAVED = GOLDEN / "state-v1-orders.json"
 
@@ -16,7 +17,7 @@ def golden_loader(name, samples):
     spread = np.arange(samples) * 7 % 11 % 5 + 1
     ledger = ladle.Ledger(samples)
     ledger.record(next(ladle.Loader(range(samples), samples).batches()), spread / 4)
-    ledger._frozen(1)
+    snapshots_of("ledger", ledger).freeze(1)
     series = ladle.Windows([np.arange(samples - 20), np.arange(3), np.arange(17)], 1)
     mix = ladle.Mix([range(samples), range(5), range(9)], [3, 1, 2], length=samples)
     options = {

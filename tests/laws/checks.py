@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from support import Log, assert_same, flat
 
 import ladle
+from ladle.plan.epochs import epoch_spec
 from laws.arrangements import ARRANGED, BY_ROW, GROUPED
 from laws.kit import CALLBACKS, ECHOED, INDEXED, SOURCES, STREAMS, SUBJECTS, Law, real_ids
 from laws.rows import sample
@@ -66,7 +67,7 @@ def test_coverage(run, data):
             assert batch.data["id"].tolist() == batch.ids.tolist()
             assert (batch.data["x"][:, 2:] == batch.ids[:, None]).all()
     if isinstance(run.epoch_length, ladle.Passes):
-        assert delivered == 3 * run.epoch_length._ratio * run.samples // 1
+        assert delivered == 3 * epoch_spec(run.epoch_length).passes * run.samples // 1
 
 
 @law(lasts=("keep", "pad"), subjects=["pacing", "weighted", "hardest", "prune"])
@@ -87,7 +88,7 @@ def test_coverage_by_groups(run, data):
     for start in range(0, len(ids), run.samples):
         assert len(set(ids[start : start + run.samples])) == len(ids[start : start + run.samples])
     if isinstance(run.epoch_length, ladle.Passes):
-        assert len(ids) == 4 * run.epoch_length._ratio * run.samples
+        assert len(ids) == 4 * epoch_spec(run.epoch_length).passes * run.samples
 
 
 @law(subjects=GROUPED)

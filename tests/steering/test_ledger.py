@@ -12,6 +12,7 @@ from support import GOLDEN, flat, on_two_ranks
 
 import ladle
 from ladle import Ledger, Loader
+from ladle.orders.spec import snapshots_of
 from ladle.steering.ledger import kernel
 
 NAN, INF = float("nan"), float("inf")
@@ -25,7 +26,7 @@ def filled():
     """What the golden file holds."""
     ledger = Ledger(5, smoothing=0.75)
     ledger.record([0, 1, 3], [4.0, 2.0, 1.0], [7, 8, 9], correct=[True, False, False])
-    ledger._frozen(3)
+    snapshots_of("ledger", ledger).freeze(3)
     ledger.record([0, 1, 4], [8.0, NAN, 0.5])
     return ledger
 
@@ -36,8 +37,8 @@ def assert_filled(ledger):
     assert ledger.times_seen.tolist() == [2, 2, 0, 1, 1]
     assert ledger.predictions.tolist() == [7, 8, None, 9, None]
     assert ledger.correct.tolist() == [True, False, None, False, None]
-    assert_array_equal(ledger._peek_frozen(3), [4, 2, NAN, 1, NAN])
-    assert not ledger._frozen(3).flags.writeable
+    assert_array_equal(snapshots_of("ledger", ledger).freeze(3), [4, 2, NAN, 1, NAN])
+    assert not snapshots_of("ledger", ledger).freeze(3).flags.writeable
     ledger.record([3], [5.0])
     assert ledger.smoothed_loss[3] == 2
 
@@ -176,7 +177,7 @@ def test_bad_arguments():
 def test_memory():
     tracemalloc.start()
     ledger = Ledger(100_000)
-    ledger._frozen(0)
+    snapshots_of("ledger", ledger).freeze(0)
     ledger.record(range(256), np.ones(256))
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
@@ -185,12 +186,14 @@ def test_memory():
 
 def test_a_snapshot_holds_for_its_epoch():
     ledger = Ledger(2)
-    assert ledger._peek_frozen(0) is None
-    first = ledger._frozen(0)
+    snapshots = snapshots_of("ledger", ledger)
+    assert not snapshots.recall(0, lambda losses: True)
+    first = snapshots.freeze(0)
     ledger.record([1], [3])
-    assert ledger._frozen(0) is first is ledger._peek_frozen(0) and np.isnan(first).all()
-    assert_array_equal(ledger._frozen(1), [NAN, 3])
-    assert ledger._peek_frozen(0) is None
+    assert snapshots.recall(0, lambda losses: losses is first)
+    assert snapshots.freeze(0) is first and np.isnan(first).all()
+    assert_array_equal(snapshots.freeze(1), [NAN, 3])
+    assert not snapshots.recall(0, lambda losses: True)
 
 
 def test_frame():
@@ -297,7 +300,7 @@ def test_two_ranks(tmp_path):
         if rank == 1:
             shared.record([0], [50.0])
         snapshots = [None, None]
-        dist.all_gather_object(snapshots, shared._frozen(4).tobytes())
+        dist.all_gather_object(snapshots, snapshots_of("ledger", shared).freeze(4).tobytes())
         assert snapshots[0] == snapshots[1] and shared.hardest(1) == [0]
         assert shared.times_seen.sum() == 126
 

@@ -7,7 +7,7 @@ from ladle.cli.counting import Run
 from ladle.cli.output import Output
 from ladle.loader import Loader
 from ladle.plan.echo import Echo
-from ladle.plan.epochs import Passes
+from ladle.plan.epochs import Passes, epoch_spec
 from ladle.plan.shard import Shard
 from ladle.report.formatting import count, duration, size
 from ladle.steering.loader_view import view_of
@@ -39,8 +39,9 @@ class Answer:
     def __init__(self, asked: Question, samples: int | None, origin: str) -> None:
         self.output, self._asked = Output(_KEYS), asked
         length = Passes(asked.passes_per_epoch)
-        assert length._ratio is not None
-        self._passes = length._ratio
+        passes = epoch_spec(length).passes
+        assert passes is not None
+        self._passes = passes
         rows = asked.batch_size or -(-(asked.global_batch_size or 0) // asked.replicas)
         # The default buffer, or the least that will do.
         self._buffer = max(Echo(1)._samples or 0, 2 * rows * asked.replicas)

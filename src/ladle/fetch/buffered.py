@@ -25,7 +25,6 @@ from ladle.fetch.tasks import Use
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
 from ladle.plan.timelines.base import Timeline
-from ladle.plan.timelines.echo import EchoTimeline
 
 _SWEEP_STEPS = 16
 _RUN_STEPS = 16
@@ -174,7 +173,7 @@ class Buffered(PooledEngine):
             self._cuts, self._scouted = cuts, (-1, 0)
         if self._assemblies and not self._assemblies[0][0].has_rows_of(step):
             self._drop_assemblies()
-        pass_index, position = plan.place[2:4]
+        pass_index, position = plan.place.on_timeline
         if pass_index != self._pass or step.number >= self._sweep_at:
             self._sweep_at = step.number + _SWEEP_STEPS
             self._loads.sweep(pass_index, timeline.oldest_load(pass_index, position))
@@ -195,13 +194,7 @@ class Buffered(PooledEngine):
 
     def _read_ahead(self, plan: Plan, step: Step) -> None:
         timeline, loads = plan.timeline, self._loads
-        # A pass begins and ends with a run of fresh loads, and a rise of the factor needs a longer
-        # one to fill the buffer. Reading ahead evens them out.
-        rush = 0
-        if isinstance(timeline, EchoTimeline):
-            rush = timeline.shape.queues * (
-                max(2, timeline.shape.depth + 1) if plan.auto_echo else 2
-            )
+        rush = timeline.extra_loads(plan.auto_echo)
         for _ in range(BOOKINGS_AT_ONCE):
             if not self._pace.wants_loads(step.width, loads.ahead, rush // plan.shard.world_size):
                 break
@@ -246,7 +239,7 @@ class Buffered(PooledEngine):
     def _let_go(
         self, timeline: Timeline, ranks: int, pass_index: int, loads: Ids, ends: Ids
     ) -> None:
-        samples, nbytes = timeline.buffer if isinstance(timeline, EchoTimeline) else (0, None)
+        samples, nbytes = timeline.buffer
         room = samples if nbytes is None else min(samples, self._loads.fitting(nbytes))
         overflowed = self._loads.used(pass_index, loads, ends, math.ceil(room / ranks))
         if overflowed and room < 0.9 * samples:

@@ -12,7 +12,7 @@ from ladle._keys import DRAWS, derive
 from ladle.fetch.recipe import Recipe
 from ladle.orders import per_sample
 from ladle.orders.drawing import Classes, Drawing
-from ladle.orders.feedback import as_ledger
+from ladle.orders.spec import snapshots_of
 from ladle.sources.adapt import as_whole_source
 from ladle.sources.base import Source
 
@@ -51,7 +51,7 @@ class Draws(Settings):
         self._exclude_self = flag("exclude_self", exclude_self)
         self._replace, self._shared = flag("replace", replace), flag("shared", shared)
         self._callbacks = flag("callbacks", callbacks)
-        self._ledger = None if hard is None else as_ledger("hard", hard)
+        self._ledger = None if hard is None else snapshots_of("hard", hard)
         self._same, self._labels = same is not None, other if same is None else same
         if same is not None and other is not None:
             raise ValueError(

@@ -142,7 +142,7 @@ class Fetcher:
         twin = copy.copy(self)
         twin.marks = self.marks and self.marks.apart()
         twin.draws = [
-            draw._replace(drawing=draw.drawing._replace(ledger=ledger._apart()))
+            draw._replace(drawing=draw.drawing._replace(ledger=ledger.for_copy()))
             if (ledger := draw.drawing.ledger) is not None
             else draw
             for draw in self.draws

@@ -29,7 +29,7 @@ class Tape:
         self, marks: Bookmarks, plan: Plan, tally: Tally, *, ahead: bool, timeout: float | None
     ) -> None:
         self._marks, self._tally, self._timeout = marks, tally, timeout
-        pass_index, position = plan.place[2:4]
+        pass_index, position = plan.place.on_timeline
         self._floor = self._read_to = (pass_index, plan.timeline.oldest_id(pass_index, position))
         self._wanted = self._awaited = self._floor
         self._items: dict[int, dict[int, Any]] = {}
@@ -52,7 +52,7 @@ class Tape:
         Without `wait`, only ask for that, and tell whether it has been done.
         """
         timeline, size = plan.timeline, plan.global_size()
-        pass_index, start = plan.place[2:4]
+        pass_index, start = plan.place.on_timeline
         position, last_pass = start + 2 * size, plan.last_pass
         while True:
             needed = timeline.horizon(pass_index, position)
@@ -75,7 +75,7 @@ class Tape:
 
     def release(self, plan: Plan) -> None:
         """Let go of the items and the snapshots that the cursor has left behind."""
-        pass_index, position = plan.place[2:4]
+        pass_index, position = plan.place.on_timeline
         oldest = plan.timeline.oldest_id(pass_index, position)
         with self._changed:
             floor, self._floor = self._floor, (pass_index, oldest)

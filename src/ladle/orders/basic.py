@@ -2,7 +2,8 @@
 
 from ladle._keys import Ids
 from ladle.orders.permutation import permute
-from ladle.orders.protocol import PassInfo, Shuffling
+from ladle.orders.protocol import PassInfo
+from ladle.orders.spec import BuiltinOrder
 
 
 class Sequential:
@@ -16,7 +17,7 @@ class Sequential:
         return "Sequential()"
 
 
-class Shuffle(Shuffling):
+class Shuffle(BuiltinOrder):
     """A new random permutation each pass, computed on demand in constant memory.
 
     With `reshuffle=False` every pass repeats the first.

@@ -8,12 +8,13 @@ import numpy as np
 from ladle._checks import whole
 from ladle._keys import Ids, derive
 from ladle.orders import per_sample
-from ladle.orders.groups import Grouped, Groups, GroupSize, firsts, ragged
+from ladle.orders.groups import Groups, GroupSize, firsts, ragged
 from ladle.orders.permutation import reshuffled, sorted_at_random
 from ladle.orders.protocol import PassInfo
+from ladle.orders.spec import BuiltinOrder, Grouping, OrderSpec
 
 
-class ClassBalanced(Grouped):
+class ClassBalanced(BuiltinOrder):
     """Each batch holds `batch_size / per_class` classes, with `per_class` samples of each.
 
     A pass has as many batches as a plain one. All classes come equally often, so the samples of
@@ -33,6 +34,9 @@ class ClassBalanced(Grouped):
         self._sizes = np.bincount(self._codes)
         self._checksum = per_sample.checksum(self._codes)
 
+    def _describe(self) -> OrderSpec:
+        return OrderSpec(self._check, Grouping(self._groups, self._checksum))
+
     def _check(self, samples: int) -> None:
         per_sample.check_count("ClassBalanced's labels", len(self._codes), samples)
 
@@ -43,16 +47,20 @@ class ClassBalanced(Grouped):
                 f"A batch of {group_size.size} rows cannot hold {each} samples each of some of the "
                 f"{classes} classes. Give each rank a multiple of {each}, up to {classes * each}."
             )
-        return _Balanced(self, group_size.size, self._key(this_pass))
+        return _Balanced(self._members, self._sizes, each, group_size.size, self._key(this_pass))
 
     def _options(self) -> list[str]:
         return [f"per_class={self._per_class}"]
 
 
 class _Balanced(Groups):
-    def __init__(self, order: ClassBalanced, width: int, key: int) -> None:
-        self._order, self.width, self._key = order, width, key
-        self.count = -(-len(order._codes) // width)
+    """One pass. Each batch has slots of `per_class` rows, and each slot holds one class."""
+
+    def __init__(self, members: Ids, sizes: Ids, per_class: int, width: int, key: int) -> None:
+        """`members` are the ids sorted by class, and `sizes` are the sizes of the classes."""
+        self._members, self._sizes, self._per_class = members, sizes, per_class
+        self.width, self._key = width, key
+        self.count = -(-len(members) // width)
         self.rows = self.count * width
 
     def ids(self, groups: Ids) -> Ids:
@@ -62,35 +70,34 @@ class _Balanced(Groups):
         return np.zeros(0, np.int64), np.zeros(0, np.int64)
 
     def _classes(self) -> Ids:
-        """Return the class of each seat: rounds of all classes, none twice in one batch."""
-        classes, seats = len(self._order._sizes), self.width // self._order._per_class
-        rounds = -(-self.count * seats // classes)
+        """Return the class of each slot: rounds of all classes, none twice in one batch."""
+        classes, slots = len(self._sizes), self.width // self._per_class
+        rounds = -(-self.count * slots // classes)
         turns = reshuffled(np.arange(rounds * classes), classes, derive(self._key, 1))
         recent = np.zeros(classes, bool)
-        for start in range(classes, len(turns), classes) if classes % seats else ():
+        for start in range(classes, len(turns), classes) if classes % slots else ():
             # Where a batch runs into a new round, put off the classes that it already has.
-            if seated := start % seats:
+            if filled := start % slots:
                 recent[:] = False
-                recent[turns[start - seated : start]] = True
-                head = turns[start : start + seats]
+                recent[turns[start - filled : start]] = True
+                head = turns[start : start + slots]
                 head[:] = head[np.argsort(recent[head], kind="stable")]
-        return turns[: self.count * seats]
+        return turns[: self.count * slots]
 
     @cached_property
     def _table(self) -> Ids:
-        order, classes = self._order, self._classes()
-        sizes, each = order._sizes, order._per_class
+        classes, sizes, each = self._classes(), self._sizes, self._per_class
         counts = np.bincount(classes, minlength=len(sizes))
         visits = np.empty_like(classes)
         visits[np.argsort(classes, kind="stable")] = ragged(counts)[1]
-        # A class is a deck, which is shuffled anew when it has too few samples left for a seat.
+        # A class is a deck, which is shuffled anew when it has too few samples left for a slot.
         per_deck = np.maximum(1, sizes // each)
         decks = -(-counts // per_deck)
         owners = ragged(decks)[0]
         deck_of_card, numbers = ragged(sizes[owners])
-        cards = order._members[firsts(sizes)[owners][deck_of_card] + numbers]
+        cards = self._members[firsts(sizes)[owners][deck_of_card] + numbers]
         cards = cards[sorted_at_random(deck_of_card, derive(self._key, 2))]
-        deck, seat = np.divmod(visits, per_deck[classes])
+        deck, slot = np.divmod(visits, per_deck[classes])
         starts = firsts(sizes[owners])[firsts(decks)[classes] + deck]
-        dealt = (seat[:, None] * each + np.arange(each)) % sizes[classes, None]
+        dealt = (slot[:, None] * each + np.arange(each)) % sizes[classes, None]
         return np.reshape(cards[starts[:, None] + dealt], (self.count, self.width))

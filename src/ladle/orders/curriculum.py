@@ -10,12 +10,13 @@ from ladle._checks import share, whole
 from ladle._keys import Ids
 from ladle.orders import per_sample
 from ladle.orders.permutation import permute, sorted_at_random
-from ladle.orders.protocol import PassInfo, Shuffling
+from ladle.orders.protocol import PassInfo
+from ladle.orders.spec import BuiltinOrder, OrderSpec
 
 _PASSES_KEPT = 2
 
 
-class Curriculum(Shuffling):
+class Curriculum(BuiltinOrder):
     """Each pass goes from easy samples to hard ones, shuffled within each stage.
 
     Args:
@@ -71,6 +72,9 @@ class Curriculum(Shuffling):
             ids = sorted_at_random(self._stage_of, key)
             self._passes = dict([*self._passes.items(), (key, ids)][-_PASSES_KEPT:])
         return ids[positions]
+
+    def _describe(self) -> OrderSpec:
+        return OrderSpec(self._check)
 
     def _check(self, samples: int) -> None:
         per_sample.check_count("Curriculum's difficulty", self._samples, samples)

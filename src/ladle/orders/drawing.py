@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from ladle._casts import exact_type
 from ladle._keys import Ids, below, derive_rows, fractions
 from ladle.orders import per_sample
-from ladle.orders.feedback import Ledger, chances
+from ladle.orders.feedback import chances
 from ladle.orders.groups import firsts
+from ladle.orders.spec import LossSnapshots
 
 _REDRAWS = 32
 
@@ -50,7 +51,7 @@ class Drawing(NamedTuple):
     own_places: Ids | range | None
     classes: Classes | None
     same_class: bool
-    ledger: Ledger | None
+    ledger: LossSnapshots | None
 
     def choices(self, rows: Ids) -> Any:
         """Return how many samples each row has to draw from."""
@@ -61,7 +62,7 @@ class Drawing(NamedTuple):
         """Under a ledger, return the bounds of the places, each as wide as its sample is hard."""
         if self.ledger is None:
             return None
-        due = chances(self.ledger._frozen(epoch))
+        due = chances(self.ledger.freeze(epoch))
         return np.cumsum(np.append(0, due if self.classes is None else due[self.classes.members]))
 
     def ids(

@@ -3,37 +3,27 @@
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ladle import _checks
 from ladle._keys import Ids, derive
 from ladle.orders import per_sample
 from ladle.orders.permutation import permute, sorted_at_random
-from ladle.orders.protocol import PassInfo, Shuffling
+from ladle.orders.protocol import PassInfo
+from ladle.orders.spec import (
+    Arrangement,
+    BuiltinOrder,
+    Feedback,
+    Losses,
+    OrderSpec,
+    Weights,
+    snapshots_of,
+)
 from ladle.orders.weighted import CumulativeWeights
 
-Losses = NDArray[np.float32]  # NaN for a sample that has not been seen
-Weights = NDArray[np.float64]
 FLOOR = 0.2
-
-
-class Ledger(Protocol):
-    """What is needed of `ladle.Ledger`, which lies in a higher room."""
-
-    def __len__(self) -> int: ...
-    def _frozen(self, epoch: int) -> Losses: ...
-    def _recall(self, epoch: int, fits: Callable[[Losses], bool]) -> bool: ...
-    def _apart(self) -> "Ledger": ...
-
-
-def as_ledger(name: str, ledger: Any) -> Ledger:
-    if isinstance(ledger, type) or not hasattr(ledger, "_frozen"):
-        raise TypeError(f"{name} is a {type(ledger).__name__}. Pass a ladle.Ledger.")
-    checked: Ledger = ledger
-    return checked
 
 
 def chances(losses: Losses, floor: float = FLOOR, power: float = 1) -> Weights:
@@ -50,34 +40,32 @@ def chances(losses: Losses, floor: float = FLOOR, power: float = 1) -> Weights:
     return due
 
 
-class Arrangement(Protocol):
-    """An order for one snapshot of the losses."""
+class _FeedbackOrder(BuiltinOrder, ABC):
+    """The parent of the orders that follow a ledger."""
 
-    def ids(self, positions: Ids, this_pass: PassInfo) -> Ids: ...
-    def importance(self, ids: Ids, this_pass: PassInfo) -> Weights: ...
-
-
-class Feedback(Shuffling, ABC):
-    """The length of a pass never depends on the losses, so counting steps needs no snapshot."""
-
-    # Whether a new snapshot may come in mid-pass.
     _refreshes_in_mid_pass = False
 
     def __init__(self, ledger: Any, reshuffle: bool) -> None:
         super().__init__(reshuffle)
-        self._ledger = as_ledger("ledger", ledger)
+        self._snapshots = snapshots_of("ledger", ledger)
+
+    def _describe(self) -> OrderSpec:
+        feedback = Feedback(
+            self._snapshots, self._arranged, self._length, self._refreshes_in_mid_pass
+        )
+        return OrderSpec(self._check, feedback=feedback)
 
     def _check(self, samples: int) -> None:
-        per_sample.check_count("The ledger", len(self._ledger), samples)
+        per_sample.check_count("The ledger", len(self._snapshots), samples)
 
     def _length(self, pass_index: int) -> int:
-        return len(self._ledger)
+        return len(self._snapshots)
 
     @abstractmethod
     def _arranged(self, losses: Losses) -> Arrangement: ...
 
 
-class Hardest(Feedback):
+class Hardest(_FeedbackOrder):
     """Samples come in proportion to their smoothed loss, with weights that undo the bias.
 
     The weights are in `batch.loss_weights`. A sample not yet seen counts as the hardest.
@@ -104,24 +92,26 @@ class Hardest(Feedback):
         self._power: float = float(power)
 
     def _arranged(self, losses: Losses) -> Arrangement:
-        return _ByLoss(self, chances(losses, self._floor, self._power))
+        return _ByLoss(chances(losses, self._floor, self._power), self._key)
 
     def _options(self) -> list[str]:
         return [f"floor={self._floor!r}", f"power={self._power!r}"]
 
 
 class _ByLoss:
-    def __init__(self, order: Hardest, due: Weights) -> None:
-        self._order, self._due, self._cumulative = order, due, CumulativeWeights(due)
+    """The passes of `Hardest`. `due` is how often each sample is expected in a pass."""
+
+    def __init__(self, due: Weights, key: Callable[[PassInfo], int]) -> None:
+        self._key, self._due, self._cumulative = key, due, CumulativeWeights(due)
 
     def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
-        return self._cumulative.sample(positions, len(self._due), self._order._key(this_pass))
+        return self._cumulative.sample(positions, len(self._due), self._key(this_pass))
 
     def importance(self, ids: Ids, this_pass: PassInfo) -> Weights:
         return 1 / self._due[ids]
 
 
-class Prune(Feedback):
+class Prune(_FeedbackOrder):
     """Each pass skips a random part of the well-learnt samples, and upweights the rest of them.
 
     The weights are in `batch.loss_weights`. The first pass holds every sample.
@@ -147,40 +137,44 @@ class Prune(Feedback):
         self._share = _checks.share("share", share, zero=True, one=False)
         self._quantile = _checks.share("quantile", quantile)
         self._until = None if until is None else _checks.whole("until", until, 0)
-        self._learnt = round(self._quantile * len(self._ledger))
+        self._learnt = round(self._quantile * len(self._snapshots))
 
     def _length(self, pass_index: int) -> int:
         prunes = pass_index > 0 and (self._until is None or pass_index < self._until)
         # Some must stay, to stand for the rest.
         skipped = min(round(self._share * self._learnt), max(0, self._learnt - 1))
-        return len(self._ledger) - prunes * skipped
+        return len(self._snapshots) - prunes * skipped
 
     def _arranged(self, losses: Losses) -> Arrangement:
-        return _Pruned(self, sorted_at_random(losses, 0))
+        return _Pruned(sorted_at_random(losses, 0), self._learnt, self._length, self._key)
 
     def _options(self) -> list[str]:
         return [f"share={self._share!r}", f"quantile={self._quantile!r}", f"until={self._until}"]
 
 
 class _Pruned:
-    def __init__(self, order: Prune, ranked: Ids) -> None:
-        self._order, self._ranked = order, ranked
+    """The passes of `Prune`. `ranked` is the ids by rising loss, of which `learnt` are easy."""
+
+    def __init__(
+        self, ranked: Ids, learnt: int, length: Callable[[int], int], key: Callable[[PassInfo], int]
+    ) -> None:
+        self._ranked, self._learnt, self._length, self._key = ranked, learnt, length, key
         self._is_learnt = np.zeros(len(ranked), bool)
-        self._is_learnt[ranked[: order._learnt]] = True
+        self._is_learnt[ranked[: self._learnt]] = True
 
     def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
-        order, key = self._order, self._order._key(this_pass)
-        length, samples = order._length(this_pass.index), len(self._ranked)
+        key = self._key(this_pass)
+        length, samples = self._length(this_pass.index), len(self._ranked)
         places = permute(positions, length, key)
         if length == samples:
             return places
         places += samples - length
-        learnt = places < order._learnt
-        places[learnt] = permute(places[learnt], order._learnt, derive(key, 1))
+        learnt = places < self._learnt
+        places[learnt] = permute(places[learnt], self._learnt, derive(key, 1))
         return self._ranked[places]
 
     def importance(self, ids: Ids, this_pass: PassInfo) -> Weights:
-        learnt, samples = self._order._learnt, len(self._ranked)
-        length = self._order._length(this_pass.index)
+        learnt, samples = self._learnt, len(self._ranked)
+        length = self._length(this_pass.index)
         stands_for = learnt / (learnt - (samples - length)) if learnt else 1.0
         return np.where(self._is_learnt[ids], stands_for, 1.0) * (length / samples)

@@ -1,6 +1,5 @@
 """What the plan asks of an order that decides whole batches."""
 
-import zlib
 from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import NamedTuple
@@ -9,8 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle._keys import Ids
-from ladle.orders.per_sample import checksum
-from ladle.orders.protocol import PassInfo, Shuffling
 
 
 class GroupSize(NamedTuple):
@@ -69,23 +66,6 @@ class Groups(ABC):
         order = np.argsort(groups)
         lacking = np.concatenate([[0], np.cumsum(self.width - rows[order])])
         return np.append(groups[order], self.count), lacking
-
-
-class Grouped(Shuffling, ABC):
-    # Whether a group is a whole step, of which each rank takes some rows.
-    _spans_ranks = False
-    _resizes_in_mid_pass = False
-    _takes_tokens = False
-    # Of the arrays that it was given.
-    _checksum = 0
-
-    @abstractmethod
-    def _groups(self, this_pass: PassInfo, group_size: GroupSize, segments: Ids) -> Groups:
-        """Lay a pass out. `segments` are the bounds of the source's unbroken series."""
-
-    def _fingerprint(self, segments: Ids) -> int:
-        """Identify the order for saved states, whatever the size. It must never change."""
-        return zlib.crc32(repr(self).encode(), self._checksum ^ checksum(segments))
 
 
 def consecutive(starts: Ids, width: int) -> Ids:

@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from ladle._checks import flag
 from ladle._keys import Ids
 from ladle.orders import per_sample
-from ladle.orders.groups import Grouped, Groups, GroupSize, firsts, ragged
+from ladle.orders.groups import Groups, GroupSize, firsts, ragged
 from ladle.orders.permutation import shuffled
 from ladle.orders.protocol import PassInfo
+from ladle.orders.spec import BuiltinOrder, Grouping, OrderSpec
 
 
-class Lanes(Grouped):
+class Lanes(BuiltinOrder):
     """For models with state: row `i` of a batch holds the sample after row `i` of the last.
 
     Each series goes whole to the lane that is free first, and `batch.resets` marks the rows that
@@ -28,8 +29,6 @@ class Lanes(Grouped):
         reshuffle: with False, every pass repeats the first.
     """
 
-    _spans_ranks = True
-
     def __init__(
         self, lengths: Any = None, *, shuffle: bool = False, reshuffle: bool = True
     ) -> None:
@@ -37,7 +36,10 @@ class Lanes(Grouped):
         self._shuffle, self._lengths = flag("shuffle", shuffle), None
         if lengths is not None:
             self._lengths = per_sample.numbers("lengths", lengths, least=0, whole=True)
-            self._checksum = per_sample.checksum(self._lengths)
+
+    def _describe(self) -> OrderSpec:
+        checksum = 0 if self._lengths is None else per_sample.checksum(self._lengths)
+        return OrderSpec(self._check, Grouping(self._groups, checksum, spans_ranks=True))
 
     def _check(self, samples: int) -> None:
         if self._lengths is not None and self._lengths.sum() != samples:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,52 +17,62 @@ Shares = tuple[int, ...]
 MOST_TURNS = 2**31
 
 
-class Mix(Protocol):
-    """What is needed of `ladle.Mix`, which lies in another room."""
+class MixWeights:
+    """The present weights of a `Mix`, which the mix and its loaders share."""
+
+    def __init__(self) -> None:
+        self._shares: Shares = ()
+        # How often the user has set the weights, and to what. Loading a state leaves this alone.
+        self._chosen: tuple[int, Shares] = (0, ())
 
     @property
-    def _shares(self) -> Shares: ...
-    @property
-    def _chosen(self) -> tuple[int, Shares]: ...
-    def _restore(self, shares: Shares) -> None: ...
-    def __len__(self) -> int: ...
-
-
-class _MixOfCopy:
-    """A mix as a copy of a loader sees it.
-
-    It follows the weights that the user sets, and keeps those of a loaded state to itself.
-    """
-
-    def __init__(self, mix: Mix) -> None:
-        self._mix = mix
-        self._restore(mix._shares)
+    def shares(self) -> Shares:
+        return self._shares
 
     @property
-    def _shares(self) -> Shares:
-        times, shares = self._chosen
-        return self._own if times == self._times else shares
+    def chosen(self) -> tuple[int, Shares]:
+        return self._chosen
+
+    def choose(self, shares: Shares) -> None:
+        """Take weights from the user. Copies of a loader follow these."""
+        self._shares, self._chosen = shares, (self._chosen[0] + 1, shares)
+
+    def restore(self, shares: Shares) -> None:
+        """Take weights from a loaded state. Copies of a loader ignore these."""
+        self._shares = shares
+
+
+class _WeightsOfCopy(MixWeights):
+    """Follows the weights that the user sets, and keeps those of a loaded state to itself."""
+
+    def __init__(self, original: MixWeights) -> None:
+        self._original = original
+        self.restore(original.shares)
 
     @property
-    def _chosen(self) -> tuple[int, Shares]:
-        return self._mix._chosen
+    def shares(self) -> Shares:
+        times, shares = self.chosen
+        return self._shares if times == self._times else shares
 
-    def _restore(self, shares: Shares) -> None:
-        self._own, self._times = shares, self._chosen[0]
+    @property
+    def chosen(self) -> tuple[int, Shares]:
+        return self._original.chosen
 
-    def __len__(self) -> int:
-        return len(self._mix)
+    def restore(self, shares: Shares) -> None:
+        self._shares, self._times = shares, self.chosen[0]
 
 
 class Mixture:
-    """The order of a mix: each source's own passes, end to end."""
+    """The order of a mix. Each source goes through its own passes, one after another."""
 
-    def __init__(self, mix: Mix, sizes: list[int], orders: list[Order]) -> None:
-        self.mix, self.sizes, self._orders = mix, sizes, orders
+    def __init__(
+        self, weights: MixWeights, length: int, sizes: list[int], orders: list[Order]
+    ) -> None:
+        self.weights, self.length, self.sizes, self._orders = weights, length, sizes, orders
 
-    def apart(self) -> "Mixture":
+    def for_copy(self) -> "Mixture":
         """Return the order for a copy of the loader."""
-        return Mixture(_MixOfCopy(self.mix), self.sizes, self._orders)
+        return Mixture(_WeightsOfCopy(self.weights), self.length, self.sizes, self._orders)
 
     def ids(self, source: int, turns: Ids, seed: int) -> Ids:
         """Return the ids in the mix of the samples that a source gives at some of its turns."""

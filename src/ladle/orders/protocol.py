@@ -2,8 +2,6 @@
 
 from typing import Protocol
 
-from ladle._assignments import Settings
-from ladle._checks import flag
 from ladle._keys import ORDER, Ids, derive
 
 
@@ -28,27 +26,6 @@ class PassInfo:
 
     def __repr__(self) -> str:
         return f"PassInfo(samples={self.samples}, seed={self.seed}, index={self.index})"
-
-
-class Shuffling(Settings):
-    """What Ladle's own shuffling orders share."""
-
-    def __init__(self, reshuffle: bool) -> None:
-        self._reshuffle = flag("reshuffle", reshuffle)
-
-    def _key(self, this_pass: PassInfo) -> int:
-        return this_pass.key if self._reshuffle else derive(this_pass.seed, ORDER, 0)
-
-    def _check(self, samples: int) -> None:
-        """Refuse a source that the order's arguments do not fit."""
-
-    def _options(self) -> list[str]:
-        """Spell the arguments. Those of a grouped order go into its fingerprint."""
-        return []
-
-    def __repr__(self) -> str:
-        options = [*self._options(), *["reshuffle=False"] * (not self._reshuffle)]
-        return f"{type(self).__name__}({', '.join(options)})"
 
 
 class Order(Protocol):

@@ -7,22 +7,26 @@ import numpy as np
 
 from ladle._checks import one_of
 from ladle._keys import Ids, below, derive, derive_many
-from ladle.orders.groups import Grouped, Groups, GroupSize, consecutive, firsts, ragged
+from ladle.orders.groups import Groups, GroupSize, consecutive, firsts, ragged
 from ladle.orders.permutation import permute
 from ladle.orders.protocol import PassInfo
+from ladle.orders.spec import BuiltinOrder, Grouping, OrderSpec
 
 
-class ShuffleBatches(Grouped):
+class ShuffleBatches(BuiltinOrder):
     """The batches that the source's own order would give, in a new random order each pass."""
 
     def __init__(self, *, reshuffle: bool = True) -> None:
         super().__init__(reshuffle)
 
+    def _describe(self) -> OrderSpec:
+        return OrderSpec(grouping=Grouping(self._groups))
+
     def _groups(self, this_pass: PassInfo, group_size: GroupSize, segments: Ids) -> Groups:
         return _Tiles(segments[[0, -1]], np.zeros(1, np.int64), group_size, self._key(this_pass))
 
 
-class Runs(Grouped):
+class Runs(BuiltinOrder):
     """Each batch holds consecutive samples of one series, and the batches come shuffled.
 
     Args:
@@ -36,7 +40,9 @@ class Runs(Grouped):
     ) -> None:
         super().__init__(reshuffle)
         self._starts = one_of("starts", starts, ("tiled", "all"))
-        self._resizes_in_mid_pass = starts == "all"
+
+    def _describe(self) -> OrderSpec:
+        return OrderSpec(grouping=Grouping(self._groups, resizes_in_mid_pass=self._starts == "all"))
 
     def _groups(self, this_pass: PassInfo, group_size: GroupSize, segments: Ids) -> Groups:
         key = self._key(this_pass)
@@ -104,12 +110,12 @@ class _EveryStart(Groups):
 
     def carry(self, group: int, into: Groups) -> int:
         assert isinstance(into, _EveryStart)
-        return int(into._groups_before(self._turns(np.array([group - 1])) + 1)[0])
+        return int(into.groups_before(self._turns(np.array([group - 1])) + 1)[0])
 
     def _short(self) -> tuple[Ids, Ids]:
         short = (self._lengths < self.width) & (self._starts > 0)
         turns = permute(self._segments[:-1][short], self._samples, self._key, inverse=True)
-        return self._groups_before(turns), self._lengths[short]
+        return self.groups_before(turns), self._lengths[short]
 
     @cached_property
     def _skipped(self) -> tuple[Ids, Ids]:
@@ -122,5 +128,5 @@ class _EveryStart(Groups):
     def _turns(self, groups: Ids) -> Ids:
         return groups + self._skipped[1].searchsorted(groups, "right")
 
-    def _groups_before(self, turns: Ids) -> Ids:
+    def groups_before(self, turns: Ids) -> Ids:
         return turns - self._skipped[0].searchsorted(turns)

@@ -9,13 +9,14 @@ from ladle._checks import whole
 from ladle._keys import Ids, derive
 from ladle.orders import per_sample
 from ladle.orders.permutation import permute
-from ladle.orders.protocol import PassInfo, Shuffling
+from ladle.orders.protocol import PassInfo
+from ladle.orders.spec import BuiltinOrder, OrderSpec
 
 _OFFSET_BITS = 20
 _SAMPLES_A_CELL = 2
 
 
-class Weighted(Shuffling):
+class Weighted(BuiltinOrder):
     """Each pass holds each sample in proportion to its weight, in random order.
 
     A sample that is due 2.3 times comes twice, or with a chance of 0.3 three times.
@@ -41,6 +42,9 @@ class Weighted(Shuffling):
     def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
         """Return the ids at `positions` of a pass."""
         return self._cumulative.sample(positions, self._length, self._key(this_pass))
+
+    def _describe(self) -> OrderSpec:
+        return OrderSpec(self._check)
 
     def _check(self, samples: int) -> None:
         per_sample.check_count("Weighted's weights", len(self._cumulative.ends), samples)

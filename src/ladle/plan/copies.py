@@ -4,24 +4,20 @@ import copy
 from typing import Any
 
 from ladle.plan.plan import Plan
-from ladle.plan.schedules import Milestones, Ramp, Schedule, Sizing
-from ladle.plan.timelines.echo import EchoTimeline
+from ladle.plan.schedules import BuiltinSchedule, Schedule, Sizing
 
 _CONTAINERS = (list, dict, set)
 
 
 def set_apart(plan: Plan, lengths: dict[int, int]) -> None:
-    """Change `plan` in place. `lengths` is as for `Timeline.apart`."""
-    timeline = plan.timeline = plan.timeline.apart(lengths)
-    if isinstance(timeline, EchoTimeline):
-        timeline.loads = timeline.loads.apart(lengths)
-        timeline.order = timeline.loads.order
+    """Change `plan` in place. `lengths` is as for `Timeline.for_copy`."""
+    plan.timeline = plan.timeline.for_copy(lengths)
     plan.sizing = sizing_apart(plan.sizing)
 
 
 def sizing_apart(sizing: Sizing) -> Sizing:
     size = sizing.size.schedule if isinstance(sizing.size, _ScheduleOfCopy) else sizing.size
-    if isinstance(size, (int, Ramp, Milestones)) or not getattr(size, "__dict__", None):
+    if isinstance(size, (int, BuiltinSchedule)) or not getattr(size, "__dict__", None):
         return sizing
     return Sizing(_ScheduleOfCopy(size), per_rank=sizing.per_rank)
 

@@ -28,23 +28,42 @@ class Echo(Settings):
     def __init__(
         self, factor: float | Literal["auto"], *, buffer: int | str = 4096, max_factor: float = 8
     ) -> None:
-        self._auto = isinstance(factor, str) and factor == "auto"
-        self._factor = SCALE if self._auto else scaled("Echo's factor", factor)
-        self._max_factor = scaled("max_factor", max_factor)
-        self._bytes = byte_count("buffer", buffer) if isinstance(buffer, str) else None
-        self._samples = None if isinstance(buffer, str) else whole("buffer", buffer)
+        auto = isinstance(factor, str) and factor == "auto"
+        self._spec = EchoSpec(
+            auto,
+            SCALE if auto else scaled("Echo's factor", factor),
+            scaled("max_factor", max_factor),
+            samples=None if isinstance(buffer, str) else whole("buffer", buffer),
+            nbytes=byte_count("buffer", buffer) if isinstance(buffer, str) else None,
+        )
         self._given = f"Echo({factor!r}, buffer={buffer!r})"
-
-    def _buffer(self, sample_bytes: Callable[[], int]) -> "Buffer":
-        if self._bytes is None:
-            return Buffer(self._samples or 0)
-        return Buffer(self._bytes // sample_bytes(), self._bytes)
 
     def __repr__(self) -> str:
         return self._given
 
 
+class EchoSpec(NamedTuple):
+    """The checked arguments of an `Echo`. The factors are multiplied by `SCALE`."""
+
+    auto: bool
+    factor: int
+    max_factor: int
+    samples: int | None  # the buffer, if it was given in samples
+    nbytes: int | None  # the buffer, if it was given in bytes
+
+    def buffer(self, sample_bytes: Callable[[], int]) -> "Buffer":
+        """Return the buffer's capacity. `sample_bytes` is called only for a buffer in bytes."""
+        if self.nbytes is None:
+            return Buffer(self.samples or 0)
+        return Buffer(self.nbytes // sample_bytes(), self.nbytes)
+
+
+def echo_spec(echo: Echo) -> EchoSpec:
+    return echo._spec  # noqa: SLF001
+
+
 def scaled(name: str, factor: Any) -> int:
+    """Check an echo factor, and return it multiplied by `SCALE`."""
     if isinstance(factor, bool) or not isinstance(factor, numbers.Real):
         raise TypeError(f"{name} is {factor!r}. Give a number from 1 up, such as 4 or 1.5.")
     if not 1 <= float(factor) <= MAX_FACTOR:

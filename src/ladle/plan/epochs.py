@@ -3,9 +3,17 @@
 import math
 import numbers
 from fractions import Fraction
+from typing import NamedTuple
 
 from ladle._assignments import Settings
 from ladle._checks import whole
+
+
+class EpochSpec(NamedTuple):
+    """The length of an epoch, in passes or in steps. An endless epoch has neither."""
+
+    passes: Fraction | None = None
+    steps: int | None = None
 
 
 class Passes(Settings):
@@ -20,20 +28,24 @@ class Passes(Settings):
             raise TypeError(f"Passes takes a number, not {count!r}. Try Passes(1) or Passes(0.25).")
         if not count > 0:
             raise ValueError(f"Passes({count}) is an empty epoch. Use a number above 0.")
-        self._ratio = None if count == math.inf else _simplest(count)
+        self._spec = EpochSpec(passes=None if count == math.inf else _simplest(count))
 
     def __repr__(self) -> str:
-        return f"Passes({'inf' if self._ratio is None else self._ratio})"
+        return f"Passes({self._spec.passes or 'inf'})"
 
 
 class Steps(Settings):
     """An epoch of `count` full batches. Each goes on where the last one ended."""
 
     def __init__(self, count: int) -> None:
-        self._count = whole("The count of Steps", count)
+        self._spec = EpochSpec(steps=whole("The count of Steps", count))
 
     def __repr__(self) -> str:
-        return f"Steps({self._count})"
+        return f"Steps({self._spec.steps})"
+
+
+def epoch_spec(length: Passes | Steps) -> EpochSpec:
+    return length._spec  # noqa: SLF001
 
 
 def _simplest(count: float | Fraction) -> Fraction:

@@ -11,8 +11,8 @@ from ladle.orders.groups import Groups, GroupSize
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import TOKENS_NEED_BUCKETS, Sizing
-from ladle.plan.span import Span
-from ladle.plan.step import RunPosition, Step
+from ladle.plan.span import RunPosition, Span
+from ladle.plan.step import Step
 from ladle.plan.timelines.group import GroupTimeline
 
 
@@ -30,6 +30,7 @@ class GroupPlan(Plan):
         self, timeline: GroupTimeline, sizing: Sizing, epoch_length: Passes | Steps, last: str
     ) -> None:
         super().__init__(timeline, sizing, epoch_length, last)
+        self._grouping = timeline.grouping
         # A schedule is read as each pass begins, and holds until it ends.
         self._given = sizing.given(0)
 
@@ -50,13 +51,13 @@ class GroupPlan(Plan):
 
     def fit_to_batch_size(self) -> None:
         order, (_, samples, pass_index, position, _) = self.timeline.order, self.place
-        if not position or order._resizes_in_mid_pass:
+        if not position or self._grouping.resizes_in_mid_pass:
             self._given = self.sizing.given(samples)
         group_size, before = self._group_size(), self.timeline
         if group_size == before.group_size:
             return
-        if position and not order._resizes_in_mid_pass:
-            argument = "global_batch_size" if order._spans_ranks else "batch_size"
+        if position and not self._grouping.resizes_in_mid_pass:
+            argument = "global_batch_size" if self._grouping.spans_ranks else "batch_size"
             raise _MidPassError(
                 f"{order!r} has cut this pass into {before.group_size}, which cannot become "
                 f"{group_size} in mid-pass. Make the change between passes. To resume in mid-pass "
@@ -69,7 +70,7 @@ class GroupPlan(Plan):
             self._leave_spent_pass()
 
     def check_size(self) -> None:
-        groups = self._groups.count * min(self._ratio or 1, 1)
+        groups = self._groups.count * min(self._passes or 1, 1)
         if groups < self._fewest_groups:
             remedy = ", or last='keep'" if self.last == "drop" else ""
             raise ValueError(
@@ -91,7 +92,7 @@ class GroupPlan(Plan):
         rank, ranks = self.shard.rank, self.shard.world_size
         taken = min(left, self._groups_a_step)
         global_rows = groups.rows_before(group + taken) - groups.rows_before(group)
-        if self.timeline.order._spans_ranks:
+        if self._grouping.spans_ranks:
             start = group * width + width * rank // ranks
             rows, full = (group * width + width * (rank + 1) // ranks) - start, -(-width // ranks)
         elif rank < taken:
@@ -133,7 +134,7 @@ class GroupPlan(Plan):
 
     @property
     def _groups_a_step(self) -> int:
-        return 1 if self.timeline.order._spans_ranks else self.shard.world_size
+        return 1 if self._grouping.spans_ranks else self.shard.world_size
 
     @property
     def _fewest_groups(self) -> int:
@@ -141,7 +142,7 @@ class GroupPlan(Plan):
 
     def _group_size(self) -> GroupSize:
         order, tokens, size = self.timeline.order, self.sizing.tokens, self.global_size()
-        if tokens and not order._takes_tokens:
+        if tokens and not self._grouping.takes_tokens:
             raise ValueError(TOKENS_NEED_BUCKETS)
         if tokens and self.last == "pad":
             raise ValueError("Under Tokens there is no count of rows to pad to. Use last='keep'.")
@@ -155,15 +156,15 @@ class GroupPlan(Plan):
     def _groups_left(self) -> int:
         """Return the groups that remain in both this pass and this epoch, or 0 for too few."""
         stop = self._groups.count
-        if self._ratio is not None:
-            last_pass, part = divmod(self.start_tick + self._ratio.numerator, self._ticks_per_pass)
+        if self._passes is not None:
+            last_pass, part = divmod(self.start_tick + self._passes.numerator, self.ticks_per_pass)
             if self.place.pass_index >= last_pass:
-                stop = stop * part // self._ticks_per_pass * (self.place.pass_index == last_pass)
+                stop = stop * part // self.ticks_per_pass * (self.place.pass_index == last_pass)
         left = stop - self.place.position
         return left if left >= self._fewest_groups and self._steps_left() else 0
 
     def _steps_unchanged(self) -> int | float:
-        if not self.timeline.order._resizes_in_mid_pass:
+        if not self._grouping.resizes_in_mid_pass:
             return self._groups.count
         return self.sizing.steps_unchanged(self.place.samples, self.global_size())
 
@@ -188,17 +189,17 @@ class GroupPlan(Plan):
         self.check_size()
 
     def _begin(self, tick: int) -> None:
-        pass_index, part = divmod(tick, self._ticks_per_pass)
+        pass_index, part = divmod(tick, self.ticks_per_pass)
         if pass_index > self.place.pass_index:
             self._enter(pass_index)
         # The cursor may be beyond the tick, after a change of size, and never goes back.
-        group = self._groups.count * part // self._ticks_per_pass
-        if (pass_index, group) > self.place[2:4]:
+        group = self._groups.count * part // self.ticks_per_pass
+        if (pass_index, group) > self.place.on_timeline:
             self.place = self.place._replace(position=group)
             self._leave_spent_pass()
         self.seek(self.epoch + 1, tick, self.place, self.place)
 
-    def _finish_epoch(self) -> None:
+    def finish_epoch(self) -> None:
         epoch = self.epoch
         while self.epoch == epoch:
             if left := self._groups_left():
@@ -208,7 +209,7 @@ class GroupPlan(Plan):
                 self.end_epoch()
 
     def _start_is_lost(self) -> bool:
-        recut = self.timeline.order._resizes_in_mid_pass or self.place[2] != self.start[2]
+        recut = self._grouping.resizes_in_mid_pass or self.place.pass_index != self.start.pass_index
         return self.start.position > 0 and recut
 
     def _go_back(self, epoch: int, tick: int, start: RunPosition) -> None:

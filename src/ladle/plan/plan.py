@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ladle._keys import Ids
-from ladle.plan.epochs import Passes, Steps
+from ladle.plan.epochs import Passes, Steps, epoch_spec
 from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
 from ladle.plan.shares import Shares
-from ladle.plan.step import RunPosition, Step
+from ladle.plan.span import RunPosition
+from ladle.plan.step import Step
 from ladle.plan.timelines.base import Timeline
-from ladle.plan.timelines.echo import EchoTimeline
 
 # Epochs of unequal lengths are skipped one by one, and no more than this many in one call.
 _MOST_COUNTED_EPOCHS = 100_000
@@ -34,8 +34,7 @@ class Plan(ABC):
         self.auto_echo = False
         self.shares: Shares | None = None
         self.epoch, self.start_tick, self.start, self.place = 0, 0, RunPosition(), RunPosition()
-        self._ratio = epoch_length._ratio if isinstance(epoch_length, Passes) else None
-        self._steps = epoch_length._count if isinstance(epoch_length, Steps) else None
+        self._passes, self._steps = epoch_spec(epoch_length)
 
     def copy(self) -> "Plan":
         # Made at every step, where `copy.copy` would take five times as long.
@@ -45,22 +44,22 @@ class Plan(ABC):
 
     @property
     def endless(self) -> bool:
-        return self._ratio is None and self._steps is None
+        return self._passes is None and self._steps is None
 
     @property
     def one_pass_epochs(self) -> bool:
-        return self._ratio == 1
+        return self._passes == 1
 
     @property
     def last_pass(self) -> float:
         """The pass in which this epoch ends."""
-        if self._ratio is None:
+        if self._passes is None:
             return math.inf
-        return (self.start_tick + self._ratio.numerator - 1) // self._ratio.denominator
+        return (self.start_tick + self._passes.numerator - 1) // self._passes.denominator
 
     @property
     def countable(self) -> bool:
-        return self._steps is not None or (self._ratio is not None and self.timeline.sized)
+        return self._steps is not None or (self._passes is not None and self.timeline.sized)
 
     def given_size(self) -> int:
         """Return the size of the coming step, in the user's own unit."""
@@ -90,16 +89,15 @@ class Plan(ABC):
 
     def save_layout(self) -> dict[str, Any] | None:
         """Return what the ids depend on beyond the order's arguments, as plain JSON values."""
-        return self.timeline.save()
+        return self.timeline.save_layout()
 
     def load_layout(self, saved: Any) -> None:
-        self.timeline = self.timeline.restored(saved)
+        self.timeline = self.timeline.with_layout(saved)
 
     def set_echo(self, factor: int) -> None:
         """Give the loads that have not been used yet another scaled factor."""
-        assert isinstance(self.timeline, EchoTimeline)
         if factor != self.timeline.factor:
-            self.timeline = self.timeline.with_factor(factor, *self.place[2:4])
+            self.timeline = self.timeline.with_factor(factor, *self.place.on_timeline)
             self.refresh()
 
     def refresh(self) -> None:
@@ -134,8 +132,8 @@ class Plan(ABC):
 
     def end_epoch(self) -> None:
         """Begin the next epoch, passing over whatever is left of a share of `Passes`."""
-        if self._ratio is not None:
-            self._begin(self.start_tick + self._ratio.numerator)
+        if self._passes is not None:
+            self._begin(self.start_tick + self._passes.numerator)
         elif self._steps is not None:
             self.seek(self.epoch + 1, 0, self.place, self.place)
         else:
@@ -144,7 +142,7 @@ class Plan(ABC):
     def restart(self) -> None:
         """Begin the next epoch at the start of a pass."""
         pass_index = self.place.pass_index + (self.place.position > 0)
-        self._begin(pass_index * self._ticks_per_pass)
+        self._begin(pass_index * self.ticks_per_pass)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, as if the epochs skipped had run at the present size."""
@@ -158,10 +156,10 @@ class Plan(ABC):
             self.end_epoch()
         if self.epoch < epoch and (self.endless or not self.timeline.sized):
             # With no count to go by, each epoch skipped takes its passes, or else one.
-            passes = (epoch - self.epoch) * int(self._ratio or 1)
+            passes = (epoch - self.epoch) * int(self._passes or 1)
             self.epoch = epoch - 1
             self._begin(self.place.pass_index + passes)
-        self._run_until(epoch)
+        self.run_until(epoch)
 
     def steps_in_epoch(self) -> int:
         """Count the steps of this epoch: those taken, and the rest at the present size."""
@@ -177,7 +175,7 @@ class Plan(ABC):
         plan = self.copy()
         if epoch <= self.epoch:
             plan.set_epoch(epoch)
-        plan._run_until(epoch)
+        plan.run_until(epoch)
         return plan.place.step
 
     def seek(self, epoch: int, tick: int, start: RunPosition, place: RunPosition) -> None:
@@ -217,10 +215,10 @@ class Plan(ABC):
         """Begin the next epoch at a tick."""
 
     @abstractmethod
-    def _finish_epoch(self) -> None:
+    def finish_epoch(self) -> None:
         """Move to the end of the epoch, in one stride for each size."""
 
-    def _run_until(self, epoch: int) -> None:
+    def run_until(self, epoch: int) -> None:
         """Move to the start of a later epoch, taking every step on the way."""
         if epoch - self.epoch > _MOST_COUNTED_EPOCHS and not self._epochs_repeat():
             raise ValueError(
@@ -229,7 +227,7 @@ class Plan(ABC):
                 "not a step. To go back to a place, load a state."
             )
         while self.epoch < epoch:
-            self._finish_epoch()
+            self.finish_epoch()
             if self.epoch < epoch and self._epochs_repeat():
                 self._skip_repeats(epoch - self.epoch)
 
@@ -253,5 +251,5 @@ class Plan(ABC):
         return math.inf if self._steps is None else self._steps - self.place.step + self.start.step
 
     @property
-    def _ticks_per_pass(self) -> int:
-        return 1 if self._ratio is None else self._ratio.denominator
+    def ticks_per_pass(self) -> int:
+        return 1 if self._passes is None else self._passes.denominator

@@ -9,10 +9,9 @@ from ladle.plan.epochs import Passes, Steps
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import TOKENS_NEED_BUCKETS, Sizing
 from ladle.plan.shares import Shares
-from ladle.plan.span import Span
-from ladle.plan.step import RunPosition, Step
+from ladle.plan.span import RunPosition, Span
+from ladle.plan.step import Step
 from ladle.plan.timelines.base import Timeline
-from ladle.plan.timelines.echo import EchoTimeline
 
 _LONGEST_CYCLE = 10_000  # in epochs
 
@@ -22,20 +21,17 @@ class RowPlan(Plan):
         self, timeline: Timeline, sizing: Sizing, epoch_length: Passes | Steps, last: str
     ) -> None:
         super().__init__(timeline, sizing, epoch_length, last)
-        if not timeline.sized and self._ticks_per_pass > 1:
-            raise ValueError(
-                f"{epoch_length!r} cannot be measured on a stream, whose length is unknown. "
-                "Use whole passes, or Steps(n)."
-            )
         if (
-            self._ratio is not None
-            and self._ratio < 1
-            and not self._at_tick(self._ratio.numerator)[1]
+            self._passes is not None
+            and timeline.sized
+            and self._passes < 1
+            and not self._at_tick(self._passes.numerator)[1]
         ):
             raise ValueError(
                 f"{epoch_length!r} of {timeline.samples} samples is less than one sample. "
                 "Use a longer epoch."
             )
+        timeline.check_epoch_length(epoch_length)
         self.seek(0, 0, RunPosition(), RunPosition())
 
     def check_size(self) -> None:
@@ -52,22 +48,8 @@ class RowPlan(Plan):
             )
 
     def fit_to_batch_size(self) -> None:
-        """At the start of a pass, lay an echo's buffer out anew if the sizes call for it."""
-        timeline, ranks = self.timeline, self.shard.world_size
-        step, samples, pass_index, position, _ = self.place
-        if not isinstance(timeline, EchoTimeline) or position:
-            return
-        largest, queues = self.sizing.largest(samples, ranks), timeline.shape.queues
-        if step == 0 or largest > queues or queues % ranks:
-            timeline = timeline.fitted(self.global_size(), largest, ranks, pass_index)
-        crosses_passes = self._ratio is None or self._ratio.numerator > 1
-        if crosses_passes and timeline.sized and not timeline.keeps_passes_apart(pass_index + 1):
-            raise ValueError(
-                f"Under {self.epoch_length!r} a batch may run from one pass into the next, and "
-                f"echo needs {5 * timeline.shape.queues} samples to keep it free of repeats. Use "
-                "Passes(1), or a smaller batch."
-            )
-        self.timeline = timeline
+        ranks = self.shard.world_size
+        self.timeline = self.timeline.fitted(self.place, self.sizing, ranks, self.epoch_length)
 
     def rows_by_rank(self) -> Ids:
         size, ranks = self.global_size(), self.shard.world_size
@@ -91,7 +73,7 @@ class RowPlan(Plan):
         if size % ranks == 0:
             in_pass = (self.timeline.length(pass_index) - position) // size
             unchanged = self.sizing.steps_unchanged(self.place.samples, size)
-            has_tail = self._ratio and self.last != "drop" and self._positions_left() % size
+            has_tail = self._passes and self.last != "drop" and self.positions_left() % size
             before_end = self._full_steps_left(size) - (0 if has_tail else 1)
             repeats = int(max(1, min(in_pass, unchanged, before_end)))
         spans, rows, wanted = [], 0, count
@@ -114,7 +96,7 @@ class RowPlan(Plan):
         rank, timeline, cuts = self.shard.rank, self.timeline, shares.cuts(size, count)
         start, stop = cuts.item(rank), cuts.item(rank + 1)
         rows, spans = stop - start, []
-        pass_index, position = self.place[2:4]
+        pass_index, position = self.place.pass_index, self.place.position
         position, wanted = (position + start, rows) if rows else (position, 1)
         while (room := timeline.length(pass_index) - position) < wanted:
             if room > 0:
@@ -144,8 +126,8 @@ class RowPlan(Plan):
 
     def seek(self, epoch: int, tick: int, start: RunPosition, place: RunPosition) -> None:
         positions: int | float = math.inf
-        if self._ratio is not None:
-            pass_index, position = self._at_tick(tick + self._ratio.numerator)
+        if self._passes is not None:
+            pass_index, position = self._at_tick(tick + self._passes.numerator)
             left = self.timeline.between(place.pass_index, pass_index) + position - place.position
             positions = place.samples - start.samples + left
         super().seek(epoch, tick, start, place)
@@ -162,29 +144,29 @@ class RowPlan(Plan):
             and located == (place.pass_index, place.position)
             and place.lead - start.lead == self.timeline.between(start.pass_index, located[0])
             and self._full_steps_left(1) >= (place != start)
-            and (self._steps is not None or self._at_tick(self.start_tick) == start[2:4])
+            and (self._steps is not None or self._at_tick(self.start_tick) == start.on_timeline)
         )
 
     def _at_tick(self, tick: int) -> tuple[int, int]:
-        pass_index, part = divmod(tick, self._ticks_per_pass)
-        return pass_index, self.timeline.position_at(pass_index, part, self._ticks_per_pass)
+        pass_index, part = divmod(tick, self.ticks_per_pass)
+        return pass_index, self.timeline.position_at(pass_index, part, self.ticks_per_pass)
 
     def _begin(self, tick: int) -> None:
         place = RunPosition(self.place.step, self.place.samples, *self._at_tick(tick))
         self.seek(self.epoch + 1, tick, place, place)
 
-    def _positions_left(self) -> int | float:
+    def positions_left(self) -> int | float:
         return self._epoch_positions - (self.place.samples - self.start.samples)
 
     def _full_steps_left(self, size: int) -> int | float:
-        return self._steps_left() if self._ratio is None else self._positions_left() // size
+        return self._steps_left() if self._passes is None else self.positions_left() // size
 
     def _count(self, size: int) -> int:
         """Return the positions that the next step takes: 0 once the epoch is over."""
         if self._full_steps_left(size) > 0:
             return size
         if self._steps is None and self.last != "drop":
-            return int(self._positions_left())
+            return int(self.positions_left())
         if self.place == self.start:
             self.check_size()
         return 0
@@ -193,7 +175,7 @@ class RowPlan(Plan):
         return (
             self.timeline.first_equal_pass is not None
             and self.sizing.tells_changes
-            and self._ticks_per_pass <= _LONGEST_CYCLE
+            and self.ticks_per_pass <= _LONGEST_CYCLE
         )
 
     def _skip_repeats(self, most: int) -> None:
@@ -206,17 +188,17 @@ class RowPlan(Plan):
             self.epoch = first_epoch + most
             return
         # Under `Passes(a / b)` the cuts fall in the same places again after `b` epochs.
-        cycle, first_tick = self._ticks_per_pass, self.start_tick
+        cycle, first_tick = self.ticks_per_pass, self.start_tick
         if (cycles := most // cycle) < 2:
             return
         for _ in range(cycle):
-            self._finish_epoch()
+            self.finish_epoch()
         pairs = zip(before, self.place, strict=True)
         place = RunPosition(*(old + cycles * (new - old) for old, new in pairs))
         tick = first_tick + cycles * (self.start_tick - first_tick)
         self.seek(first_epoch + cycles * cycle, tick, place, place)
 
-    def _finish_epoch(self) -> None:
+    def finish_epoch(self) -> None:
         epoch = self.epoch
         while self.epoch == epoch:
             size = self.global_size()

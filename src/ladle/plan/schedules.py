@@ -1,9 +1,10 @@
 """Batch sizes that follow the number of samples seen."""
 
 import math
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ladle._assignments import Settings
 from ladle._checks import whole
@@ -12,7 +13,32 @@ from ladle._checks import whole
 Schedule = Callable[[int], int]
 
 
-class Ramp(Settings):
+class ScheduleSpec(NamedTuple):
+    """What the plan knows about a schedule without calling it."""
+
+    saved: dict[str, Any]  # its form in a saved state
+    # From a count of samples to the largest size that is known to come later, or 0.
+    largest_after: Callable[[int], int] = lambda samples: 0
+
+
+class BuiltinSchedule(Settings, ABC):
+    """The parent of Ladle's own schedules, which never change and can be saved in a state."""
+
+    @abstractmethod
+    def _describe(self) -> ScheduleSpec: ...
+
+
+def schedule_spec(schedule: Schedule) -> ScheduleSpec:
+    """Describe any schedule. A user's own is code, so a state holds only its name."""
+    by_name = {"custom": getattr(schedule, "__name__", type(schedule).__name__)}
+    if not isinstance(schedule, BuiltinSchedule):
+        return ScheduleSpec(by_name)
+    spec = schedule._describe()  # noqa: SLF001
+    # The arguments alone would not rebuild a user's subclass.
+    return spec if type(schedule) in (Ramp, Milestones) else spec._replace(saved=by_name)
+
+
+class Ramp(BuiltinSchedule):
     """A size that moves in a straight line from `start` to `stop` over `samples` samples."""
 
     def __init__(self, start: int, stop: int, *, samples: int) -> None:
@@ -32,11 +58,15 @@ class Ramp(Settings):
     def _moved(self, samples: int) -> int:
         return abs(self._stop - self._start) * min(samples, self._samples) // self._samples
 
+    def _describe(self) -> ScheduleSpec:
+        saved = {"ramp": [self._start, self._stop, self._samples]}
+        return ScheduleSpec(saved, lambda samples: self._stop)
+
     def __repr__(self) -> str:
         return f"Ramp({self._start}, {self._stop}, samples={self._samples})"
 
 
-class Milestones(Settings):
+class Milestones(BuiltinSchedule):
     """A size that changes at given counts of samples: `Milestones({0: 32, 100_000: 64})`."""
 
     def __init__(self, sizes: Mapping[int, int]) -> None:
@@ -58,6 +88,13 @@ class Milestones(Settings):
         following = bisect_right(self._milestones, samples)
         return self._milestones[following] if following < len(self._milestones) else None
 
+    def _describe(self) -> ScheduleSpec:
+        saved = {"milestones": [[at, self._sizes[at]] for at in self._milestones]}
+        return ScheduleSpec(saved, self._largest_after)
+
+    def _largest_after(self, samples: int) -> int:
+        return max((size for at, size in self._sizes.items() if at > samples), default=0)
+
     def __repr__(self) -> str:
         return f"Milestones({ {at: self._sizes[at] for at in self._milestones} })"
 
@@ -69,7 +106,7 @@ class Tokens(Settings):
         self._count = whole("The count of Tokens", count)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tokens) and other._count == self._count
+        return isinstance(other, Tokens) and int(other) == self._count
 
     def __hash__(self) -> int:
         return self._count
@@ -127,10 +164,8 @@ class Sizing:
     def largest(self, samples: int, ranks: int) -> int:
         """Return the largest global size that is known to come."""
         size = self.given(samples)
-        if isinstance(self.size, Ramp):
-            size = max(size, self.size._stop)
-        elif isinstance(self.size, Milestones):
-            size = max([size, *(later for at, later in self.size._sizes.items() if at > samples)])
+        if not isinstance(self.size, int):
+            size = max(size, schedule_spec(self.size).largest_after(samples))
         return size * ranks if self.per_rank else size
 
     def steps_unchanged(self, samples: int, global_size: int) -> int | float:

@@ -7,6 +7,26 @@ import numpy as np
 from ladle._keys import Ids
 
 
+class RunPosition(NamedTuple):
+    """A point between two steps. It is the same on every rank.
+
+    The names of the fields are keys in saved states, so they must not change.
+    """
+
+    step: int = 0
+    samples: int = 0
+    pass_index: int = 0
+    position: int = 0  # within the pass. Under a grouped order it counts groups
+    # Position p goes to rank (lead + p) % ranks. `lead` is the number of positions in the earlier
+    # passes that batches have run on from, so that the ranks keep taking turns across passes.
+    lead: int = 0
+
+    @property
+    def on_timeline(self) -> tuple[int, int]:
+        """The pass, and the position in it."""
+        return self.pass_index, self.position
+
+
 class Span(NamedTuple):
     """Evenly spaced positions within one pass."""
 

@@ -7,13 +7,11 @@ from typing import Any, Protocol
 
 from ladle._checks import whole
 from ladle._errors import StateError
-from ladle.plan.echo import SCALE, Buffer, BufferShape
 from ladle.plan.leaves import as_leaf, from_leaf
 from ladle.plan.plan import Plan
-from ladle.plan.schedules import Milestones, Ramp, Schedule, Sizing, Tokens
+from ladle.plan.schedules import Milestones, Ramp, Schedule, Sizing, Tokens, schedule_spec
 from ladle.plan.shares import Shares
-from ladle.plan.step import RunPosition
-from ladle.plan.timelines.echo import EchoTimeline, FactorChange
+from ladle.plan.span import RunPosition
 
 VERSION = 2
 
@@ -32,7 +30,7 @@ def save(plan: Plan, data: Data, stream: Any) -> dict[str, Any]:
     loads into the keys of a new loader's state. Whatever varies in form is a list or text.
     """
     timeline, counters = plan.timeline, _counters(plan)
-    order = {"name": type(timeline.order).__name__, "fingerprint": timeline.fingerprint}
+    order = {"name": timeline.stored_name, "fingerprint": timeline.fingerprint}
     layout, size = plan.save_layout(), counters["size"]["value"]
     return {
         "version": VERSION,
@@ -62,9 +60,8 @@ def load(plan: Plan, data: Data, state: Any, known: Iterable[Sizing]) -> tuple[P
         loaded = plan.copy()
         size = _load_size(state["size"]["value"], known)
         loaded.sizing = Sizing(size, per_rank=bool(state["size"]["per_rank"]))
-        if isinstance(plan.timeline, EchoTimeline):
-            loaded.timeline = _load_echo(plan.timeline, state["echo"])
-            loaded.auto_echo = bool(state["echo"]["auto"])
+        if (echo := state["echo"]) is not None:
+            loaded.timeline, loaded.auto_echo = plan.timeline.with_echo(echo), bool(echo["auto"])
         loaded.shares = None
         if state.get("shares") is not None:
             loaded.check_unequal_shares()
@@ -123,7 +120,7 @@ def _from_version_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _refuse_foreign(saved: Mapping[str, Any], plan: Plan, data: Data) -> None:
-    timeline, order = plan.timeline, type(plan.timeline.order).__name__
+    timeline, order = plan.timeline, plan.timeline.stored_name
     refuse_differences(
         [
             ("the number of samples", saved["data"]["samples"], _samples(plan)),
@@ -171,16 +168,8 @@ def _as_pair(size: int | dict[str, Any]) -> Any:
 
 
 def _save_echo(plan: Plan) -> dict[str, Any] | None:
-    timeline = plan.timeline
-    if not isinstance(timeline, EchoTimeline):
-        return None
-    return {
-        "buffer": timeline.buffer._asdict(),
-        "lanes": timeline.shape.queues,
-        "depth": timeline.shape.depth,
-        "stages": list(map(list, timeline.changes)),
-        "auto": plan.auto_echo,
-    }
+    saved = plan.timeline.save_echo()
+    return None if saved is None else saved | {"auto": plan.auto_echo}
 
 
 def _echo_buffer(echo: Mapping[str, Any] | None) -> str:
@@ -190,28 +179,12 @@ def _echo_buffer(echo: Mapping[str, Any] | None) -> str:
     return f"{echo['buffer']['samples']} samples" if nbytes is None else f"{nbytes} bytes"
 
 
-def _load_echo(own: EchoTimeline, saved: Mapping[str, Any]) -> EchoTimeline:
-    buffer = Buffer(whole("buffer", saved["buffer"]["samples"]), own.buffer.nbytes)
-    shape = BufferShape(whole("lanes", saved["lanes"]), whole("depth", saved["depth"]))
-    stages = tuple(
-        FactorChange(*(whole("a stage", part, 0) for part in row)) for row in saved["stages"]
-    )
-    whole("the least scaled factor", min(stage.factor for stage in stages), SCALE)
-    return EchoTimeline(own.loads, buffer, shape, stages)
-
-
 def _load_place(fields: Mapping[str, Any]) -> RunPosition:
     return RunPosition(*(whole(name, fields[name], 0) for name in RunPosition._fields))
 
 
 def _save_size(size: int | Schedule) -> Any:
-    if type(size) is Ramp:
-        return {"ramp": [size._start, size._stop, size._samples]}
-    if type(size) is Milestones:
-        return {"milestones": [[at, size._sizes[at]] for at in size._milestones]}
-    if isinstance(size, int):
-        return size
-    return {"custom": getattr(size, "__name__", type(size).__name__)}
+    return size if isinstance(size, int) else schedule_spec(size).saved
 
 
 def _load_size(saved: Any, known: Iterable[Sizing]) -> Any:

@@ -10,18 +10,6 @@ from ladle.plan.span import Span
 from ladle.plan.timelines.base import Timeline
 
 
-class RunPosition(NamedTuple):
-    """A point between two steps. It is the same on every rank."""
-
-    step: int = 0
-    samples: int = 0
-    pass_index: int = 0
-    position: int = 0  # under a grouped order, a count of groups
-    # Position p goes to rank (lead + p) % ranks. Where batches run on from one pass into
-    # the next, `lead` counts the passes behind, so that the ranks keep taking turns.
-    lead: int = 0
-
-
 class Step(NamedTuple):
     """One rank's part of one step."""
 
@@ -37,7 +25,12 @@ class Step(NamedTuple):
     timeline: Timeline
 
     def has_rows_of(self, other: "Step") -> bool:
-        return self[:3] == other[:3] and self.timeline.version == other.timeline.version
+        return (
+            self.spans == other.spans
+            and self.rows == other.rows
+            and self.width == other.width
+            and self.timeline.version == other.timeline.version
+        )
 
     def ids(self) -> Ids:
         """Return the ids of the rows, padding included, as a new array."""

@@ -18,7 +18,6 @@ from ladle.plan.epochs import Passes
 from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
 from ladle.plan.timelines.base import Timeline
-from ladle.plan.timelines.echo import EchoTimeline
 from ladle.plan.timelines.stream import StreamTimeline
 from ladle.sources.stream import Stream
 from ladle.steering.loader_view import view_of
@@ -81,8 +80,7 @@ class LoaderClones:
         self._draws = [
             draw._replace(drawing=draw.drawing._replace(ledger=None)) for draw in view.draws
         ]
-        timeline = cursor.plan.timeline
-        timeline = timeline.loads if isinstance(timeline, EchoTimeline) else timeline
+        timeline = cursor.plan.timeline.without_echo()
         self._timeline = timeline if timeline.foreseeable else None
         self._latest: Cursor | None = None
 

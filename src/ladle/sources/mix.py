@@ -1,7 +1,8 @@
 """Sources that take turns, by weight."""
 
+import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -9,11 +10,19 @@ from ladle._assignments import Settings
 from ladle._checks import whole
 from ladle._keys import Ids
 from ladle.orders import per_sample
-from ladle.orders.basic import Sequential
 from ladle.orders.groups import firsts
-from ladle.orders.mixture import Mixture, Shares, as_shares
+from ladle.orders.mixture import MixWeights, as_shares
 from ladle.sources.adapt import as_source
+from ladle.sources.base import Source
 from ladle.sources.concat import Concat
+
+
+class MixSpec(NamedTuple):
+    """What a loader needs of a `Mix`."""
+
+    parts: list[Source]
+    joined: Concat  # the parts end to end, from which the loader reads
+    weights: MixWeights
 
 
 class Mix(Settings):
@@ -33,52 +42,53 @@ class Mix(Settings):
     ) -> None:
         if not isinstance(sources, (list, tuple)) or not sources:
             raise TypeError(f"Mix takes a list of sources, not {sources!r:.80}.")
-        self._parts = [as_source(one, f"sources[{number}]") for number, one in enumerate(sources)]
-        sizes = np.array(list(map(len, self._parts)), np.int64)
+        parts = [as_source(one, f"sources[{number}]") for number, one in enumerate(sources)]
+        sizes = np.array(list(map(len, parts)), np.int64)
         if not sizes.all():
             raise ValueError(f"sources[{sizes.argmin()}] is empty. Leave it out of the Mix.")
-        self._joined, self._firsts = Concat(self._parts), firsts(sizes)
-        self._length = len(self._joined) if length is None else whole("length", length)
-        # How often the user has set the weights, and to what. Loading a state leaves this alone.
-        self._chosen: tuple[int, Shares] = (0, ())
+        self._spec, self._firsts = MixSpec(parts, Concat(parts), MixWeights()), firsts(sizes)
+        self._length = len(self._spec.joined) if length is None else whole("length", length)
         self.weights = [1] * len(sources) if weights is None else weights
 
     @property
     def weights(self) -> tuple[float, ...]:
         """Each source's share. Set them at any step: they hold for the next batch."""
-        return tuple(share / sum(self._shares) for share in self._shares)
+        shares = self._spec.weights.shares
+        return tuple(share / sum(shares) for share in shares)
 
     @weights.setter
     def weights(self, weights: Any) -> None:
-        if np.shape(weights) != (len(self._parts),):
+        if np.shape(weights) != (len(self._spec.parts),):
             raise ValueError(
-                f"weights is {weights!r}. Give one number for each of the {len(self._parts)} "
+                f"weights is {weights!r}. Give one number for each of the {len(self._spec.parts)} "
                 "sources."
             )
         checked = per_sample.numbers("weights", weights, least=0)
         if not checked.any():
             raise ValueError("All the weights are 0. Give at least one source a weight above 0.")
-        self._shares = as_shares(checked.tolist())
-        self._chosen = (self._chosen[0] + 1, self._shares)
-
-    def _restore(self, shares: Shares) -> None:
-        self._shares = shares
+        self._spec.weights.choose(as_shares(checked.tolist()))
 
     def locate(self, ids: Any) -> tuple[Ids, Ids]:
         """Return the number of the source of each id, and the sample's own id there."""
         ids = np.asarray(ids)
-        if ids.dtype.kind not in "iu" or ((ids < 0) | (ids >= len(self._joined))).any():
-            raise IndexError(f"The ids of this Mix run from 0 to {len(self._joined) - 1}.")
+        if ids.dtype.kind not in "iu" or ((ids < 0) | (ids >= len(self._spec.joined))).any():
+            raise IndexError(f"The ids of this Mix run from 0 to {len(self._spec.joined) - 1}.")
         sources = self._firsts.searchsorted(ids, "right") - 1
         return sources, ids - self._firsts[sources]
 
-    def _order(self, shuffle: bool) -> Mixture:
-        orders = [part._shuffle() if shuffle else Sequential() for part in self._parts]
-        return Mixture(self, list(map(len, self._parts)), orders)
+    def __copy__(self) -> Self:
+        other: Self = object.__new__(type(self))
+        vars(other).update(vars(self))
+        other._spec = self._spec._replace(weights=copy.copy(self._spec.weights))
+        return other
 
     def __len__(self) -> int:
         return self._length
 
     def __repr__(self) -> str:
         weights = ", ".join(f"{weight:.3g}" for weight in self.weights)
-        return f"Mix({self._parts!r}, [{weights}])"
+        return f"Mix({self._spec.parts!r}, [{weights}])"
+
+
+def mix_spec(mix: Mix) -> MixSpec:
+    return mix._spec  # noqa: SLF001

@@ -11,10 +11,9 @@ import numpy as np
 from ladle._checks import flag, whole
 from ladle._keys import Ids
 from ladle.loader import Loader
-from ladle.orders.feedback import Feedback
-from ladle.orders.groups import Grouped
 from ladle.orders.permutation import shuffled
 from ladle.orders.protocol import PassInfo
+from ladle.orders.spec import order_spec
 from ladle.plan.schedules import Tokens
 from ladle.plan.shard import Shard
 from ladle.plan.timelines.base import Timeline
@@ -48,8 +47,8 @@ def check_order(
 
     if (order := make()) is None:
         raise TypeError("order is None. Pass an order, or a function that returns one.")
-    plain = loader()
-    if hasattr(order, "ids"):
+    plain, spec = loader(), order_spec(order)
+    if spec.plain:
         for seed in (0, 2**64 - 1):
             _check_pure(make, samples, seed)
     passes = [_steps(plain) for _ in range(_PASSES)]
@@ -57,7 +56,7 @@ def check_order(
         _check_coverage(np.concatenate(steps), samples, pass_index)
     _check_resume(loader, order, passes[1])
     _check_ranks(loader, passes[0])
-    if not isinstance(order, Grouped):
+    if spec.grouping is None:
         _check_resize(loader(), passes[0])
 
 
@@ -150,7 +149,7 @@ def _check_coverage(ids: Ids, samples: int, pass_index: int) -> None:
 def _check_resume(loader: Callable[..., Loader], order: Any, steps: list[Ids]) -> None:
     stopped, cut = loader(order=order), len(steps) // 2
     # The same ledger stands for its checkpoint.
-    resumed = loader(order=order) if isinstance(order, Feedback) else loader()
+    resumed = loader(order=order) if order_spec(order).feedback else loader()
     stopped.set_epoch(1)
     taken = _steps(stopped, cut)
     with blaming("Resume", "loading a state", "two builds of the order differ. Seed them"):

@@ -13,7 +13,7 @@ from ladle.orders.protocol import PassInfo
 from ladle.sources.adapt import as_whole_source
 from ladle.sources.base import Source
 from ladle.sources.dataset import Dataset
-from ladle.sources.mix import Mix
+from ladle.sources.mix import Mix, mix_spec
 from ladle.sources.stream import Stream
 from ladle.testing._streams import check_stream
 from ladle.testing._values import Snapshot, require_same, snapshot
@@ -74,7 +74,7 @@ class _Chosen:
 
 
 def _wrapped(source: Any) -> Source:
-    return as_whole_source(source._joined if isinstance(source, Mix) else source)
+    return as_whole_source(mix_spec(source).joined if isinstance(source, Mix) else source)
 
 
 def _spread(samples: int, limit: int) -> list[int]:

@@ -136,7 +136,7 @@ class AccumulationGroups:
         plan, batch = self.view.plan, None
         if plan.last == "drop" and plan.countable and not plan.grouped:
             # A new size may leave no full batch, when the trainer was told that one would come.
-            sizing, rest = plan.sizing, plan._positions_left()
+            sizing, rest = plan.sizing, plan.positions_left()
             if plan.place != plan.start and rest < plan.global_size():
                 self.loader.global_batch_size = rest
                 try:

@@ -66,7 +66,7 @@ class Run:
         plan, steps = self.groups.view.next_plan(), 0
         while plan.epoch < epochs:
             share, start, place = min(1, epochs - plan.epoch), plan.start.step, plan.place.step
-            plan._finish_epoch()
+            plan.finish_epoch()
             taken = -(-(place - start) // size)
             whole = taken + max(1, -(-(plan.place.step - place) // size))
             steps += max(0, math.ceil(round(share * whole, 9)) - taken)

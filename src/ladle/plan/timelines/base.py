@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +11,10 @@ from numpy.typing import NDArray
 from ladle._checks import whole
 from ladle._keys import Ids
 from ladle.orders.protocol import PassInfo
+from ladle.plan.echo import Buffer
+from ladle.plan.epochs import Passes, Steps
+from ladle.plan.schedules import Sizing
+from ladle.plan.span import RunPosition
 from ladle.plan.span import Span as Span
 from ladle.plan.timelines.id_cache import RunCache, SpanCache
 
@@ -28,6 +32,8 @@ class Timeline:
     steady = True  # only a call on the loader can change the ids of this epoch
     # Between timelines of one loader, equal where the same positions hold the same samples.
     version: Hashable = None
+    factor = 0  # how often echo uses each new load, times `echo.SCALE`. It is 0 without echo
+    buffer = Buffer(0)  # how many loads may be kept for a later use
 
     def __init__(self, order: Any, samples: int, seed: int) -> None:
         self.order, self.samples, self.seed = order, samples, seed
@@ -37,9 +43,9 @@ class Timeline:
         self._fingerprint: int | None = None
 
     @property
-    def factor(self) -> int:
-        """The uses of each new load, times `echo.SCALE`. It is 0 without echo."""
-        return 0
+    def stored_name(self) -> str:
+        """The name of the order in saved states, which must never change."""
+        return type(self.order).__name__
 
     @property
     def weights(self) -> object:
@@ -83,6 +89,9 @@ class Timeline:
         """Return the position that lies a fraction of the way through a pass."""
         return numerator * self.length(pass_index) // denominator
 
+    def check_epoch_length(self, length: Passes | Steps) -> None:
+        """Refuse a length of epoch that this timeline cannot serve."""
+
     def check_batch(self, pass_index: int, size: int) -> None:
         """Refuse a global batch size that cannot be served in this pass."""
 
@@ -94,24 +103,50 @@ class Timeline:
         """Return the timeline that holds from a place on, given what has changed outside."""
         return self
 
-    def save(self) -> dict[str, Any] | None:
-        """Return what `restored` needs, as plain JSON values."""
+    def save_layout(self) -> dict[str, Any] | None:
+        """Return what `with_layout` needs, as plain JSON values."""
         return None
 
-    def restored(self, saved: Any) -> "Timeline":
+    def with_layout(self, saved: Any) -> "Timeline":
         return self
 
     def resume(self) -> None:
         """Bring what lies outside into line, once a restored timeline is put to use."""
 
-    def apart(self, lengths: dict[int, int]) -> Self:
+    def for_copy(self, lengths: dict[int, int]) -> Self:
         """Return this timeline for a copy of the loader, sharing nothing that use would change.
 
         `lengths` is where the copy's reader will put the lengths of a stream's passes.
         """
-        twin = copy.copy(self)
-        twin._spans, twin._runs = SpanCache(), RunCache()
-        return twin
+        other: Self = copy.copy(self)
+        other._spans, other._runs = SpanCache(), RunCache()
+        return other
+
+    def without_echo(self) -> "Timeline":
+        """Return the timeline of the loads alone."""
+        return self
+
+    def with_factor(self, factor: int, pass_index: int, position: int) -> "Timeline":
+        """Return the timeline in which loads not yet used by `position` have another factor."""
+        raise NotImplementedError("Only echo has a factor.")
+
+    def fitted(
+        self, place: RunPosition, sizing: Sizing, ranks: int, epoch_length: Passes | Steps
+    ) -> "Timeline":
+        """Return the timeline whose echo buffer suits the batch sizes from `place` on."""
+        return self
+
+    def save_echo(self) -> dict[str, Any] | None:
+        """Return what `with_echo` needs, as plain JSON values, or None without echo."""
+        return None
+
+    def with_echo(self, saved: Mapping[str, Any]) -> "Timeline":
+        """Return the timeline with the echo buffer and factors of a saved state."""
+        return self
+
+    def extra_loads(self, factor_may_rise: bool) -> int:
+        """Return how many more loads to prefetch, over all ranks, to even out echo's demand."""
+        return 0
 
     def lane_flags(self, span: Span) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
         """For lanes, return which of a step's positions are real, and which begin anew."""

@@ -9,14 +9,18 @@ The loads that do not fill a layer join the last layer as the *tail*, which is r
 """
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Mapping
 from math import gcd
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ladle._checks import whole
 from ladle._keys import ECHO, Ids, derive, derive_many
 from ladle.plan.echo import MAX_FACTOR, SCALE, Buffer, BufferShape
-from ladle.plan.span import Span
+from ladle.plan.epochs import Passes, Steps, epoch_spec
+from ladle.plan.schedules import Sizing
+from ladle.plan.span import RunPosition, Span
 from ladle.plan.timelines.base import Timeline
 
 # A use is sorted as one integer: its time, then its layer, its number, and whether it is the last.
@@ -31,6 +35,10 @@ class FactorChange(NamedTuple):
     layer: int
     before: int  # scaled uses in each queue, of the pass's earlier layers
     factor: int  # scaled
+
+    @property
+    def start(self) -> tuple[int, int]:
+        return self.pass_index, self.layer
 
 
 def echoed(loads: Timeline, buffer: Buffer, factor: int) -> "EchoTimeline":
@@ -48,13 +56,13 @@ class EchoTimeline(Timeline):
         self.loads, self.buffer, self.shape, self.changes = loads, buffer, shape, changes
         self.sized, self._uniform = loads.sized, False
         self.steady, self.version = loads.steady, (shape, loads.version)
-        self.remembers_past = loads.remembers_past and changes == (
-            FactorChange(0, 0, 0, self.factor),
-        )
+        self.factor = changes[-1].factor
+        unchanged = changes == (FactorChange(0, 0, 0, self.factor),)
+        self.remembers_past = loads.remembers_past and unchanged
 
     @property
-    def factor(self) -> int:
-        return self.changes[-1].factor
+    def stored_name(self) -> str:
+        return self.loads.stored_name
 
     @property
     def weights(self) -> object:
@@ -77,6 +85,9 @@ class EchoTimeline(Timeline):
         # By loads, so that a new factor never moves the end of an epoch behind the cursor.
         load = self.loads.position_at(pass_index, numerator, denominator)
         return self._uses_before(pass_index, load)
+
+    def check_epoch_length(self, length: Passes | Steps) -> None:
+        self.loads.check_epoch_length(length)
 
     def check_batch(self, pass_index: int, size: int) -> None:
         queues, samples = self.shape.queues, self.loads.length(pass_index)
@@ -121,7 +132,6 @@ class EchoTimeline(Timeline):
         return self.loads.horizon(pass_index, layers * queues)
 
     def with_factor(self, factor: int, pass_index: int, position: int) -> "EchoTimeline":
-        """Return the timeline in which loads not yet used by `position` have another factor."""
         queues, depth = self.shape
         layers = self._tail(pass_index).start // queues
         layer = 0
@@ -136,8 +146,8 @@ class EchoTimeline(Timeline):
         current = pass_index - (position > 0 and layer == 0)
         oldest = max(0, self.oldest_load(current, position) // queues - 2 * depth)
         kept = [self._change(current, oldest)]
-        kept += [change for change in self.changes if change[:2] > kept[0][:2]]
-        kept = [change for change in kept if change[:2] < (pass_index, layer)]
+        kept += [change for change in self.changes if change.start > kept[0].start]
+        kept = [change for change in kept if change.start < (pass_index, layer)]
         change = self._change(pass_index, layer)
         before = change.before + change.factor * (layer - change.layer)
         changes = (*kept, FactorChange(pass_index, layer, before, factor))
@@ -151,32 +161,81 @@ class EchoTimeline(Timeline):
         # The loads of a pass that has begun may be in the buffer, and must stay what they are.
         return self._over(self.loads.synced(epoch, pass_index + (position > 0), 0))
 
-    def save(self) -> dict[str, Any] | None:
-        return self.loads.save()
+    def save_layout(self) -> dict[str, Any] | None:
+        return self.loads.save_layout()
 
-    def restored(self, saved: Any) -> Timeline:
-        return self._over(self.loads.restored(saved))
+    def with_layout(self, saved: Any) -> Timeline:
+        return self._over(self.loads.with_layout(saved))
 
     def resume(self) -> None:
         self.loads.resume()
+
+    def for_copy(self, lengths: dict[int, int]) -> Self:
+        other = super().for_copy(lengths)
+        other.loads = self.loads.for_copy(lengths)
+        other.order = other.loads.order
+        return other
+
+    def without_echo(self) -> Timeline:
+        return self.loads
+
+    def fitted(
+        self, place: RunPosition, sizing: Sizing, ranks: int, epoch_length: Passes | Steps
+    ) -> Timeline:
+        if place.position:
+            return self  # The shape can change only between passes.
+        fitted: EchoTimeline = self
+        largest, queues = sizing.largest(place.samples, ranks), self.shape.queues
+        if place.step == 0 or largest > queues or queues % ranks:
+            size = sizing.over_ranks(sizing.given(place.samples), ranks)
+            samples = self.loads.length(place.pass_index) if self.sized else None
+            shape = self.buffer.shape(size, largest, ranks, samples)
+            fitted = self._reshaped(shape, place.pass_index)
+        passes = epoch_spec(epoch_length).passes
+        crosses_passes = passes is None or passes.numerator > 1
+        if crosses_passes and self.sized and not fitted.keeps_passes_apart(place.pass_index + 1):
+            raise ValueError(
+                f"Under {epoch_length!r} a batch may run from one pass into the next, and "
+                f"echo needs {5 * fitted.shape.queues} samples to keep it free of repeats. Use "
+                "Passes(1), or a smaller batch."
+            )
+        return fitted
+
+    def save_echo(self) -> dict[str, Any]:
+        return {
+            "buffer": self.buffer._asdict(),
+            "lanes": self.shape.queues,
+            "depth": self.shape.depth,
+            "stages": list(map(list, self.changes)),
+        }
+
+    def with_echo(self, saved: Mapping[str, Any]) -> Timeline:
+        buffer = Buffer(whole("buffer", saved["buffer"]["samples"]), self.buffer.nbytes)
+        shape = BufferShape(whole("lanes", saved["lanes"]), whole("depth", saved["depth"]))
+        changes = tuple(
+            FactorChange(*(whole("a stage", part, 0) for part in row)) for row in saved["stages"]
+        )
+        whole("the least scaled factor", min(change.factor for change in changes), SCALE)
+        return EchoTimeline(self.loads, buffer, shape, changes)
+
+    def extra_loads(self, factor_may_rise: bool) -> int:
+        # A pass begins and ends with a run of fresh loads. When the factor rises, a longer run
+        # is needed to fill the buffer.
+        return self.shape.queues * (max(2, self.shape.depth + 1) if factor_may_rise else 2)
 
     def _over(self, loads: Timeline) -> "EchoTimeline":
         same = loads is self.loads
         return self if same else EchoTimeline(loads, self.buffer, self.shape, self.changes)
 
-    def fitted(self, size: int, largest: int, ranks: int, pass_index: int) -> "EchoTimeline":
-        """Return the timeline whose buffer is laid out for these sizes, from a pass's start on."""
-        samples = self.loads.length(pass_index) if self.sized else None
-        shape = self.buffer.shape(size, largest, ranks, samples)
+    def _reshaped(self, shape: BufferShape, pass_index: int) -> "EchoTimeline":
         if shape == self.shape:
             return self
-        changes = (self._change(pass_index, 0),)
-        return EchoTimeline(self.loads, self.buffer, shape, changes)
+        return EchoTimeline(self.loads, self.buffer, shape, (self._change(pass_index, 0),))
 
     def _change(self, pass_index: int, layer: int) -> FactorChange:
         change = self.changes[0]
         for later in self.changes[1:]:
-            if later[:2] <= (pass_index, layer):
+            if later.start <= (pass_index, layer):
                 change = later
         return (
             change

@@ -1,11 +1,16 @@
 """The passes of a grouped order, at one size. Each group has the positions of a full one."""
 
+import zlib
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from ladle._keys import Ids
-from ladle.orders.groups import Grouped, Groups, GroupSize
+from ladle.orders.groups import Groups, GroupSize
+from ladle.orders.per_sample import checksum
 from ladle.orders.protocol import PassInfo
+from ladle.orders.spec import Grouping
 from ladle.plan.span import Span
 from ladle.plan.timelines.base import Timeline
 
@@ -14,30 +19,37 @@ _PASSES_KEPT = 3  # the cursor's, and those that read-ahead or a count of steps 
 
 
 class GroupTimeline(Timeline):
-    order: Grouped
+    """The timeline of a grouped order. `segments` are the bounds of the source's series."""
 
     def __init__(
-        self, order: Grouped, segments: Ids, seed: int, group_size: GroupSize = _NO_SIZE
+        self,
+        order: Any,
+        grouping: Grouping,
+        segments: Ids,
+        seed: int,
+        group_size: GroupSize = _NO_SIZE,
     ) -> None:
         super().__init__(order, int(segments[-1]), seed)
-        self._segments, self._uniform = segments, False
+        self.grouping, self._segments, self._uniform = grouping, segments, False
         self.group_size = self.version = group_size
         self._passes: dict[int, Groups] = {}
 
     def resized(self, group_size: GroupSize) -> "GroupTimeline":
-        return GroupTimeline(self.order, self._segments, self.seed, group_size)
+        return GroupTimeline(self.order, self.grouping, self._segments, self.seed, group_size)
 
     def groups(self, pass_index: int) -> Groups:
         groups = self._passes.get(pass_index)
         if groups is None:
             this_pass = PassInfo(self.samples, self.seed, pass_index)
-            groups = self.order._groups(this_pass, self.group_size, self._segments)
+            groups = self.grouping.groups(this_pass, self.group_size, self._segments)
             self._passes = dict([*self._passes.items(), (pass_index, groups)][-_PASSES_KEPT:])
         return groups
 
     @property
     def fingerprint(self) -> int:
-        return self.order._fingerprint(self._segments)
+        # It leaves out the size, which may change. Saved states hold it, so it must stay as it is.
+        arrays = self.grouping.checksum ^ checksum(self._segments)
+        return zlib.crc32(repr(self.order).encode(), arrays)
 
     def length(self, pass_index: int) -> int:
         groups = self.groups(pass_index)

@@ -30,9 +30,13 @@ class MixTimeline(Timeline):
 
     def __init__(self, order: Mixture, seed: int, changes: tuple[WeightChange, ...] = ()) -> None:
         super().__init__(order, sum(order.sizes), seed)
-        self._changes = changes or (WeightChange(0, order.mix._shares, (0,) * len(order.sizes)),)
+        self._changes = changes or (WeightChange(0, order.weights.shares, (0,) * len(order.sizes)),)
         self.version, self.remembers_past = self._changes, not self._changes[-1].turn
-        self._uniform, self._length = False, len(order.mix)
+        self._uniform, self._length = False, order.length
+
+    @property
+    def stored_name(self) -> str:
+        return "Mixture"
 
     @property
     def weights(self) -> object:
@@ -53,7 +57,7 @@ class MixTimeline(Timeline):
         return MixTimeline(self.order, self.seed)
 
     def synced(self, epoch: int, pass_index: int, position: int) -> Timeline:
-        shares, turn = self.order.mix._shares, pass_index * self._length + position
+        shares, turn = self.order.weights.shares, pass_index * self._length + position
         if shares == self._changes[-1].shares:
             return self
         kept = [change for change in self._changes if change.turn < turn]
@@ -63,10 +67,10 @@ class MixTimeline(Timeline):
         changes = (change,) if position else (*kept, change)[-_CHANGES_KEPT:]
         return MixTimeline(self.order, self.seed, changes)
 
-    def save(self) -> dict[str, Any]:
+    def save_layout(self) -> dict[str, Any]:
         return {"stages": [[turn, [*shares], [*before]] for turn, shares, before in self._changes]}
 
-    def restored(self, saved: Any) -> Timeline:
+    def with_layout(self, saved: Any) -> Timeline:
         changes = tuple(
             WeightChange(whole("a turn", turn, 0), self._counts(shares), self._counts(before))
             for turn, shares, before in saved["stages"]
@@ -79,12 +83,12 @@ class MixTimeline(Timeline):
         return MixTimeline(self.order, self.seed, changes)
 
     def resume(self) -> None:
-        self.order.mix._restore(self._changes[-1].shares)
+        self.order.weights.restore(self._changes[-1].shares)
 
-    def apart(self, lengths: dict[int, int]) -> Self:
-        twin = super().apart(lengths)
-        twin.order = self.order.apart()
-        return twin
+    def for_copy(self, lengths: dict[int, int]) -> Self:
+        other = super().for_copy(lengths)
+        other.order = self.order.for_copy()
+        return other
 
     def at(self, pass_index: int, positions: Ids) -> Ids:
         # Earlier changes end where a pass does, so one change serves all that is asked at once.

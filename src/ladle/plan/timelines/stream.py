@@ -5,6 +5,7 @@ from typing import Self
 import numpy as np
 
 from ladle._keys import ORDER, Ids, derive, derive_many
+from ladle.plan.epochs import Passes, Steps, epoch_spec
 from ladle.plan.span import Span
 from ladle.plan.timelines.base import Timeline
 
@@ -14,7 +15,7 @@ _TIME_BITS = 16
 _WINDOWS_KEPT = 4
 
 
-class Sliding:
+class BufferShuffle:
     """A shuffle within a sliding buffer: each item is held back for a random part of it."""
 
     def __init__(self, buffer: int) -> None:
@@ -30,22 +31,33 @@ class StreamTimeline(Timeline):
     def __init__(self, shuffle_buffer: int, seed: int, lengths: dict[int, int]) -> None:
         """Whoever reads the stream fills in `lengths`, and must keep ahead of `horizon`."""
         self._buffer = max(1, shuffle_buffer)
-        super().__init__(Sliding(self._buffer), _UNKNOWN, seed)
+        super().__init__(BufferShuffle(self._buffer), _UNKNOWN, seed)
         self._known, self._uniform = lengths, False
         self._window = max(1024, self._buffer)
         self._windows: dict[tuple[int, int, int], Ids] = {}
 
     @property
+    def stored_name(self) -> str:
+        return "Sliding"
+
+    @property
     def fingerprint(self) -> int:
         return self._buffer
+
+    def check_epoch_length(self, length: Passes | Steps) -> None:
+        if (passes := epoch_spec(length).passes) is not None and passes.denominator > 1:
+            raise ValueError(
+                f"{length!r} cannot be measured on a stream, whose length is unknown. "
+                "Use whole passes, or Steps(n)."
+            )
 
     def length(self, pass_index: int) -> int:
         return self._known.get(pass_index, _UNKNOWN)
 
-    def apart(self, lengths: dict[int, int]) -> Self:
-        twin = super().apart(lengths)
-        twin._known, twin._windows = lengths, {}
-        return twin
+    def for_copy(self, lengths: dict[int, int]) -> Self:
+        other: Self = super().for_copy(lengths)
+        other._known, other._windows = lengths, {}
+        return other
 
     def ids(self, span: Span) -> Ids:
         return self.at(span.pass_index, span.array())

@@ -20,6 +20,7 @@ from ladle._errors import StateError
 from ladle._extras import require
 from ladle._keys import Ids
 from ladle.batch import Batch
+from ladle.orders.spec import Losses, LossSnapshots, LossSource
 from ladle.sources.adapt import as_source
 from ladle.sources.subset import Subset
 from ladle.steering.ledger import file
@@ -44,7 +45,7 @@ class _OnClassOrInstance:
         return bound
 
 
-class Ledger:
+class Ledger(LossSource):
     """Each sample's loss and last prediction, kept while a model trains.
 
         ledger = ladle.Ledger(len(images))
@@ -202,27 +203,8 @@ class Ledger:
     def __repr__(self) -> str:
         return f"<Ledger of {len(self)} samples, {np.count_nonzero(self.times_seen)} seen>"
 
-    def _frozen(self, epoch: int) -> NDArray[np.float32]:
-        """Return the smoothed losses of all ranks as they were at the first call for `epoch`."""
-        snapshot = self._peek_frozen(epoch)
-        if snapshot is None:
-            self.merge()
-            snapshot = _read_only(self._table.entries["smoothed"].copy())
-            self._table.frozen = epoch, snapshot
-        return snapshot
-
-    def _peek_frozen(self, epoch: int) -> NDArray[np.float32] | None:
-        frozen = self._table.frozen
-        return frozen[1] if frozen is not None and frozen[0] == epoch else None
-
-    def _recall(self, epoch: int, fits: Callable[[NDArray[np.float32]], bool]) -> bool:
-        """Go back to a snapshot of `epoch` that fits a loaded state, if there is one."""
-        found = _find(epoch, fits, self._table.frozen, self._table.frozen_by_copy)
-        self._table.frozen = found or self._table.frozen
-        return found is not None
-
-    def _apart(self) -> _LedgerOfCopy:
-        return _LedgerOfCopy(self, self._table.frozen)
+    def _snapshots(self) -> LossSnapshots:
+        return _Snapshots(self)
 
     def _check(self, ids: Ids) -> None:
         # Unsigned, a negative id is the largest.
@@ -244,7 +226,33 @@ def _table_of(ledger: Ledger) -> LedgerTable:
     return ledger._table  # noqa: SLF001
 
 
-class _LedgerOfCopy:
+class _Snapshots:
+    """A ledger as orders and draws see it. The snapshot is saved with the ledger."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def __len__(self) -> int:
+        return len(self._ledger)
+
+    def freeze(self, epoch: int) -> Losses:
+        table = _table_of(self._ledger)
+        if table.frozen is None or table.frozen[0] != epoch:
+            self._ledger.merge()
+            table.frozen = epoch, _read_only(table.entries["smoothed"].copy())
+        return table.frozen[1]
+
+    def recall(self, epoch: int, fits: Callable[[Losses], bool]) -> bool:
+        table = _table_of(self._ledger)
+        found = _find(epoch, fits, table.frozen, table.frozen_by_copy)
+        table.frozen = found or table.frozen
+        return found is not None
+
+    def for_copy(self) -> LossSnapshots:
+        return _SnapshotsOfCopy(self._ledger, _table_of(self._ledger).frozen)
+
+
+class _SnapshotsOfCopy:
     """A ledger as a copy of a loader sees it: the same losses, and a snapshot of its own."""
 
     def __init__(self, ledger: Ledger, frozen: Frozen | None) -> None:
@@ -253,7 +261,7 @@ class _LedgerOfCopy:
     def __len__(self) -> int:
         return len(self._ledger)
 
-    def _frozen(self, epoch: int) -> NDArray[np.float32]:
+    def freeze(self, epoch: int) -> Losses:
         table = self._present_table()
         found = _find(epoch, lambda _: True, self._own, table.frozen)
         if found is None:
@@ -266,15 +274,15 @@ class _LedgerOfCopy:
         self._own = table.frozen_by_copy = found
         return found[1]
 
-    def _recall(self, epoch: int, fits: Callable[[NDArray[np.float32]], bool]) -> bool:
+    def recall(self, epoch: int, fits: Callable[[Losses], bool]) -> bool:
         table = self._present_table()
         found = _find(epoch, fits, self._own, table.frozen, table.frozen_by_copy)
         self._own = found or self._own
         return found is not None
 
-    def _apart(self) -> _LedgerOfCopy:
+    def for_copy(self) -> LossSnapshots:
         self._present_table()
-        return _LedgerOfCopy(self._ledger, self._own)
+        return _SnapshotsOfCopy(self._ledger, self._own)
 
     def _present_table(self) -> LedgerTable:
         if self._table is not _table_of(self._ledger):
@@ -283,9 +291,7 @@ class _LedgerOfCopy:
         return self._table
 
 
-def _find(
-    epoch: int, fits: Callable[[NDArray[np.float32]], bool], *snapshots: Frozen | None
-) -> Frozen | None:
+def _find(epoch: int, fits: Callable[[Losses], bool], *snapshots: Frozen | None) -> Frozen | None:
     return next((one for one in snapshots if one and one[0] == epoch and fits(one[1])), None)
 
 

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from ladle._errors import SampleError
 from ladle.loader import Loader
-from ladle.plan.echo import SCALE, Echo
+from ladle.plan.echo import SCALE, Echo, echo_spec
 from ladle.sources.stream import Stream
 from ladle.torch._data.epoch import Epoch, length_of_loop
 from ladle.torch._data.progress import Place, Progress
@@ -84,9 +84,9 @@ class EchoedEpoch:
 
     @staticmethod
     def uses(echo: Echo, samples: int) -> int:
-        if echo._auto:
+        if echo_spec(echo).auto:
             raise TypeError("Under Echo('auto') an epoch has no length. Give a fixed factor.")
-        return samples * echo._factor // SCALE
+        return samples * echo_spec(echo).factor // SCALE
 
     def __iter__(self) -> Self:
         return self

@@ -1,0 +1,123 @@
+"""The contract between an order and the plan.
+
+`order_spec` describes any order, Ladle's or a user's, and the plan uses nothing else of it but
+`ids`, `length` and its repr. An order is of one of three kinds:
+
+- A plain order maps positions to ids, as `protocol.Order` describes.
+- A grouped order decides whole batches. It has a `Grouping`.
+- A feedback order follows the losses in a ledger. It has a `Feedback`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._assignments import Settings
+from ladle._checks import flag
+from ladle._keys import ORDER, Ids, derive
+from ladle.orders.groups import Groups, GroupSize
+from ladle.orders.protocol import PassInfo
+
+Losses = NDArray[np.float32]  # NaN for a sample that has not been seen
+Weights = NDArray[np.float64]
+
+
+class Grouping(NamedTuple):
+    """The traits of an order that decides whole batches, which the plan calls groups."""
+
+    # Divides a pass into groups. The last argument is the bounds of the source's series.
+    groups: Callable[[PassInfo, GroupSize, Ids], Groups]
+    checksum: int = 0  # of the arrays that the order was given
+    spans_ranks: bool = False  # a group is a whole step, of which each rank takes some rows
+    resizes_in_mid_pass: bool = False
+    takes_tokens: bool = False
+
+
+class LossSnapshots(Protocol):
+    """The losses of a ledger, fixed once for each epoch so that all ranks agree on the ids."""
+
+    def __len__(self) -> int: ...
+
+    def freeze(self, epoch: int) -> Losses:
+        """Return the smoothed losses of all ranks as they were at the first call for `epoch`."""
+
+    def recall(self, epoch: int, fits: Callable[[Losses], bool]) -> bool:
+        """Go back to a snapshot of `epoch` that fits a loaded state. Tell whether there was one."""
+
+    def for_copy(self) -> "LossSnapshots":
+        """Return snapshots of the same ledger for a copy of a loader, which leave these alone."""
+
+
+class LossSource(ABC):
+    """The parent of `ladle.Ledger`, which lies in a higher layer than the orders."""
+
+    @abstractmethod
+    def _snapshots(self) -> LossSnapshots: ...
+
+
+def snapshots_of(name: str, ledger: object) -> LossSnapshots:
+    """Return the snapshots of the ledger that the user gave as the argument `name`."""
+    if not isinstance(ledger, LossSource):
+        raise TypeError(f"{name} is a {type(ledger).__name__}. Pass a ladle.Ledger.")
+    return ledger._snapshots()  # noqa: SLF001
+
+
+class Arrangement(Protocol):
+    """A feedback order for one snapshot of the losses."""
+
+    def ids(self, positions: Ids, this_pass: PassInfo) -> Ids: ...
+
+    def importance(self, ids: Ids, this_pass: PassInfo) -> Weights:
+        """Return the factor on each sample's loss that undoes the bias of the order."""
+
+
+class Feedback(NamedTuple):
+    """The traits of an order that follows a ledger."""
+
+    snapshots: LossSnapshots
+    arrange: Callable[[Losses], Arrangement]
+    # From the index of a pass to its length. Losses have no say, so counting needs no snapshot.
+    length: Callable[[int], int]
+    refreshes_in_mid_pass: bool = False  # an epoch, and so a new snapshot, may begin in mid-pass
+
+
+class OrderSpec(NamedTuple):
+    """What the plan knows about an order."""
+
+    # Takes the length of a source, and raises if the order's arguments do not fit it.
+    check: Callable[[int], None] | None = None
+    grouping: Grouping | None = None
+    feedback: Feedback | None = None
+
+    @property
+    def plain(self) -> bool:
+        return self.grouping is None and self.feedback is None
+
+
+class BuiltinOrder(Settings):
+    """The parent of Ladle's own shuffling orders."""
+
+    def __init__(self, reshuffle: bool) -> None:
+        self._reshuffle = flag("reshuffle", reshuffle)
+
+    def _describe(self) -> OrderSpec:
+        return OrderSpec()
+
+    def _key(self, this_pass: PassInfo) -> int:
+        return this_pass.key if self._reshuffle else derive(this_pass.seed, ORDER, 0)
+
+    def _options(self) -> list[str]:
+        """Spell the arguments for the repr. Saved states hold its checksum, so never change it."""
+        return []
+
+    def __repr__(self) -> str:
+        options = [*self._options(), *["reshuffle=False"] * (not self._reshuffle)]
+        return f"{type(self).__name__}({', '.join(options)})"
+
+
+def order_spec(order: Any) -> OrderSpec:
+    """Describe an order. Any other than Ladle's own is a plain one."""
+    return order._describe() if isinstance(order, BuiltinOrder) else OrderSpec()  # noqa: SLF001
