@@ -19,8 +19,8 @@ from ladle.plan.row_plan import RowPlan
 from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
 from ladle.plan.timelines.base import Timeline
-from ladle.sources.base import Source
 from ladle.sources.mix import Mix, mix_spec
+from ladle.sources.reader import Reader
 
 T = TypeVar("T")
 # By default this many samples may fail, or one in this many if that is more.
@@ -43,7 +43,7 @@ def sizing(batch_size: Any, global_batch_size: Any) -> Sizing:
     return Sizing(batch_size if per_rank else global_batch_size, per_rank=per_rank)
 
 
-def timeline(given: Any, source: Source, shuffle: bool, order: Any, seed: int) -> Timeline:
+def timeline(given: Any, source: Reader, shuffle: bool, order: Any, seed: int) -> Timeline:
     """Return the timeline of an order. `given` is the source as the user gave it."""
     shuffle = flag("shuffle", shuffle)
     if isinstance(given, Mix):
@@ -52,10 +52,10 @@ def timeline(given: Any, source: Source, shuffle: bool, order: Any, seed: int) -
         from ladle.plan.timelines.mix import MixTimeline
 
         parts, _, weights = mix_spec(given)
-        orders = [part._shuffle() if shuffle else Sequential() for part in parts]
+        orders = [part.shuffle_order() if shuffle else Sequential() for part in parts]
         return MixTimeline(Mixture(weights, len(given), list(map(len, parts)), orders), seed)
     if order is None:
-        order = source._shuffle() if shuffle else Sequential()
+        order = source.shuffle_order() if shuffle else Sequential()
     elif shuffle:
         raise ValueError(f"shuffle=True and order={order!r} both choose the order. Keep one.")
     spec = order_spec(order)
@@ -64,7 +64,7 @@ def timeline(given: Any, source: Source, shuffle: bool, order: Any, seed: int) -
     if spec.grouping is not None:
         from ladle.plan.timelines.group import GroupTimeline
 
-        return GroupTimeline(order, spec.grouping, source._segments(), seed)
+        return GroupTimeline(order, spec.grouping, source.segments(), seed)
     if spec.feedback is not None:
         from ladle.plan.timelines.feedback import FeedbackTimeline
 

@@ -32,7 +32,7 @@ from ladle.plan.shard import Shard
 from ladle.plan.shares import Shares
 from ladle.plan.timelines.echo import echoed
 from ladle.plan.timelines.stream import StreamTimeline
-from ladle.sources.adapt import as_source, as_whole_source
+from ladle.sources.adapt import as_reader, as_whole_reader
 from ladle.sources.mix import Mix, mix_spec
 from ladle.sources.stream import Stream
 from ladle.steering.auto_echo import AutoEcho
@@ -113,7 +113,7 @@ class Loader(LoaderBase):
         marks = Bookmarks(source) if isinstance(source, Stream) else None
         rows = mix_spec(source).joined if isinstance(source, Mix) else source
         recipe = Recipe(
-            as_source([]) if marks else as_whole_source(rows),
+            as_reader([]) if marks else as_whole_reader(rows),
             seed_number(seed),
             arguments.callback("prepare", prepare),
             arguments.callback("augment", augment),

@@ -12,7 +12,8 @@ import ladle
 from ladle import Cache, Loader
 from ladle.fetch import cache_codec, cache_names
 from ladle.fetch.cache_key import content_key
-from ladle.sources.adapt import as_source
+from ladle.sources.adapt import as_reader
+from ladle.sources.reader import Reader, Source
 
 
 def images(folder):
@@ -83,7 +84,7 @@ def test_no_path_or_private_name_of_ladle_s_enters_a_key(tmp_path, monkeypatch):
         if isinstance(kind, type) and kind.__module__ == module.__name__
     }
     for kind in ours:
-        is_source = issubclass(kind, ladle.sources.base.Source)
+        is_source = issubclass(kind, (Reader, Source))
         monkeypatch.setattr(kind, "__module__", "ladle.moved")
         if kind.__name__.startswith("_") or not is_source:
             rename(kind, monkeypatch)
@@ -183,5 +184,5 @@ def test_a_table_keeps_the_name_of_its_cache():
     import pyarrow
 
     kinds = pyarrow.table, pandas.DataFrame, polars.DataFrame
-    keys = [content_key(as_source(kind({"a": [1, 2, 3, 4]}), "source"), "") for kind in kinds]
+    keys = [content_key(as_reader(kind({"a": [1, 2, 3, 4]}), "source"), "") for kind in kinds]
     assert keys == [*["e0522274e7c33d304d6e0b6168324e38"] * 2, "9cd8c2bf5a49be629c7a40fc93539a03"]

@@ -63,7 +63,7 @@ def test_a_retry_repeats_the_global_draws(tmp_path):
 def test_a_reader_by_column_is_retried(tmp_path, monkeypatch):
     np.save(tmp_path / "rows.npy", np.arange(20))
     source, pauses, errors = ladle.Npy(tmp_path / "rows.npy"), [], [TimeoutError()] * 3
-    gather = source._gatherer()
+    gather = source.gatherer()
 
     def flaky(ids):
         if errors:

@@ -12,18 +12,17 @@ from ladle.sources.array import Array
 class Listening(Array):
     """Keeps the batches that it has been told to expect, and notes each read that was not."""
 
-    _lookahead = 50
-
     def __init__(self, length):
         super().__init__(np.arange(length))
+        self.traits = self.traits._replace(lookahead=50)
         self.expected, self.surprises, self.restarts = [], [], 0
 
-    def _expect(self, upcoming):
+    def expect(self, upcoming):
         if upcoming.anew:
             self.expected, self.restarts = [], self.restarts + 1
         self.expected += [ids.tolist() for ids in np.split(upcoming.ids, upcoming.ends[:-1])]
 
-    def _gatherer(self):
+    def gatherer(self):
         def gather(ids):
             if not self.expected or self.expected.pop(0) != ids.tolist():
                 self.surprises.append(ids)
@@ -62,7 +61,7 @@ def test_hints_start_again_after_steering_and_stop_with_the_last_pass():
 )
 def test_hints_reach_a_reader_on_threads_and_under_echo(options):
     source = Listening(600)
-    source._gatherer = lambda: source.array.take
+    source.gatherer = lambda: source.array.take
     with Loader(source, 4, shuffle=True, **options) as loader:
         assert flat(ids_of(loader)) == flat(source.expected)
 

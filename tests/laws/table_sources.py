@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import ladle
-from ladle.sources.base import Source
+from ladle.sources.adapt import as_reader
+from ladle.sources.reader import Reader
 from laws.rows import WIDTH, arrays, folder, sample
 
 ROW_BYTES = 8 * (WIDTH + 1)
@@ -53,27 +54,27 @@ def npz_and_table(n):
     return ladle.Concat([compressed, ladle.Npy(root / "4.npz"), table(n - most, most)])
 
 
-class Widened(Source):
+class Widened(Reader):
     """Makes the samples of rows.py from the ids that a narrower source holds."""
 
     def __init__(self, inner, id_of):
-        self.inner, self.id_of = inner, id_of
-        self._blocks, self._bulk, self._threads = inner._blocks, inner._bulk, inner._threads
+        self.inner, self.id_of = as_reader(inner), id_of
+        self.traits = self.inner.traits._replace(layout=None, lookahead=0)
 
     def __len__(self):
         return len(self.inner)
 
-    def _sample(self, index):
-        return sample(self.id_of(self.inner._sample(index)))
+    def read(self, index):
+        return sample(self.id_of(self.inner.read(index)))
 
-    def _samples(self, ids):
-        return [sample(self.id_of(own)) for own in self.inner._samples(ids)]
+    def read_many(self, ids):
+        return [sample(self.id_of(own)) for own in self.inner.read_many(ids)]
 
-    def _made_of(self):
+    def cache_identity(self):
         return [self.inner]
 
-    def _probe(self, index):
-        return self.inner._probe(index)
+    def probe(self, index):
+        return self.inner.probe(index)
 
 
 @functools.cache

@@ -13,20 +13,20 @@ from support import GOLDEN
 import ladle
 from ladle.orders.blocks import BlockShuffle, Stretches
 from ladle.orders.protocol import PassInfo
-from ladle.sources.base import Source
 from ladle.sources.blocked import BlockCache, blocks_of
+from ladle.sources.reader import Reader
+from ladle.sources.traits import Traits
 
 SAVED = GOLDEN / "block-orders.json"
 
 
-class Counted(Source):
+class Counted(Reader):
     """Holds its own ids, at one byte each, and counts how often each block is decoded."""
-
-    _layout = (np.dtype(np.int64), ())
 
     def __init__(self, lengths, window, bad=(), threads=0):
         self._blocks = blocks_of(lengths, lengths, window)
-        self._cache, self._threads = BlockCache(self._blocks), threads
+        self._cache = BlockCache(self._blocks)
+        self.traits = Traits((np.dtype(np.int64), ()), threads=threads, blocks=self._blocks)
         self.decodes, self.bad = Counter(), bad
 
     def __len__(self):
@@ -38,11 +38,11 @@ class Counted(Source):
             raise ladle.FormatError("Damaged.", "file", number)
         return np.arange(*self._blocks.starts[number : number + 2])
 
-    def _sample(self, index):
+    def read(self, index):
         block, row = self._cache.locate(index, self.decode)
         return block[row]
 
-    def _gatherer(self):
+    def gatherer(self):
         def gather(ids):
             out = np.empty(len(ids), np.int64)
             for block, rows, own in self._cache.divide(ids, self.decode):
@@ -51,10 +51,10 @@ class Counted(Source):
 
         return gather
 
-    def _made_of(self):
+    def cache_identity(self):
         return []
 
-    def _probe(self, index):
+    def probe(self, index):
         return b""
 
 

@@ -15,9 +15,10 @@ from support.records import records, tar, written
 
 import ladle
 from ladle._extras import require
-from ladle.sources.base import fingerprint
+from ladle.sources.adapt import as_reader
 from ladle.sources.formats import files, indexes, libz, progress, shards
 from ladle.sources.formats.paths import find
+from ladle.sources.reader import fingerprint
 
 
 @pytest.fixture
@@ -154,7 +155,7 @@ def test_maps_are_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_maps", type(files._maps)())
     source = ladle.TFRecords([written(tmp_path / f"{n}", records([{"id": n}])) for n in range(40)])
     assert ladle.Loader(source, 40).peek()["id"].tolist() == list(range(40))
-    assert len(files._maps) <= 5 and len(source._shards._maps) <= 5
+    assert len(files._maps) <= 5 and len(as_reader(source)._shards._maps) <= 5
     assert pickle.loads(pickle.dumps(source))[39] == {"id": 39}
 
 
@@ -178,7 +179,7 @@ def test_a_long_compressed_file_is_entered_in_the_middle(tmp_path, long_file, re
     reads.clear()
     loader = ladle.Loader(source, 50, shuffle=True)
     order = [int(record[:4]) for batch in loader for record in batch]
-    assert order == flat(ids_of(ladle.Loader(range(1200), 50, order=source._shuffle())))
+    assert order == flat(ids_of(ladle.Loader(range(1200), 50, order=source.shuffle_order())))
     assert sorted(order) == list(range(1200)) and np.ptp(order[:50]) > 250
     # Each block about once, although the loader has also read ahead into the next pass.
     assert sum(reads) < 2.2 * size

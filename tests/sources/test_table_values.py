@@ -13,6 +13,7 @@ from support.columnar import assert_same, whole
 
 import ladle
 from ladle.fetch.cache_key import content_key
+from ladle.sources.adapt import as_reader
 from ladle.sources.arrow_types import MOST_NESTING
 from ladle.sources.formats import parquet_columns
 
@@ -129,7 +130,7 @@ def test_an_empty_shard_has_no_say_but_in_the_ids(tmp_path):
     both = ladle.Parquet(files(tmp_path, table, dict.fromkeys(table, pa.nulls(0))))
     assert_same(whole(both), alone)
     # Version 1 took the columns for float64 and for a ragged one.
-    assert both._blocks.nbytes[0] == 500 * (8 + 64) + 1000 * 8
+    assert as_reader(both).traits.blocks.nbytes[0] == 500 * (8 + 64) + 1000 * 8
     assert_same(whole(ladle.Parquet(files(tmp_path, table, {"other": pa.nulls(0)}))), alone)
 
 
@@ -213,4 +214,4 @@ def test_many_columns_of_lists_are_surveyed_together(tmp_path, monkeypatch):
 def test_a_cache_of_codes_without_their_zeros_is_not_found(tmp_path):
     pq.write_to_dataset(pa.table({"code": ["007"], "v": [0]}), tmp_path, ["code"])
     source = ladle.Parquet(tmp_path, dtypes={"code": str})
-    assert content_key(source._made_of(), "") != content_key(source._made_of()[:2], "")
+    assert content_key(source.cache_identity(), "") != content_key(source.cache_identity()[:2], "")

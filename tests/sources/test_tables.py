@@ -19,7 +19,7 @@ import ladle
 from ladle.fetch.cache_key import content_key
 from ladle.sources import frame_columns
 from ladle.sources import hugging_face as columns_of_datasets
-from ladle.sources.adapt import as_source
+from ladle.sources.adapt import as_reader
 from ladle.sources.dataset import Dataset
 
 GRID = np.arange(12, dtype=np.int16).reshape(3, 2, 2)
@@ -74,8 +74,8 @@ KINDS = {
 @pytest.mark.parametrize("workers", [0, ladle.Threads(2)], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_type_of_column(kind, workers, tmp_path):
-    source = as_source(KINDS[kind](TABLE, tmp_path))
-    assert source._layout is not None
+    source = as_reader(KINDS[kind](TABLE, tmp_path))
+    assert source.traits.layout is not None
     assert_same(whole(pickle.loads(pickle.dumps(source)), workers=workers), EXPECTED)
 
 
@@ -100,7 +100,7 @@ def test_nested_values_are_collated_like_any_sample(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["table", "parquet"])
 def test_a_batch_is_the_callers_own(kind, tmp_path):
-    source = as_source(KINDS[kind](TABLE, tmp_path))
+    source = as_reader(KINDS[kind](TABLE, tmp_path))
     batch = whole(source)
     for array in (batch["int"], batch["vector"], batch["tokens"][0]):
         array[:] = 0
@@ -160,7 +160,7 @@ def test_text_columns_join_split_and_tell_states_apart():
 
 
 def test_text_reaches_workers_as_buffers_that_they_share():
-    source = as_source(
+    source = as_reader(
         pd.DataFrame({"path": pd.Series([f"{n:99}" for n in range(999)], dtype=object)})
     )
     assert len(pickle.dumps(source, 5, buffer_callback=[].append)) < 2000
@@ -181,7 +181,7 @@ class RowByRow:
 
 
 def assert_as_row_by_row(dataset, by_column, **options):
-    assert (as_source(dataset)._layout is not None) == by_column
+    assert (as_reader(dataset).traits.layout is not None) == by_column
     ours = ladle.Loader(dataset, 7, shuffle=True, **options)
     plain = ladle.Loader(RowByRow(dataset), 7, shuffle=True)
     assert ours.state_dict() == plain.state_dict()
@@ -252,8 +252,8 @@ def test_hugging_face_still_decodes_its_features():
 
 def test_hugging_face_in_processes_and_in_the_names_of_caches():
     rows = hugging_face()
-    source = as_source(rows)
-    assert (type(source), source._made_of()) == (Dataset, [rows])
+    source = as_reader(rows)
+    assert (type(source), source.cache_identity()) == (Dataset, [rows])
     key = content_key(source, "")
     assert_as_row_by_row(rows, True, workers=1)
     assert content_key(source, "") == key

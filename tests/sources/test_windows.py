@@ -21,7 +21,8 @@ from ladle import Windows
 from ladle._trees import leaves
 from ladle.fetch import shipping
 from ladle.fetch.cache_key import content_key
-from ladle.sources.base import fingerprint
+from ladle.sources.adapt import as_reader
+from ladle.sources.reader import fingerprint
 
 HOUR = datetime.timedelta(hours=1)
 Pair = namedtuple("Pair", "left right")
@@ -91,9 +92,9 @@ def test_windows_never_cross_series(listed):
     )
     plain, ahead = Windows(data, 3, by=by), Windows(data, 3, horizon=1, by=by)
     assert everything(plain)[:, 0].tolist() == [0, 1, 2, 20, 21]
-    assert (len(plain), plain.dropped, plain._segments().tolist()) == (5, 4, [0, 3, 5])
+    assert (len(plain), plain.dropped, as_reader(plain).segments().tolist()) == (5, 4, [0, 3, 5])
     assert everything(ahead)[1].tolist() == [[3], [4], [23]]
-    assert (len(ahead), ahead.dropped, ahead._segments().tolist()) == (3, 5, [0, 2, 3])
+    assert (len(ahead), ahead.dropped, as_reader(ahead).segments().tolist()) == (3, 5, [0, 2, 3])
 
 
 @st.composite
@@ -133,7 +134,7 @@ def test_any_panel_gives_the_windows_found_by_hand(case, form, data):
         return np.hstack(everything(part)) if horizon else everything(part)
 
     assert_same(joined(windows), expected)
-    assert np.diff(windows._segments()).tolist() == [len(own) for own in found if own]
+    assert np.diff(as_reader(windows).segments()).tolist() == [len(own) for own in found if own]
     for point in (0, size - 1, -1):
         names, times, rows = windows.locate(np.arange(len(windows)), point=point)
         assert (100 * names + times).tolist() == expected[:, point].tolist()
@@ -319,7 +320,11 @@ def test_gaps_and_series_on_the_edges_of_scanned_blocks():
         rows = np.arange(2 * block + 1)
         later = rows >= edge
         for options in ({"by": later, "time": rows - edge * later}, {"time": rows + later}):
-            assert Windows(rows, 2, **options)._segments().tolist() == [0, edge - 1, len(rows) - 2]
+            assert as_reader(Windows(rows, 2, **options)).segments().tolist() == [
+                0,
+                edge - 1,
+                len(rows) - 2,
+            ]
 
 
 @pytest.mark.parametrize("kind", ["pandas", "polars", "arrow", "dict"])
@@ -449,7 +454,7 @@ def test_concat_gathers_windows_of_one_layout():
     both = ladle.Concat(
         [Windows(np.arange(4), 2), Windows([[7, 8], [5, 6]], 2), np.array([[0, 0]])]
     )
-    assert both._layout is not None
+    assert as_reader(both).traits.layout is not None
     assert everything(both)[:, 0].tolist() == [0, 1, 2, 7, 5, 0]
 
 

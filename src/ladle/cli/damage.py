@@ -1,17 +1,14 @@
 """Reads every sample of some files, and says which of them fail."""
 
-import zipfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
 from ladle.cli.contents import UNREADABLE, Contents
-from ladle.sources.base import Source
 from ladle.sources.formats.crops import EncodedImage
-from ladle.sources.formats.npy import Npy
+from ladle.sources.reader import Reader
 
 _CHUNK_BYTES, _CHUNK_ROWS = 2**23, 2**14
 
@@ -34,19 +31,18 @@ class Damage(NamedTuple):
 def noticed_damage(contents: Contents) -> list[Damage]:
     """Return the damage that came to light in indexing the files and looking at a few samples."""
     errors = {i: seen for i, seen in contents.looked_at.items() if isinstance(seen, Exception)}
-    if shards := contents.shards:
-        errors |= {index: shards.error(index, problem) for index, problem in shards.damage.items()}
+    errors |= contents.reader.known_damage()
     return _joined(Damage.of(range(index, index + 1), errors[index]) for index in sorted(errors))
 
 
 def all_damage(contents: Contents, advance: Callable[[int], None]) -> list[Damage]:
     """Read every sample. `advance` is told how many more are done."""
-    source = contents.source
+    source = contents.reader
     each = contents.weight()[0] if contents.sound else _CHUNK_BYTES // 64
     rows = min(max(1, _CHUNK_BYTES // max(1, each)), _CHUNK_ROWS)
     chunks = [range(len(source))[start : start + rows] for start in range(0, len(source), rows)]
-    found = list(_archive_damage(source)) if isinstance(source, Npy) else []
-    with ThreadPoolExecutor(source._threads or 1, "ladle-verify") as pool:
+    found = [Damage.of(ids, error) for ids, error in source.unread_damage()]
+    with ThreadPoolExecutor(source.traits.threads or 1, "ladle-verify") as pool:
         results = pool.map(lambda ids: _search(source, ids), chunks)
         for chunk, damage in zip(chunks, results, strict=True):
             found += damage
@@ -54,7 +50,7 @@ def all_damage(contents: Contents, advance: Callable[[int], None]) -> list[Damag
     return _joined(sorted(found, key=lambda damage: damage.id))
 
 
-def _search(source: Source, ids: range) -> list[Damage]:
+def _search(source: Reader, ids: range) -> list[Damage]:
     if (error := _failure(source, ids)) is None:
         return []
     # An error names its place, so the same one at both ends is that of a whole block.
@@ -65,33 +61,17 @@ def _search(source: Source, ids: range) -> list[Damage]:
     return _search(source, ids[:half]) + _search(source, ids[half:])
 
 
-def _failure(source: Source, ids: range) -> Exception | None:
+def _failure(source: Reader, ids: range) -> Exception | None:
     try:
-        if source._layout is None:
-            for sample in source._samples(list(ids)):
+        if source.traits.layout is None:
+            for sample in source.read_many(list(ids)):
                 if isinstance(sample, tuple) and isinstance(sample[0], EncodedImage):
                     sample[0].decode()
         else:
-            source._gatherer()(np.arange(ids.start, ids.stop))
+            source.gatherer()(np.arange(ids.start, ids.stop))
     except UNREADABLE as error:
         return error
     return None
-
-
-def _archive_damage(source: Npy) -> Iterator[Damage]:
-    """Check the checksums of .npz files that are not compressed, which the reader only maps."""
-    starts = source._starts.tolist()
-    for owner, (file, arrays) in enumerate(zip(source._files, source._stored, strict=True)):
-        if source._names == [""] or any(array.member for array in arrays):
-            continue
-        try:
-            with zipfile.ZipFile(file.open(_CHUNK_BYTES)) as archive:
-                member = archive.testzip()
-        except (zipfile.BadZipFile, zlib.error, EOFError):
-            member = "an array"
-        if member is not None:
-            error = file.damage(None, f"{member} does not match its checksum. Copy the file again.")
-            yield Damage.of(range(*starts[owner : owner + 2]), error)
 
 
 def _joined(found: Iterable[Damage]) -> list[Damage]:

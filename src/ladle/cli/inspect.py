@@ -10,10 +10,11 @@ import click
 import numpy as np
 
 from ladle.cli import options
-from ladle.cli.contents import Contents, Field
+from ladle.cli.contents import Contents
 from ladle.cli.damage import Damage, all_damage, noticed_damage
 from ladle.cli.output import Output, print_json, print_table, progress
 from ladle.report.formatting import count, printable, size
+from ladle.sources.formats.file_reader import Field
 
 _EXAMPLES = """\b
 Examples:

@@ -26,7 +26,7 @@ from ladle.fetch import cache_code, cache_objects
 from ladle.fetch.cache_code import is_in_main_folders, is_users, is_users_class
 from ladle.fetch.cache_names import DIGESTED
 from ladle.fetch.shipping import file_behind
-from ladle.sources.base import Source
+from ladle.sources.reader import Reader, Source, reader_of
 
 _BLOCK_BYTES = 2**24
 _LONGEST_PATH = 4096
@@ -236,6 +236,8 @@ class _Walk:
             self._set_aside([type(value), *_items({name: own[name] for name in names})])
 
     def _visit_once(self, value: Any) -> Any:
+        if issubclass(type(value), Source):
+            value = reader_of(value)
         if id(value) in self._seen:
             self._note("again", self._seen[id(value)][0])
             if id(value) in self._unknown:
@@ -243,7 +245,8 @@ class _Walk:
             return ()
         self._seen[id(value)] = (len(self._seen), value)
         kind = type(value)
-        self._note(_stored_name(kind) or kind.__name__)
+        named = value.stored_name if issubclass(kind, Reader) else None
+        self._note(named or _stored_name(kind) or kind.__name__)
         return self._parts(value)
 
     def _parts(self, value: Any) -> Any:
@@ -284,8 +287,8 @@ class _Walk:
 
     def _known_parts(self, value: Any) -> Any:
         """Return the parts of a kind that is not taken apart as pickling would, or else None."""
-        if issubclass(type(value), Source):
-            return [value._made_of()]
+        if issubclass(type(value), Reader):
+            return [value.cache_identity()]
         if isinstance(value, np.ndarray) or backends.is_tensor(value):
             with suppress(TypeError, ValueError, RuntimeError):
                 return self._array_parts(value)

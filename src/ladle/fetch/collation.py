@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ladle.fetch.collate import collate
 from ladle.fetch.ownership import private_copy
-from ladle.sources.base import Source
-from ladle.sources.tables import keeping_offsets
+from ladle.sources.reader import Reader
 
 if TYPE_CHECKING:
     from ladle.fetch.recipe import Recipe
@@ -34,9 +33,9 @@ class Collation:
             else:
                 self.callback = lambda samples: pad._of_rows(recipe.forms, samples)
 
-    def to_gather(self, source: Source) -> Source:
+    def to_gather(self, source: Reader) -> Reader:
         """Return the source from which to gather columns for the callback."""
-        return keeping_offsets(source) if self._pads_columns else source
+        return source.keeping_offsets() if self._pads_columns else source
 
     def begin(self, samples: list[Any], ids: Sequence[int]) -> Any:
         """Return the batch of some samples, or what the callback is to make it from."""

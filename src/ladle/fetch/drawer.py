@@ -162,7 +162,7 @@ class Drawer:
         """Read each id of a lot's deals once, unless gathering it twice is the quicker."""
         lot = deals[0].lot
         recipe = self._recipe.lots[lot - 1]
-        if recipe.gathers and recipe.source._in_memory:
+        if recipe.gathers and recipe.source.traits.in_memory:
             return [], deals
         distinct = np.unique(np.concatenate([deal.ids for deal in deals]))
         size = max(-(-len(distinct) // engine.workers), _LEAST_GATHERED if recipe.gathers else 1)

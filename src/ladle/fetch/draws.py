@@ -13,8 +13,8 @@ from ladle.fetch.recipe import Recipe
 from ladle.orders import per_sample
 from ladle.orders.drawing import Classes, Drawing
 from ladle.orders.spec import snapshots_of
-from ladle.sources.adapt import as_whole_source
-from ladle.sources.base import Source
+from ladle.sources.adapt import as_whole_reader
+from ladle.sources.reader import Reader
 
 
 class Draws(Settings):
@@ -47,7 +47,7 @@ class Draws(Settings):
         callbacks: bool = True,
     ) -> None:
         self._k, self._given = whole("The k of Draws", k), source
-        self._source = None if source is None else as_whole_source(source)
+        self._source = None if source is None else as_whole_reader(source)
         self._exclude_self = flag("exclude_self", exclude_self)
         self._replace, self._shared = flag("replace", replace), flag("shared", shared)
         self._callbacks = flag("callbacks", callbacks)
@@ -66,7 +66,7 @@ class Draws(Settings):
         if hard is not None and not replace:
             raise ValueError("Draws by loss are independent of each other. Leave out replace.")
 
-    def _drawing(self, rows: Source | None, source: Source) -> Drawing:
+    def _drawing(self, rows: Reader | None, source: Reader) -> Drawing:
         """`rows` is the loader's source, or None for a stream."""
         if self._exclude_self and source is not rows:
             raise ValueError("The rows are not in the source of these Draws. Drop exclude_self.")
@@ -95,7 +95,7 @@ class Draws(Settings):
             )
         return drawing
 
-    def _classes(self, rows: Source | None, source: Source) -> Classes:
+    def _classes(self, rows: Reader | None, source: Reader) -> Classes:
         name, labels = "same" if self._same else "other", self._labels
         if rows is None:
             raise ValueError(f"A stream's items have no labels by id. Leave out {name}.")

@@ -10,7 +10,7 @@ from ladle._keys import Ids
 from ladle.fetch.lookahead import Lookahead
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
-from ladle.sources.base import Gather, Source
+from ladle.sources.reader import Gather, Reader
 
 if TYPE_CHECKING:
     from ladle.fetch.board import Position
@@ -43,7 +43,7 @@ class Engine(ABC):
 
     @property
     @abstractmethod
-    def reader(self) -> Source | None:
+    def reader(self) -> Reader | None:
         """The opened source that is to be told of the coming ids, if it is in this process."""
 
     @property

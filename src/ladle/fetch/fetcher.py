@@ -21,8 +21,8 @@ from ladle.fetch.stats import Meter
 from ladle.fetch.workers import Workers
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
-from ladle.sources.base import Source
 from ladle.sources.contents import Contents
+from ladle.sources.reader import Reader
 
 if TYPE_CHECKING:
     from ladle.fetch.drawer import Drawer
@@ -83,7 +83,7 @@ class Fetcher:
                 running.begin_step()
         engine = self._started()
         try:
-            if (reader := engine.reader) is not None and reader._lookahead:
+            if (reader := engine.reader) is not None and reader.traits.lookahead:
                 self._hints_for(reader).update(plan, step)
             data, ids = engine.fetch(plan, step, peek)
             data, repair = unmarked(data)
@@ -158,7 +158,7 @@ class Fetcher:
             self._stop = weakref.finalize(self, _stop, engine, self._pid)
         return engine
 
-    def _hints_for(self, reader: Source) -> Hints:
+    def _hints_for(self, reader: Reader) -> Hints:
         if self._hints is None or self._hints.reader is not reader:
             from ladle.fetch.hints import Hints
 

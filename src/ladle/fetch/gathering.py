@@ -10,12 +10,12 @@ from ladle._keys import Ids
 from ladle.fetch.desk import Desk
 from ladle.fetch.failure import Failure
 from ladle.fetch.table import Table
-from ladle.sources.base import Source
+from ladle.sources.reader import Reader
 
 
 class Gathering:
-    def __init__(self, source: Source, desk: Desk) -> None:
-        self._gather, self._desk = source._gatherer(), desk
+    def __init__(self, source: Reader, desk: Desk) -> None:
+        self._gather, self._desk = source.gatherer(), desk
 
     def __call__(self, ids: Ids) -> Any:
         tally, started = self._desk.tally, perf_counter()

@@ -8,7 +8,7 @@ from ladle.fetch.lookahead import Lookahead
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
 from ladle.plan.step_buffer import most_steps
-from ladle.sources.base import Source
+from ladle.sources.reader import Reader
 from ladle.sources.upcoming import Upcoming
 
 # The hints gain on the loop by at most this many stretches a call, so that no call is slow.
@@ -21,7 +21,7 @@ class Hints:
     Equal steps are announced together, as one stretch.
     """
 
-    def __init__(self, reader: Source) -> None:
+    def __init__(self, reader: Reader) -> None:
         self.reader = reader
         self._told: deque[Step] = deque()
         self._lookahead: Lookahead | None = None
@@ -36,7 +36,7 @@ class Hints:
             told.clear()
             self._lookahead = Lookahead(plan, self._is_due, most_steps)
         # A `StepBuffer` may hand over a whole stretch before the next call.
-        until = step.number + most_steps(step) + self.reader._lookahead // step.width
+        until = step.number + most_steps(step) + self.reader.traits.lookahead // step.width
         for _ in range(_STRETCHES_AT_ONCE):
             reached = told[-1].number + told[-1].repeats if told else step.number
             if reached > until or not self._lookahead.advance(self._tell):
@@ -51,7 +51,7 @@ class Hints:
             steps.ids() if steps.repeats == 1 else steps.timeline.ids(steps.stretch(steps.repeats))
         )
         ends = np.arange(1, steps.repeats + 1) * (len(ids) // steps.repeats)
-        self.reader._expect(Upcoming(ids, ends, anew=not self._told))
+        self.reader.expect(Upcoming(ids, ends, anew=not self._told))
         self._told.append(steps)
 
 

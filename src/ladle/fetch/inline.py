@@ -17,7 +17,7 @@ from ladle.fetch.stats import Meter
 from ladle.fetch.table import Part, join
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
-from ladle.sources.base import Source
+from ladle.sources.reader import Reader
 
 if TYPE_CHECKING:
     from ladle.fetch.pool import Pool
@@ -57,7 +57,7 @@ class Inline(Engine):
         return NoPool(Board(self._meter.in_loop), self._pipeline)
 
     @property
-    def reader(self) -> Source:
+    def reader(self) -> Reader:
         return self._pipeline.source
 
     def gatherers(self) -> Gatherers | None:
@@ -68,7 +68,9 @@ class Inline(Engine):
         recipe = self._recipe._replace(source=self._pipeline.source)
         if not recipe.only_gathers:
             return None
-        return Gatherers(recipe.gatherer(), recipe.source._slicer() if recipe.gathers else None)
+        return Gatherers(
+            recipe.gatherer(), recipe.source.range_gatherer() if recipe.gathers else None
+        )
 
     def fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
         ids, pipeline = step.ids(), self._pipeline

@@ -11,16 +11,16 @@ from ladle.fetch.cache import MISS, Store
 from ladle.fetch.desk import ROW, Desk
 from ladle.fetch.failure import Failure
 from ladle.fetch.ownership import private_copy
-from ladle.sources.base import Source
+from ladle.sources.reader import Reader
 
 if TYPE_CHECKING:
     from ladle.fetch.recipe import Recipe
 
 
 class Loading:
-    def __init__(self, recipe: Recipe, source: Source, desk: Desk, *, checks: bool) -> None:
+    def __init__(self, recipe: Recipe, source: Reader, desk: Desk, *, checks: bool) -> None:
         self._desk, self._source, self._prepare = desk, source, recipe.prepare
-        self.bulk, self._read = source._bulk, source._reader()
+        self.bulk, self._read = source.traits.bulk, source.read_function()
         self._fan = None
         if recipe.fan is not None and recipe.fans:
             from ladle.fetch.fan import Fan
@@ -123,7 +123,7 @@ class Loading:
             before = desk.seeds.snapshot()
         started = perf_counter()
         try:
-            samples = self._source._samples(ids) if self._fan is None else self._fanned(ids)
+            samples = self._source.read_many(ids) if self._fan is None else self._fanned(ids)
         except desk.caught as error:
             # Only single reads can tell which sample is at fault.
             return [desk.failed(ids[0], "the source", error)] if len(ids) == 1 else ()

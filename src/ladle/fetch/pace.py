@@ -43,7 +43,7 @@ class Pace:
         self._fan_rows = _ROUNDS * threads if threads > 1 and recipe.fans else 0
         # Such a source is better asked for a whole batch, however long that takes.
         self.whole_steps = (
-            recipe.gathers or recipe.source._bulk or not workers or self._fan_rows > 0
+            recipe.gathers or recipe.source.traits.bulk or not workers or self._fan_rows > 0
         )
         brief = recipe.assembles or recipe.buffers
         seconds = _BRIEF_CHUNK_SECONDS if brief else _CHUNK_SECONDS

@@ -36,7 +36,7 @@ from ladle.fetch.repair import filled, marked, unmarked
 from ladle.fetch.retry import retried, retry_rows
 from ladle.fetch.table import Table
 from ladle.plan.span import Span
-from ladle.sources.base import Source
+from ladle.sources.reader import Reader
 
 _STAND_INS = 32
 
@@ -52,7 +52,7 @@ class Pipeline:
         desk.throws &= recipe.on_error == "raise"
         self._closing: ExitStack = ExitStack() if main is None else main._closing
         if main is not None and main.recipe.source is recipe.source:
-            self.source: Source = main.source
+            self.source: Reader = main.source
             if main.recipe.prepare is recipe.prepare and not recipe.gathers:
                 recipe = recipe._replace(cache=main.recipe.cache)
         else:
@@ -198,9 +198,9 @@ class Pipeline:
             rows = desk.on_batch("batch_transform", ids, recipe.batch_transform, rows, rng)
         return marked(rows, repair)
 
-    def _open(self, worker: int) -> Source:
+    def _open(self, worker: int) -> Reader:
         try:
-            return self.recipe.source._opened(worker, self._closing)
+            return self.recipe.source.open(worker, self._closing)
         except self.desk.caught as error:
             self._closing.close()
             raise WorkerError(

@@ -16,7 +16,7 @@ from ladle.fetch.board import Board, Job
 from ladle.fetch.desk import ALL_ROWS, ROW, TASK, Beacon
 from ladle.fetch.failure import Failure, name_samples
 from ladle.fetch.tasks import Outcome, Read, Task
-from ladle.sources.base import Source
+from ladle.sources.reader import Reader
 
 # With no timeout, the seconds after which a sample is named in a warning. Starting a worker,
 # which may import a framework, is always given this long.
@@ -73,7 +73,7 @@ class Pool(ABC):
         reader: the source that the jobs read, if they do so in this process. It can take hints.
     """
 
-    reader: Source | None = None
+    reader: Reader | None = None
 
     def __init__(self, board: Board, timeout: float | None) -> None:
         self.board, self.timeout = board, timeout

@@ -10,7 +10,7 @@ from ladle.fetch.ownership import private_copy, weigh
 from ladle.fetch.pace import Pace
 from ladle.fetch.pool import Pool
 from ladle.fetch.stats import Meter
-from ladle.sources.base import Source
+from ladle.sources.reader import Reader
 
 # Read-ahead deepens by at most this many steps for each one taken, so that no call is slow.
 BOOKINGS_AT_ONCE = 64
@@ -28,7 +28,7 @@ class PooledEngine(Engine):
         return self._pool
 
     @property
-    def reader(self) -> Source | None:
+    def reader(self) -> Reader | None:
         return self._pool.reader
 
     @property

@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ladle.sources.base import Gather, Source
 from ladle.sources.forms import Forms, is_natural, loosened
-from ladle.sources.tables import forms_of, keeping_offsets, pads_by_column
+from ladle.sources.reader import Gather, Reader
 
 if TYPE_CHECKING:
     from ladle.fetch.pad import Pad
 
 
 class Recipe(NamedTuple):
-    source: Source  # empty for a stream, whose items come with each task
+    source: Reader  # empty for a stream, whose items come with each task
     seed: int
     prepare: Callable[[Any], Any] | None
     augment: Callable[[Any, np.random.Generator], Any] | None
@@ -34,7 +33,7 @@ class Recipe(NamedTuple):
     # How to read each source that is drawn from. Tasks number them from 1.
     lots: tuple[Recipe, ...] = ()
 
-    def lot(self, source: Source, *, callbacks: bool) -> Recipe:
+    def lot(self, source: Reader, *, callbacks: bool) -> Recipe:
         """Return the recipe for draws. As under echo, a load may be augmented several times."""
         if not callbacks:
             return Recipe(source, self.seed, None, None, None, None, retries=self.retries)
@@ -50,7 +49,7 @@ class Recipe(NamedTuple):
         """The forms that tables within the source give to Ladle's own collation."""
         if not self.keeps_rows:
             return None
-        forms = forms_of(self.source)
+        forms = self.source.forms()
         return forms if self.prepare is None and self.augment is None else loosened(forms)
 
     @property
@@ -72,7 +71,7 @@ class Recipe(NamedTuple):
         """Whether the `collate` is a `Pad` that can work on the gathered columns of tables."""
         if self.pad is None or not self._replace(collate=None).gathers:
             return False
-        return pads_by_column(self.source) and self.forms is not None
+        return self.source.pads_by_column() and self.forms is not None
 
     @property
     def only_gathers(self) -> bool:
@@ -82,8 +81,8 @@ class Recipe(NamedTuple):
     def gatherer(self) -> Gather:
         """Return a function from ids to a batch, for a recipe that only gathers."""
         if (pad := self.pad) is None:
-            return self.source._gatherer()
-        gather = keeping_offsets(self.source)._gatherer()
+            return self.source.gatherer()
+        gather = self.source.keeping_offsets().gatherer()
         return lambda ids: pad._of_columns(gather(ids))
 
     @property
@@ -94,7 +93,7 @@ class Recipe(NamedTuple):
     @property
     def fans(self) -> bool:
         """Whether samples are read one at a time, so that threads could share a task."""
-        return not (self.source._bulk or self.gathers or self.streams)
+        return not (self.source.traits.bulk or self.gathers or self.streams)
 
     @property
     def has_callbacks(self) -> bool:
@@ -112,7 +111,7 @@ class Recipe(NamedTuple):
     def gathers(self) -> bool:
         """Whether batches can be read by column, since nothing looks at a single sample."""
         return (
-            self.source._layout is not None
+            self.source.traits.layout is not None
             and self.prepare is None
             and self.augment is None
             and self.collate is None

@@ -20,7 +20,7 @@ from ladle.fetch.collate import as_array, collate, collate_rows, is_vector
 from ladle.fetch.failure import Failure
 from ladle.fetch.ownership import private_copy
 from ladle.fetch.repair import Repair, Repaired
-from ladle.sources.adapt import as_source
+from ladle.sources.adapt import as_reader
 
 # A column smaller than this is cheaper to copy than to manage.
 LARGE_BYTES = 32 * 1024
@@ -186,7 +186,7 @@ def _concatenate(pieces: Sequence[Any]) -> Any:
 
 def _by_row(column: Any) -> Any:
     """Return a column as something that gives samples when it is indexed."""
-    return as_source(column) if _trees.is_sparse(type(column)) else column
+    return as_reader(column) if _trees.is_sparse(type(column)) else column
 
 
 def _new_table(

@@ -7,8 +7,8 @@ from types import MethodType
 from typing import Any
 
 from ladle.fetch.recipe import Recipe
-from ladle.sources.base import Source
 from ladle.sources.dataset import Dataset
+from ladle.sources.reader import Reader
 from ladle.sources.stream import Stream
 
 _ABSENT: Any = object()
@@ -45,14 +45,12 @@ def _is_ours(code: Any) -> bool:
     return type(code).__module__.partition(".")[0] == "ladle"
 
 
-def _datasets(source: Source) -> Iterator[Any]:
-    if isinstance(source, Dataset):
-        if source._layout is None and type(source.dataset) not in (list, range):
-            yield source.dataset
-        return
-    for part in source._made_of():
-        if isinstance(part, Source):
-            yield from _datasets(part)
+def _datasets(source: Reader) -> Iterator[Any]:
+    for leaf in source.leaves():
+        if not isinstance(leaf, Dataset) or leaf.traits.layout is not None:
+            continue
+        if type(leaf.dataset) not in (list, range):
+            yield leaf.dataset
 
 
 class Handles:

@@ -101,8 +101,8 @@ def is_auto(workers: Any) -> bool:
 
 def as_workers(workers: Any, recipe: Recipe) -> Workers | None:
     """Return the workers that a loader's argument stands for, or None for inline."""
-    if workers is None and recipe.source._threads and not recipe.has_callbacks:
-        return Threads(recipe.source._threads)
+    if workers is None and recipe.source.traits.threads and not recipe.has_callbacks:
+        return Threads(recipe.source.traits.threads)
     if workers is None or isinstance(workers, Workers):
         return workers
     if isinstance(workers, bool) or not isinstance(workers, numbers.Integral):

@@ -1,7 +1,6 @@
 """A shuffle for samples that can only be decoded a block at a time."""
 
 from bisect import bisect_right
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +13,6 @@ from ladle.orders.protocol import PassInfo
 # What a key of a pass is for. Saved states rely on these.
 _BLOCKS, _WINDOW, _LOOSE = 1, 2, 3
 _MOST_CELLS = 2**17
-
-# Is told the blocks of each window of a pass.
-Foresee = Callable[[list[Ids]], None]
 
 
 class Blocks(NamedTuple):
@@ -88,11 +84,10 @@ class BlockShuffle:
     A window exceeds its bytes by less than one block. Loose samples are spread over all windows.
     """
 
-    def __init__(self, blocks: Blocks, foresee: Foresee | None = None) -> None:
+    def __init__(self, blocks: Blocks) -> None:
         firsts, lengths = blocks.starts[:-1], np.diff(blocks.starts)
         held, loose = (lengths > 0) & (blocks.nbytes > 0), blocks.nbytes == 0
         self._firsts, self._lengths, self._nbytes = firsts[held], lengths[held], blocks.nbytes[held]
-        self._numbers, self._foresee = np.flatnonzero(held), foresee
         self._loose = _Numbering(firsts[loose], lengths[loose])
         self._loose_count = int(lengths[loose].sum())
         # Equal windows, so that the last is not a poorly mixed remnant.
@@ -129,8 +124,6 @@ class BlockShuffle:
         firsts, lengths, nbytes = self._firsts[turn], self._lengths[turn], self._nbytes[turn]
         windows = (np.cumsum(nbytes) - nbytes) // self._window
         cuts = np.append(np.flatnonzero(np.diff(windows)) + 1, count)
-        if self._foresee is not None:
-            self._foresee(np.split(self._numbers[turn], cuts[:-1]))
         held = [0, *np.cumsum(lengths)[cuts - 1].tolist()]
         loose = np.array([self._loose_count * rows // held[-1] for rows in held], np.int64)
         runs = _Numbering(

@@ -116,7 +116,7 @@ class LoaderClones:
         if marks is not None:
             timeline = StreamTimeline(0, seed, marks.lengths)
         elif timeline is None:
-            timeline = Timeline(source._shuffle(), len(source), seed)
+            timeline = Timeline(source.shuffle_order(), len(source), seed)
         plan = arguments.plan(timeline, Sizing(size, per_rank=True), *epochs)
         return Cursor(plan, Shard(0, 1), "continue")
 

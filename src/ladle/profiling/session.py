@@ -161,7 +161,7 @@ class _Session:
     def _kind(self, stage: str) -> str:
         recipe = self._recipe
         copies = stage == "collate" and recipe.collate is None
-        copies |= stage == "read" and recipe.source._in_memory
+        copies |= stage == "read" and recipe.source.traits.in_memory
         ours = stage == "read" and not (self._code or recipe.streams)
         return diagnosis.kind_of_work(stage, self._trials.cost, copies=copies, ours=ours)
 

@@ -14,7 +14,7 @@ from ladle.fetch.ownership import private_copy
 from ladle.fetch.recipe import Recipe
 from ladle.plan.plan import Plan
 from ladle.profiling import timing
-from ladle.sources.base import Source
+from ladle.sources.reader import Reader
 
 
 def load() -> Any:
@@ -44,15 +44,17 @@ class _Dataset:
     def __init__(self, recipe: Recipe, default_collate: Any) -> None:
         self._recipe, self._collate = recipe, recipe.collate or default_collate
         self._rng = np.random.default_rng(recipe.seed)
-        self._source: Source | None = None
+        self._source: Reader | None = None
         self.closing = ExitStack()
 
     def __getitems__(self, ids: list[int]) -> list[Any]:
         recipe = self._recipe
         if self._source is None:
-            self._source = recipe.source._opened(0, self.closing)
+            self._source = recipe.source.open(0, self.closing)
         source = self._source
-        samples = list(source._samples(ids) if source._bulk else map(source._reader(), ids))
+        samples = list(
+            source.read_many(ids) if source.traits.bulk else map(source.read_function(), ids)
+        )
         if recipe.prepare or recipe.augment or recipe.collate:
             # A callback may write to what it is given, which may be a view of the user's arrays.
             samples = list(map(private_copy, samples))

@@ -14,9 +14,9 @@ from ladle.fetch.recipe import Recipe
 from ladle.report.formatting import count, number
 from ladle.report.markup import Content, Markup, field, tag
 from ladle.report.pictures import as_pixels, png_address
-from ladle.sources.base import Source
-from ladle.sources.formats.image_folder import ImageFolder
-from ladle.sources.subset import Subset
+from ladle.sources.formats.image_folder import ImageFolderReader
+from ladle.sources.reader import Reader
+from ladle.sources.subset import SubsetReader
 from ladle.steering.ledger.ledger import Ledger
 
 _MOST_PARTS, _MOST_PICTURES, _MOST_CHARACTERS, _MOST_VALUES = 12, 4, 400, 10
@@ -38,7 +38,7 @@ def hardest(
             # A sample that cannot be read now must not cost the whole report.
             try:
                 if not recipe.streams:
-                    source = source or recipe.source._opened(0, closing)
+                    source = source or recipe.source.open(0, closing)
                     shown = _shown(_parts_of(source, index, recipe.prepare, show))
             except Exception as error:
                 shown = [tag("p", _cut(f"Cannot be shown. {describe(error)}"), class_="wrong")]
@@ -57,13 +57,13 @@ def hardest(
     return cards
 
 
-def _parts_of(source: Source, index: int, prepare: Any, show: Any) -> Parts:
-    sample = private_copy(source[index])
+def _parts_of(source: Reader, index: int, prepare: Any, show: Any) -> Parts:
+    sample = private_copy(source.read(index))
     if show is not None:
         return list(_flat("", show(sample)))
     folder, place = _folder(source, index)
     if folder is not None:
-        name = os.path.basename(folder.path(place))
+        name = os.path.basename(folder.files[place].path)
         return [("", sample[0]), ("label", folder.classes[sample[1]]), ("file", name)]
     parts = _labelled(sample)
     # A path or a record may only become an image in `prepare`. Text is better read before it.
@@ -73,11 +73,11 @@ def _parts_of(source: Source, index: int, prepare: Any, show: Any) -> Parts:
     return parts
 
 
-def _folder(source: Source, index: int) -> tuple[ImageFolder | None, int]:
-    while isinstance(source, Subset):
-        index = source._in_whole([index])[0]
-        source = source._whole
-    return source if isinstance(source, ImageFolder) else None, index
+def _folder(source: Reader, index: int) -> tuple[ImageFolderReader | None, int]:
+    while isinstance(source, SubsetReader):
+        index = source.in_whole([index])[0]
+        source = source.whole
+    return source if isinstance(source, ImageFolderReader) else None, index
 
 
 def _labelled(sample: Any) -> Parts:
@@ -120,7 +120,7 @@ def _shown(parts: Parts) -> list[Content]:
     return [tag("div", pictures, class_="pictures") if pictures else None, *fields]
 
 
-def _prediction(value: Any, folder: ImageFolder | None) -> str:
+def _prediction(value: Any, folder: ImageFolderReader | None) -> str:
     if folder is not None and np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iu":
         return dict(enumerate(folder.classes)).get(int(value), str(value))
     return _text(value)

@@ -1,29 +1,31 @@
-"""Turns what a user passes as a source into a `Source`."""
+"""Turns what a user passes as a source into a `Reader`."""
 
 import os
 from collections.abc import Mapping
 from itertools import repeat
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ladle import _trees, backends
 from ladle.orders.permutation import MAX_SAMPLES
 from ladle.sources.array import Array
-from ladle.sources.base import Source
 from ladle.sources.columns import Columns
 from ladle.sources.dataset import Dataset
 from ladle.sources.frames import frame_columns, is_a, series_column
+from ladle.sources.reader import Reader, Source, reader_of
 from ladle.sources.stream import Stream
 
 
-def as_source(data: Any, name: str = "source", depth: int = 0) -> Source:
+def as_reader(data: Any, name: str = "source", depth: int = 0) -> Reader:
     """Wrap `data` without copying it. `name` says where it stands, for errors.
 
     `depth` counts the tuples and dicts around it.
     """
-    if isinstance(data, Source):
+    if isinstance(data, Reader):
         return data
+    if isinstance(data, Source):
+        return reader_of(cast(Source[Reader], data))
     if isinstance(data, np.ndarray) or backends.is_tensor(data):
         return _array(data, name)
     kind = type(data)
@@ -62,9 +64,9 @@ def as_source(data: Any, name: str = "source", depth: int = 0) -> Source:
     return Dataset(data)
 
 
-def as_whole_source(data: Any) -> Source:
+def as_whole_reader(data: Any) -> Reader:
     """Wrap `data`, and refuse a number of samples that no order can arrange."""
-    source = as_source(data)
+    source = as_reader(data)
     if len(source) == 0:
         raise ValueError(
             f"The source {source!r} is empty. Check the path or the filter that made it."
@@ -89,7 +91,7 @@ def _array(data: Any, name: str) -> Array:
     return Array(array)
 
 
-def _sparse(matrix: Any, name: str) -> Source:
+def _sparse(matrix: Any, name: str) -> Reader:
     from ladle.sources.sparse import Sparse
 
     if matrix.ndim != 2:
@@ -103,7 +105,7 @@ def _sparse(matrix: Any, name: str) -> Source:
 class _Polars(Columns):
     """Known to a state by its length alone, as any dataset is: stored states have it so."""
 
-    def _probe(self, index: int) -> bytes:
+    def probe(self, index: int) -> bytes:
         return b"%d:" % index
 
 
@@ -117,7 +119,7 @@ def _columns(data: Any, name: str, kind: type[Columns] = Columns, depth: int = 0
     if not names:
         raise ValueError(f"{name} is an empty {type(data).__name__}. Give it at least one column.")
     paths = [name + _trees.accessor(data, label) for label in names]
-    columns = list(map(as_source, _trees.children(data, names), paths, repeat(depth + 1)))
+    columns = list(map(as_reader, _trees.children(data, names), paths, repeat(depth + 1)))
     for path, column in zip(paths, columns, strict=True):
         if len(column) != len(columns[0]):
             raise ValueError(

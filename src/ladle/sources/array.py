@@ -8,26 +8,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle._trees import MAX_DEPTH, TooDeep
-from ladle.sources.base import Gather, Source
 from ladle.sources.picking import picker
+from ladle.sources.reader import Gather, Reader
+from ladle.sources.traits import Traits
 
 _PROBED_VALUES = 256
 
 
-class Array(Source):
-    _in_memory = True
+class Array(Reader):
+    """The rows of one array."""
 
     def __init__(self, array: NDArray[Any]) -> None:
         self.array = array
-        self._layout = (array.dtype, array.shape[1:])
+        self.traits = Traits(layout=(array.dtype, array.shape[1:]), in_memory=True)
 
     def __len__(self) -> int:
         return len(self.array)
 
-    def _sample(self, index: int) -> Any:
+    def read(self, index: int) -> Any:
         return self.array[index]
 
-    def _gatherer(self) -> Gather:
+    def gatherer(self) -> Gather:
         array = self.array
         if picked := picker(array, array.shape[1:]):
             return picked
@@ -36,10 +37,13 @@ class Array(Source):
             return array.take if array.ndim == 1 else partial(array.take, axis=0)
         return lambda ids: np.ascontiguousarray(array[ids])
 
-    def _made_of(self) -> list[Any]:
+    def pads_by_column(self) -> bool:
+        return self.array.dtype.kind in "biufcMm" and self.array.dtype.isnative
+
+    def cache_identity(self) -> list[Any]:
         return [self.array]
 
-    def _probe(self, index: int) -> bytes:
+    def probe(self, index: int) -> bytes:
         row = self.array[index : index + 1]
         values = row.flat[:: max(1, row.size // _PROBED_VALUES)]
         if values.dtype.hasobject or values.dtype.names:

@@ -1,7 +1,6 @@
 """What sources share whose samples can only be decoded a block at a time."""
 
 import threading
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
@@ -12,6 +11,7 @@ import numpy as np
 from ladle._checks import byte_budget, whole
 from ladle._errors import FormatError
 from ladle._keys import Ids
+from ladle._warnings import warn
 from ladle.orders.blocks import Blocks
 
 T = TypeVar("T")
@@ -89,12 +89,11 @@ class Waste:
         self._seen.add(number)
         if self._repeats >= _REPEATS and self._decoded >= _WASTE * self.asked:
             waste, self._repeats = self._decoded // self.asked, -(2**62)
-            warnings.warn(
+            warn(
                 f"{waste} samples are being decoded for each one that is used, since these files "
                 "are stored in blocks and the order jumps between more blocks than are kept. Use "
                 "shuffle=True, which goes block by block, or give the reader a shuffle_window of "
-                f"{int(self._blocks.nbytes.sum()) // 2**20 + 1}MiB to keep them all.",
-                stacklevel=2,
+                f"{int(self._blocks.nbytes.sum()) // 2**20 + 1}MiB to keep them all."
             )
 
 

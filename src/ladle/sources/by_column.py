@@ -9,8 +9,8 @@ import numpy as np
 
 from ladle._errors import StateError
 from ladle._keys import Ids
-from ladle.sources.base import Gather
 from ladle.sources.forms import Forms
+from ladle.sources.reader import Gather
 
 # Wanted rows are read as one slice if they are at least this share of it.
 _DENSE = 0.25

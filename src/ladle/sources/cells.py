@@ -1,12 +1,12 @@
 """What a column of a table becomes in NumPy. Arrow's arrays are the way there."""
 
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ladle._warnings import warn
 from ladle.sources.arrow_types import arrow, innermost, is_exact, is_list, is_text, plain, survey
 from ladle.sources.casts import Lose, cast, check_python_values
 from ladle.sources.ragged import Ragged
@@ -67,7 +67,7 @@ def cell_of(kind: Any, gaps: bool, shape: tuple[int, ...] | None) -> Cell:
 
 
 def _warn(loss: str) -> None:
-    warnings.warn(f"A column is not read exactly: {loss}. Give it another type.", stacklevel=1)
+    warn(f"A column is not read exactly: {loss}. Give it another type.")
 
 
 def to_numpy(array: Any, cell: Cell, lose: Lose = _warn) -> NDArray[Any]:

@@ -1,45 +1,42 @@
 """Sources side by side, in a tuple, a dict or any nesting of them."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ladle import _trees
 from ladle._keys import Ids
-from ladle.sources.base import Gather, Source, as_parts, nesting, shared_threads
-from ladle.sources.blocked import side_by_side
+from ladle.sources.forms import Fields, Forms
 from ladle.sources.parts import Part, combined
 from ladle.sources.picking import together
+from ladle.sources.reader import Gather, Reader, Wrapper, as_parts
+from ladle.sources.traits import Traits
 
 
-class Columns(Source):
-    def __init__(self, like: Any, names: Sequence[Any], columns: list[Source]) -> None:
+class Columns(Wrapper):
+    """Readers of one length, whose samples are put in a container like the one given."""
+
+    def __init__(self, like: Any, names: Sequence[Any], columns: list[Reader]) -> None:
         # An empty shell, so that pickling does not carry the data a second time.
         self._like = _trees.rebuild(like, names, [None] * len(names))
-        self._names, self._columns = names, columns
-        self._nesting = nesting(columns)
+        self._names, self.children = names, columns
         self._is_tuple = type(like) is tuple
-        self._bulk = any(column._bulk for column in columns)
-        self._threads = shared_threads(columns)
-        self._blocks = side_by_side([column._blocks for column in columns])
-        layouts = tuple(column._layout for column in columns)
-        if all(layout is not None for layout in layouts):
-            self._layout = (type(like), tuple(names), layouts)
+        structure = type(like), tuple(names)
+        self.traits = Traits.side_by_side([column.traits for column in columns], structure)
 
     def __len__(self) -> int:
-        return len(self._columns[0])
+        return len(self.children[0])
 
-    def _sample(self, index: int) -> Any:
-        return self._shaped([column._sample(index) for column in self._columns])
+    def read(self, index: int) -> Any:
+        return self._shaped([column.read(index) for column in self.children])
 
-    def _samples(self, ids: list[int]) -> Sequence[Any]:
-        rows = zip(*(column._samples(ids) for column in self._columns), strict=True)
+    def read_many(self, ids: list[int]) -> Sequence[Any]:
+        rows = zip(*(column.read_many(ids) for column in self.children), strict=True)
         return [self._shaped(row) for row in rows]
 
-    def _gatherer(self) -> Gather:
-        gathers = [column._gatherer() for column in self._columns]
+    def gatherer(self) -> Gather:
+        gathers = [column.gatherer() for column in self.children]
         if joint := together(gathers):
             return joint if self._is_tuple else lambda ids: self._shaped(joint(ids))
         if self._is_tuple and len(gathers) == 2:
@@ -48,33 +45,39 @@ class Columns(Source):
             return lambda ids: (first(ids), second(ids))
         return lambda ids: self._shaped([gather(ids) for gather in gathers])
 
-    def _segments(self) -> Ids:
-        return np.unique(np.concatenate([column._segments() for column in self._columns]))
+    def range_gatherer(self) -> Callable[[range], Any] | None:
+        gathers = [own for column in self.children if (own := column.range_gatherer())]
+        if len(gathers) < len(self.children):
+            return None
+        return lambda ids: self._shaped([gather(ids) for gather in gathers])
 
-    def _opened(self, worker: int, closing: ExitStack) -> Source:
-        columns = [column._opened(worker, closing) for column in self._columns]
-        return Columns(self._like, self._names, columns)
+    def segments(self) -> Ids:
+        return np.unique(np.concatenate([column.segments() for column in self.children]))
 
-    def _made_of(self) -> list[Any]:
-        return [self._like, *self._columns]
+    def forms(self) -> Forms:
+        forms = dict(zip(self._names, (column.forms() for column in self.children), strict=True))
+        return Fields(forms) if any(forms.values()) else None
 
-    def _probe(self, index: int) -> bytes:
+    def cache_identity(self) -> list[Any]:
+        return [self._like, *self.children]
+
+    def probe(self, index: int) -> bytes:
         # Sorted, so that the order of a dict's keys does not count.
-        return b"".join(sorted(column._probe(index) for column in self._columns))
+        return b"".join(sorted(column.probe(index) for column in self.children))
 
-    def _listed_parts(self) -> list[Part]:
-        listed = [column._listed_parts() for column in self._columns]
+    def listed_parts(self) -> list[Part]:
+        listed = [column.listed_parts() for column in self.children]
         if not any(listed):
             return []
-        columns = [own or as_parts(one) for own, one in zip(listed, self._columns, strict=True)]
+        columns = [own or as_parts(one) for own, one in zip(listed, self.children, strict=True)]
         columns.sort(key=lambda parts: (len(parts), parts[0].checksum))
         return [part for parts in columns for part in parts]
 
-    def _checksum(self) -> int:
-        return combined(sorted(column._checksum() for column in self._columns))
+    def checksum(self) -> int:
+        return combined(sorted(column.checksum() for column in self.children))
 
     def _shaped(self, values: Sequence[Any]) -> Any:
         return tuple(values) if self._is_tuple else _trees.rebuild(self._like, self._names, values)
 
     def __repr__(self) -> str:
-        return repr(self._shaped(self._columns))
+        return repr(self._shaped(self.children))

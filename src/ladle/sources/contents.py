@@ -6,8 +6,8 @@ from itertools import pairwise
 from typing import Any
 
 from ladle._errors import StateError
-from ladle.sources.base import Source, fingerprint
 from ladle.sources.parts import Part, combined
+from ladle.sources.reader import Reader, fingerprint
 
 # A state has no more checksums than this. Beyond it, each stands for a run of parts.
 _MOST_CHECKSUMS = 256
@@ -16,7 +16,7 @@ _MOST_CHECKSUMS = 256
 class Contents:
     """Checksums of a source, worked out at first need and without reading any file."""
 
-    def __init__(self, source: Source | None) -> None:
+    def __init__(self, source: Reader | None) -> None:
         """`source` is None for a stream, which cannot be recognised."""
         self._source = source
 
@@ -51,7 +51,7 @@ class Contents:
 
     @cached_property
     def _parts(self) -> list[Part]:
-        return [] if self._source is None else self._source._listed_parts()
+        return [] if self._source is None else self._source.listed_parts()
 
     @cached_property
     def _runs(self) -> list[list[Part]]:

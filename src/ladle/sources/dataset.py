@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 from ladle.sources.array import plain_bytes
-from ladle.sources.base import Gather, Source
 from ladle.sources.by_column import Shortcut
-from ladle.sources.forms import Formed, Forms
+from ladle.sources.forms import Forms
+from ladle.sources.reader import Gather, Reader
 from ladle.sources.stored_samples import dataset_checksum
+from ladle.sources.traits import Traits
 
 
-class Dataset(Formed):
+class Dataset(Reader):
     """Reads a user's dataset. `forms` is given where that is a column of a data frame."""
 
     def __init__(self, dataset: Any, forms: Forms = None) -> None:
@@ -23,24 +24,29 @@ class Dataset(Formed):
         self._shortcut = Shortcut.into(dataset)
 
     @property
-    def _layout(self) -> object:  # type: ignore[override]
-        return self._shortcut and self._shortcut.layout(self.dataset)
+    def traits(self) -> Traits:  # type: ignore[override]
+        return Traits(self._shortcut and self._shortcut.layout(self.dataset), self._bulk)
 
-    def _batch_forms(self) -> Forms:
+    @property
+    def can_change_forms(self) -> bool:
+        """Whether the dataset is of a library that can give it another format at any time."""
+        return self._shortcut is not None
+
+    def forms(self) -> Forms:
         return self._shortcut.forms(self.dataset) if self._shortcut else self._forms
 
     def __len__(self) -> int:
         return self._length
 
-    def _sample(self, index: int) -> Any:
-        return self._samples([index])[0] if self._bulk else self.dataset[index]
+    def read(self, index: int) -> Any:
+        return self.read_many([index])[0] if self._bulk else self.dataset[index]
 
-    def _reader(self) -> Callable[[int], Any]:
-        return self._sample if self._bulk else self.dataset.__getitem__
+    def read_function(self) -> Callable[[int], Any]:
+        return self.read if self._bulk else self.dataset.__getitem__
 
-    def _samples(self, ids: list[int]) -> Sequence[Any]:
+    def read_many(self, ids: list[int]) -> Sequence[Any]:
         if not self._bulk:
-            return super()._samples(ids)
+            return super().read_many(ids)
         samples: Sequence[Any] = self.dataset.__getitems__(list(ids))
         if isinstance(samples, Mapping) or len(samples) != len(ids):
             raise ValueError(
@@ -49,11 +55,11 @@ class Dataset(Formed):
             )
         return samples
 
-    def _gatherer(self) -> Gather:
+    def gatherer(self) -> Gather:
         assert self._shortcut is not None
         return partial(self._shortcut.gather, self.dataset)
 
-    def _opened(self, worker: int, closing: ExitStack) -> Source:
+    def open(self, worker: int, closing: ExitStack) -> Reader:
         if not any(hasattr(type(self.dataset), hook) for hook in ("open_worker", "close_worker")):
             return self
         # A shallow copy gives each thread its own handles, and keeps the original picklable.
@@ -64,14 +70,14 @@ class Dataset(Formed):
             closing.callback(own.close_worker)
         return Dataset(own)
 
-    def _made_of(self) -> list[Any]:
+    def cache_identity(self) -> list[Any]:
         return [self.dataset]
 
-    def _probe(self, index: int) -> bytes:
+    def probe(self, index: int) -> bytes:
         content = plain_bytes(self.dataset[index]) if type(self.dataset) is list else b""
         return b"%d:%s" % (index, content)
 
-    def _checksum(self) -> int:
+    def checksum(self) -> int:
         return dataset_checksum(self.dataset, len(self))
 
     def __repr__(self) -> str:

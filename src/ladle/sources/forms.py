@@ -5,13 +5,10 @@ together again: the rows of one batch cannot tell a list of words from a list of
 column of one length from a ragged one.
 """
 
-from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-
-from ladle.sources.base import Source
 
 _FLOAT = np.dtype(np.float64)
 
@@ -55,17 +52,6 @@ Forms = Form | Fields | None
 LIST, RECORDS = Form("list"), Form("records")
 # A user's code has had the rows, so they are listed only if they still hold records.
 IF_RECORDS = Form("records", shape=(-1,))
-
-
-class Formed(Source):
-    """A source that may be a table, or a column of one."""
-
-    # Set on a copy whose gatherer is to give each ragged column as a `Ragged`, for `Pad`.
-    _keeps_offsets = False
-
-    @abstractmethod
-    def _batch_forms(self) -> Forms:
-        """Return the forms of its columns, or None if it is no table."""
 
 
 def is_natural(forms: Forms) -> bool:

@@ -1,15 +1,16 @@
 """One column of a data frame or an Arrow table, as a source."""
 
+import copy
 import sys
-import warnings
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ladle._keys import Ids
+from ladle._warnings import warn
 from ladle.sources.array import Array, plain_bytes
 from ladle.sources.arrow_forms import form_of_cell, form_of_column
 from ladle.sources.arrow_types import (
@@ -19,18 +20,19 @@ from ladle.sources.arrow_types import (
     plain,
     survey,
 )
-from ladle.sources.base import Gather, Source
 from ladle.sources.casts import Lose, check_python_values
 from ladle.sources.cells import PYTHON, TEXT, Cell, cell_of, to_numpy, to_ragged
 from ladle.sources.dataset import Dataset
-from ladle.sources.forms import RECORDS, Form, Formed, Forms
+from ladle.sources.forms import RECORDS, Form, Forms
 from ladle.sources.ragged import Ragged
+from ladle.sources.reader import Gather, Reader
+from ladle.sources.traits import Traits
 
 # A column in several chunks is copied into one, which is quicker to read, up to this size.
 _JOINED_UP_TO = 2**28
 
 
-def pandas_column(column: Any, name: str) -> Source:
+def pandas_column(column: Any, name: str) -> Reader:
     if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
         values = column.to_numpy()
         return NumpyColumn(values, form_of_cell(Cell(values.dtype)))
@@ -43,7 +45,7 @@ def pandas_column(column: Any, name: str) -> Source:
     return arrow_column(array, name)
 
 
-def polars_column(column: Any, name: str) -> Source:
+def polars_column(column: Any, name: str) -> Reader:
     arrow()
     if column.dtype == sys.modules["polars"].Object:
         # Arrow would be given the addresses of the objects.
@@ -51,7 +53,7 @@ def polars_column(column: Any, name: str) -> Source:
     return arrow_column(column.to_frame().to_arrow().column(0), name)
 
 
-def _objects(values: list[Any]) -> Source:
+def _objects(values: list[Any]) -> Reader:
     """Read a column of Python objects for which Arrow has no type."""
     arrays = all(isinstance(value, np.ndarray) for value in values)
     if arrays and len({value.shape for value in values}) > 1:
@@ -60,12 +62,12 @@ def _objects(values: list[Any]) -> Source:
     return Dataset(values, RECORDS if isinstance(next(items, None), (dict, tuple)) else None)
 
 
-def arrow_column(column: Any, name: str, joined_up_to: int = _JOINED_UP_TO) -> Source:
+def arrow_column(column: Any, name: str, joined_up_to: int = _JOINED_UP_TO) -> Reader:
     check_nesting(column.type, name)
     joins = column.nbytes <= joined_up_to or len(_chunks(column)) == 1
     seen = survey(column)
     cell, losses = cell_of(column.type, seen.gaps, seen.shape()), list[str]()
-    source: Source
+    source: Reader
     try:
         if cell.is_fixed and joins:
             values = to_numpy(column, cell, losses.append)
@@ -83,10 +85,9 @@ def arrow_column(column: Any, name: str, joined_up_to: int = _JOINED_UP_TO) -> S
             f"{name} does not fit {cell.dtype}: {error}. Fill in its missing values, or drop it."
         ) from None
     if losses:
-        warnings.warn(
+        warn(
             f"{name} is not read exactly: {losses[0]}. To keep every digit, cast the column to "
-            "integers or to text.",
-            stacklevel=2,
+            "integers or to text."
         )
     return source
 
@@ -99,21 +100,23 @@ def _told_already(loss: str) -> None:
     """Pass over a loss that was reported when the column was opened."""
 
 
-class NumpyColumn(Array, Formed):
+class NumpyColumn(Array):
     """A column of a table that is one NumPy array."""
+
+    stored_name = "Array"
 
     def __init__(self, array: NDArray[Any], form: Form) -> None:
         super().__init__(array)
         self._form = form
 
-    def _batch_forms(self) -> Forms:
+    def forms(self) -> Forms:
         return self._form
 
 
-class ArrowColumn(Formed):
+class ArrowColumn(Reader):
     """A column that stays in Arrow's memory, so that workers share it, until rows are wanted."""
 
-    _bulk = True
+    keeps_offsets = False
 
     def __init__(self, column: Any, cell: Cell, joins: bool, lose: Lose) -> None:
         self._cell, chunks = cell, _chunks(column)
@@ -124,22 +127,30 @@ class ArrowColumn(Formed):
             chunks = [arrow().concat_arrays(chunks)]
         self._chunks = [to_numpy(own, cell, lose) for own in chunks] if cell.is_fixed else chunks
         self._starts = np.array(list(accumulate(map(len, chunks), initial=0)))
-        self._layout = cell if cell.gathers else None
+        self.traits = Traits(layout=cell if cell.gathers else None, bulk=True)
 
-    def _batch_forms(self) -> Forms:
+    def forms(self) -> Forms:
         return self._form
+
+    def pads_by_column(self) -> bool:
+        return True
+
+    def keeping_offsets(self) -> Self:
+        reader = copy.copy(self)
+        reader.keeps_offsets = True
+        return reader
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def _sample(self, index: int) -> Any:
-        return self._samples([index])[0]
+    def read(self, index: int) -> Any:
+        return self.read_many([index])[0]
 
-    def _samples(self, ids: list[int]) -> Sequence[Any]:
+    def read_many(self, ids: list[int]) -> Sequence[Any]:
         return list(self._gather(np.array(ids, np.int64)))
 
-    def _gatherer(self) -> Gather:
-        return self._offsets_gatherer() if self._keeps_offsets else self._gather
+    def gatherer(self) -> Gather:
+        return self._offsets_gatherer() if self.keeps_offsets else self._gather
 
     def _offsets_gatherer(self) -> Gather:
         dtype, edges = self._cell.dtype, self._starts[1:]
@@ -171,13 +182,13 @@ class ArrowColumn(Formed):
         column = to_numpy(rows, cell, _told_already)
         return column.tolist() if cell == TEXT else column
 
-    def _made_of(self) -> list[Any]:
+    def cache_identity(self) -> list[Any]:
         return [self._chunks]
 
-    def _probe(self, index: int) -> bytes:
+    def probe(self, index: int) -> bytes:
         row = self._gather(np.array([index]))
         if self._cell.is_fixed:
-            return Array(row)._probe(0)
+            return Array(row).probe(0)
         return plain_bytes(row[0].tolist() if isinstance(row[0], np.ndarray) else row[0])
 
     def __repr__(self) -> str:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from ladle.sources.base import Source
+from ladle.sources.reader import Reader
 
 
 def is_a(data: Any, module: str, *names: str) -> bool:
@@ -13,7 +13,7 @@ def is_a(data: Any, module: str, *names: str) -> bool:
     return isinstance(data, tuple(getattr(sys.modules.get(module), name, ()) for name in names))
 
 
-def frame_columns(data: Any, name: str) -> dict[Any, Source] | None:
+def frame_columns(data: Any, name: str) -> dict[Any, Reader] | None:
     """Return the columns of a frame or a table, and None for anything else."""
     if not (
         is_a(data, "polars", "DataFrame")
@@ -24,7 +24,7 @@ def frame_columns(data: Any, name: str) -> dict[Any, Source] | None:
     # Imported here, to keep `import ladle` quick.
     from ladle.sources.frame_columns import arrow_column, polars_column
 
-    convert: Callable[[Any, str], Source]
+    convert: Callable[[Any, str], Reader]
     if is_a(data, "polars", "DataFrame"):
         pairs, convert = [(column.name, column) for column in data], polars_column
     elif is_a(data, "pandas", "DataFrame"):
@@ -37,7 +37,7 @@ def frame_columns(data: Any, name: str) -> dict[Any, Source] | None:
     return {label: convert(column, f"{name}[{label!r}]") for label, column in pairs}
 
 
-def series_column(column: Any, name: str) -> Source:
+def series_column(column: Any, name: str) -> Reader:
     """Read a pandas Series by position, whatever its index."""
     from ladle.sources.frame_columns import pandas_column
 

@@ -10,10 +10,10 @@ from ladle import backends
 from ladle._keys import Ids
 from ladle.sources.arrow_forms import form_of_column, number_paths
 from ladle.sources.arrow_types import arrow, check_nesting, field_at, survey
-from ladle.sources.base import Gather
 from ladle.sources.cells import TEXT, Cell, cell_of
 from ladle.sources.forms import RECORDS, Fields, Form, Forms
 from ladle.sources.frame_columns import arrow_column
+from ladle.sources.reader import Gather
 
 # Of a Hugging Face dataset, each worker copies at most this much for quicker reading.
 _COPIED_BYTES = 2**23
@@ -59,9 +59,9 @@ def forms_of(dataset: Any) -> Forms:
     if form["type"] not in (None, "numpy", "torch") or not hasattr(dataset, "_indices"):
         return None
     chosen = None
-    if dataset._indices is not None:
+    if dataset._indices is not None:  # noqa: SLF001
         chosen = np.zeros(dataset.data.num_rows, bool)
-        chosen[dataset._indices.column(0).to_numpy()] = True
+        chosen[dataset._indices.column(0).to_numpy()] = True  # noqa: SLF001
     shown, forms = set(form["columns"] or ()), {}
     for name, feature in dataset.features.items():
         if name in shown or form["output_all_columns"]:
@@ -110,9 +110,9 @@ def _is_plain(feature: Any) -> bool:
 
 def _gatherer(cells: dict[str, Any], dataset: Any) -> Gather:
     room = _COPIED_BYTES // len(cells)
-    gathers = {name: arrow_column(dataset.data[name], name, room)._gatherer() for name in cells}
+    gathers = {name: arrow_column(dataset.data[name], name, room).gatherer() for name in cells}
     # Left by `shuffle`, `select`, `filter` and `train_test_split`.
-    chosen = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
+    chosen = None if dataset._indices is None else dataset._indices.column(0).to_numpy()  # noqa: SLF001
 
     def gather(ids: Ids) -> dict[str, Any]:
         rows = ids if chosen is None else chosen[ids].astype(np.int64)

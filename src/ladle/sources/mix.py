@@ -12,16 +12,16 @@ from ladle._keys import Ids
 from ladle.orders import per_sample
 from ladle.orders.groups import firsts
 from ladle.orders.mixture import MixWeights, as_shares
-from ladle.sources.adapt import as_source
-from ladle.sources.base import Source
-from ladle.sources.concat import Concat
+from ladle.sources.adapt import as_reader
+from ladle.sources.concat import ConcatReader
+from ladle.sources.reader import Reader
 
 
 class MixSpec(NamedTuple):
     """What a loader needs of a `Mix`."""
 
-    parts: list[Source]
-    joined: Concat  # the parts end to end, from which the loader reads
+    parts: list[Reader]
+    joined: ConcatReader  # the parts end to end, from which the loader reads
     weights: MixWeights
 
 
@@ -42,11 +42,11 @@ class Mix(Settings):
     ) -> None:
         if not isinstance(sources, (list, tuple)) or not sources:
             raise TypeError(f"Mix takes a list of sources, not {sources!r:.80}.")
-        parts = [as_source(one, f"sources[{number}]") for number, one in enumerate(sources)]
+        parts = [as_reader(one, f"sources[{number}]") for number, one in enumerate(sources)]
         sizes = np.array(list(map(len, parts)), np.int64)
         if not sizes.all():
             raise ValueError(f"sources[{sizes.argmin()}] is empty. Leave it out of the Mix.")
-        self._spec, self._firsts = MixSpec(parts, Concat(parts), MixWeights()), firsts(sizes)
+        self._spec, self._firsts = MixSpec(parts, ConcatReader(parts), MixWeights()), firsts(sizes)
         self._length = len(self._spec.joined) if length is None else whole("length", length)
         self.weights = [1] * len(sources) if weights is None else weights
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle._native import kernel
-from ladle.sources.base import Gather
+from ladle.sources.reader import Gather
 
 # Beyond this NumPy is as quick: a long row is prefetched by the processor itself.
 _MOST_ROW_BYTES = 16_384

@@ -8,7 +8,8 @@ from scipy import sparse
 
 from ladle._casts import exact_type
 from ladle.sources.array import Array
-from ladle.sources.base import Gather, Source
+from ladle.sources.reader import Gather, Reader
+from ladle.sources.traits import Traits
 
 
 class MatrixRow(sparse.csr_matrix):  # type: ignore[misc]
@@ -23,41 +24,39 @@ class ArrayRow(sparse.csr_array):  # type: ignore[misc]
     """The same for a sparse array, whose `*` multiplies by element."""
 
 
-class Sparse(Source):
+class Sparse(Reader):
     """The rows of a SciPy matrix. A batch is in CSR format, to which others are converted once."""
-
-    _in_memory = True
 
     def __init__(self, matrix: Any) -> None:
         is_matrix = isinstance(matrix, sparse.spmatrix)
         self._matrix = (sparse.csr_matrix if is_matrix else sparse.csr_array)(matrix)
         self._row = MatrixRow if is_matrix else ArrayRow
-        self._layout = (self._row, matrix.dtype, matrix.shape[1])
+        self.traits = Traits(layout=(self._row, matrix.dtype, matrix.shape[1]), in_memory=True)
 
     def __len__(self) -> int:
         return int(self._matrix.shape[0])
 
-    def _sample(self, index: int) -> Any:
+    def read(self, index: int) -> Any:
         matrix = self._matrix
         start, stop = matrix.indptr[index : index + 2]
         bounds = np.array([0, stop - start], matrix.indptr.dtype)
         arrays = matrix.data[start:stop].copy(), matrix.indices[start:stop].copy(), bounds
         return self._row(arrays, shape=(1, matrix.shape[1]))
 
-    def _gatherer(self) -> Gather:
+    def gatherer(self) -> Gather:
         gather: Gather = self._matrix.__getitem__
         return gather
 
-    def _made_of(self) -> list[Any]:
+    def cache_identity(self) -> list[Any]:
         matrix = self._matrix
         return [type(matrix).__name__, matrix.shape, matrix.data, matrix.indices, matrix.indptr]
 
-    def _probe(self, index: int) -> bytes:
+    def probe(self, index: int) -> bytes:
         # By value, so that neither the format nor the order of a row's entries counts.
-        row = self._sample(index)
+        row = self.read(index)
         row.sum_duplicates()
         row.eliminate_zeros()
-        return Array(row.indices[None])._probe(0) + Array(row.data[None])._probe(0)
+        return Array(row.indices[None]).probe(0) + Array(row.data[None]).probe(0)
 
     def __repr__(self) -> str:
         return f"sparse {self._matrix.dtype}{list(self._matrix.shape)}"

@@ -13,8 +13,8 @@ from ladle._checks import seed_number
 from ladle._keys import SPLIT, Ids, derive
 from ladle.orders.per_sample import as_array, classes
 from ladle.orders.permutation import shuffled
-from ladle.sources.adapt import as_whole_source
-from ladle.sources.subset import PermutedRange, Subset
+from ladle.sources.adapt import as_whole_reader
+from ladle.sources.subset import PermutedRange, Subset, SubsetReader
 
 # Up to here a plain split stores its ids, at 8 bytes each, since looking up beats computing.
 _STORED_UP_TO = 2**24
@@ -40,7 +40,7 @@ def split(
         groups: one key a sample. Samples with equal keys stay together, so `sizes` are met
             as nearly as whole groups allow.
     """
-    whole = as_whole_source(source)
+    whole = as_whole_reader(source)
     total = len(whole)
     counts = _counts(sizes, total)
     key = derive(seed_number(seed), SPLIT)
@@ -51,14 +51,16 @@ def split(
         )
     if stratify is None and groups is None:
         bounds = pairwise(accumulate(counts, initial=0))
-        parts = [Subset(whole, PermutedRange(range(*ends), total, key)) for ends in bounds]
-        return tuple(Subset(whole, part.ids) if total <= _STORED_UP_TO else part for part in parts)
+        parts = [SubsetReader(whole, PermutedRange(range(*ends), total, key)) for ends in bounds]
+        stored = total <= _STORED_UP_TO
+        return tuple(Subset(SubsetReader(whole, part.ids) if stored else part) for part in parts)
     mixed = shuffled(total, key)
     if groups is None:
         owners = _by_label(_codes("stratify", stratify, total)[mixed], counts)
     else:
         owners = _by_group(_codes("groups", groups, total), counts, key)[mixed]
-    return tuple(Subset(whole, mixed[owners == part]) for part in range(len(counts)))
+    chosen = (mixed[owners == part] for part in range(len(counts)))
+    return tuple(Subset(SubsetReader(whole, ids)) for ids in chosen)
 
 
 def _counts(sizes: Any, total: int) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ladle import _trees, backends
 from ladle.sources.array import Array, plain_bytes
-from ladle.sources.base import spread_ids
+from ladle.sources.reader import spread_ids
 
 
 def dataset_checksum(dataset: Any, length: int) -> int:
@@ -34,7 +34,7 @@ def _stored(dataset: Any, index: int) -> Any:
 
 def _arrow_row(dataset: Any, index: int) -> tuple[Any, ...]:
     # `shuffle`, `select` and `filter` leave the table as it is, and note the rows beside it.
-    chosen = dataset._indices
+    chosen = dataset._indices  # noqa: SLF001
     values = [row := index if chosen is None else chosen.column(0)[index].as_py()]
     for column in dataset.data.columns:
         # Images and sounds are records, which hold the paths of one machine.
@@ -51,5 +51,5 @@ def _spelt(leaf: Any) -> bytes:
         except (TypeError, ValueError):
             return b""
     if isinstance(leaf, (np.ndarray, np.generic)):
-        return Array(np.asarray(leaf)[None])._probe(0)
+        return Array(np.asarray(leaf)[None]).probe(0)
     return plain_bytes(leaf)

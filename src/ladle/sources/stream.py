@@ -2,12 +2,12 @@
 
 import copy
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from ladle._assignments import Settings
 from ladle._checks import whole
+from ladle._warnings import warn
 from ladle.sources.frames import is_a
 
 # The stream's own state is noted before every item whose number is a multiple of this.
@@ -153,7 +153,7 @@ def _refuse_other_than_items(data: Any) -> None:
         if len(data) < rows and (len(data) <= _SURELY_COLUMNS or len(forms) > 1):
             raise TypeError(message)
         if len(data) < min(rows, _SURELY_SAMPLES):
-            warnings.warn(f"{message} They are taken for samples.", stacklevel=3)
+            warn(f"{message} They are taken for samples.")
 
 
 def _is_table(data: Any) -> bool:

@@ -33,7 +33,7 @@ _CLOSE = 0.9
 def chooser(recipe: Recipe) -> Choose | None:
     """Return how to choose after a tryout, or None where the source's own best is the choice."""
     # Such a source does its work a block at a time, of which a few steps say nothing.
-    return None if recipe.source._blocks is not None and not user_code(recipe) else choose
+    return None if recipe.source.traits.blocks is not None and not user_code(recipe) else choose
 
 
 def choose(recipe: Recipe, cost: Cost, rows: int, drawn: bool) -> list[Workers]:

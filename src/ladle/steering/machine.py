@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ladle import backends
-from ladle.sources.base import cores
+from ladle.sources.reader import cores
 
 # How torchrun and Ray, Open MPI, MPICH and Slurm tell the number of ranks on this machine.
 _LOCAL_RANKS = (

@@ -10,8 +10,7 @@ from ladle._checks import whole
 from ladle._keys import Ids
 from ladle.fetch.workers import Processes, Workers
 from ladle.orders.protocol import PassInfo
-from ladle.sources.adapt import as_whole_source
-from ladle.sources.base import Source
+from ladle.sources.adapt import as_whole_reader
 from ladle.sources.dataset import Dataset
 from ladle.sources.mix import Mix, mix_spec
 from ladle.sources.stream import Stream
@@ -45,7 +44,7 @@ def check_source(source: Any, *, limit: int = 100, workers: Workers | int = _ONE
         expected = _check_reads(opened, ids)
         for part in _datasets(opened):
             _check_length(part)
-            if part._bulk and hasattr(part.dataset, "__getitem__"):
+            if part.traits.bulk and hasattr(part.dataset, "__getitem__"):
                 _check_bulk(part, _spread(len(part), limit))
         require_same(
             "Invariance",
@@ -73,8 +72,8 @@ class _Chosen:
         return self._ids[positions]
 
 
-def _wrapped(source: Any) -> Source:
-    return as_whole_source(mix_spec(source).joined if isinstance(source, Mix) else source)
+def _wrapped(source: Any) -> Reader:
+    return as_whole_reader(mix_spec(source).joined if isinstance(source, Mix) else source)
 
 
 def _spread(samples: int, limit: int) -> list[int]:
@@ -82,33 +81,28 @@ def _spread(samples: int, limit: int) -> list[int]:
     return sorted({(samples - 1) * turn // (count - 1) for turn in range(count)})
 
 
-def _opened(source: Source, worker: int, closing: ExitStack) -> Source:
+def _opened(source: Reader, worker: int, closing: ExitStack) -> Reader:
     cause = "it supposes that it is called only once. Each worker calls it on a shallow copy"
     with blaming("Invariance", f"open_worker({worker})", cause):
-        return source._opened(worker, closing)
+        return source.open(worker, closing)
 
 
-def _datasets(source: Source) -> Iterator[Dataset]:
-    """Yield the user's own objects within a source."""
-    if isinstance(source, Dataset):
-        yield source
-        return
-    for part in source._made_of():
-        if isinstance(part, Source):
-            yield from _datasets(part)
+def _datasets(source: Reader) -> Iterator[Dataset]:
+    """Return the user's own objects within a source."""
+    return (leaf for leaf in source.leaves() if isinstance(leaf, Dataset))
 
 
-def _read_one(source: Source, index: int) -> Any:
+def _read_one(source: Reader, index: int) -> Any:
     cause = "that sample is damaged, __len__ counts too many, or a sample can be read only once"
     with blaming("Coverage", f"reading sample {index} of {len(source)}", cause):
-        return source._sample(index)
+        return source.read(index)
 
 
-def _read(source: Source, ids: list[int]) -> list[Any]:
+def _read(source: Reader, ids: list[int]) -> list[Any]:
     return [_read_one(source, index) for index in ids]
 
 
-def _check_reads(source: Source, ids: list[int]) -> list[Snapshot]:
+def _check_reads(source: Reader, ids: list[int]) -> list[Snapshot]:
     samples, expected = [], []
     for index in ids:
         samples.append(_read_one(source, index))
@@ -148,12 +142,12 @@ def _check_bulk(part: Dataset, ids: list[int]) -> None:
     cause = "__getitems__ must return a list with a new sample for each id, repeats too, in order"
     with blaming("Invariance", f"comparing __getitem__ and __getitems__ of {part!r}", cause):
         expected = [snapshot(part.dataset[index]) for index in ids]
-        found = list(part._samples(ids))
+        found = list(part.read_many(ids))
     case = f"sample {{}} of {part!r} differs between __getitem__ and __getitems__"
     require_same("Invariance", case, cause, ids, expected, found)
 
 
-def _check_rebuilt(source: Source, samples: int, ids: list[int], expected: list[Snapshot]) -> None:
+def _check_rebuilt(source: Reader, samples: int, ids: list[int], expected: list[Snapshot]) -> None:
     cause = "it is shuffled, split or sampled without a seed as it is built"
     if len(source) != samples:
         case = f"one build of the source has {samples} samples, and the next has {len(source)}"

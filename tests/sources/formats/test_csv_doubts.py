@@ -13,6 +13,7 @@ import pytest
 from support.columnar import assert_same, whole
 
 import ladle
+from ladle.sources.adapt import as_reader
 from ladle.sources.formats.csv import header, text
 
 
@@ -117,7 +118,9 @@ def test_properly_quoted_text_gives_no_message(style, delimiter, save):
 
 def test_quoting_names_a_disk_cache_only_where_it_is_off(save):
     paths = save('a,b\n"x",y\n')
-    default, on, off = (ladle.Csv(paths, quoting=one)._made_of() for one in (None, True, False))
+    default, on, off = (
+        as_reader(ladle.Csv(paths, quoting=one)).cache_identity() for one in (None, True, False)
+    )
     assert default == on != off
     layout = "Layout(delimiter=None, skip_lines=None, names=None)"
     assert default[-1] == f"[({layout}, None, []), None, None]"

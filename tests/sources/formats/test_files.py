@@ -22,6 +22,7 @@ from support.columnar import assert_same, whole
 import ladle
 from ladle.orders.blocks import BlockShuffle
 from ladle.orders.protocol import PassInfo
+from ladle.sources.adapt import as_reader
 from ladle.sources.blocked import blocks_of, budget
 from ladle.sources.cells import TEXT, Cell
 from ladle.sources.formats import decoded, npy, parquet_columns, rows_kernel
@@ -116,7 +117,7 @@ def test_a_shuffled_pass_decodes_each_row_group_once_in_bounded_memory(tmp_path)
     assert decodes == dict.fromkeys(range(80), 1)
     assert len(set(batches[0].ids // 250)) >= 6
     assert all(batch.data["name"] == list(map(str, batch.ids)) for batch in batches)
-    assert source._decoded._front._size < 4000
+    assert as_reader(source)._decoded._front._size < 4000
 
 
 @pytest.mark.parametrize("workers", [0, ladle.Threads(1)], ids=str)
@@ -130,7 +131,7 @@ def test_the_next_window_is_decoded_before_it_is_asked_for(workers, tmp_path, mo
     ) as it:
         batches = iter(it)
         first = [next(batches)["id"] for _ in range(20)]
-        source._decoded._ahead.join()
+        as_reader(source)._decoded._ahead.join()
         assert len(set(np.concatenate(first) // 10_000)) == 5
         assert len(decodes) == 10
         assert len(set(np.concatenate([*first, *(batch["id"] for batch in batches)]))) == 180_000
@@ -299,7 +300,9 @@ def test_npy_gives_what_numpy_saved(save, where, cuts, tmp_path, monkeypatch):
         expected = array.astype(array.dtype.newbyteorder("="))[batch.ids]
         assert_same(batch.data, expected if save is np.save else {"arr": expected})
         assert_same(whole(source, prepare=lambda row: row), whole(source))
-        assert (source._blocks is None) == (where == "local" and save is not np.savez_compressed)
+        assert (source.traits.blocks is None) == (
+            where == "local" and save is not np.savez_compressed
+        )
 
 
 def test_npy_files_must_fit_together(tmp_path):

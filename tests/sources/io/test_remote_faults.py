@@ -23,6 +23,7 @@ from support.records import records, tar
 
 import ladle
 from ladle.cli import inspect
+from ladle.sources.adapt import as_reader
 from ladle.sources.formats import connections, remote, urls
 from ladle.sources.formats.files import identities
 from ladle.sources.formats.paths import find
@@ -166,7 +167,7 @@ def test_each_reader_tells_of_faults_and_not_of_secrets(web, tmp_path, ending):
         with pytest.raises(kind, match=message) as caught, ladle.Loader(source, 4) as loader:
             list(loader)
         assert f"{web.url}/{name}" in str(caught.value)
-        assert SECRET not in told(caught.value) + repr(source) + repr(source._made_of())
+        assert SECRET not in told(caught.value) + repr(source) + repr(source.cache_identity())
     web.always, web.files[f"/{name}"] = None, old[:-9]
     result = CliRunner().invoke(inspect.command, [web.signed % name, "--json"])
     assert SECRET not in result.output + told(result.exception)
@@ -423,7 +424,10 @@ def test_a_new_signature_finds_the_index_and_another_query_does_not(web):
     web.files["/a"] = FORMATS["tar"]([1])
     first = ladle.Tar(f"{web.url}/a?Expires=1&Signature=one")
     web.requests.clear()
-    assert ladle.Tar(f"{web.url}/a?Expires=2&Signature=two")._made_of() == first._made_of()
+    assert (
+        as_reader(ladle.Tar(f"{web.url}/a?Expires=2&Signature=two")).cache_identity()
+        == as_reader(first).cache_identity()
+    )
     assert web.requests == ["HEAD"]
     # These have one size and one ETag, so only their URLs tell them apart.
     web.files = {f"/a?{name}={n}": b"same" for name in ("id", "key", "token") for n in (1, 2)}

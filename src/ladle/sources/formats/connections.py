@@ -2,7 +2,6 @@
 
 import os
 import threading
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from queue import Empty, SimpleQueue
@@ -11,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from ladle._extras import require
 from ladle._retries import TriedError
+from ladle._warnings import warn
 
 T = TypeVar("T")
 
@@ -81,10 +81,9 @@ class Connections:
         waits = [STALL * stalls for stalls in (1, *later)]
         for number, seconds in enumerate(waits):
             if number and self.is_cache:
-                warnings.warn(
+                warn(
                     f"{what} has taken {STALL:g} s. The caching layer is fetching a large file, "
-                    "or has stalled.",
-                    stacklevel=2,
+                    "or has stalled."
                 )
             else:
                 threading.Thread(target=run, name="ladle-remote", daemon=True).start()

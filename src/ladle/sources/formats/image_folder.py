@@ -1,9 +1,8 @@
 """Image files, in one folder for each class."""
 
 import os
-import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -11,16 +10,19 @@ import numpy as np
 
 from ladle._checks import flag, whole
 from ladle._keys import Ids
-from ladle.sources.base import Gather, Source, cores
+from ladle._warnings import warn
 from ladle.sources.formats import images
 from ladle.sources.formats.class_folders import class_names, listed, places, subfolders
 from ladle.sources.formats.crops import EncodedImage, Size, middle, pair
+from ladle.sources.formats.file_reader import FileReader
 from ladle.sources.formats.files import File
 from ladle.sources.formats.image_losses import reset_warnings
 from ladle.sources.formats.images import MAX_PIXELS, STORED, Channels, Pixels
 from ladle.sources.formats.paths import Options, Path, find
 from ladle.sources.formats.urls import shown
 from ladle.sources.parts import Part, combined
+from ladle.sources.reader import Gather, Source, cores
+from ladle.sources.traits import Traits
 
 _ENDINGS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
@@ -44,7 +46,7 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(_ENDINGS)
 
 
-class ImageFolder(Source):
+class ImageFolder(Source["ImageFolderReader"]):
     """The images under `root`, as `(pixels, label)`. Each subfolder is a class.
 
     Args:
@@ -76,6 +78,37 @@ class ImageFolder(Source):
         max_pixels: int = MAX_PIXELS,
         storage_options: Options = None,
     ) -> None:
+        super().__init__(
+            ImageFolderReader(
+                root, classes, resize, crop, channels, decode, max_pixels, storage_options
+            )
+        )
+        self.classes = self._reader.classes
+
+    @property
+    def labels(self) -> Ids:
+        """The label of each sample, as a new array."""
+        return self._reader.labels.copy()
+
+    def path(self, index: int) -> str:
+        """Return the file of a sample."""
+        return self._reader.files[range(len(self))[index]].path
+
+
+class ImageFolderReader(FileReader):
+    """Reads what a `ImageFolder` stands for."""
+
+    def __init__(
+        self,
+        root: Path,
+        classes: Sequence[str] | None,
+        resize: Size | None,
+        crop: Size | None,
+        channels: int | Literal["stored"],
+        decode: bool,
+        max_pixels: int,
+        storage_options: Options,
+    ) -> None:
         images.libraries()
         if not isinstance(root, (str, os.PathLike)):
             raise TypeError(
@@ -98,90 +131,85 @@ class ImageFolder(Source):
                 f"max_pixels={self._max_pixels}. Use a smaller size, or raise the limit."
             )
         files = _image_files(root, storage_options)
-        self._files = _Listing(root, files)
-        found, self._labels = self._files.classes()
+        self.files = _Listing(root, files)
+        found, self.labels = self.files.classes()
         self.classes = given or found
         # The label of each folder, if `classes` makes that differ from its place among them.
         self._relabelled: list[int] | None = None
         if given is None:
             self._warn_of_empty_folders()
-        elif (labels := places(found, given, self._files.folder)) != list(range(len(found))):
-            self._relabelled, self._labels = labels, np.array(labels, np.int64)[self._labels]
-        reset_warnings(self._files.folder)
+        elif (labels := places(found, given, self.files.folder)) != list(range(len(found))):
+            self._relabelled, self.labels = labels, np.array(labels, np.int64)[self.labels]
+        reset_warnings(self.files.folder)
         local = min(_LOCAL_THREADS, cores())
-        self._threads = _REMOTE_THREADS if files[0].remote else local
+        self.traits = Traits(threads=_REMOTE_THREADS if files[0].remote else local)
         # A gather is one worker's job, and remote files are better asked for side by side.
         # The type and the channels of stored values are known only once a file is decoded.
         if isinstance(size, tuple) and not files[0].remote and isinstance(self._channels, int):
             self._shape = (*size, self._channels)
-            self._layout = (
-                tuple,
-                (0, 1),
-                ((np.dtype(np.uint8), self._shape), (np.dtype(np.int64), ())),
-            )
+            cells = (np.dtype(np.uint8), self._shape), (np.dtype(np.int64), ())
+            self.traits = self.traits._replace(layout=(tuple, (0, 1), cells))
 
     def __len__(self) -> int:
-        return len(self._labels)
-
-    @property
-    def labels(self) -> Ids:
-        """The label of each sample, as a new array."""
-        return self._labels.copy()
-
-    def path(self, index: int) -> str:
-        """Return the file of a sample."""
-        return self._files[range(len(self))[index]].path
+        return len(self.labels)
 
     def _warn_of_empty_folders(self) -> None:
         if self.classes == [""]:
             return
         held = set(self.classes)
-        if empty := [name for name in self._files.subfolders() if name not in held]:
-            warnings.warn(
-                f"{self._files.folder} has no readable images in {listed(empty)}. Such a folder "
+        if empty := [name for name in self.files.subfolders() if name not in held]:
+            warn(
+                f"{self.files.folder} has no readable images in {listed(empty)}. Such a folder "
                 "gets no label, so the labels after it may differ from those of another split. "
-                "Pass classes=, such as the training set's classes, to fix each label.",
-                stacklevel=3,
+                "Pass classes=, such as the training set's classes, to fix each label."
             )
 
-    def _sample(self, index: int) -> Any:
-        image, label = self._image(index), int(self._labels[index])
+    def read(self, index: int) -> Any:
+        image, label = self._image(index), int(self.labels[index])
         if not self._decodes:
             # So that a bad header fails as the source's fault, and is not cached.
             _ = image.size
             return image, label
         return image._pixels(partial(middle, self._resize, self._crop)), label
 
-    def _gatherer(self) -> Gather:
+    def gatherer(self) -> Gather:
         framing = partial(middle, self._resize, self._crop)
 
         def gather(ids: Ids) -> tuple[Pixels, Ids]:
             batch = np.empty((len(ids), *self._shape), np.uint8)
             for row, index in enumerate(ids.tolist()):
                 batch[row] = self._image(index)._view(framing)
-            return batch, self._labels.take(ids)
+            return batch, self.labels.take(ids)
 
         return gather
 
     def _image(self, index: int) -> EncodedImage:
-        file = self._files[index]
+        file = self.files[index]
         if file.size > _BYTES_A_PIXEL * self._max_pixels + _SPARE_BYTES:
             raise file.damage(
                 0, f"{file.size} bytes are too many for max_pixels={self._max_pixels}. Raise it."
             )
-        root = self._files.folder
+        root = self.files.folder
         return EncodedImage(file.read(), file.path, self._channels, self._max_pixels, root)
 
-    def _made_of(self) -> list[Any]:
-        parts = [self._files, self._resize, self._crop, self._channels, self._decodes]
+    def all_files(self) -> Iterable[File]:
+        return map(self.files.__getitem__, range(len(self)))
+
+    def named(self, sample: Any) -> dict[str, Any]:
+        return dict(zip(("image", "label"), sample, strict=True))
+
+    def cache_identity(self) -> list[Any]:
+        parts = [self.files, self._resize, self._crop, self._channels, self._decodes]
         return parts if self._relabelled is None else [*parts, self._relabelled]
 
-    def _probe(self, index: int) -> bytes:
-        return b"%s:%d" % (os.fsencode(self._files.name(index)), self._files[index].size)
+    def probe(self, index: int) -> bytes:
+        return b"%s:%d" % (os.fsencode(self.files.name(index)), self.files[index].size)
 
-    def _listed_parts(self) -> list[Part]:
+    def listed_parts(self) -> list[Part]:
         # One for all the images, of which there may be millions.
-        checksum = combined([self._files.checksum, *(self._relabelled or ())])
+        checksum = self.files.checksum
+        if self._relabelled is not None:
+            checksum = combined([checksum, *self._relabelled])
         return [Part("the names, sizes or labels of the images", checksum, is_file=True)]
 
     def __repr__(self) -> str:
@@ -224,7 +252,7 @@ def _image_files(root: Path, storage_options: Options) -> list[File]:
     )
     if len(others) == len(files):
         raise FileNotFoundError(f"No images were found that can be read. {problem}")
-    warnings.warn(problem, stacklevel=3)
+    warn(problem)
     return [file for file in files if not file.path.lower().endswith(_OTHER_ENDINGS)]
 
 

@@ -1,7 +1,8 @@
 """Warnings about the values that decoding an image has lost or changed."""
 
-import warnings
 from enum import Enum
+
+from ladle._warnings import warn
 
 _KEEP = "Pass {option} to get the stored values."
 _BY_HAND = "To get them all, turn decoding off and decode the file's bytes yourself."
@@ -40,7 +41,7 @@ def warn_once(
         # `setdefault` is atomic, so only one of several threads warns.
         if reported.setdefault(loss, claim) is claim:
             try:
-                warnings.warn(f"The image {image} {loss.value.format(option=option)}", stacklevel=2)
+                warn(f"The image {image} {loss.value.format(option=option)}")
             except Warning:
                 # A filter has made this an error, so a second try must fail too.
                 del reported[loss]

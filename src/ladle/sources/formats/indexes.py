@@ -10,7 +10,6 @@ import os
 import struct
 import sys
 import threading
-import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -20,11 +19,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle._files import replacing
-from ladle.sources.base import cores
+from ladle._warnings import warn
 from ladle.sources.formats.files import File
 from ladle.sources.formats.progress import Progress
 from ladle.sources.formats.threads import map_on_threads
 from ladle.sources.formats.urls import unsigned
+from ladle.sources.reader import cores
 
 VERSION = 1
 
@@ -82,10 +82,9 @@ def indexes(files: Sequence[File], kind: str, build: Build, settings: Any = None
         with closing(progress):
             found.update(zip(missing, map_on_threads(make, missing, threads, stopped), strict=True))
         if failures:
-            warnings.warn(
+            warn(
                 f"Indexes cannot be kept in {folder} ({failures[0].strerror}), so each run "
-                "builds them again. Set LADLE_CACHE_DIR to a folder that can be written.",
-                stacklevel=3,
+                "builds them again. Set LADLE_CACHE_DIR to a folder that can be written."
             )
     return [found[file] for file in files]
 

@@ -6,7 +6,7 @@ import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -14,16 +14,19 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from ladle._casts import first_changed
+from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.sources.array import Array
-from ladle.sources.base import Gather, Source
 from ladle.sources.blocked import WINDOW, blocks_of, divide
 from ladle.sources.cells import Cell
 from ladle.sources.formats.decoded import Decoded
+from ladle.sources.formats.file_reader import Field, FileReader, field_of
 from ladle.sources.formats.files import File, file_parts, identities
 from ladle.sources.formats.paths import Options, Paths, find
 from ladle.sources.formats.tabular import chosen_columns, file_checksums, name_list, threads_for
 from ladle.sources.parts import Part
+from ladle.sources.reader import Gather, Source
+from ladle.sources.traits import Traits
 
 MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
 
@@ -53,7 +56,7 @@ def is_npy(name: str) -> bool:
     return name.lower().endswith((".npy", ".npz"))
 
 
-class Npy(Source):
+class Npy(Source["NpyReader"]):
     """The rows of .npy files, or of the arrays in .npz files as a dict, end to end.
 
     Args:
@@ -64,8 +67,6 @@ class Npy(Source):
         storage_options: for fsspec.
     """
 
-    _bulk = True
-
     def __init__(
         self,
         paths: Paths,
@@ -73,6 +74,19 @@ class Npy(Source):
         columns: Sequence[str] | None = None,
         shuffle_window: int | str = WINDOW,
         storage_options: Options = None,
+    ) -> None:
+        super().__init__(NpyReader(paths, columns, shuffle_window, storage_options))
+
+
+class NpyReader(FileReader):
+    """Reads what a `Npy` stands for."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        columns: Sequence[str] | None,
+        shuffle_window: int | str,
+        storage_options: Options,
     ) -> None:
         wanted = name_list("columns", columns)
         files = self._files = find(paths, storage_options, wanted=is_npy, what=".npy or .npz files")
@@ -92,9 +106,9 @@ class Npy(Source):
             if cell.dtype.kind in "Mm"
             and any(own[number].dtype != cell.dtype for own in self._stored)
         ]
-        self._layout = (dict, tuple(self._names), tuple(self._cells))
+        layout: object = (dict, tuple(self._names), tuple(self._cells))
         if self._names == [""]:
-            self._layout = self._cells[0]
+            layout = self._cells[0]
         lengths = list(map(self._length, files, self._stored))
         self._starts, self._file_checksums = np.cumsum([0, *lengths]), file_checksums(files)
         row_bytes = max(1, sum(cell.nbytes for cell in self._cells))
@@ -106,23 +120,23 @@ class Npy(Source):
             cuts += [(owner, row, min(step, length - row)) for row in range(0, length, step)]
         self._cuts = np.array(cuts, np.int64).reshape(-1, 3)
         blocks = blocks_of(self._cuts[:, 2], self._cuts[:, 2] * row_bytes, shuffle_window)
-        self._decoded = None
+        self._decoded, self.traits = None, Traits(layout=layout, bulk=True)
         compressed = any(array.member for arrays in self._stored for array in arrays)
         if compressed or any(file.remote for file in files):
-            self._blocks, self._decoded = blocks, Decoded(blocks, self._cells, threads_for(files))
-            self._foresee = self._decoded.foresee
+            self._decoded = Decoded(blocks, self._cells, threads_for(files))
+            self.traits = self.traits._replace(blocks=blocks)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def _sample(self, index: int) -> Any:
-        return self._samples([index])[0]
+    def read(self, index: int) -> Any:
+        return self.read_many([index])[0]
 
-    def _samples(self, ids: list[int]) -> Sequence[Any]:
+    def read_many(self, ids: list[int]) -> Sequence[Any]:
         columns = self._columns(np.array(ids, np.int64))
         return list(map(self._shaped, zip(*columns, strict=True)))
 
-    def _gatherer(self) -> Gather:
+    def gatherer(self) -> Gather:
         return lambda ids: self._shaped(self._columns(ids))
 
     def _shaped(self, values: Sequence[Any]) -> Any:
@@ -143,7 +157,7 @@ class Npy(Source):
     def _mapped(self, owner: int, rows: Ids) -> list[NDArray[Any]]:
         data = self._files[owner].map()
         arrays = (one.over(data, one.offset, one.shape[0]) for one in self._stored[owner])
-        return self._checked(owner, [Array(array)._gatherer()(rows) for array in arrays])
+        return self._checked(owner, [Array(array).gatherer()(rows) for array in arrays])
 
     def _checked(self, owner: int, columns: list[NDArray[Any]]) -> list[NDArray[Any]]:
         """Return values of one file, unless a time does not fit the finest unit of all files."""
@@ -216,12 +230,34 @@ class Npy(Source):
             )
         return arrays[0].shape[0]
 
-    def _made_of(self) -> list[Any]:
+    def all_files(self) -> Iterable[File]:
+        return self._files
+
+    def schema(self) -> dict[str, Field | None]:
+        pairs = zip(self._names, self._cells, strict=True)
+        return {name: field_of(name or "array", cell) for name, cell in pairs}
+
+    def unread_damage(self) -> Iterator[tuple[range, FormatError]]:
+        # An .npz file that is not compressed is only mapped.
+        starts = self._starts.tolist()
+        for owner, (file, arrays) in enumerate(zip(self._files, self._stored, strict=True)):
+            if self._names == [""] or any(array.member for array in arrays):
+                continue
+            try:
+                with zipfile.ZipFile(file.open(_BLOCK_BYTES)) as archive:
+                    member = archive.testzip()
+            except (zipfile.BadZipFile, zlib.error, EOFError):
+                member = "an array"
+            if member is not None:
+                problem = f"{member} does not match its checksum. Copy the file again."
+                yield range(*starts[owner : owner + 2]), file.damage(None, problem)
+
+    def cache_identity(self) -> list[Any]:
         # Caches without this mark hold the names of such fields decoded as Latin-1.
         unicode = any(array.unicode for arrays in self._stored for array in arrays)
         return [identities(self._files), repr(self._names), *["UTF-8"] * unicode]
 
-    def _probe(self, index: int) -> bytes:
+    def probe(self, index: int) -> bytes:
         owner = int(self._starts.searchsorted(index, "right")) - 1
         row, marks = index - int(self._starts[owner]), []
         for array in self._stored[owner]:
@@ -232,7 +268,7 @@ class Npy(Source):
             marks.append(self._files[owner].read(array.offset + skip, size))
         return b"".join(sorted(marks))
 
-    def _listed_parts(self) -> list[Part]:
+    def listed_parts(self) -> list[Part]:
         return file_parts(self._files, self._file_checksums)
 
     def __repr__(self) -> str:

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ladle.sources.base import Source
 from ladle.sources.formats import npy, parquet
 from ladle.sources.formats.csv import Csv, is_csv
 from ladle.sources.formats.files import File
@@ -13,10 +12,11 @@ from ladle.sources.formats.image_folder import HIDDEN, ImageFolder, is_image
 from ladle.sources.formats.paths import Paths, find
 from ladle.sources.formats.tar import Tar, is_tar, looks_like_tar
 from ladle.sources.formats.tfrecord import TFRecords, looks_like_tfrecord
+from ladle.sources.reader import Source
 
-Reader = Callable[..., Source]
+Opener = Callable[..., Source[Any]]
 
-_BY_NAME: dict[Reader, Callable[[str], Any]] = {
+_BY_NAME: dict[Opener, Callable[[str], Any]] = {
     parquet.Parquet: parquet.ENDING.search,
     npy.Npy: npy.is_npy,
     Csv: is_csv,
@@ -45,7 +45,7 @@ def open(paths: Paths, **options: Any) -> Any:
     ):
         paths = list(paths)
     files = find(paths, options.get("storage_options"), deep=True, hidden=HIDDEN, warn=False)
-    named: dict[Reader, File] = {}
+    named: dict[Opener, File] = {}
     for file in files:
         # A signed address ends in a query.
         name = file.path.partition("?")[0] if file.path.startswith("http") else file.path
@@ -73,7 +73,7 @@ def open(paths: Paths, **options: Any) -> Any:
     )
 
 
-def _by_content(file: File) -> Reader | None:
+def _by_content(file: File) -> Opener | None:
     head = file.read(0, 256)
     if head.startswith(parquet.MAGIC):
         return parquet.Parquet

@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,6 +11,7 @@ from urllib.parse import unquote
 import numpy as np
 from numpy.typing import NDArray
 
+from ladle._warnings import warn
 from ladle.sources.arrow_types import arrow
 from ladle.sources.blocked import WINDOW, blocks_of
 from ladle.sources.cells import Cell, to_numpy, to_ragged
@@ -30,6 +30,7 @@ from ladle.sources.formats.tabular import (
 from ladle.sources.formats.threads import map_on_threads
 from ladle.sources.forms import Fields, Forms
 from ladle.sources.ragged import Ragged
+from ladle.sources.reader import Source
 
 MAGIC = b"PAR1"
 ENDING = re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE)
@@ -45,7 +46,7 @@ def _is_part(name: str) -> bool:
     return bool(ENDING.search(name)) or ("." not in name and any(map(str.isdigit, name)))
 
 
-class Parquet(Tabular):
+class Parquet(Source["ParquetReader"]):
     """The rows of Parquet files, as dicts of columns.
 
     Args:
@@ -64,6 +65,20 @@ class Parquet(Tabular):
         dtypes: Mapping[str, Any] | None = None,
         shuffle_window: int | str = WINDOW,
         storage_options: Options = None,
+    ) -> None:
+        super().__init__(ParquetReader(paths, columns, dtypes, shuffle_window, storage_options))
+
+
+class ParquetReader(Tabular):
+    """Reads what a `Parquet` stands for."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        columns: Sequence[str] | None,
+        dtypes: Mapping[str, Any] | None,
+        shuffle_window: int | str,
+        storage_options: Options,
     ) -> None:
         arrow("parquet")
         wanted = name_list("columns", columns)
@@ -143,10 +158,9 @@ class Parquet(Tabular):
     def _converted(self, name: str, array: Any) -> NDArray[Any] | Ragged:
         def lose(loss: str) -> None:
             if name not in self._warned:
-                warnings.warn(
+                warn(
                     f"Column {name!r} is not read exactly: {loss}. To keep every digit, give it "
-                    "another type in `dtypes`, such as 'int64' or str.",
-                    stacklevel=1,
+                    "another type in `dtypes`, such as 'int64' or str."
                 )
                 self._warned.add(name)
 
@@ -157,13 +171,13 @@ class Parquet(Tabular):
             return to_ragged(array, column.cell.dtype, lose)
         return to_numpy(array, column.cell, lose)
 
-    def _batch_forms(self) -> Forms:
+    def forms(self) -> Forms:
         return Fields({name: column.form for name, column in self._columns.items()})
 
-    def _made_of(self) -> list[Any]:
+    def cache_identity(self) -> list[Any]:
         # A cache that holds these columns as they were once misread must not be found.
         mended = [name for name, column in self._columns.items() if column.renames_cache]
-        return [*super()._made_of(), *mended]
+        return [*super().cache_identity(), *mended]
 
     def _mark(self, number: int) -> bytes:
         offset, length, _ = self._spans[number].tolist()

@@ -6,7 +6,6 @@ columns at once, so that the cost stays linear in the columns.
 
 import math
 import re
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ladle._errors import FormatError
+from ladle._warnings import warn
 from ladle.sources.arrow_forms import (
     form_of_cell,
     form_of_column,
@@ -108,10 +108,9 @@ def of_folders(name: str, texts: list[str | None], asked: Cell | None) -> tuple[
     if whole and not as_text:
         values = values.cast("int64")
     if codes and asked is None:
-        warnings.warn(
+        warn(
             f"The folders of {name!r} are read as numbers, so {codes[0]} becomes {int(codes[0])}. "
-            f"Pass dtypes={{{name!r}: str}} to keep the text, or 'int64' to confirm the numbers.",
-            stacklevel=3,
+            f"Pass dtypes={{{name!r}: str}} to keep the text, or 'int64' to confirm the numbers."
         )
     cell = _as_asked(cell_of(values.type, values.null_count > 0, ()), asked)
     form = form_of_cell(cell) if cell != PYTHON else form_of_column(values)

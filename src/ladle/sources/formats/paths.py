@@ -4,7 +4,6 @@ import glob
 import hashlib
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +11,7 @@ from itertools import pairwise
 from operator import methodcaller
 from typing import Any, NamedTuple
 
+from ladle import _warnings
 from ladle.sources.formats import braces
 from ladle.sources.formats.files import File, identities
 from ladle.sources.formats.listing import LocalTree, RemoteTree
@@ -65,7 +65,7 @@ def find(
     files: list[File] = []
     choice = _Choice(wanted, deep, hidden)
     # The numbers in the names of photographs are no order of the data.
-    warn = warn and what != "images"
+    checks_order = warn and what != "images"
 
     def files_at(path: str) -> list[File]:
         if _URL.match(path):
@@ -88,13 +88,12 @@ def find(
             raise ValueError("A path is empty. Write '.' for the working folder.")
         for found in _expanded(text, files_at):
             files += found
-            if warn and (pair := _misordered(found)):
-                warn = False
-                warnings.warn(
+            if checks_order and (pair := _misordered(found)):
+                checks_order = False
+                _warnings.warn(
                     f"Files are sorted as text, so {pair[0]} comes before {pair[1]}. For the order "
                     'of their numbers, give a range, as in "part.{0..11}", or a list; that '
-                    "changes the ids. To keep this order with no warning, give a sorted list.",
-                    stacklevel=3,
+                    "changes the ids. To keep this order with no warning, give a sorted list."
                 )
     return _told_apart(files)
 

@@ -49,11 +49,11 @@ class Remote:
 
         Other threads may be using that file system. Make requests through `call`.
         """
-        return self.call(lambda system: (system, self._connections().key(self.url)))
+        return self.call(lambda system: (system, self.connections().key(self.url)))
 
     def note_archive(self) -> None:
         """Remember the version of the archive that holds the files, before they are listed."""
-        pool = self._retried(self._connections, f"Listing {shown(self.url)}")
+        pool = self._retried(self.connections, f"Listing {shown(self.url)}")
         outer, protocol = self.url.rpartition("::")[2], pool.protocol.rpartition("::")[2]
         if pool.is_archive and not pool.is_cache and outer != self.url:
             url = (
@@ -68,7 +68,7 @@ class Remote:
     def call(self, work: Callable[[Any], T]) -> T:
         """Return `work(file system)`, which lists files, with timeouts and retries."""
         what = f"Listing {shown(self.url)}"
-        return self._retried(lambda: self._connections().call(work, what, _LISTING_STALLS), what)
+        return self._retried(lambda: self.connections().call(work, what, _LISTING_STALLS), what)
 
     def read(self, key: str, path: str, version: Version, offset: int, length: int) -> bytes:
         """Return a range of one version of the file `key`, whose name in messages is `path`.
@@ -78,17 +78,17 @@ class Remote:
         what = f"Reading {path} at byte {offset}"
 
         def read(system: Any) -> bytes:
-            protocol = self._connections().protocol
+            protocol = self.connections().protocol
             way = read_web if protocol in WEB else read_s3 if protocol in S3 else self._read_other
             return way(system, key, version, offset, length)
 
         def attempt() -> bytes:
-            data = self._connections().call(read, what, 1 + length / _BYTES_A_STALL)
+            data = self.connections().call(read, what, 1 + length / _BYTES_A_STALL)
             if len(data) > length:
                 raise NoRangesError
             if len(data) < length:
-                if self._connections().protocol in WEB:
-                    self._connections().call(partial(version.check, key=key), what, 1)
+                if self.connections().protocol in WEB:
+                    self.connections().call(partial(version.check, key=key), what, 1)
                 raise OSError(f"{len(data)} bytes came instead of {length}")
             return data
 
@@ -109,15 +109,15 @@ class Remote:
             # A change explains a failed read better than the read's own error does.
             if self._archive is not None:
                 remote, listed = self._archive
-                pool = remote._connections()
+                pool = remote.connections()
                 what = f"Checking {shown(remote.url)}"
                 pool.call(lambda outer: listed.check(outer, pool.key(remote.url)), what, 1)
             if key not in self._copied:
                 version.check(system, key)
-                if self._connections().keeps_copies:
+                if self.connections().keeps_copies:
                     self._copied.add(key)
 
-    def _connections(self) -> Connections:
+    def connections(self) -> Connections:
         process = os.getpid()
         if process not in self._by_process:
             self._by_process.setdefault(process, connections(self.url, self._options))

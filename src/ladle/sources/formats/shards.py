@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from ladle._checks import byte_count, whole
 from ladle._errors import FormatError
 from ladle._keys import Ids
-from ladle.sources.base import cores
 from ladle.sources.blocked import BlockCache, blocks_of
 from ladle.sources.formats.deflate import HEAD, Broken, Point, Points, compression_of, inflate
 from ladle.sources.formats.files import MOST_MAPS, File, file_parts, identities
 from ladle.sources.formats.indexes import Index
 from ladle.sources.parts import Part
+from ladle.sources.reader import cores
 
 # A block holds the samples that start within one such stretch. It decides ids, in every release.
 BLOCK = 2**23
@@ -181,6 +181,10 @@ class Shards:
         if self._compressions[number]:
             problem += " The offset counts bytes after decompression."
         return file.damage(int(self.extents[index]["start"]), problem)
+
+    def errors(self) -> dict[int, FormatError]:
+        """Return the error of each sample that indexing found damaged."""
+        return {index: self.error(index, problem) for index, problem in self.damage.items()}
 
     def probe(self, index: int) -> bytes:
         return bytes(self.extents[index].tobytes()[8:])

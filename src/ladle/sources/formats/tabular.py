@@ -1,8 +1,9 @@
 """What the readers of tables in files have in common."""
 
+import copy
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,14 +12,16 @@ from ladle._keys import Ids
 from ladle.orders.blocks import Blocks
 from ladle.sources.arrow_forms import form_of_cell
 from ladle.sources.arrow_types import repeated
-from ladle.sources.base import Gather, cores
 from ladle.sources.cells import PYTHON, TEXT, Cell
 from ladle.sources.formats.decoded import Decoded
+from ladle.sources.formats.file_reader import Field, FileReader, field_of
 from ladle.sources.formats.files import File, file_parts, identities
 from ladle.sources.formats.threads import map_on_threads
-from ladle.sources.forms import Fields, Formed, Forms
+from ladle.sources.forms import Fields, Forms
 from ladle.sources.parts import Part
 from ladle.sources.ragged import Ragged
+from ladle.sources.reader import Gather, cores
+from ladle.sources.traits import Traits
 
 # Each holds a block while it decodes it.
 _MOST_THREADS = 8
@@ -26,11 +29,10 @@ _MOST_THREADS = 8
 _RAGGED_CELLS = (PYTHON, Cell(np.dtype(np.int64)), Cell(np.dtype(np.int64)))
 
 
-class Tabular(Formed):
+class Tabular(FileReader):
     """Named columns, decoded a block at a time. A sample and a batch are dicts."""
 
-    _bulk = True
-    _blocks: Blocks
+    keeps_offsets = False
     _file_checksums: list[int]  # taken at opening
 
     def __init__(self, files: list[File], cells: dict[str, Cell], blocks: Blocks) -> None:
@@ -40,10 +42,10 @@ class Tabular(Formed):
         stored += _RAGGED_CELLS * len(self._ragged)
         self._decoded = Decoded(blocks, stored, threads_for(files))
         self._plain = [name for name in cells if name not in self._ragged]
-        self._foresee = self._decoded.foresee
         self._objects = [name for name, cell in cells.items() if cell in (TEXT, PYTHON)]
-        if all(cell.gathers for cell in cells.values()):
-            self._layout = (dict, tuple(cells), tuple(cells.values()))
+        gathers = all(cell.gathers for cell in cells.values())
+        layout = (dict, tuple(cells), tuple(cells.values())) if gathers else None
+        self.traits = Traits(layout=layout, bulk=True, blocks=blocks)
 
     @abstractmethod
     def _decode(self, number: int) -> Sequence[NDArray[Any] | Ragged]:
@@ -53,21 +55,29 @@ class Tabular(Formed):
     def _mark(self, number: int) -> bytes:
         """Identify a block by its contents, without decoding it."""
 
-    def _batch_forms(self) -> Forms:
+    def forms(self) -> Forms:
         cells = self._cells.items()
         return Fields({name: form_of_cell(cell) for name, cell in cells if cell != PYTHON})
+
+    def pads_by_column(self) -> bool:
+        return True
+
+    def keeping_offsets(self) -> Self:
+        reader = copy.copy(self)
+        reader.keeps_offsets = True
+        return reader
 
     def __len__(self) -> int:
         return int(self._blocks.starts[-1])
 
-    def _sample(self, index: int) -> Any:
-        return self._samples([index])[0]
+    def read(self, index: int) -> Any:
+        return self.read_many([index])[0]
 
-    def _samples(self, ids: list[int]) -> Sequence[Any]:
+    def read_many(self, ids: list[int]) -> Sequence[Any]:
         batch = self._gather(np.array(ids, np.int64))
         return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 
-    def _gatherer(self) -> Gather:
+    def gatherer(self) -> Gather:
         return self._gather
 
     def _gather(self, ids: Ids) -> dict[str, Any]:
@@ -80,7 +90,7 @@ class Tabular(Formed):
         for number, (name, dtype) in enumerate(self._ragged.items()):
             at = len(self._plain) + number * len(_RAGGED_CELLS)
             rows = Ragged(dtype, *columns[at : at + len(_RAGGED_CELLS)])
-            batch[name] = rows if self._keeps_offsets else rows.objects()
+            batch[name] = rows if self.keeps_offsets else rows.objects()
         return {name: batch[name] for name in self._cells}
 
     def _stored_block(self, number: int) -> Sequence[NDArray[Any]]:
@@ -89,19 +99,25 @@ class Tabular(Formed):
         plain = [column for column in columns if not isinstance(column, Ragged)]
         return plain + [own for one in columns if isinstance(one, Ragged) for own in one.arrays]
 
-    def _made_of(self) -> list[Any]:
+    def all_files(self) -> Iterable[File]:
+        return self._files
+
+    def schema(self) -> Mapping[str, Field | None]:
+        return {name: field_of(name, cell) for name, cell in self._cells.items()}
+
+    def cache_identity(self) -> list[Any]:
         cells = [(name, str(cell.dtype), cell.shape) for name, cell in self._cells.items()]
         return [identities(self._files), repr(cells)]
 
-    def _probe(self, index: int) -> bytes:
+    def probe(self, index: int) -> bytes:
         number = int(self._blocks.starts.searchsorted(index, "right")) - 1
         return b"%d:%s" % (index - self._blocks.starts[number], self._mark(number))
 
-    def _listed_parts(self) -> list[Part]:
+    def listed_parts(self) -> list[Part]:
         return file_parts(self._files, self._file_checksums)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self)} rows of {listed(self._cells)})"
+        return f"{self.stored_name}({len(self)} rows of {listed(self._cells)})"
 
 
 def threads_for(files: Sequence[File]) -> int:

@@ -1,17 +1,18 @@
 """The source that reads WebDataset shards."""
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ladle._checks import flag, whole
-from ladle.sources.base import Source
+from ladle._errors import FormatError
+from ladle._warnings import warn
 from ladle.sources.blocked import WINDOW
 from ladle.sources.formats import images, tar_index
 from ladle.sources.formats.deflate import starts_as
+from ladle.sources.formats.file_reader import FileReader
 from ladle.sources.formats.files import File
 from ladle.sources.formats.image_losses import reset_warnings, warn_once
 from ladle.sources.formats.indexes import indexes
@@ -20,13 +21,15 @@ from ladle.sources.formats.shards import MEND, MOVED, Shards, size_limit
 from ladle.sources.formats.tar_fields import IMAGES, FieldDecoder, LimitError
 from ladle.sources.formats.tar_members import BytesReader, Member, is_header, members
 from ladle.sources.parts import Part
+from ladle.sources.reader import Source
+from ladle.sources.traits import Traits
 
 _KEY = "__key__"
 _NAMES = (".tar", ".tar.gz", ".tgz")
 _PALETTE_FORMATS = ("png", "gif", "bmp", "tif", "tiff")
 
 
-class Tar(Source):
+class Tar(Source["TarReader"]):
     """WebDataset shards: tar files, plain or gzip, in which files of one name make a sample.
 
         ladle.Tar("train-{000..099}.tar", {"image": "jpg;png", "label": "cls"})
@@ -62,6 +65,36 @@ class Tar(Source):
         shuffle_window: int | str = WINDOW,
         storage_options: Options = None,
     ) -> None:
+        super().__init__(
+            TarReader(
+                paths,
+                fields,
+                decode,
+                decompress,
+                channels,
+                max_sample_size,
+                max_pixels,
+                shuffle_window,
+                storage_options,
+            )
+        )
+
+
+class TarReader(FileReader):
+    """Reads what a `Tar` stands for."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        fields: Sequence[str] | Mapping[str, str] | None,
+        decode: bool,
+        decompress: bool | None,
+        channels: images.Channels,
+        max_sample_size: int | str,
+        max_pixels: int,
+        shuffle_window: int | str,
+        storage_options: Options,
+    ) -> None:
         self._fields, self._decodes = _choices(fields), flag("decode", decode)
         self._decompresses = decompress is not None and flag("decompress", decompress)
         if channels not in (1, 3, 4, None, images.STORED):
@@ -81,11 +114,10 @@ class Tar(Source):
         used = held if self._fields is None else held & set().union(*self._fields.values())
         packed = sorted(field for field in used if _extension(field) == "gz")
         if packed and decode and decompress is None:
-            warnings.warn(
+            warn(
                 f"The field {packed[0]!r} is left as compressed bytes. Pass decompress=True to "
                 "unpack and decode such fields as WebDataset does, or decompress=False to keep "
-                "the bytes without this warning.",
-                stacklevel=2,
+                "the bytes without this warning."
             )
         self._decompresses = self._decompresses and bool(packed)
         self._extensions = {self._content(field) for field in used} if decode else set()
@@ -93,16 +125,16 @@ class Tar(Source):
         has_images = not self._extensions.isdisjoint(IMAGES)
         if has_images:
             images.libraries()
-        self._blocks, self._threads = self._shards.blocks, self._shards.threads(decodes=has_images)
-        self._bulk = self._blocks is not None
+        blocks, threads = self._shards.blocks, self._shards.threads(decodes=has_images)
+        self.traits = Traits(bulk=blocks is not None, threads=threads, blocks=blocks)
 
     def __len__(self) -> int:
         return len(self._shards.extents)
 
-    def _sample(self, index: int) -> Any:
-        return self._samples([index])[0]
+    def read(self, index: int) -> Any:
+        return self.read_many([index])[0]
 
-    def _samples(self, ids: list[int]) -> Sequence[Any]:
+    def read_many(self, ids: list[int]) -> Sequence[Any]:
         return list(map(self._unpacked, ids, self._shards.read(np.array(ids, np.int64))))
 
     def _unpacked(self, index: int, data: bytes) -> dict[str, Any]:
@@ -142,7 +174,13 @@ class Tar(Source):
         """Return the extension that decides how a field is decoded."""
         return (field.removesuffix(".gz") if self._decompresses else field).rpartition(".")[2]
 
-    def _made_of(self) -> list[Any]:
+    def all_files(self) -> Iterable[File]:
+        return self._shards.files
+
+    def known_damage(self) -> dict[int, FormatError]:
+        return self._shards.errors()
+
+    def cache_identity(self) -> list[Any]:
         options = self._fields, self._decodes, self._channels, self._limit, self._max_pixels
         parts: list[Any] = ["Tar", self._shards.made_of(), options]
         if self._decompresses:
@@ -152,10 +190,10 @@ class Tar(Source):
             parts.append("class numbers")
         return parts
 
-    def _probe(self, index: int) -> bytes:
+    def probe(self, index: int) -> bytes:
         return self._shards.probe(index)
 
-    def _listed_parts(self) -> list[Part]:
+    def listed_parts(self) -> list[Part]:
         return self._shards.parts()
 
     def __repr__(self) -> str:

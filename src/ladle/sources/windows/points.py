@@ -1,6 +1,5 @@
 """Lines the rows up as points: one series after another, each in time order."""
 
-import warnings
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle._keys import Ids
+from ladle._warnings import warn
 from ladle.sources.windows.table import Table
 
 # Rows looked at in one go, so that a long memory map needs little scratch memory.
@@ -70,10 +70,9 @@ class Points:
             gaps.append(np.flatnonzero((sizes > limit) & inner) + first + 1)
             steps += int(np.count_nonzero(inner))
         if max_step is None and 2 * sum(map(len, gaps)) > steps:
-            warnings.warn(
+            warn(
                 f"{sum(map(len, gaps))} of the clock's {steps} steps count as gaps, because its "
-                f"shortest step is {_spell(self._shortest)}. Pass max_step to say what a gap is.",
-                stacklevel=3,
+                f"shortest step is {_spell(self._shortest)}. Pass max_step to say what a gap is."
             )
         return np.unique(np.concatenate([self.bounds, *gaps]))
 

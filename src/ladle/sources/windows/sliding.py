@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from ladle import _trees
 from ladle._keys import Ids
 from ladle.sources.array import Array
-from ladle.sources.base import Gather, Source
 from ladle.sources.columns import Columns
 from ladle.sources.picking import picker
+from ladle.sources.reader import Gather, Reader
+from ladle.sources.traits import Traits
 
 Slicer = Callable[[range], Any]
 
@@ -38,13 +39,11 @@ class Comb(NamedTuple):
         return slice(start + self.lead, start + self.reach, self.stride)
 
 
-class Sliding(Source):
+class Sliding(Reader):
     """Sample `i` is what the comb takes from point `i` on. It must not run out of its array.
 
     Views are made only for a gather, so a pickle holds no more than the arrays themselves.
     """
-
-    _in_memory = True
 
     def __init__(
         self,
@@ -63,12 +62,12 @@ class Sliding(Source):
         self._dtype = np.result_type(*dtypes) if len(dtypes) > 1 else dtypes.pop()
         point = self._pick(next(filter(len, arrays))[:0]).shape[1:]
         self._shape = (comb.size, *point)
-        self._layout = (self._dtype, self._shape)
+        self.traits = Traits(layout=(self._dtype, self._shape), in_memory=True)
 
     def __len__(self) -> int:
         return self._bounds[-1]
 
-    def _sample(self, index: int) -> Any:
+    def read(self, index: int) -> Any:
         array, first = self._owner(index)
         if self._rows is None:
             window = array[self._comb.at(index - first)]
@@ -76,7 +75,7 @@ class Sliding(Source):
             window = array[self._rows[self._comb.at(index)] - first]
         return self._pick(window).astype(self._dtype, copy=False)
 
-    def _gatherer(self) -> Gather:
+    def gatherer(self) -> Gather:
         if len(self._arrays) == 1:
             return self._within(0)
         within, bounds = lru_cache(_VIEWS_KEPT)(self._within), np.array(self._bounds)
@@ -92,20 +91,20 @@ class Sliding(Source):
                 spans = zip(numbers, (own + lead).tolist(), (own + reach).tolist(), strict=True)
                 windows = [arrays[n][low:high:stride, picked] for n, low, high in spans]
             else:
-                windows = list(map(self._sample, starts.tolist()))
+                windows = list(map(self.read, starts.tolist()))
             batch = np.empty((len(starts), *self._shape), self._dtype)
             np.concatenate(windows, out=batch.reshape(len(starts) * size, *batch.shape[2:]))
             return batch
 
         return gather
 
-    def _slicer(self) -> Slicer:
+    def range_gatherer(self) -> Slicer:
         array = self._arrays[0]
         plain = len(self._arrays) == 1 and self._rows is None and self._picked is None
         if plain and not array.dtype.hasobject and array[self._comb.at(0)].flags.c_contiguous:
             windows = _view(array, self._comb)
             return lambda starts: windows[starts.start : starts.stop : starts.step].copy()
-        gather = self._gatherer()
+        gather = self.gatherer()
         return lambda starts: gather(np.arange(starts.start, starts.stop, starts.step))
 
     def _within(self, number: int) -> Gather:
@@ -117,7 +116,7 @@ class Sliding(Source):
             gather = _slider(array, comb)
         else:
             first, stop = self._bounds[number : number + 2]
-            rows, take = _slider(self._rows[first:stop], comb), Array(array)._gatherer()
+            rows, take = _slider(self._rows[first:stop], comb), Array(array).gatherer()
             gather = lambda starts: take(rows(starts) - first)  # noqa: E731
         if isinstance(picked, list):
             return lambda starts: gather(starts).take(picked, axis=2)
@@ -130,18 +129,18 @@ class Sliding(Source):
         number = bisect_right(self._bounds, point) - 1
         return self._arrays[number], self._bounds[number]
 
-    def _made_of(self) -> list[Any]:
+    def cache_identity(self) -> list[Any]:
         return [self._arrays, self._rows, tuple(self._comb), self._picked]
 
-    def _probe(self, index: int) -> bytes:
-        window = Array(self._sample(index))
-        return b"%d:" % len(window) + window._probe(0) + window._probe(len(window) - 1)
+    def probe(self, index: int) -> bytes:
+        window = Array(self.read(index))
+        return b"%d:" % len(window) + window.probe(0) + window.probe(len(window) - 1)
 
     def __repr__(self) -> str:
         return f"{self._dtype}{list(self._shape)}"
 
 
-def slide(columns: Any, rows: Ids | None, comb: Comb) -> Source:
+def slide(columns: Any, rows: Ids | None, comb: Comb) -> Reader:
     """Return the columns of a `Table` as one source, read by the point where a window starts."""
     names = _trees.labels(columns)
     if names is None:
@@ -150,7 +149,7 @@ def slide(columns: Any, rows: Ids | None, comb: Comb) -> Source:
     return Columns(columns, names, slid)
 
 
-def slide_targets(columns: Any, rows: Ids | None, comb: Comb, targets: Any) -> Source:
+def slide_targets(columns: Any, rows: Ids | None, comb: Comb, targets: Any) -> Reader:
     """Do as `slide` does, for the columns that `targets` names."""
     if targets is None:
         return slide(columns, rows, comb)
@@ -174,14 +173,6 @@ def slide_targets(columns: Any, rows: Ids | None, comb: Comb, targets: Any) -> S
     if isinstance(columns, tuple):
         return slide(tuple(columns[one] for one in wanted), rows, comb)
     return slide({one: columns[one] for one in wanted}, rows, comb)
-
-
-def slicer(slid: Any) -> Slicer:
-    """Return the gather of what `slide` made, for a range of starts within one stretch."""
-    if isinstance(slid, Sliding):
-        return slid._slicer()
-    columns = list(map(slicer, slid._columns))
-    return lambda starts: slid._shaped([column(starts) for column in columns])
 
 
 def _view(array: NDArray[Any], comb: Comb) -> NDArray[Any]:

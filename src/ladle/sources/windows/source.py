@@ -1,4 +1,4 @@
-"""The source of windows: which stretch an id falls in, and where its window starts."""
+"""The source of windows: its arguments, its splits, and the series and time of each id."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ import numpy as np
 
 from ladle._checks import whole
 from ladle._keys import Ids
-from ladle.sources.base import Gather, Source
 from ladle.sources.columns import Columns
+from ladle.sources.reader import Source
 from ladle.sources.windows.points import Points
-from ladle.sources.windows.sliding import Comb, Slicer, slicer, slide, slide_targets
+from ladle.sources.windows.reader import WindowsReader
+from ladle.sources.windows.sliding import Comb, slide, slide_targets
 from ladle.sources.windows.table import read_table
 
 # The windows from whose times `split` finds its cuts.
@@ -29,7 +30,7 @@ class Place(NamedTuple):
     row: Any
 
 
-class Windows(Source):
+class Windows(Source[WindowsReader]):
     """Every whole window of one series or many. Nothing is copied until a batch is made.
 
         hours = ladle.Windows(frame, 48, horizon=6, by="station", time="hour", targets="rain")
@@ -85,24 +86,13 @@ class Windows(Source):
                 f"A sample spans {reach} points, and the longest unbroken stretch of data has "
                 f"{np.diff(bounds).max()}. Use a smaller size, stride or horizon.{hint}"
             )
-        self._place(bounds[:-1], counts)
-        self._dropped = max(0, (total - reach) // self._shift + 1 - len(self))
         rows = self._points.rows
-        self._at = slide(table.columns, rows, window)
+        at = slide(table.columns, rows, window)
         if horizon:
-            pair = [self._at, slide_targets(table.columns, rows, self._ahead, targets)]
-            self._at = Columns((), range(2), pair)
-        self._layout = self._at._layout
-
-    def _place(self, firsts: Ids, counts: Ids) -> None:
-        """Keep, of the stretches that begin at the points `firsts`, those that have windows."""
-        self._firsts, counts = firsts[counts > 0], counts[counts > 0]
-        self._bounds = np.concatenate([[0], np.cumsum(counts)])
-        self._offsets = self._firsts - self._bounds[:-1] * self._shift
-        self._length = int(self._bounds[-1])
-
-    def __len__(self) -> int:
-        return self._length
+            pair = [at, slide_targets(table.columns, rows, self._ahead, targets)]
+            at = Columns((), range(2), pair)
+        super().__init__(WindowsReader(at, self._points, self._shift, bounds[:-1], counts))
+        self._reader.dropped = max(0, (total - reach) // self._shift + 1 - len(self))
 
     @property
     def dropped(self) -> int:
@@ -110,7 +100,7 @@ class Windows(Source):
 
         For a part of a split: those whose targets would cross the cut that ends it.
         """
-        return self._dropped
+        return self._reader.dropped
 
     def locate(self, ids: Any, *, point: int = 0) -> Place:
         """Return `(series, time, row)` for one point of a window, or of each of an array of them.
@@ -127,7 +117,7 @@ class Windows(Source):
         offsets = range(0, self._ahead.reach, self._ahead.stride)
         if whole("point", point, -len(offsets)) >= len(offsets):
             raise ValueError(f"point is {point}. Use less than {len(offsets)}, a sample's points.")
-        points = self._starts(wanted.astype(np.int64) % len(self)) + offsets[point]
+        points = self._reader.starts(wanted.astype(np.int64) % len(self)) + offsets[point]
         names = self._points.names[self._points.series(points)]
         return Place(names, self._points.time(points), self._points.own_row(points))
 
@@ -148,9 +138,9 @@ class Windows(Source):
         if self._points.clock is not None:
             ids = np.arange(0, len(self), -(-len(self) // _SURVEYED))
             return self._parts(list(np.sort(self._target_times(ids))[_share(ends, len(ids))]))
-        counts = np.diff(self._bounds)
+        counts = np.diff(self._reader.bounds)
         return self._parts(
-            [self._target_times(self._bounds[:-1] + _share(e, counts)) for e in ends]
+            [self._target_times(self._reader.bounds[:-1] + _share(e, counts)) for e in ends]
         )
 
     def split_at(self, *times: Any) -> tuple[Windows, ...]:
@@ -165,26 +155,29 @@ class Windows(Source):
         if clock is not None:
             return self._parts(list(map(clock.moment, times)))
         indices = [whole("Without a clock, a time", time, -len(points)) for time in times]
-        lengths = np.diff(points.bounds)[points.series(self._firsts)]
+        lengths = np.diff(points.bounds)[points.series(self._reader.firsts)]
         return self._parts([index + lengths * (index < 0) for index in indices])
 
     def _parts(self, cuts: list[Any]) -> tuple[Windows, ...]:
         """Split at some cuts, each of them one time, or one for each stretch."""
         if any(np.any(later < earlier) for earlier, later in pairwise(cuts)):
             raise ValueError("A cut comes before the one that it follows. Give them in time order.")
-        first, last, counts = self._ahead.lead, self._ahead.reach - 1, np.diff(self._bounds)
+        first, last, counts = self._ahead.lead, self._ahead.reach - 1, np.diff(self._reader.bounds)
         begins = [counts * 0, *(self._count_before(cut, first) for cut in cuts), counts]
         ends = [*(self._count_before(cut, last) for cut in cuts), counts]
         parts = []
         for number, ((begin, following), end) in enumerate(
             zip(pairwise(begins), ends, strict=True)
         ):
-            part = copy.copy(self)
-            part._place(self._firsts + begin * self._shift, end - begin)
-            part._dropped = int((following - begin).sum()) - len(part)
+            firsts, part = self._reader.firsts + begin * self._shift, copy.copy(self)
+            reader = WindowsReader(self._reader.at, self._points, self._shift, firsts, end - begin)
+            reader.dropped = int((following - begin).sum()) - len(reader)
+            Source.__init__(part, reader)
             if not len(part):
-                earliest = self._points.time(self._firsts + first).min()
-                latest = self._points.time(self._starts(self._bounds[1:] - 1) + last).max()
+                earliest = self._points.time(self._reader.firsts + first).min()
+                latest = self._points.time(
+                    self._reader.starts(self._reader.bounds[1:] - 1) + last
+                ).max()
                 raise ValueError(
                     f"Part {number + 1} of {len(ends)} would hold no window. Targets lie from "
                     f"{earliest} to {latest}, and each spans {last - first + 1} points. "
@@ -195,59 +188,16 @@ class Windows(Source):
 
     def _count_before(self, cut: Any, offset: int) -> Ids:
         """Count, in each stretch, the windows whose point at `offset` comes before the cut."""
-        counts = np.diff(self._bounds)
+        counts = np.diff(self._reader.bounds)
         found = np.zeros_like(counts)
         for bit in reversed(range(int(counts.max()).bit_length())):
             tried = np.minimum(found + 2**bit, counts)
-            times = self._points.time(self._firsts + (tried - 1) * self._shift + offset)
+            times = self._points.time(self._reader.firsts + (tried - 1) * self._shift + offset)
             found = np.where(times < cut, tried, found)
         return found
 
     def _target_times(self, ids: Ids) -> Any:
-        return self._points.time(self._starts(ids) + self._ahead.lead)
-
-    def _starts(self, ids: Any) -> Any:
-        """Return the point at which each window starts."""
-        offsets = self._offsets[self._bounds[1:].searchsorted(ids, "right")]
-        return offsets + (ids if self._shift == 1 else ids * self._shift)
-
-    def _segments(self) -> Ids:
-        """Return the first id of each unbroken stretch of windows, and then their number."""
-        return self._bounds.copy()
-
-    def _sample(self, index: int) -> Any:
-        return self._at._sample(int(self._starts(index)))
-
-    def _gatherer(self) -> Gather:
-        gather, shift, first = self._at._gatherer(), self._shift, int(self._firsts[0])
-        if len(self._firsts) > 1:
-            return lambda ids: gather(self._starts(ids))
-        return gather if (shift, first) == (1, 0) else lambda ids: gather(ids * shift + first)
-
-    def _slicer(self) -> Slicer:
-        """Return the gather for a range of consecutive ids, which needs no array of them."""
-        within, gather, shift = slicer(self._at), self._gatherer(), self._shift
-        if (shift, len(self._firsts), self._firsts[0]) == (1, 1, 0):
-            return within
-
-        def copy_out(ids: range) -> Any:
-            following = self._bounds.searchsorted(ids.start, "right")
-            if ids.stop > self._bounds[following]:
-                return gather(np.arange(ids.start, ids.stop))
-            first = int(self._offsets[following - 1])
-            return within(range(first + ids.start * shift, first + ids.stop * shift, shift))
-
-        return copy_out
-
-    def _made_of(self) -> list[Any]:
-        return [self._at, self._shift, self._firsts, self._bounds]
-
-    def _probe(self, index: int) -> bytes:
-        return self._at._probe(int(self._starts(index)))
-
-    def __repr__(self) -> str:
-        series = len(np.unique(self._points.series(self._firsts)))
-        return f"<{len(self)} windows {self._at!r} of {series} series, {self._dropped} dropped>"
+        return self._points.time(self._reader.starts(ids) + self._ahead.lead)
 
 
 def _share(fraction: Any, count: Any) -> Any:

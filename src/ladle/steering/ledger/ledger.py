@@ -21,8 +21,8 @@ from ladle._extras import require
 from ladle._keys import Ids
 from ladle.batch import Batch
 from ladle.orders.spec import Losses, LossSnapshots, LossSource
-from ladle.sources.adapt import as_source
-from ladle.sources.subset import Subset
+from ladle.sources.adapt import as_reader
+from ladle.sources.subset import Subset, SubsetReader
 from ladle.steering.ledger import file
 from ladle.steering.ledger.table import PREDICTED, RIGHT, UNSHARED, WRONG, Frozen, LedgerTable
 from ladle.steering.rows import column, identify, numbers
@@ -147,14 +147,14 @@ class Ledger(LossSource):
 
     def subset(self, source: Any, ids: Any) -> Subset:
         """Return a source of the samples `ids`. Its sample `i` has the id `subset.ids[i]` here."""
-        source, (ids, _) = as_source(source), identify(ids)
+        source, (ids, _) = as_reader(source), identify(ids)
         if len(source) != len(self):
             raise ValueError(
                 f"The source has {len(source)} samples, and this ledger {len(self)}. Pass the "
                 "source whose losses were recorded."
             )
         self._check(ids)
-        return Subset(source, ids.copy())
+        return Subset(SubsetReader(source, ids.copy()))
 
     def merge(self) -> None:
         """Give every rank the records of all. Every rank must call it, and may do so often."""

@@ -5,10 +5,10 @@ valid quoted field, which swallows the rows between them.
 """
 
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ladle._warnings import warn
 from ladle.sources.formats.csv.text import Dialect, is_blank, multiline_records
 from ladle.sources.formats.csv.values import MISSING, ColumnStats, looks_like_a_value
 from ladle.sources.formats.files import File
@@ -102,7 +102,7 @@ def check(files: Sequence[File], dialects: Sequence[Dialect], found: Sequence[Qu
                 f"nothing else shows that the file uses quoting. {_REMEDY}"
             )
     if doubts:
-        warnings.warn(doubts[0], stacklevel=3)
+        warn(doubts[0])
 
 
 def _examine_multiline(

@@ -1,7 +1,6 @@
 """CSV files, as people save them."""
 
 import codecs
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from ladle._checks import one_of, whole
 from ladle._keys import Ids
+from ladle._warnings import warn
 from ladle.sources.blocked import WINDOW, blocks_of
 from ladle.sources.cells import TEXT, arrow, to_numpy
 from ladle.sources.formats.csv import indexing, inference, quotes, values
@@ -20,6 +20,7 @@ from ladle.sources.formats.indexes import indexes
 from ladle.sources.formats.paths import Options, Paths, find
 from ladle.sources.formats.tabular import Tabular, asked_dtypes, chosen_columns, name_list
 from ladle.sources.parts import combined
+from ladle.sources.reader import Source
 
 _ENDINGS = tuple(
     kind + packed for kind in (".csv", ".tsv", ".tab") for packed in ("", ".gz", ".bz2", ".xz")
@@ -30,7 +31,7 @@ def is_csv(name: str) -> bool:
     return name.lower().endswith(_ENDINGS)
 
 
-class Csv(Tabular):
+class Csv(Source["CsvReader"]):
     """The rows of CSV files, as dicts of columns.
 
     What is not given is worked out for each file, and an error says so where that is in doubt.
@@ -68,6 +69,44 @@ class Csv(Tabular):
         names: Sequence[str] | None = None,
         shuffle_window: int | str = WINDOW,
         storage_options: Options = None,
+    ) -> None:
+        super().__init__(
+            CsvReader(
+                paths,
+                columns,
+                dtypes,
+                delimiter,
+                quoting,
+                decimal,
+                date_order,
+                encoding,
+                missing,
+                skip_lines,
+                names,
+                shuffle_window,
+                storage_options,
+            )
+        )
+
+
+class CsvReader(Tabular):
+    """Reads what a `Csv` stands for."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        columns: Sequence[str] | None,
+        dtypes: Mapping[str, Any] | None,
+        delimiter: str | None,
+        quoting: bool | None,
+        decimal: str | None,
+        date_order: str | None,
+        encoding: str | None,
+        missing: Sequence[str] | None,
+        skip_lines: int | None,
+        names: Sequence[str] | None,
+        shuffle_window: int | str,
+        storage_options: Options,
     ) -> None:
         arrow("csv")
         wanted, layout = name_list("columns", columns), _layout(delimiter, skip_lines, names)
@@ -132,14 +171,13 @@ class Csv(Tabular):
             self._settings += " padding outside quotes"
         if doubts := [choice.warning for choice in settled.values() if choice.warning]:
             more = [f"{len(doubts) - 5} more columns are in doubt."] * (len(doubts) > 5)
-            warnings.warn("\n".join(doubts[:5] + more), stacklevel=2)
+            warn("\n".join(doubts[:5] + more))
         for file, index in zip(files, found, strict=True):
             if index.facts["doubt"]:
-                warnings.warn(
+                warn(
                     f"{file.path} is not UTF-8. Read as Windows-1252, it holds the characters "
                     f"{index.facts['doubt']!r}. If those are right, give encoding='cp1252', and "
-                    "otherwise the right one, such as 'cp1250'.",
-                    stacklevel=2,
+                    "otherwise the right one, such as 'cp1250'."
                 )
                 break
 
@@ -200,17 +238,14 @@ class Csv(Tabular):
 
     def _warn_of_loss(self, name: str, loss: str) -> None:
         if name not in self._warned:
-            warnings.warn(
-                f"Column {name!r} is not read exactly: {loss}. Give it another type in `dtypes`.",
-                stacklevel=1,
-            )
+            warn(f"Column {name!r} is not read exactly: {loss}. Give it another type in `dtypes`.")
             self._warned.add(name)
 
     def _mark(self, number: int) -> bytes:
         return b"%d" % self._ranges[number, 3]
 
-    def _made_of(self) -> list[Any]:
-        return [*super()._made_of(), self._settings]
+    def cache_identity(self) -> list[Any]:
+        return [*super().cache_identity(), self._settings]
 
 
 def _layout(delimiter: Any, skip_lines: Any, names: Any) -> Layout:

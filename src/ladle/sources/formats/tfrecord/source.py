@@ -1,6 +1,6 @@
 """The source that reads TFRecord files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,10 @@ import numpy as np
 from ladle._checks import flag, whole
 from ladle._errors import FormatError
 from ladle._keys import Ids
-from ladle.sources.base import Gather, Source, cores
 from ladle.sources.blocked import WINDOW
 from ladle.sources.formats import images
+from ladle.sources.formats.file_reader import Field, FileReader
+from ladle.sources.formats.files import File
 from ladle.sources.formats.indexes import indexes
 from ladle.sources.formats.paths import Options, Paths, find
 from ladle.sources.formats.shards import MEND, MOVED, Shards, size_limit
@@ -19,6 +20,8 @@ from ladle.sources.formats.tfrecord import indexing, kernel, schema, twin
 from ladle.sources.formats.tfrecord.columns import Column, Misfit
 from ladle.sources.formats.tfrecord.foresight import Foresight
 from ladle.sources.parts import Part
+from ladle.sources.reader import Gather, Source, cores
+from ladle.sources.traits import Traits
 
 # What tools leave beside their shards.
 _SIDE_FILES = (".json", ".txt", ".pbtxt", ".md", ".yaml", ".yml", ".csv", ".idx", ".index")
@@ -30,7 +33,7 @@ _PROBLEMS = {
 }
 
 
-class TFRecords(Source):
+class TFRecords(Source["TFRecordsReader"]):
     """Records of `Example` or `SequenceExample`, in files that are plain, gzip or zlib.
 
         ladle.TFRecords("train-*", {"image": {"decode": "raw", "shape": (28, 28)}, "label": {}})
@@ -48,8 +51,6 @@ class TFRecords(Source):
         storage_options: passed to fsspec.
     """
 
-    _bulk = True
-
     def __init__(
         self,
         paths: Paths,
@@ -60,6 +61,32 @@ class TFRecords(Source):
         max_pixels: int = images.MAX_PIXELS,
         shuffle_window: int | str = WINDOW,
         storage_options: Options = None,
+    ) -> None:
+        super().__init__(
+            TFRecordsReader(
+                paths,
+                features,
+                verify,
+                max_record_size,
+                max_pixels,
+                shuffle_window,
+                storage_options,
+            )
+        )
+
+
+class TFRecordsReader(FileReader):
+    """Reads what a `TFRecords` stands for."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        features: Sequence[str] | Mapping[str, Mapping[str, Any]] | type[bytes] | None,
+        verify: bool,
+        max_record_size: int | str,
+        max_pixels: int,
+        shuffle_window: int | str,
+        storage_options: Options,
     ) -> None:
         self._parses = features is not bytes
         asked = schema.requested(features) if self._parses else None
@@ -81,32 +108,31 @@ class TFRecords(Source):
         forms = self._forms.values()
         self._columns = [Column(form, max_pixels) for form in forms]
         self._wanted = tuple((own.section, indexing.encoded(own.name), own.kind) for own in forms)
-        self._blocks = self._shards.blocks
         decodes = [form.image for form in forms if form.image]
         if decodes:
             images.libraries()
-        self._threads = self._shards.threads(decodes=bool(decodes))
+        layout = None
         # Images of any size are left to collation, which stacks them if they agree.
         if not any(None in shape for shape in decodes):
-            self._layout = (
-                TFRecords,
-                *((name, *form._replace(fill=())) for name, form in self._forms.items()),
-            )
+            named = ((name, *form._replace(fill=())) for name, form in self._forms.items())
+            layout = (TFRecords, *named)
+        threads = self._shards.threads(decodes=bool(decodes))
+        self.traits = Traits(layout=layout, bulk=True, threads=threads, blocks=self._shards.blocks)
 
     def __len__(self) -> int:
         return len(self._shards.extents)
 
-    def _sample(self, index: int) -> Any:
-        return self._samples([index])[0]
+    def read(self, index: int) -> Any:
+        return self.read_many([index])[0]
 
-    def _samples(self, ids: list[int]) -> Sequence[Any]:
+    def read_many(self, ids: list[int]) -> Sequence[Any]:
         data = self._gather(np.array(ids, np.int64))
         if not self._parses:
             return list(data)
         return [dict(zip(data, row, strict=True)) for row in zip(*data.values(), strict=True)]
 
-    def _gatherer(self) -> Gather:
-        if kernel.chosen is twin or self._blocks or cores() == 1:
+    def gatherer(self) -> Gather:
+        if kernel.chosen is twin or self.traits.blocks or cores() == 1:
             return self._gather
         return Foresight(lambda ids: kernel.chosen.begin(*self._request(ids)), self._gather)
 
@@ -140,7 +166,16 @@ class TFRecords(Source):
             f"records. {MEND}",
         )
 
-    def _made_of(self) -> list[Any]:
+    def all_files(self) -> Iterable[File]:
+        return self._shards.files
+
+    def known_damage(self) -> dict[int, FormatError]:
+        return self._shards.errors()
+
+    def schema(self) -> dict[str, Field | None]:
+        return {name: _field(name or "record", form) for name, form in self._forms.items()}
+
+    def cache_identity(self) -> list[Any]:
         # Without an unset `pixel_type`, which the names of stored caches do not count.
         forms = [
             (name, *map(_plain, form[:-1] if form.pixel_type is None else form))
@@ -148,10 +183,10 @@ class TFRecords(Source):
         ]
         return ["TFRecords", self._shards.made_of(), forms, self._verify, self._limits]
 
-    def _probe(self, index: int) -> bytes:
+    def probe(self, index: int) -> bytes:
         return self._shards.probe(index)
 
-    def _listed_parts(self) -> list[Part]:
+    def listed_parts(self) -> list[Part]:
         return self._shards.parts()
 
     def __repr__(self) -> str:
@@ -161,6 +196,14 @@ class TFRecords(Source):
 
 def _may_be_shard(name: str) -> bool:
     return not name.lower().endswith(_SIDE_FILES) and name not in ("LICENSE", "README")
+
+
+def _field(name: str, form: schema.Form) -> Field:
+    steps = (form.steps,) if form.section == twin.SEQUENCE else ()
+    if form.image:
+        dtype = "uint8" if form.pixel_type is None else str(form.pixel_type)
+        return Field(name, dtype, (*steps, *form.image))
+    return Field(name, getattr(form.dtype, "__name__", str(form.dtype)), (*steps, *form.shape))
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,47 @@
+"""What the readers of files tell the `ladle` command about them."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ladle._errors import FormatError
+from ladle.sources.cells import Cell
+from ladle.sources.formats.files import File
+from ladle.sources.reader import Reader
+
+
+class Field(NamedTuple):
+    """One part of a sample. In its shape, None is a length that varies."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...] | None  # None if the number of axes varies too
+
+
+class FileReader(Reader):
+    """A reader whose samples are in files."""
+
+    @abstractmethod
+    def all_files(self) -> Iterable[File]: ...
+
+    def schema(self) -> Mapping[str, Field | None]:
+        """Return the fields that the files declare. None is one that only its values can tell."""
+        return {}
+
+    def named(self, sample: Any) -> dict[str, Any]:
+        """Return the parts of a sample by name."""
+        return sample if isinstance(sample, dict) else {"": sample}
+
+    def known_damage(self) -> dict[int, FormatError]:
+        """Return, by id, the damage that indexing has found."""
+        return {}
+
+    def unread_damage(self) -> Iterator[tuple[range, FormatError]]:
+        """Check the checksums that reading passes over, and yield the ids that fail them."""
+        return iter(())
+
+
+def field_of(name: str, cell: Cell) -> Field | None:
+    if cell.is_fixed or cell.shape == "ragged":
+        return Field(name, str(cell.dtype), cell.shape if cell.is_fixed else (None,))
+    return None

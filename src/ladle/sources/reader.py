@@ -1,0 +1,189 @@
+"""The one contract behind which every kind of source is read."""
+
+import copy
+import operator
+import os
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+
+from ladle._keys import Ids
+from ladle.orders.basic import Shuffle
+from ladle.orders.blocks import BlockShuffle
+from ladle.orders.protocol import Order
+from ladle.sources.forms import Forms
+from ladle.sources.parts import Part, combined
+from ladle.sources.traits import Traits
+from ladle.sources.upcoming import Upcoming
+
+Gather = Callable[[Ids], Any]
+
+_PROBES = 16
+
+
+class Reader(ABC):
+    """Reads samples by id. Users never hold one: `as_reader` makes it from what they pass.
+
+    A reader needs `__len__`, `read`, `cache_identity` and `probe`. The rest makes it quicker.
+    Several threads may use one at the same time, unless `open` gives each its own.
+
+    Attributes:
+        traits: how it is best read.
+        stored_name: its name in the key of a disk cache, if that is not its class's.
+    """
+
+    traits = Traits()
+    stored_name: str | None = None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, index: int) -> Any:
+        """Return one sample. It may share memory with the source."""
+
+    def read_function(self) -> Callable[[int], Any]:
+        """Return the quickest equivalent of `read`."""
+        return self.read
+
+    def read_many(self, ids: list[int]) -> Sequence[Any]:
+        return [self.read(index) for index in ids]
+
+    def gatherer(self) -> Gather:
+        """Return a function from ids to a batch in new memory, with no Python work per sample."""
+        raise NotImplementedError
+
+    def range_gatherer(self) -> Callable[[range], Any] | None:
+        """Return a quicker gather for a range of consecutive ids, if there is one."""
+        return None
+
+    def expect(self, upcoming: Upcoming) -> None:  # noqa: B027
+        """Take a hint of the reads to come, on the training thread. It never changes a result."""
+
+    def open(self, worker: int, closing: ExitStack) -> "Reader":
+        """Return what one worker is to read from, and put its clean-up on `closing`."""
+        return self
+
+    def shuffle_order(self) -> Order:
+        """Return the order that `shuffle=True` stands for."""
+        blocks = self.traits.blocks
+        return BlockShuffle(blocks) if blocks and blocks.windows > 1 else Shuffle()
+
+    def segments(self) -> Ids:
+        """Return the first id of each unbroken series, and then the number of samples."""
+        return np.array([0, len(self)], np.int64)
+
+    def leaves(self) -> Iterator["Reader"]:
+        """Yield the innermost readers. One that wraps nothing yields itself."""
+        yield self
+
+    def forms(self) -> Forms:
+        """Return the form that each column of a table takes in a batch, or None for no table."""
+        return None
+
+    def pads_by_column(self) -> bool:
+        """Tell whether `Pad` can work on gathered columns, with no look at any row."""
+        return False
+
+    def keeping_offsets(self) -> "Reader":
+        """Return a reader that gathers each ragged column as a `Ragged`, for `Pad`."""
+        return self
+
+    @abstractmethod
+    def cache_identity(self) -> list[Any]:
+        """Return the values that decide the samples. They name disk caches, in every release."""
+
+    @abstractmethod
+    def probe(self, index: int) -> bytes:
+        """Return a few bytes that identify a sample, without running a user's code.
+
+        They go into saved states, so they must stay the same in every release. A reader of files
+        may read them here: only the loading of a state calls this on such a reader.
+        """
+
+    def listed_parts(self) -> list[Part]:
+        """Return the files or the joined sources of this one, or none if it is a single piece.
+
+        It must read no file, since a state is saved even when the files are gone.
+        """
+        return []
+
+    def checksum(self) -> int:
+        """Identify a reader that lists no parts, where it is itself a part of another."""
+        return fingerprint(self)
+
+
+class Wrapper(Reader):
+    """A reader made of others: columns side by side, parts end to end, or some rows of one."""
+
+    children: list[Reader]
+
+    def open(self, worker: int, closing: ExitStack) -> Self:
+        return self._around([child.open(worker, closing) for child in self.children])
+
+    def leaves(self) -> Iterator[Reader]:
+        for child in self.children:
+            yield from child.leaves()
+
+    def pads_by_column(self) -> bool:
+        return all(child.pads_by_column() for child in self.children)
+
+    def keeping_offsets(self) -> Self:
+        return self._around([child.keeping_offsets() for child in self.children])
+
+    def _around(self, children: list[Reader]) -> Self:
+        wrapper = copy.copy(self)
+        wrapper.children = children
+        return wrapper
+
+
+R = TypeVar("R", bound=Reader, covariant=True)
+
+
+class Source(Generic[R]):
+    """A source that users hold, such as `Parquet` or `Concat`. It keeps its reader to itself."""
+
+    def __init__(self, reader: R) -> None:
+        self._reader, reader.stored_name = reader, type(self).__name__
+
+    def __len__(self) -> int:
+        return len(self._reader)
+
+    def __getitem__(self, index: int) -> Any:
+        position = operator.index(index)
+        if not -len(self) <= position < len(self):
+            raise IndexError(f"Index {position} is outside a source of {len(self)} samples.")
+        return self._reader.read(position % len(self))
+
+    def __repr__(self) -> str:
+        return repr(self._reader)
+
+
+def reader_of(source: Source[R]) -> R:
+    return source._reader  # noqa: SLF001
+
+
+def cores() -> int:
+    """Return how many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def spread_ids(samples: int) -> list[int]:
+    """Return the evenly spread ids by which a source of that length is recognised."""
+    return [(samples - 1) * turn // (_PROBES - 1) for turn in range(_PROBES)]
+
+
+def fingerprint(source: Reader) -> int:
+    """Identify a source's contents by some evenly spread samples."""
+    return zlib.crc32(b"".join(map(source.probe, spread_ids(len(source)))))
+
+
+def as_parts(source: Reader) -> list[Part]:
+    """Return what stands for a source among the parts of another."""
+    return source.listed_parts() or [
+        Part(repr(source), combined([len(source), source.checksum()]), is_file=False)
+    ]

@@ -1,0 +1,80 @@
+"""Finds which stretch an id falls in, and where its window starts."""
+
+from typing import Any
+
+import numpy as np
+
+from ladle._keys import Ids
+from ladle.sources.reader import Gather, Reader
+from ladle.sources.traits import Traits
+from ladle.sources.windows.points import Points
+from ladle.sources.windows.sliding import Slicer
+
+
+class WindowsReader(Reader):
+    """Some windows of each unbroken stretch of points.
+
+    Attributes:
+        at: gives the sample that starts at each point.
+        firsts: the point at which the first window of each stretch starts.
+        bounds: the first id of each stretch, and then the number of windows.
+        dropped: as `Windows.dropped`. Whoever makes the reader sets it.
+    """
+
+    dropped = 0
+
+    def __init__(self, at: Reader, points: Points, shift: int, firsts: Ids, counts: Ids) -> None:
+        """Keep, of the stretches that begin at the points `firsts`, those that have windows."""
+        self.at, self._points, self.shift = at, points, shift
+        self.firsts, counts = firsts[counts > 0], counts[counts > 0]
+        self.bounds = np.concatenate([[0], np.cumsum(counts)])
+        self._offsets = self.firsts - self.bounds[:-1] * shift
+        self._length = int(self.bounds[-1])
+        self.traits = Traits(layout=at.traits.layout, in_memory=True)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def starts(self, ids: Any) -> Any:
+        """Return the point at which each window starts."""
+        offsets = self._offsets[self.bounds[1:].searchsorted(ids, "right")]
+        return offsets + (ids if self.shift == 1 else ids * self.shift)
+
+    def segments(self) -> Ids:
+        """Return the first id of each unbroken stretch of windows, and then their number."""
+        return self.bounds.copy()
+
+    def read(self, index: int) -> Any:
+        return self.at.read(int(self.starts(index)))
+
+    def gatherer(self) -> Gather:
+        gather, shift, first = self.at.gatherer(), self.shift, int(self.firsts[0])
+        if len(self.firsts) > 1:
+            return lambda ids: gather(self.starts(ids))
+        return gather if (shift, first) == (1, 0) else lambda ids: gather(ids * shift + first)
+
+    def range_gatherer(self) -> Slicer:
+        """Return the gather for a range of consecutive ids, which needs no array of them."""
+        within, gather, shift = self.at.range_gatherer(), self.gatherer(), self.shift
+        assert within is not None
+        if (shift, len(self.firsts), self.firsts[0]) == (1, 1, 0):
+            return within
+
+        def copy_out(ids: range) -> Any:
+            following = self.bounds.searchsorted(ids.start, "right")
+            if ids.stop > self.bounds[following]:
+                return gather(np.arange(ids.start, ids.stop))
+            first = int(self._offsets[following - 1])
+            return within(range(first + ids.start * shift, first + ids.stop * shift, shift))
+
+        return copy_out
+
+    def cache_identity(self) -> list[Any]:
+        return [self.at, self.shift, self.firsts, self.bounds]
+
+    def probe(self, index: int) -> bytes:
+        return self.at.probe(int(self.starts(index)))
+
+    def __repr__(self) -> str:
+        series = len(np.unique(self._points.series(self.firsts)))
+        return f"<{len(self)} windows {self.at!r} of {series} series, {self.dropped} dropped>"
