@@ -13,6 +13,7 @@ from ladle.orders.protocol import PassInfo
 from ladle.sources.adapt import as_whole_reader
 from ladle.sources.dataset import Dataset
 from ladle.sources.mix import Mix, mix_spec
+from ladle.sources.reader import Reader
 from ladle.sources.stream import Stream
 from ladle.testing._streams import check_stream
 from ladle.testing._values import Snapshot, require_same, snapshot
