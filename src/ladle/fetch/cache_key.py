@@ -23,9 +23,9 @@ from numpy.typing import NDArray
 
 from ladle import backends
 from ladle.fetch import cache_code, cache_objects
+from ladle.fetch.basics import file_behind
 from ladle.fetch.cache_code import is_in_main_folders, is_users, is_users_class
 from ladle.fetch.cache_names import DIGESTED
-from ladle.fetch.shipping import file_behind
 from ladle.sources.reader import Reader, Source, reader_of
 
 _BLOCK_BYTES = 2**24

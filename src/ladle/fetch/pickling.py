@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 from ladle import backends
 from ladle._trees import TooDeep
 from ladle.fetch.arena import Address, Arena, Bytes, Mappings
+from ladle.fetch.basics import LARGE_BYTES, Sealed
 from ladle.fetch.ownership import too_deep
-from ladle.fetch.table import LARGE_BYTES
-from ladle.fetch.tasks import Sealed
 
 _ALIGNMENT = 64
 

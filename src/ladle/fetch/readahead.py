@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from ladle._keys import Ids
+from ladle.fetch.basics import LARGE_BYTES
 from ladle.fetch.board import Job, Position
 from ladle.fetch.chunks import Piece, Stock, first, last
 from ladle.fetch.lookahead import Lookahead
@@ -14,7 +15,7 @@ from ladle.fetch.pool import Pool
 from ladle.fetch.pooled import BOOKINGS_AT_ONCE, PooledEngine
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Meter
-from ladle.fetch.table import LARGE_BYTES, Layout, Part, Slab, Table, join
+from ladle.fetch.table import Layout, Part, Slab, Table, join
 from ladle.fetch.tasks import Assemble, Read
 from ladle.plan.plan import Plan
 from ladle.plan.span import Span

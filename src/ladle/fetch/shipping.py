@@ -2,10 +2,8 @@
 
 import io
 import marshal
-import mmap
 import os
 import pickle
-from contextlib import suppress
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -17,6 +15,7 @@ from numpy.typing import NDArray
 from ladle import backends
 from ladle._errors import WorkerError
 from ladle.fetch.arena import Address, Arena, Bytes, Mappings
+from ladle.fetch.basics import file_behind
 from ladle.fetch.failure import describe
 from ladle.fetch.packed import pack_if_worthwhile
 from ladle.fetch.pickling import register_classes, set_aside
@@ -119,7 +118,7 @@ def _reduce_array(array: NDArray[Any]) -> Any:
         return NotImplemented
     if (behind := file_behind(array)) is not None:
         path, offset = behind
-        return _mapped_array, (
+        return mapped_array, (
             path,
             os.stat(path).st_ino,
             offset,
@@ -133,7 +132,7 @@ def _reduce_array(array: NDArray[Any]) -> Any:
         return _reduce_array(np.ascontiguousarray(array))
     # Overlapping views, such as windows and broadcasts, go as the little memory under them.
     memory = np.asarray(_Window(array, low, high - low))
-    return _array, (
+    return array_over, (
         pickle.PickleBuffer(memory.data),
         first - low,
         array.shape,
@@ -155,40 +154,15 @@ class _Window:
         }
 
 
-def file_behind(array: NDArray[Any]) -> tuple[str, int] | None:
-    """Return the file that an array is a view of, and the offset of its first value."""
-    mapped = array
-    while isinstance(mapped.base, np.ndarray):
-        mapped = mapped.base
-    if not (isinstance(mapped, np.memmap) and _still_on_disk(mapped)):
-        return None
-    offset = array.__array_interface__["data"][0] - mapped.__array_interface__["data"][0]
-    return os.fspath(mapped.filename or ""), mapped.offset + offset
-
-
-def _still_on_disk(mapped: "np.memmap[Any, Any]") -> bool:
-    """Tell whether opening the file again would give the same contents."""
-    path = mapped.filename
-    if not isinstance(mapped.base, mmap.mmap) or mapped.mode == "c" or path is None:
-        return False
-    # Linux tells if the file that was mapped has since given way to another of the same name.
-    address = mapped.__array_interface__["data"][0]
-    with suppress(OSError), open("/proc/self/maps", "rb") as maps:
-        for line in maps:
-            if line.endswith(b" (deleted)\n"):
-                low, high = (int(end, 16) for end in line.split()[0].split(b"-"))
-                if low <= address < high:
-                    return False
-    return os.path.isfile(path)
-
-
-def _array(
+def array_over(
     buffer: Any, offset: int, shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]
 ) -> NDArray[Any]:
+    """Rebuild an array that was sent as the memory under it."""
     return np.ndarray(shape, dtype, buffer, offset, strides)
 
 
-def _mapped_array(path: str, inode: int, *geometry: Any) -> NDArray[Any]:
+def mapped_array(path: str, inode: int, *geometry: Any) -> NDArray[Any]:
+    """Rebuild a memory map that was sent by its path."""
     if os.stat(path).st_ino != inode:
         raise OSError(f"{path} was replaced while the loader was running")
-    return _array(np.memmap(path, np.uint8, "r"), *geometry)
+    return array_over(np.memmap(path, np.uint8, "r"), *geometry)

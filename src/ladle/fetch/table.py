@@ -16,14 +16,12 @@ from numpy.typing import NDArray
 from ladle import _trees
 from ladle._casts import exact_type
 from ladle._trees import MAX_DEPTH, TooDeep
+from ladle.fetch.basics import LARGE_BYTES
 from ladle.fetch.collate import as_array, collate, collate_rows, is_vector
 from ladle.fetch.failure import Failure
 from ladle.fetch.ownership import private_copy
 from ladle.fetch.repair import Repair, Repaired
 from ladle.sources.adapt import as_reader
-
-# A column smaller than this is cheaper to copy than to manage.
-LARGE_BYTES = 32 * 1024
 
 Slab = list[NDArray[Any] | None]  # for each column, the memory to write it to, if any
 # The dtype and the shape of one row of a column. Without them the column is a list of values.

@@ -12,6 +12,7 @@ import numpy as np
 from ladle import _trees
 from ladle._errors import LadleError
 from ladle._keys import Ids
+from ladle.fetch.basics import Sealed
 from ladle.fetch.desk import ALL_ROWS, ROW, TASK
 from ladle.fetch.failure import Failure
 from ladle.fetch.ownership import private_copy, weigh
@@ -23,13 +24,6 @@ from ladle.plan.span import Span
 # Samples are stored in groups: large enough to share the checks, and small enough to be in cache.
 _GROUP_BYTES = 4 * 2**20
 _SMALL_BYTES = 8192
-
-
-class Sealed:
-    """Samples that only the worker which assembles them needs to unpack."""
-
-    def open(self) -> Any:
-        raise NotImplementedError
 
 
 class Read(NamedTuple):

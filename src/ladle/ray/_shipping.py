@@ -42,7 +42,7 @@ class Shipment(NamedTuple):
 class _Pickler(shipping.Pickler):
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
-        if type(reduced) is tuple and reduced[0] is shipping._mapped_array:
+        if type(reduced) is tuple and reduced[0] is shipping.mapped_array:
             # A copy of the file will do on another machine, where its inode means nothing.
             path, _, *geometry = reduced[1]
             return _mapped_array, (path, _mark(path), *geometry)
@@ -62,4 +62,4 @@ def _mark(path: str) -> tuple[int, int]:
 def _mapped_array(path: str, mark: tuple[int, int], *geometry: Any) -> NDArray[Any]:
     if _mark(path) != mark:
         raise OSError(f"{path} differs from the file that the trainer has mapped")
-    return shipping._array(np.memmap(path, np.uint8, "r"), *geometry)
+    return shipping.array_over(np.memmap(path, np.uint8, "r"), *geometry)

@@ -18,9 +18,9 @@ from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_f
 
 from ladle.fetch import pickling
 from ladle.fetch.arena import Bytes, Mappings
+from ladle.fetch.basics import LARGE_BYTES
 from ladle.fetch.channel import Channel
 from ladle.fetch.process_main import die_with, receive
-from ladle.fetch.table import LARGE_BYTES
 from ladle.torch._data.reader import PLAIN_STACKS, Job, Reader
 
 BEGIN, BATCH, RECALL = range(3)
