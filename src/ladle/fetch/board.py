@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from ladle.fetch.failure import Failure
 from ladle.fetch.stats import Tally
-from ladle.fetch.tasks import Outcome, Read, Task
+from ladle.fetch.tasks import Outcome, Task
 
 Position = tuple[int, int]  # the pass, and how far into it the job is needed
 
@@ -58,9 +58,9 @@ class Board:
             if unfinished is not None:
                 unfinished.dependents.append(job)
                 return
-            if job.inputs and job.task is not None and not isinstance(job.task, Read):
-                job.task = job.task.given([one.outcome.value for one in job.inputs if one.outcome])
-                job.inputs = ()
+            if job.inputs and job.task is not None:
+                results = [one.outcome.value for one in job.inputs if one.outcome]
+                job.task, job.inputs = job.task.with_inputs(results), ()
             heapq.heappush(self._queue, (job.position, next(self._tickets), job))
             self.on_work(1)
 

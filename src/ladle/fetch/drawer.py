@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -172,7 +173,7 @@ class Drawer:
         reads = [Read(key, chunk, chunk, None, [], lot=lot) for chunk in chunks]
         parts = [Part(None, 0, len(chunk)) for chunk in chunks]
         return reads, [
-            deal._replace(parts=parts, picks=distinct.searchsorted(deal.ids)) for deal in deals
+            replace(deal, parts=parts, picks=distinct.searchsorted(deal.ids)) for deal in deals
         ]
 
 

@@ -41,7 +41,7 @@ class Envelopes:
 
 
 class Mailroom:
-    """The loader's end."""
+    """The loader's end: it turns tasks into messages, and the answers into outcomes."""
 
     def __init__(self, arena: Arena, recipe: Recipe) -> None:
         self._arena, self._echoes = arena, recipe.echoes
@@ -54,40 +54,34 @@ class Mailroom:
     def write(self, task: Task) -> tuple[bytes, Bytes | None]:
         """Return the message for a task, and the envelope to keep until it is answered."""
         arena = self._arena
-        envelope, address = self._envelopes.take(_kind(task), len(task.ids))
+        envelope, address = self._envelopes.take((type(task), task.lot), len(task.ids))
         body: Any
-        if isinstance(task, Read) and not (
-            task.failures or task.one_by_one or task.items or task.lot
-        ):
+        if (plain := task.plain_fields()) is not None:
             if task.layout is not self._layout:
                 self._layout, self._pickled_layout = task.layout, pickling.dumps(task.layout)
             slab = [None if column is None else arena.locate(column) for column in task.slab]
-            body = task.pass_index, task.positions, task.ids, self._pickled_layout, slab
+            body = *plain, self._pickled_layout, slab
         else:
             body = pickling.dumps(task, arena)
         return pickle.dumps((body, address)), envelope
 
     def read(self, message: bytearray, task: Task, envelope: Bytes | None) -> Outcome:
         frames, wanted, in_slab, nbytes, seconds, tally = pickle.loads(message)
-        self._envelopes.note(_kind(task), len(task.ids), wanted)
+        self._envelopes.note((type(task), task.lot), len(task.ids), wanted)
         value: Any = pickling.Parcel(frames, envelope)
-        if self._echoes and isinstance(task, Read):
+        if self._echoes and task.returns_samples:
             value.rehouse(self._arena)
-        if not (self._keep_sealed and isinstance(task, Read)):
+        if not (self._keep_sealed and task.returns_samples):
             try:
                 value = value.open()
             except Exception as error:
                 value, in_slab = Failure.of_batch(task.ids, "Unpickling a result", error), False
         if in_slab:
-            assert isinstance(task, Read) and task.layout is not None
+            assert task.layout is not None
             pairs = zip(value, task.slab, strict=True)
             columns = [own if shared is None else shared for own, shared in pairs]
             value = Table(task.layout, columns, in_slab=True)
         return Outcome(value, nbytes, seconds, Tally.from_plain(tally))
-
-
-def _kind(task: Task) -> object:
-    return type(task), getattr(task, "lot", 0)
 
 
 def read_task(message: bytearray, mappings: Mappings) -> tuple[Task, Bytes | None]:
@@ -109,7 +103,7 @@ def write_outcome(task: Task, outcome: Outcome, envelope: Bytes | None) -> bytes
     value, nbytes, seconds, tally = outcome
     in_slab = isinstance(value, Table) and value.in_slab
     loose = value
-    if in_slab and isinstance(task, Read):
+    if in_slab:
         pairs = zip(value.columns, task.slab, strict=True)
         loose = [own if shared is None else None for own, shared in pairs]
     try:
@@ -127,7 +121,7 @@ def _layout(pickled: bytes) -> Any:
 
 def _sendable(task: Task, value: Any, error: Exception) -> Any:
     """Put a failure in the place of whatever cannot be pickled."""
-    if not isinstance(task, Read):
+    if not task.returns_samples:
         return Failure.of_batch(task.ids, "The transfer from a worker process", error)
     samples = value.samples(0, len(task.ids)) if isinstance(value, Table) else list(value)
     for row, sample in enumerate(samples):

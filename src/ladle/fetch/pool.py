@@ -15,7 +15,7 @@ from ladle._errors import WorkerError
 from ladle.fetch.board import Board, Job
 from ladle.fetch.desk import ALL_ROWS, ROW, TASK, Beacon
 from ladle.fetch.failure import Failure, name_samples
-from ladle.fetch.tasks import Outcome, Read, Task
+from ladle.fetch.tasks import Outcome, Task
 from ladle.sources.reader import Reader
 
 # With no timeout, the seconds after which a sample is named in a warning. Starting a worker,
@@ -35,6 +35,8 @@ def closing_seconds() -> float:
 
 
 class Worker:
+    """A pool's record of one thread, process or actor: its jobs, and how far it has come."""
+
     def __init__(self, number: int, beacon: Beacon) -> None:
         self.number, self.beacon = number, beacon
         self.jobs: deque[tuple[Job, Task]] = deque()  # the first is the one being run
@@ -60,7 +62,7 @@ class Worker:
             return "idle"
         task, row = self.jobs[0][1], self.row()
         ids = task.ids if row == ALL_ROWS else task.ids[row : row + 1]
-        return f"{'reading' if isinstance(task, Read) else 'assembling'} {name_samples(ids)}"
+        return f"{task.verb} {name_samples(ids)}"
 
 
 W = TypeVar("W", bound=Worker)
@@ -189,19 +191,13 @@ class WorkerPool(Pool, Generic[W]):
             return False
         job.losses += 1
         hopeless = timed_out or job.losses >= TRIES
-        if isinstance(task, Read):
-            # A thread that timed out may yet wake, and write to the slab.
-            task = task._replace(slab=[])
-            if row != ALL_ROWS and hopeless:
-                failure = Failure(WorkerError(message, task.ids[row]))
-                if row in task.failures:
-                    failure = task.failures[row]
-                    failure.fatal_stand_ins += 1
-                job.task, job.losses = task._replace(failures={**task.failures, row: failure}), 0
-                return True
-            job.task = task._replace(one_by_one=True)
-            if not task.one_by_one:
-                return False
-        if hopeless:
+        again = task.after_worker_lost(row, message if hopeless else None)
+        if again is None:
             self.board.finish(job, Outcome.of(Failure(WorkerError(message))))
-        return hopeless
+            return True
+        job.task = again
+        if hopeless and row != ALL_ROWS:
+            # That row alone has failed, and the others get all their tries.
+            job.losses = 0
+            return True
+        return False

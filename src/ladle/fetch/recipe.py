@@ -37,7 +37,9 @@ class Recipe(NamedTuple):
         """Return the recipe for draws. As under echo, a load may be augmented several times."""
         if not callbacks:
             return Recipe(source, self.seed, None, None, None, None, retries=self.retries)
-        return Recipe(source, *self[1:6], echoes=self.augment is not None, retries=self.retries)
+        stages = self.prepare, self.augment, self.collate, self.batch_transform
+        echoes = self.augment is not None
+        return Recipe(source, self.seed, *stages, echoes=echoes, retries=self.retries)
 
     @property
     def keeps_rows(self) -> bool:

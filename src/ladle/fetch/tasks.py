@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ladle import _trees
-from ladle._errors import LadleError
+from ladle._errors import LadleError, WorkerError
 from ladle._keys import Ids
 from ladle.fetch.basics import Sealed
 from ladle.fetch.desk import ALL_ROWS, ROW, TASK
@@ -26,17 +29,76 @@ _GROUP_BYTES = 4 * 2**20
 _SMALL_BYTES = 8192
 
 
-class Read(NamedTuple):
+class Task(ABC):
+    """A piece of work for any worker. It is never changed, so that it can be run again.
+
+    Attributes:
+        ids: the samples that it reads or puts together, by row.
+        lot: the number of their source: 0 for the loader's own, and from 1 for those of draws.
+        verb: what a worker is said to be doing with them, in an error or a warning.
+        returns_samples: whether its result has a sample or a failure for each id, or is a batch.
+        slab: memory for the columns of its result, which are described by `layout`.
+    """
+
+    ids: Sequence[int]
+    lot: int
+    verb = "assembling"
+    returns_samples = False
+    layout: Layout | None = None
+    slab: Sequence[NDArray[Any] | None] = ()
+
+    @abstractmethod
+    def run(self, pipeline: Pipeline) -> Any: ...
+
+    def with_inputs(self, results: Sequence[Any]) -> Task:
+        """Return the task with the results of the jobs that it has waited for."""
+        return self
+
+    def plain_fields(self) -> tuple[int, Sequence[int], list[int]] | None:
+        """Return the pass, positions and ids, if these and the slab are enough to make a `Read`."""
+        return None
+
+    def after_worker_lost(self, row: int, error: str | None) -> Task | None:
+        """Return the task to try next, or None if it has failed as a whole.
+
+        `row` is where the worker was. `error` is given once the same try would be hopeless.
+        """
+        return self if error is None else None
+
+
+@dataclass
+class Read(Task):
+    """Reads and prepares some samples, into its slab as far as they fit."""
+
+    verb = "reading"
+    returns_samples = True
+
     pass_index: int
     positions: Sequence[int]
     ids: list[int]
-    layout: Layout | None
-    slab: Slab
+    layout: Layout | None = field()
+    slab: Slab = field()
     items: Sequence[Any] = ()  # of a stream
     # Set for another try, after a worker was lost on this task.
-    failures: Mapping[int, Failure] = {}
+    failures: Mapping[int, Failure] = field(default_factory=dict)
     one_by_one: bool = False
     lot: int = 0
+
+    def plain_fields(self) -> tuple[int, Sequence[int], list[int]] | None:
+        if self.failures or self.one_by_one or self.items or self.lot:
+            return None
+        return self.pass_index, self.positions, self.ids
+
+    def after_worker_lost(self, row: int, error: str | None) -> Read | None:
+        # The next try has no slab, since a thread that timed out may yet wake and write to it.
+        if error is None or row == ALL_ROWS:
+            hopeless = error is not None and self.one_by_one
+            return None if hopeless else replace(self, slab=[], one_by_one=True)
+        if (failure := self.failures.get(row)) is None:
+            failure = Failure(WorkerError(error, self.ids[row]))
+        else:
+            failure.fatal_stand_ins += 1
+        return replace(self, slab=[], failures={**self.failures, row: failure})
 
     def run(self, pipeline: Pipeline) -> Any:
         pipeline = pipeline.lot(self.lot)
@@ -73,15 +135,17 @@ def _for_a_buffer(samples: list[Any], *, as_they_are: bool) -> Table | list[Any]
     return samples
 
 
-class Assemble(NamedTuple):
+@dataclass
+class Assemble(Task):
     """Makes a batch from runs of rows. After a resize they are assembled again, so they stay."""
 
     span: Span
     ids: list[int]
     parts: Sequence[Part]
+    lot = 0
 
-    def given(self, results: Sequence[Any]) -> Assemble:
-        return self._replace(parts=_holding(self.parts, results))
+    def with_inputs(self, results: Sequence[Any]) -> Assemble:
+        return Assemble(self.span, self.ids, _holding(self.parts, results))
 
     def run(self, pipeline: Pipeline) -> Any:
         started, parts = perf_counter(), _opened(self.parts)
@@ -108,7 +172,8 @@ class Unreadable(NamedTuple):
     failures: list[Failure]
 
 
-class Deal(NamedTuple):
+@dataclass
+class Deal(Task):
     """Makes one draw of a step, as a batch whose first axis is then given the draw's shape."""
 
     lot: int
@@ -119,8 +184,9 @@ class Deal(NamedTuple):
     parts: Sequence[Part] = ()
     picks: Any = None
 
-    def given(self, results: Sequence[Any]) -> Deal:
-        return self._replace(parts=_holding(self.parts, results))
+    def with_inputs(self, results: Sequence[Any]) -> Deal:
+        parts = _holding(self.parts, results)
+        return Deal(self.lot, self.ids, self.shape, self.keys, parts, self.picks)
 
     def run(self, pipeline: Pipeline) -> Any:
         pipeline, parts = pipeline.lot(self.lot), _opened(self.parts)
@@ -153,20 +219,22 @@ class Pick(NamedTuple):
     row: int
 
 
-class Use(NamedTuple):
+@dataclass
+class Use(Task):
     """Makes a batch from samples in a buffer."""
 
     spans: Sequence[Span]
     ids: list[int]
     samples: list[Any]
+    lot = 0
 
-    def given(self, results: Sequence[Any]) -> Use:
+    def with_inputs(self, results: Sequence[Any]) -> Use:
         def picked(pick: Pick) -> Any:
             result = results[pick.source]
             return result if isinstance(result, Failure) else result[pick.row]
 
         samples = [picked(sample) if type(sample) is Pick else sample for sample in self.samples]
-        return self._replace(samples=samples)
+        return Use(self.spans, self.ids, samples)
 
     def run(self, pipeline: Pipeline) -> Any:
         samples = self.samples
@@ -174,9 +242,6 @@ class Use(NamedTuple):
             samples = pipeline.echo(samples, self.ids, self.spans)
             pipeline.desk.beacon[ROW] = ALL_ROWS
         return pipeline.batch(samples, self.ids, self.spans[0])
-
-
-Task = Read | Assemble | Use | Deal
 
 
 class Outcome(NamedTuple):

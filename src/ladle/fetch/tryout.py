@@ -141,9 +141,8 @@ class Tryout(Pool):
         if self._seeds is not None:
             cost = cost.less(self._seeds.seconds)
         # The cost of draws is put down to the rows of their step.
-        lot = getattr(task, "lot", 0)
-        rows = self.pace.step_rows if lot else len(task.ids)
-        self._gauge.add((type(task).__name__, lot), rows, cost)
+        rows = self.pace.step_rows if task.lot else len(task.ids)
+        self._gauge.add((type(task).__name__, task.lot), rows, cost)
         self._latest = task, outcome.value
         return outcome
 
