@@ -4,9 +4,7 @@ That thread waits on a queue and never inside Ray, which may be shut down under 
 """
 
 import atexit
-import pickle
 import textwrap
-import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -20,40 +18,37 @@ import numpy as np
 import ray
 
 from ladle._errors import WorkerError
-from ladle.fetch.board import Board
+from ladle.fetch.arena import Bytes
+from ladle.fetch.board import Board, Job
 from ladle.fetch.desk import ALL_ROWS
 from ladle.fetch.failure import Failure, describe
-from ladle.fetch.messages import Mailroom
-from ladle.fetch.pool import CLOSING_SECONDS, TRIES, Worker, WorkerPool, closing_seconds
+from ladle.fetch.feeder import POLL_SECONDS, TASKS_PER_WORKER, FedPool, FedWorker
+from ladle.fetch.pool import TRIES
 from ladle.fetch.recipe import Recipe
+from ladle.fetch.tasks import Task
 from ladle.ray._actor_main import ANSWER_SECONDS, Remote, Whereabouts
 from ladle.ray._shipping import NoArena, Shipment
 
-# An actor holds its next task while it runs one, and so never waits for the network.
-_TASKS_IN_HAND = 2
-_POLL_SECONDS = 0.5
 # An actor that takes longer to answer is stuck with the GIL, or cut off.
 _SILENT_AFTER = 4 * ANSWER_SECONDS
 # Running in step costs a round trip for each row, so it is kept for a job's last try.
 _IN_STEP_FROM = TRIES - 1
 
 
-class _Actor(Worker):
+class _Actor(FedWorker):
     def __init__(self, number: int, handle: Any) -> None:
         super().__init__(number, [0, 0])
         self.handle = handle
         self.replies: deque[Future[Any]] = deque()  # to `open`, and then one for each job
         self._finished = 0
         self.asked = self.lost = False
-        self.timed_out: str | None = None
         self.place, self._since, self._heard = Whereabouts(), 0.0, 0.0
         self._seen_stuck = False
 
-    @property
-    def has_room(self) -> bool:
-        # Behind a job that has lost an actor, another could get it blamed for its own crash.
-        suspect = any(job.losses for job, _ in self.jobs)
-        return self.ready and len(self.jobs) < _TASKS_IN_HAND and not suspect
+    def assign(self, taken: tuple[Job, Task]) -> None:
+        if not self.jobs:
+            self.hear(Whereabouts())
+        self.jobs.append(taken)
 
     def hear(self, place: Whereabouts) -> None:
         self._heard = perf_counter()
@@ -62,6 +57,8 @@ class _Actor(Worker):
         self.place = place
 
     def finish(self) -> None:
+        if self.timed_out:
+            return  # The timeout must not be put down to its next job.
         self.jobs.popleft()
         self._finished += 1
         if self.place.turn <= self._finished:
@@ -88,7 +85,11 @@ class _Actor(Worker):
         return super().activity() if self.ready else "starting, or waiting for Ray's resources"
 
 
-class ActorPool(WorkerPool[_Actor]):
+class ActorPool(FedPool[_Actor]):
+    """Sends each task as a remote call. Replies reach the feeder as errands on a queue."""
+
+    _noun = "actors"
+
     def __init__(
         self,
         board: Board,
@@ -97,30 +98,23 @@ class ActorPool(WorkerPool[_Actor]):
         timeout: float | None,
         options: dict[str, Any],
     ) -> None:
-        super().__init__(board, timeout)
-        self._options, self._mailroom = options, Mailroom(NoArena(), recipe)
+        super().__init__(board, recipe, timeout, NoArena())
+        self._options = options
         self._errands: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._hungry, self._patience = False, CLOSING_SECONDS
-        self._feeder = threading.Thread(target=self._feed, name="ladle-feeder", daemon=True)
         self._shipment = ray.put(Shipment.of(recipe))
-        try:
-            for number in range(count):
-                self._start(number)
-        except BaseException:
-            self._shut_down()
-            raise
-        board.on_work = self._ring
-        self._feeder.start()
+        self._launch(count)
         # Registered after Ray's own shutdown, and so run before it.
         atexit.register(self.close)
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        self._patience = closing_seconds()
-        self._closed = True
-        self._errands.put(lambda: None)
-        if threading.current_thread() is not self._feeder:
-            self._feeder.join(2 * CLOSING_SECONDS)
+        super().close()
+
+    @staticmethod
+    def _backlog(worker: _Actor) -> int:
+        # Behind a job that has lost an actor, another could get it blamed for its own crash.
+        suspect = any(job.losses for job, _ in worker.jobs)
+        return len(worker.jobs) if worker.ready and not suspect else TASKS_PER_WORKER
 
     def _abandon(self, worker: _Actor, fate: str) -> None:
         if not worker.ready and any(other.ready for other in self._workers):
@@ -130,10 +124,8 @@ class ActorPool(WorkerPool[_Actor]):
         worker.timed_out = fate
         self._errands.put(partial(self._replace, worker, fate))
 
-    def _ring(self, jobs: int) -> None:
-        if self._hungry:
-            self._hungry = False
-            self._errands.put(lambda: None)
+    def _wake_feeder(self) -> None:
+        self._errands.put(lambda: None)
 
     def _call(self, reference: Any, then: Callable[[Future[Any]], None]) -> Future[Any]:
         """Have the feeder run `then` once an actor has replied."""
@@ -157,41 +149,17 @@ class ActorPool(WorkerPool[_Actor]):
     def _expect(self, worker: _Actor, reference: Any) -> None:
         worker.replies.append(self._call(reference, lambda _: self._attend(worker)))
 
-    def _feed(self) -> None:
-        try:
-            while not self._closed and not self.board.broken:
-                with suppress(Empty):
-                    errand = self._errands.get(timeout=_POLL_SECONDS)
-                    _check_connection()
-                    errand()
-                    del errand
-                _check_connection()
-                while self._dispatch_one():
-                    pass
-        except BaseException as error:
-            message = f"The actors could not be fed: {describe(error)}."
-            self.board.fail(Failure(WorkerError(message), error))
-        finally:
-            self._shut_down()
+    def _listen(self) -> None:
+        with suppress(Empty):
+            errand = self._errands.get(timeout=POLL_SECONDS)
+            _check_connection()
+            errand()
+        _check_connection()
 
-    def _dispatch_one(self) -> bool:
-        with self.board.lock:
-            free = (worker for worker in self._workers if worker.has_room)
-            worker = min(free, key=lambda one: len(one.jobs), default=None)
-            if self._closed or worker is None:
-                return False
-            taken = self.board.take()
-            self._hungry = taken is None
-            if taken is None:
-                return False
-            if not worker.jobs:
-                worker.hear(Whereabouts())
-            worker.jobs.append(taken)
-        job, task = taken
-        message = np.frombuffer(self._mailroom.write(task)[0], np.uint8)
-        self._expect(worker, worker.handle.run.remote(message, job.losses >= _IN_STEP_FROM))
+    def _send_task(self, worker: _Actor, job: Job, message: bytes, envelope: Bytes | None) -> None:
+        in_step = job.losses >= _IN_STEP_FROM
+        self._expect(worker, worker.handle.run.remote(np.frombuffer(message, np.uint8), in_step))
         self._ask(worker)
-        return True
 
     def _ask(self, worker: _Actor) -> None:
         if worker.jobs and not worker.asked:
@@ -215,17 +183,8 @@ class ActorPool(WorkerPool[_Actor]):
             reply = worker.replies.popleft()
             if (error := reply.exception()) is not None:
                 self._lose(worker, error)
-            elif worker.ready:
-                job, task = worker.jobs[0]
-                outcome = self._mailroom.read(reply.result(), task, None)
-                with self.board.lock:
-                    if not worker.timed_out:
-                        worker.finish()
-                    self.board.finish(job, outcome)
-            elif (failure := pickle.loads(reply.result())) is None:
-                worker.ready = True
             else:
-                self.board.fail(failure)
+                self._accept(worker, reply.result(), None)
 
     def _lose(self, worker: _Actor, error: BaseException) -> None:
         died = isinstance(error, ray.exceptions.RayActorError)
@@ -244,20 +203,17 @@ class ActorPool(WorkerPool[_Actor]):
             return
         self._destroy(worker.handle)
         worker.replies.clear()
-        with self.board.lock:
-            worker.lost, timed_out = True, worker.timed_out is not None
-            first = worker.jobs[0][0] if worker.jobs else None
-            self._recover(worker, worker.timed_out or fate, timed_out)
-            if timed_out and first is not None and first.losses:
-                # It did not tell at which row, and the next timeout is the last.
-                first.losses = _IN_STEP_FROM
-            self._workers.remove(worker)
-        if not self.board.broken:
-            self._start(worker.number)
+        worker.lost = True
+        first = worker.jobs[0][0] if worker.jobs else None
+        super()._replace(worker, fate)
+        if worker.timed_out and first is not None and first.losses:
+            # It did not tell at which row, and the next timeout is the last.
+            first.losses = _IN_STEP_FROM
 
     def _shut_down(self) -> None:
         with self.board.lock:
-            workers, self._workers, self._shipment, self._hungry = self._workers, [], None, False
+            workers, self._workers = self._workers, []
+            self._shipment, self._waiting_for_jobs = None, False
         # Actors end with the connection to Ray, and a call without one would start a cluster.
         if not ray.is_initialized():
             return

@@ -8,7 +8,6 @@ import socket
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from multiprocessing import reduction
 from time import monotonic
 from typing import Any
@@ -18,9 +17,9 @@ import torch.multiprocessing
 from ladle._errors import WorkerError
 from ladle.fetch import pickling
 from ladle.fetch.arena import Arena, Bytes
-from ladle.fetch.channel import Channel
 from ladle.fetch.messages import Envelopes
 from ladle.fetch.pool import closing_seconds
+from ladle.fetch.worker_process import WorkerProcess, stop_all
 from ladle.torch._data import worker_main
 from ladle.torch._data.reader import Job, Reader
 from ladle.torch._data.snapshots import Snapshot
@@ -94,36 +93,43 @@ class OwnThread:
         return self._reader.recall(self.delivered)
 
 
-class Worker:
+class Worker(WorkerProcess):
     """One worker process, and the batches that it has been asked for."""
 
     def __init__(self, post: Post, context: Any, envelopes: Envelopes, timeout: float) -> None:
-        self.number, self._envelopes, self._timeout = post.number, envelopes, timeout
+        self.number, self._envelopes, self.timeout = post.number, envelopes, timeout
         self.requests: deque[Request] = deque()
         self._unanswered: deque[Request] = deque()
         self._recalled: list[Any] | None = None
         self._begun: Request | None = None
         self.delivered = 0
-        ours, theirs = socket.socketpair()
-        ours.setblocking(False)
-        self.channel = Channel(ours)
         arena: Any = envelopes.arena.descriptor
         arena = arena if context.get_start_method() == "fork" else _Handle(arena)
-        self.process = context.Process(
-            target=worker_main.main, args=(post, theirs, arena), daemon=True
-        )
-        with theirs:
-            try:
-                self.process.start()
-            except BaseException:
-                ours.close()
-                raise
+
+        def start(connection: socket.socket) -> Any:
+            arguments = post, connection, arena
+            process = context.Process(target=worker_main.main, args=arguments, daemon=True)
+            process.start()
+            return process
+
+        super().__init__(start)
+
+    def exit_code(self, seconds: float | None) -> int | None:
+        self.process.join(seconds)
+        code: int | None = self.process.exitcode
+        return code
+
+    def release(self) -> None:
+        """Let go of the process, which has been stopped, and of the batches it was asked for."""
+        self.process.close()
+        self.requests.clear()
+        self._unanswered.clear()
 
     def begin(self, position: int, saved: Snapshot | None, answers: bool) -> None:
         """Begin an epoch. With `answers`, the worker sends its dataset's first snapshot."""
         self.requests.clear()
         self.delivered, self._begun = 0, Request([], (), None) if answers else None
-        self._send(BEGIN, position, saved, answers)
+        self._command(BEGIN, position, saved, answers)
         if self._begun is not None:
             self._unanswered.append(self._begun)
 
@@ -135,7 +141,7 @@ class Worker:
 
     def ask(self, request: Request, index: Any) -> None:
         request.envelope, address = self._envelopes.take(None, len(request.keys))
-        self._send(
+        self._command(
             BATCH, index, request.ready, self.delivered, address, has_samples=bool(request.ready)
         )
         request.ready = None
@@ -144,8 +150,7 @@ class Worker:
 
     def collect(self) -> None:
         """Take in the answers that have come."""
-        with suppress(ConnectionError):
-            self.channel.flush()
+        self.send()
         try:
             while (message := self.channel.receive()) is not None:
                 self._accept(message)
@@ -156,30 +161,27 @@ class Worker:
                 raise self.death() from None
 
     def recall(self) -> None:
-        self._send(RECALL, self.delivered)
+        self._command(RECALL, self.delivered)
 
     def recalled(self) -> list[Any]:
         """Wait for the answer to `recall`: for each request, its samples or None."""
         self.requests.clear()
-        wait([self], lambda worker: worker._recalled is not None)
+        wait([self], lambda _: self._recalled is not None)
         kept, self._recalled = self._recalled or [], None
         return kept
 
     def death(self) -> RuntimeError:
-        self.process.join(1)
         return RuntimeError(
             f"DataLoader worker (pid(s) {self.process.pid}) exited unexpectedly with code "
-            f"{self.process.exitcode}{self.activity()}. Run with num_workers=0 to see the crash."
+            f"{self.exit_code(1)}{self.activity()}. Run with num_workers=0 to see the crash."
         )
 
     def activity(self) -> str:
         keys = self._unanswered[0].keys if self._unanswered else []
         return f" while reading the keys {keys!r:.200}" if keys and keys[0] is not None else ""
 
-    def _send(self, *message: Any, has_samples: bool = False) -> None:
-        # If the worker has died, waiting for it will say so.
-        with suppress(ConnectionError):
-            self.channel.send(pickling.dumps(message) if has_samples else pickle.dumps(message, 5))
+    def _command(self, *message: Any, has_samples: bool = False) -> None:
+        self.send(pickling.dumps(message) if has_samples else pickle.dumps(message, 5))
 
     def _accept(self, message: bytearray) -> None:
         if not self._unanswered:
@@ -217,7 +219,7 @@ def wait(workers: Any, wanted: Any) -> Any:
             if wanted(worker):
                 return worker
         started = started or monotonic()
-        timeout, poll = workers[0]._timeout, select.poll()
+        timeout, poll = workers[0].timeout, select.poll()
         left = (timeout or math.inf) - (monotonic() - started)
         if left <= 0:
             raise RuntimeError(
@@ -228,9 +230,8 @@ def wait(workers: Any, wanted: Any) -> Any:
             poll.register(descriptor, select.POLLIN | select.POLLOUT * worker.channel.backed_up)
         events = poll.poll(1000 * min(left, _LOOK_EVERY))
         stirred = [by_descriptor[descriptor] for descriptor, _ in events]
-        # A worker's own child may keep its socket open after it has died.
         for worker in () if events else workers:
-            if not worker.process.is_alive():
+            if not worker.alive:
                 raise worker.death()
 
 
@@ -254,18 +255,7 @@ class Crew:
 def _dismiss(workers: list[Worker], arena: Arena, pid: int) -> None:
     if os.getpid() != pid:
         return
+    stop_all(workers, closing_seconds())
     for worker in workers:
-        # Not just closed: the workers forked after it hold this socket too.
-        with suppress(OSError):
-            worker.channel.socket.shutdown(socket.SHUT_RDWR)
-        worker.channel.socket.close()
-    deadline = monotonic() + closing_seconds()
-    for worker in workers:
-        worker.process.join(max(0, deadline - monotonic()))
-        if worker.process.is_alive():
-            worker.process.kill()
-            worker.process.join()
-        worker.process.close()
-        worker.requests.clear()
-        worker._unanswered.clear()
+        worker.release()
     arena.close()
