@@ -1,6 +1,6 @@
 """Checks the loader's arguments, and spells out their short forms.
 
-What only some orders need is imported for them, to keep `import ladle` quick.
+The timelines of rarer orders are imported at first use, to keep `import ladle` quick.
 """
 
 import inspect
@@ -87,7 +87,7 @@ def plan(timeline: Timeline, sizing: Sizing, length: Any, last: Any) -> Plan:
 
 
 def on_error(on_error: Any, max_errors: Any, recipe: Recipe, order: Any, last: Any) -> Recipe:
-    """Return the recipe with its way with failed samples."""
+    """Return `recipe` with the policy for failed samples filled in."""
     handling = one_of("on_error", on_error, ("raise", "skip", "replace"))
     grouping = order_spec(order).grouping
     if handling == "replace" and (grouping or recipe.streams):

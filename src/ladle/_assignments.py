@@ -1,4 +1,4 @@
-"""Warns of an assignment that looks as if it steers, and does not."""
+"""Warns of an assignment that changes nothing, such as `loader.shuffle = True`."""
 
 import inspect
 import warnings

@@ -23,7 +23,7 @@ from ladle.fetch.stats import Stats
 from ladle.fetch.workers import Workers, as_workers, is_auto
 from ladle.orders.protocol import Order
 from ladle.orders.spec import BuiltinOrder
-from ladle.plan import copies, state
+from ladle.plan import state
 from ladle.plan.cursor import Cursor
 from ladle.plan.echo import Echo, echo_spec, scaled
 from ladle.plan.epochs import Passes, Steps
@@ -272,8 +272,8 @@ class Loader(LoaderBase):
         """Replace all that a shallow copy shares with its original, and that a loop would move."""
         self._cursor, self._fetcher = copy.copy(self._cursor), self._fetcher.apart()
         marks = self._fetcher.marks
-        copies.set_apart(self._cursor.plan, {} if marks is None else marks.lengths)
-        self._first_sizing = copies.sizing_apart(self._first_sizing)
+        self._cursor.plan.detach({} if marks is None else marks.lengths)
+        self._first_sizing = self._first_sizing.for_copy()
         self._wire(self._delivery.destination)
 
     def close(self) -> None:

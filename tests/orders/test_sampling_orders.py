@@ -74,7 +74,7 @@ def test_a_point_falls_to_the_sample_that_a_full_search_finds(weights):
     line = CumulativeWeights(np.array(weights))
     beside = [np.nextafter(line.ends, way) for way in (0, np.inf)]
     points = np.concatenate([line.ends, *beside, np.linspace(0, line.ends[-1], 500)])
-    assert line._under(points).tolist() == line.ends.searchsorted(points, "right").tolist()
+    assert line.find(points).tolist() == line.ends.searchsorted(points, "right").tolist()
 
 
 def test_hardest_follows_the_loss_above_a_floor():

@@ -70,7 +70,7 @@ class _Balanced(Groups):
         return np.zeros(0, np.int64), np.zeros(0, np.int64)
 
     def _classes(self) -> Ids:
-        """Return the class of each slot: rounds of all classes, none twice in one batch."""
+        """Return the class of each slot. Classes come in rounds, and never twice in a batch."""
         classes, slots = len(self._sizes), self.width // self._per_class
         rounds = -(-self.count * slots // classes)
         turns = reshuffled(np.arange(rounds * classes), classes, derive(self._key, 1))
@@ -90,7 +90,8 @@ class _Balanced(Groups):
         counts = np.bincount(classes, minlength=len(sizes))
         visits = np.empty_like(classes)
         visits[np.argsort(classes, kind="stable")] = ragged(counts)[1]
-        # A class is a deck, which is shuffled anew when it has too few samples left for a slot.
+        # Each class is dealt like a deck of cards: in a random order, which is shuffled anew when
+        # too few samples are left to fill a slot.
         per_deck = np.maximum(1, sizes // each)
         decks = -(-counts // per_deck)
         owners = ragged(decks)[0]

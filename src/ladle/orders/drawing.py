@@ -1,4 +1,4 @@
-"""Which extra samples are drawn for a row. Like an order, it is arithmetic on a key."""
+"""Chooses the extra samples that `Draws` gives each row, as a pure function of a key."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -44,6 +44,11 @@ class _Choice(NamedTuple):
 
 
 class Drawing(NamedTuple):
+    """The rules by which one `Draws` chooses `each` of `samples` ids for a row.
+
+    It picks *places*: indices into the samples sorted by class, or plain ids without classes.
+    """
+
     each: int
     samples: int
     replace: bool
@@ -59,7 +64,7 @@ class Drawing(NamedTuple):
         return choice.size - choice.gap
 
     def edges(self, epoch: int) -> NDArray[np.float64] | None:
-        """Under a ledger, return the bounds of the places, each as wide as its sample is hard."""
+        """With a ledger, return the cumulative weights of the places, which follow their losses."""
         if self.ledger is None:
             return None
         due = chances(self.ledger.freeze(epoch))
@@ -118,7 +123,7 @@ class Drawing(NamedTuple):
 
 
 def _by_width(points: NDArray[np.float64], choice: _Choice, edges: NDArray[np.float64]) -> Ids:
-    """Return places counted from the start of each choice, as if its gap were closed."""
+    """Pick places by weight. Count them from the start of each choice, leaving out its gap."""
     start, size, gap_start, gap = choice
     gap_width = edges[gap_start + gap] - edges[gap_start]
     points = edges[start] + points * (edges[start + size] - edges[start] - gap_width)

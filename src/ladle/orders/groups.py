@@ -1,4 +1,4 @@
-"""What the plan asks of an order that decides whole batches."""
+"""A pass divided into whole batches, which are called groups, and helpers to build one."""
 
 from abc import ABC, abstractmethod
 from functools import cached_property
@@ -11,11 +11,11 @@ from ladle._keys import Ids
 
 
 class GroupSize(NamedTuple):
-    """How a pass is to be cut."""
+    """The size of the groups of a pass. The names of the fields are keys in saved states."""
 
     size: int  # rows of a full group, or its padded tokens
-    tokens: bool
-    full_only: bool
+    tokens: bool  # `size` counts tokens
+    full_only: bool  # short groups are left out
 
     def __str__(self) -> str:
         kind = "full batches" if self.full_only else "batches"
@@ -42,11 +42,11 @@ class Groups(ABC):
         return None
 
     def lane_flags(self, group: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
-        """For lanes, return which rows of a group are real, and which begin anew."""
+        """Under `Lanes`, return which rows of a group are real, and which begin a series."""
         return None
 
     def carry(self, group: int, into: "Groups") -> int:
-        """Return where to go on in the same pass at another size, for an order that can."""
+        """Translate a count of groups taken into `into`, the same pass at another size."""
         raise NotImplementedError
 
     def rows_before(self, group: int) -> int:
@@ -74,7 +74,7 @@ def consecutive(starts: Ids, width: int) -> Ids:
 
 
 def ragged(counts: Ids) -> tuple[Ids, Ids]:
-    """Return the owner of each item, and its number there, given the count of each owner's."""
+    """Return each item's owner and its index within that owner, given the owners' counts."""
     owners = np.repeat(np.arange(len(counts), dtype=np.int64), counts)
     return owners, np.arange(len(owners), dtype=np.int64) - firsts(counts)[owners]
 

@@ -74,7 +74,7 @@ def _pieces(lengths: Ids, lanes: int) -> Ids:
 
 
 class _Filled(Groups):
-    """Lanes filled with pieces. A group is one moment of all of them."""
+    """One pass. Each lane is a sequence of pieces, and group `t` is sample `t` of every lane."""
 
     def __init__(self, starts: Ids, lengths: Ids, group_size: GroupSize) -> None:
         self.width = group_size.size

@@ -1,4 +1,4 @@
-"""Which of several sources has each turn, so that every stretch holds each one's share."""
+"""Decides which source of a mix has each turn, so that every stretch keeps the proportions."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,8 +12,8 @@ from ladle.orders.basic import Sequential, Shuffle
 from ladle.orders.permutation import reshuffled
 from ladle.orders.protocol import Order, PassInfo
 
-Shares = tuple[int, ...]
-# So that the product of two shares fits 63 bits.
+Proportions = tuple[int, ...]  # the weights of the sources, as whole numbers
+# The largest sum of proportions. The product of two then fits in 63 bits.
 MOST_TURNS = 2**31
 
 
@@ -21,23 +21,23 @@ class MixWeights:
     """The present weights of a `Mix`, which the mix and its loaders share."""
 
     def __init__(self) -> None:
-        self._shares: Shares = ()
+        self._shares: Proportions = ()
         # How often the user has set the weights, and to what. Loading a state leaves this alone.
-        self._chosen: tuple[int, Shares] = (0, ())
+        self._chosen: tuple[int, Proportions] = (0, ())
 
     @property
-    def shares(self) -> Shares:
+    def shares(self) -> Proportions:
         return self._shares
 
     @property
-    def chosen(self) -> tuple[int, Shares]:
+    def chosen(self) -> tuple[int, Proportions]:
         return self._chosen
 
-    def choose(self, shares: Shares) -> None:
+    def choose(self, shares: Proportions) -> None:
         """Take weights from the user. Copies of a loader follow these."""
         self._shares, self._chosen = shares, (self._chosen[0] + 1, shares)
 
-    def restore(self, shares: Shares) -> None:
+    def restore(self, shares: Proportions) -> None:
         """Take weights from a loaded state. Copies of a loader ignore these."""
         self._shares = shares
 
@@ -50,15 +50,15 @@ class _WeightsOfCopy(MixWeights):
         self.restore(original.shares)
 
     @property
-    def shares(self) -> Shares:
+    def shares(self) -> Proportions:
         times, shares = self.chosen
         return self._shares if times == self._times else shares
 
     @property
-    def chosen(self) -> tuple[int, Shares]:
+    def chosen(self) -> tuple[int, Proportions]:
         return self._original.chosen
 
-    def restore(self, shares: Shares) -> None:
+    def restore(self, shares: Proportions) -> None:
         self._shares, self._times = shares, self.chosen[0]
 
 
@@ -91,7 +91,7 @@ class Mixture:
         return "in order" if isinstance(self._orders[0], Sequential) else "shuffled"
 
 
-def as_shares(weights: Sequence[float]) -> Shares:
+def as_proportions(weights: Sequence[float]) -> Proportions:
     """Return the least whole numbers in the proportions that `weights` stand for."""
     largest = Fraction(max(weights))
     exact = [Fraction(weight) / largest for weight in weights]
@@ -103,8 +103,11 @@ def as_shares(weights: Sequence[float]) -> Shares:
     return tuple(math.ceil(ratio / unit) for ratio in exact)
 
 
-def deal(shares: Shares, turns: Ids, key: int) -> Iterator[tuple[int, Ids, Ids]]:
-    """Yield each source with the indices of its `turns`, and how many it has had before each."""
+def deal(shares: Proportions, turns: Ids, key: int) -> Iterator[tuple[int, Ids, Ids]]:
+    """Assign `turns` to the sources, by splitting the sources in halves again and again.
+
+    Yield each source, the indices in `turns` of its own, and its count of turns before each.
+    """
 
     def descend(sources: range, rows: Ids, own: Ids) -> Iterator[tuple[int, Ids, Ids]]:
         if len(sources) == 1:
@@ -119,7 +122,7 @@ def deal(shares: Shares, turns: Ids, key: int) -> Iterator[tuple[int, Ids, Ids]]
     return descend(range(len(shares)), np.arange(len(turns)), turns)
 
 
-def dealt(shares: Shares, turns: int, key: int, sources: range | None = None) -> list[int]:
+def dealt(shares: Proportions, turns: int, key: int, sources: range | None = None) -> list[int]:
     """Return how many of the first `turns` go to each source."""
     sources = range(len(shares)) if sources is None else sources
     if len(sources) == 1 or not turns:
@@ -130,13 +133,13 @@ def dealt(shares: Shares, turns: int, key: int, sources: range | None = None) ->
     return few + many if rare.start < common.start else many + few
 
 
-def _halves(shares: Shares, sources: range) -> list[range]:
+def _halves(shares: Proportions, sources: range) -> list[range]:
     halves = sources[: len(sources) // 2], sources[len(sources) // 2 :]
     return sorted(halves, key=lambda half: sum(shares[half.start : half.stop]))
 
 
 def _fork(
-    shares: Shares, rare: range, both: range, turns: Ids, key: int
+    shares: Proportions, rare: range, both: range, turns: Ids, key: int
 ) -> tuple[NDArray[np.bool_], Ids]:
     """Tell which turns go to the rarer half of some sources, and how many have before each.
 

@@ -1,4 +1,4 @@
-"""What the plan asks of an order."""
+"""The interface of a plain order, which a user's own order implements."""
 
 from typing import Protocol
 

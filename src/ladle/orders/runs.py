@@ -58,7 +58,7 @@ class Runs(BuiltinOrder):
 
 
 class _Tiles(Groups):
-    """Each series is cut at its offset, and then at every `width` samples."""
+    """One pass. Each series is cut at its offset, and then at every `width` samples."""
 
     def __init__(self, segments: Ids, offsets: Ids, group_size: GroupSize, key: int) -> None:
         self.width, self._key = group_size.size, key
@@ -88,10 +88,10 @@ class _Tiles(Groups):
 
 
 class _EveryStart(Groups):
-    """Shuffles all ids, and passes over those too near the end of a series to start a batch.
+    """Shuffles all ids, and skips those too near the end of a series to start a batch.
 
-    So the size does not decide which start comes before which, and can change at any time.
-    A series shorter than a batch has one start.
+    The order of the starts does not depend on the size, so the size can change in mid-pass.
+    A series shorter than a batch has one start. A *turn* is an index into the shuffled ids.
     """
 
     def __init__(self, segments: Ids, group_size: GroupSize, key: int) -> None:

@@ -54,7 +54,7 @@ class Weighted(BuiltinOrder):
 
 
 class CumulativeWeights:
-    """Samples laid end to end, each as long as its weight."""
+    """The running sum of the weights, with an index for finding the sample at any point."""
 
     def __init__(self, weights: NDArray[Any]) -> None:
         # A running sum adds in one order on every platform, which a plain sum does not.
@@ -66,13 +66,16 @@ class CumulativeWeights:
         self._before = (counts.cumsum() - counts).astype(np.min_scalar_type(len(weights)))
 
     def sample(self, positions: Ids, length: int, key: int) -> Ids:
-        """Return the samples under a comb of `length` teeth, taken in random order."""
+        """Return the ids at `positions` of a pass of `length`, by systematic sampling.
+
+        The pass holds the samples at `length` evenly spaced points, from a random offset.
+        """
         offset = ((derive(key, 1) >> 64 - _OFFSET_BITS) + 0.5) / 2**_OFFSET_BITS
         points = (permute(positions, length, key) + offset) * (self.ends[-1] / length)
-        return self._under(points).clip(max=self._last)
+        return self.find(points).clip(max=self._last)
 
-    def _under(self, points: NDArray[np.float64]) -> Ids:
-        """Count the ends up to each point. Searching all of a long line would wait on memory."""
+    def find(self, points: NDArray[np.float64]) -> Ids:
+        """Return the sample at each point. A plain binary search would often miss the cache."""
         ids: Ids = self._before.take(self._cell(points), mode="clip").astype(np.int64)
         for step in (4, 2, 1):
             ids += step * (self.ends.take(ids + (step - 1), mode="clip") <= points)

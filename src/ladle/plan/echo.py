@@ -72,10 +72,10 @@ def scaled(name: str, factor: Any) -> int:
 
 
 class BufferShape(NamedTuple):
-    """A buffer as `queues` queues of `depth` loads. Position p is served by queue `p % queues`.
+    """An echo buffer as `queues` queues of `depth` loads. Queue `p % queues` serves position p.
 
-    A load never leaves its queue. So a step of at most `queues` positions cannot hold one twice,
-    and if the number of ranks divides `queues`, all its uses go to one rank.
+    A load never leaves its queue, so a step of at most `queues` positions cannot hold it twice.
+    If the number of ranks divides `queues`, all uses of a load go to the same rank.
     """
 
     queues: int
@@ -83,21 +83,21 @@ class BufferShape(NamedTuple):
 
 
 class Buffer(NamedTuple):
-    """The room for loads, over all ranks."""
+    """The capacity of an echo buffer, over all ranks."""
 
     samples: int
     nbytes: int | None = None  # if it was given in bytes
 
     def shape(self, size: int, largest: int, ranks: int, samples: int | None) -> BufferShape:
-        """Lay the buffer out for steps of `size`, and later of up to `largest`.
+        """Choose a shape for steps of `size`, which may later grow to `largest`.
 
-        `samples` is the length of a pass, or None for a stream. Lanes come in multiples of the
-        global size, so that the layout does not depend on the number of ranks.
+        `samples` is the length of a pass, or None for a stream. The number of queues is a multiple
+        of the global size, so that the shape does not depend on the number of ranks.
         """
         multiple = size if size % ranks == 0 else ranks
         least = -(-largest // multiple) * multiple
         if samples is None:
-            # A stream is held for as far ahead as behind, and then some, to see its end in time.
+            # To see a stream's end in time, each queue also holds `depth + 3` items read ahead.
             queues = max(least, self.samples // (2 * _DEPTH + 3) // multiple * multiple)
             depth, needed = (self.samples // queues - 3) // 2, 5 * least
         else:

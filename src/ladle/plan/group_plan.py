@@ -1,4 +1,4 @@
-"""Steps made of the whole batches of a grouped order. None runs from one pass into the next."""
+"""The plan for an order that decides whole batches, which are called groups."""
 
 from typing import Any
 
@@ -17,11 +17,14 @@ from ladle.plan.timelines.group import GroupTimeline
 
 
 class _MidPassError(StateError, ValueError):
-    """A wrong value to a setter, and a state that does not fit to `load_state_dict`."""
+    """Callers of a setter expect a `ValueError`, and those of `load_state_dict` a `StateError`."""
 
 
 class GroupPlan(Plan):
-    """A step is the next group for each rank. Under lanes it is one group, shared by all."""
+    """Each step gives the next group to each rank, and never runs into the next pass.
+
+    Under `Lanes` a step is a single group, whose rows are divided among the ranks.
+    """
 
     grouped = True
     timeline: GroupTimeline
@@ -192,7 +195,7 @@ class GroupPlan(Plan):
         pass_index, part = divmod(tick, self.ticks_per_pass)
         if pass_index > self.place.pass_index:
             self._enter(pass_index)
-        # The cursor may be beyond the tick, after a change of size, and never goes back.
+        # After a change of size the plan may already be past the tick. It never moves back.
         group = self._groups.count * part // self.ticks_per_pass
         if (pass_index, group) > self.place.on_timeline:
             self.place = self.place._replace(position=group)

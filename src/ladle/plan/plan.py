@@ -1,4 +1,4 @@
-"""A run as epochs of steps. Where the cuts fall is up to `RowPlan` and `GroupPlan`."""
+"""A position in a run, and the arithmetic that moves it through steps and epochs."""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,7 +20,19 @@ MOST_EPOCHS = 2**40
 
 
 class Plan(ABC):
-    """A cursor over the steps of a run. Its values never change in place, so a copy is cheap."""
+    """Divides a timeline into steps and epochs, and stands between two steps.
+
+    `RowPlan` and `GroupPlan` decide where one step ends and the next begins. A plan replaces its
+    attributes and never changes their values in place, so a shallow copy is independent.
+
+    Attributes:
+        place: where the plan stands.
+        start: where the present epoch began.
+        start_tick: the same start, counted in exact fractions of a pass. Under `Passes(a / b)` a
+            *tick* is `1 / b` of a pass, and an epoch is `a` ticks. Rounding never builds up,
+            because each epoch's end is worked out from ticks.
+        last: "keep", "drop" or "pad", for an epoch's short last batch.
+    """
 
     # Whether the order decides whole batches, which then depend on the number of ranks.
     grouped = False
@@ -37,10 +49,17 @@ class Plan(ABC):
         self._passes, self._steps = epoch_spec(epoch_length)
 
     def copy(self) -> "Plan":
-        # Made at every step, where `copy.copy` would take five times as long.
+        # A plan is copied at every step, and `copy.copy` would take five times as long.
         plan = object.__new__(type(self))
         plan.__dict__ = self.__dict__.copy()
         return plan
+
+    def detach(self, lengths: dict[int, int]) -> None:
+        """Stop sharing with the original whatever running a copied loader would change.
+
+        `lengths` is as for `Timeline.for_copy`.
+        """
+        self.timeline, self.sizing = self.timeline.for_copy(lengths), self.sizing.for_copy()
 
     @property
     def endless(self) -> bool:
@@ -62,7 +81,7 @@ class Plan(ABC):
         return self._steps is not None or (self._passes is not None and self.timeline.sized)
 
     def given_size(self) -> int:
-        """Return the size of the coming step, in the user's own unit."""
+        """Return the size of the next step as the user gave it: for each rank, or for all."""
         return self.sizing.given(self.place.samples)
 
     def global_size(self) -> int:
@@ -84,7 +103,7 @@ class Plan(ABC):
         self.sizing = sizing
 
     def sync_timeline(self) -> None:
-        """Take up what has changed outside the plan: the weights of a mix, or a ledger's epoch."""
+        """Update the timeline for a mix's new weights, or for a feedback order's new epoch."""
         self.timeline = self.timeline.synced(self.epoch, self.place.pass_index, self.place.position)
 
     def save_layout(self) -> dict[str, Any] | None:
@@ -95,7 +114,7 @@ class Plan(ABC):
         self.timeline = self.timeline.with_layout(saved)
 
     def set_echo(self, factor: int) -> None:
-        """Give the loads that have not been used yet another scaled factor."""
+        """Set the scaled echo factor of the loads that have not been used yet."""
         if factor != self.timeline.factor:
             self.timeline = self.timeline.with_factor(factor, *self.place.on_timeline)
             self.refresh()
@@ -109,10 +128,11 @@ class Plan(ABC):
         ready: Callable[["Plan"], bool] | None = None,
         stride: Callable[[Step], int] | None = None,
     ) -> Iterator[Step | None]:
-        """Yield the steps from here on, across epochs, supposing that nobody steers.
+        """Predict the steps from here on, across epochs, if the user changes no setting.
 
-        For as long as `ready` says that the next one cannot be known, yield None. With `stride`,
-        a step stands for up to that many of its repeats as well.
+        Yield None while the next step cannot be known: `ready` returns False, or the step lies in
+        a later epoch of a feedback order. With `stride`, each step that is yielded also stands
+        for its repeats, up to `stride(step)` steps in all.
         """
         plan = self.copy()
         while True:
@@ -131,7 +151,7 @@ class Plan(ABC):
                 plan.advance(step.global_rows, step.repeats)
 
     def end_epoch(self) -> None:
-        """Begin the next epoch, passing over whatever is left of a share of `Passes`."""
+        """Begin the next epoch. Under `Passes`, skip whatever is left of this one."""
         if self._passes is not None:
             self._begin(self.start_tick + self._passes.numerator)
         elif self._steps is not None:
@@ -155,7 +175,7 @@ class Plan(ABC):
         elif self.place != self.start:
             self.end_epoch()
         if self.epoch < epoch and (self.endless or not self.timeline.sized):
-            # With no count to go by, each epoch skipped takes its passes, or else one.
+            # These epochs cannot be counted in steps. Each skips its passes, or else one pass.
             passes = (epoch - self.epoch) * int(self._passes or 1)
             self.epoch = epoch - 1
             self._begin(self.place.pass_index + passes)
@@ -179,16 +199,12 @@ class Plan(ABC):
         return plan.place.step
 
     def seek(self, epoch: int, tick: int, start: RunPosition, place: RunPosition) -> None:
-        """Stand at `place`, in an epoch that began at `start`.
-
-        `tick` is the same start as an exact fraction: for `Passes(a / b)`, in `b`-ths of a
-        pass. Epochs are cut there, so that rounding never builds up.
-        """
+        """Stand at `place`, in an epoch that began at `start`, which is `tick` in ticks."""
         self.epoch, self.start_tick, self.start, self.place = epoch, tick, start, place
 
     @abstractmethod
     def fit_to_batch_size(self) -> None:
-        """Lay the timeline out anew, if the size or the ranks call for it."""
+        """Rebuild the groups or echo's buffer, if the size or the ranks have changed."""
 
     @abstractmethod
     def check_size(self) -> None:
@@ -196,7 +212,7 @@ class Plan(ABC):
 
     @abstractmethod
     def rows_by_rank(self) -> Ids:
-        """Return the part that each rank gets of the coming step, if that is a full one."""
+        """Return each rank's number of rows in the next full step."""
 
     @abstractmethod
     def next_step(self) -> Step | None:
@@ -208,7 +224,7 @@ class Plan(ABC):
 
     @abstractmethod
     def is_consistent(self) -> bool:
-        """Tell whether a run could have led to this place, as damage to a state rarely could."""
+        """Tell whether a real run could have reached this place. This finds damaged states."""
 
     @abstractmethod
     def _begin(self, tick: int) -> None:
@@ -216,7 +232,7 @@ class Plan(ABC):
 
     @abstractmethod
     def finish_epoch(self) -> None:
-        """Move to the end of the epoch, in one stride for each size."""
+        """Move to the start of the next epoch, taking all steps of one size at once."""
 
     def run_until(self, epoch: int) -> None:
         """Move to the start of a later epoch, taking every step on the way."""
@@ -240,7 +256,7 @@ class Plan(ABC):
         raise NotImplementedError
 
     def _start_is_lost(self) -> bool:
-        """Tell whether steering has changed what the place of the epoch's start means."""
+        """Tell whether a change of settings has made `start` point at other samples."""
         return self.timeline.sized and not self.timeline.remembers_past
 
     def _go_back(self, epoch: int, tick: int, start: RunPosition) -> None:

@@ -1,4 +1,4 @@
-"""What all ranks must have in common at a step, as a few integers that they can compare."""
+"""A few integers that the ranks compare, to find out that they have drifted apart."""
 
 import zlib
 from typing import NamedTuple, Protocol
@@ -8,7 +8,10 @@ from ladle.plan.timelines.base import Timeline
 
 
 class RankSignature(NamedTuple):
-    """In the order in which to blame them: an earlier difference may explain the later ones."""
+    """The settings and the position that must be equal on all ranks.
+
+    An error names the first field that differs, so causes come before their effects.
+    """
 
     ranks: int
     seed: int
@@ -34,7 +37,7 @@ class _Data(Protocol):
 
 
 class RankSigner:
-    """Makes signatures, and keeps the checksums that take time."""
+    """Makes the signature of a plan, and caches the checksums that are slow to compute."""
 
     def __init__(self, data: _Data) -> None:
         self._data = data

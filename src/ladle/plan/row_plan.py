@@ -1,4 +1,4 @@
-"""Steps as consecutive slices of the stream, whose rows the ranks take in turn or by shares."""
+"""The plan for an order of single samples."""
 
 import math
 
@@ -17,6 +17,11 @@ _LONGEST_CYCLE = 10_000  # in epochs
 
 
 class RowPlan(Plan):
+    """Each step takes the next positions of the timeline, and may run on into the next pass.
+
+    The ranks take those positions in turn. Under unequal shares each takes one consecutive run.
+    """
+
     def __init__(
         self, timeline: Timeline, sizing: Sizing, epoch_length: Passes | Steps, last: str
     ) -> None:
@@ -156,6 +161,7 @@ class RowPlan(Plan):
         self.seek(self.epoch + 1, tick, place, place)
 
     def positions_left(self) -> int | float:
+        """Return the positions that remain in an epoch of `Passes`, or else infinity."""
         return self._epoch_positions - (self.place.samples - self.start.samples)
 
     def _full_steps_left(self, size: int) -> int | float:
@@ -187,7 +193,7 @@ class RowPlan(Plan):
             self.advance(size, most * self._steps)
             self.epoch = first_epoch + most
             return
-        # Under `Passes(a / b)` the cuts fall in the same places again after `b` epochs.
+        # Under `Passes(a / b)` epochs end at the same places in a pass every `b` epochs.
         cycle, first_tick = self.ticks_per_pass, self.start_tick
         if (cycles := most // cycle) < 2:
             return

@@ -1,5 +1,6 @@
 """Batch sizes that follow the number of samples seen."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
@@ -11,6 +12,7 @@ from ladle._checks import whole
 
 # From the samples delivered so far, over all ranks, to the size of the next batch.
 Schedule = Callable[[int], int]
+_CONTAINERS = (list, dict, set)
 
 
 class ScheduleSpec(NamedTuple):
@@ -177,3 +179,49 @@ class Sizing:
             return 1
         change = next_change(samples)
         return math.inf if change is None else max(1, -(-(int(change) - samples) // global_size))
+
+    def for_copy(self) -> "Sizing":
+        """Return the sizing for a copy of the loader, which must not change a user's schedule."""
+        size = self.size.schedule if isinstance(self.size, _ScheduleOfCopy) else self.size
+        if isinstance(size, (int, BuiltinSchedule)) or not getattr(size, "__dict__", None):
+            return self
+        return Sizing(_ScheduleOfCopy(size), per_rank=self.per_rank)
+
+
+class _ScheduleOfCopy:
+    """Calls a user's schedule object without changing it.
+
+    Each call goes to a fresh copy of the object, and so sees attributes that the user has set
+    since. If a call changes an attribute, the schedule has state, and that copy is kept for good.
+    """
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self._is_own = schedule, False
+        self.__name__ = getattr(schedule, "__name__", type(schedule).__name__)
+
+    def __call__(self, samples: int) -> int:
+        if self._is_own:
+            return self.schedule(samples)
+        before, trial = vars(self.schedule), copy.copy(self.schedule)
+        if trial is self.schedule:
+            return trial(samples)  # A function cannot be copied.
+        vars(trial).update(
+            {name: value.copy() for name, value in before.items() if type(value) in _CONTAINERS}
+        )
+        size = trial(samples)
+        if any(_differs(before.get(name), value) for name, value in vars(trial).items()):
+            self.schedule, self._is_own = trial, True
+        return size
+
+    def next_change(self, samples: int) -> int | None:
+        next_change = getattr(self.schedule, "next_change", None)
+        return samples + 1 if next_change is None else next_change(samples)
+
+    def __repr__(self) -> str:
+        return repr(self.schedule)
+
+
+def _differs(before: Any, after: Any) -> bool:
+    if type(after) in _CONTAINERS and type(before) is type(after):
+        return len(before) != len(after)
+    return before is not after

@@ -1,7 +1,7 @@
-"""Unequal parts of a step. Each rank takes one run of its positions, in order of rank.
+"""Unequal shares of a step. Each rank takes one run of its positions, in order of rank.
 
-Every rank must reach the same integers. So the arithmetic is elementwise or a running sum, whose
-results IEEE 754 fixes, and never a reduction, whose order is NumPy's to choose.
+Every rank must compute the same integers. So this module uses only elementwise operations and
+running sums, whose results IEEE 754 fixes. NumPy may add up a plain sum in any order.
 """
 
 import zlib
@@ -21,13 +21,14 @@ def _total(values: Numbers) -> float:
 
 
 def apportion(rows: int, speeds: Numbers, handicaps: Any, least: Any, most: Any) -> Ids:
-    """Split `rows` so that `(part + handicap) / speed` is level, as far as the bounds allow."""
+    """Split `rows` so that all `(part + handicap) / speed` are equal, within the bounds."""
     free, parts = np.ones(len(speeds), bool), np.zeros(len(speeds))
     while free.any():
         level = (rows + _total(np.where(free, handicaps, -parts))) / _total(speeds * free)
         wanted = np.where(free, level * speeds - handicaps, parts)
         parts = np.minimum(np.maximum(wanted, least), most)
-        # Bounding added rows or took some away. Those bounded on the heavier side stay so.
+        # If clipping added rows in all, fix the parts that it raised. Otherwise fix those that
+        # it lowered. Then share the remaining rows among the others.
         added = _total(parts - wanted)
         if not added:
             break

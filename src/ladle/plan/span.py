@@ -1,4 +1,4 @@
-"""The positions that a rank takes."""
+"""Positions on a timeline: where a run stands, and which positions a rank takes."""
 
 from typing import NamedTuple
 
@@ -37,7 +37,7 @@ class Span(NamedTuple):
         return Span(self.pass_index, self.positions[start:stop])
 
     def find(self, other: "Span") -> int | None:
-        """Return the row of this span at which `other` begins, if they run together from there."""
+        """Return the row of this span at which `other` begins, if both have the same stride."""
         mine, theirs = self.positions, other.positions
         if self.pass_index == other.pass_index and mine.step == theirs.step and theirs[0] in mine:
             return mine.index(theirs[0])

@@ -17,17 +17,17 @@ VERSION = 2
 
 
 class Data(Protocol):
-    """What a state asks about the source."""
+    """The source, which saves and checks its own part of a state."""
 
     def save(self) -> dict[str, Any]: ...
     def check(self, saved: Mapping[str, Any]) -> None: ...
 
 
 def save(plan: Plan, data: Data, stream: Any) -> dict[str, Any]:
-    """Return the plan's place, and what it is a place in. `stream` is the place in a stream.
+    """Return the plan's position and settings. `stream` is a stream's own position, or None.
 
     A loader's state has the same keys throughout a run, because `torch.distributed.checkpoint`
-    loads into the keys of a new loader's state. Whatever varies in form is a list or text.
+    loads into the keys of a new loader's state. A value whose form varies is a list or text.
     """
     timeline, counters = plan.timeline, _counters(plan)
     order = {"name": timeline.stored_name, "fingerprint": timeline.fingerprint}
@@ -75,7 +75,7 @@ def load(plan: Plan, data: Data, state: Any, known: Iterable[Sizing]) -> tuple[P
         )
         if not loaded.is_consistent():
             raise ValueError("its counters contradict each other.")
-        # Of what was loaded, so that it does not matter how a checkpoint spelt its numbers.
+        # Check the loaded plan and not the dict, in which numbers may have changed their type.
         if state.get("checksum") not in (None, _checksum(_counters(loaded))):
             raise StateError(
                 "The state is damaged: its counters do not match its checksum. Load an earlier "
@@ -103,7 +103,7 @@ def check_version(state: Any, version: int) -> None:
 
 
 def refuse_differences(facts: Iterable[tuple[str, Any, Any]]) -> None:
-    """Take labels, each with what was saved and what holds now."""
+    """Raise if any of the `(label, saved value, present value)` have unequal values."""
     differences = [
         f"{label} was {theirs} and is now {ours}" for label, theirs, ours in facts if theirs != ours
     ]
@@ -143,7 +143,7 @@ def _samples(plan: Plan) -> int | None:
 
 
 def _counters(plan: Plan) -> dict[str, Any]:
-    """Return what only a checksum can vouch for. The rest is compared with the new loader."""
+    """Return the values that the checksum covers. The rest is compared with the new loader."""
     size = _save_size(plan.sizing.size)
     return {
         "size": {

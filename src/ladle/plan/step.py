@@ -1,4 +1,4 @@
-"""A step, and the places between steps."""
+"""One rank's part of one step: which positions it reads, and how many rows it has."""
 
 from typing import Any, NamedTuple
 
@@ -14,13 +14,13 @@ class Step(NamedTuple):
     """One rank's part of one step."""
 
     spans: tuple[Span, ...]  # what to read
-    rows: int  # real rows and idle lanes: 0 where the spans hold only a row to pad with
+    rows: int  # real rows and idle lanes. If it is 0, the spans hold one row to pad with
     width: int  # rows with padding
     global_rows: int  # real rows over all ranks
     number: int
     epoch: int
-    # This many steps, counting this one, differ only in taking the next `rows` positions
-    # of the same pass. When it is above 1, none of them ends the epoch.
+    # The number of like steps, counting this one. Each takes the next `rows` positions of the
+    # same pass, and is otherwise the same. If there are several, none of them ends the epoch.
     repeats: int
     timeline: Timeline
 

@@ -11,7 +11,7 @@ from ladle._checks import whole
 from ladle._keys import Ids
 from ladle.orders import per_sample
 from ladle.orders.groups import firsts
-from ladle.orders.mixture import MixWeights, as_shares
+from ladle.orders.mixture import MixWeights, as_proportions
 from ladle.sources.adapt import as_reader
 from ladle.sources.concat import ConcatReader
 from ladle.sources.reader import Reader
@@ -66,7 +66,7 @@ class Mix(Settings):
         checked = per_sample.numbers("weights", weights, least=0)
         if not checked.any():
             raise ValueError("All the weights are 0. Give at least one source a weight above 0.")
-        self._spec.weights.choose(as_shares(checked.tolist()))
+        self._spec.weights.choose(as_proportions(checked.tolist()))
 
     def locate(self, ids: Any) -> tuple[Ids, Ids]:
         """Return the number of the source of each id, and the sample's own id there."""

@@ -14,23 +14,25 @@ from ladle.orders.protocol import PassInfo
 from ladle.plan.echo import Buffer
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.schedules import Sizing
-from ladle.plan.span import RunPosition
-from ladle.plan.span import Span as Span
+from ladle.plan.span import RunPosition, Span
 from ladle.plan.timelines.id_cache import RunCache, SpanCache
 
 
 class Timeline:
-    """Does arithmetic across passes, and turns spans into ids.
+    """Maps the positions of every pass to sample ids, and does arithmetic across passes.
 
-    A position stands for one *use* of a sample, and a *load* is one reading of it. Here the two
-    are the same. Echo, streams, groups, mixes and feedback have timelines of their own.
+    This class serves a plain order. Echo, streams, grouped orders, mixes and feedback orders each
+    have a subclass. A change of settings makes a new timeline, so plans can share one.
+
+    A *load* is one reading of a sample, and a *use* is one appearance of it in a batch. Each
+    position is one use. Without echo, each load has exactly one use.
     """
 
     sized = True  # lengths are known without reading
     remembers_past = True  # positions behind the cursor still mean what they did
     foreseeable = True  # the ids of later epochs are known
     steady = True  # only a call on the loader can change the ids of this epoch
-    # Between timelines of one loader, equal where the same positions hold the same samples.
+    # Two timelines of one loader with equal versions have the same ids at the same positions.
     version: Hashable = None
     factor = 0  # how often echo uses each new load, times `echo.SCALE`. It is 0 without echo
     buffer = Buffer(0)  # how many loads may be kept for a later use
@@ -76,7 +78,7 @@ class Timeline:
         return unequal + (last - equal and (last - equal) * self.length(equal))
 
     def locate(self, pass_index: int, position: int) -> tuple[int, int]:
-        """Carry a position beyond the end of its pass into the pass where it falls."""
+        """Return the pass and the position in it, for a position that may lie past its pass."""
         if self._uniform:
             return pass_index + position // self.samples, position % self.samples
         while position >= (length := self.length(pass_index)):
@@ -96,11 +98,11 @@ class Timeline:
         """Refuse a global batch size that cannot be served in this pass."""
 
     def from_the_start(self) -> "Timeline":
-        """Return the timeline of a run that had the present settings all along."""
+        """Return the timeline of a run that had the present weights and factor all along."""
         return self
 
     def synced(self, epoch: int, pass_index: int, position: int) -> "Timeline":
-        """Return the timeline that holds from a place on, given what has changed outside."""
+        """Return the timeline from this place on, given a mix's weights and the epoch."""
         return self
 
     def save_layout(self) -> dict[str, Any] | None:
@@ -108,10 +110,11 @@ class Timeline:
         return None
 
     def with_layout(self, saved: Any) -> "Timeline":
+        """Return the timeline that a state describes, from what `save_layout` returned."""
         return self
 
     def resume(self) -> None:
-        """Bring what lies outside into line, once a restored timeline is put to use."""
+        """Give a mix the weights of a loaded state, once that state has been accepted."""
 
     def for_copy(self, lengths: dict[int, int]) -> Self:
         """Return this timeline for a copy of the loader, sharing nothing that use would change.
@@ -149,7 +152,7 @@ class Timeline:
         return 0
 
     def lane_flags(self, span: Span) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
-        """For lanes, return which of a step's positions are real, and which begin anew."""
+        """Under `Lanes`, return which rows of a step are real, and which begin a series."""
         return None
 
     def importance(self, span: Span) -> NDArray[np.float64] | None:
@@ -165,7 +168,7 @@ class Timeline:
         return self._cached(span)
 
     def run_starts(self, span: Span) -> Ids | None:
-        """Return the first id of each whole group in a span, if its other ids follow from that."""
+        """Return the first id of each whole group in a span, if a group's ids are consecutive."""
         return None
 
     def uses(self, span: Span) -> tuple[Ids, Ids, Ids]:
@@ -181,7 +184,7 @@ class Timeline:
         return 0
 
     def horizon(self, pass_index: int, position: int) -> int:
-        """Return how much of a stream must have been read to settle all up to `position`."""
+        """Return how many items of a stream must be read to know the ids up to `position`."""
         return 0
 
     @property

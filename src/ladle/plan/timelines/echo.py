@@ -1,11 +1,12 @@
-"""The stream of uses that echo makes of a stream of loads. It is all arithmetic.
+"""Works out which load each position uses under echo. It is pure arithmetic, and holds no sample.
 
-Loads are dealt to the queues in turn, and one load for each queue makes a *layer*. Every use of
-layer `i` gets a random time between `i` and `i + depth`, its first before `i + 1`, and each queue
-serves its uses in order of time. So loads enter at a steady rate, a queue never holds more than
-`depth`, and any position can be worked out from the few layers around it.
+Loads are dealt to the buffer's queues in turn. One load for each queue makes a *layer*. Every use
+of a load in layer `i` gets a random time between `i` and `i + depth`, and its first use a time
+before `i + 1`. Each queue serves its uses in order of time, and one use from each queue makes a
+*row*. So loads enter at a steady rate, a queue never holds more than `depth` of them, and any
+position can be worked out from the few layers around it.
 
-The loads that do not fill a layer join the last layer as the *tail*, which is repeated in a cycle.
+The last whole layer and the loads after it make the *tail*, which is repeated in a cycle.
 """
 
 from bisect import bisect_left, bisect_right
@@ -29,7 +30,7 @@ _NO_USE = np.iinfo(np.int64).max
 
 
 class FactorChange(NamedTuple):
-    """A factor that holds from one layer of one pass on."""
+    """An echo factor that holds from one layer of one pass on. States store it as a list."""
 
     pass_index: int
     layer: int
@@ -47,7 +48,7 @@ def echoed(loads: Timeline, buffer: Buffer, factor: int) -> "EchoTimeline":
 
 
 class EchoTimeline(Timeline):
-    """Never changes. Steering makes a new one."""
+    """Uses each position of another timeline, `loads`, several times."""
 
     def __init__(
         self, loads: Timeline, buffer: Buffer, shape: BufferShape, changes: tuple[FactorChange, ...]
@@ -82,7 +83,7 @@ class EchoTimeline(Timeline):
         return self._uses_before(pass_index, self.loads.length(pass_index))
 
     def position_at(self, pass_index: int, numerator: int, denominator: int) -> int:
-        # By loads, so that a new factor never moves the end of an epoch behind the cursor.
+        # Measure in loads, so that a new factor never moves the end of an epoch behind the cursor.
         load = self.loads.position_at(pass_index, numerator, denominator)
         return self._uses_before(pass_index, load)
 
@@ -262,7 +263,10 @@ class EchoTimeline(Timeline):
         return max(0, fitting - 1)
 
     def _rows(self, pass_index: int, start: int, stop: int, queues: Ids) -> tuple[int, Ids]:
-        """Return a layer, and the uses in some rows of some queues, with layers counted from it."""
+        """Return the sort keys of the uses in rows `start` to `stop` of some queues.
+
+        The first value is the layer from which the layers and times in the keys are counted.
+        """
         width, depth = self.shape
         first = max(0, self._layers_served(pass_index, start) - depth + 1)
         end = self._layers_served(pass_index, stop) + depth
@@ -310,7 +314,7 @@ class EchoTimeline(Timeline):
         ids = self.loads.at(pass_index, loads)
         if pass_index == 0 or not self.sized or not self.keeps_passes_apart(pass_index):
             return ids
-        # A pass begins with its first layer. Put off whichever samples ended the last pass.
+        # Delay the samples that ended the last pass, so that no batch holds a sample twice.
         tail = self._tail(pass_index - 1)
         early = np.flatnonzero(loads < self.shape.queues + len(tail))
         if early.size:

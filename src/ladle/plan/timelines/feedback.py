@@ -19,7 +19,11 @@ from ladle.plan.timelines.base import Timeline
 
 
 class FeedbackTimeline(Timeline):
-    """Freezes the losses when an id is first asked for. Under ranks that is a collective call."""
+    """The timeline of a feedback order. Each epoch has a new one.
+
+    It takes a snapshot of the losses when it is first asked for an id. With several ranks, all of
+    them must do so together, because the snapshot merges their ledgers.
+    """
 
     foreseeable = False
 

@@ -1,4 +1,4 @@
-"""Ids worked out ahead, since an order costs far less for each of many."""
+"""Caches of ids computed ahead. An order costs far less per id when asked for many at once."""
 
 from collections.abc import Callable
 
@@ -10,11 +10,12 @@ from ladle.plan.span import Span
 # Blocks start small, for the first batch's sake, and grow.
 _FIRST_BLOCK, _BLOCK = 512, 65_536
 _BLOCKS_KEPT = 4  # for the cursor and for read-ahead, on either side of the end of a pass
-_TEETH, _SPARSE = 64, 8
+_MOST_RUNS = 64
+_SPARSE = 8  # runs are cached if they begin at least this many of their lengths apart
 
 
 class SpanCache:
-    """Values for long spans, each of which goes on from a span that was asked for."""
+    """Computes a long block that begins at a requested span, and serves later spans from it."""
 
     def __init__(self) -> None:
         self._size = _FIRST_BLOCK
@@ -35,27 +36,30 @@ class SpanCache:
 
 
 class RunCache:
-    """Ids for short runs at equal, long distances: what one of many ranks takes of each step."""
+    """Computes ids for short, evenly spaced runs of positions, and skips the gaps between them.
+
+    One of many ranks takes such a run of each step, when the ranks have unequal shares.
+    """
 
     def __init__(self) -> None:
         self._pass = self._last = self._start = -1
-        self._pitch = 1
-        self._teeth: Ids = np.empty((0, 0), np.int64)
+        self._spacing = 1
+        self._runs: Ids = np.empty((0, 0), np.int64)
 
     def get(self, span: Span, length: int, at: Callable[[int, Ids], Ids]) -> Ids | None:
-        """Return the ids of consecutive positions, or None if they lie near the last ones."""
+        """Return the ids of consecutive positions, or None if a `SpanCache` would serve better."""
         start, count = span.positions.start, len(span.positions)
-        pitch, self._last = start - self._last, start
+        spacing, self._last = start - self._last, start
         if span.pass_index != self._pass:
-            self._pass, self._teeth = span.pass_index, self._teeth[:0]
+            self._pass, self._runs = span.pass_index, self._runs[:0]
             return None
-        tooth, row = divmod(start - self._start, self._pitch)
-        if 0 <= tooth < len(self._teeth) and row + count <= self._teeth.shape[1]:
-            return self._teeth[tooth, row : row + count]
-        if pitch < _SPARSE * count:
+        run, row = divmod(start - self._start, self._spacing)
+        if 0 <= run < len(self._runs) and row + count <= self._runs.shape[1]:
+            return self._runs[run, row : row + count]
+        if spacing < _SPARSE * count:
             return None
-        teeth = max(1, min(_TEETH, _BLOCK // count, (length - start - count) // pitch + 1))
-        positions = start + np.arange(teeth)[:, None] * pitch + np.arange(count)
-        self._teeth = at(span.pass_index, positions.ravel()).reshape(teeth, count)
-        self._start, self._pitch = start, pitch
-        return self._teeth[0, :]
+        runs = max(1, min(_MOST_RUNS, _BLOCK // count, (length - start - count) // spacing + 1))
+        positions = start + np.arange(runs)[:, None] * spacing + np.arange(count)
+        self._runs = at(span.pass_index, positions.ravel()).reshape(runs, count)
+        self._start, self._spacing = start, spacing
+        return self._runs[0, :]

@@ -1,4 +1,4 @@
-"""The turns of a mix, whose weights may change at any of them."""
+"""The timeline of a mix. A *turn* is a position, counted through all passes."""
 
 import zlib
 from typing import Any, NamedTuple, Self
@@ -7,23 +7,23 @@ import numpy as np
 
 from ladle._checks import whole
 from ladle._keys import MIX, Ids, derive
-from ladle.orders.mixture import MOST_TURNS, Mixture, Shares, deal, dealt
+from ladle.orders.mixture import MOST_TURNS, Mixture, Proportions, deal, dealt
 from ladle.plan.timelines.base import Timeline
 
-# Echo looks back at the last pass, and may be waiting for the next.
+# Echo may need the weights of the last pass, of this one and of the next.
 _CHANGES_KEPT = 3
 
 
 class WeightChange(NamedTuple):
-    """Shares that hold from one turn on. Turns count through all passes."""
+    """Weights that hold from one turn on."""
 
     turn: int
-    shares: Shares
+    shares: Proportions
     before: tuple[int, ...]  # the earlier turns of each source
 
 
 class MixTimeline(Timeline):
-    """Never changes. New weights make a new one."""
+    """Gives each turn to one of the sources, by weights that may change at any turn."""
 
     steady = False
     order: Mixture
@@ -91,7 +91,7 @@ class MixTimeline(Timeline):
         return other
 
     def at(self, pass_index: int, positions: Ids) -> Ids:
-        # Earlier changes end where a pass does, so one change serves all that is asked at once.
+        # A change in mid-pass drops the earlier ones, so one change covers all these positions.
         end = (pass_index + 1) * self._length
         change = next((one for one in self._changes[::-1] if one.turn < end), self._changes[0])
         turns = positions + (pass_index * self._length - change.turn)

@@ -26,6 +26,12 @@ class BufferShuffle:
 
 
 class StreamTimeline(Timeline):
+    """The timeline of a stream. A pass counts as endless until its end has been read.
+
+    To shuffle, each item gets a *time*: its number plus a random delay of less than the buffer.
+    Items are delivered in order of time.
+    """
+
     sized = remembers_past = False
 
     def __init__(self, shuffle_buffer: int, seed: int, lengths: dict[int, int]) -> None:
@@ -81,7 +87,7 @@ class StreamTimeline(Timeline):
         return 1 + (position if self._buffer == 1 else self._due(pass_index, position))
 
     def _due(self, pass_index: int, position: int) -> int:
-        """Return the time of a position, had the stream no end. No later item comes before it."""
+        """Return a position's time if the stream had no end. Items past that number come later."""
         window, row = divmod(position, self._window)
         return int(self._sorted(pass_index, window, _UNKNOWN)[1, row])
 
