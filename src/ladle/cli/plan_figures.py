@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ladle.cli.counting import Run
 from ladle.cli.output import Output
 from ladle.loader import Loader
-from ladle.plan.echo import Echo
+from ladle.plan.echo import Echo, echo_spec
 from ladle.plan.epochs import Passes, epoch_spec
 from ladle.plan.shard import Shard
 from ladle.report.formatting import count, duration, size
@@ -44,7 +44,7 @@ class Answer:
         self._passes = passes
         rows = asked.batch_size or -(-(asked.global_batch_size or 0) // asked.replicas)
         # The default buffer, or the least that will do.
-        self._buffer = max(Echo(1)._samples or 0, 2 * rows * asked.replicas)
+        self._buffer = max(echo_spec(Echo(1)).samples or 0, 2 * rows * asked.replicas)
         self._loader = Loader(
             range(samples or _PLENTY),
             asked.batch_size,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ladle._errors import StateError
 from ladle.batch import Batch
 from ladle.loader import Loader
+from ladle.plan.row_plan import RowPlan
 from ladle.steering.ledger.ledger import Ledger
 from ladle.steering.loader_view import view_of
 from ladle.training.batches import (
@@ -39,14 +40,14 @@ class AccumulationGroups:
             raise TypeError(f"ledger is a {type(ledger).__name__}. Pass a ladle.Ledger, or None.")
         self.loader, self.view, self.ledger = loader, view_of(loader), ledger
         self.queue: deque[Member] = deque()
-        self._loop: Any = None
+        self._loop: EpochBatches | None = None
         self._before: dict[str, Any] | None = None
         self._counted: Any = None
 
     @property
     def over(self) -> bool:
         """Whether the epoch's last batch has been taken."""
-        return self._loop is not None and bool(self._loop.finished)
+        return self._loop is not None and self._loop.finished
 
     @property
     def unstepped(self) -> bool:
@@ -133,15 +134,15 @@ class AccumulationGroups:
         self._loop = self._before = self._counted = None
 
     def _next(self) -> Batch:
-        plan, batch = self.view.plan, None
-        if plan.last == "drop" and plan.countable and not plan.grouped:
+        assert self._loop is not None
+        plan = self.view.plan
+        if isinstance(plan, RowPlan) and plan.last == "drop" and plan.countable:
             # A new size may leave no full batch, when the trainer was told that one would come.
             sizing, rest = plan.sizing, plan.positions_left()
             if plan.place != plan.start and rest < plan.global_size():
                 self.loader.global_batch_size = rest
                 try:
-                    batch = next(self._loop)
+                    return next(self._loop)
                 finally:
                     self.view.resize(sizing)
-        taken: Batch = next(self._loop) if batch is None else batch
-        return taken
+        return next(self._loop)
