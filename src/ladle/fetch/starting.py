@@ -8,6 +8,7 @@ from ladle.fetch.inline import Inline
 from ladle.fetch.pipeline import Pipeline
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Meter
+from ladle.fetch.workers import pool_spec
 
 
 def start_engine(
@@ -36,8 +37,9 @@ def start_engine(
         pool = NoPool(Board(meter.in_workers), Pipeline(recipe, 0, Desk()))
         pace = Pace(recipe, 0, None)
     else:
-        pool = workers._pool(Board(meter.in_workers), recipe)
-        pace = Pace(recipe, workers._count, workers._prefetch, workers._threads)
+        asked = pool_spec(workers)
+        pool = asked.start(Board(meter.in_workers), recipe)
+        pace = Pace(recipe, asked.size, asked.prefetch, asked.threads)
     if recipe.buffers:
         return Buffered(recipe, pool, pace, meter, marks)
     return ReadAhead(recipe, pool, pace, meter)

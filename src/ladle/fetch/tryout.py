@@ -26,7 +26,7 @@ from ladle.fetch.recipe import Recipe
 from ladle.fetch.stats import Meter
 from ladle.fetch.tasks import Outcome, Task, perform_seeded
 from ladle.fetch.user_code import Handles, is_declared, stream_code, user_code, why_unpicklable
-from ladle.fetch.workers import Processes, Workers
+from ladle.fetch.workers import Workers, pool_spec
 from ladle.sources.stream import Stream
 
 # The choice is made after this much work or this many steps, whichever comes first.
@@ -41,7 +41,8 @@ class TryoutPace(Pace):
         self.reads_ahead, self.step_rows = False, 1
 
     def hire(self, workers: Workers) -> None:
-        self._fit_to(workers._count, workers._threads)
+        asked = pool_spec(workers)
+        self._fit_to(asked.size, asked.threads)
         self.rows_since_jump = 0
         self.update(self.step_rows)
 
@@ -169,11 +170,11 @@ class Tryout(Pool):
         self._pool, self._starting = None, False
         for workers in list(self._chosen):
             # A process takes a while to start, so until one has, this thread carries on.
-            self._starting = isinstance(workers, Processes)
+            self._starting = pool_spec(workers).in_processes
             try:
                 if self._starting:
                     self._prepare_for_processes()
-                self._pool = workers._pool(self.board, self._recipe)
+                self._pool = pool_spec(workers).start(self.board, self._recipe)
             except WorkerError as error:
                 refusal = str(error)
                 self._chosen.pop(0)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numbers
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ladle._assignments import Settings
 from ladle._checks import byte_budget, whole
@@ -18,8 +19,27 @@ if TYPE_CHECKING:
 _COUNTS = range(2, 1025)
 
 
+class PoolSpec(NamedTuple):
+    """The checked arguments of some `Workers`, and the way to start them."""
+
+    size: int  # how many workers
+    threads: int  # that read side by side in each
+    prefetch: int | None
+    timeout: float | None
+    in_processes: bool  # If so they are slow to start, and all that they return is pickled.
+    start: Callable[[Board, Recipe], Pool]
+
+    @property
+    def readers(self) -> int:
+        """How many samples can be read at the same time."""
+        return self.size * self.threads
+
+
 class Workers(Settings, ABC):
-    _threads = 1  # that read side by side in each
+    """The parent of `Threads`, `Processes` and Ray's `Actors`."""
+
+    _threads = 1
+    _in_processes = True
 
     def __init__(
         self, count: int, *, prefetch: int | str | None = None, timeout: float | None = None
@@ -36,8 +56,9 @@ class Workers(Settings, ABC):
         self._timeout = timeout
 
     @property
-    def _readers(self) -> int:
-        return self._count * self._threads
+    def _spec(self) -> PoolSpec:
+        limits = self._prefetch, self._timeout
+        return PoolSpec(self._count, self._threads, *limits, self._in_processes, self._pool)
 
     @abstractmethod
     def _pool(self, board: Board, recipe: Recipe) -> Pool:
@@ -50,6 +71,10 @@ class Workers(Settings, ABC):
         return f"{type(self).__name__}({self._count}{given})"
 
 
+def pool_spec(workers: Workers) -> PoolSpec:
+    return workers._spec  # noqa: SLF001
+
+
 class Threads(Workers):
     """Read ahead on `count` threads: for code that waits on storage or releases the GIL.
 
@@ -59,6 +84,8 @@ class Threads(Workers):
             enough to keep the workers busy, within 256 MiB or two batches.
         timeout: the seconds that one sample may take before `WorkerError` names it.
     """
+
+    _in_processes = False
 
     def _pool(self, board: Board, recipe: Recipe) -> Pool:
         from ladle.fetch.threads import ThreadPool

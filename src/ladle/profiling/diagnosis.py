@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ladle.fetch.gauge import Cost
 from ladle.fetch.stats import Meter
-from ladle.fetch.workers import Processes, Workers
+from ladle.fetch.workers import Processes, Workers, pool_spec
 from ladle.profiling.result import duration
 from ladle.steering.auto_workers import mostly_waits
 
@@ -75,7 +75,7 @@ def best(batch_seconds: Mapping[Setting, float], present: Setting, step: float |
         return (step or 0.0) + wait_for(setting, own, step or 0.0)
 
     def weight(setting: Setting) -> tuple[bool, bool, int]:
-        count = 0 if setting is None else setting._readers
+        count = 0 if setting is None else pool_spec(setting).readers
         return setting is not present, isinstance(setting, Processes), count
 
     limit = min(map(period, batch_seconds)) * (_TIE_WITH_A_STEP if step else _TIE)

@@ -9,7 +9,7 @@ from typing import Any
 from ladle.backends.generators import generators_kept
 from ladle.fetch.gauge import Cost
 from ladle.fetch.user_code import is_declared, name_of, stream_code, user_code
-from ladle.fetch.workers import Threads, Workers
+from ladle.fetch.workers import Threads, Workers, pool_spec
 from ladle.loader import Loader
 from ladle.profiling import diagnosis
 from ladle.profiling.clones import LoaderClones
@@ -70,15 +70,15 @@ def candidate_workers(
     the best setting of that kind.
     """
     candidates = [expected, present]
-    if expected is not None and expected._threads == 1:
-        candidates.append(type(expected)(max(1, expected._count // 2)))
+    if expected is not None and pool_spec(expected).threads == 1:
+        candidates.append(type(expected)(max(1, pool_spec(expected).size // 2)))
     if threads:
         candidates.append(auto_workers.threads_for(cost._replace(gil=0.0), resources))
     if processes:
         candidates.append(auto_workers.processes_for(cost, resources))
     distinct: dict[object, Workers] = {}
     for workers in filter(None, candidates):
-        key = type(workers), workers._count, workers._threads
+        key = type(workers), pool_spec(workers).size, pool_spec(workers).threads
         distinct[key] = workers if workers is present else distinct.get(key, workers)
     return list(distinct.values())
 
@@ -138,7 +138,7 @@ class _Session:
         )
         for workers in candidates[:2]:
             trials.try_workers(workers)
-        trials.try_torch(auto_workers.processes_for(self._cost, self._resources)._count)
+        trials.try_torch(pool_spec(auto_workers.processes_for(self._cost, self._resources)).size)
         for workers in candidates[2:]:
             trials.try_workers(workers)
         # If the most promising kind has been neither timed nor refused, an estimate stands in.

@@ -13,7 +13,7 @@ from ladle.fetch.gauge import Cost, Gauge
 from ladle.fetch.global_seeds import GlobalSeeds
 from ladle.fetch.stats import STAGES, Stats
 from ladle.fetch.user_code import Handles, user_code
-from ladle.fetch.workers import Processes, Threads, Workers
+from ladle.fetch.workers import Processes, Threads, Workers, pool_spec
 from ladle.profiling import timing, torch_baseline
 from ladle.profiling.clones import LoaderClone, LoaderClones
 from ladle.profiling.diagnosis import Setting
@@ -62,7 +62,7 @@ class Trials:
         if self.fewer_rows == 0:
             return
         note, left = _LATE, self._time_limit.left
-        seconds = self._slot * (2 if workers._readers > _MANY else 1)
+        seconds = self._slot * (2 if pool_spec(workers).readers > _MANY else 1)
         if not isinstance(workers, (Threads, Processes)):
             note = "a profile tries only threads and processes."
         elif left >= seconds:

@@ -7,6 +7,7 @@ from ladle import backends
 from ladle._errors import StateError
 from ladle.fetch.fetcher import Fetcher
 from ladle.fetch.stats import Meter, Stats
+from ladle.fetch.workers import pool_spec
 from ladle.plan.cursor import Cursor
 from ladle.plan.echo import SCALE
 from ladle.plan.rank_signature import RankSigner
@@ -49,7 +50,7 @@ class AutoEcho:
         current = cursor.echo_factor
         # Asked each time, since `workers="auto"` chooses them while the loop runs.
         workers = self._fetcher.workers
-        count = 0 if workers is None else workers._count
+        count = 0 if workers is None else pool_spec(workers).size
         rows = plan.global_size() / plan.shard.world_size
         wanted = self._policy.choose(meter.snapshot(), rows, count, current)
         if plan.shard.world_size > 1:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ladle.fetch.gauge import Cost
 from ladle.fetch.recipe import Recipe
 from ladle.fetch.user_code import is_declared, user_code
-from ladle.fetch.workers import Processes, Threads, Workers
+from ladle.fetch.workers import Processes, Threads, Workers, pool_spec
 from ladle.steering.machine import Resources, own_resources
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def ranked(
     if not safe:
         return [processes]
     fanned = int(min(resources.cores, _MOST_FANS, resources.memory / _PROCESS_BYTES))
-    if fans and fanned > 1 and threads._count == _MOST_THREADS > _WAKINGS * cost.seconds:
+    if fans and fanned > 1 and pool_spec(threads).size == _MOST_THREADS > _WAKINGS * cost.seconds:
         return [Processes(fanned, threads=_MOST_THREADS), threads]
     gil = cost.gil / 2 if mostly_waits(cost) else cost.gil  # overrated: see `threads_for`
     by_threads = max(row_seconds(cost, threads, resources), gil / _GIL_FOR_THREADS)
@@ -102,4 +102,4 @@ def threads_for(cost: Cost, resources: Resources) -> Threads:
 
 
 def row_seconds(cost: Cost, workers: Workers, resources: Resources) -> float:
-    return max(cost.seconds / workers._readers, cost.cpu / resources.cores)
+    return max(cost.seconds / pool_spec(workers).readers, cost.cpu / resources.cores)
