@@ -17,7 +17,7 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from ladle._assignments import Settings
 from ladle._checks import byte_count
@@ -38,6 +38,13 @@ _READ_ONLY = errno.EACCES, errno.EPERM, errno.EROFS
 _threads = threading.RLock()
 
 
+class CacheSpec(NamedTuple):
+    """The checked arguments of a `Cache`."""
+
+    budget: int
+    path: str | None
+
+
 class Cache(Settings):
     """Keep prepared samples, as many as fit in `budget`.
 
@@ -50,15 +57,21 @@ class Cache(Settings):
     def __init__(self, budget: int | str, path: str | os.PathLike[str] | None = None) -> None:
         if os.name != "posix":
             raise ValueError("Cache needs Linux or macOS. Use WSL, or leave it out.")
-        self._budget = byte_count("The budget of a Cache", budget)
-        if not self._budget:
+        nbytes = byte_count("The budget of a Cache", budget)
+        if not nbytes:
             raise ValueError(f"The budget of a Cache is {budget!r}. Give it bytes, as in '8GiB'.")
-        self._path = None if path is None else os.path.abspath(os.path.expanduser(path))
-        if self._path is not None and os.path.isfile(self._path):
-            raise ValueError(f"The path of a Cache, {self._path}, is a file. Give a folder.")
+        folder = None if path is None else os.path.abspath(os.path.expanduser(path))
+        if folder is not None and os.path.isfile(folder):
+            raise ValueError(f"The path of a Cache, {folder}, is a file. Give a folder.")
+        self._spec = CacheSpec(nbytes, folder)
 
     def __repr__(self) -> str:
-        return f"Cache({self._budget}{'' if self._path is None else f', path={self._path!r}'})"
+        budget, path = self._spec
+        return f"Cache({budget}{'' if path is None else f', path={path!r}'})"
+
+
+def cache_spec(cache: Cache) -> CacheSpec:
+    return cache._spec  # noqa: SLF001
 
 
 class Store:
@@ -208,17 +221,17 @@ def _is_read_only(descriptor: int) -> bool:
     return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
 
 
-def open_file(cache: Cache, source: object, prepare: object) -> int:
+def open_file(folder: str | None, source: object, prepare: object) -> int:
     """Return the descriptor of the file in which this source's prepared samples are kept."""
-    if cache._path is None:
+    if folder is None:
         from ladle.fetch.arena import anonymous_file
 
         return anonymous_file()
     from ladle.fetch.cache_key import UnknownContentError, content_keys
 
-    os.makedirs(cache._path, exist_ok=True)
+    os.makedirs(folder, exist_ok=True)
     try:
-        key = content_keys((source, prepare), ignored=cache._path)
+        key = content_keys((source, prepare), ignored=folder)
     except UnknownContentError as unknown:
         warnings.warn(
             f"The cache cannot tell when its samples go stale, as it cannot fingerprint {unknown}. "
@@ -226,8 +239,8 @@ def open_file(cache: Cache, source: object, prepare: object) -> int:
             "callable that uses this a cache_key method, whose result changes when the data does.",
             stacklevel=2,
         )
-        return _temporary_file(cache._path)
-    paths = [os.path.join(cache._path, f"ladle-{VERSION}-{name}.cache") for name in key if name]
+        return _temporary_file(folder)
+    paths = [os.path.join(folder, f"ladle-{VERSION}-{name}.cache") for name in key if name]
     path = next(filter(os.path.exists, paths), paths[0])
     try:
         return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)

@@ -9,6 +9,7 @@ import mmap
 import os
 import struct
 import sys
+import threading
 import types
 import weakref
 from collections.abc import ItemsView, KeysView, ValuesView
@@ -25,7 +26,7 @@ from ladle.fetch.cache_code import is_written_in_python
 _WITHOUT_DATA = (
     _thread.LockType,
     _thread.RLock,
-    _thread._local,
+    threading.local,
     SimpleQueue,
     types.GetSetDescriptorType,
     types.ClassMethodDescriptorType,

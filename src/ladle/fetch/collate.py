@@ -22,6 +22,10 @@ _NUMERIC = (*_NUMBERS, np.ndarray)
 _CHANGEABLE = (int, np.datetime64, np.timedelta64, np.flexible)
 
 
+class OwnCollate:
+    """The parent of Ladle's own values of `collate`, which put rows first and change no sample."""
+
+
 def collate(values: Sequence[Any], ids: Sequence[int], path: str = "sample", depth: int = 0) -> Any:
     """Stack numbers and arrays, list all else, and keep the structure around them.
 

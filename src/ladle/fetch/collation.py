@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ladle.fetch.collate import collate
+from ladle.fetch.collate import OwnCollate, collate
 from ladle.fetch.ownership import private_copy
 from ladle.sources.reader import Reader
 
@@ -29,9 +29,9 @@ class Collation:
             self.recipe = recipe._replace(collate=_WholeSamples())
         elif (pad := recipe.pad) is not None:
             if self._pads_columns:
-                self.recipe, self.callback = recipe._replace(collate=None), pad._of_columns
+                self.recipe, self.callback = recipe._replace(collate=None), pad.of_columns
             else:
-                self.callback = lambda samples: pad._of_rows(recipe.forms, samples)
+                self.callback = lambda samples: pad.of_rows(recipe.forms, samples)
 
     def to_gather(self, source: Reader) -> Reader:
         """Return the source from which to gather columns for the callback."""
@@ -48,10 +48,8 @@ class Collation:
         return collate_by_form(forms, samples, ids)
 
 
-class _WholeSamples:
+class _WholeSamples(OwnCollate):
     """Stands in a recipe for the collation by forms, which `Collation.begin` does."""
-
-    _keeps_rows = True
 
     def __call__(self, samples: list[Any]) -> list[Any]:
         return samples

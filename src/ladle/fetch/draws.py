@@ -46,19 +46,24 @@ class Draws(Settings):
         hard: Any = None,
         callbacks: bool = True,
     ) -> None:
-        self._k, self._given = whole("The k of Draws", k), source
-        self._source = None if source is None else as_whole_reader(source)
-        self._exclude_self = flag("exclude_self", exclude_self)
-        self._replace, self._shared = flag("replace", replace), flag("shared", shared)
-        self._callbacks = flag("callbacks", callbacks)
-        self._ledger = None if hard is None else snapshots_of("hard", hard)
-        self._same, self._labels = same is not None, other if same is None else same
+        self._rule = rule = DrawRule(
+            k=whole("The k of Draws", k),
+            given=source,
+            source=None if source is None else as_whole_reader(source),
+            exclude_self=flag("exclude_self", exclude_self),
+            replace=flag("replace", replace),
+            shared=flag("shared", shared),
+            callbacks=flag("callbacks", callbacks),
+            ledger=None if hard is None else snapshots_of("hard", hard),
+            same=same is not None,
+            labels=other if same is None else same,
+        )
         if same is not None and other is not None:
             raise ValueError(
                 "Draws was given both same and other. For triplets, name two: "
                 "draws={'positive': Draws(1, same=labels), 'negative': Draws(1, other=labels)}."
             )
-        if shared and (exclude_self or self._labels is not None):
+        if shared and (exclude_self or rule.labels is not None):
             raise ValueError(
                 "A shared pool is the same for all rows, so it cannot follow exclude_self, same "
                 "or other. Compare batch.draw_ids with batch.ids, and mask the loss."
@@ -66,37 +71,55 @@ class Draws(Settings):
         if hard is not None and not replace:
             raise ValueError("Draws by loss are independent of each other. Leave out replace.")
 
-    def _drawing(self, rows: Reader | None, source: Reader) -> Drawing:
-        """`rows` is the loader's source, or None for a stream."""
-        if self._exclude_self and source is not rows:
+    def __repr__(self) -> str:
+        return f"Draws({self._rule.k})"
+
+
+class DrawRule(NamedTuple):
+    """The checked arguments of a `Draws`."""
+
+    k: int
+    given: Any  # the source as the user gave it
+    source: Reader | None
+    exclude_self: bool
+    replace: bool
+    shared: bool
+    callbacks: bool
+    ledger: Any
+    same: bool  # whether `labels` keep a draw within the row's class, or out of it
+    labels: Any
+
+    def drawing(self, rows: Reader | None, source: Reader) -> Drawing:
+        """Fit the rule to its sources. `rows` is the loader's own, or None for a stream."""
+        if self.exclude_self and source is not rows:
             raise ValueError("The rows are not in the source of these Draws. Drop exclude_self.")
-        if self._ledger is not None:
-            per_sample.check_count("The ledger of Draws", len(self._ledger), len(source))
-        classes = None if self._labels is None else self._classes(rows, source)
-        places = range(len(source)) if self._exclude_self else None
+        if self.ledger is not None:
+            per_sample.check_count("The ledger of Draws", len(self.ledger), len(source))
+        classes = None if self.labels is None else self._classes(rows, source)
+        places = range(len(source)) if self.exclude_self else None
         drawing = Drawing(
-            self._k,
+            self.k,
             len(source),
-            self._replace,
+            self.replace,
             places if places is None or classes is None else np.argsort(classes.members),
             classes,
-            self._same,
-            self._ledger,
+            self.same,
+            self.ledger,
         )
         choices = np.ravel(drawing.choices(np.arange(len(classes.of_rows) if classes else 1)))
-        if choices.min() < (1 if self._replace else self._k):
+        if choices.min() < (1 if self.replace else self.k):
             whose = "A row"
             if classes is not None:
                 whose = f"A row of class {classes.labels[classes.of_rows[choices.argmin()]]}"
             remedy = "Allow repeats with replace=True" if choices.min() else "Widen the choice"
             raise ValueError(
-                f"{whose} has {choices.min()} samples to choose from, too few for {self!r}. "
+                f"{whose} has {choices.min()} samples to choose from, too few for Draws({self.k}). "
                 f"{remedy}, or leave such rows out of the source."
             )
         return drawing
 
     def _classes(self, rows: Reader | None, source: Reader) -> Classes:
-        name, labels = "same" if self._same else "other", self._labels
+        name, labels = "same" if self.same else "other", self.labels
         if rows is None:
             raise ValueError(f"A stream's items have no labels by id. Leave out {name}.")
         if isinstance(labels, tuple) and len(labels) == 2 and np.ndim(labels[0]):
@@ -112,8 +135,9 @@ class Draws(Settings):
         per_sample.check_count(name, len(of_samples), len(source))
         return Classes(name, of_rows, of_samples)
 
-    def __repr__(self) -> str:
-        return f"Draws({self._k})"
+
+def rule_of(draws: Draws) -> DrawRule:
+    return draws._rule  # noqa: SLF001
 
 
 class Draw(NamedTuple):
@@ -141,14 +165,15 @@ def with_draws(recipe: Recipe, given: Any, draws: Any) -> tuple[Recipe, list[Dra
     lots: dict[tuple[int, bool], Recipe] = {}
     fitted = []
     for name, one in named.items():
-        own = one._source is None or one._given is given
-        source = rows if own else one._source
+        rule = rule_of(one)
+        own = rule.source is None or rule.given is given
+        source = rows if own else rule.source
         if source is None:
             raise ValueError("A stream has no ids to draw. Give Draws a source of its own.")
-        lot = id(given if own else one._given), one._callbacks
-        lots.setdefault(lot, recipe.lot(source, callbacks=one._callbacks))
+        lot = id(given if own else rule.given), rule.callbacks
+        lots.setdefault(lot, recipe.lot(source, callbacks=rule.callbacks))
         # By name, so that adding another draw changes none of these.
         key = derive(recipe.seed, DRAWS, zlib.crc32((name or "").encode()))
-        drawing = one._drawing(rows, source)
-        fitted.append(Draw(name, key, list(lots).index(lot) + 1, one._shared, drawing))
+        drawing = rule.drawing(rows, source)
+        fitted.append(Draw(name, key, list(lots).index(lot) + 1, rule.shared, drawing))
     return recipe._replace(lots=tuple(lots.values())), fitted

@@ -182,12 +182,11 @@ class Fetcher:
     def _with_cache(self) -> Recipe:
         if self.cache is None:
             return self.recipe
+        budget, folder = caching.cache_spec(self.cache)
         if self._cache_file is None:
-            self._cache_file = caching.open_file(
-                self.cache, self.recipe.source, self.recipe.prepare
-            )
+            self._cache_file = caching.open_file(folder, self.recipe.source, self.recipe.prepare)
             weakref.finalize(self, caching.close_file, self._cache_file)
-        return self.recipe._replace(cache=(self._cache_file, self.cache._budget))
+        return self.recipe._replace(cache=(self._cache_file, budget))
 
 
 def _stop(engine: Engine, pid: int) -> None:

@@ -4,7 +4,7 @@ import numbers
 import struct
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from ladle._casts import Loss, exact_array, exact_type, unmasked
 from ladle._checks import one_of, whole
 from ladle._errors import SampleError
 from ladle.fetch.by_form import applying, arrays_of, collate_by_form, completed
+from ladle.fetch.collate import OwnCollate
 from ladle.sources.forms import Fields, Form, Forms
 from ladle.sources.ragged import Ragged
 
@@ -26,7 +27,14 @@ _Sizes = list[int] | NDArray[np.int64]
 _Lengths = dict[tuple[Any, ...], _Sizes]
 
 
-class Pad(Settings):
+class Padding(NamedTuple):
+    """The two ways in which a `Pad` makes a batch."""
+
+    of_rows: Callable[[Forms, Sequence[Any]], Any]
+    of_columns: Callable[[Any], Any]
+
+
+class Pad(Settings, OwnCollate):
     """A `collate` that pads each sequence along its first axis, to the longest in its field.
 
         ladle.Loader(texts, 32, collate=ladle.Pad({"input_ids": 1, "labels": -100}, mask=True))
@@ -41,8 +49,6 @@ class Pad(Settings):
         mask: True for a mask of the real steps, or a list of the fields that are to have one.
             A nested field is spelled as in errors: "sample[1]['boxes']".
     """
-
-    _keeps_rows = True
 
     def __init__(
         self,
@@ -63,6 +69,10 @@ class Pad(Settings):
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         return self._of_rows(None, samples)
+
+    @property
+    def _padding(self) -> Padding:
+        return Padding(self._of_rows, self._of_columns)
 
     def _of_rows(self, forms: Forms, samples: Sequence[Any]) -> Any:
         """Pad samples. For those of a table, `forms` say which fields are sequences."""
@@ -229,6 +239,10 @@ class Pad(Settings):
             f"Pad({self._value!r}, side={self._side!r}, multiple_of={self._multiple_of}, "
             f"mask={self._mask!r})"
         )
+
+
+def padding_of(pad: Pad) -> Padding:
+    return pad._padding  # noqa: SLF001
 
 
 def _checked(value: Any) -> Any:

@@ -50,7 +50,7 @@ class Pipeline:
         """`main` is the loader's own pipeline, if this one is for a lot of draws."""
         self.recipe, self.desk = recipe, desk
         desk.throws &= recipe.on_error == "raise"
-        self._closing: ExitStack = ExitStack() if main is None else main._closing
+        self.closing: ExitStack = ExitStack() if main is None else main.closing
         if main is not None and main.recipe.source is recipe.source:
             self.source: Reader = main.source
             if main.recipe.prepare is recipe.prepare and not recipe.gathers:
@@ -67,7 +67,7 @@ class Pipeline:
         return self._lots[number - 1] if number else self
 
     def close(self) -> None:
-        self._closing.close()
+        self.closing.close()
 
     @cached_property
     def gather(self) -> Gathering:
@@ -200,9 +200,9 @@ class Pipeline:
 
     def _open(self, worker: int) -> Reader:
         try:
-            return self.recipe.source.open(worker, self._closing)
+            return self.recipe.source.open(worker, self.closing)
         except self.desk.caught as error:
-            self._closing.close()
+            self.closing.close()
             raise WorkerError(
                 f"Worker {worker} could not open the source: {describe(error)}. "
                 "Check its open_worker method."

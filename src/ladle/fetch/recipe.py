@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ladle.fetch.collate import OwnCollate
 from ladle.sources.forms import Forms, is_natural, loosened
 from ladle.sources.reader import Gather, Reader
 
 if TYPE_CHECKING:
-    from ladle.fetch.pad import Pad
+    from ladle.fetch.pad import Padding
 
 
 class Recipe(NamedTuple):
@@ -44,7 +45,7 @@ class Recipe(NamedTuple):
     @property
     def keeps_rows(self) -> bool:
         """Whether collation is Ladle's own, which puts rows first and changes no sample."""
-        return self.collate is None or getattr(self.collate, "_keeps_rows", False) is True
+        return self.collate is None or isinstance(self.collate, OwnCollate)
 
     @property
     def forms(self) -> Forms:
@@ -60,13 +61,13 @@ class Recipe(NamedTuple):
         return self.collate is None and not self.gathers and not is_natural(self.forms)
 
     @property
-    def pad(self) -> Pad | None:
-        """The `collate`, if that is Ladle's own `Pad` and no subclass of it."""
+    def pad(self) -> Padding | None:
+        """How the `collate` pads, if it is Ladle's own `Pad` and no subclass of it."""
         if self.collate is None or not self.keeps_rows:
             return None
-        from ladle.fetch.pad import Pad  # Imported here, to keep `import ladle` quick.
+        from ladle.fetch.pad import Pad, padding_of  # Imported here, to keep `import ladle` quick.
 
-        return self.collate if type(self.collate) is Pad else None
+        return padding_of(self.collate) if type(self.collate) is Pad else None
 
     @property
     def pads_columns(self) -> bool:
@@ -85,7 +86,7 @@ class Recipe(NamedTuple):
         if (pad := self.pad) is None:
             return self.source.gatherer()
         gather = self.source.keeping_offsets().gatherer()
-        return lambda ids: pad._of_columns(gather(ids))
+        return lambda ids: pad.of_columns(gather(ids))
 
     @property
     def buffers(self) -> bool:
