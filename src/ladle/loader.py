@@ -34,7 +34,7 @@ from ladle.plan.timelines.echo import echoed
 from ladle.plan.timelines.stream import StreamTimeline
 from ladle.sources.adapt import as_reader, as_whole_reader
 from ladle.sources.mix import Mix, mix_spec
-from ladle.sources.stream import Stream
+from ladle.sources.stream import Stream, stream_spec
 from ladle.steering.auto_echo import AutoEcho
 from ladle.steering.loader_view import LoaderBase, LoaderView
 
@@ -138,7 +138,9 @@ class Loader(LoaderBase):
             timeline = arguments.timeline(source, recipe.source, shuffle, order, recipe.seed)
         else:
             arguments.refuse_for_stream(shuffle, order, echo, cache)
-            timeline = StreamTimeline(source._shuffle_buffer, recipe.seed, marks.lengths)
+            timeline = StreamTimeline(
+                stream_spec(source).shuffle_buffer, recipe.seed, marks.lengths
+            )
         if echo is not None:
             arguments.refuse_for_echo(order)
             buffer = echo_spec(echo).buffer(lambda: largest_sample(recipe, self._fetcher.meter))

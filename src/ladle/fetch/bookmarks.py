@@ -9,7 +9,7 @@ from ladle._checks import whole
 from ladle._errors import StateError
 from ladle.fetch.ownership import private_copy
 from ladle.plan.plan import Plan
-from ladle.sources.stream import Stream
+from ladle.sources.stream import Stream, stream_spec
 
 # A snapshot of a stream's own state comes with a checksum of this many items that follow it.
 CHECKED_ITEMS = 32
@@ -59,7 +59,7 @@ class Bookmarks:
     def __getstate__(self) -> dict[str, Any]:
         # A deep copy has an iterable of its own, but shares a function and what that returns.
         return vars(self) | {
-            "borrows": not isinstance(self.stream._make, Iterable),
+            "borrows": not isinstance(stream_spec(self.stream).make, Iterable),
             "snapshots": self.snapshots.copy(),
             "firsts": self.firsts.copy(),
             "starts": self.starts.copy(),

@@ -12,7 +12,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from ladle.sources.frames import is_a
-from ladle.sources.stream import Stream, has_state
+from ladle.sources.stream import Stream, has_state, stream_spec
 
 # A search through an iterable stops at so many objects, and takes a longer container for data.
 _MOST_OBJECTS, _MOST_ENTRIES = 20_000, 1000
@@ -73,7 +73,7 @@ def usage_of(made: Any, stream: Stream) -> Usage:
                 weakref.finalize(made, _USAGES.pop, id(made), None)
             except TypeError:
                 # It takes no weak reference. A stream that holds it can stand in for it.
-                if made is not stream._make:
+                if made is not stream_spec(stream).make:
                     return usage
                 weakref.finalize(stream, _USAGES.pop, id(made), None)
             _USAGES[id(made)] = usage
@@ -87,9 +87,13 @@ def keeps_a_place(made: Any) -> bool:
 
 def is_one_iterator(stream: Stream, made: Any) -> bool:
     """Tell whether the stream's function always returns `made`, which cannot be started again."""
-    if not isinstance(made, Iterator) or has_state(made) or isinstance(stream._make, Iterable):
+    if (
+        not isinstance(made, Iterator)
+        or has_state(made)
+        or isinstance(stream_spec(stream).make, Iterable)
+    ):
         return False
-    return stream._made() is made
+    return stream_spec(stream).iterable() is made
 
 
 def iterated_by(made: Any) -> Any:

@@ -13,7 +13,7 @@ from ladle._errors import StateError
 from ladle.fetch import stream_objects as objects
 from ladle.fetch.bookmarks import CHECKED_ITEMS, Bookmarks, Snapshot
 from ladle.fetch.item_checksum import checksum
-from ladle.sources.stream import SNAPSHOT_EVERY, Reading, has_state
+from ladle.sources.stream import SNAPSHOT_EVERY, Reading, has_state, stream_spec
 
 # Yielded for an item that was only read on the way, so that the caller sees progress.
 SKIPPED, _END, _NOTHING = object(), object(), object()
@@ -78,7 +78,7 @@ class _Reader:
     def _choose_iterable(self) -> Any:
         """Return the user's iterable, or a copy if that one is another loader's."""
         marks, stream = self._marks, self._stream
-        made = stream._made()
+        made = stream_spec(stream).iterable()
         if marks.borrows and (inner := objects.iterated_by(made)) is not None:
             made, self._epoch = inner, None
         if marks.borrows and objects.is_one_iterator(stream, made):
@@ -176,7 +176,7 @@ class _Reader:
     @property
     def _is_given(self) -> bool:
         """Whether `Stream` was given the iterable itself, which then serves every pass."""
-        return isinstance(self._stream._make, Iterable)
+        return isinstance(stream_spec(self._stream).make, Iterable)
 
     @property
     def _number(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 from ladle.fetch.recipe import Recipe
 from ladle.sources.dataset import Dataset
 from ladle.sources.reader import Reader
-from ladle.sources.stream import Stream
+from ladle.sources.stream import Stream, stream_spec
 
 _ABSENT: Any = object()
 
@@ -23,7 +23,8 @@ def user_code(recipe: Recipe) -> list[Any]:
 
 
 def stream_code(stream: Stream) -> list[Any]:
-    return [code for code in (stream._make, stream._keep) if code is not None]
+    spec = stream_spec(stream)
+    return [code for code in (spec.make, spec.keep) if code is not None]
 
 
 def is_declared(code: Any) -> bool:

@@ -19,7 +19,7 @@ from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
 from ladle.plan.timelines.base import Timeline
 from ladle.plan.timelines.stream import StreamTimeline
-from ladle.sources.stream import Stream
+from ladle.sources.stream import Stream, stream_spec
 from ladle.steering.loader_view import view_of
 
 
@@ -122,7 +122,7 @@ class LoaderClones:
 
 
 def _refuse_one_iterator(stream: Stream) -> None:
-    if is_one_iterator(stream, stream._made()):
+    if is_one_iterator(stream, stream_spec(stream).iterable()):
         raise ValueError(
             f"{stream!r} gives the same iterator each time, so a profile would use up its "
             "items. Pass Stream a function that starts a new one."

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from ladle._assignments import Settings
 from ladle._checks import whole
@@ -44,21 +44,33 @@ class Stream(Settings):
             raise TypeError(f"Stream was given {make_iterator!r}. Pass a function or an iterable.")
         if keep is not None and not callable(keep):
             raise TypeError(f"keep is {keep!r}, which cannot be called. Pass a function.")
-        self._make, self._keep = make_iterator, keep
-        self._shuffle_buffer = whole("shuffle_buffer", shuffle_buffer, 0)
+        self._spec = StreamSpec(make_iterator, keep, whole("shuffle_buffer", shuffle_buffer, 0))
 
     def __repr__(self) -> str:
-        return f"Stream({getattr(self._make, '__name__', type(self._make).__name__)})"
+        make = self._spec.make
+        return f"Stream({getattr(make, '__name__', type(make).__name__)})"
 
-    def _made(self) -> Any:
+
+class StreamSpec(NamedTuple):
+    """The checked arguments of a `Stream`."""
+
+    make: Callable[[], Iterable[Any]] | Iterable[Any]
+    keep: Callable[[Any], bool] | None
+    shuffle_buffer: int
+
+    def iterable(self) -> Any:
         """Return the iterable of one pass."""
-        made: Any = self._make
+        made: Any = self.make
         if not isinstance(made, Iterable):
             _refuse_other_than_items(made := made())
         if isinstance(made, (set, frozenset)) and not set(map(type, made)) <= {int, float}:
             # Text is hashed differently in each process, and so ranks would differ in order.
             return _sorted(made)
         return made
+
+
+def stream_spec(stream: Stream) -> StreamSpec:
+    return stream._spec  # noqa: SLF001
 
 
 class Reading:
@@ -86,7 +98,7 @@ class Reading:
             self.owner = self.iterator
             if number:
                 self.owner.load_state_dict(copy.deepcopy(state))
-        self._keep = stream._keep
+        self._keep = stream_spec(stream).keep
         self.number = 0 if self.owner is None else number
 
     def state(self) -> Any:

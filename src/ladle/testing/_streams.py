@@ -5,7 +5,7 @@ from typing import Any
 
 from ladle.fetch.ownership import private_copy
 from ladle.fetch.stream_objects import forget_loaded_states
-from ladle.sources.stream import SNAPSHOT_EVERY, Reading, Stream
+from ladle.sources.stream import SNAPSHOT_EVERY, Reading, Stream, stream_spec
 from ladle.testing._values import Snapshot, require_same, snapshot
 from ladle.testing._verdicts import blaming, broken
 from ladle.testing._workers import check_workers, loader_on
@@ -22,7 +22,8 @@ _STATE = (
 
 def check_stream(stream: Stream, rebuilt: Stream | None, limit: int, workers: Any) -> None:
     """Try the first `limit` items of two passes. `rebuilt` stands for another process's stream."""
-    loader = loader_on(workers, Stream(stream._make, keep=stream._keep))
+    spec = stream_spec(stream)
+    loader = loader_on(workers, Stream(spec.make, keep=spec.keep))
     passes = [_first_reading(stream, pass_index, limit) for pass_index in (0, 1)]
     for pass_index, expected in enumerate(passes):
         how = f"when pass {pass_index} is read again"
@@ -41,7 +42,7 @@ def check_stream(stream: Stream, rebuilt: Stream | None, limit: int, workers: An
 def _first_reading(stream: Stream, pass_index: int, limit: int) -> list[Snapshot]:
     items, expected = [], []
     with blaming("Coverage", f"reading pass {pass_index}", "an item is damaged, or `keep` fails"):
-        for item in islice(Reading(stream, stream._made(), pass_index), limit):
+        for item in islice(Reading(stream, stream_spec(stream).iterable(), pass_index), limit):
             items.append(private_copy(item))
             expected.append(snapshot(item))
     if not items:
@@ -63,7 +64,7 @@ def _states(stream: Stream, pass_index: int, count: int) -> dict[int, Any]:
     """Return the stream's own state before some of its first `count` items, if it has one."""
     cuts, states = {1, count // 2, count - 1, SNAPSHOT_EVERY}, {}
     with blaming("Resume", "saving a state", "the state holds something that cannot be copied"):
-        reading = Reading(stream, stream._made(), pass_index)
+        reading = Reading(stream, stream_spec(stream).iterable(), pass_index)
         for _ in islice(reading, count - 1):
             if reading.number in cuts and (state := reading.state()) is not None:
                 states[reading.number] = state
@@ -82,7 +83,7 @@ def _require_rest(
 ) -> None:
     numbers = range(cut, len(expected))
     with blaming(law, f"the stream, {how},", cause):
-        made = stream._made()
+        made = stream_spec(stream).iterable()
         try:
             reading = Reading(stream, made, pass_index, cut, state)
             found = list(map(private_copy, islice(reading, len(numbers))))
