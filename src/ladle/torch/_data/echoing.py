@@ -115,7 +115,7 @@ class EchoedEpoch:
     def _shutdown_workers(self) -> None:
         """End the workers now. Programs call this method of torch's iterator."""
         if self._samples.epoch is not None and self._loader.num_workers:
-            self._samples.epoch._shutdown_workers()
+            self._samples.epoch._shutdown_workers()  # noqa: SLF001
             self._batches, self.progress = iter(()), Progress()
 
     def _finish(self) -> None:

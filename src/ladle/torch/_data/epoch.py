@@ -9,7 +9,8 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import IterableDataset
 
 from ladle._errors import StateError
-from ladle.torch._data.keys import Keys, draw_seed, own_batch_sampler
+from ladle.torch._data.internals import internals_of
+from ladle.torch._data.keys import Keys, draw_seed, index_sampler, own_batch_sampler
 from ladle.torch._data.progress import Origin, Place, Progress
 from ladle.torch._data.reader import End, Job
 from ladle.torch._data.replay import Generators, sampler_epochs, set_epochs
@@ -37,6 +38,7 @@ class Epoch:
         if loader.num_workers and loader.prefetch_factor == 0:
             raise AssertionError("prefetch_factor must be greater than 0")
         self._loader, self._raw, self._batches = loader, raw, own_batch_sampler(loader)
+        self._internals = internals_of(loader)
         self._transfer = None if raw else Transfer.of(loader)
         self._stages = self._transfer is not None and self._transfer.runs_ahead
         self._depth = (loader.prefetch_factor or 2) if loader.num_workers else int(self._stages)
@@ -120,7 +122,7 @@ class Epoch:
             before.place = present_place(loader, before)._replace(origin=Origin(None, marks * 2))
         # This lets go of the last loop's iterators, whose cleanup must run before new ones do.
         before.idle = None, None
-        crew = loader._crew if self._persists else None
+        crew = self._internals.crew if self._persists else None
         crew = crew if crew is not None and crew.close.alive else None
         sampler, datasets = self._snapshots_to_begin_with(old, resumes, crew is not None)
         every = 1 if self._depth else SELDOM
@@ -178,8 +180,8 @@ class Epoch:
             self._own_dataset = self._turn[0].tracker
             return
         if crew is None:
-            crew = Crew(loader, self._job, seed)
-            loader._crew = crew if self._persists else None
+            crew = Crew(loader, self._job, seed, self._internals.row_bytes)
+            self._internals.crew = crew if self._persists else None
         self._crew, self._turn, crew.epoch = crew, deque(crew.workers), self.progress
 
     def _start_reading(self, place: Place, datasets: list[Snapshot | None], resumes: bool) -> None:
@@ -305,7 +307,7 @@ class Epoch:
         )
         self.progress.place = Place(sampler=sampler, datasets=tuple(rest))
         self.progress.idle = _if_stateful(keys.tracker), _if_stateful(own)
-        if self._crew is not None and self._crew is not self._loader._crew:
+        if self._crew is not None and self._crew is not self._internals.crew:
             self._crew.close()
         self._crew = None
 
@@ -320,7 +322,7 @@ class Epoch:
                 request.staged = self._transfer.start(request.data)
 
     def _check_length(self, steps: int) -> None:
-        told = self._loader._IterableDataset_len_called
+        told = self._loader._IterableDataset_len_called  # noqa: SLF001
         if told is not None and steps > told:
             warnings.warn(
                 f"Length of IterableDataset {self._job.dataset} was reported to be {told}, and it "
@@ -331,8 +333,9 @@ class Epoch:
 
 def length_of_loop(loader: Any) -> int:
     """Return an iterator's `len`. As in torch, that of an iterable raises TypeError."""
-    iterable = isinstance(loader.dataset, IterableDataset)
-    return len(loader._index_sampler) if iterable else int(loader._steps())
+    if isinstance(loader.dataset, IterableDataset):
+        return len(index_sampler(loader))
+    return internals_of(loader).count_steps(loader)
 
 
 def _if_stateful(tracker: Tracker | None, wanted: bool = True) -> Tracker | None:

@@ -16,9 +16,14 @@ from ladle.torch._data.snapshots import Snapshot, Tracker, is_separate
 _CHUNK = 4096
 
 
+def index_sampler(loader: Any) -> Any:
+    """Return what torch iterates over: the batch sampler, or without one the sampler."""
+    return loader._index_sampler  # noqa: SLF001
+
+
 def own_batch_sampler(loader: Any) -> Any:
     """Return the `BatchSampler` that torch made for `batch_size`, unless a subclass replaced it."""
-    made = loader._index_sampler
+    made = index_sampler(loader)
     return made if loader.batch_size is not None and type(made) is BatchSampler else None
 
 
@@ -26,7 +31,7 @@ def sampler_tracker(loader: Any, every: int = 1) -> Tracker:
     """Return a tracker of the sampler where the loader cuts the batches, or else of the batches."""
     batches = own_batch_sampler(loader)
     if batches is None:
-        sampler = loader._index_sampler
+        sampler = index_sampler(loader)
         return Tracker(sampler, partial(iter, sampler), every, loads_twice=True)
     start = partial(_iterate, batches)
     return Tracker(

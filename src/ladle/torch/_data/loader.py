@@ -1,5 +1,6 @@
 """The drop-in itself: torch's arguments, and what Ladle adds to them."""
 
+import copy
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
@@ -14,10 +15,10 @@ from ladle.plan.echo import Echo
 from ladle.torch._data import state
 from ladle.torch._data.echoing import EchoedEpoch
 from ladle.torch._data.epoch import Epoch
+from ladle.torch._data.internals import Internals
 from ladle.torch._data.keys import own_batch_sampler
 from ladle.torch._data.progress import Progress
 from ladle.torch._data.transfer import as_device
-from ladle.torch._data.workers import Crew
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -43,12 +44,11 @@ class DataLoader(data.DataLoader[_T_co]):  # type: ignore[misc]
         if to is not None:  # Otherwise a subclass keeps any method that it has of this name.
             self.to = as_device(to)
         self._rebuilt = False  # by Accelerate, whose loader is used in the place of this one
-        self._is_pipe = isinstance(dataset, (data.IterDataPipe, data.MapDataPipe))
-        self._crew: Crew | None = None
-        self._row_bytes: dict[object, Any] = {}  # outlives each epoch's workers
+        is_pipe = isinstance(dataset, (data.IterDataPipe, data.MapDataPipe))
+        self._internals = Internals(is_pipe, DataLoader.__len__)
         self._progress = Progress()
         self._latest: Any = None
-        if self._is_pipe and (echo is not None or to is not None):
+        if is_pipe and (echo is not None or to is not None):
             raise ValueError("A DataPipe is left to torch's own workers. Leave out echo and to.")
         if echo is not None:
             self._need_own_batches("echo")
@@ -56,9 +56,9 @@ class DataLoader(data.DataLoader[_T_co]):  # type: ignore[misc]
             EchoedEpoch.check(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_iterator" and value is None:
+        if name == "_iterator" and value is None and "_internals" in vars(self):
             # This is how Lightning and other programs end torch's persistent workers.
-            self.__dict__["_crew"] = None
+            self._internals.crew = None
         if name != "batch_size" or "_progress" not in vars(self):
             super().__setattr__(name, value)
             return
@@ -70,11 +70,13 @@ class DataLoader(data.DataLoader[_T_co]):  # type: ignore[misc]
         object.__setattr__(self, "batch_size", size)
 
     def __iter__(self) -> Iterator[Any]:
-        loop: Iterator[Any] = super().__iter__() if self._is_pipe else self._get_iterator()
+        loop: Iterator[Any] = (
+            super().__iter__() if self._internals.is_pipe else self._get_iterator()
+        )
         return loop
 
     def _get_iterator(self) -> Any:
-        if self._is_pipe:
+        if self._internals.is_pipe:
             return super()._get_iterator()
         epoch = (Epoch if self.echo is None else EchoedEpoch)(self, self._progress)
         # Lightning records each attribute that is set in its hooks, and sets it on its copies.
@@ -83,9 +85,6 @@ class DataLoader(data.DataLoader[_T_co]):  # type: ignore[misc]
 
     def __len__(self) -> int:
         """Count the steps of this epoch: those taken, and the rest at the present size."""
-        return self._steps()
-
-    def _steps(self) -> int:
         under_way = self._progress.loaded or self._running() is not None
         batches = own_batch_sampler(self)
         uneven = self._progress.loaded or (under_way and self._progress.uneven)
@@ -113,7 +112,7 @@ class DataLoader(data.DataLoader[_T_co]):  # type: ignore[misc]
         self._warn_if_rebuilt()
         self._progress.idle = None, None
         progress, size = state.load(self, state_dict)
-        if self._is_pipe:
+        if self._internals.is_pipe:
             warnings.warn(
                 "A DataPipe is left to torch's own workers, so its state holds no place, and the "
                 "next loop starts at its first sample. To resume, use an IterableDataset.",
@@ -131,7 +130,8 @@ class DataLoader(data.DataLoader[_T_co]):  # type: ignore[misc]
             progress.idle = None, None
         elif not now.place.in_epoch:
             progress.place, progress.persistent_seed = now.place, now.persistent_seed
-        return vars(self) | {"_crew": None, "_latest": None, "_progress": progress}
+        internals = copy.copy(self._internals)
+        return vars(self) | {"_internals": internals, "_latest": None, "_progress": progress}
 
     @cached_property
     def _is_accelerate_prepared(self) -> bool:
@@ -162,7 +162,7 @@ class DataLoader(data.DataLoader[_T_co]):  # type: ignore[misc]
         return epoch if epoch is not None and epoch.progress.place.in_epoch else None
 
     def _need_own_batches(self, purpose: str) -> None:
-        if own_batch_sampler(self) is None or self._is_pipe:
+        if own_batch_sampler(self) is None or self._internals.is_pipe:
             raise ValueError(
                 f"{purpose} needs a loader that cuts its own batches. Build it with a batch_size, "
                 "and with neither a batch_sampler nor a DataPipe."

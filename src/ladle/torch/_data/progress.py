@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ladle.sources.array import plain_bytes
+from ladle.steering.loader_view import view_of
 from ladle.torch._data.snapshots import Snapshot, Tracker
 
 
@@ -63,8 +64,8 @@ class Progress:
             return self.place.steps, self.place.taken - len(self.place.owed)
         if isinstance(self.echo, Mapping):
             return self.echo["place"]["step"], self.echo["place"]["samples"]
-        steps, rows, *_ = self.echo._cursor.plan.place
-        return steps, rows
+        place = view_of(self.echo).plan.place
+        return place.step, place.samples
 
     def present(self) -> Place:
         """Return the place, with fresh snapshots of the objects that nothing is reading."""

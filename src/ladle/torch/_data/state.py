@@ -14,6 +14,7 @@ from ladle._checks import whole
 from ladle._errors import StateError
 from ladle.plan.leaves import as_leaf, from_leaf
 from ladle.plan.state import check_version, refuse_differences
+from ladle.torch._data.internals import internals_of
 from ladle.torch._data.keys import own_batch_sampler, sampler_tracker
 from ladle.torch._data.progress import Origin, Place, Progress
 from ladle.torch._data.reader import dataset_tracker
@@ -43,14 +44,14 @@ def save(loader: Any, progress: Progress) -> dict[str, Any]:
     # Before the sampler is first advanced, the mark for that moment is the present one.
     marks = marks if len(marks) == 2 else [*marks, Generators(loader).mark()]
     batches = own_batch_sampler(loader)
-    alive = loader._crew is not None and loader._crew.close.alive
+    crew = internals_of(loader).crew
     return {
         "version": VERSION,
         "loader": _identity(loader),
         "batch_size": None if batches is None else batches.batch_size,
         "sampler_epochs": sampler_epochs(loader),
         "seed": seed,
-        "persistent_seed": loader._crew.seed if alive else progress.persistent_seed,
+        "persistent_seed": crew.seed if crew and crew.close.alive else progress.persistent_seed,
         "marks": json.dumps(to_json(marks)),
         "place": save_place(place),
         "echo": as_leaf(progress.saved_echo() if place.in_epoch else None),
@@ -136,7 +137,7 @@ def load_place(saved: Mapping[str, Any]) -> Place:
 def present_place(loader: Any, progress: Progress) -> Place:
     """Return the place, with the states of a sampler and a dataset that no loop has read yet."""
     place = progress.present()
-    if place.origin is not None or loader._is_pipe:
+    if place.origin is not None or internals_of(loader).is_pipe:
         return place
     sampler, dataset = sampler_tracker(loader), dataset_tracker(loader.dataset)
     # Many objects set up their state only in `__iter__`, so a fault here means nothing.

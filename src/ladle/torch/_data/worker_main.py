@@ -69,8 +69,8 @@ def main(post: Post, connection: socket.socket, arena: Any) -> None:
     seed = post.seed + post.number
     random.seed(seed)
     torch.manual_seed(seed)
-    np.random.seed(torch_worker._generate_state(post.seed, post.number))
-    torch_worker._worker_info = torch_worker.WorkerInfo(
+    np.random.seed(torch_worker._generate_state(post.seed, post.number))  # noqa: SLF001
+    torch_worker._worker_info = torch_worker.WorkerInfo(  # noqa: SLF001
         id=post.number, num_workers=post.workers, seed=seed, dataset=post.job.dataset
     )
     connection.setblocking(True)

@@ -238,14 +238,14 @@ def wait(workers: Any, wanted: Any) -> Any:
 class Crew:
     """The workers of one loop or, if they are persistent, of all of a loader's."""
 
-    def __init__(self, loader: Any, job: Job, seed: int) -> None:
+    def __init__(self, loader: Any, job: Job, seed: int, row_bytes: dict[object, Any]) -> None:
         if os.name != "posix":
             raise WorkerError("num_workers above 0 needs Linux or macOS. Use WSL, or torch's own.")
         context = loader.multiprocessing_context or torch.multiprocessing
         self.seed = seed
         self.epoch: object = None  # the progress of the loop that they work for
         self.workers: list[Worker] = []
-        envelopes = Envelopes(Arena(), loader._row_bytes)
+        envelopes = Envelopes(Arena(), row_bytes)
         self.close = weakref.finalize(self, _dismiss, self.workers, envelopes.arena, os.getpid())
         for number in range(loader.num_workers):
             post = Post(job, number, loader.num_workers, seed, loader.worker_init_fn)
