@@ -6,16 +6,12 @@ Caches on disk depend on this layout, and on the paths that `cache_names` lists.
 import io
 import pickle
 import struct
-import sys
-import weakref
 from typing import Any
 
 from ladle import backends
-from ladle.fetch import pickling
+from ladle.fetch.cache_classes import reduce_class
 
 _SHARED = struct.Struct("<HH")  # bytes in common with the template, at its start and at its end
-
-_classes: "weakref.WeakValueDictionary[tuple[str, str], type]" = weakref.WeakValueDictionary()
 
 
 def outline(sample: Any) -> list[Any]:
@@ -59,21 +55,6 @@ def decode(record: bytearray, template: bytes) -> Any:
     return _Unpickler(io.BytesIO(pickled), buffers=buffers).load()
 
 
-def named_class(module: str, name: str) -> type:
-    """Find a class that cannot be imported: a local one, or a script's as a worker knows it."""
-    known = [_classes.get((module, name)), _lookup(module, name), *pickling.sent_classes()]
-    return next(
-        kind for kind in known if kind and (kind.__module__, kind.__name__) == (module, name)
-    )
-
-
-def _lookup(module: str, name: str) -> Any:
-    found: Any = sys.modules.get(module)
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    return found
-
-
 class _Unpickler(pickle.Unpickler):
     """Finds Ladle's own objects by their stored paths, wherever they are defined today."""
 
@@ -85,11 +66,8 @@ class _Unpickler(pickle.Unpickler):
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type) and value.__module__ != "builtins":
-            module = value.__module__
-            if module == "__main__" or _lookup(module, value.__qualname__) is not value:
-                _classes[module, value.__name__] = value
-                return named_class, (module, value.__name__)
+        if isinstance(value, type) and (reduced := reduce_class(value)) is not None:
+            return reduced
         return backends.reduce_tensor(value)
 
 

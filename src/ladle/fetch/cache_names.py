@@ -4,7 +4,7 @@ The strings here are on users' disks, so they never change. The objects beside t
 and renamed freely.
 """
 
-from ladle.fetch.cache_codec import named_class
+from ladle.fetch.cache_classes import named_class
 from ladle.sources.adapt import _Polars
 from ladle.sources.formats.crops import EncodedImage
 from ladle.sources.formats.image_folder import _Listing
@@ -15,6 +15,7 @@ from ladle.sources.subset import PermutedRange
 # on, so add a row for that path, and keep the old one.
 PICKLED: dict[tuple[str, str], object] = {
     ("ladle.fetch.cache_codec", "named_class"): named_class,
+    ("ladle.fetch.cache_classes", "named_class"): named_class,
     ("ladle.sources.formats.crops", "EncodedImage"): EncodedImage,
 }
 
