@@ -259,3 +259,22 @@ def test_bad_cache(tmp_path):
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):
             build()
+
+
+@every_worker
+@pytest.mark.parametrize("budget", [10, 700])
+def test_a_budget_too_small_for_one_sample_warns_once(workers, budget):
+    with (
+        Loader(Calls(8, image), 2, cache=Cache(budget), workers=workers) as loader,
+        pytest.warns(UserWarning, match=f"{budget} bytes.*in bytes, not in samples") as warned,
+    ):
+        assert_right(loader)
+        assert_right(loader)
+    assert len(warned) == 1 and loader.stats.cache_hits == 0
+
+
+def test_a_budget_that_holds_one_sample_gives_no_warning():
+    loader = Loader(Calls(8, image), 2, cache=Cache(1500))
+    assert_right(loader)
+    assert_right(loader)
+    assert loader.stats.cache_hits == 1

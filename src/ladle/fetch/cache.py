@@ -32,6 +32,7 @@ _END_AT = 8
 _OFFSET = struct.Struct("<Q")
 _RECORD = struct.Struct("<QQII")  # id, the bucket's previous record, length, CRC-32
 _RECORDS_PER_BUCKET = 4
+_LARGEST_RECORD = 2**31
 _READ_ONLY = errno.EACCES, errno.EPERM, errno.EROFS
 
 # A file lock belongs to the process, so it does not keep threads apart.
@@ -81,7 +82,7 @@ class Store:
         self.descriptor, self._budget, self._samples = descriptor, budget, samples
         self._buckets = 0
         self._template = b""
-        self._full = False
+        self._full = self._has_records = False
         self._read_only = _is_read_only(descriptor)
 
     def get(self, index: int) -> Any:
@@ -95,7 +96,7 @@ class Store:
             return MISS
 
     def put(self, index: int, sample: Any) -> str | None:
-        """Keep a sample if it fits. Return a warning if the cache can take no more after all."""
+        """Keep a sample if it fits. Return a warning if the cache serves less than was meant."""
         from ladle.fetch.cache_codec import encode, outline
 
         if self._full:
@@ -113,10 +114,28 @@ class Store:
                     self._write_header(parts[0], len(encode(parts, parts[0])))
                 if self._buckets and self._find(index) is None:
                     self._append(index, encode(parts, self._template))
+                is_empty = not self._holds_a_sample()
         except OSError as error:
             self._full = True
             return f"The cache cannot grow: {error.strerror}. What it holds is still used."
-        return None
+        return self._too_small(index, parts) if is_empty else None
+
+    def _holds_a_sample(self) -> bool:
+        if self._buckets and not self._has_records:
+            first = _HEADER.size + len(self._template) + self._buckets * _OFFSET.size
+            self._has_records = self._offset_at(_END_AT) > first
+        return self._has_records
+
+    def _too_small(self, index: int, parts: list[Any]) -> str | None:
+        """Warn of a sample that an empty cache has not taken, if the budget is to blame."""
+        nbytes = sum(memoryview(part).nbytes for part in parts)
+        if nbytes >= _LARGEST_RECORD:
+            return None
+        return (
+            f"The Cache is empty, as its budget of {self._budget:,} bytes has no room for sample "
+            f"{index} ({nbytes:,} bytes) and its bookkeeping. The budget is in bytes, not in "
+            "samples. Give a size such as Cache('8GiB')."
+        )
 
     def _decline(self, index: int, parts: list[Any]) -> str | None:
         """Warn of a sample that a read-only cache lacks, unless the budget has no room for it."""
@@ -194,7 +213,7 @@ class Store:
     def _append(self, index: int, record: bytes) -> None:
         end, bucket = self._offset_at(_END_AT), self._bucket(index)
         new_end = end + _RECORD.size + len(record)
-        if new_end > self._budget or len(record) >= 2**31:
+        if new_end > self._budget or len(record) >= _LARGEST_RECORD:
             # One outsize sample must not close a cache that is still mostly empty.
             self._full = end > 0.99 * self._budget
             return
