@@ -359,7 +359,7 @@ def test_a_state_holds_at_any_instant(name, workers):
 
     def trace(frame, event, _):
         path = frame.f_code.co_filename
-        if os.getpid() != pid or ("/_data/" not in path and path != __file__):
+        if os.getpid() != pid or ("/dataloader/" not in path and path != __file__):
             return None
         progress = loader._progress
         key = len(got), id(progress.place), progress.idle

@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
 from ladle._errors import StateError
-from ladle.torch._data.progress import Place, checksum
-from ladle.torch._data.snapshots import Snapshot, Tracker, is_separate
+from ladle.torch.dataloader.progress import Place, checksum
+from ladle.torch.dataloader.snapshots import Snapshot, Tracker, is_separate
 
 _CHUNK = 4096
 

@@ -21,15 +21,15 @@ from ladle.fetch.arena import Bytes, Mappings
 from ladle.fetch.basics import LARGE_BYTES
 from ladle.fetch.channel import Channel
 from ladle.fetch.process_main import die_with, receive
-from ladle.torch._data.reader import PLAIN_STACKS, Job, Reader
+from ladle.torch.dataloader.reader import PLAIN_STACKS, DatasetSpec, Reader
 
 BEGIN, BATCH, RECALL = range(3)
 
 
-class Post(NamedTuple):
-    """What one worker is."""
+class WorkerConfig(NamedTuple):
+    """All that one worker process is told when it starts."""
 
-    job: Job
+    spec: DatasetSpec
     number: int
     workers: int
     seed: int
@@ -60,31 +60,31 @@ class _Stacker:
 _NUMPY_HAS = {torch.from_numpy(np.zeros(1, code)).dtype for code in "?bBhilefdFD"}
 
 
-def main(post: Post, connection: socket.socket, arena: Any) -> None:
+def main(config: WorkerConfig, connection: socket.socket, arena: Any) -> None:
     """`arena` is a descriptor, or under another start method than fork, a handle to one."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=die_with, args=(os.getppid(),), daemon=True).start()
     torch.set_num_threads(1)
-    seed = post.seed + post.number
+    seed = config.seed + config.number
     random.seed(seed)
     torch.manual_seed(seed)
-    np.random.seed(torch_worker._generate_state(post.seed, post.number))  # noqa: SLF001
+    np.random.seed(torch_worker._generate_state(config.seed, config.number))  # noqa: SLF001
     torch_worker._worker_info = torch_worker.WorkerInfo(  # noqa: SLF001
-        id=post.number, num_workers=post.workers, seed=seed, dataset=post.job.dataset
+        id=config.number, num_workers=config.workers, seed=seed, dataset=config.spec.dataset
     )
     connection.setblocking(True)
     mappings = Mappings(arena if isinstance(arena, int) else arena.detach())
     with connection, suppress(EOFError, ConnectionError):
-        _serve(post, Channel(connection), mappings)
+        _serve(config, Channel(connection), mappings)
 
 
-def _serve(post: Post, channel: Channel, mappings: Mappings) -> None:
-    reader, stacker, init = Reader(post.job), _Stacker(), post.init
+def _serve(config: WorkerConfig, channel: Channel, mappings: Mappings) -> None:
+    reader, stacker, init = Reader(config.spec), _Stacker(), config.init
     if default_collate_fn_map[torch.Tensor] is collate_tensor_fn:
         default_collate_fn_map[torch.Tensor] = stacker
         PLAIN_STACKS.append(stacker)
-    where, fault = f"in DataLoader worker process {post.number}", None
+    where, fault = f"in DataLoader worker process {config.number}", None
     while True:
         command, *details = pickle.loads(receive(channel))
         if command == BEGIN:
@@ -92,7 +92,7 @@ def _serve(post: Post, channel: Channel, mappings: Mappings) -> None:
             fault = first = None
             try:
                 if init is not None:
-                    init(post.number)
+                    init(config.number)
                 init = None
                 first = reader.begin(position, saved)
             except Exception:
@@ -110,7 +110,7 @@ def _serve(post: Post, channel: Channel, mappings: Mappings) -> None:
         reader.release(delivered)
         envelope = None if address is None else mappings.view(address)
         # A user's collate might keep a tensor, whose memory would then be reused under it.
-        stacker.envelope = envelope if post.job.collate is default_collate else None
+        stacker.envelope = envelope if config.spec.collate is default_collate else None
         stacker.used = 0
         try:
             data = fault or reader.batch(index, ready)

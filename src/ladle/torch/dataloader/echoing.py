@@ -6,10 +6,10 @@ from ladle._errors import SampleError
 from ladle.loader import Loader
 from ladle.plan.echo import SCALE, Echo, echo_spec
 from ladle.sources.stream import Stream
-from ladle.torch._data.epoch import Epoch, length_of_loop
-from ladle.torch._data.progress import Place, Progress
-from ladle.torch._data.state import load_place, save_place
-from ladle.torch._data.transfer import Transfer
+from ladle.torch.dataloader.epoch import Epoch, length_of_loop
+from ladle.torch.dataloader.progress import Place, Progress
+from ladle.torch.dataloader.state import load_place, save_place
+from ladle.torch.dataloader.transfer import Transfer
 
 
 class _Samples:

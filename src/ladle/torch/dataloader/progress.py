@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ladle.sources.array import plain_bytes
 from ladle.steering.loader_view import view_of
-from ladle.torch._data.snapshots import Snapshot, Tracker
+from ladle.torch.dataloader.snapshots import Snapshot, Tracker
 
 
 class Origin(NamedTuple):

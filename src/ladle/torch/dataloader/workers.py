@@ -1,4 +1,4 @@
-"""Those who make a `DataLoader`'s batches: the loop's own thread, or a crew of processes."""
+"""What makes a `DataLoader`'s batches: the loop's own thread, or a group of processes."""
 
 import math
 import os
@@ -20,10 +20,10 @@ from ladle.fetch.arena import Arena, Bytes
 from ladle.fetch.messages import Envelopes
 from ladle.fetch.pool import closing_seconds
 from ladle.fetch.worker_process import WorkerProcess, stop_all
-from ladle.torch._data import worker_main
-from ladle.torch._data.reader import Job, Reader
-from ladle.torch._data.snapshots import Snapshot
-from ladle.torch._data.worker_main import BATCH, BEGIN, RECALL, Post
+from ladle.torch.dataloader import worker_main
+from ladle.torch.dataloader.reader import DatasetSpec, Reader
+from ladle.torch.dataloader.snapshots import Snapshot
+from ladle.torch.dataloader.worker_main import BATCH, BEGIN, RECALL, WorkerConfig
 
 _LOOK_EVERY = 0.5
 
@@ -55,13 +55,13 @@ class Failed:
         raise self._error
 
 
-class OwnThread:
+class InlineWorker:
     """Makes batches in the training process, with the methods of a `Worker`."""
 
     number = 0
 
-    def __init__(self, job: Job) -> None:
-        self._reader = Reader(job)
+    def __init__(self, spec: DatasetSpec) -> None:
+        self._reader = Reader(spec)
         self.tracker = self._reader.tracker
         self._first: Snapshot | None = None
         self.requests: deque[Request] = deque()
@@ -96,8 +96,10 @@ class OwnThread:
 class Worker(WorkerProcess):
     """One worker process, and the batches that it has been asked for."""
 
-    def __init__(self, post: Post, context: Any, envelopes: Envelopes, timeout: float) -> None:
-        self.number, self._envelopes, self.timeout = post.number, envelopes, timeout
+    def __init__(
+        self, config: WorkerConfig, context: Any, envelopes: Envelopes, timeout: float
+    ) -> None:
+        self.number, self._envelopes, self.timeout = config.number, envelopes, timeout
         self.requests: deque[Request] = deque()
         self._unanswered: deque[Request] = deque()
         self._recalled: list[Any] | None = None
@@ -107,7 +109,7 @@ class Worker(WorkerProcess):
         arena = arena if context.get_start_method() == "fork" else _Handle(arena)
 
         def start(connection: socket.socket) -> Any:
-            arguments = post, connection, arena
+            arguments = config, connection, arena
             process = context.Process(target=worker_main.main, args=arguments, daemon=True)
             process.start()
             return process
@@ -235,10 +237,12 @@ def wait(workers: Any, wanted: Any) -> Any:
                 raise worker.death()
 
 
-class Crew:
+class WorkerGroup:
     """The workers of one loop or, if they are persistent, of all of a loader's."""
 
-    def __init__(self, loader: Any, job: Job, seed: int, row_bytes: dict[object, Any]) -> None:
+    def __init__(
+        self, loader: Any, spec: DatasetSpec, seed: int, row_bytes: dict[object, Any]
+    ) -> None:
         if os.name != "posix":
             raise WorkerError("num_workers above 0 needs Linux or macOS. Use WSL, or torch's own.")
         context = loader.multiprocessing_context or torch.multiprocessing
@@ -248,8 +252,8 @@ class Crew:
         envelopes = Envelopes(Arena(), row_bytes)
         self.close = weakref.finalize(self, _dismiss, self.workers, envelopes.arena, os.getpid())
         for number in range(loader.num_workers):
-            post = Post(job, number, loader.num_workers, seed, loader.worker_init_fn)
-            self.workers.append(Worker(post, context, envelopes, loader.timeout))
+            config = WorkerConfig(spec, number, loader.num_workers, seed, loader.worker_init_fn)
+            self.workers.append(Worker(config, context, envelopes, loader.timeout))
 
 
 def _dismiss(workers: list[Worker], arena: Arena, pid: int) -> None:

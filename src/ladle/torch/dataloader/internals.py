@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ladle.torch._data.workers import Crew
+from ladle.torch.dataloader.workers import WorkerGroup
 
 
 class Internals:
@@ -12,18 +12,18 @@ class Internals:
     Attributes:
         is_pipe: whether the dataset is a DataPipe, which is left to torch's own workers.
         count_steps: gives the length of a loader, whatever its subclass makes of `len`.
-        crew: the persistent workers, once they have been started.
+        group: the persistent workers, once they have been started.
         row_bytes: the sizes of recent batches, by which shared memory is set aside for the next.
     """
 
     def __init__(self, is_pipe: bool, count_steps: Callable[[Any], int]) -> None:
         self.is_pipe, self.count_steps = is_pipe, count_steps
-        self.crew: Crew | None = None
+        self.group: WorkerGroup | None = None
         self.row_bytes: dict[object, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts workers of its own."""
-        return vars(self) | {"crew": None}
+        return vars(self) | {"group": None}
 
 
 def internals_of(loader: Any) -> Internals:

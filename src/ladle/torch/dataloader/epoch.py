@@ -9,15 +9,15 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import IterableDataset
 
 from ladle._errors import StateError
-from ladle.torch._data.internals import internals_of
-from ladle.torch._data.keys import Keys, draw_seed, index_sampler, own_batch_sampler
-from ladle.torch._data.progress import Origin, Place, Progress
-from ladle.torch._data.reader import End, Job
-from ladle.torch._data.replay import Generators, sampler_epochs, set_epochs
-from ladle.torch._data.snapshots import SELDOM, Snapshot, Tracker, has_state
-from ladle.torch._data.state import present_place
-from ladle.torch._data.transfer import Transfer
-from ladle.torch._data.workers import Crew, Failed, OwnThread, Request, wait
+from ladle.torch.dataloader.internals import internals_of
+from ladle.torch.dataloader.keys import Keys, draw_seed, index_sampler, own_batch_sampler
+from ladle.torch.dataloader.progress import Origin, Place, Progress
+from ladle.torch.dataloader.reader import DatasetSpec, End
+from ladle.torch.dataloader.replay import Generators, sampler_epochs, set_epochs
+from ladle.torch.dataloader.snapshots import SELDOM, Snapshot, Tracker, has_state
+from ladle.torch.dataloader.state import present_place
+from ladle.torch.dataloader.transfer import Transfer
+from ladle.torch.dataloader.workers import Failed, InlineWorker, Request, WorkerGroup, wait
 
 # Fixed, since it decides how the workers of an iterable interleave, which a saved echo relies on.
 _RAW_SIZE = 16
@@ -46,7 +46,7 @@ class Epoch:
         self._in_order = loader.in_order or raw or not loader.num_workers
         self._persists = loader.persistent_workers and loader.num_workers > 0
         drops = self._batches is not None and self._batches.drop_last
-        self._job = Job(
+        self._spec = DatasetSpec(
             loader.dataset,
             list if raw else loader.collate_fn,
             loader.batch_sampler is not None,
@@ -54,7 +54,7 @@ class Epoch:
             keeps=bool(self._depth and loader.batch_size and not raw),
             ahead=bool(self._depth),
         )
-        self._crew: Crew | None = None
+        self._group: WorkerGroup | None = None
         self.progress = Progress()
         # The epochs that the program has given its samplers since the state was loaded.
         now = zip(sampler_epochs(loader), before.epochs, strict=False) if before.loaded else ()
@@ -70,14 +70,14 @@ class Epoch:
 
     def __next__(self) -> Any:
         progress = self.progress
-        if self._crew is not None and self._crew.epoch is not progress:
+        if self._group is not None and self._group.epoch is not progress:
             raise StateError("A newer loop has taken this loader's persistent workers.")
         progress.idle = None, None
         while (found := self._next_request()) is not None:
-            hand, request = found
+            worker, request = found
             if request.data is not End:
-                return self._hand_over(hand, request)
-            self._place = self._place._replace(datasets=self._datasets_after(hand, request))
+                return self._hand_over(worker, request)
+            self._place = self._place._replace(datasets=self._datasets_after(worker, request))
         self._finish()
         if progress.loaded and not self._raw:
             # The state was saved after the epoch's last batch.
@@ -89,11 +89,11 @@ class Epoch:
         """Cut anew the batches that have been asked for, from the samples that were kept."""
         if size == self._batches.batch_size:
             return
-        for hand in self._turn:
-            hand.recall()
+        for worker in self._turn:
+            worker.recall()
         kept: dict[Request, Any] = {}
-        for hand in self._turn:
-            kept.update(zip(list(hand.requests), hand.recalled(), strict=False))
+        for worker in self._turn:
+            kept.update(zip(list(worker.requests), worker.recalled(), strict=False))
         for request in () if self._iterable else reversed(self._asked):
             samples = kept.get(request)
             self._keys.put_back(request.keys, request.positions)
@@ -105,12 +105,12 @@ class Epoch:
 
     def _shutdown_workers(self) -> None:
         """End the workers now. Programs call this method of torch's iterator."""
-        if self._crew is not None:
+        if self._group is not None:
             self._asked.clear()
             self._turn.clear()
-            self._crew.close()
+            self._group.close()
             self.progress = Progress()  # The loader keeps the place where this loop stopped.
-            self._crew = None
+            self._group = None
 
     def _begin(self, before: Progress, resumes: bool, epochs: Any = ()) -> None:
         loader, generators = self._loader, Generators(self._loader)
@@ -122,9 +122,9 @@ class Epoch:
             before.place = present_place(loader, before)._replace(origin=Origin(None, marks * 2))
         # This lets go of the last loop's iterators, whose cleanup must run before new ones do.
         before.idle = None, None
-        crew = self._internals.crew if self._persists else None
-        crew = crew if crew is not None and crew.close.alive else None
-        sampler, datasets = self._snapshots_to_begin_with(old, resumes, crew is not None)
+        group = self._internals.group if self._persists else None
+        group = group if group is not None and group.close.alive else None
+        sampler, datasets = self._snapshots_to_begin_with(old, resumes, group is not None)
         every = 1 if self._depth else SELDOM
         if resumes:
             assert old.origin is not None and old.origin.seed is not None
@@ -135,23 +135,23 @@ class Epoch:
         else:
             self._keys = Keys(loader, sampler, every)
             # Workers that replace the persistent ones of a saved run take their seed, and no draw.
-            kept = crew.seed if crew else before.persistent_seed if self._persists else None
+            kept = group.seed if group else before.persistent_seed if self._persists else None
             seed = draw_seed(loader.generator) if kept is None else kept
             if loader.num_workers and kept is None:
                 # Torch makes the sampler's iterator twice, which a seeded run may depend on.
                 marks, self._keys = [generators.mark()], Keys(loader, sampler, every)
             place = Place(Origin(seed, marks))
         self._marks = marks
-        self._hire(crew, seed)
+        self._start_workers(group, seed)
         self._asked: dict[Request, None] = {}  # in the sampler's order
         self._ready: deque[tuple[Any] | None] = deque()  # for the keys that were put back
-        hands = list(self._turn)
+        workers = list(self._turn)
         if self._iterable and not place.by_worker:
-            place = place._replace(by_worker=(0,) * len(hands))
+            place = place._replace(by_worker=(0,) * len(workers))
         self._start_reading(place, datasets, resumes)
         first_sampler = self._keys.snapshot_at(-1)
         self._fill()
-        firsts = tuple(hand.first_snapshot() for hand in hands)
+        firsts = tuple(worker.first_snapshot() for worker in workers)
         self._place = place._replace(sampler=first_sampler, datasets=firsts)
         # Until a batch is handed over, another loop must be able to resume from the same place.
         self.progress.place = old if resumes else self._place
@@ -160,8 +160,8 @@ class Epoch:
     def _snapshots_to_begin_with(
         self, old: Place, resumes: bool, same_workers: bool
     ) -> tuple[Snapshot | None, list[Snapshot | None]]:
-        hands = self._loader.num_workers or 1
-        datasets = list(old.datasets) if len(old.datasets) == hands else [None] * hands
+        workers = self._loader.num_workers or 1
+        datasets = list(old.datasets) if len(old.datasets) == workers else [None] * workers
         if resumes:
             sampler, *datasets = (
                 one and one._replace(pending=True) for one in (old.sampler, *datasets)
@@ -172,27 +172,27 @@ class Epoch:
         sampler, *datasets = (one and one.inherited() for one in (old.sampler, *datasets))
         return sampler, datasets
 
-    def _hire(self, crew: Crew | None, seed: int) -> None:
+    def _start_workers(self, group: WorkerGroup | None, seed: int) -> None:
         loader = self._loader
         self._own_dataset: Tracker | None = None
         if not loader.num_workers:
-            self._turn: deque[Any] = deque([OwnThread(self._job)])
+            self._turn: deque[Any] = deque([InlineWorker(self._spec)])
             self._own_dataset = self._turn[0].tracker
             return
-        if crew is None:
-            crew = Crew(loader, self._job, seed, self._internals.row_bytes)
-            self._internals.crew = crew if self._persists else None
-        self._crew, self._turn, crew.epoch = crew, deque(crew.workers), self.progress
+        if group is None:
+            group = WorkerGroup(loader, self._spec, seed, self._internals.row_bytes)
+            self._internals.group = group if self._persists else None
+        self._group, self._turn, group.epoch = group, deque(group.workers), self.progress
 
     def _start_reading(self, place: Place, datasets: list[Snapshot | None], resumes: bool) -> None:
         generators, mark = self._generators, self._marks[-1]
-        answers = any(datasets) or has_state(self._job.dataset)
-        for hand, saved in zip(self._turn, datasets, strict=True):
-            position = place.by_worker[hand.number] if self._iterable else 0
+        answers = any(datasets) or has_state(self._spec.dataset)
+        for worker, saved in zip(self._turn, datasets, strict=True):
+            position = place.by_worker[worker.number] if self._iterable else 0
             # Only a replay sees the old generators. A dataset's own state may set the global ones.
             replays = resumes and self._iterable and (saved is None or saved.at == 0 < position)
             with generators.at(mark) if replays else nullcontext():
-                hand.begin(position, saved, answers)
+                worker.begin(position, saved, answers)
         self._turn.rotate(-place.turn)
         if resumes and not self._iterable:
             # A sampler that has been given its own state has set its own generators.
@@ -202,11 +202,11 @@ class Epoch:
 
     def _fill(self) -> None:
         for _ in range(self._depth):
-            for hand in self._turn:
-                if len(hand.requests) < self._depth:
-                    self._ask(hand)
+            for worker in self._turn:
+                if len(worker.requests) < self._depth:
+                    self._ask(worker)
 
-    def _ask(self, hand: Any) -> None:
+    def _ask(self, worker: Any) -> None:
         batches, ready = self._batches, None
         # Programs change the size on the BatchSampler, since torch refuses it on the loader.
         size = _RAW_SIZE if self._raw else None if batches is None else batches.batch_size
@@ -217,7 +217,7 @@ class Epoch:
             request = Request([None] * index, (), None)
         else:
             keys, positions = self._keys.take(size or 1)
-            if len(keys) < (size if size and self._job.drop_last else 1):
+            if len(keys) < (size if size and self._spec.drop_last else 1):
                 # A smaller size may yet make a batch of them.
                 self._keys.put_back(keys, positions)
                 return
@@ -227,7 +227,7 @@ class Epoch:
                 found = [self._ready.popleft() for _ in keys if self._ready]
                 ready = {row: one[0] for row, one in enumerate(found) if one}
             request = Request(keys, positions, ready)
-        hand.ask(request, index)
+        worker.ask(request, index)
         self._asked[request] = None
 
     def _next_request(self) -> tuple[Any, Request] | None:
@@ -237,30 +237,30 @@ class Epoch:
             self._ask(turn[0])
         if not self._asked:
             return None
-        hand = turn[0]
-        if self._crew is not None:
+        worker = turn[0]
+        if self._group is not None:
             busy = (one for one in turn if one.requests)
-            hand = wait([next(busy)] if self._in_order else list(busy), _has_batch)
-        request = hand.requests.popleft()
+            worker = wait([next(busy)] if self._in_order else list(busy), _has_batch)
+        request = worker.requests.popleft()
         del self._asked[request]
-        hand.delivered += 1
-        turn.rotate(-turn.index(hand) - 1)
+        worker.delivered += 1
+        turn.rotate(-turn.index(worker) - 1)
         if request.data is End:
             turn.pop()
-            for later in hand.requests:
+            for later in worker.requests:
                 del self._asked[later]
-        return hand, request
+        return worker, request
 
-    def _hand_over(self, hand: Any, request: Request) -> Any:
+    def _hand_over(self, worker: Any, request: Request) -> Any:
         progress, data = self.progress, request.data
-        self._place = place = self._place_after(hand, request)
+        self._place = place = self._place_after(worker, request)
         if self._iterable:
             self._check_length(place.steps)
         failed = isinstance(data, (ExceptionWrapper, Failed))
         if self._transfer is not None and not failed:
             data = self._transfer.finish(request.staged or self._transfer.start(data))
         if self._depth:
-            self._ask(hand)
+            self._ask(worker)
         if self._stages:
             self._stage_next()
         # This comes last, so that a state taken after an interrupt above still has the batch ahead.
@@ -270,9 +270,9 @@ class Epoch:
             progress.idle = _if_stateful(self._keys.tracker, exact), _if_stateful(self._own_dataset)
         return data.reraise() if failed else data
 
-    def _place_after(self, hand: Any, request: Request) -> Place:
+    def _place_after(self, worker: Any, request: Request) -> Place:
         origin, steps, taken, last_key, check, owed, by_worker, turn, sampler, _ = self._place
-        datasets, number = self._datasets_after(hand, request), hand.number
+        datasets, number = self._datasets_after(worker, request), worker.number
         if self._iterable:
             by_worker = (*by_worker[:number], request.reached[0], *by_worker[number + 1 :])
             taken, turn = sum(by_worker), number + 1
@@ -290,11 +290,11 @@ class Epoch:
             origin, steps + 1, taken, last_key, check, owed, by_worker, turn, sampler, datasets
         )
 
-    def _datasets_after(self, hand: Any, request: Request) -> tuple[Snapshot | None, ...]:
+    def _datasets_after(self, worker: Any, request: Request) -> tuple[Snapshot | None, ...]:
         datasets, snapshot = self._place.datasets, request.reached[1]
         if snapshot is None:
             return datasets
-        return (*datasets[: hand.number], snapshot, *datasets[hand.number + 1 :])
+        return (*datasets[: worker.number], snapshot, *datasets[worker.number + 1 :])
 
     def _finish(self) -> None:
         """Record that the epoch is over, and end the workers unless they persist."""
@@ -307,14 +307,14 @@ class Epoch:
         )
         self.progress.place = Place(sampler=sampler, datasets=tuple(rest))
         self.progress.idle = _if_stateful(keys.tracker), _if_stateful(own)
-        if self._crew is not None and self._crew is not self._internals.crew:
-            self._crew.close()
-        self._crew = None
+        if self._group is not None and self._group is not self._internals.group:
+            self._group.close()
+        self._group = None
 
     def _stage_next(self) -> None:
-        hand = self._turn[0]
-        hand.collect()
-        if self._transfer is not None and hand.requests and (request := hand.requests[0]).done:
+        worker = self._turn[0]
+        worker.collect()
+        if self._transfer is not None and worker.requests and (request := worker.requests[0]).done:
             good = request.data is not End and not isinstance(
                 request.data, (ExceptionWrapper, Failed)
             )
@@ -325,7 +325,7 @@ class Epoch:
         told = self._loader._IterableDataset_len_called  # noqa: SLF001
         if told is not None and steps > told:
             warnings.warn(
-                f"Length of IterableDataset {self._job.dataset} was reported to be {told}, and it "
+                f"Length of IterableDataset {self._spec.dataset} was reported to be {told}, and it "
                 f"has given {steps} batches. Use get_worker_info() to give each worker its part.",
                 stacklevel=4,
             )

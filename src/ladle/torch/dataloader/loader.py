@@ -12,13 +12,13 @@ from torch.utils import data
 from ladle import _arguments as arguments
 from ladle._checks import whole
 from ladle.plan.echo import Echo
-from ladle.torch._data import state
-from ladle.torch._data.echoing import EchoedEpoch
-from ladle.torch._data.epoch import Epoch
-from ladle.torch._data.internals import Internals
-from ladle.torch._data.keys import own_batch_sampler
-from ladle.torch._data.progress import Progress
-from ladle.torch._data.transfer import as_device
+from ladle.torch.dataloader import state
+from ladle.torch.dataloader.echoing import EchoedEpoch
+from ladle.torch.dataloader.epoch import Epoch
+from ladle.torch.dataloader.internals import Internals
+from ladle.torch.dataloader.keys import own_batch_sampler
+from ladle.torch.dataloader.progress import Progress
+from ladle.torch.dataloader.transfer import as_device
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -58,7 +58,7 @@ class DataLoader(data.DataLoader[_T_co]):  # type: ignore[misc]
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_iterator" and value is None and "_internals" in vars(self):
             # This is how Lightning and other programs end torch's persistent workers.
-            self._internals.crew = None
+            self._internals.group = None
         if name != "batch_size" or "_progress" not in vars(self):
             super().__setattr__(name, value)
             return

@@ -14,11 +14,11 @@ from ladle._checks import whole
 from ladle._errors import StateError
 from ladle.plan.leaves import as_leaf, from_leaf
 from ladle.plan.state import check_version, refuse_differences
-from ladle.torch._data.internals import internals_of
-from ladle.torch._data.keys import own_batch_sampler, sampler_tracker
-from ladle.torch._data.progress import Origin, Place, Progress
-from ladle.torch._data.reader import dataset_tracker
-from ladle.torch._data.replay import (
+from ladle.torch.dataloader.internals import internals_of
+from ladle.torch.dataloader.keys import own_batch_sampler, sampler_tracker
+from ladle.torch.dataloader.progress import Origin, Place, Progress
+from ladle.torch.dataloader.reader import dataset_tracker
+from ladle.torch.dataloader.replay import (
     Generators,
     from_json,
     sampler_epochs,
@@ -26,7 +26,7 @@ from ladle.torch._data.replay import (
     set_epochs,
     to_json,
 )
-from ladle.torch._data.snapshots import Snapshot, freeze, has_state
+from ladle.torch.dataloader.snapshots import Snapshot, freeze, has_state
 
 VERSION = 2
 _MALFORMED = AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError
@@ -44,14 +44,14 @@ def save(loader: Any, progress: Progress) -> dict[str, Any]:
     # Before the sampler is first advanced, the mark for that moment is the present one.
     marks = marks if len(marks) == 2 else [*marks, Generators(loader).mark()]
     batches = own_batch_sampler(loader)
-    crew = internals_of(loader).crew
+    group = internals_of(loader).group
     return {
         "version": VERSION,
         "loader": _identity(loader),
         "batch_size": None if batches is None else batches.batch_size,
         "sampler_epochs": sampler_epochs(loader),
         "seed": seed,
-        "persistent_seed": crew.seed if crew and crew.close.alive else progress.persistent_seed,
+        "persistent_seed": group.seed if group and group.close.alive else progress.persistent_seed,
         "marks": json.dumps(to_json(marks)),
         "place": save_place(place),
         "echo": as_leaf(progress.saved_echo() if place.in_epoch else None),

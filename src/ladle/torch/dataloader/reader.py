@@ -10,10 +10,10 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset, default_col
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
 from ladle.fetch.ownership import private_copy
-from ladle.torch._data.snapshots import SELDOM, Snapshot, Tracker
+from ladle.torch.dataloader.snapshots import SELDOM, Snapshot, Tracker
 
 
-class Job(NamedTuple):
+class DatasetSpec(NamedTuple):
     """What to read, and how to make batches of it."""
 
     dataset: Any
@@ -42,9 +42,9 @@ def dataset_tracker(dataset: Any, ahead: bool = True) -> Tracker:
 class Reader:
     """Makes the batches of one worker, or of the loop's own thread."""
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._iterable = job, isinstance(job.dataset, IterableDataset)
-        self.tracker = dataset_tracker(job.dataset, job.ahead)
+    def __init__(self, spec: DatasetSpec) -> None:
+        self._spec, self._iterable = spec, isinstance(spec.dataset, IterableDataset)
+        self.tracker = dataset_tracker(spec.dataset, spec.ahead)
         self._returned: deque[Any] = deque()
         self._kept: deque[list[Any] | None] = deque()  # for each batch not yet handed over
         self._released = 0
@@ -75,17 +75,17 @@ class Reader:
 
         `index` is what the sampler gave, or for an iterable the size. `ready` has samples by row.
         """
-        job = self._job
-        if job.keeps:
+        spec = self._spec
+        if spec.keeps:
             self._kept.append(None)
         if self._iterable:
             samples = self._pull(index)
-            if len(samples) < (index if job.drop_last else 1):
+            if len(samples) < (index if spec.drop_last else 1):
                 return End
-            return job.collate(samples if job.batched else samples[0])
-        if not job.batched:
-            return job.collate(job.dataset[index])
-        if job.collate is default_collate and (gathered := _gather(job.dataset, index)):
+            return spec.collate(samples if spec.batched else samples[0])
+        if not spec.batched:
+            return spec.collate(spec.dataset[index])
+        if spec.collate is default_collate and (gathered := _gather(spec.dataset, index)):
             return gathered
         if ready:
             missing = [key for row, key in enumerate(index) if row not in ready]
@@ -94,10 +94,10 @@ class Reader:
         else:
             samples = self._read(index)
         # A user's collate may change its samples, and copying them would slow every batch.
-        keeps = job.keeps and job.collate is default_collate
+        keeps = spec.keeps and spec.collate is default_collate
         if keeps and type(samples) is list and len(samples) == len(index):
             self._kept[-1] = samples
-        return job.collate(samples)
+        return spec.collate(samples)
 
     def release(self, delivered: int) -> None:
         """Let go of the samples of the first `delivered` batches of the epoch."""
@@ -115,7 +115,7 @@ class Reader:
         return [None] * len(kept)
 
     def _read(self, keys: Any) -> Any:
-        dataset = self._job.dataset
+        dataset = self._spec.dataset
         if getattr(dataset, "__getitems__", None):
             return dataset.__getitems__(keys)
         return [dataset[key] for key in keys]
@@ -131,12 +131,12 @@ class Reader:
             if len(items) < size and not self.tracker.ended:
                 self.tracker.take(items, size - len(items))
         except Exception as error:
-            if self._job.keeps:
+            if self._spec.keeps:
                 self._kept[-1] = [*items, _Raised(error)]
             raise
-        if self._job.keeps:
+        if self._spec.keeps:
             # These cannot be read again, so here the copy is worth its cost.
-            intact = self._job.collate is default_collate
+            intact = self._spec.collate is default_collate
             self._kept[-1] = items if intact else list(map(private_copy, items))
         return items
 
