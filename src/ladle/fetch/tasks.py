@@ -161,9 +161,8 @@ def _holding(parts: Sequence[Part], results: Sequence[Any]) -> list[Part]:
 
 
 def _opened(parts: Sequence[Part]) -> list[Part]:
-    return _holding(
-        parts, [rows.open() if isinstance(rows, Sealed) else rows for rows, *_ in parts]
-    )
+    held = (part.rows for part in parts)
+    return _holding(parts, [rows.open() if isinstance(rows, Sealed) else rows for rows in held])
 
 
 class Unreadable(NamedTuple):
