@@ -140,7 +140,7 @@ class AccumulationGroups:
             # A new size may leave no full batch, when the trainer was told that one would come.
             sizing, rest = plan.sizing, plan.positions_left()
             if plan.place != plan.start and rest < plan.global_size():
-                self.loader.global_batch_size = rest
+                self.loader.global_batch_size = int(rest)
                 try:
                     return next(self._loop)
                 finally:
