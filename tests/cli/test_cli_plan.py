@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.commands import facts, ladle_command, refusal
+from support.effort import examples
 
 import ladle
 
@@ -37,7 +38,7 @@ def test_the_echo_buffer_grows_to_what_the_batch_needs():
     assert facts(f"{line} 5000")["echo_buffer_bytes"] == 10_000 * 10
 
 
-@settings(max_examples=80)
+@settings(max_examples=examples(80))
 @given(
     samples=st.integers(1, 70),
     size=st.integers(1, 9),

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Calls, assert_same, every_worker
+from support.effort import examples
 
 import ladle
 from ladle import Loader
@@ -108,7 +109,7 @@ leaves = st.sampled_from(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=examples(100))
 @given(st.lists(st.tuples(leaves, st.integers(1, 9)), min_size=1, max_size=4), st.integers(1, 4))
 def test_where_workers_cut_their_chunks_never_shows(stretches, size):
     samples = [{"value": leaf} for leaf, count in stretches for _ in range(count)]

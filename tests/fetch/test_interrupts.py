@@ -1,6 +1,5 @@
 """Ctrl-C, wherever it lands."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -9,6 +8,7 @@ from itertools import count
 import numpy as np
 import pytest
 from support import Calls, both_pools, flat, run, script, ship_by_value
+from support.effort import THOROUGH
 
 from ladle import Loader
 
@@ -78,7 +78,7 @@ def test_ctrl_c_anywhere_in_a_fetch_is_raised_alone_and_the_loader_goes_on(pool)
             loader.set_epoch(0)
             loader.peek()
 
-        for point in count(0, 1 if os.environ.get("THOROUGH") else 7):
+        for point in count(0, 1 if THOROUGH else 7):
             if not interrupted(fetch, point):
                 break
             loader.set_epoch(0)

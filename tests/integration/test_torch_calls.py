@@ -1,12 +1,12 @@
 """`ladle.torch.DataLoader` makes the calls that torch's makes, alone and under trainers."""
 
 import collections
-import os
 import typing
 from itertools import islice
 
 import pytest
 import torch
+from support.effort import THOROUGH
 from torch.utils import data
 
 import ladle
@@ -159,7 +159,7 @@ CASES = [
     (name, workers)
     for name in NAMES
     for workers in WORKERS
-    if os.environ.get("THOROUGH") or workers in ("inline", ALSO.get(name))
+    if THOROUGH or workers in ("inline", ALSO.get(name))
 ]
 
 

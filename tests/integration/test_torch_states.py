@@ -11,6 +11,7 @@ from itertools import islice
 import pytest
 import torch
 from support import GOLDEN
+from support.effort import THOROUGH
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import RandomSampler, StatefulDistributedSampler
@@ -24,7 +25,6 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:.*use of fork",
     "ignore:.*set_vital",
 )
-THOROUGH = bool(os.environ.get("THOROUGH"))
 SAVED = GOLDEN / "torch-state-v2.json"
 WORKERS = {
     "inline": {},

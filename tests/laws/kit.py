@@ -2,7 +2,6 @@
 or in one of the tables that this imports.
 """
 
-import os
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -13,14 +12,12 @@ import numpy as np
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 from support import BulkCalls, Calls, Counting
+from support.effort import QUICK
 
 import ladle
 from laws import record_sources, table_sources, window_sources
 from laws.arrangements import ARRANGED, GROUPED
 from laws.rows import arrays, augment, collate, folder, sample, transform
-
-# The whole grid of laws, subjects and workers takes too long for every run of the suite.
-THOROUGH = bool(os.environ.get("THOROUGH"))
 
 
 class Backwards:
@@ -330,6 +327,7 @@ class Law:
 
     def try_on(self, workers, examples, subjects=None, *, name="", simplest=True):
         """Check seeded runs. Hypothesis begins with the simplest, which may be left out."""
+        simplest = simplest and not QUICK
         own = [one for one in subjects or self.subjects if one in self.subjects]
         each = [
             (arranged_runs if one in ARRANGED else runs)(one, workers, self.lasts) for one in own

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 from support import Counting, assert_same, flat
+from support.effort import THOROUGH, examples
 
 import ladle
 from laws.arrangements import spread
-from laws.kit import ECHOED, STREAMS, SUBJECTS, THOROUGH, WORKERS, Law
+from laws.kit import ECHOED, STREAMS, SUBJECTS, WORKERS, Law
 from laws.rows import sample
 
 DUPLICATES = {
@@ -110,16 +111,21 @@ OTHERS = [subject for subject in SUBJECTS if subject not in CHANGING]
 @pytest.mark.parametrize("subject", SUBJECTS)
 def test_copy_inline(subject):
     # The simplest run has batches of one row, and is the slowest.
-    examples = 24 if THOROUGH else 4 if subject in CHANGING and subject not in ECHOED else 2
-    LAW.try_on(0, examples, [subject], simplest=THOROUGH)
+    usual = 4 if subject in CHANGING and subject not in ECHOED else 2
+    LAW.try_on(0, examples(usual, thorough=24), [subject], simplest=THOROUGH)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in WORKERS if kind != "inline"])
 @pytest.mark.parametrize("subjects", [CHANGING, OTHERS], ids=["changing", "any"])
 def test_copy_on_workers(kind, subjects):
-    workers, examples = WORKERS[kind]
-    examples = 10 * examples if THOROUGH else max(2, examples // 4)
-    LAW.try_on(workers, examples, subjects, name=kind, simplest=False)
+    workers, most = WORKERS[kind]
+    LAW.try_on(
+        workers,
+        examples(max(2, most // 4), thorough=10 * most),
+        subjects,
+        name=kind,
+        simplest=False,
+    )
 
 
 @pytest.mark.parametrize("name", DUPLICATES)

@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
+from support.effort import examples
 
 import ladle
-from laws.kit import THOROUGH
 
 UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 NUMBERS = [pa.bool_(), pa.int8(), pa.uint16(), pa.int32(), pa.int64(), pa.uint64()]
@@ -253,9 +253,9 @@ def large_beside_gaps(tables):
     )
 
 
-def seeded(examples):
+def seeded(usual):
     own = settings(
-        max_examples=examples * (20 if THOROUGH else 1),
+        max_examples=examples(usual, thorough=20 * usual),
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),

@@ -1,14 +1,14 @@
 """The laws under `Processes(n, threads=...)`, on the sources whose reads the threads share."""
 
 import pytest
+from support.effort import examples
 
 import ladle
 from laws.checks import LAWS
-from laws.kit import THOROUGH
 
 SUBJECTS = ["dataset", "list", "mixed concat", "cached dataset", "echoed arrays", "draws", "mix"]
 
 
 @pytest.mark.parametrize("law", [name for name, law in LAWS.items() if law.of_workers])
 def test_laws_hold_on_threads_within_processes(law):
-    LAWS[law].try_on(ladle.Processes(1, threads=3), 30 if THOROUGH else 3, SUBJECTS, name="fan")
+    LAWS[law].try_on(ladle.Processes(1, threads=3), examples(3, thorough=30), SUBJECTS, name="fan")

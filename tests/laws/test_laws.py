@@ -6,10 +6,11 @@ batches equal to the inline ones. For the rest, each kind of worker draws its su
 """
 
 import pytest
+from support.effort import THOROUGH, examples
 
 from laws.arrangements import ARRANGED
 from laws.checks import LAWS
-from laws.kit import ARRANGED_SOURCES, ECHOED, READERS, THOROUGH, WORKERS
+from laws.kit import ARRANGED_SOURCES, ECHOED, READERS, WORKERS
 
 INVARIANCE = "test_invariance_under_workers"
 
@@ -32,22 +33,22 @@ def cases():
 
 
 def examples_for(subject, kind):
-    examples = WORKERS[kind][1]
+    count = WORKERS[kind][1]
     if subject in ECHOED or subject in ARRANGED:
-        examples = max(2, examples // 3)
+        count = max(2, count // 3)
     elif subject in READERS:
-        examples = max(1, examples // 4)
+        count = max(1, count // 4)
     # Hypothesis always begins with the simplest run, so one alone would try little.
-    return examples if THOROUGH else max(min(examples, 2), examples // 3)
+    return count if THOROUGH else max(min(count, 2), count // 3)
 
 
 @pytest.mark.parametrize(("law", "own", "kind"), list(cases()))
 def test_law(law, own, kind):
-    workers, examples = WORKERS[kind]
-    examples = min(
-        examples * (4 if law.of_workers and kind == "processes" else 1),
+    workers, count = WORKERS[kind]
+    count = min(
+        count * (4 if law.of_workers and kind == "processes" else 1),
         sum(examples_for(one, kind) for one in own),
     )
     # The simplest run is the same in every test, and with its batches of one row the slowest.
     simplest = THOROUGH or kind == "inline" or own[0] in ARRANGED_SOURCES
-    law.try_on(workers, examples, own, name=kind, simplest=simplest)
+    law.try_on(workers, examples(count, thorough=count), own, name=kind, simplest=simplest)

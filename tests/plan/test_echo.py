@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Calls, Log, every_worker, flat, ids_of, steering_kit
+from support.effort import examples
 
 import ladle
 from ladle import Echo, Loader, Passes, Shard, Steps
@@ -56,7 +57,7 @@ def test_many_crops_per_load(workers, tmp_path):
     assert workers or sorted(log.numbers()) == list(range(20))
 
 
-@settings(max_examples=150)
+@settings(max_examples=examples(50))
 @given(st.integers(1, 400), st.integers(1, 20), st.integers(0, 300), st.integers(100, 900))
 def test_a_pass(samples, size, room, hundredths):
     size, factor = min(size, samples), hundredths / 100
@@ -104,7 +105,7 @@ SETTINGS = {
 }
 
 
-@settings(max_examples=150)
+@settings(max_examples=examples(50))
 @given(
     steering_kit.actions(*SETTINGS, most=25, largest=40),
     st.sampled_from([Passes(1), Passes(0.4), Steps(70)]),

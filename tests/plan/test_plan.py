@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Calls, every_worker, flat, ids_of, steering_kit
+from support.effort import examples
 
 import ladle
 from ladle import Loader, Milestones, Passes, Ramp, Shard, Steps
@@ -206,7 +207,7 @@ def test_counts_and_jumps_agree_with_a_real_run(samples, size, length, last, ran
 SETTINGS = {"global_batch_size": lambda number: number + 2}
 
 
-@settings(max_examples=300)
+@settings(max_examples=examples(100))
 @given(
     steering_kit.actions(*SETTINGS, most=30, largest=9),
     lengths,

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import GOLDEN
+from support.effort import examples
 
 import ladle
 from ladle.orders.blocks import BlockShuffle, Stretches
@@ -63,7 +64,7 @@ def one_pass(source, **options):
         return np.concatenate([batch.ids for batch in loader.batches()])
 
 
-@settings(deadline=None, max_examples=60)
+@settings(deadline=None, max_examples=examples(60))
 @given(st.lists(st.integers(0, 70), min_size=1, max_size=9))
 def test_a_place_moves_with_its_run(lengths):
     runs, shifts = Stretches(np.array(lengths)), np.arange(len(lengths)) * -1000
@@ -74,7 +75,7 @@ def test_a_place_moves_with_its_run(lengths):
         runs.shifted(np.array([sum(lengths)]), shifts)
 
 
-@settings(deadline=None, max_examples=60)
+@settings(deadline=None, max_examples=examples(60))
 @given(
     st.lists(st.tuples(st.integers(0, 40), st.integers(0, 30)), max_size=30),
     st.integers(1, 100),

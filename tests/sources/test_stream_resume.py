@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 import random
 import threading
 import warnings
@@ -13,12 +12,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support import Counting, flat
+from support.effort import THOROUGH
 
 import ladle
 from ladle import Loader, Stream
 
 N = 240
-THOROUGH = bool(os.environ.get("THOROUGH"))
 
 
 class Stays(Counting):

@@ -2,7 +2,6 @@
 
 import datetime
 import enum
-import os
 import warnings
 from decimal import Decimal
 from fractions import Fraction
@@ -12,6 +11,7 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from support import Calls, assert_same, every_worker, records
+from support.effort import examples
 
 import ladle
 from ladle import Loader
@@ -113,7 +113,7 @@ cells += [st.sampled_from([np.ones(1, ">f4"), np.ones(1, "<f4"), np.array([BIG],
 
 
 @seed(0)
-@settings(max_examples=3000 if os.environ.get("THOROUGH") else 40, deadline=None)
+@settings(max_examples=examples(40, thorough=3000), deadline=None)
 @given(
     st.one_of(
         [st.lists(st.tuples(one, st.integers(1, 6)), min_size=1, max_size=4) for one in cells]

@@ -15,6 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_same, every_worker
+from support.effort import examples
 
 import ladle
 from ladle import Windows
@@ -107,7 +108,7 @@ def panels(draw):
     return draw(st.permutations(series)), size, shift, stride, draw(st.integers(0, 3))
 
 
-@settings(max_examples=200)
+@settings(max_examples=examples(200))
 @given(panels(), st.sampled_from(["sorted", "shuffled", "list", "shuffled list"]), st.data())
 def test_any_panel_gives_the_windows_found_by_hand(case, form, data):
     series, size, shift, stride, horizon = case

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from support.effort import examples
 from support.problems import PROBLEMS, START, dataset, truth
 
 import ladle
@@ -34,7 +35,7 @@ def first(data, size=None, **options):
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-@settings(max_examples=20)
+@settings(max_examples=examples(20))
 @given(
     rows=st.integers(1, 24),
     batch_size=st.integers(3, 16),

@@ -2,7 +2,8 @@
 
 import pytest
 from laws.checks import LAWS
-from laws.kit import READERS, SUBJECTS, THOROUGH
+from laws.kit import READERS, SUBJECTS
+from support.effort import THOROUGH, examples
 
 from ladle.ray import Actors
 
@@ -18,9 +19,9 @@ OPTIONS = {"name": "actors", "simplest": THOROUGH}
 @pytest.mark.parametrize("name", LAWS)
 def test_law(name):
     law = LAWS[name]
-    examples = (4 if law.of_workers else 2) * (10 if THOROUGH else 1)
+    count = examples(4, thorough=40) if law.of_workers else examples(2, thorough=20)
     workers = Actors(2 if law.of_workers else 1, num_cpus=0)
-    law.try_on(workers, examples, ALL if THOROUGH else LIGHT, **OPTIONS)
+    law.try_on(workers, count, ALL if THOROUGH else LIGHT, **OPTIONS)
 
 
 @pytest.mark.parametrize("subject", ALL)

@@ -10,6 +10,7 @@ import ray.train
 import torch
 import with_ray
 from support import GOLDEN, Log, flat, ids_of
+from support.effort import THOROUGH
 
 import ladle
 import ladle.ray
@@ -88,7 +89,7 @@ def test_a_job_survives_a_restart(tmp_path, monkeypatch):
     assert [sorted(flat(step)) for step in zip(*ranks, strict=True)] == rest
 
 
-@pytest.mark.skipif(not os.environ.get("THOROUGH"), reason="three starts of Ray Train take minutes")
+@pytest.mark.skipif(not THOROUGH, reason="three starts of Ray Train take minutes")
 @pytest.mark.timeout(1800)
 def test_a_job_that_has_failed_goes_on_with_fewer_workers(tmp_path):
     log, storage = Log(tmp_path / "steps"), str(tmp_path / "storage")

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import GOLDEN
 from support.columnar import assert_same, whole
+from support.effort import examples
 
 import ladle
 from ladle.sources.formats import indexes
@@ -334,7 +335,7 @@ def test_wrong_arguments(options, save):
         ladle.Csv(save(CLEAN), **options)
 
 
-@settings(deadline=None, max_examples=40)
+@settings(deadline=None, max_examples=examples(40))
 @given(
     st.lists(st.tuples(st.integers(-99, 99), st.text('x,;\t"\n\r é', max_size=6)), min_size=1),
     st.sampled_from(",;\t"),

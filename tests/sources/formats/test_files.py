@@ -18,6 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from support.columnar import assert_same, whole
+from support.effort import examples
 
 import ladle
 from ladle.orders.blocks import BlockShuffle
@@ -56,7 +57,7 @@ def count_decodes(source):
     return counts
 
 
-@settings(deadline=None, max_examples=100)
+@settings(deadline=None, max_examples=examples(100))
 @given(
     st.lists(st.tuples(st.integers(0, 9), st.integers(1, 50)), max_size=20),
     st.integers(1, 200),
