@@ -2,23 +2,60 @@
 PYTHON ?= python3
 # Without cached bytecode, every worker process would compile Ladle anew.
 unexport PYTHONDONTWRITEBYTECODE
+# Only `make check` may try less.
+unexport QUICK
 
 # One for each version of Python.
 CORE := .venv-core-$(shell $(PYTHON) -c 'import sys; print(*sys.version_info[:2], sep=".")')
 PYTEST := -m pytest -n auto --maxprocesses 4
 
-.PHONY: demo test test-core lint soak ship bench clean
+# Ray takes over its process, and a process can have only one Keras backend. So their cases are
+# parts of their own, which a path in ARGS leaves out.
+KERAS := test-keras-tensorflow test-keras-torch test-keras-jax
+APART := $(if $(filter tests% ./tests%,$(ARGS)),,test-ray $(KERAS))
+ALONE = .venv-test/bin/python -m pytest -o cache_dir=.pytest_cache/$@
+# pytest ends with 5 if it selects no test, as ARGS may make it do in some of the parts.
+OR_NONE := $(if $(ARGS),|| test $$? = 5)
+# The first target keeps the cores busy, and the others run beside it in turn. Each prints whole.
+SIDE_BY_SIDE := --jobs=2 --keep-going --no-print-directory --old-file=.venv-test/ready \
+	$(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
+
+.PHONY: demo check test test-quick test-main test-ray $(KERAS) test-core lint soak ship bench clean
 
 demo: .venv-demo/ready
 	@mkdir -p build
 	.venv-demo/bin/ladle demo --report build/demo.html
 
-test: lint
-	.venv-test/bin/python $(PYTEST) $(ARGS)
+check: .venv-test/ready
+	@$(MAKE) $(SIDE_BY_SIDE) test-quick lint
+
+test: .venv-test/ready
+	@$(MAKE) $(SIDE_BY_SIDE) test-main lint $(APART)
+
+test-quick: .venv-test/ready
+	QUICK=1 .venv-test/bin/python $(PYTEST) -p auto_skip $(ARGS)
+
+test-main: .venv-test/ready
+	.venv-test/bin/python $(PYTEST) $(ARGS) $(if $(APART),$(OR_NONE))
+
+# The last of these files shuts Ray down. Ray's own processes import from the three folders.
+test-ray: CASES := tests/integration/ray_cases
+test-ray: .venv-test/ready
+	PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/$(CASES):$(CURDIR)/examples$${PYTHONPATH:+:$$PYTHONPATH}" \
+	OPENBLAS_NUM_THREADS=1 $(ALONE) -p cluster -x \
+		$(CASES)/on_laws.py $(CASES)/on_train.py $(CASES)/on_actors.py $(ARGS) -n 0 $(OR_NONE)
+
+# First the backend's own cases, which set up devices or fork before anything has run.
+# XLA gets two devices to distribute over, and compiles quickly instead of well.
+$(KERAS): CASES := tests/integration/keras_cases
+$(KERAS): test-keras-%: .venv-test/ready
+	KERAS_BACKEND=$* OMP_NUM_THREADS=1 \
+	XLA_FLAGS="--xla_force_host_platform_device_count=2 --xla_backend_optimization_level=0" \
+	$(ALONE) $(CASES)/on_$*.py $(CASES)/on_all.py $(ARGS) -n 0 $(OR_NONE)
 
 # All the tests that need no framework, as in: make test-core PYTHON=python3.13
 test-core: $(CORE)/ready
-	$(CORE)/bin/python $(PYTEST) -p without_frameworks $(ARGS)
+	$(CORE)/bin/python $(PYTEST) -p auto_skip $(ARGS)
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .

@@ -18,14 +18,6 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
-settings.register_profile(
-    "ladle",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("ladle")
 # Hypothesis also draws the constants in those of Ladle's modules that are imported so far. The
 # examples of a test would depend on the tests that ran before it.
 providers.is_local_module_file = lambda path: False
@@ -34,16 +26,36 @@ providers.is_local_module_file = lambda path: False
 _HEAVY = re.compile("jax|tensorflow|keras|lightning|transformers|frameworks|accumulate")
 
 
+def pytest_configure():
+    # This imports NumPy, which must find the environment as it is set above.
+    from support.effort import examples
+
+    settings.register_profile(
+        "ladle",
+        max_examples=examples(100),
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("ladle")
+
+
+def _group_of(item):
+    """Name the tests that share a worker: a file, with its fixtures. The laws go to any."""
+    if item.path.name == "test_laws.py":
+        return None
+    return "frameworks" if _HEAVY.search(f"{item.path.name} {item.name}") else item.path.stem
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Keep a file, with its fixtures, in one worker. The laws go last, to whichever is free."""
-    items.sort(key=lambda item: (item.path.name != "test_ray.py", item.path.name == "test_laws.py"))
+def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.path.name != "test_laws.py" and not item.get_closest_marker("xdist_group"):
-            group = (
-                "frameworks" if _HEAVY.search(f"{item.path.name} {item.name}") else item.path.stem
-            )
+        if (group := _group_of(item)) and not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(group))
+    # The longest group goes first and the laws go last, so that the workers finish together.
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: {"frameworks": 0, None: 2}.get(_group_of(item), 1))
 
 
 _modules_frozen = 0

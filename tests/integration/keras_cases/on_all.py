@@ -1,4 +1,4 @@
-"""What holds on every backend. `test_keras.py` runs this once for each."""
+"""What holds on every backend. The Makefile runs this once for each."""
 
 import gc
 import json

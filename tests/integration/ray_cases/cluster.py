@@ -1,4 +1,4 @@
-"""The pytest plugin that gives these cases one local Ray. test_ray.py runs them."""
+"""The pytest plugin that gives these cases one local Ray. `make test-ray` runs them."""
 
 import local_ray
 
