@@ -163,3 +163,25 @@ def test_sources_nest_up_to_a_limit(wrap):
 def test_a_source_that_doubles_at_each_level_is_refused():
     with pytest.raises(ValueError, match="the limit is 10,000,000"):
         nested(lambda source: ladle.Concat([source, source]), 50)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: len(Loader(range(9), 10**6, epoch_length=ladle.Steps(1))),
+        lambda: len(Loader(range(10**12), 2**31 + 1)),
+        lambda: len(Loader(range(9), 10**12, last="pad")),
+        lambda: ladle.Stream(range(9), shuffle_buffer=10**9),
+        lambda: ladle.Draws(10**9),
+        lambda: ladle.Pad(multiple_of=10**9),
+        lambda: ladle.Threads(10**5),
+        lambda: ladle.Processes(1, threads=10**5),
+    ],
+)
+def test_a_count_past_its_limit_is_refused(make):
+    with pytest.raises(ValueError, match=r"limits? (is|are) [\d,]+"):
+        make()
+
+
+def test_a_huge_batch_size_still_means_the_whole_epoch():
+    assert ids_of(Loader(range(3), 10**12)) == [[0, 1, 2]]

@@ -14,8 +14,8 @@ _UNITS = {"": 1, "b": 1} | {
 }
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
-    """Return `value` as an int of at least `least`."""
+def whole(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
+    """Return `value` as an int of at least `least`, and at most `most` if that is given."""
     try:
         number = None if isinstance(value, bool) else operator.index(value)
     except TypeError:
@@ -24,6 +24,8 @@ def whole(name: str, value: Any, least: int = 1) -> int:
         raise TypeError(f"{name} must be a whole number, not {value!r}. Pass an int.")
     if number < least:
         raise ValueError(f"{name} is {number}. Use {least} or more.")
+    if most is not None and number > most:
+        raise ValueError(f"{name} is {number:,}, and the limit is {most:,}. Use that or less.")
     return number
 
 

@@ -188,7 +188,8 @@ class BatchEpoch(DataEpoch):
         return Batch(data, own, None, None, self._rows, facts, self._delivery.destination)
 
     def _can_repeat(self, rows: Rows) -> bool:
-        return rows.mask is None
+        # Repeats leave no time in the meter, and a profile needs two for the length of a step.
+        return rows.mask is None and self._meter.last_mark is not self._meter.first_mark
 
     def _wrap(self, step: Step, fetched: Fetched, rows: Rows) -> Batch:
         plan, delivery = self._cursor.plan, self._delivery

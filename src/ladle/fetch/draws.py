@@ -47,7 +47,7 @@ class Draws(Settings):
         callbacks: bool = True,
     ) -> None:
         self._rule = rule = DrawRule(
-            k=whole("The k of Draws", k),
+            k=whole("The k of Draws", k, most=100_000_000),
             given=source,
             source=None if source is None else as_whole_reader(source),
             exclude_self=flag("exclude_self", exclude_self),

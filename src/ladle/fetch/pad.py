@@ -62,7 +62,7 @@ class Pad(Settings, OwnCollate):
         if self._value is None:
             raise TypeError("value is None, which would pad nothing. Give a number.")
         self._side = one_of("side", side, ("right", "left"))
-        self._multiple_of = whole("multiple_of", multiple_of)
+        self._multiple_of = whole("multiple_of", multiple_of, most=100_000_000)
         if not isinstance(mask, (bool, list, tuple)):
             raise TypeError(f"mask is {mask!r}. Use True, False or a list of fields.")
         self._mask = mask if isinstance(mask, bool) else list(mask)

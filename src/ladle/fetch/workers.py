@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # Other loaders count their prefetch in batches or samples. 0 and 1 ask for the least either way.
 _COUNTS = range(2, 1025)
+_MOST_WORKERS = 16_384
 
 
 class PoolSpec(NamedTuple):
@@ -45,7 +46,7 @@ class Workers(Settings, ABC):
         self, count: int, *, prefetch: int | str | None = None, timeout: float | None = None
     ) -> None:
         name = type(self).__name__
-        self._count = whole(f"The number of {name}", count)
+        self._count = whole(f"The number of {name}", count, most=_MOST_WORKERS)
         self._prefetch = None if prefetch is None else byte_budget("prefetch", prefetch, _COUNTS)
         if timeout is not None and (
             isinstance(timeout, bool) or not isinstance(timeout, numbers.Real)
@@ -112,7 +113,7 @@ class Processes(Workers):
         timeout: float | None = None,
     ) -> None:
         super().__init__(count, prefetch=prefetch, timeout=timeout)
-        self._threads = whole("threads", threads)
+        self._threads = whole("threads", threads, most=_MOST_WORKERS)
 
     def _pool(self, board: Board, recipe: Recipe) -> Pool:
         from ladle.fetch.processes import ProcessPool

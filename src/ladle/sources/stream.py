@@ -44,7 +44,9 @@ class Stream(Settings):
             raise TypeError(f"Stream was given {make_iterator!r}. Pass a function or an iterable.")
         if keep is not None and not callable(keep):
             raise TypeError(f"keep is {keep!r}, which cannot be called. Pass a function.")
-        self._spec = StreamSpec(make_iterator, keep, whole("shuffle_buffer", shuffle_buffer, 0))
+        self._spec = StreamSpec(
+            make_iterator, keep, whole("shuffle_buffer", shuffle_buffer, 0, 100_000_000)
+        )
 
     def __repr__(self) -> str:
         make = self._spec.make
