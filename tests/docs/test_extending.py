@@ -3,11 +3,12 @@
 import ast
 import inspect
 import re
-from pathlib import Path
+
+from support import ROOT
 
 from ladle import _hooks
 
-PAGE = Path(__file__).parents[2] / "docs/extending.md"
+PAGE = ROOT / "docs/extending.md"
 REQUIRED = {"__len__", "__getitem__", "__call__"}
 
 

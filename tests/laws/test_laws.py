@@ -3,10 +3,11 @@
 With THOROUGH, each subject is a test of its own under each kind. Otherwise that is so inline,
 on threads for a law `of_workers`, and under every kind for the invariance law, which holds the
 batches equal to the inline ones. For the rest, each kind of worker draws its subjects.
+With QUICK, it is so only inline.
 """
 
 import pytest
-from support.effort import THOROUGH, examples
+from support.effort import QUICK, THOROUGH, examples
 
 from laws.arrangements import ARRANGED
 from laws.checks import LAWS
@@ -19,7 +20,8 @@ def stands_alone(name, subject, kind):
     # An order runs in the training process, so a worker process cannot tell one from another.
     alike = kind == "processes" and subject in ARRANGED and subject != "draws"
     costly = kind in ("processes", "threads with little room") and name != INVARIANCE
-    return THOROUGH or kind == "inline" or (LAWS[name].of_workers and not alike and not costly)
+    matters = LAWS[name].of_workers and not (alike or costly or QUICK)
+    return THOROUGH or kind == "inline" or matters
 
 
 def cases():
