@@ -17,6 +17,7 @@ from support import TESTS, BulkCalls, Calls, Log, every_worker, flat, ids_of, sc
 
 import ladle
 from ladle import Loader, SampleError, StateError
+from ladle.sources.reader import reader_of
 
 
 def fails_at_first(log, times, error=lambda: OSError(errno.ESTALE, "Stale file handle")):
@@ -63,14 +64,14 @@ def test_a_retry_repeats_the_global_draws(tmp_path):
 def test_a_reader_by_column_is_retried(tmp_path, monkeypatch):
     np.save(tmp_path / "rows.npy", np.arange(20))
     source, pauses, errors = ladle.Npy(tmp_path / "rows.npy"), [], [TimeoutError()] * 3
-    gather = source.gatherer()
+    gather = reader_of(source).gatherer()
 
     def flaky(ids):
         if errors:
             raise errors.pop()
         return gather(ids)
 
-    monkeypatch.setattr(source, "_gatherer", lambda: flaky)
+    monkeypatch.setattr(reader_of(source), "gatherer", lambda: flaky)
     monkeypatch.setattr("ladle._retries.pause", pauses.append)
     assert flat(Loader(source, 5)) == list(range(20)) and pauses == [0.02, 0.08]
 
