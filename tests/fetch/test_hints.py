@@ -7,6 +7,7 @@ from support import flat, ids_of
 import ladle
 from ladle import Loader, Passes, Shard, Steps
 from ladle.sources.array import Array
+from ladle.sources.upcoming import Reply
 
 
 class Listening(Array):
@@ -21,6 +22,7 @@ class Listening(Array):
         if upcoming.anew:
             self.expected, self.restarts = [], self.restarts + 1
         self.expected += [ids.tolist() for ids in np.split(upcoming.ids, upcoming.ends[:-1])]
+        return Reply.MORE
 
     def gatherer(self):
         def gather(ids):

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -25,28 +26,29 @@ class Counted(Reader):
     """Holds its own ids, at one byte each, and counts how often each block is decoded."""
 
     def __init__(self, lengths, window, bad=(), threads=0):
-        self._blocks = blocks_of(lengths, lengths, window)
-        self._cache = BlockCache(self._blocks)
-        self.traits = Traits((np.dtype(np.int64), ()), threads=threads, blocks=self._blocks)
+        self.blocks = blocks_of(lengths, lengths, window)
+        self.cache = BlockCache(self.blocks)
+        self.traits = Traits((np.dtype(np.int64), ()), threads=threads, blocks=self.blocks)
         self.decodes, self.bad = Counter(), bad
+        self.alive = weakref.WeakValueDictionary()
 
     def __len__(self):
-        return int(self._blocks.starts[-1])
+        return int(self.blocks.starts[-1])
 
     def decode(self, number):
         self.decodes[number] += 1
         if number in self.bad:
             raise ladle.FormatError("Damaged.", "file", number)
-        return np.arange(*self._blocks.starts[number : number + 2])
+        block = self.alive[number] = np.arange(*self.blocks.starts[number : number + 2])
+        return block
 
     def read(self, index):
-        block, row = self._cache.locate(index, self.decode)
-        return block[row]
+        return self.gatherer()(np.array([index]))[0]
 
     def gatherer(self):
         def gather(ids):
             out = np.empty(len(ids), np.int64)
-            for block, rows, own in self._cache.divide(ids, self.decode):
+            for block, rows, own in self.cache.divide(ids, self.decode):
                 out[rows] = block[own]
             return out
 
@@ -73,6 +75,21 @@ def test_a_place_moves_with_its_run(lengths):
     assert np.array_equal(runs.shifted(places[::-1], shifts), expected[::-1])
     with pytest.raises(IndexError):
         runs.shifted(np.array([sum(lengths)]), shifts)
+
+
+@settings(deadline=None, max_examples=examples(60))
+@given(st.lists(st.integers(0, 70), min_size=1, max_size=9), st.sampled_from([0, 1, 30, 600]))
+def test_every_way_to_find_a_run_agrees(lengths, count):
+    runs = pickle.loads(pickle.dumps(Stretches([*lengths, 1])))
+    right = [(run, own) for run, length in enumerate([*lengths, 1]) for own in range(length)]
+    places = np.random.default_rng(count).integers(runs.total, size=count)
+    expected, divided = [right[place] for place in places], {}
+    assert list(map(runs.locate, places.tolist())) == expected
+    assert runs.find(places).tolist() == [run for run, _ in expected]
+    for run, rows, own in runs.divide(places):
+        assert rows.tolist() == sorted(rows)
+        divided |= {row: (run, place) for row, place in zip(rows, own, strict=True)}
+    assert divided == dict(enumerate(expected))
 
 
 @settings(deadline=None, max_examples=examples(60))
@@ -111,7 +128,7 @@ def test_a_shuffled_pass_mixes_blocks_and_decodes_each_once(prepare):
     assert sorted(ids) == list(range(20_000))
     assert len(set(ids[:200] // 500)) == 8
     assert source.decodes.total() == 40
-    assert len(source._cache._kept) <= 12
+    assert len(source.alive) <= 12
 
 
 def test_threads_share_the_decoding():
@@ -164,7 +181,7 @@ def test_a_damaged_block_is_decoded_once_and_a_cache_pickles_empty():
     source = Counted([1000] * 3, 3000, bad=[1])
     for index in (1000, 1001):
         with pytest.raises(ladle.FormatError) as caught:
-            source[index]
+            source.read(index)
         assert (caught.value.path, caught.value.offset) == ("file", 1)
-    assert (source[2500], source.decodes[1]) == (2500, 1)
-    assert len(pickle.dumps(source._cache)) < 1000
+    assert (source.read(2500), source.decodes[1]) == (2500, 1)
+    assert len(pickle.dumps(source.cache)) < 1000

@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import sys
+import weakref
 import zlib
 from pathlib import Path
 
@@ -15,7 +16,6 @@ from support.records import records, tar, written
 
 import ladle
 from ladle._extras import require
-from ladle.sources.adapt import as_reader
 from ladle.sources.formats import files, indexes, libz, progress, shards
 from ladle.sources.formats.paths import find
 from ladle.sources.reader import fingerprint
@@ -153,9 +153,16 @@ def test_maps_are_bounded(tmp_path, monkeypatch):
     for module in (files, shards):
         monkeypatch.setattr(module, "MOST_MAPS", 5)
     monkeypatch.setattr(files, "_maps", type(files._maps)())
+    made, map_file = [], files.File.map
+
+    def watched(file):
+        made.append(weakref.ref(mapped := map_file(file)))
+        return mapped
+
+    monkeypatch.setattr(files.File, "map", watched)
     source = ladle.TFRecords([written(tmp_path / f"{n}", records([{"id": n}])) for n in range(40)])
     assert ladle.Loader(source, 40).peek()["id"].tolist() == list(range(40))
-    assert len(files._maps) <= 5 and len(as_reader(source)._shards._maps) <= 5
+    assert len(made) >= 40 and len({id(one()) for one in made if one() is not None}) <= 5
     assert pickle.loads(pickle.dumps(source))[39] == {"id": 39}
 
 

@@ -1,7 +1,10 @@
 """A shuffle for samples that can only be decoded a block at a time."""
 
 from bisect import bisect_right
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +16,8 @@ from ladle.orders.protocol import PassInfo
 # What a key of a pass is for. Saved states rely on these.
 _BLOCKS, _WINDOW, _LOOSE = 1, 2, 3
 _MOST_CELLS = 2**17
+# For fewer places than this, one call of a binary search is the quickest.
+_MANY_PLACES = 512
 
 
 class Blocks(NamedTuple):
@@ -36,27 +41,62 @@ class Blocks(NamedTuple):
 
 
 class Stretches:
-    """Runs of the given lengths, laid end to end."""
+    """Runs of the given lengths, laid end to end. It finds the part, file or block of an id.
 
-    def __init__(self, lengths: Ids) -> None:
-        self.ends = np.cumsum(lengths)
-        self.starts = self.ends - lengths
+    Attributes:
+        starts, ends: of each run. A run may be empty.
+        total: the length of all.
+    """
+
+    def __init__(self, lengths: Ids | Sequence[int]) -> None:
+        self._lengths = np.asarray(lengths, np.int64)
+        self.ends = np.cumsum(self._lengths)
+        self.starts = self.ends - self._lengths
+        self.total = int(self._lengths.sum())
+        self._bits = int(self._lengths.min(initial=self.total)).bit_length() - 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stretches, (self._lengths,)
+
+    @cached_property
+    def _cells(self) -> Ids | None:
         # A binary search for shuffled places mispredicts at each step. Cut into cells no longer
         # than the shortest run, a place is in the run of its cell's start, or else in the next.
-        total = int(lengths.sum())
-        self._bits = int(lengths.min(initial=total)).bit_length() - 1
-        self._cells = None
-        if self._bits >= 0 and total >> self._bits < _MOST_CELLS:
-            starts = np.arange(0, total, 1 << self._bits)
-            self._cells = self.ends.searchsorted(starts, "right").astype(np.int64)
+        if self._bits < 0 or self.total >> self._bits >= _MOST_CELLS:
+            return None
+        starts = np.arange(0, self.total, 1 << self._bits)
+        return self.ends.searchsorted(starts, "right").astype(np.int64)
+
+    @cached_property
+    def _bounds(self) -> list[int]:
+        return [0, *self.ends.tolist()]
+
+    def locate(self, place: int) -> tuple[int, int]:
+        """Return the number of the run that one place is in, and how far into it that is."""
+        number = bisect_right(self._bounds, place) - 1
+        return number, place - self._bounds[number]
 
     def find(self, places: Ids) -> Ids:
         """Return the number of the run that each place is in."""
-        if self._cells is None:
+        if places.size < _MANY_PLACES or self._cells is None:
             return self.ends.searchsorted(places, "right")
         numbers = self._cells.take(places >> self._bits)
         numbers += places >= self.ends.take(numbers)
         return numbers
+
+    def divide(self, places: Ids) -> list[tuple[int, Ids, Ids]]:
+        """Return each run that `places` touch, their rising rows, and how far into it they are."""
+        if not len(places):
+            return []
+        numbers = self.find(places)
+        # NumPy sorts numbers of 16 bits in linear time.
+        rows = (numbers.astype(np.uint16) if len(self.ends) <= 2**16 else numbers).argsort(
+            kind="stable"
+        )
+        numbers = numbers.take(rows)
+        own = places.take(rows) - self.starts.take(numbers)
+        cuts = [0, *((numbers[1:] != numbers[:-1]).nonzero()[0] + 1).tolist(), len(places)]
+        return [(int(numbers[low]), rows[low:high], own[low:high]) for low, high in pairwise(cuts)]
 
     def shifted(self, places: Ids, shifts: Ids) -> Ids:
         """Return each place plus the shift of its run."""

@@ -3,7 +3,6 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -12,7 +11,7 @@ from ladle._checks import byte_budget, whole
 from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle._warnings import warn
-from ladle.orders.blocks import Blocks
+from ladle.orders.blocks import Blocks, Stretches
 
 T = TypeVar("T")
 
@@ -58,16 +57,6 @@ def side_by_side(columns: Sequence[Blocks | None]) -> Blocks | None:
     return Blocks(starts, nbytes, min(blocks.window for blocks in blocked))
 
 
-def divide(starts: Ids, ids: Ids) -> list[tuple[int, Ids, Ids]]:
-    """Return each stretch of `starts` that `ids` touch, the rows it fills, and its ids for them."""
-    owners = starts.searchsorted(ids, "right") - 1
-    rows = np.argsort(owners, kind="stable")
-    owners = owners[rows]
-    own = ids[rows] - starts[owners]
-    cuts = [*np.flatnonzero(np.diff(owners, prepend=-1)).tolist(), len(ids)]
-    return [(int(owners[low]), rows[low:high], own[low:high]) for low, high in pairwise(cuts)]
-
-
 def budget(blocks: Blocks) -> int:
     """Return the bytes to keep: a window, and some slack for workers that lag behind."""
     return blocks.window + blocks.window // 4 + 2 * int(blocks.nbytes.max(initial=0))
@@ -106,6 +95,7 @@ class BlockCache(Generic[T]):
 
     def __init__(self, blocks: Blocks) -> None:
         self._blocks, self._room = blocks, budget(blocks)
+        self._runs = Stretches(np.diff(blocks.starts))
         self._kept: OrderedDict[int, T | FormatError] = OrderedDict()
         self._busy: set[int] = set()
         self._changed = threading.Condition()
@@ -114,18 +104,11 @@ class BlockCache(Generic[T]):
     def __reduce__(self) -> tuple[Any, ...]:
         return BlockCache, (self._blocks,)
 
-    def locate(self, index: int, decode: Callable[[int], T]) -> tuple[T, int]:
-        """Return the block of one sample, and its row there."""
-        starts = self._blocks.starts
-        number = int(starts.searchsorted(index, "right")) - 1
-        self._waste.asked += 1
-        return self._get(number, decode), index - int(starts[number])
-
     def divide(self, ids: Ids, decode: Callable[[int], T]) -> Iterator[tuple[T, Ids, Ids]]:
         """Yield each block that `ids` touch, the rows of the batch it fills, and its own rows."""
         self._waste.asked += len(ids)
         # Those at hand first, before new ones push them out.
-        wanted = sorted(divide(self._blocks.starts, ids), key=lambda one: one[0] not in self._kept)
+        wanted = sorted(self._runs.divide(ids), key=lambda one: one[0] not in self._kept)
         later = []
         for number, rows, own in wanted:
             if number in self._busy:

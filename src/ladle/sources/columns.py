@@ -12,6 +12,7 @@ from ladle.sources.parts import Part, combined
 from ladle.sources.picking import together
 from ladle.sources.reader import Gather, Reader, Wrapper, as_parts
 from ladle.sources.traits import Traits
+from ladle.sources.upcoming import Reply, Upcoming
 
 
 class Columns(Wrapper):
@@ -50,6 +51,10 @@ class Columns(Wrapper):
         if len(gathers) < len(self.children):
             return None
         return lambda ids: self._shaped([gather(ids) for gather in gathers])
+
+    def expect(self, upcoming: Upcoming) -> Reply:
+        replies = [column.expect(upcoming) for column in self.children if column.traits.lookahead]
+        return max(replies, default=Reply.ENOUGH)
 
     def segments(self) -> Ids:
         return np.unique(np.concatenate([column.segments() for column in self.children]))

@@ -3,7 +3,6 @@
 import copy
 import sys
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from ladle._keys import Ids
 from ladle._warnings import warn
+from ladle.orders.blocks import Stretches
 from ladle.sources.array import Array, plain_bytes
 from ladle.sources.arrow_forms import form_of_cell, form_of_column
 from ladle.sources.arrow_types import (
@@ -126,7 +126,7 @@ class ArrowColumn(Reader):
         if len(chunks) > 1 and joins:
             chunks = [arrow().concat_arrays(chunks)]
         self._chunks = [to_numpy(own, cell, lose) for own in chunks] if cell.is_fixed else chunks
-        self._starts = np.array(list(accumulate(map(len, chunks), initial=0)))
+        self._runs = Stretches(list(map(len, chunks)))
         self.traits = Traits(layout=cell if cell.gathers else None, bulk=True)
 
     def forms(self) -> Forms:
@@ -141,7 +141,7 @@ class ArrowColumn(Reader):
         return reader
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return self._runs.total
 
     def read(self, index: int) -> Any:
         return self.read_many([index])[0]
@@ -153,15 +153,13 @@ class ArrowColumn(Reader):
         return self._offsets_gatherer() if self.keeps_offsets else self._gather
 
     def _offsets_gatherer(self) -> Gather:
-        dtype, edges = self._cell.dtype, self._starts[1:]
+        dtype, find = self._cell.dtype, self._runs.find
         if self._cell.shape != "ragged":
             return self._gather
         parts = [to_ragged(chunk, dtype, _told_already) for chunk in self._chunks]
         owners = np.concatenate([part.owners[:1] for part in parts])
         _, starts, lengths = Ragged.joined(parts).arrays
-        return lambda ids: Ragged(
-            dtype, owners[edges.searchsorted(ids, "right")], starts[ids], lengths[ids]
-        )
+        return lambda ids: Ragged(dtype, owners[find(ids)], starts[ids], lengths[ids])
 
     def _gather(self, ids: Ids) -> Any:
         chunks, cell = self._chunks, self._cell
@@ -170,8 +168,8 @@ class ArrowColumn(Reader):
             rows = chunks[0].take(ids, axis=0) if cell.is_fixed else chunks[0].take(ids)
         else:
             # Arrow's own `take` would join all the chunks first.
-            owners = self._starts.searchsorted(ids, "right") - 1
-            places = zip(owners.tolist(), (ids - self._starts[owners]).tolist(), strict=True)
+            owners = self._runs.find(ids)
+            places = zip(owners.tolist(), (ids - self._runs.starts[owners]).tolist(), strict=True)
             if cell.is_fixed:
                 return np.array([chunks[owner][row] for owner, row in places], cell.dtype)
             if cell.shape != "ragged":

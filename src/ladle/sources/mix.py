@@ -10,7 +10,6 @@ from ladle._assignments import Settings
 from ladle._checks import whole
 from ladle._keys import Ids
 from ladle.orders import per_sample
-from ladle.orders.groups import firsts
 from ladle.orders.mixture import MixWeights, as_proportions
 from ladle.sources.adapt import as_reader
 from ladle.sources.concat import ConcatReader
@@ -46,7 +45,7 @@ class Mix(Settings):
         sizes = np.array(list(map(len, parts)), np.int64)
         if not sizes.all():
             raise ValueError(f"sources[{sizes.argmin()}] is empty. Leave it out of the Mix.")
-        self._spec, self._firsts = MixSpec(parts, ConcatReader(parts), MixWeights()), firsts(sizes)
+        self._spec = MixSpec(parts, ConcatReader(parts, take_turns=True), MixWeights())
         self._length = len(self._spec.joined) if length is None else whole("length", length)
         self.weights = [1] * len(sources) if weights is None else weights
 
@@ -73,8 +72,9 @@ class Mix(Settings):
         ids = np.asarray(ids)
         if ids.dtype.kind not in "iu" or ((ids < 0) | (ids >= len(self._spec.joined))).any():
             raise IndexError(f"The ids of this Mix run from 0 to {len(self._spec.joined) - 1}.")
-        sources = self._firsts.searchsorted(ids, "right") - 1
-        return sources, ids - self._firsts[sources]
+        runs, ids = self._spec.joined.runs, ids.astype(np.int64)
+        sources = runs.find(ids)
+        return sources, ids - runs.starts[sources]
 
     def __copy__(self) -> Self:
         other: Self = object.__new__(type(self))

@@ -18,7 +18,7 @@ from ladle.orders.protocol import Order
 from ladle.sources.forms import Forms
 from ladle.sources.parts import Part, combined
 from ladle.sources.traits import Traits
-from ladle.sources.upcoming import Upcoming
+from ladle.sources.upcoming import Reply, Upcoming
 
 Gather = Callable[[Ids], Any]
 
@@ -61,8 +61,16 @@ class Reader(ABC):
         """Return a quicker gather for a range of consecutive ids, if there is one."""
         return None
 
-    def expect(self, upcoming: Upcoming) -> None:  # noqa: B027
+    def expect(self, upcoming: Upcoming) -> Reply:
         """Take a hint of the reads to come, on the training thread. It never changes a result."""
+        return Reply.ENOUGH
+
+    def merged(self, parts: Sequence["Reader"]) -> "Reader | None":
+        """Return one reader for `parts`, which begin with this one, if it can read all at once.
+
+        It spares `Concat` dividing each batch. Only its samples count, and not its identity.
+        """
+        return None
 
     def open(self, worker: int, closing: ExitStack) -> "Reader":
         """Return what one worker is to read from, and put its clean-up on `closing`."""

@@ -11,6 +11,7 @@ from ladle.sources.forms import Forms
 from ladle.sources.parts import Part, combined
 from ladle.sources.reader import Gather, Reader, Source, Wrapper, spread_ids
 from ladle.sources.traits import Traits
+from ladle.sources.upcoming import Reply, Upcoming
 
 
 class PermutedRange:
@@ -67,6 +68,9 @@ class SubsetReader(Wrapper):
     def gatherer(self) -> Gather:
         gather, in_whole = self.whole.gatherer(), self._ids.take
         return lambda ids: gather(in_whole(ids))
+
+    def expect(self, upcoming: Upcoming) -> Reply:
+        return self.whole.expect(upcoming._replace(ids=self._ids.take(upcoming.ids)))
 
     def forms(self) -> Forms:
         return self.whole.forms()

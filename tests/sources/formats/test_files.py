@@ -6,7 +6,7 @@ import pickle
 import resource
 import shutil
 import tarfile
-from collections import Counter
+import weakref
 
 import fsspec
 import numpy as np
@@ -19,15 +19,15 @@ from hypothesis import strategies as st
 from PIL import Image
 from support.columnar import assert_same, whole
 from support.effort import examples
+from support.prefetch import Decodes, finish_prefetching
 
 import ladle
-from ladle.orders.blocks import BlockShuffle
-from ladle.orders.protocol import PassInfo
 from ladle.sources.adapt import as_reader
 from ladle.sources.blocked import blocks_of, budget
 from ladle.sources.cells import TEXT, Cell
-from ladle.sources.formats import decoded, npy, parquet_columns, rows_kernel
+from ladle.sources.formats import npy, parquet_columns, rows_kernel
 from ladle.sources.formats.decoded import Decoded
+from ladle.sources.upcoming import Upcoming
 
 
 def parquet(path, columns, **options):
@@ -51,40 +51,53 @@ def assert_one_shuffled_pass(source, rows=100, **options):
     return batches
 
 
-def count_decodes(source):
-    counts, decode = Counter(), source._decode
-    source._decode = lambda number: counts.update([number]) or decode(number)
-    return counts
+class Text(str):
+    """A string whose life can be watched."""
+
+
+BATCHES = st.lists(st.lists(st.integers(0, 999), min_size=1, max_size=20), max_size=10)
 
 
 @settings(deadline=None, max_examples=examples(100))
 @given(
     st.lists(st.tuples(st.integers(0, 9), st.integers(1, 50)), max_size=20),
     st.integers(1, 200),
-    st.lists(st.lists(st.integers(0, 999), min_size=1, max_size=20), max_size=10),
+    BATCHES,
+    st.none() | BATCHES,
+    st.integers(0, 11),
     st.booleans(),
 )
 @pytest.mark.filterwarnings("ignore:.*are being decoded")
-def test_rows_are_right_and_within_the_budget_whatever_was_foreseen(sizes, window, batches, in_c):
+def test_rows_are_right_and_within_the_budget_whatever_was_hinted(
+    sizes, window, batches, wrong, hinted_at, in_c
+):
     blocks = blocks_of(*zip((3, 5), *sizes, strict=True), window)
     number = Cell(np.dtype(np.int64))
     rows = Decoded(blocks, [number, TEXT, number, Cell(np.dtype(np.int64), (2,))], 2)
-    BlockShuffle(blocks, rows.foresee).ids(np.arange(1), PassInfo(blocks.starts[-1], 0, 0))
+    alive = weakref.WeakValueDictionary()
 
-    def columns(ids):
-        return [ids, ids.astype(str).astype(object), -ids, np.stack([ids, ids + 1], 1)]
+    def columns(ids, text=str):
+        texts = np.fromiter(map(text, ids), object, len(ids))
+        return [ids, texts, -ids, np.stack([ids, ids + 1], 1)]
+
+    def decode(block):
+        decoded = columns(np.arange(*blocks.starts[block : block + 2]), Text)
+        alive[block] = decoded[1][0]
+        return decoded
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoded, "_SETTLED", 2)
         patch.setattr(rows_kernel, "kernel", rows_kernel.kernel if in_c else None)
-        for batch in batches:
+        for step, batch in enumerate(batches):
+            for turn, hint in enumerate((wrong or batches[step:]) if step == hinted_at else []):
+                ids = np.array(hint) % blocks.starts[-1]
+                rows.expect(Upcoming(ids, np.array([len(ids)]), not turn, rows))
             ids = np.array(batch) % blocks.starts[-1]
             for _ in range(len(batch) % 4 + 1):
-                got = rows.gather(ids, lambda at: columns(np.arange(*blocks.starts[at : at + 2])))
-                assert_same(got, columns(ids))
-            kept = [int(text) for text in rows._front._stores[1].ravel() if text]
-            owners = np.unique(blocks.starts.searchsorted(kept, "right") - 1)
-            assert blocks.nbytes[owners].sum() <= budget(blocks)
+                got = [own.tolist() for own in rows.gather(ids, decode)]
+                assert got == [own.tolist() for own in columns(ids)]
+            del got
+            finish_prefetching()
+            assert blocks.nbytes[list(alive)].sum() <= budget(blocks) * (1 + (step >= hinted_at))
 
 
 @pytest.mark.parametrize("dtype", ["?", "i2", "f4", "M8[s]", "c16", "U3", "i1,f4"])
@@ -113,31 +126,14 @@ def test_a_shuffled_pass_decodes_each_row_group_once_in_bounded_memory(tmp_path)
             row_group_size=250,
         )
     source = ladle.Parquet(tmp_path, shuffle_window="200kB")
-    decodes = count_decodes(source)
+    decodes = Decodes(source)
     batches = assert_one_shuffled_pass(source)
-    assert decodes == dict.fromkeys(range(80), 1)
+    assert decodes.counts == dict.fromkeys(range(80), 1)
     assert len(set(batches[0].ids // 250)) >= 6
     assert all(batch.data["name"] == list(map(str, batch.ids)) for batch in batches)
-    assert as_reader(source)._decoded._front._size < 4000
-
-
-@pytest.mark.parametrize("workers", [0, ladle.Threads(1)], ids=str)
-def test_the_next_window_is_decoded_before_it_is_asked_for(workers, tmp_path, monkeypatch):
-    monkeypatch.setattr(decoded, "_SETTLED", 2)
-    path = parquet(tmp_path / "a.parquet", {"id": np.arange(200_000)}, row_group_size=10_000)
-    source = ladle.Parquet(path, shuffle_window=400_000)
-    decodes = count_decodes(source)
-    with ladle.Loader(
-        ladle.split(source, [0.9, 0.1])[0], 1000, shuffle=True, workers=workers
-    ) as it:
-        batches = iter(it)
-        first = [next(batches)["id"] for _ in range(20)]
-        as_reader(source)._decoded._ahead.join()
-        assert len(set(np.concatenate(first) // 10_000)) == 5
-        assert len(decodes) == 10
-        assert len(set(np.concatenate([*first, *(batch["id"] for batch in batches)]))) == 180_000
-    # Workers read on into the next pass.
-    assert decodes.total() <= (30 if workers else 20)
+    # Few of the blocks are still held.
+    ladle.Loader(source, 20_000).peek()
+    assert decodes.counts.total() >= 80 + 54
 
 
 def test_the_ids_of_a_file_are_those_of_every_release(tmp_path):
@@ -214,7 +210,7 @@ def test_a_damaged_row_group_fails_alone_and_cheaply(options, tmp_path):
     data[offset + (100 if options else 0)] ^= 0xFF
     path.write_bytes(data)
     source = ladle.Parquet(path)
-    decodes = count_decodes(source)
+    decodes = Decodes(source).counts
     for read in (lambda: whole(source), lambda: source[100], lambda: source[199]):
         with pytest.raises(ladle.FormatError, match="row group 1") as caught:
             read()
@@ -301,7 +297,7 @@ def test_npy_gives_what_numpy_saved(save, where, cuts, tmp_path, monkeypatch):
         expected = array.astype(array.dtype.newbyteorder("="))[batch.ids]
         assert_same(batch.data, expected if save is np.save else {"arr": expected})
         assert_same(whole(source, prepare=lambda row: row), whole(source))
-        assert (source.traits.blocks is None) == (
+        assert (as_reader(source).traits.blocks is None) == (
             where == "local" and save is not np.savez_compressed
         )
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ladle.sources.formats import libz
+from ladle.sources.formats.compression import compression_of
 from ladle.sources.formats.files import File
 
 HEAD = 512
@@ -14,7 +15,6 @@ _TRAILER = {"gzip": 8, "zlib": 4}
 _RAW = -15
 _HISTORY = 2**15
 _STEP, _PIECE = 2**16, 2**20
-_OTHERS = {b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd", b"PK\3\4": "zip"}
 
 
 class Point(NamedTuple):
@@ -54,24 +54,21 @@ class Inflater:
                 return
 
 
-def compression_of(head: bytes, is_plain: Callable[[bytes], bool]) -> str | None:
-    """Tell "gzip", "zlib" or None from a file's first bytes."""
-    if is_plain(head):
+def inflatable(head: bytes, is_plain: Callable[[bytes], bool]) -> str | None:
+    """Return "gzip" or "zlib" if a file's first bytes are a sound start of that, or else None."""
+    if is_plain(head) or (name := compression_of(head)) not in _BITS:
         return None
-    for name, bits in _BITS.items():
-        try:
-            zlib.decompressobj(bits).decompress(head[: 10 if name == "gzip" else 7])
-        except zlib.error:
-            continue
-        if len(head) >= 2:
-            return name
-    return None
+    try:
+        zlib.decompressobj(_BITS[name]).decompress(head[: 10 if name == "gzip" else 7])
+    except zlib.error:
+        return None
+    return name
 
 
 def starts_as(file: File, is_plain: Callable[[bytes], bool]) -> bool:
     """Tell whether a file, inflated if need be, starts as `is_plain` wants."""
     head = file.read(0, _STEP)
-    if compression := compression_of(head[:HEAD], is_plain):
+    if compression := inflatable(head[:HEAD], is_plain):
         try:
             head = next(filter(None, inflate(iter([head]), compression)), b"")
         except Broken:
@@ -81,9 +78,8 @@ def starts_as(file: File, is_plain: Callable[[bytes], bool]) -> bool:
 
 def describe_start(head: bytes) -> str:
     """Say, in a sentence, what a file seems to be that is not what was expected."""
-    for magic, name in _OTHERS.items():
-        if head.startswith(magic):
-            return f"It is compressed with {name}, and only gzip and zlib are read."
+    if (name := compression_of(head)) and name not in _BITS:
+        return f"It is compressed with {name}, and only gzip and zlib are read."
     return f"It starts with {head[:16]!r}."
 
 

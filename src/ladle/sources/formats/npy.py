@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from ladle._casts import first_changed
 from ladle._errors import FormatError
 from ladle._keys import Ids
+from ladle.orders.blocks import Stretches
 from ladle.sources.array import Array
-from ladle.sources.blocked import WINDOW, blocks_of, divide
+from ladle.sources.blocked import WINDOW, blocks_of
 from ladle.sources.cells import Cell
 from ladle.sources.formats.decoded import Decoded
 from ladle.sources.formats.file_reader import Field, FileReader, field_of
@@ -27,6 +28,7 @@ from ladle.sources.formats.tabular import chosen_columns, file_checksums, name_l
 from ladle.sources.parts import Part
 from ladle.sources.reader import Gather, Source
 from ladle.sources.traits import Traits
+from ladle.sources.upcoming import Reply, Upcoming
 
 MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
 
@@ -110,7 +112,7 @@ class NpyReader(FileReader):
         if self._names == [""]:
             layout = self._cells[0]
         lengths = list(map(self._length, files, self._stored))
-        self._starts, self._file_checksums = np.cumsum([0, *lengths]), file_checksums(files)
+        self._runs, self._file_checksums = Stretches(lengths), file_checksums(files)
         row_bytes = max(1, sum(cell.nbytes for cell in self._cells))
         # Each block as its file, its first row there, and its length.
         cuts = []
@@ -124,10 +126,10 @@ class NpyReader(FileReader):
         compressed = any(array.member for arrays in self._stored for array in arrays)
         if compressed or any(file.remote for file in files):
             self._decoded = Decoded(blocks, self._cells, threads_for(files))
-            self.traits = self.traits._replace(blocks=blocks)
+            self.traits = self.traits._replace(blocks=blocks, lookahead=self._decoded.lookahead)
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return self._runs.total
 
     def read(self, index: int) -> Any:
         return self.read_many([index])[0]
@@ -139,17 +141,20 @@ class NpyReader(FileReader):
     def gatherer(self) -> Gather:
         return lambda ids: self._shaped(self._columns(ids))
 
+    def expect(self, upcoming: Upcoming) -> Reply:
+        return Reply.ENOUGH if self._decoded is None else self._decoded.expect(upcoming)
+
     def _shaped(self, values: Sequence[Any]) -> Any:
         return values[0] if self._names == [""] else dict(zip(self._names, values, strict=True))
 
     def _columns(self, ids: Ids) -> list[NDArray[Any]]:
         if self._decoded is not None:
-            return self._decoded.gather(ids, self._decode)
+            return self._decoded.gather(ids, self.decode)
         if len(self._files) == 1:
             pairs = zip(self._mapped(0, ids), self._cells, strict=True)
             return [rows.astype(cell.dtype, copy=False) for rows, cell in pairs]
         columns = [np.empty((len(ids), *cell.shape), cell.dtype) for cell in self._cells]
-        for owner, rows, own in divide(self._starts, ids):
+        for owner, rows, own in self._runs.divide(ids):
             for column, values in zip(columns, self._mapped(owner, own), strict=True):
                 column[rows] = values
         return columns
@@ -171,7 +176,7 @@ class NpyReader(FileReader):
                 )
         return columns
 
-    def _decode(self, number: int) -> list[NDArray[Any]]:
+    def decode(self, number: int) -> list[NDArray[Any]]:
         owner, first, rows = self._cuts[number].tolist()
         file, columns = self._files[owner], []
         for array in self._stored[owner]:
@@ -239,7 +244,7 @@ class NpyReader(FileReader):
 
     def unread_damage(self) -> Iterator[tuple[range, FormatError]]:
         # An .npz file that is not compressed is only mapped.
-        starts = self._starts.tolist()
+        starts = [0, *self._runs.ends.tolist()]
         for owner, (file, arrays) in enumerate(zip(self._files, self._stored, strict=True)):
             if self._names == [""] or any(array.member for array in arrays):
                 continue
@@ -258,8 +263,7 @@ class NpyReader(FileReader):
         return [identities(self._files), repr(self._names), *["UTF-8"] * unicode]
 
     def probe(self, index: int) -> bytes:
-        owner = int(self._starts.searchsorted(index, "right")) - 1
-        row, marks = index - int(self._starts[owner]), []
+        (owner, row), marks = self._runs.locate(index), []
         for array in self._stored[owner]:
             width = array.dtype.itemsize * math.prod(array.shape[1:])
             # A member's header holds its checksum, after a date that is left out.

@@ -127,21 +127,21 @@ class ParquetReader(Tabular):
                     if name not in self._warned:
                         self._converted(name, table[name])
 
-    def _decode(self, number: int) -> Sequence[NDArray[Any] | Ragged]:
+    def decode(self, number: int) -> Sequence[NDArray[Any] | Ragged]:
         owner, group = int(self._owners[number]), int(self._groups[number])
         file, (offset, length, needed) = self._files[owner], self._spans[number].tolist()
-        rows = int(self._blocks.starts[number + 1] - self._blocks.starts[number])
+        rows = int(self.blocks.starts[number + 1] - self.blocks.starts[number])
         # One request for the whole row group, unless most of it is not wanted.
         request = min(length, _LARGEST_REQUEST) if 2 * needed >= length else 1
         with reading(file, offset, f"row group {group}"), opened(file, request) as reader:
-            stored = [name for name in self._cells if name not in self._keys]
+            stored = [name for name in self.cells if name not in self._keys]
             table = reader.read_row_group(group, stored, use_threads=False)
             if stored and table.num_rows != rows:
                 raise arrow().ArrowInvalid(f"it has {table.num_rows} rows instead of {rows}")
-            if not all(cell.is_fixed for cell in self._cells.values()):
+            if not all(cell.is_fixed for cell in self.cells.values()):
                 table.validate(full=True)
         columns = []
-        for name, cell in self._cells.items():
+        for name, cell in self.cells.items():
             keys = self._keys.get(name)
             try:
                 array = table[name] if keys is None else arrow().repeat(keys[owner], rows)

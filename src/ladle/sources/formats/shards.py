@@ -3,6 +3,7 @@
 A plain local file is read sample by sample. Any other is read in blocks.
 """
 
+import copy
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
@@ -14,8 +15,9 @@ from numpy.typing import NDArray
 from ladle._checks import byte_count, whole
 from ladle._errors import FormatError
 from ladle._keys import Ids
+from ladle.orders.blocks import Stretches
 from ladle.sources.blocked import BlockCache, blocks_of
-from ladle.sources.formats.deflate import HEAD, Broken, Point, Points, compression_of, inflate
+from ladle.sources.formats.deflate import HEAD, Broken, Point, Points, inflatable, inflate
 from ladle.sources.formats.files import MOST_MAPS, File, file_parts, identities
 from ladle.sources.formats.indexes import Index
 from ladle.sources.parts import Part
@@ -53,7 +55,7 @@ class Scan:
     def __init__(
         self, file: File, is_plain: Callable[[bytes], bool], advance: Callable[[int], None]
     ) -> None:
-        self.compression = compression_of(file.read(0, HEAD), is_plain)
+        self.compression = inflatable(file.read(0, HEAD), is_plain)
         self.place, self.broken = 0, ""
         self._file, self._advance, self._stored = file, advance, 0
         self._points, self._ahead = Points(BLOCK), memoryview(b"")
@@ -112,8 +114,9 @@ class Shards:
     def __init__(self, files: Sequence[File], found: Sequence[Index], window: Any) -> None:
         self.files = files
         self._compressions = [index.facts["compression"] for index in found]
-        self._firsts = np.cumsum([0, *(len(index.arrays["start"]) for index in found)])
-        self.extents = np.empty(self._firsts[-1], EXTENT)
+        self.runs = Stretches([len(index.arrays["start"]) for index in found])
+        self._firsts = np.append(0, self.runs.ends)
+        self.extents = np.empty(self.runs.total, EXTENT)
         self.damage: dict[int, str] = {}
         # For each block: its file, samples, first byte and bytes; and its point, with its history.
         table: list[tuple[int, ...]] = []
@@ -141,6 +144,26 @@ class Shards:
         )
         self._maps = _Maps(files)
 
+    def followed_by(self, others: Sequence["Shards"]) -> "Shards":
+        """Return these files and those of `others` as one set. None of them may have blocks."""
+        parts = [self, *others]
+        merged: Shards = copy.copy(self)
+        merged.files = [file for part in parts for file in part.files]
+        merged.runs = Stretches(
+            np.concatenate([part.runs.ends - part.runs.starts for part in parts])
+        )
+        merged.extents = np.concatenate([part.extents for part in parts])
+        starts = Stretches([part.runs.total for part in parts]).starts.tolist()
+        merged.damage = {
+            start + index: problem
+            for start, part in zip(starts, parts, strict=True)
+            for index, problem in part.damage.items()
+        }
+        merged._firsts, merged._maps = np.append(0, merged.runs.ends), _Maps(merged.files)
+        merged._compressions = [None] * len(merged.files)
+        merged._loose = np.ones(len(merged.files), bool)
+        return merged
+
     def threads(self, *, decodes: bool) -> int:
         """Return the threads that are worth having: to wait, to inflate, or to decode images."""
         if any(file.remote for file in self.files):
@@ -150,7 +173,7 @@ class Shards:
 
     def read(self, ids: Ids) -> list[bytes]:
         """Return the bytes of samples. They are short if a file is not as its index says."""
-        extents, owners = self.extents.take(ids), self._owners(ids)
+        extents, owners = self.extents.take(ids), self.runs.find(ids)
         found = self._from_blocks(ids, extents, owners)
         for row in np.flatnonzero(self._loose[owners]).tolist():
             start, size, _ = extents[row].item()
@@ -165,7 +188,7 @@ class Shards:
         maps = _Maps(self.files) if checked else self._maps
         if self.blocks is None:
             return maps, self._firsts, self.extents, ids
-        extents, owners, rows = self.extents.take(ids), self._owners(ids), np.arange(len(ids))
+        extents, owners, rows = self.extents.take(ids), self.runs.find(ids), np.arange(len(ids))
         found: list[Any] = self._from_blocks(ids, extents, owners)
         loose = self._loose[owners]
         for row in np.flatnonzero(loose).tolist():
@@ -175,7 +198,7 @@ class Shards:
 
     def error(self, index: int, problem: str) -> FormatError:
         """Return the error of a sample. What indexing found there, or a change, comes first."""
-        number = int(self._firsts.searchsorted(index, "right")) - 1
+        number = self.runs.locate(index)[0]
         file, problem = self.files[number], self.damage.get(index, problem)
         file.check()
         if self._compressions[number]:
@@ -202,9 +225,6 @@ class Shards:
         more = f" and {len(self.files) - 1:,} more" if len(self.files) > 1 else ""
         damaged = f", {len(self.damage):,} damaged" if self.damage else ""
         return f"{self.files[0].path!r}{more}, {len(self.extents):,} samples{damaged}"
-
-    def _owners(self, ids: Ids) -> Ids:
-        return self._firsts[1:].searchsorted(ids, "right")
 
     def _from_blocks(self, ids: Ids, extents: Extents, owners: Ids) -> list[bytes]:
         """Copy out the samples that lie in blocks, so that a batch keeps no block alive."""

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle._keys import Ids
-from ladle.orders.blocks import Blocks
+from ladle.orders.blocks import Blocks, Stretches
 from ladle.sources.arrow_forms import form_of_cell
 from ladle.sources.arrow_types import repeated
+from ladle.sources.blocked import budget, end_to_end
 from ladle.sources.cells import PYTHON, TEXT, Cell
 from ladle.sources.formats.decoded import Decoded
 from ladle.sources.formats.file_reader import Field, FileReader, field_of
@@ -20,8 +21,9 @@ from ladle.sources.formats.threads import map_on_threads
 from ladle.sources.forms import Fields, Forms
 from ladle.sources.parts import Part
 from ladle.sources.ragged import Ragged
-from ladle.sources.reader import Gather, cores
+from ladle.sources.reader import Gather, Reader, cores
 from ladle.sources.traits import Traits
+from ladle.sources.upcoming import Reply, Upcoming
 
 # Each holds a block while it decodes it.
 _MOST_THREADS = 8
@@ -36,7 +38,7 @@ class Tabular(FileReader):
     _file_checksums: list[int]  # taken at opening
 
     def __init__(self, files: list[File], cells: dict[str, Cell], blocks: Blocks) -> None:
-        self._files, self._cells, self._blocks = files, cells, blocks
+        self._files, self.cells, self.blocks = files, cells, blocks
         self._ragged = {name: cell.dtype for name, cell in cells.items() if cell.shape == "ragged"}
         stored = [cell for name, cell in cells.items() if name not in self._ragged]
         stored += _RAGGED_CELLS * len(self._ragged)
@@ -45,10 +47,10 @@ class Tabular(FileReader):
         self._objects = [name for name, cell in cells.items() if cell in (TEXT, PYTHON)]
         gathers = all(cell.gathers for cell in cells.values())
         layout = (dict, tuple(cells), tuple(cells.values())) if gathers else None
-        self.traits = Traits(layout=layout, bulk=True, blocks=blocks)
+        self.traits = Traits(layout, bulk=True, blocks=blocks, lookahead=self._decoded.lookahead)
 
     @abstractmethod
-    def _decode(self, number: int) -> Sequence[NDArray[Any] | Ragged]:
+    def decode(self, number: int) -> Sequence[NDArray[Any] | Ragged]:
         """Return the columns of a block."""
 
     @abstractmethod
@@ -56,7 +58,7 @@ class Tabular(FileReader):
         """Identify a block by its contents, without decoding it."""
 
     def forms(self) -> Forms:
-        cells = self._cells.items()
+        cells = self.cells.items()
         return Fields({name: form_of_cell(cell) for name, cell in cells if cell != PYTHON})
 
     def pads_by_column(self) -> bool:
@@ -68,7 +70,7 @@ class Tabular(FileReader):
         return reader
 
     def __len__(self) -> int:
-        return int(self._blocks.starts[-1])
+        return int(self.blocks.starts[-1])
 
     def read(self, index: int) -> Any:
         return self.read_many([index])[0]
@@ -79,6 +81,27 @@ class Tabular(FileReader):
 
     def gatherer(self) -> Gather:
         return self._gather
+
+    def expect(self, upcoming: Upcoming) -> Reply:
+        return self._decoded.expect(upcoming)
+
+    def merged(self, parts: Sequence[Reader]) -> Reader | None:
+        tables = [part for part in parts if isinstance(part, Tabular) and part.can_merge()]
+        # By their text, since NumPy takes the dtype None for float64.
+        if len(tables) < len(parts) or len({repr(table.cells) for table in tables}) > 1:
+            return None
+        each = [table.blocks for table in tables]
+        # Tables that are kept whole stay so. Those that are read a window at a time share one.
+        kept = {int(blocks.nbytes.sum()) <= budget(blocks) for blocks in each}
+        blocks = end_to_end([(len(table), table.blocks) for table in tables])
+        if len(kept) > 1 or blocks is None:
+            return None
+        window = int(blocks.nbytes.sum()) + 1 if True in kept else max(own.window for own in each)
+        return _Merged(tables, blocks._replace(window=window))
+
+    def can_merge(self) -> bool:
+        """Tell whether `decode` alone gives all its rows and errors."""
+        return True
 
     def _gather(self, ids: Ids) -> dict[str, Any]:
         columns = self._decoded.gather(ids, self._stored_block)
@@ -91,11 +114,11 @@ class Tabular(FileReader):
             at = len(self._plain) + number * len(_RAGGED_CELLS)
             rows = Ragged(dtype, *columns[at : at + len(_RAGGED_CELLS)])
             batch[name] = rows if self.keeps_offsets else rows.objects()
-        return {name: batch[name] for name in self._cells}
+        return {name: batch[name] for name in self.cells}
 
     def _stored_block(self, number: int) -> Sequence[NDArray[Any]]:
         """Return a block's columns as they are stored: the ragged ones last, each as three."""
-        columns = self._decode(number)
+        columns = self.decode(number)
         plain = [column for column in columns if not isinstance(column, Ragged)]
         return plain + [own for one in columns if isinstance(one, Ragged) for own in one.arrays]
 
@@ -103,21 +126,38 @@ class Tabular(FileReader):
         return self._files
 
     def schema(self) -> Mapping[str, Field | None]:
-        return {name: field_of(name, cell) for name, cell in self._cells.items()}
+        return {name: field_of(name, cell) for name, cell in self.cells.items()}
 
     def cache_identity(self) -> list[Any]:
-        cells = [(name, str(cell.dtype), cell.shape) for name, cell in self._cells.items()]
+        cells = [(name, str(cell.dtype), cell.shape) for name, cell in self.cells.items()]
         return [identities(self._files), repr(cells)]
 
     def probe(self, index: int) -> bytes:
-        number = int(self._blocks.starts.searchsorted(index, "right")) - 1
-        return b"%d:%s" % (index - self._blocks.starts[number], self._mark(number))
+        number, row = self._decoded.runs.locate(index)
+        return b"%d:%s" % (row, self._mark(number))
 
     def listed_parts(self) -> list[Part]:
         return file_parts(self._files, self._file_checksums)
 
     def __repr__(self) -> str:
-        return f"{self.stored_name}({len(self)} rows of {listed(self._cells)})"
+        return f"{self.stored_name}({len(self)} rows of {listed(self.cells)})"
+
+
+class _Merged(Tabular):
+    """Tables with the same columns, end to end, whose blocks share one cache."""
+
+    def __init__(self, tables: list[Tabular], blocks: Blocks) -> None:
+        files = [file for table in tables for file in table.all_files()]
+        super().__init__(files, tables[0].cells, blocks)
+        self._tables = tables
+        self._numbers = Stretches([len(table.blocks.nbytes) for table in tables])
+
+    def decode(self, number: int) -> Sequence[NDArray[Any] | Ragged]:
+        table, own = self._numbers.locate(number)
+        return self._tables[table].decode(own)
+
+    def _mark(self, number: int) -> bytes:
+        raise NotImplementedError("A Concat is identified by its parts.")
 
 
 def threads_for(files: Sequence[File]) -> int:

@@ -158,7 +158,7 @@ class CsvReader(Tabular):
         nbytes = rows * sum(cell.nbytes for cell in chosen_cells.values())
         nbytes += (stops - starts) * (TEXT in chosen_cells.values())
         super().__init__(files, chosen_cells, blocks_of(rows, nbytes, shuffle_window))
-        firsts = self._blocks.starts[self._owners.searchsorted(range(len(files)))]
+        firsts = self.blocks.starts[self._owners.searchsorted(range(len(files)))]
         self._bad = np.concatenate(
             [
                 index.arrays["bad"] + [first, 0, 0]
@@ -181,12 +181,15 @@ class CsvReader(Tabular):
                 )
                 break
 
+    def can_merge(self) -> bool:
+        return not len(self._bad)
+
     def _gather(self, ids: Ids) -> dict[str, Any]:
         if len(self._bad):
             nearest = self._bad.take(self._bad[:, 0].searchsorted(ids), axis=0, mode="clip")
             for index, offset, fields in nearest[nearest[:, 0] == ids][:1].tolist():
-                owner = self._owners[self._blocks.starts.searchsorted(index, "right") - 1]
-                row = index - self._blocks.starts[self._owners.searchsorted(owner)]
+                owner = self._owners[self._decoded.runs.locate(index)[0]]
+                row = index - self.blocks.starts[self._owners.searchsorted(owner)]
                 raise self._files[owner].damage(
                     None if offset < 0 else offset,
                     f"row {row + 1} below the header has {fields} field(s) instead of "
@@ -200,7 +203,7 @@ class CsvReader(Tabular):
             return ""
         return " If quotation marks are part of the text, give quoting=False."
 
-    def _decode(self, number: int) -> Sequence[NDArray[Any]]:
+    def decode(self, number: int) -> Sequence[NDArray[Any]]:
         owner, (start, stop, rows, _) = self._owners[number], self._ranges[number].tolist()
         text, dialect = Text(self._files[owner], self._encoding), self._dialects[owner]
         if text.whole:
@@ -210,13 +213,13 @@ class CsvReader(Tabular):
         table = arrow().concat_tables([part.table for part in parts])
         if len(table) < rows:
             # A bad row is never handed over. A neighbour holds its place.
-            first = self._blocks.starts[number]
+            first = self.blocks.starts[number]
             low, high = self._bad[:, 0].searchsorted([first, first + rows])
             good = np.ones(rows, bool)
             good[self._bad[low:high, 0] - first] = False
             table = table.take((np.cumsum(good) - 1).clip(0))
         columns = []
-        pairs = zip(self._cells.items(), self._formats[owner], strict=True)
+        pairs = zip(self.cells.items(), self._formats[owner], strict=True)
         for (name, cell), (field, format_name) in pairs:
             column = table.column(field)
             try:

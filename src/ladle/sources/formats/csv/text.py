@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ladle.sources.cells import arrow
+from ladle.sources.formats.compression import compression_of
 from ladle.sources.formats.files import File
 
 # Blocks decide ids, in every release.
@@ -33,11 +34,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16-be"),
     (codecs.BOM_UTF8, "utf-8"),
 )
-_PACKED = (
-    (re.compile(b"\x1f\x8b"), gzip.open),
-    (re.compile(rb"BZh\d(1AY&SY|\x17rE8P)"), bz2.open),
-    (re.compile(b"\xfd7zXZ"), lzma.open),
-)
+_OPENERS: dict[str | None, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
 _LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n)")
 
 
@@ -62,10 +59,8 @@ class Text:
         self.file, self.encoding, self.start = file, encoding, 0
         self._held: bytes | None = None
         head = file.read(0, 16)
-        for magic, opener in _PACKED:
-            if magic.match(head):
-                head = self._held = _unpacked(file, opener)
-                break
+        if opener := _OPENERS.get(compression_of(head)):
+            head = self._held = _unpacked(file, opener)
         for bom, name in _BYTE_ORDER_MARKS:
             if head.startswith(bom):
                 self.encoding, self.start = name, len(bom)

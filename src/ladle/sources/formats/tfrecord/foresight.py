@@ -2,37 +2,58 @@
 
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from itertools import islice, pairwise
 from typing import Any
 
 from ladle._errors import FormatError
 from ladle._keys import Ids
+from ladle.sources.upcoming import Reply, Upcoming
 
 _BATCHES = 4
+# Rows that hints should be ahead. They come in whole batches, and many equal ones at once.
+LOOKAHEAD = 1024
+# After this many hints and none of their batches, the reads are not following them.
+_MOST_UNREAD = 40
 
 
 class Foresight:
-    """A gatherer. `begin(ids)` gives a ticket, with which `gather(ids, ticket)` is quicker."""
+    """Keeps the batches that one opened reader expects. It is not thread-safe.
 
-    def __init__(self, begin: Callable[[Ids], Any], gather: Callable[[Ids, Any], Any]) -> None:
-        self._begin, self._gather = begin, gather
-        self._coming: list[Ids] = []
-        self._tickets: deque[tuple[Ids, Any]] = deque()
+    It begins work only while the reads are exactly the batches that were announced.
+    """
 
-    def foresee(self, coming: list[Ids]) -> None:
-        """Watch a list of batches, of which the last is gathered and then popped."""
-        self._coming = coming
-        self._tickets.clear()
+    def __init__(self, begin: Callable[[Ids], Any]) -> None:
+        """`begin(ids)` hands a batch to the kernel's thread, and returns a ticket for it."""
+        self._begin = begin
+        self._coming: deque[Ids] = deque()
+        self._tickets: deque[Any] = deque()  # for the first of those
+        self._unread = 0
 
-    def __call__(self, ids: Ids) -> Any:
+    def expect(self, upcoming: Upcoming) -> Reply:
+        self._unread = 0 if upcoming.anew else self._unread + 1
+        unread = self._unread > _MOST_UNREAD
+        if upcoming.anew or unread:
+            self._coming.clear()
+            self._tickets.clear()
+        if unread:
+            return Reply.ENOUGH
+        ids, bounds = upcoming.ids, pairwise([0, *upcoming.ends.tolist()])
+        self._coming.extend([ids[start:end] for start, end in bounds if end > start])
+        return Reply.MORE
+
+    def ticket_for(self, ids: Ids) -> Any:
+        """Return the ticket of the batch that is being read, or None. Begin those that follow."""
         coming, tickets = self._coming, self._tickets
-        if tickets and tickets[0][0] is not ids:
-            tickets.clear()
-        ticket = tickets.popleft()[1] if tickets else None
+        if not coming or len(coming[0]) != len(ids) or coming[0].tobytes() != ids.tobytes():
+            return None
+        coming.popleft()
+        self._unread = 0
+        ticket = tickets.popleft() if tickets else None
         # Two at a time, since to wake the kernel's thread has its price.
-        if coming and len(tickets) <= _BATCHES - 2:
-            # What cannot be opened raises at its own batch.
-            with suppress(OSError, FormatError):
-                for later in coming[-2 - len(tickets) : -2 - _BATCHES : -1]:
-                    tickets.append((later, self._begin(later)))
-        return self._gather(ids, ticket)
+        if len(tickets) <= _BATCHES - 2:
+            try:
+                for later in islice(coming, len(tickets), _BATCHES):
+                    tickets.append(self._begin(later))
+            except (OSError, FormatError):
+                pass  # A file that cannot be opened raises at its own batch.
+        return ticket

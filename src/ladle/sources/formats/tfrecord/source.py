@@ -1,6 +1,9 @@
 """The source that reads TFRecord files."""
 
+import copy
+import pickle
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -18,10 +21,11 @@ from ladle.sources.formats.paths import Options, Paths, find
 from ladle.sources.formats.shards import MEND, MOVED, Shards, size_limit
 from ladle.sources.formats.tfrecord import indexing, kernel, schema, twin
 from ladle.sources.formats.tfrecord.columns import Column, Misfit
-from ladle.sources.formats.tfrecord.foresight import Foresight
+from ladle.sources.formats.tfrecord.foresight import LOOKAHEAD, Foresight
 from ladle.sources.parts import Part
-from ladle.sources.reader import Gather, Source, cores
+from ladle.sources.reader import Gather, Reader, Source, cores
 from ladle.sources.traits import Traits
+from ladle.sources.upcoming import Reply, Upcoming
 
 # What tools leave beside their shards.
 _SIDE_FILES = (".json", ".txt", ".pbtxt", ".md", ".yaml", ".yml", ".csv", ".idx", ".index")
@@ -98,13 +102,13 @@ class TFRecordsReader(FileReader):
         files = find(paths, storage_options, wanted=_may_be_shard, what="TFRecord files")
         settings = self._limits[0], self._verify
         found = indexes(files, indexing.KIND, partial(indexing.build, *settings), settings)
-        self._shards = Shards(files, found, shuffle_window)
+        self.shards = Shards(files, found, shuffle_window)
         self._forms = {"": schema.WHOLE_RECORD}
         if self._parses:
             self._forms = schema.forms(asked, indexing.Survey.of(found))
         if len(self) and not self._forms:
             problem = "no record has a feature. Pass features=bytes to get records as they are."
-            raise self._shards.error(0, problem)
+            raise self.shards.error(0, problem)
         forms = self._forms.values()
         self._columns = [Column(form, max_pixels) for form in forms]
         self._wanted = tuple((own.section, indexing.encoded(own.name), own.kind) for own in forms)
@@ -116,11 +120,14 @@ class TFRecordsReader(FileReader):
         if not any(None in shape for shape in decodes):
             named = ((name, *form._replace(fill=())) for name, form in self._forms.items())
             layout = (TFRecords, *named)
-        threads = self._shards.threads(decodes=bool(decodes))
-        self.traits = Traits(layout=layout, bulk=True, threads=threads, blocks=self._shards.blocks)
+        threads = self.shards.threads(decodes=bool(decodes))
+        self.traits = Traits(layout=layout, bulk=True, threads=threads, blocks=self.shards.blocks)
+        self._foresight: Foresight | None = None  # once it is opened
+        if kernel.chosen is not twin and not self.shards.blocks and cores() > 1:
+            self.traits = self.traits._replace(lookahead=LOOKAHEAD)
 
     def __len__(self) -> int:
-        return len(self._shards.extents)
+        return len(self.shards.extents)
 
     def read(self, index: int) -> Any:
         return self.read_many([index])[0]
@@ -132,18 +139,42 @@ class TFRecordsReader(FileReader):
         return [dict(zip(data, row, strict=True)) for row in zip(*data.values(), strict=True)]
 
     def gatherer(self) -> Gather:
-        if kernel.chosen is twin or self.traits.blocks or cores() == 1:
-            return self._gather
-        return Foresight(lambda ids: kernel.chosen.begin(*self._request(ids)), self._gather)
+        return self._gather
+
+    def open(self, worker: int, closing: ExitStack) -> Reader:
+        if not self.traits.lookahead or kernel.chosen is twin:
+            return self
+        opened: TFRecordsReader = copy.copy(self)
+        opened._foresight = Foresight(lambda ids: kernel.chosen.begin(*self._request(ids)))
+        return opened
+
+    def expect(self, upcoming: Upcoming) -> Reply:
+        return Reply.ENOUGH if self._foresight is None else self._foresight.expect(upcoming)
+
+    def merged(self, parts: Sequence[Reader]) -> Reader | None:
+        alike = [part for part in parts if isinstance(part, TFRecordsReader)]
+        if len(alike) < len(parts) or any(part.traits.blocks for part in parts):
+            return None
+        if len({part.parsing() for part in alike}) > 1:
+            return None
+        merged: TFRecordsReader = copy.copy(self)
+        merged.shards = self.shards.followed_by([part.shards for part in alike[1:]])
+        return merged
+
+    def parsing(self) -> tuple[object, ...]:
+        """Return what decides how a record becomes a sample."""
+        # Defaults may be arrays, which cannot be compared as they are.
+        forms = [form._replace(fill=(pickle.dumps(form.fill),)) for form in self._forms.values()]
+        return self._parses, self._verify, self._limits, *self._forms, *map(repr, forms)
 
     def _request(self, ids: Ids) -> tuple[Any, ...]:
         # Only the C kernel survives a bus error.
         checked = kernel.chosen is twin
-        views = self._shards.views(np.ascontiguousarray(ids, np.int64), checked=checked)
+        views = self.shards.views(np.ascontiguousarray(ids, np.int64), checked=checked)
         return *views, self._verify, self._wanted
 
-    def _gather(self, ids: Ids, ticket: Any = None) -> Any:
-        chosen = kernel.chosen
+    def _gather(self, ids: Ids) -> Any:
+        chosen, ticket = kernel.chosen, self._foresight and self._foresight.ticket_for(ids)
         parsed = chosen.parse(*self._request(ids)) if ticket is None else chosen.collect(ticket)
         if isinstance(parsed, tuple):
             raise self._error(parsed[0], int(ids[parsed[1]]), parsed[2])
@@ -153,24 +184,24 @@ class TFRecordsReader(FileReader):
                 data[name] = column.build(own)
             except Misfit as misfit:
                 problem = f"the feature {name!r} {misfit.problem}"
-                raise self._shards.error(int(ids[misfit.row]), problem) from None
+                raise self.shards.error(int(ids[misfit.row]), problem) from None
         return data if self._parses else data[""]
 
     def _error(self, fault: int, index: int, column: int) -> FormatError:
         if fault in _PROBLEMS:
-            return self._shards.error(index, _PROBLEMS[fault])
+            return self.shards.error(index, _PROBLEMS[fault])
         name, form = list(self._forms.items())[column]
-        return self._shards.error(
+        return self.shards.error(
             index,
             f"the feature {name!r} does not hold {schema.KINDS[form.kind]}, as it does in other "
             f"records. {MEND}",
         )
 
     def all_files(self) -> Iterable[File]:
-        return self._shards.files
+        return self.shards.files
 
     def known_damage(self) -> dict[int, FormatError]:
-        return self._shards.errors()
+        return self.shards.errors()
 
     def schema(self) -> dict[str, Field | None]:
         return {name: _field(name or "record", form) for name, form in self._forms.items()}
@@ -181,17 +212,17 @@ class TFRecordsReader(FileReader):
             (name, *map(_plain, form[:-1] if form.pixel_type is None else form))
             for name, form in self._forms.items()
         ]
-        return ["TFRecords", self._shards.made_of(), forms, self._verify, self._limits]
+        return ["TFRecords", self.shards.made_of(), forms, self._verify, self._limits]
 
     def probe(self, index: int) -> bytes:
-        return self._shards.probe(index)
+        return self.shards.probe(index)
 
     def listed_parts(self) -> list[Part]:
-        return self._shards.parts()
+        return self.shards.parts()
 
     def __repr__(self) -> str:
         slow = ", without the C kernel" if kernel.chosen is twin else ""
-        return f"TFRecords({self._shards}{slow})"
+        return f"TFRecords({self.shards}{slow})"
 
 
 def _may_be_shard(name: str) -> bool:

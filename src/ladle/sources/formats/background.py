@@ -1,0 +1,65 @@
+"""Threads for work that neither Ctrl-C nor the interpreter's exit should wait for."""
+
+import atexit
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from time import monotonic
+
+# A thread that comes back from Arrow while Python shuts down can abort the process. So exit waits
+# this long for work in progress, which is enough for a block unless a request has stalled.
+_EXIT_SECONDS = 2
+
+_threads: set[threading.Thread] = set()
+_exiting = threading.Event()
+
+
+class Background:
+    """Runs functions in their order on daemon threads, which end as soon as none is waiting.
+
+    A `ThreadPoolExecutor` would hold up the interpreter's exit for as long as a request stalls.
+    """
+
+    def __init__(self, threads: int, name: str) -> None:
+        self._unstarted, self._name = threads, name
+        self._waiting: deque[tuple[Callable[[], None], Future[None]]] = deque()
+        self._lock = threading.Lock()
+
+    def submit(self, work: Callable[[], None]) -> Future[None]:
+        """Queue `work`. Raise `RuntimeError` if no thread can be started for it."""
+        if _exiting.is_set():
+            raise RuntimeError("Python is shutting down, so nothing more can be decoded.")
+        future: Future[None] = Future()
+        with self._lock:
+            if self._unstarted > 0:
+                threading.Thread(target=self._run, name=self._name, daemon=True).start()
+                self._unstarted -= 1
+            self._waiting.append((work, future))
+        return future
+
+    def _run(self) -> None:
+        _threads.add(threading.current_thread())
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._unstarted += 1
+                    break
+                work, future = self._waiting.popleft()
+            if _exiting.is_set():
+                future.cancel()
+            if future.set_running_or_notify_cancel():
+                try:
+                    work()
+                    future.set_result(None)
+                except BaseException as error:
+                    future.set_exception(error)
+        _threads.discard(threading.current_thread())
+
+
+@atexit.register
+def _finish() -> None:
+    _exiting.set()
+    deadline = monotonic() + _EXIT_SECONDS
+    for thread in _threads.copy():
+        thread.join(max(0, deadline - monotonic()))

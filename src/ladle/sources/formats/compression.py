@@ -1,0 +1,24 @@
+"""Tells the kinds of compression apart, for all readers."""
+
+import re
+
+_SIGNATURES = {
+    "gzip": re.compile(b"\x1f\x8b"),
+    # With the start of a block or of the end, since a text may begin with "BZh".
+    "bzip2": re.compile(rb"BZh\d(1AY&SY|\x17rE8P)"),
+    "xz": re.compile(b"\xfd7zXZ"),
+    "zstd": re.compile(re.escape(b"\x28\xb5\x2f\xfd")),
+    "zip": re.compile(b"PK\3\4"),
+}
+
+
+def compression_of(head: bytes) -> str | None:
+    """Name the compression whose signature a file begins with, given ten bytes or more.
+
+    The signature of "zlib" is so weak that one plain file in 500 has it.
+    """
+    for name, signature in _SIGNATURES.items():
+        if signature.match(head):
+            return name
+    is_zlib = len(head) >= 2 and head[0] & 0x0F == 8 and int.from_bytes(head[:2]) % 31 == 0
+    return "zlib" if is_zlib else None

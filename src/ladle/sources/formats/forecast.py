@@ -1,0 +1,154 @@
+"""Works out from hints which blocks to decode next."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ladle._keys import Ids
+from ladle.orders.blocks import Blocks, Stretches
+from ladle.sources.upcoming import Upcoming
+
+_UNLISTED = np.iinfo(np.int64).min
+_LEAST_PIECE = 1024
+
+
+@dataclass(slots=True)
+class _Entry:
+    """A block in the list. Places in the list are counted in bytes."""
+
+    number: int
+    end: int
+    last_use: int  # how far the list has been reached when the block's last row is read
+
+
+class Forecast:
+    """The blocks that are coming, in the order of their first use. It is thread-safe.
+
+    Reads do not say which hint they belong to. But a cache knows when it gives out a block for the
+    first time, and that shows how far along the list the reads have come.
+
+    Attributes:
+        sender: whose hints these are, or None before the first.
+        rows: how many have been announced since the hints last began anew.
+        due_at: the number of the gather after which `due` should be called.
+    """
+
+    def __init__(self, blocks: Blocks, runs: Stretches, ahead: int, behind: int) -> None:
+        """Blocks are due up to `ahead` bytes early, and stay for `behind` bytes after first use."""
+        self._nbytes, self._runs, self._ahead, self._behind = blocks.nbytes, runs, ahead, behind
+        # Hints are taken in pieces of half a window, so that a block's return is not overlooked.
+        self._piece = max(_LEAST_PIECE, runs.total * ahead // max(1, 2 * int(self._nbytes.sum())))
+        self._lock = threading.Lock()
+        self.sender: object = None
+        self._clear()
+
+    def _clear(self) -> None:
+        self.rows, self.due_at = 0, math.inf
+        # A block has several entries only where the hints run on into another pass.
+        self._entries: dict[int, list[_Entry]] = {}
+        self._listed = self._reached = 0
+        self._settled = -self._ahead  # the place that all threads have reached
+        self._not_due: deque[_Entry] = deque()
+        # The blocks that were listed last. More rows of these are nothing new.
+        self._recent: deque[_Entry] = deque()
+        self._marks = np.full(len(self._nbytes), _UNLISTED)
+        # After which gather to act, and how far the reads had come. None marks a new start.
+        self._events: deque[tuple[int, int | None]] = deque()
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every block that has rows is among those listed last."""
+        return bool((self._marks[self._nbytes > 0] == 0).all())
+
+    def add(self, upcoming: Upcoming, gathers: int) -> None:
+        """List the blocks of a hint that arrives after that many gathers."""
+        ids = upcoming.ids
+        with self._lock:
+            if upcoming.anew:
+                self._clear()
+                self.sender = upcoming.sender
+                # Not at once, so that a look at one batch decodes only what that batch needs.
+                self._schedule(gathers + 2, None)
+            self.rows += len(ids)
+            for start in range(0, len(ids), self._piece):
+                piece = ids[start : start + self._piece]
+                if self._runs.shifted(piece, self._marks).min() < 0:
+                    self._list(piece)
+                    if not self._events:
+                        self._schedule(gathers, 0)
+
+    def place(self, number: int) -> float:
+        """Return where a block comes next in the list, or infinity."""
+        ends = (entry.end for entry in self._entries.get(number, ()))
+        return next((end for end in ends if end > self._reached), math.inf)
+
+    def used(self, numbers: list[int], gather: int) -> None:
+        """Note the first use of some blocks. What that makes due is so from that gather on."""
+        with self._lock:
+            before = self._reached
+            for end in sorted(map(self.place, numbers)):
+                # A block that is far down the list has been read by somebody else.
+                if end <= self._reached + 2 * self._ahead:
+                    self._reached = int(end)
+            if self._reached > before:
+                self._schedule(gather, self._reached)
+
+    def due(self, gathers: int, in_use: Callable[[int], bool]) -> list[int]:
+        """Return the blocks that have become due after that many gathers, in their order."""
+        numbers = []
+        with self._lock:
+            while self._events and self._events[0][0] <= gathers:
+                reached = self._events.popleft()[1]
+                reached = self._pass_over(in_use) if reached is None else reached
+                self._settled = max(self._settled, reached)
+            self.due_at = self._events[0][0] if self._events else math.inf
+            while self._not_due and self._not_due[0].end <= self._settled + self._ahead:
+                entry = self._not_due.popleft()
+                numbers += [entry.number] * (entry.end > self._reached)
+        return numbers
+
+    def wants(self, number: int) -> bool:
+        """Tell whether a block is due, or is still being read."""
+        limit = max(self._settled, 0) + self._ahead
+        entries = self._entries.get(number, ())
+        return any(entry.end <= limit and entry.last_use >= self._settled for entry in entries)
+
+    def _list(self, ids: Ids) -> None:
+        numbers, rows = self._runs.find(ids), np.arange(len(ids))
+        firsts, lasts = np.full(len(self._marks), len(ids)), np.full(len(self._marks), -1)
+        np.minimum.at(firsts, numbers, rows)
+        np.maximum.at(lasts, numbers, rows)
+        touched = np.flatnonzero(lasts >= 0)
+        new = touched[self._marks[touched] < 0]
+        new = new[np.argsort(firsts[new])]
+        ends = np.cumsum(np.append(self._listed, self._nbytes[new]))
+        for number, end in zip(new.tolist(), ends[1:].tolist(), strict=True):
+            entry = _Entry(number, end, end)
+            earlier = [
+                own for own in self._entries.get(number, [])[-2:] if own.last_use >= self._settled
+            ]
+            self._entries[number], self._marks[number], self._listed = [*earlier, entry], 0, end
+            self._not_due.append(entry)
+            self._recent.append(entry)
+        last_uses = ends[firsts[new].searchsorted(lasts[touched], "right")]
+        for number, last_use in zip(touched.tolist(), last_uses.tolist(), strict=True):
+            entry = self._entries[number][-1]
+            entry.last_use = min(last_use, entry.end + self._behind)
+        while self._recent[0].end < self._listed - self._behind:
+            self._marks[self._recent.popleft().number] = _UNLISTED
+
+    def _pass_over(self, in_use: Callable[[int], bool]) -> int:
+        """Move past the blocks that were being read when the hints began. None has a first use."""
+        for entry in self._not_due:
+            if entry.end > self._ahead or not in_use(entry.number):
+                break
+            self._reached = max(self._reached, entry.end)
+        return self._reached
+
+    def _schedule(self, gather: int, reached: int | None) -> None:
+        self._events.append((gather, reached))
+        self.due_at = self._events[0][0]
