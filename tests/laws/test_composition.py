@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from support.effort import THOROUGH
 from support.prefetch import Decodes, patiently
 from support.records import records
 
@@ -16,7 +17,7 @@ import ladle
 from ladle.sources.adapt import as_reader
 from ladle.sources.formats.tfrecord import kernel, twin
 from ladle.sources.reader import cores
-from laws.kit import INDEXED, THOROUGH
+from laws.kit import INDEXED
 from laws.rows import folder, sample
 
 
