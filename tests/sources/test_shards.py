@@ -16,6 +16,7 @@ from support.records import records, tar, written
 
 import ladle
 from ladle._extras import require
+from ladle.sources.adapt import as_reader
 from ladle.sources.formats import files, indexes, libz, progress, shards
 from ladle.sources.formats.paths import find
 from ladle.sources.reader import fingerprint
@@ -131,7 +132,7 @@ def test_golden_indexes(cache, reads, name, reader, sample):
     reads.clear()
     source = reader([file])
     assert not reads and source[2] == sample
-    assert fingerprint(source) == {"tfrecord": 3415571795, "tar": 1543413295}[name]
+    assert fingerprint(as_reader(source)) == {"tfrecord": 3415571795, "tar": 1543413295}[name]
 
 
 def test_ten_thousand_shards(tmp_path):
@@ -186,7 +187,9 @@ def test_a_long_compressed_file_is_entered_in_the_middle(tmp_path, long_file, re
     reads.clear()
     loader = ladle.Loader(source, 50, shuffle=True)
     order = [int(record[:4]) for batch in loader for record in batch]
-    assert order == flat(ids_of(ladle.Loader(range(1200), 50, order=source.shuffle_order())))
+    assert order == flat(
+        ids_of(ladle.Loader(range(1200), 50, order=as_reader(source).shuffle_order()))
+    )
     assert sorted(order) == list(range(1200)) and np.ptp(order[:50]) > 250
     # Each block about once, although the loader has also read ahead into the next pass.
     assert sum(reads) < 2.2 * size
