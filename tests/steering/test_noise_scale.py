@@ -109,3 +109,12 @@ def test_version_1_opens():
     noise = ladle.NoiseScale(8, 64)
     noise.load_state_dict(golden)
     assert (noise.value, noise.batch_size, noise.state_dict()) == (3, 16, golden)
+
+
+def test_it_steers_any_object_whose_class_has_a_global_batch_size():
+    class Wrapper:
+        global_batch_size = 0
+
+    wrapper = Wrapper()
+    NoiseScale(16, 100, loader=wrapper)
+    assert wrapper.global_batch_size == 16

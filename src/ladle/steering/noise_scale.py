@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from ladle._checks import one_of, whole
 from ladle._errors import StateError
-from ladle.steering.loader_view import LoaderBase
 
 _VERSION = 1
 
@@ -44,7 +43,8 @@ class NoiseScale:
         doubled = (smallest << times for times in range(largest.bit_length()))
         self._sizes = [*(size for size in doubled if size < largest), largest]
         self._window, self._factor = whole("window", window), _positive("factor", factor)
-        if loader is not None and not isinstance(loader, LoaderBase):
+        # A user's own wrapper of a loader will do, so the type is not tested.
+        if loader is not None and not hasattr(type(loader), "global_batch_size"):
             raise TypeError(f"loader is a {type(loader).__name__}. Pass a ladle.Loader, or None.")
         self._loader = loader
         self._noise = self._signal = 0.0

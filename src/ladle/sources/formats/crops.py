@@ -98,6 +98,11 @@ class EncodedImage:
         return f"<encoded image {self.path}>"
 
 
+def framed(image: EncodedImage, framing: Framing, *, copy: bool = True) -> Pixels:
+    """Decode the part that `framing` picks. Without `copy` it may be a view of a larger array."""
+    return image._pixels(framing) if copy else image._view(framing)  # noqa: SLF001
+
+
 def pair(name: str, size: Any) -> tuple[int, int]:
     if np.shape(size) not in ((), (2,)):
         raise ValueError(f"{name} is {size!r}. Give a number of pixels, or (height, width).")

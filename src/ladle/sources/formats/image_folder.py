@@ -13,7 +13,7 @@ from ladle._keys import Ids
 from ladle._warnings import warn
 from ladle.sources.formats import images
 from ladle.sources.formats.class_folders import class_names, listed, places, subfolders
-from ladle.sources.formats.crops import EncodedImage, Size, middle, pair
+from ladle.sources.formats.crops import EncodedImage, Size, framed, middle, pair
 from ladle.sources.formats.file_reader import FileReader
 from ladle.sources.formats.files import File
 from ladle.sources.formats.image_losses import reset_warnings
@@ -170,7 +170,7 @@ class ImageFolderReader(FileReader):
             # So that a bad header fails as the source's fault, and is not cached.
             _ = image.size
             return image, label
-        return image._pixels(partial(middle, self._resize, self._crop)), label
+        return framed(image, partial(middle, self._resize, self._crop)), label
 
     def gatherer(self) -> Gather:
         framing = partial(middle, self._resize, self._crop)
@@ -178,7 +178,7 @@ class ImageFolderReader(FileReader):
         def gather(ids: Ids) -> tuple[Pixels, Ids]:
             batch = np.empty((len(ids), *self._shape), np.uint8)
             for row, index in enumerate(ids.tolist()):
-                batch[row] = self._image(index)._view(framing)
+                batch[row] = framed(self._image(index), framing, copy=False)
             return batch, self.labels.take(ids)
 
         return gather
