@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from ladle._errors import FormatError, LadleError, SampleError, StateError, WorkerError
 from ladle.batch import Batch
-from ladle.fetch.cache import Cache
-from ladle.fetch.workers import Processes, Threads
+from ladle.fetch.cache.store import Cache
+from ladle.fetch.workers.kinds import Processes, Threads
 from ladle.loader import Loader
 from ladle.orders.basic import Sequential, Shuffle
 from ladle.plan.echo import Echo
@@ -23,8 +23,8 @@ from ladle.sources.split import split
 from ladle.sources.stream import Stream
 
 if TYPE_CHECKING:
-    from ladle.fetch.draws import Draws
-    from ladle.fetch.pad import Pad
+    from ladle.fetch.draws.draws import Draws
+    from ladle.fetch.samples.pad import Pad
     from ladle.orders.buckets import Buckets
     from ladle.orders.class_balanced import ClassBalanced
     from ladle.orders.curriculum import Curriculum

@@ -8,7 +8,7 @@ import sys
 from typing import Any, TypeVar, cast
 
 from ladle._checks import flag, one_of, whole
-from ladle.fetch.recipe import Recipe
+from ladle.fetch.samples.spec import Recipe
 from ladle.orders.basic import Sequential
 from ladle.orders.mixture import Mixture
 from ladle.orders.spec import order_spec
@@ -102,7 +102,7 @@ def on_error(on_error: Any, max_errors: Any, recipe: Recipe, order: Any, last: A
 def draws(draws: Any, recipe: Recipe, given: Any) -> tuple[Recipe, list[Any]]:
     if draws is None:
         return recipe, []
-    from ladle.fetch.draws import with_draws
+    from ladle.fetch.draws.draws import with_draws
 
     return with_draws(recipe, given, draws)
 

@@ -13,14 +13,14 @@ from ladle import _arguments as arguments
 from ladle._checks import seed_number, whole
 from ladle.backends import Destination
 from ladle.batch import Batch
-from ladle.fetch.bookmarks import Bookmarks
-from ladle.fetch.cache import Cache
-from ladle.fetch.delivery import BatchEpoch, DataEpoch, Delivery
+from ladle.fetch.cache.store import Cache
+from ladle.fetch.engines.inline import largest_sample
 from ladle.fetch.fetcher import Fetcher
-from ladle.fetch.inline import largest_sample
-from ladle.fetch.recipe import Recipe
-from ladle.fetch.stats import Stats
-from ladle.fetch.workers import Workers, as_workers, is_auto
+from ladle.fetch.iterators import BatchEpoch, DataEpoch, Delivery
+from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.stats import Stats
+from ladle.fetch.streams.stream_state import Bookmarks
+from ladle.fetch.workers.kinds import Workers, as_workers, is_auto
 from ladle.orders.protocol import Order
 from ladle.orders.spec import BuiltinOrder
 from ladle.plan import state
@@ -39,7 +39,7 @@ from ladle.steering.auto_echo import AutoEcho
 from ladle.steering.loader_view import LoaderBase, LoaderView
 
 if TYPE_CHECKING:
-    from ladle.fetch.draws import Draws
+    from ladle.fetch.draws.draws import Draws
 
 _ONE_PASS = Passes(1)
 

@@ -10,8 +10,9 @@ from support import GOLDEN, flat, run
 
 import ladle
 from ladle import Cache, Loader
-from ladle.fetch import cache_codec, cache_names
-from ladle.fetch.cache_key import content_key
+from ladle.fetch.cache import codec as cache_codec
+from ladle.fetch.cache import stored_names
+from ladle.fetch.cache.key import content_key
 from ladle.sources.adapt import as_reader
 from ladle.sources.reader import Reader, Source
 
@@ -45,7 +46,7 @@ def test_stored_samples_open_after_their_classes_have_moved(tmp_path, monkeypatc
     # The file's name depends on the test's folder, so the golden file takes its place.
     (file,) = (tmp_path / "cache").iterdir()
     file.write_bytes((GOLDEN / "classes-1.cache").read_bytes())
-    for module, name in cache_names.PICKLED:
+    for module, name in stored_names.PICKLED:
         if module in sys.modules:
             monkeypatch.delattr(sys.modules[module], name, raising=False)
     samples = flat(loader)
@@ -59,7 +60,7 @@ def test_every_path_of_ladle_s_that_is_stored_is_in_the_table(tmp_path):
     (sample, _) = flat(labelled_images(images(tmp_path / "images"), tmp_path / "cache"))
     texts = [text for _, text, _ in pickletools.genops(cache_codec.outline(sample)[0][4:])]
     modules = {text for text in texts if isinstance(text, str) and text.startswith("ladle.")}
-    assert len(modules) == 2 and modules <= {module for module, _ in cache_names.PICKLED}
+    assert len(modules) == 2 and modules <= {module for module, _ in stored_names.PICKLED}
 
 
 def test_no_path_or_private_name_of_ladle_s_enters_a_key(tmp_path, monkeypatch):

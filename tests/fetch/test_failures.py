@@ -151,7 +151,7 @@ def test_a_timeout_names_the_sample(pool, dataset, tmp_path):
 
 @both_pools
 def test_without_a_timeout_a_warning_names_the_sample(pool, tmp_path, monkeypatch, recwarn):
-    monkeypatch.setattr("ladle.fetch.pool.PATIENCE", 0.2)
+    monkeypatch.setattr("ladle.fetch.workers.pool.PATIENCE", 0.2)
 
     def cure_once_warned():
         until(lambda: any("reading sample 13" in str(warning.message) for warning in recwarn))

@@ -108,10 +108,10 @@ def test_a_worker_killed_while_it_starts_is_replaced(tmp_path):
 
 
 STUCK = """
-    import os, signal, time, numpy as np, ladle, ladle.fetch.pool
+    import os, signal, time, numpy as np, ladle, ladle.fetch.workers.pool
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Whoever waits as patiently as at an ordinary close will outlast the test.
-    ladle.fetch.pool.CLOSING_SECONDS = 10_000
+    ladle.fetch.workers.pool.CLOSING_SECONDS = 10_000
 
     def stuck(index):
         if index == 5:

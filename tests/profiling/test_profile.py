@@ -11,8 +11,8 @@ import pytest
 from support import Calls, Counting, ids_of
 
 import ladle
-from ladle.fetch.gauge import Cost, Gauge
-from ladle.fetch.stats import STAGES, Mark, Meter
+from ladle.fetch.auto.cost_meter import Cost, Gauge
+from ladle.fetch.samples.stats import STAGES, Mark, Meter
 from ladle.profiling import diagnosis, session, timing, torch_baseline
 from ladle.profiling.clones import LoaderClones
 from ladle.profiling.diagnosis import LoopTimes

@@ -12,7 +12,7 @@ import pytest
 from support.columnar import assert_same, whole
 
 import ladle
-from ladle.fetch.cache_key import content_key
+from ladle.fetch.cache.key import content_key
 from ladle.sources.adapt import as_reader
 from ladle.sources.arrow_types import MOST_NESTING
 from ladle.sources.formats import parquet_columns

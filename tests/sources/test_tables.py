@@ -16,7 +16,7 @@ from PIL import Image
 from support.columnar import assert_same, whole
 
 import ladle
-from ladle.fetch.cache_key import content_key
+from ladle.fetch.cache.key import content_key
 from ladle.sources import frame_columns
 from ladle.sources import hugging_face as columns_of_datasets
 from ladle.sources.adapt import as_reader

@@ -20,8 +20,8 @@ from support.effort import examples
 import ladle
 from ladle import Windows
 from ladle._trees import leaves
-from ladle.fetch import shipping
-from ladle.fetch.cache_key import content_key
+from ladle.fetch.cache.key import content_key
+from ladle.fetch.workers import spec_pickling
 from ladle.sources.adapt import as_reader
 from ladle.sources.reader import fingerprint
 
@@ -393,7 +393,7 @@ def test_a_pickle_holds_the_points_once():
 def test_a_memory_map_goes_to_workers_by_its_path(tmp_path):
     np.save(tmp_path / "x.npy", np.arange(10_000.0).reshape(-1, 2))
     windows = Windows(np.load(tmp_path / "x.npy", mmap_mode="r"), 500)
-    assert shipping.file_behind(windows[3])[0] == str(tmp_path / "x.npy")
+    assert spec_pickling.file_behind(windows[3])[0] == str(tmp_path / "x.npy")
     with ladle.Loader(windows, 2, workers=1) as loader:
         assert loader.peek()[:, 0, 0].tolist() == [0, 2]
 

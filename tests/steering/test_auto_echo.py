@@ -8,7 +8,7 @@ from support.clock import use_clock
 
 import ladle
 from ladle import Echo, Loader
-from ladle.fetch.stats import Meter
+from ladle.fetch.samples.stats import Meter
 from ladle.steering.auto_echo import EchoPolicy
 
 

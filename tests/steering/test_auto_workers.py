@@ -12,8 +12,8 @@ from support import Calls, Log, flat, ids_of
 from support.forced_choice import AwaitedProcesses, choose_after, force
 
 import ladle
-from ladle.fetch.gauge import Cost, Gauge
-from ladle.fetch.user_code import is_declared
+from ladle.fetch.auto.cost_meter import Cost, Gauge
+from ladle.fetch.auto.user_code import is_declared
 from ladle.steering import machine
 from ladle.steering.auto_echo import EchoPolicy
 from ladle.steering.auto_workers import ranked

@@ -1,14 +1,14 @@
 """Makes `workers="auto"` choose what a test wants, when it wants, and not by the clock."""
 
 import ladle
-from ladle.fetch import tryout
-from ladle.fetch.gauge import Gauge
+from ladle.fetch.auto import auto_pool
+from ladle.fetch.auto.cost_meter import Gauge
 from ladle.steering import auto_workers
 from support import until
 
 
 class AwaitedProcesses(ladle.Processes):
-    """They have started, or failed to, by the time that the tryout next looks."""
+    """They have started, or failed to, by the time that the auto_pool next looks."""
 
     def _pool(self, board, recipe):
         pool = super()._pool(board, recipe)
@@ -21,7 +21,7 @@ def choose_after(monkeypatch, tasks):
         return sum(map(len, gauge._pieces.values())) >= tasks
 
     monkeypatch.setattr(Gauge, "has_seen", has_seen)
-    monkeypatch.setattr(tryout, "STEPS", tasks)
+    monkeypatch.setattr(auto_pool, "STEPS", tasks)
 
 
 def force(monkeypatch, *workers, tasks=2):

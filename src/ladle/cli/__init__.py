@@ -12,7 +12,7 @@ import click
 
 from ladle._errors import LadleError
 from ladle.cli.output import note_missing_kernel
-from ladle.fetch.failure import describe
+from ladle.fetch.samples.failure import describe
 from ladle.report.formatting import printable
 
 _EXAMPLES = """\b

@@ -8,7 +8,7 @@ import numpy as np
 
 from ladle import _trees
 from ladle._errors import FormatError
-from ladle.fetch.ownership import weigh
+from ladle.fetch.copying import weigh
 from ladle.report.formatting import count
 from ladle.sources.formats import opening
 from ladle.sources.formats.file_reader import Field, FileReader

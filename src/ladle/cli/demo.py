@@ -17,7 +17,7 @@ import numpy as np
 from ladle.batch import Batch
 from ladle.cli import digits, options
 from ladle.cli.output import note_missing_kernel, print_table, progress
-from ladle.fetch.workers import Threads
+from ladle.fetch.workers.kinds import Threads
 from ladle.loader import Loader
 from ladle.plan.echo import Echo
 from ladle.report import Report

@@ -67,9 +67,9 @@ class Answer:
             self._add_micro_batches(asked.micro_batch_size)
 
     def add_memory(self, each: int, working: str) -> None:
-        from ladle.fetch.pace import Pace
-        from ladle.fetch.stats import Tally
-        from ladle.fetch.tasks import Outcome
+        from ladle.fetch.engines.prefetch_policy import Pace
+        from ladle.fetch.pipeline.tasks import Outcome
+        from ladle.fetch.samples.stats import Tally
 
         add, asked, batch = self.output.add, self._asked, self._rows * each
         where = ", on each replica" * (asked.replicas > 1)

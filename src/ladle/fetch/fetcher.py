@@ -10,25 +10,25 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ladle._keys import Ids
-from ladle.fetch import cache as caching
-from ladle.fetch.bookmarks import Bookmarks
-from ladle.fetch.choice import Choose, WorkerChoice
-from ladle.fetch.engine import Engine, Gatherers
-from ladle.fetch.recipe import Recipe
-from ladle.fetch.repair import Repair, unmarked
+from ladle.fetch.auto.choice import Choose, WorkerChoice
+from ladle.fetch.cache import store as caching
+from ladle.fetch.engines.engine import Engine, Gatherers
+from ladle.fetch.samples.on_error import Repair, unmarked
+from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.stats import Meter
 from ladle.fetch.starting import start_engine
-from ladle.fetch.stats import Meter
-from ladle.fetch.workers import Workers
+from ladle.fetch.streams.stream_state import Bookmarks
+from ladle.fetch.workers.kinds import Workers
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
 from ladle.sources.contents import Contents
 from ladle.sources.reader import Reader
 
 if TYPE_CHECKING:
-    from ladle.fetch.drawer import Drawer
-    from ladle.fetch.draws import Draw
-    from ladle.fetch.failure import Failure
-    from ladle.fetch.hints import Hints
+    from ladle.fetch.draws.draws import Draw
+    from ladle.fetch.draws.scheduler import Drawer
+    from ladle.fetch.engines.hints import Hints
+    from ladle.fetch.samples.failure import Failure
 
 
 class Fetched(NamedTuple):
@@ -160,7 +160,7 @@ class Fetcher:
 
     def _hints_for(self, reader: Reader) -> Hints:
         if self._hints is None or self._hints.reader is not reader:
-            from ladle.fetch.hints import Hints
+            from ladle.fetch.engines.hints import Hints
 
             self._hints = Hints(reader)
         return self._hints
@@ -170,9 +170,9 @@ class Fetcher:
         self._hints = None
         self._drawer: Drawer | None = None
         if self.draws:
-            from ladle.fetch import drawer
+            from ladle.fetch.draws import scheduler
 
-            self._drawer = drawer.Drawer(self.draws, self.recipe, self.meter)
+            self._drawer = scheduler.Drawer(self.draws, self.recipe, self.meter)
 
     def _running(self) -> Engine | None:
         # A forked child inherits the engine, but neither its threads nor the right to its workers.

@@ -1,14 +1,14 @@
 """Picks and starts the engine that suits a loader."""
 
-from ladle.fetch.bookmarks import Bookmarks
-from ladle.fetch.choice import WorkerChoice
-from ladle.fetch.desk import Desk
-from ladle.fetch.engine import Engine
-from ladle.fetch.inline import Inline
-from ladle.fetch.pipeline import Pipeline
-from ladle.fetch.recipe import Recipe
-from ladle.fetch.stats import Meter
-from ladle.fetch.workers import pool_spec
+from ladle.fetch.auto.choice import WorkerChoice
+from ladle.fetch.engines.engine import Engine
+from ladle.fetch.engines.inline import Inline
+from ladle.fetch.pipeline.context import Desk
+from ladle.fetch.pipeline.pipeline import Pipeline
+from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.stats import Meter
+from ladle.fetch.streams.stream_state import Bookmarks
+from ladle.fetch.workers.kinds import pool_spec
 
 
 def start_engine(
@@ -19,17 +19,17 @@ def start_engine(
     if workers is None and not (choice.times_samples or recipe.buffers):
         return Inline(recipe, meter)
     # Imported here, to keep `import ladle` quick.
-    from ladle.fetch.board import Board
-    from ladle.fetch.buffered import Buffered
-    from ladle.fetch.no_pool import NoPool
-    from ladle.fetch.pace import Pace
-    from ladle.fetch.pool import Pool
-    from ladle.fetch.readahead import ReadAhead
+    from ladle.fetch.engines.buffered import Buffered
+    from ladle.fetch.engines.prefetch import ReadAhead
+    from ladle.fetch.engines.prefetch_policy import Pace
+    from ladle.fetch.workers.inline_pool import NoPool
+    from ladle.fetch.workers.job_queue import Board
+    from ladle.fetch.workers.pool import Pool
 
     pool: Pool
     pace: Pace
     if choice.times_samples:
-        from ladle.fetch.tryout import Tryout
+        from ladle.fetch.auto.auto_pool import Tryout
 
         pool = Tryout(recipe, choice, meter)
         pace = pool.pace

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from ladle import _arguments as arguments
-from ladle.fetch.bookmarks import Bookmarks
-from ladle.fetch.delivery import DataEpoch, Delivery
-from ladle.fetch.failure import Failure
 from ladle.fetch.fetcher import Fetcher
-from ladle.fetch.recipe import Recipe
-from ladle.fetch.stream_objects import is_one_iterator
-from ladle.fetch.workers import Workers
+from ladle.fetch.iterators import DataEpoch, Delivery
+from ladle.fetch.samples.failure import Failure
+from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.streams.stream_objects import is_one_iterator
+from ladle.fetch.streams.stream_state import Bookmarks
+from ladle.fetch.workers.kinds import Workers
 from ladle.loader import Loader
 from ladle.plan.cursor import Cursor
 from ladle.plan.epochs import Passes

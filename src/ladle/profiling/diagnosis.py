@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ladle.fetch.gauge import Cost
-from ladle.fetch.stats import Meter
-from ladle.fetch.workers import Processes, Workers, pool_spec
+from ladle.fetch.auto.cost_meter import Cost
+from ladle.fetch.samples.stats import Meter
+from ladle.fetch.workers.kinds import Processes, Workers, pool_spec
 from ladle.profiling.result import duration
 from ladle.steering.auto_workers import mostly_waits
 

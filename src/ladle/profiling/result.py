@@ -4,7 +4,7 @@ import textwrap
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple
 
-from ladle.fetch.workers import Workers
+from ladle.fetch.workers.kinds import Workers
 
 _WIDTH = 96
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ladle.backends.generators import generators_kept
-from ladle.fetch.gauge import Cost
-from ladle.fetch.user_code import is_declared, name_of, stream_code, user_code
-from ladle.fetch.workers import Threads, Workers, pool_spec
+from ladle.fetch.auto.cost_meter import Cost
+from ladle.fetch.auto.user_code import is_declared, name_of, stream_code, user_code
+from ladle.fetch.workers.kinds import Threads, Workers, pool_spec
 from ladle.loader import Loader
 from ladle.profiling import diagnosis
 from ladle.profiling.clones import LoaderClones

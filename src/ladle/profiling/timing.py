@@ -7,8 +7,8 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from ladle._errors import LadleError
-from ladle.fetch.failure import Failure
-from ladle.fetch.gauge import Gauge
+from ladle.fetch.auto.cost_meter import Gauge
+from ladle.fetch.samples.failure import Failure
 from ladle.profiling.clones import LoaderClone
 
 T = TypeVar("T")

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ladle.fetch.collate import collate
-from ladle.fetch.ownership import private_copy
-from ladle.fetch.recipe import Recipe
+from ladle.fetch.copying import private_copy
+from ladle.fetch.samples.collate import collate
+from ladle.fetch.samples.spec import Recipe
 from ladle.plan.plan import Plan
 from ladle.profiling import timing
 from ladle.sources.reader import Reader

@@ -8,12 +8,12 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from ladle._errors import LadleError
-from ladle.fetch.failure import describe
-from ladle.fetch.gauge import Cost, Gauge
-from ladle.fetch.global_seeds import GlobalSeeds
-from ladle.fetch.stats import STAGES, Stats
-from ladle.fetch.user_code import Handles, user_code
-from ladle.fetch.workers import Processes, Threads, Workers, pool_spec
+from ladle.fetch.auto.cost_meter import Cost, Gauge
+from ladle.fetch.auto.user_code import Handles, user_code
+from ladle.fetch.pipeline.global_seeds import GlobalSeeds
+from ladle.fetch.samples.failure import describe
+from ladle.fetch.samples.stats import STAGES, Stats
+from ladle.fetch.workers.kinds import Processes, Threads, Workers, pool_spec
 from ladle.profiling import timing, torch_baseline
 from ladle.profiling.clones import LoaderClone, LoaderClones
 from ladle.profiling.diagnosis import Setting

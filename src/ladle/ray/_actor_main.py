@@ -12,13 +12,14 @@ import numpy as np
 import ray
 
 from ladle._errors import LadleError, WorkerError
-from ladle.fetch import messages, pickling, shipping
-from ladle.fetch.arena import Bytes, Mappings
-from ladle.fetch.desk import ALL_ROWS, Beacon, Desk
-from ladle.fetch.failure import Failure, describe
-from ladle.fetch.global_seeds import GlobalSeeds
-from ladle.fetch.pipeline import Pipeline
-from ladle.fetch.tasks import perform_seeded
+from ladle.fetch.pipeline.context import ALL_ROWS, Beacon, Desk
+from ladle.fetch.pipeline.global_seeds import GlobalSeeds
+from ladle.fetch.pipeline.pipeline import Pipeline
+from ladle.fetch.pipeline.tasks import perform_seeded
+from ladle.fetch.samples.failure import Failure, describe
+from ladle.fetch.transport import pickling
+from ladle.fetch.transport.arena import Bytes, Mappings
+from ladle.fetch.workers import messages, spec_pickling
 from ladle.ray._shipping import Shipment
 
 ANSWER_SECONDS = 0.5
@@ -64,7 +65,7 @@ class LadleWorker:
         self._beacon = [ALL_ROWS, 0]
         self._in_step = _InStep(self._beacon)
         try:
-            recipe, self._classes = shipping.load(*shipment)
+            recipe, self._classes = spec_pickling.load(*shipment)
             seeds = GlobalSeeds(recipe.seed)
             self._pipeline = Pipeline(recipe, number, Desk(self._beacon, seeds))
         except LadleError as error:

@@ -5,10 +5,10 @@ from typing import Any
 import ray
 
 from ladle._errors import WorkerError
-from ladle.fetch.board import Board
-from ladle.fetch.pool import Pool
-from ladle.fetch.recipe import Recipe
-from ladle.fetch.workers import Workers
+from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.workers.job_queue import Board
+from ladle.fetch.workers.kinds import Workers
+from ladle.fetch.workers.pool import Pool
 from ladle.ray._actor_main import Remote
 from ladle.ray._pool import ActorPool
 

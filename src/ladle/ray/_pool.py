@@ -18,14 +18,14 @@ import numpy as np
 import ray
 
 from ladle._errors import WorkerError
-from ladle.fetch.arena import Bytes
-from ladle.fetch.board import Board, Job
-from ladle.fetch.desk import ALL_ROWS
-from ladle.fetch.failure import Failure, describe
-from ladle.fetch.feeder import POLL_SECONDS, TASKS_PER_WORKER, FedPool, FedWorker
-from ladle.fetch.pool import TRIES
-from ladle.fetch.recipe import Recipe
-from ladle.fetch.tasks import Task
+from ladle.fetch.pipeline.context import ALL_ROWS
+from ladle.fetch.pipeline.tasks import Task
+from ladle.fetch.samples.failure import Failure, describe
+from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.transport.arena import Bytes
+from ladle.fetch.workers.feeder import POLL_SECONDS, TASKS_PER_WORKER, FedPool, FedWorker
+from ladle.fetch.workers.job_queue import Board, Job
+from ladle.fetch.workers.pool import TRIES
 from ladle.ray._actor_main import ANSWER_SECONDS, Remote, Whereabouts
 from ladle.ray._shipping import NoArena, Shipment
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ladle.fetch import shipping
-from ladle.fetch.arena import Arena, Bytes
-from ladle.fetch.recipe import Recipe
+from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.transport.arena import Arena, Bytes
+from ladle.fetch.workers import spec_pickling
 
 # Ray's store shares arrays read-only. Smaller ones are not worth that surprise.
 _SHARED_FROM_BYTES = 2**20
@@ -35,14 +35,14 @@ class Shipment(NamedTuple):
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Shipment":
-        pickled, buffers = shipping.dump(recipe, _Pickler, _SHARED_FROM_BYTES)
+        pickled, buffers = spec_pickling.dump(recipe, _Pickler, _SHARED_FROM_BYTES)
         return cls(pickled, [np.frombuffer(buffer, np.uint8) for buffer in buffers])
 
 
-class _Pickler(shipping.Pickler):
+class _Pickler(spec_pickling.Pickler):
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
-        if type(reduced) is tuple and reduced[0] is shipping.mapped_array:
+        if type(reduced) is tuple and reduced[0] is spec_pickling.mapped_array:
             # A copy of the file will do on another machine, where its inode means nothing.
             path, _, *geometry = reduced[1]
             return _mapped_array, (path, _mark(path), *geometry)
@@ -62,4 +62,4 @@ def _mark(path: str) -> tuple[int, int]:
 def _mapped_array(path: str, mark: tuple[int, int], *geometry: Any) -> NDArray[Any]:
     if _mark(path) != mark:
         raise OSError(f"{path} differs from the file that the trainer has mapped")
-    return shipping.array_over(np.memmap(path, np.uint8, "r"), *geometry)
+    return spec_pickling.array_over(np.memmap(path, np.uint8, "r"), *geometry)

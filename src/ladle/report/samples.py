@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ladle import _trees, backends
-from ladle.fetch.failure import describe
-from ladle.fetch.ownership import private_copy
-from ladle.fetch.recipe import Recipe
+from ladle.fetch.copying import private_copy
+from ladle.fetch.samples.failure import describe
+from ladle.fetch.samples.spec import Recipe
 from ladle.report.formatting import count, number
 from ladle.report.markup import Content, Markup, field, tag
 from ladle.report.pictures import as_pixels, png_address

@@ -6,8 +6,8 @@ from time import perf_counter
 from ladle import backends
 from ladle._errors import StateError
 from ladle.fetch.fetcher import Fetcher
-from ladle.fetch.stats import Meter, Stats
-from ladle.fetch.workers import pool_spec
+from ladle.fetch.samples.stats import Meter, Stats
+from ladle.fetch.workers.kinds import pool_spec
 from ladle.plan.cursor import Cursor
 from ladle.plan.echo import SCALE
 from ladle.plan.rank_signature import RankSigner

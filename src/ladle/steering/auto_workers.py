@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from ladle.fetch.gauge import Cost
-from ladle.fetch.recipe import Recipe
-from ladle.fetch.user_code import is_declared, user_code
-from ladle.fetch.workers import Processes, Threads, Workers, pool_spec
+from ladle.fetch.auto.cost_meter import Cost
+from ladle.fetch.auto.user_code import is_declared, user_code
+from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.workers.kinds import Processes, Threads, Workers, pool_spec
 from ladle.steering.machine import Resources, own_resources
 
 if TYPE_CHECKING:
-    from ladle.fetch.choice import Choose
+    from ladle.fetch.auto.choice import Choose
 
 # About what it costs to get a batch from workers: for the batch, and for each row.
 _BATCH_SECONDS, _ROW_SECONDS = 250e-6, 2e-6

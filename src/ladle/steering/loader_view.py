@@ -10,11 +10,11 @@ from ladle._assignments import Settings
 
 if TYPE_CHECKING:
     from ladle.backends import Destination
-    from ladle.fetch.delivery import Delivery
-    from ladle.fetch.draws import Draw
-    from ladle.fetch.recipe import Recipe
-    from ladle.fetch.stats import Meter
-    from ladle.fetch.workers import Workers
+    from ladle.fetch.draws.draws import Draw
+    from ladle.fetch.iterators import Delivery
+    from ladle.fetch.samples.spec import Recipe
+    from ladle.fetch.samples.stats import Meter
+    from ladle.fetch.workers.kinds import Workers
     from ladle.plan.cursor import Checkpoint, Cursor
     from ladle.plan.plan import Plan
     from ladle.plan.rank_signature import RankSignature

@@ -12,7 +12,7 @@ from ladle import _trees, backends
 from ladle._casts import first_changed, warn_of_rounding
 from ladle._checks import flag, instance
 from ladle.batch import Batch, slice_batch
-from ladle.fetch.pad import Pad
+from ladle.fetch.samples.pad import Pad
 from ladle.loader import Loader
 from ladle.steering.loader_view import view_of
 from ladle.training.batches import (

@@ -8,7 +8,7 @@ import numpy as np
 
 from ladle._checks import whole
 from ladle._keys import Ids
-from ladle.fetch.workers import Processes, Workers
+from ladle.fetch.workers.kinds import Processes, Workers
 from ladle.orders.protocol import PassInfo
 from ladle.sources.adapt import as_whole_reader
 from ladle.sources.dataset import Dataset

@@ -3,8 +3,8 @@
 from itertools import islice
 from typing import Any
 
-from ladle.fetch.ownership import private_copy
-from ladle.fetch.stream_objects import forget_loaded_states
+from ladle.fetch.copying import private_copy
+from ladle.fetch.streams.stream_objects import forget_loaded_states
 from ladle.sources.stream import SNAPSHOT_EVERY, Reading, Stream, stream_spec
 from ladle.testing._values import Snapshot, require_same, snapshot
 from ladle.testing._verdicts import blaming, broken

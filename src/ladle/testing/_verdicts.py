@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from ladle.fetch.failure import describe
+from ladle.fetch.samples.failure import describe
 
 
 def broken(law: str, case: str, cause: str) -> AssertionError:

@@ -207,7 +207,7 @@ def test_a_timeout_names_the_sample(holds_gil, tmp_path):
 
 
 def test_an_actor_that_ray_cannot_place_is_named(monkeypatch):
-    monkeypatch.setattr("ladle.fetch.pool.PATIENCE", 0.1)
+    monkeypatch.setattr("ladle.fetch.workers.pool.PATIENCE", 0.1)
     with pytest.raises(WorkerError, match="waiting for Ray's resources"):
         Loader(Calls(4), 2, workers=Actors(1, resources={"none": 1}, timeout=0.1)).peek()
     elsewhere = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
@@ -233,8 +233,8 @@ def test_options_reach_ray_and_actors_that_fit_do_the_work(monkeypatch):
 
 
 def test_actors_end_with_a_loader_that_is_garbage(tmp_path, monkeypatch):
-    monkeypatch.setattr("ladle.fetch.pool.CLOSING_SECONDS", 100)
-    monkeypatch.setattr("ladle.fetch.feeder.CLOSING_SECONDS", 100)
+    monkeypatch.setattr("ladle.fetch.workers.pool.CLOSING_SECONDS", 100)
+    monkeypatch.setattr("ladle.fetch.workers.feeder.CLOSING_SECONDS", 100)
     log = Log(tmp_path / "hooks")
     loader = Loader(hooked(log), 2, workers=actors(1))
     [pid] = set(flat(loader))
@@ -258,7 +258,7 @@ DRIVER = """
         def close_worker(self, path=sys.argv[2]):
             open(path, "w").close()
 
-    ladle.fetch.pool.CLOSING_SECONDS = ladle.fetch.feeder.CLOSING_SECONDS = 100
+    ladle.fetch.workers.pool.CLOSING_SECONDS = ladle.fetch.workers.feeder.CLOSING_SECONDS = 100
     ray.init(address=sys.argv[1], log_to_driver=False)
     loader = ladle.Loader(Pids(), 2, workers=ladle.ray.Actors(1, num_cpus=0))
     print("actor", loader.peek()[0], flush=True)

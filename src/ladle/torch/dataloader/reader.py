@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
-from ladle.fetch.ownership import private_copy
+from ladle.fetch.copying import private_copy
 from ladle.torch.dataloader.snapshots import SELDOM, Snapshot, Tracker
 
 

@@ -16,11 +16,11 @@ from torch.utils.data import default_collate
 from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
-from ladle.fetch import pickling
-from ladle.fetch.arena import Bytes, Mappings
-from ladle.fetch.basics import LARGE_BYTES
-from ladle.fetch.channel import Channel
-from ladle.fetch.process_main import die_with, receive
+from ladle.fetch.transport import pickling
+from ladle.fetch.transport.arena import Bytes, Mappings
+from ladle.fetch.transport.basics import LARGE_BYTES
+from ladle.fetch.transport.channel import Channel
+from ladle.fetch.workers.process_main import die_with, receive
 from ladle.torch.dataloader.reader import PLAIN_STACKS, DatasetSpec, Reader
 
 BEGIN, BATCH, RECALL = range(3)

@@ -15,11 +15,11 @@ from typing import Any
 import torch.multiprocessing
 
 from ladle._errors import WorkerError
-from ladle.fetch import pickling
-from ladle.fetch.arena import Arena, Bytes
-from ladle.fetch.messages import Envelopes
-from ladle.fetch.pool import closing_seconds
-from ladle.fetch.worker_process import WorkerProcess, stop_all
+from ladle.fetch.transport import pickling
+from ladle.fetch.transport.arena import Arena, Bytes
+from ladle.fetch.transport.worker_process import WorkerProcess, stop_all
+from ladle.fetch.workers.messages import Envelopes
+from ladle.fetch.workers.pool import closing_seconds
 from ladle.torch.dataloader import worker_main
 from ladle.torch.dataloader.reader import DatasetSpec, Reader
 from ladle.torch.dataloader.snapshots import Snapshot

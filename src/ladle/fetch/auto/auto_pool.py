@@ -1,0 +1,208 @@
+"""`workers="auto"`: the training thread does the first jobs itself, and then hands the rest over.
+
+The workers take over the same board, so nothing that has been read is read again.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._errors import WorkerError
+from ladle.backends.generators import generators_kept
+from ladle.fetch.auto.choice import WorkerChoice
+from ladle.fetch.auto.cost_meter import Gauge
+from ladle.fetch.auto.inline_seeds import LentSeeds
+from ladle.fetch.auto.user_code import Handles, is_declared, stream_code, user_code, why_unpicklable
+from ladle.fetch.engines.prefetch_policy import Pace
+from ladle.fetch.pipeline.context import Desk
+from ladle.fetch.pipeline.pipeline import Pipeline
+from ladle.fetch.pipeline.tasks import Outcome, Task, perform_seeded
+from ladle.fetch.samples.failure import describe
+from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.stats import Meter
+from ladle.fetch.workers.inline_pool import NoPool
+from ladle.fetch.workers.job_queue import Board, Job
+from ladle.fetch.workers.kinds import Workers, pool_spec
+from ladle.fetch.workers.pool import Pool
+from ladle.sources.stream import Stream
+
+# The choice is made after this much work or this many steps, whichever comes first.
+SECONDS, STEPS = 0.05, 8
+
+
+class TryoutPace(Pace):
+    """Reads nothing ahead until there are workers, and begins with single samples."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe, 1, None)
+        self.reads_ahead, self.step_rows = False, 1
+
+    def hire(self, workers: Workers) -> None:
+        asked = pool_spec(workers)
+        self._fit_to(asked.size, asked.threads)
+        self.rows_since_jump = 0
+        self.update(self.step_rows)
+
+    def update(self, step_rows: int) -> None:
+        self.step_rows = step_rows
+        super().update(step_rows)
+
+    def chunk_rows(self) -> int:
+        if self.reads_ahead:
+            return super().chunk_rows()
+        if self.whole_steps:
+            return self.step_rows
+        # A buffer asks for all of a step before any is measured, and workers may have to share it.
+        grown = min(self.rows_since_jump, self._most_rows) if self.measured else 0
+        return min(self.step_rows, max(1, grown or self.rows_since_jump // 4))
+
+    def rows_to_probe(self, left: int) -> int:
+        # Bit by bit, so that workers can share what is left of a slow first step.
+        return super().rows_to_probe(left) if self.reads_ahead else min(left, self.chunk_rows())
+
+    def gives_stream_a_thread(self, stream: Stream) -> bool:
+        # An iterator that has begun on one thread may not survive a move to another. So this goes
+        # by its declaration, and not by the workers.
+        return all(map(is_declared, stream_code(stream)))
+
+    def wants_more(self, step_rows: int, rows: int, chunks: int, steps: int, limit: int) -> bool:
+        return self.reads_ahead and super().wants_more(step_rows, rows, chunks, steps, limit)
+
+
+class Tryout(Pool):
+    """Runs each job inline and times it, until it has chosen and started workers.
+
+    Until the handover, workers get no job, so that they can be dismissed.
+    """
+
+    def __init__(self, recipe: Recipe, choice: WorkerChoice, meter: Meter) -> None:
+        super().__init__(Board(meter.in_workers, open_to_workers=False), None)
+        self.pace, choice.workers = TryoutPace(recipe), None
+        self._starting = False  # processes have been started, and none is ready yet
+        self._over = False  # the choice is final
+        self._recipe, self._choice, self._meter = recipe, choice, meter
+        code = user_code(recipe)
+        self._gauge, self._handles, self._steps = Gauge(), Handles(code), 0
+        self._seeds = LentSeeds(recipe.seed) if code else None
+        self._pipeline = Pipeline(recipe, 0, Desk(None, self._seeds))
+        self._inline = NoPool(self.board, self._pipeline)
+        self._runner: Pool = self._inline
+        self.reader = self._inline.reader
+        self._chosen: list[Workers] = []
+        self._pool: Pool | None = None  # of the first of those
+        self._latest: object = None  # a task and its result
+
+    @property
+    def usable(self) -> bool:
+        # If processes fail to start, another way is found.
+        return super().usable or self._starting
+
+    @property
+    def gives_way(self) -> bool:
+        return not self._choice.times_samples
+
+    def started(self) -> list[bool]:
+        return self._runner.started()
+
+    def result(self, job: Job) -> Outcome:
+        while not self._over and job.outcome is None:
+            self._inline.run_towards(job, self._perform)
+            self._go_on()
+        return self._runner.result(job)
+
+    def begin_step(self) -> None:
+        self._steps += 1
+        self._go_on()
+
+    def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any] | None:
+        return self._runner.allocate(shape, dtype)
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+        if not self._over:
+            self._handles.release()
+        self._inline.close()
+
+    def _perform(self, task: Task) -> Outcome:
+        if (seeds := self._seeds) is None:
+            return self._run(task)
+        with self._handles.watching(), generators_kept():
+            seeds.start()
+            return perform_seeded(task, self._pipeline, self._run(task))
+
+    def _run(self, task: Task) -> Outcome:
+        work = partial(self._inline.run, task)
+        if self._starting:
+            return work()
+        outcome, cost = self._gauge.run(work)
+        if self._seeds is not None:
+            cost = cost.less(self._seeds.seconds)
+        # The cost of draws is put down to the rows of their step.
+        rows = self.pace.step_rows if task.lot else len(task.ids)
+        self._gauge.add((type(task).__name__, task.lot), rows, cost)
+        self._latest = task, outcome.value
+        return outcome
+
+    def _go_on(self) -> None:
+        if self._over:
+            return
+        if self._pool is None:
+            if self._steps >= STEPS or self._gauge.has_seen(SECONDS):
+                drawn = self._seeds is not None and self._seeds.drawn
+                cost, rows = self._gauge.row_cost(), self.pace.step_rows
+                assert self._choice.choose is not None
+                self._chosen = self._choice.choose(self._recipe, cost, rows, drawn)
+                self._start()
+        elif self.board.broken:
+            self._pool.close()
+            self._chosen.pop(0)
+            self._start(self.board.clear_failure())
+        elif any(self._pool.started()):
+            self._handles.release()
+            self._finish(self._chosen[0])
+
+    def _start(self, refusal: str | None = None) -> None:
+        """Start the first of the chosen workers that can be started."""
+        self._pool, self._starting = None, False
+        for workers in list(self._chosen):
+            # A process takes a while to start, so until one has, this thread carries on.
+            self._starting = pool_spec(workers).in_processes
+            try:
+                if self._starting:
+                    self._prepare_for_processes()
+                self._pool = pool_spec(workers).start(self.board, self._recipe)
+            except WorkerError as error:
+                refusal = str(error)
+                self._chosen.pop(0)
+                continue
+            if not self._starting:
+                self._finish(workers)
+            return
+        if refusal is not None:
+            self._meter.in_loop.warnings["auto"] = (
+                f"workers='auto' reads inline, since processes cannot be used. {refusal}"
+            )
+        self._finish(None)
+
+    def _prepare_for_processes(self) -> None:
+        self._handles.release()
+        if (error := why_unpicklable(self._latest)) is not None:
+            raise WorkerError(
+                f"A sample or a batch cannot be pickled: {describe(error)}. Return arrays."
+            )
+
+    def _finish(self, workers: Workers | None) -> None:
+        self._choice.workers, self._starting, self._over = workers, False, True
+        self._latest = self._pipeline.desk.seeds = None
+        if workers is None or self._pool is None:
+            # A buffer needs a pool, even an inline one.
+            self._choice.times_samples = self._recipe.buffers
+            return
+        self._inline.close()
+        self._runner, self.reader = self._pool, self._pool.reader
+        self.pace.hire(workers)
+        self.board.open_to_workers()

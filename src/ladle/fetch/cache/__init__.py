@@ -1,0 +1,1 @@
+"""The cache of prepared samples, in memory or on disk."""

@@ -1,0 +1,30 @@
+"""The names under which disk caches know Ladle's own classes and functions.
+
+The strings here are on users' disks, so they never change. The objects beside them may be moved
+and renamed freely.
+"""
+
+from ladle.fetch.cache.classes import named_class
+from ladle.sources.adapt import _Polars
+from ladle.sources.formats.crops import EncodedImage
+from ladle.sources.formats.image_folder import _Listing
+from ladle.sources.frame_columns import NumpyColumn
+from ladle.sources.subset import PermutedRange
+
+# The paths in the pickles of samples. An object that moves is pickled by its new path from then
+# on, so add a row for that path, and keep the old one.
+PICKLED: dict[tuple[str, str], object] = {
+    ("ladle.fetch.cache_codec", "named_class"): named_class,
+    ("ladle.fetch.cache.classes", "named_class"): named_class,
+    ("ladle.sources.formats.crops", "EncodedImage"): EncodedImage,
+}
+
+# The names that enter the digest after which a cache's file is named. Any other class of Ladle's,
+# such as a source, enters by its present name. No module's path does.
+DIGESTED: dict[type, str] = {
+    _Listing: "_Listing",
+    _Polars: "_Polars",
+    EncodedImage: "EncodedImage",
+    NumpyColumn: "Array",
+    PermutedRange: "PermutedRange",
+}

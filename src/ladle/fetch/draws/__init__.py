@@ -1,0 +1,1 @@
+"""The extra samples that are drawn for each row."""

@@ -1,0 +1,1 @@
+"""Decides what is read when. Every engine delivers the same batches."""

@@ -1,0 +1,87 @@
+"""Tells a reader which ids this rank will ask for, so that it can prefetch them."""
+
+from collections import deque
+
+import numpy as np
+
+from ladle.fetch.engines.lookahead import Lookahead
+from ladle.plan.plan import Plan
+from ladle.plan.step import Step
+from ladle.plan.step_buffer import most_steps
+from ladle.sources.reader import Reader
+from ladle.sources.upcoming import Reply, Upcoming
+
+# The hints gain on the loop by at most this many stretches a call, so that no call is slow.
+_STRETCHES_AT_FIRST, _STRETCHES_AT_ONCE = 2, 16
+_MOST_STRETCHES = 2**14
+# While steering comes within this many steps again and again, long stretches would be wasted.
+_FEW_STEPS = 8
+
+
+class Hints:
+    """Keeps a reader told of the ids up to its lookahead, and starts again after any steering.
+
+    Equal steps are announced together, as one stretch.
+    """
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self._told: deque[Step] = deque()
+        self._lookahead: Lookahead | None = None
+        self._last_pass = 0.0
+        self._reply, self._sender = Reply.MORE, object()
+        self._began_at = self._quick_starts = 0
+
+    def update(self, plan: Plan, step: Step) -> None:
+        """Send the hints that are due before `step`, the plan's next, is read."""
+        if self._reply is Reply.ENOUGH:
+            return
+        self._last_pass, told = plan.last_pass, self._told
+        while told and told[0].number + told[0].repeats <= step.number:
+            told.popleft()
+        if step.number >= self._began_at + _FEW_STEPS:
+            self._quick_starts = 0
+        if told and _holds(told[0], step):
+            self._send(step, _STRETCHES_AT_ONCE)
+            if self._reply is not Reply.AGAIN:
+                return
+        told.clear()
+        self._reply, self._began_at = Reply.MORE, step.number
+        self._quick_starts += 1
+        self._lookahead = Lookahead(plan, self._is_due, self._stride)
+        self._send(step, _STRETCHES_AT_FIRST)
+
+    def _send(self, step: Step, stretches: int) -> None:
+        told, lookahead = self._told, self._lookahead
+        assert lookahead is not None
+        # A `StepBuffer` may hand over a whole stretch before the next call.
+        until = step.number + most_steps(step) + self.reader.traits.lookahead // step.width
+        for _ in range(min(stretches, _MOST_STRETCHES - len(told))):
+            reached = told[-1].number + told[-1].repeats if told else step.number
+            if reached > until or not lookahead.advance(self._tell) or self._reply != Reply.MORE:
+                break
+
+    def _stride(self, step: Step) -> int:
+        return most_steps(step) if self._quick_starts < 3 else min(most_steps(step), _FEW_STEPS)
+
+    def _is_due(self, plan: Plan) -> bool:
+        # The run may end with this epoch, and a later pass would be fetched for nothing.
+        return plan.place.pass_index <= self._last_pass
+
+    def _tell(self, steps: Step) -> None:
+        ids = (
+            steps.ids() if steps.repeats == 1 else steps.timeline.ids(steps.stretch(steps.repeats))
+        )
+        ends = np.arange(1, steps.repeats + 1) * (len(ids) // steps.repeats)
+        self._reply = self.reader.expect(Upcoming(ids, ends, not self._told, self._sender))
+        self._told.append(steps)
+
+
+def _holds(steps: Step, step: Step) -> bool:
+    """Tell whether `step` is one of a stretch of equal steps."""
+    before = step.number - steps.number
+    if before < 0 or steps.timeline.version != step.timeline.version:
+        return False
+    if steps.repeats == 1:
+        return steps.spans == step.spans
+    return (steps.stretch(before + 1).part(before * steps.rows),) == step.spans

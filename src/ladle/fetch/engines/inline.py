@@ -1,0 +1,123 @@
+"""Fetching in the caller's own thread, with no read-ahead."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ladle._keys import Ids
+from ladle.fetch.copying import weigh
+from ladle.fetch.engines.engine import Engine, Gatherers
+from ladle.fetch.pipeline.context import ALL_ROWS, ROW, Desk
+from ladle.fetch.pipeline.pipeline import Pipeline
+from ladle.fetch.samples.columnar import Part, join
+from ladle.fetch.samples.failure import name_samples
+from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.stats import Meter
+from ladle.plan.plan import Plan
+from ladle.plan.step import Step
+from ladle.sources.reader import Reader
+
+if TYPE_CHECKING:
+    from ladle.fetch.workers.pool import Pool
+
+_WEIGHED_SAMPLES = 8
+
+
+def largest_sample(recipe: Recipe, meter: Meter) -> int:
+    """Prepare a few evenly spread samples, and return the bytes of the largest."""
+    last = len(recipe.source) - 1
+    ids = sorted({last * turn // (_WEIGHED_SAMPLES - 1) for turn in range(_WEIGHED_SAMPLES)})
+    with closing(
+        Pipeline(recipe._replace(augment=None, echoes=False, lots=()), 0, Desk())
+    ) as pipeline:
+        pipeline.desk.tally = meter.in_loop
+        return max(
+            weigh(group[0]) for group in pipeline.samples(0, ids, ids, {}, group=1, one_by_one=True)
+        )
+
+
+class Inline(Engine):
+    """Reads each batch when it is asked for. The other engines must give what this one gives."""
+
+    def __init__(self, recipe: Recipe, meter: Meter) -> None:
+        self._recipe, self._assembles, self._meter = recipe, recipe.assembles, meter
+        self._pipeline = Pipeline(recipe, 0, Desk())
+        self._pipeline.desk.tally = meter.in_loop
+        self._peeked: dict[tuple[int, int], Any] = {}
+        self._version: object = None  # of the timeline in which they were peeked at
+
+    @cached_property
+    def pool(self) -> Pool:
+        # Only draws need one. It is imported here, to keep `import ladle` quick.
+        from ladle.fetch.workers.inline_pool import NoPool
+        from ladle.fetch.workers.job_queue import Board
+
+        return NoPool(Board(self._meter.in_loop), self._pipeline)
+
+    @property
+    def reader(self) -> Reader:
+        return self._pipeline.source
+
+    def gatherers(self) -> Gatherers | None:
+        return self._gatherers if self._pipeline.recipe.gathers else None
+
+    @cached_property
+    def _gatherers(self) -> Gatherers | None:
+        recipe = self._recipe._replace(source=self._pipeline.source)
+        if not recipe.only_gathers:
+            return None
+        return Gatherers(
+            recipe.gatherer(), recipe.source.range_gatherer() if recipe.gathers else None
+        )
+
+    def fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
+        ids, pipeline = step.ids(), self._pipeline
+        # Asked each time, as a Hugging Face dataset can be given a transform at any moment.
+        if not pipeline.recipe.gathers:
+            listed = ids.tolist()
+            return pipeline.batch(self._samples(step, listed, peek), listed, step.spans[0]), ids
+        try:
+            data = pipeline.gather(ids)
+        except Exception:
+            data = None
+        if data is None:
+            parts = [
+                Part(pipeline.gather_table(*span, step.timeline.ids(span)), 0, len(span.positions))
+                for span in step.spans
+            ]
+            data = join(parts, ids.tolist(), [], private=True)
+        return pipeline.finish(data, ids.tolist(), step.spans[0]) if self._assembles else data, ids
+
+    def forget(self) -> None:
+        self._peeked.clear()
+
+    def close(self) -> None:
+        self._pipeline.close()
+
+    def _samples(self, step: Step, ids: list[int], peek: bool) -> list[Any]:
+        """Read the step's samples. Those that were peeked at are kept for their batch."""
+        if step.timeline.version != self._version:
+            self._version, self._peeked = step.timeline.version, {}
+        samples: list[Any] = []
+        beacon = self._pipeline.desk.beacon
+        for pass_index, positions in step.spans:
+            keys = [(pass_index, position) for position in positions if peek or self._peeked]
+            known = {row: self._peeked[key] for row, key in enumerate(keys) if key in self._peeked}
+            own = ids[len(samples) :][: len(positions)]
+            beacon[ROW] = ALL_ROWS
+            try:
+                read = next(self._pipeline.samples(pass_index, positions, own, known))
+            except KeyboardInterrupt as interrupt:
+                # Inline, nobody else can notice a sample that hangs.
+                at = own if beacon[ROW] == ALL_ROWS else own[beacon[ROW] :][:1]
+                interrupt.add_note(f"Ladle was reading {name_samples(at)}.")
+                raise
+            samples += read
+            if peek:
+                self._peeked.update(zip(keys, read, strict=True))
+        if self._peeked and not peek:
+            last = (step.spans[-1].pass_index, step.spans[-1].positions[-1])
+            self._peeked = {key: sample for key, sample in self._peeked.items() if key > last}
+        return samples

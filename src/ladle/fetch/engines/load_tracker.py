@@ -1,0 +1,217 @@
+"""The loads of an echo or a stream: asked for ahead of their first use, let go after their last."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from ladle._keys import Ids
+from ladle.fetch.engines.prefetch_policy import Pace
+from ladle.fetch.engines.sample_buffer import Shelf
+from ladle.fetch.pipeline.tasks import Outcome, Pick, Read
+from ladle.fetch.samples.failure import Failure
+from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.streams.stream_reader import Tape
+from ladle.fetch.workers.job_queue import Job
+from ladle.fetch.workers.pool import Pool
+
+_NONE = -1
+
+
+class _Index:
+    """The place on the shelf of each load of one pass, in a ring that grows to span them."""
+
+    def __init__(self) -> None:
+        self.loads, self.places = np.full((2, 1024), _NONE)
+
+    def find(self, loads: Ids) -> Ids:
+        slots = loads % len(self.loads)
+        return np.where(self.loads[slots] == loads, self.places[slots], _NONE)
+
+    def add(self, loads: Ids, places: Ids) -> None:
+        size = len(self.loads)
+        if np.ptp(loads) >= size or (self.loads[loads % size] != _NONE).any():
+            present = self.loads != _NONE
+            loads = np.concatenate([self.loads[present], loads])
+            places = np.concatenate([self.places[present], places])
+            size = 2 * int(np.ptp(loads)) + 1
+            self.loads, self.places = np.full((2, size), _NONE)
+        self.loads[loads % size], self.places[loads % size] = loads, places
+
+    def remove(self, loads: Ids) -> None:
+        self.loads[loads % len(self.loads)] = _NONE
+
+
+class _Chunk:
+    """Loads that one task reads. It is open to more until it has a job."""
+
+    def __init__(self, number: int, pass_index: int, step: int) -> None:
+        self.number, self.pass_index, self.step = number, pass_index, step
+        self.loads: list[int] = []
+        self.ids: list[int] = []
+        self.places: list[int] = []
+        self.job: Job | None = None
+
+
+class Loads:
+    """Finds each load by its pass and its number.
+
+    Attributes:
+        ahead: the loads that have been asked for, and that no batch has waited for yet.
+        in_buffer: those that have been used, and kept.
+    """
+
+    def __init__(self, recipe: Recipe, pool: Pool, pace: Pace) -> None:
+        self._pool, self._board, self._pace = pool, pool.board, pace
+        self.tape: Tape | None = None
+        self.shelf = Shelf()
+        # Then there is nothing for a worker to do with an item.
+        self._as_read = recipe.streams and recipe.prepare is None
+        self._as_read &= recipe.echoes or recipe.augment is None
+        self._indexes: dict[int, _Index] = {}
+        self._chunks: deque[_Chunk] = deque()  # not yet on the shelf, in order of number
+        self._numbered = self.ahead = self.in_buffer = 0
+        self._weighed_rows = self._weighed_bytes = 0
+
+    def places(self, pass_index: int, ids: Ids, loads: Ids, step: int) -> Ids:
+        """Return the place of each load, asking for those that are missing, in order of use."""
+        if pass_index not in self._indexes:
+            self._indexes[pass_index] = _Index()
+        index = self._indexes[pass_index]
+        places = index.find(loads)
+        if places.min() != _NONE:
+            return places
+        missing = np.flatnonzero(places == _NONE)
+        missing = missing[np.sort(np.unique(loads[missing], return_index=True)[1])]
+        fresh = self.shelf.reserve(len(missing))
+        index.add(loads[missing], np.array(fresh))
+        self._ask(pass_index, ids[missing].tolist(), loads[missing].tolist(), fresh, step)
+        return index.find(loads)
+
+    def keep_busy(self) -> None:
+        """Send off the chunk that is being filled, if a worker would otherwise go idle."""
+        if 0 < len(self._chunks) <= 2 * self._pace.workers:
+            self._post(self._chunks[-1])
+
+    def wait_for(self, places: Ids) -> None:
+        newest = self.shelf.chunk[places].max()
+        while self._chunks and self._chunks[0].number <= newest:
+            self._shelve(self._chunks[0])
+
+    def have_come(self, places: Ids) -> bool:
+        """Tell whether some loads are all on the shelf, putting there those that have been read."""
+        newest = self.shelf.chunk[places].max()
+        while self._chunks and (chunk := self._chunks[0]).number <= newest:
+            if chunk.job is None or chunk.job.outcome is None:
+                return False
+            self._shelve(chunk)
+        return True
+
+    def sources(self, places: Ids) -> tuple[list[Any], list[Job]]:
+        """Return each sample, or where it will be among the results of some jobs."""
+        samples, chunks = self.shelf.samples(places), self.shelf.chunk[places]
+        coming = {chunk.number: chunk for chunk in self._chunks}
+        inputs: dict[Job, int] = {}
+        for row, (number, own) in enumerate(
+            zip(chunks.tolist(), self.shelf.row[places].tolist(), strict=True)
+        ):
+            if number in coming:
+                samples[row] = Pick(inputs.setdefault(self._post(coming[number]), len(inputs)), own)
+        return samples, list(inputs)
+
+    def used(self, pass_index: int, loads: Ids, last: Ids, room: int) -> bool:
+        """Let go of the loads that a batch has finished with, and of any that `room` lacks.
+
+        Return whether there were any of the second kind.
+        """
+        index, shelf = self._indexes[pass_index], self.shelf
+        places = index.find(loads)
+        new = ~shelf.used[places]
+        shelf.used[places] = True
+        done = last.astype(bool)
+        self.in_buffer += int(np.count_nonzero(new) - np.count_nonzero(done))
+        excess = self.in_buffer - room
+        if excess > 0:
+            dropped = np.flatnonzero(~done)[:excess]
+            done[dropped] = True
+            self.in_buffer -= len(dropped)
+        index.remove(loads[done])
+        shelf.clear(places[done])
+        return bool(excess > 0)
+
+    def sweep(self, pass_index: int, oldest: int) -> None:
+        """Drop the loads behind the cursor, whose last use fell to another rank or was skipped."""
+        while self._chunks and self._chunks[0].pass_index < pass_index:
+            chunk = self._chunks.popleft()
+            self.ahead -= len(chunk.ids)
+            if chunk.job is not None:
+                self._board.release(chunk.job)
+        for own, index in list(self._indexes.items()):
+            behind = index.loads != _NONE
+            if own >= pass_index:
+                behind &= (index.loads < oldest) & (own == pass_index)
+            else:
+                del self._indexes[own]
+            places = index.places[behind]
+            self.in_buffer -= int(np.count_nonzero(self.shelf.used[places]))
+            self.shelf.chunk[places] = _NONE
+            self.shelf.clear(places)
+            index.loads[behind] = _NONE
+
+    def fitting(self, nbytes: int) -> float:
+        """Return how many loads like those so far fit in some bytes."""
+        return nbytes * self._weighed_rows / max(1, self._weighed_bytes)
+
+    def _ask(
+        self, pass_index: int, ids: list[int], loads: list[int], places: list[int], step: int
+    ) -> None:
+        self.ahead += len(ids)
+        while ids:
+            chunk = self._chunks[-1] if self._chunks else None
+            if chunk is None or chunk.job is not None or chunk.pass_index != pass_index:
+                if chunk is not None:
+                    self._post(chunk)
+                self._numbered += 1
+                self._chunks.append(chunk := _Chunk(self._numbered, pass_index, step))
+            most, start = self._pace.chunk_rows(), len(chunk.ids)
+            count = min(len(ids), max(1, most - start))
+            self.shelf.chunk[places[:count]] = chunk.number
+            self.shelf.row[places[:count]] = range(start, start + count)
+            for mine, theirs in ((ids, chunk.ids), (loads, chunk.loads), (places, chunk.places)):
+                theirs += mine[:count]
+                del mine[:count]
+            if len(chunk.ids) >= most:
+                self._post(chunk)
+
+    def _post(self, chunk: _Chunk) -> Job:
+        if chunk.job is None:
+            self._pace.rows_since_jump += len(chunk.ids)
+            items = [] if self.tape is None else self.tape.items(chunk.pass_index, chunk.ids)
+            task = Read(chunk.pass_index, chunk.loads, chunk.ids, None, [], items)
+            chunk.job = Job(task, (chunk.pass_index, chunk.step))
+            if self._as_read:
+                self._board.finish(chunk.job, Outcome.of(items))
+            else:
+                self._board.post(chunk.job)
+        return chunk.job
+
+    def _shelve(self, chunk: _Chunk) -> None:
+        job = self._post(chunk)
+        outcome, count = self._pool.result(job), len(chunk.ids)
+        self._chunks.popleft()
+        self.ahead -= count
+        self._board.disown(job)
+        samples = outcome.value
+        if isinstance(samples, Failure):
+            samples = [samples] * count
+        else:
+            self._pace.measure_read(outcome, count)
+            self._weighed_rows += count
+            self._weighed_bytes += outcome.nbytes
+        places = np.array(chunk.places)
+        # A place that was swept in the meantime may be another load's by now.
+        rows = np.flatnonzero(self.shelf.chunk[places] == chunk.number)
+        if rows.size:
+            self.shelf.fill(places[rows], rows, samples)

@@ -1,0 +1,83 @@
+"""The parts that the two engines which read ahead have in common."""
+
+from abc import abstractmethod
+from typing import Any
+
+from ladle.fetch.copying import private_copy, weigh
+from ladle.fetch.engines.engine import Engine
+from ladle.fetch.engines.prefetch_policy import Pace
+from ladle.fetch.samples.failure import Failure
+from ladle.fetch.samples.stats import Meter
+from ladle.fetch.workers.job_queue import Job
+from ladle.fetch.workers.pool import Pool
+from ladle.sources.reader import Reader
+
+# Read-ahead deepens by at most this many steps for each one taken, so that no call is slow.
+BOOKINGS_AT_ONCE = 64
+_DRAWS_AHEAD = 3
+
+
+class PooledEngine(Engine):
+    """An engine that posts all its reading as jobs, within the limits that `pace` sets."""
+
+    def __init__(self, pool: Pool, pace: Pace, meter: Meter) -> None:
+        self._pool, self._board, self._pace, self._meter = pool, pool.board, pace, meter
+
+    @property
+    def pool(self) -> Pool:
+        return self._pool
+
+    @property
+    def reader(self) -> Reader | None:
+        return self._pool.reader
+
+    @property
+    def workers(self) -> int:
+        return self._pace.workers
+
+    @property
+    def usable(self) -> bool:
+        return self._pool.usable
+
+    @property
+    def all_started(self) -> bool:
+        return all(self._pool.started())
+
+    def begin_step(self) -> None:
+        self._pool.begin_step()
+
+    def steps_ahead(self, value: Any) -> int:
+        return min(_DRAWS_AHEAD, self._pace.budget // weigh(value)) * self._pace.reads_ahead
+
+    def forget(self) -> None:
+        self._board.clear()
+        self._pace.rows_since_jump = 0
+        self._reset()
+
+    def recover(self) -> None:
+        # Another try then reads the samples again, and starts from consistent records.
+        self.forget()
+
+    def abort(self, failure: Failure) -> None:
+        self._board.fail(failure)
+
+    def close(self) -> None:
+        try:
+            self.forget()
+        finally:
+            self._pool.close()
+
+    @abstractmethod
+    def _reset(self) -> None:
+        """Start the engine's own records afresh. The jobs have been dropped."""
+
+    def _assembled(self, assembly: Job, rows: int, peek: bool) -> Any:
+        """Wait for the job that builds a batch, and return the batch."""
+        outcome = self._pool.result(assembly)
+        if isinstance(outcome.value, Failure):
+            outcome.value.throw()
+        self._pace.measure_assembly(outcome, rows)
+        if peek:
+            return private_copy(outcome.value)
+        self._board.release(assembly)
+        return outcome.value

@@ -1,0 +1,130 @@
+"""How much to read at once, and how far ahead. None of it can change what is delivered."""
+
+from ladle.fetch.pipeline.tasks import Outcome
+from ladle.fetch.samples.spec import Recipe
+from ladle.sources.stream import Stream
+
+_DEFAULT_BYTES = 256 * 2**20
+_CHEAP_BYTES = 32 * 2**20
+# Each task costs the training process some time, so a chunk should last, and the longer the
+# more workers there are. But an assembly waits for one to end, and so does automatic echo.
+_CHUNK_SECONDS, _BRIEF_CHUNK_SECONDS, _CHUNK_SECONDS_PER_WORKER = 0.1, 0.03, 0.002
+_FIRST_CHUNK_SECONDS = 0.002
+# Limits on a chunk of several batches, all of which stays in memory while any batch is held.
+_CHUNK_ROWS = 4096
+_CHUNK_BYTES = 4 * 2**20
+# Where threads share a task, some are idle during its last round of reads.
+_ROUNDS = 4
+
+
+class Pace:
+    """Estimates from finished tasks, and the limits that follow from them.
+
+    Attributes:
+        budget: the bytes that may be held ahead of the loop.
+        rows_since_jump: rows asked for since the cursor last jumped. The caller counts them.
+    """
+
+    def __init__(
+        self, recipe: Recipe, workers: int, prefetch: int | None, threads: int = 1
+    ) -> None:
+        self._recipe, self._prefetch, self._assembles = recipe, prefetch, recipe.assembles
+        self._sealed = recipe.collate is not None and not recipe.buffers
+        self._fit_to(workers, threads)
+        self.measured = False
+        self.budget = self.rows_since_jump = 0
+        self._row_seconds = self._row_bytes = self._assembled_row_bytes = self._held_row_bytes = 0.0
+        self._fewest_rows = self._most_rows = 1
+
+    def _fit_to(self, workers: int, threads: int) -> None:
+        """Set the limits that depend on the workers, and on the threads that read in each."""
+        recipe = self._recipe
+        self.workers, self.reads_ahead = max(1, workers), workers > 0
+        self._fan_rows = _ROUNDS * threads if threads > 1 and recipe.fans else 0
+        # Such a source is better asked for a whole batch, however long that takes.
+        self.whole_steps = (
+            recipe.gathers or recipe.source.traits.bulk or not workers or self._fan_rows > 0
+        )
+        brief = recipe.assembles or recipe.buffers
+        seconds = _BRIEF_CHUNK_SECONDS if brief else _CHUNK_SECONDS
+        self._chunk_seconds = max(seconds, workers * _CHUNK_SECONDS_PER_WORKER)
+
+    def measure_read(self, outcome: Outcome, rows: int) -> None:
+        weight = 0.25 if self.measured else 1
+        self._row_seconds += weight * (outcome.seconds / rows - self._row_seconds)
+        self._row_bytes = max(outcome.nbytes / rows, 0.9 * self._row_bytes, 1)
+        self.measured = True
+
+    def measure_assembly(self, outcome: Outcome, rows: int) -> None:
+        self._assembled_row_bytes = max(outcome.nbytes / rows, 0.9 * self._assembled_row_bytes)
+
+    def update(self, step_rows: int) -> None:
+        """Work out the limits for steps of `step_rows`."""
+        row_bytes = self._held_row_bytes = self._row_bytes
+        if self._assembles:
+            self._held_row_bytes += self._assembled_row_bytes or row_bytes
+        if self._prefetch is None:
+            self.budget = max(_DEFAULT_BYTES, int(2 * step_rows * self._held_row_bytes) + 1)
+        else:
+            self.budget = self._prefetch
+        least = step_rows if self.whole_steps else 1
+        if not self.measured:
+            self._fewest_rows = self._most_rows = least
+            return
+        least = max(least, int(min(self._fan_rows, self.budget / row_bytes / 2 / self.workers)))
+        rows_a_second = 1 / (self._row_seconds + 1e-9)
+        # Sealed samples are unpacked a chunk at a time, for every batch that needs any.
+        several_steps = 0 if self._sealed else min(_CHUNK_ROWS, _CHUNK_BYTES / row_bytes)
+        most = min(
+            self._chunk_seconds * rows_a_second,
+            max(self.budget / row_bytes / 2, step_rows) / self.workers,
+            max(step_rows, several_steps),
+        )
+        self._most_rows = max(int(most), least)
+        self._fewest_rows = max(int(_FIRST_CHUNK_SECONDS * rows_a_second), least)
+
+    def chunk_rows(self) -> int:
+        """Return the most rows for one task: part of a step, or some whole steps."""
+        # Chunks start small and grow, so that all workers share the first batch.
+        grown = max(self._fewest_rows, 2 * self.rows_since_jump // self.workers)
+        return min(grown, self._most_rows)
+
+    def rows_to_probe(self, left: int) -> int:
+        """Return how many more of the first step's rows to read before any are read ahead."""
+        if self.measured:
+            return 0
+        return left if self.whole_steps else min(left, self.workers)
+
+    def gives_stream_a_thread(self, stream: Stream) -> bool:
+        return self.reads_ahead
+
+    def wants_more(self, step_rows: int, rows: int, chunks: int, steps: int, limit: int) -> bool:
+        """Tell whether to book another step, with `rows`, `chunks` and `steps` ahead already.
+
+        `limit` is the number of rows beyond which even a generous `prefetch` is not filled.
+        """
+        nbytes = (rows + max(step_rows, self._most_rows)) * self._held_row_bytes
+        return nbytes <= self.budget and (
+            # One chunk to work on, one in hand, and one against jitter where that is cheap.
+            chunks < (3 if nbytes < _CHEAP_BYTES else 2) * self.workers
+            or steps < (2 * self.workers if self._assembles else 2)
+            or (self._prefetch is not None and rows < limit)
+        )
+
+    def wants_loads(self, step_rows: int, rows: int, rush: int) -> bool:
+        """The same for a buffer, where most steps need few loads, and `rush` may come at once."""
+        if not self.measured:
+            return False
+        if (rows + step_rows * self.steps_at_once(step_rows)) * self._held_row_bytes > self.budget:
+            return False
+        return rows < max(rush, 3 * self.workers * self.chunk_rows(), 2 * step_rows)
+
+    def steps_at_once(self, step_rows: int) -> int:
+        """Return how many steps to ask a buffer's loads for in one go."""
+        return max(1, min(32, int(self.budget / 8 / (step_rows * self._held_row_bytes))))
+
+    def assemblies_ahead(self, step_rows: int) -> int:
+        """Return how many batches to assemble ahead from a buffer. They share the budget."""
+        if not (self.measured and self.reads_ahead):
+            return 0
+        return min(2 * self.workers, int(self.budget / (step_rows * self._held_row_bytes)))

@@ -1,0 +1,55 @@
+"""Chooses how one worker makes a batch: by default, by a table's forms, or by a callback."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ladle.fetch.copying import private_copy
+from ladle.fetch.samples.collate import OwnCollate, collate
+from ladle.sources.reader import Reader
+
+if TYPE_CHECKING:
+    from ladle.fetch.samples.spec import Recipe
+
+
+class Collation:
+    """The collation of one pipeline, in two steps: `begin`, and then the `callback` if any.
+
+    Attributes:
+        recipe: what the worker's tasks go by. They keep samples whole if it has a `collate`.
+        callback: makes a batch of what `begin` returned, or of the columns that were gathered.
+    """
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._given = self.recipe = recipe
+        self.callback: Callable[[Any], Any] | None = recipe.collate
+        self._pads_columns = recipe.pads_columns
+        if recipe.collates_by_form:
+            self.recipe = recipe._replace(collate=_WholeSamples())
+        elif (pad := recipe.pad) is not None:
+            if self._pads_columns:
+                self.recipe, self.callback = recipe._replace(collate=None), pad.of_columns
+            else:
+                self.callback = lambda samples: pad.of_rows(recipe.forms, samples)
+
+    def to_gather(self, source: Reader) -> Reader:
+        """Return the source from which to gather columns for the callback."""
+        return source.keeping_offsets() if self._pads_columns else source
+
+    def begin(self, samples: list[Any], ids: Sequence[int]) -> Any:
+        """Return the batch of some samples, or what the callback is to make it from."""
+        if self.callback is not None:
+            return samples if self._given.keeps_rows else list(map(private_copy, samples))
+        if (forms := self._given.forms) is None:
+            return collate(samples, ids)
+        from ladle.fetch.samples.collate_by_form import collate_by_form  # Only tables need it.
+
+        return collate_by_form(forms, samples, ids)
+
+
+class _WholeSamples(OwnCollate):
+    """Stands in a recipe for the collation by forms, which `Collation.begin` does."""
+
+    def __call__(self, samples: list[Any]) -> list[Any]:
+        return samples

@@ -1,0 +1,57 @@
+"""Reading by column, and finding the samples at fault when that fails."""
+
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from ladle._keys import Ids
+from ladle.fetch.pipeline.context import Desk
+from ladle.fetch.samples.columnar import Table
+from ladle.fetch.samples.failure import Failure
+from ladle.sources.reader import Reader
+
+
+class Gathering:
+    def __init__(self, source: Reader, desk: Desk) -> None:
+        self._gather, self._desk = source.gatherer(), desk
+
+    def __call__(self, ids: Ids) -> Any:
+        tally, started = self._desk.tally, perf_counter()
+        data = self._gather(ids)
+        tally.seconds["read"] += perf_counter() - started
+        tally.reads += len(ids)
+        return data
+
+    def one(self, index: int) -> Failure | None:
+        """Return the failure of a sample, if it has one."""
+        return next(self._faults(np.array([index], np.int64), 0), (0, None))[1]
+
+    def salvage(self, ids: Ids, excuse: Callable[[int, Failure], Failure]) -> Table | list[Any]:
+        """Gather ids of which some fail. Their rows hold a stand-in, or else any good sample."""
+        ids, failed = ids.copy(), {}
+        for row, failure in self._faults(ids, 0):
+            failure = failed[row] = excuse(row, failure)
+            if failure.stand_in_id is None:
+                # The loop ends here, so what follows need not be tried.
+                failed |= dict.fromkeys(range(row, len(ids)), failure)
+                if row == 0:
+                    return list(failed.values())
+                ids[row:] = ids[0]
+                break
+            ids[row] = failure.stand_in_id
+        return Table.of_batch(self(ids))._replace(failed=failed)
+
+    def _faults(self, ids: Ids, start: int) -> Iterator[tuple[int, Failure]]:
+        try:
+            self._gather(ids)
+            return
+        except self._desk.caught as error:
+            failure = Failure.of_sample(int(ids[0]), "the source", error)
+        if len(ids) == 1:
+            yield start, failure
+        else:
+            half = len(ids) // 2
+            yield from self._faults(ids[:half], start)
+            yield from self._faults(ids[half:], start + half)

@@ -1,0 +1,69 @@
+"""What all the stages of one worker share: its counts, its beacon and its way with errors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, MutableSequence, Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from ladle._retries import may_pass
+from ladle.fetch.copying import private_copy
+from ladle.fetch.samples.failure import Failure
+from ladle.fetch.samples.stats import Tally
+
+if TYPE_CHECKING:
+    from ladle.fetch.pipeline.global_seeds import GlobalSeeds
+
+# A beacon is two integers that a worker keeps up to date, so that others can tell how far it has
+# come, even after it has died: the row that it is at, and the number of its task (0 while idle).
+Beacon = MutableSequence[int]
+ROW, TASK = 0, 1
+ALL_ROWS = -1
+
+
+class Desk:
+    def __init__(self, beacon: Beacon | None = None, seeds: GlobalSeeds | None = None) -> None:
+        """With no beacon, the worker is the training thread itself."""
+        self.tally, self.seeds = Tally(), seeds
+        self.beacon = [0, 0] if beacon is None else beacon
+        self.tasks_begun = 0
+        self.worth_retrying = False  # a sample has failed in a way that may pass
+        self.throws = self.inline = beacon is None
+        # In a worker even sys.exit() is the sample's fault. Inline it is the user's wish.
+        self.caught = Exception if self.inline else BaseException
+
+    def failed(self, index: int, stage: str, error: BaseException) -> Failure:
+        """Return a sample's failure, to be raised at its batch. Inline, that may be now."""
+        failure = Failure.of_sample(index, stage, error)
+        if may_pass(failure.cause):
+            self.worth_retrying = True
+        elif self.throws:
+            failure.throw()
+        return failure
+
+    def on_sample(
+        self, stage: str, index: int, callback: Callable[..., Any], sample: Any, *more: Any
+    ) -> Any:
+        """Run a callback on its own copy of a sample."""
+        started = perf_counter()
+        try:
+            result = callback(private_copy(sample), *more)
+            if result is None:
+                raise TypeError("it returned None, and must return the sample")
+        except self.caught as error:
+            return self.failed(index, stage, error)
+        self.tally.seconds[stage] += perf_counter() - started
+        return result
+
+    def on_batch(
+        self, stage: str, ids: Sequence[int], callback: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        started = perf_counter()
+        try:
+            data = callback(*arguments)
+            if data is None:
+                raise TypeError("it returned None, and must return the batch")
+        except self.caught as error:
+            Failure.of_batch(ids, stage, error, inline=self.inline).throw()
+        self.tally.seconds[stage] += perf_counter() - started
+        return data

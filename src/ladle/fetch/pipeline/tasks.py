@@ -1,0 +1,287 @@
+"""What a worker does: read some samples, or make a batch from samples that have been read."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle import _trees
+from ladle._errors import LadleError, WorkerError
+from ladle._keys import Ids
+from ladle.fetch.copying import private_copy, weigh
+from ladle.fetch.pipeline.context import ALL_ROWS, ROW, TASK
+from ladle.fetch.pipeline.pipeline import Pipeline
+from ladle.fetch.samples.columnar import Layout, Part, Slab, Table, failures, join, listed, tabulate
+from ladle.fetch.samples.failure import Failure
+from ladle.fetch.samples.stats import Tally
+from ladle.fetch.transport.basics import Sealed
+from ladle.plan.span import Span
+
+# Samples are stored in groups: large enough to share the checks, and small enough to be in cache.
+_GROUP_BYTES = 4 * 2**20
+_SMALL_BYTES = 8192
+
+
+class Task(ABC):
+    """A piece of work for any worker. It is never changed, so that it can be run again.
+
+    Attributes:
+        ids: the samples that it reads or puts together, by row.
+        lot: the number of their source: 0 for the loader's own, and from 1 for those of draws.
+        verb: what a worker is said to be doing with them, in an error or a warning.
+        returns_samples: whether its result has a sample or a failure for each id, or is a batch.
+        slab: memory for the columns of its result, which are described by `layout`.
+    """
+
+    ids: Sequence[int]
+    lot: int
+    verb = "assembling"
+    returns_samples = False
+    layout: Layout | None = None
+    slab: Sequence[NDArray[Any] | None] = ()
+
+    @abstractmethod
+    def run(self, pipeline: Pipeline) -> Any: ...
+
+    def with_inputs(self, results: Sequence[Any]) -> Task:
+        """Return the task with the results of the jobs that it has waited for."""
+        return self
+
+    def plain_fields(self) -> tuple[int, Sequence[int], list[int]] | None:
+        """Return the pass, positions and ids, if these and the slab are enough to make a `Read`."""
+        return None
+
+    def after_worker_lost(self, row: int, error: str | None) -> Task | None:
+        """Return the task to try next, or None if it has failed as a whole.
+
+        `row` is where the worker was. `error` is given once the same try would be hopeless.
+        """
+        return self if error is None else None
+
+
+@dataclass
+class Read(Task):
+    """Reads and prepares some samples, into its slab as far as they fit."""
+
+    verb = "reading"
+    returns_samples = True
+
+    pass_index: int
+    positions: Sequence[int]
+    ids: list[int]
+    layout: Layout | None = field()
+    slab: Slab = field()
+    items: Sequence[Any] = ()  # of a stream
+    # Set for another try, after a worker was lost on this task.
+    failures: Mapping[int, Failure] = field(default_factory=dict)
+    one_by_one: bool = False
+    lot: int = 0
+
+    def plain_fields(self) -> tuple[int, Sequence[int], list[int]] | None:
+        if self.failures or self.one_by_one or self.items or self.lot:
+            return None
+        return self.pass_index, self.positions, self.ids
+
+    def after_worker_lost(self, row: int, error: str | None) -> Read | None:
+        # The next try has no slab, since a thread that timed out may yet wake and write to it.
+        if error is None or row == ALL_ROWS:
+            hopeless = error is not None and self.one_by_one
+            return None if hopeless else replace(self, slab=[], one_by_one=True)
+        if (failure := self.failures.get(row)) is None:
+            failure = Failure(WorkerError(error, self.ids[row]))
+        else:
+            failure.fatal_stand_ins += 1
+        return replace(self, slab=[], failures={**self.failures, row: failure})
+
+    def run(self, pipeline: Pipeline) -> Any:
+        pipeline = pipeline.lot(self.lot)
+        recipe = pipeline.recipe
+        if recipe.gathers:
+            ids = np.array(self.ids, np.int64)
+            return pipeline.gather_table(self.pass_index, self.positions, ids)
+        row_bytes = self.layout.row_bytes if self.layout else 0
+        groups = pipeline.samples(
+            self.pass_index,
+            self.positions,
+            self.ids,
+            self.failures,
+            items=self.items,
+            group=max(1, _GROUP_BYTES // row_bytes) if row_bytes else None,
+            one_by_one=self.one_by_one,
+        )
+        if recipe.buffers:
+            return _for_a_buffer(list(chain(*groups)), as_they_are=recipe.assembles)
+        if recipe.collate is not None:
+            return list(chain(*groups))
+        return tabulate(groups, len(self.ids), self.layout, self.slab)
+
+
+def _for_a_buffer(samples: list[Any], *, as_they_are: bool) -> Table | list[Any]:
+    """Return copies, since a view of a memory map, say, would not have been loaded at all."""
+    # A user's callback must see samples as they were. Large ones are freed one by one.
+    if not as_they_are and weigh(samples[0]) <= _SMALL_BYTES:
+        table = tabulate(iter([samples]), len(samples), None, [])
+        if isinstance(table, Table):
+            return table
+    for row, sample in enumerate(samples):
+        samples[row] = private_copy(sample)
+    return samples
+
+
+@dataclass
+class Assemble(Task):
+    """Makes a batch from runs of rows. After a resize they are assembled again, so they stay."""
+
+    span: Span
+    ids: list[int]
+    parts: Sequence[Part]
+    lot = 0
+
+    def with_inputs(self, results: Sequence[Any]) -> Assemble:
+        return Assemble(self.span, self.ids, _holding(self.parts, results))
+
+    def run(self, pipeline: Pipeline) -> Any:
+        started, parts = perf_counter(), _opened(self.parts)
+        if pipeline.recipe.collate is not None:
+            return pipeline.batch(listed(parts), self.ids, self.span)
+        data = join(parts, self.ids, [], private=True)
+        pipeline.desk.tally.seconds["collate"] += perf_counter() - started
+        return pipeline.finish(data, self.ids, self.span)
+
+
+def _holding(parts: Sequence[Part], results: Sequence[Any]) -> list[Part]:
+    return [part._replace(rows=rows) for part, rows in zip(parts, results, strict=True)]
+
+
+def _opened(parts: Sequence[Part]) -> list[Part]:
+    held = (part.rows for part in parts)
+    return _holding(parts, [rows.open() if isinstance(rows, Sealed) else rows for rows in held])
+
+
+class Unreadable(NamedTuple):
+    """The result of a deal in which samples have failed."""
+
+    failures: list[Failure]
+
+
+@dataclass
+class Deal(Task):
+    """Makes one draw of a step, as a batch whose first axis is then given the draw's shape."""
+
+    lot: int
+    ids: Any
+    shape: tuple[int, ...]
+    keys: Ids  # of each row, for its `rng`
+    # What was read, and the row there of each id. Without them the ids are gathered.
+    parts: Sequence[Part] = ()
+    picks: Any = None
+
+    def with_inputs(self, results: Sequence[Any]) -> Deal:
+        parts = _holding(self.parts, results)
+        return Deal(self.lot, self.ids, self.shape, self.keys, parts, self.picks)
+
+    def run(self, pipeline: Pipeline) -> Any:
+        pipeline, parts = pipeline.lot(self.lot), _opened(self.parts)
+        recipe = pipeline.recipe
+        if failed := failures(parts):
+            return Unreadable(list(failed.values()))
+        if not parts and not recipe.assembles:
+            return _trees.with_rows_as(self.shape, pipeline.gather(self.ids))
+        ids = self.ids.tolist()
+        spans = [Span(key, range(self.shape[-1])) for key in self.keys.view(np.uint64).tolist()]
+        if recipe.echoes or recipe.collate is not None:
+            read = listed(parts)
+            samples = pipeline.echo([read[row] for row in self.picks], ids, spans)
+            pipeline.desk.beacon[ROW] = ALL_ROWS
+            if failed := failures([Part(samples, 0, len(ids))]):
+                return Unreadable(list(failed.values()))
+            data = pipeline.batch(samples, ids, spans[0])
+        elif parts:
+            data = join(parts, ids, [], private=True, picks=self.picks)
+            data = pipeline.finish(data, ids, spans[0])
+        else:
+            data = pipeline.finish(pipeline.gather(self.ids), ids, spans[0])
+        return _trees.with_rows_as(self.shape, data) if recipe.keeps_rows else data
+
+
+class Pick(NamedTuple):
+    """Stands for a sample that has not been read yet: a row of one of a job's inputs."""
+
+    source: int
+    row: int
+
+
+@dataclass
+class Use(Task):
+    """Makes a batch from samples in a buffer."""
+
+    spans: Sequence[Span]
+    ids: list[int]
+    samples: list[Any]
+    lot = 0
+
+    def with_inputs(self, results: Sequence[Any]) -> Use:
+        def picked(pick: Pick) -> Any:
+            result = results[pick.source]
+            return result if isinstance(result, Failure) else result[pick.row]
+
+        samples = [picked(sample) if type(sample) is Pick else sample for sample in self.samples]
+        return Use(self.spans, self.ids, samples)
+
+    def run(self, pipeline: Pipeline) -> Any:
+        samples = self.samples
+        if pipeline.recipe.echoes:
+            samples = pipeline.echo(samples, self.ids, self.spans)
+            pipeline.desk.beacon[ROW] = ALL_ROWS
+        return pipeline.batch(samples, self.ids, self.spans[0])
+
+
+class Outcome(NamedTuple):
+    value: Any
+    nbytes: int
+    seconds: float
+    tally: Tally
+
+    @classmethod
+    def of(cls, value: Any) -> Outcome:
+        """Return the outcome of a task that no worker has run."""
+        return cls(value, _weigh(value), 0.0, Tally())
+
+
+def perform(task: Task, pipeline: Pipeline) -> Outcome:
+    """Run a task. Whatever goes wrong becomes its value."""
+    desk = pipeline.desk
+    desk.tally = Tally()
+    desk.tasks_begun += 1
+    desk.beacon[ROW], desk.beacon[TASK] = ALL_ROWS, desk.tasks_begun
+    started = perf_counter()
+    try:
+        value = task.run(pipeline)
+        nbytes = _weigh(value)
+    except LadleError as error:
+        value, nbytes = Failure(error), 0
+    except desk.caught as error:
+        value, nbytes = Failure.of_batch(task.ids, "A worker", error), 0
+    desk.beacon[TASK] = 0
+    return Outcome(value, nbytes, perf_counter() - started, desk.tally)
+
+
+def perform_seeded(task: Task, pipeline: Pipeline, outcome: Outcome | None = None) -> Outcome:
+    """Run a task, unless it has an `outcome`, and again if it drew from an unseeded generator."""
+    outcome, seeds = outcome or perform(task, pipeline), pipeline.desk.seeds
+    while seeds is not None and seeds.missed():
+        before, outcome = outcome, perform(task, pipeline)
+        outcome.tally.add(before.tally)
+    return outcome
+
+
+def _weigh(value: Any) -> int:
+    parts = value.columns if isinstance(value, Table) else value
+    return sum(map(weigh, parts)) if isinstance(parts, list) else weigh(parts)

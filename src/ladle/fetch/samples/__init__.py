@@ -1,0 +1,1 @@
+"""Samples and batches as values: how they are collated, stored, counted and marked as failed."""

@@ -1,0 +1,61 @@
+"""What becomes of a batch in which samples have failed, under `on_error`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ladle.fetch.samples.failure import Failure
+
+
+class Repair(NamedTuple):
+    """The rows of a batch, in terms of those that were planned."""
+
+    places: list[int]  # whose place each has, padding included
+    rows: list[int]  # whose data it has
+    ids: list[int]
+    real: list[bool]
+    failures: list[Failure]
+
+    @classmethod
+    def of(cls, failed: Mapping[int, Failure], count: int, ids: Sequence[int]) -> "Repair":
+        """Plan the repair of `count` rows, padded to `ids`, or raise a failure that has none."""
+        first = failed[min(failed)]
+        for row in sorted(failed):
+            if failed[row].handling == "raise":
+                failed[row].throw()
+        places = list(range(len(ids)))
+        rows, real = [place % count for place in places], [True] * len(ids)
+        if first.handling != "replace":
+            good = [row for row in range(count) if row not in failed]
+            if not good and first.stand_in_id is None:
+                first.throw()
+            if first.handling == "skip":
+                places = good or [0]
+            real = [place not in failed for place in places]
+            rows = [(good or [0])[0] if rows[place] in failed else rows[place] for place in places]
+        own: list[Any] = [failed[row].stand_in_id if row in failed else ids[row] for row in rows]
+        return cls(places, rows, own, real, list(failed.values()))
+
+
+class Repaired(NamedTuple):
+    """Takes the place of a batch's data."""
+
+    data: Any
+    repair: Repair
+
+
+def filled(samples: list[Any], ids: Sequence[int]) -> tuple[list[Any], Repair | None]:
+    """Return one sample for each row of the batch of `ids`, with failures dealt with."""
+    if Failure not in map(type, samples):
+        short = len(samples) < len(ids)
+        return (samples * -(-len(ids) // len(samples)))[: len(ids)] if short else samples, None
+    failed = {row: sample for row, sample in enumerate(samples) if type(sample) is Failure}
+    repair = Repair.of(failed, len(samples), ids)
+    return [failed[row].stand_in if row in failed else samples[row] for row in repair.rows], repair
+
+
+def marked(data: Any, repair: Repair | None) -> Any:
+    return data if repair is None else Repaired(data, repair)
+
+
+def unmarked(data: Any) -> tuple[Any, Repair | None]:
+    return (data.data, data.repair) if type(data) is Repaired else (data, None)

@@ -1,0 +1,126 @@
+"""All that a worker needs to know of a loader."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ladle.fetch.samples.collate import OwnCollate
+from ladle.sources.forms import Forms, is_natural, loosened
+from ladle.sources.reader import Gather, Reader
+
+if TYPE_CHECKING:
+    from ladle.fetch.samples.pad import Padding
+
+
+class Recipe(NamedTuple):
+    source: Reader  # empty for a stream, whose items come with each task
+    seed: int
+    prepare: Callable[[Any], Any] | None
+    augment: Callable[[Any, np.random.Generator], Any] | None
+    collate: Callable[[list[Any]], Any] | None
+    batch_transform: Callable[[Any, np.random.Generator], Any] | None
+    echoes: bool = False
+    streams: bool = False
+    cache: tuple[int, int] | None = None  # the descriptor of its file, and its budget
+    # As the user gave it, or "mask" for skipping where rows must keep their places.
+    on_error: str = "raise"
+    max_errors: int = 0
+    retries: int = 0
+    # In a worker process: the threads that read side by side, and the processes that do so.
+    fan: tuple[int, int] | None = None
+    # How to read each source that is drawn from. Tasks number them from 1.
+    lots: tuple[Recipe, ...] = ()
+
+    def lot(self, source: Reader, *, callbacks: bool) -> Recipe:
+        """Return the recipe for draws. As under echo, a load may be augmented several times."""
+        if not callbacks:
+            return Recipe(source, self.seed, None, None, None, None, retries=self.retries)
+        stages = self.prepare, self.augment, self.collate, self.batch_transform
+        echoes = self.augment is not None
+        return Recipe(source, self.seed, *stages, echoes=echoes, retries=self.retries)
+
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether collation is Ladle's own, which puts rows first and changes no sample."""
+        return self.collate is None or isinstance(self.collate, OwnCollate)
+
+    @property
+    def forms(self) -> Forms:
+        """The forms that tables within the source give to Ladle's own collation."""
+        if not self.keeps_rows:
+            return None
+        forms = self.source.forms()
+        return forms if self.prepare is None and self.augment is None else loosened(forms)
+
+    @property
+    def collates_by_form(self) -> bool:
+        """Whether samples must stay whole until their batch is made, to be collated by form."""
+        return self.collate is None and not self.gathers and not is_natural(self.forms)
+
+    @property
+    def pad(self) -> Padding | None:
+        """How the `collate` pads, if it is Ladle's own `Pad` and no subclass of it."""
+        if self.collate is None or not self.keeps_rows:
+            return None
+        from ladle.fetch.samples.pad import (  # Imported here, to keep `import ladle` quick.
+            Pad,
+            padding_of,
+        )
+
+        return padding_of(self.collate) if type(self.collate) is Pad else None
+
+    @property
+    def pads_columns(self) -> bool:
+        """Whether the `collate` is a `Pad` that can work on the gathered columns of tables."""
+        if self.pad is None or not self._replace(collate=None).gathers:
+            return False
+        return self.source.pads_by_column() and self.forms is not None
+
+    @property
+    def only_gathers(self) -> bool:
+        """Whether `gatherer` makes whole batches, since none of a user's code is to run."""
+        return self.batch_transform is None and (self.gathers or self.pads_columns)
+
+    def gatherer(self) -> Gather:
+        """Return a function from ids to a batch, for a recipe that only gathers."""
+        if (pad := self.pad) is None:
+            return self.source.gatherer()
+        gather = self.source.keeping_offsets().gatherer()
+        return lambda ids: pad.of_columns(gather(ids))
+
+    @property
+    def buffers(self) -> bool:
+        """Whether samples wait one by one in a buffer, instead of by column in slabs."""
+        return self.echoes or self.streams
+
+    @property
+    def fans(self) -> bool:
+        """Whether samples are read one at a time, so that threads could share a task."""
+        return not (self.source.traits.bulk or self.gathers or self.streams)
+
+    @property
+    def has_callbacks(self) -> bool:
+        stages = self.prepare, self.augment, self.collate, self.batch_transform
+        return any(stage is not None for stage in stages)
+
+    @property
+    def assembles(self) -> bool:
+        """Whether anything runs after samples have been put together for a batch."""
+        per_use = self.augment if self.echoes else None
+        stages = per_use, self.collate, self.batch_transform
+        return any(stage is not None for stage in stages) or self.collates_by_form
+
+    @property
+    def gathers(self) -> bool:
+        """Whether batches can be read by column, since nothing looks at a single sample."""
+        return (
+            self.source.traits.layout is not None
+            and self.prepare is None
+            and self.augment is None
+            and self.collate is None
+            and self.cache is None
+            and not self.buffers
+        )

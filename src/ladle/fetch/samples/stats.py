@@ -1,0 +1,120 @@
+"""What a loader has done, and where the time went."""
+
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from ladle._errors import SampleError
+from ladle.fetch.samples.failure import Failure
+
+STAGES = ("read", "prepare", "cache", "augment", "collate", "batch_transform", "to")
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A snapshot of one loader's work on this rank since it was built.
+
+    Attributes:
+        samples: real rows handed over.
+        reads: samples read from the source, read-ahead included.
+        cache_hits: samples that came from the cache instead.
+        waited: seconds that the loop spent getting batches.
+        stages: seconds in each stage, added over the workers.
+        skipped: the ids that `on_error` has left out or replaced, each once.
+        errors: the message of each one's error, by id.
+    """
+
+    samples: int
+    reads: int
+    cache_hits: int
+    waited: float
+    stages: dict[str, float]
+    skipped: list[int] = field(default_factory=list)
+    errors: dict[int, str] = field(default_factory=dict)
+
+
+class Tally:
+    """Running counts of work. Each has a single writer."""
+
+    __slots__ = ("cache_hits", "reads", "seconds", "warnings")
+
+    def __init__(self) -> None:
+        self.reads = self.cache_hits = 0
+        self.seconds = dict.fromkeys(STAGES, 0.0)
+        self.warnings: dict[str, str] = {}  # by topic, each to be given once
+
+    def add(self, other: "Tally") -> None:
+        self.reads += other.reads
+        self.cache_hits += other.cache_hits
+        self.warnings.update(other.warnings)
+        for stage, seconds in other.seconds.items():
+            self.seconds[stage] += seconds
+
+    def plain(self) -> tuple[Any, ...]:
+        return self.reads, self.cache_hits, self.warnings, tuple(self.seconds.values())
+
+    @classmethod
+    def from_plain(cls, plain: tuple[Any, ...]) -> "Tally":
+        tally = cls()
+        tally.reads, tally.cache_hits, tally.warnings, seconds = plain
+        tally.seconds = dict(zip(STAGES, seconds, strict=True))
+        return tally
+
+
+class Mark(NamedTuple):
+    """A loader's counts at the moment that a batch was asked for."""
+
+    time: float
+    waited: float
+    samples: int
+
+
+class Meter:
+    """All of one loader's counts."""
+
+    def __init__(self) -> None:
+        self.in_loop, self.in_workers, self.in_stream = Tally(), Tally(), Tally()
+        self.samples = 0
+        self.waited = 0.0
+        # On the fast path, waiting and reading are one and the same.
+        self.gathered_rows = 0
+        self.gathered_seconds = 0.0
+        # From the second batch on, since the first waits for the workers to start.
+        self.first_mark: Mark | None = None
+        self.last_mark: Mark | None = None
+        # By source and id. The loader's own source is 0, and others are drawn from.
+        self._errors: dict[tuple[int, int], str] = {}
+
+    def mark(self) -> None:
+        if samples := self.samples + self.gathered_rows:
+            self.last_mark = Mark(perf_counter(), self.waited + self.gathered_seconds, samples)
+            self.first_mark = self.first_mark or self.last_mark
+
+    def excuse(self, failure: Failure, most: int, source: int = 0) -> None:
+        """Count a sample that `on_error` lets pass, unless too many have been."""
+        if (source, failure.id) not in self._errors and len(self._errors) >= most:
+            raise SampleError(
+                f"Over {most} samples have failed, so the fault may not lie in single samples. "
+                f"See loader.stats.errors, or raise max_errors. The latest: {failure.error}",
+                failure.id,
+            ) from failure.cause
+        self._errors[source, failure.id] = str(failure.error)
+        self.in_loop.warnings.setdefault(
+            "skipped", f"{failure.error} The loader goes on, and lists such ids in stats.skipped."
+        )
+
+    def snapshot(self) -> Stats:
+        total = Tally()
+        for tally in (self.in_loop, self.in_workers, self.in_stream):
+            total.add(tally)
+        total.seconds["read"] += self.gathered_seconds
+        errors = {index: error for (source, index), error in self._errors.items() if not source}
+        return Stats(
+            samples=self.samples + self.gathered_rows,
+            reads=total.reads + self.gathered_rows,
+            cache_hits=total.cache_hits,
+            waited=self.waited + self.gathered_seconds,
+            stages=total.seconds,
+            skipped=list(errors),
+            errors=errors,
+        )

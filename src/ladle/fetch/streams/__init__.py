@@ -1,0 +1,1 @@
+"""Reads a stream in order, and finds its place again after a resume."""

@@ -1,0 +1,212 @@
+"""The items of a stream around the cursor, read far enough ahead for the plan to be sure."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections import deque
+from collections.abc import Generator
+from time import perf_counter
+from typing import Any
+
+from ladle._errors import LadleError, SampleError, StateError, WorkerError
+from ladle.fetch.copying import private_copy
+from ladle.fetch.samples.failure import Failure, describe
+from ladle.fetch.samples.stats import Tally
+from ladle.fetch.streams.stream_pass import SKIPPED, read_pass
+from ladle.fetch.streams.stream_state import Bookmarks
+from ladle.fetch.workers import pool
+from ladle.plan.plan import Plan
+
+# With workers, a thread reads on by this many steps beyond what has been asked for.
+_STEPS_AHEAD = 4
+
+
+class Tape:
+    """Reads a stream from the cursor on: when asked, or ahead on a thread of its own."""
+
+    def __init__(
+        self, marks: Bookmarks, plan: Plan, tally: Tally, *, ahead: bool, timeout: float | None
+    ) -> None:
+        self._marks, self._tally, self._timeout = marks, tally, timeout
+        pass_index, position = plan.place.on_timeline
+        self._floor = self._read_to = (pass_index, plan.timeline.oldest_id(pass_index, position))
+        self._wanted = self._awaited = self._floor
+        self._items: dict[int, dict[int, Any]] = {}
+        self._reading: tuple[int, Generator[Any, None, int]] | None = None
+        self._resumed_pass = pass_index if position else None
+        # Passes with their lengths. None withdraws a length that has turned out too short.
+        self._ends: deque[tuple[int, int | None]] = deque()
+        self._failure: Failure | None = None
+        self._next = 0  # the number of the item that the reading gives next
+        self._closed = False
+        self._changed = threading.Condition()
+        self._thread, self._ahead = None, ahead
+        if ahead:
+            self._thread = threading.Thread(target=self._serve, name="ladle-stream", daemon=True)
+            self._thread.start()
+
+    def reach(self, plan: Plan, wait: bool) -> bool:
+        """Read enough to settle the plan's next step and whether its epoch ends there.
+
+        Without `wait`, only ask for that, and tell whether it has been done.
+        """
+        timeline, size = plan.timeline, plan.global_size()
+        pass_index, start = plan.place.on_timeline
+        position, last_pass = start + 2 * size, plan.last_pass
+        while True:
+            needed = timeline.horizon(pass_index, position)
+            if not self._read(pass_index, needed, _STEPS_AHEAD * size, wait):
+                return False
+            if start >= timeline.length(pass_index):
+                raise StateError(
+                    f"The stream ended after {self._marks.lengths[pass_index]} items, before the "
+                    "place that was saved. Load the state with the stream that it was saved from."
+                )
+            position -= timeline.length(pass_index)
+            if position < 0 or pass_index == last_pass:
+                plan.refresh()
+                return True
+            pass_index, start = pass_index + 1, 0
+
+    def items(self, pass_index: int, numbers: list[int]) -> list[Any]:
+        items = self._items[pass_index]
+        return [items[number] for number in numbers]
+
+    def release(self, plan: Plan) -> None:
+        """Let go of the items and the snapshots that the cursor has left behind."""
+        pass_index, position = plan.place.on_timeline
+        oldest = plan.timeline.oldest_id(pass_index, position)
+        with self._changed:
+            floor, self._floor = self._floor, (pass_index, oldest)
+            for passed in [index for index in list(self._items) if index < pass_index]:
+                del self._items[passed]
+            items = self._items.get(pass_index, {})
+            for number in range(floor[1] if floor[0] == pass_index else 0, oldest):
+                items.pop(number, None)
+            needed = (pass_index, self._marks.latest(pass_index, oldest).item)
+            for key in [key for key in list(self._marks.snapshots) if key < needed]:
+                self._marks.snapshots.pop(key, None)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join(pool.closing_seconds())
+        if not self._ahead:
+            self._stop_reading()
+
+    def _stop_reading(self) -> None:
+        reading, self._reading = self._reading, None
+        if reading is not None:
+            reading[1].close()
+
+    def _read(self, pass_index: int, count: int, extra: int, wait: bool) -> bool:
+        goal = (pass_index, count)
+        if self._thread is None:
+            while wait and self._read_to < goal and self._failure is None:
+                self._read_one(Exception)
+                if self._marks.warnings:
+                    self._marks.warn()
+        else:
+            with self._changed:
+                if (pass_index, count + extra) > self._wanted:
+                    self._wanted = (pass_index, count + extra)
+                    self._changed.notify_all()
+                self._awaited = goal if wait else self._awaited
+                while wait and self._read_to < goal and self._failure is None:
+                    self._wait_for_an_item()
+        if wait and self._read_to < goal and self._failure is not None:
+            self._failure.throw()
+        done = self._read_to >= goal
+        # Made known by this thread, so that no length changes in the middle of the plan's sums.
+        while self._ends:
+            ended, length = self._ends.popleft()
+            if length is None:
+                self._marks.lengths.pop(ended, None)
+            else:
+                self._marks.lengths[ended] = length
+        if wait and self._marks.warnings:
+            self._marks.warn()
+        return done
+
+    def _wait_for_an_item(self) -> None:
+        before, limit = self._tally.reads, self._timeout or pool.PATIENCE
+        if self._changed.wait(limit) or self._tally.reads != before:
+            return
+        number = self._read_to[1]
+        story = f"The stream has given nothing for {limit:g} s, at item {number}."
+        if self._timeout is not None:
+            self._thread = None  # It cannot be stopped, and is not to be waited for.
+            raise WorkerError(f"{story} Find what it waits for, or raise the timeout.", number)
+        warnings.warn(story, RuntimeWarning, stacklevel=2)
+
+    def _serve(self) -> None:
+        while True:
+            with self._changed:
+                if self._read_to >= self._awaited or self._failure is not None:
+                    self._changed.notify_all()
+                while not self._closed and (self._read_to >= self._wanted or self._failure):
+                    self._changed.wait()
+                if self._closed:
+                    break
+            self._read_one(BaseException)
+        self._stop_reading()
+
+    def _read_one(self, caught: type[BaseException]) -> None:
+        started = perf_counter()
+        pass_index, number = max(self._read_to, self._floor)
+        try:
+            if self._reading is None or self._reading[0] != pass_index:
+                self._stop_reading()
+                resumed = pass_index == self._resumed_pass
+                self._reading = pass_index, read_pass(self._marks, pass_index, number, resumed)
+                self._next = number
+            number = self._next
+            try:
+                item = next(self._reading[1])
+            except StopIteration as end:
+                self._end(pass_index, end.value)
+            else:
+                self._tally.reads += 1
+                if item is not SKIPPED:
+                    self._keep(pass_index, number, item)
+        except LadleError as error:
+            self._failure = Failure(error)
+        except caught as error:
+            message = (
+                f"The stream failed at item {number}: {describe(error)}. "
+                "Another try reads it again from its last saved state, or from its start."
+            )
+            self._failure = Failure(SampleError(message, number), error)
+        self._tally.seconds["read"] += perf_counter() - started
+
+    def _keep(self, pass_index: int, number: int, item: Any) -> None:
+        self._next = number + 1
+        if self._marks.lengths.get(pass_index) == number:
+            self._tell_of_new_length(pass_index, number, "more")
+            self._ends.append((pass_index, None))
+        if (pass_index, number) >= self._floor:
+            # A generator may go on to change what it has yielded.
+            self._items.setdefault(pass_index, {})[number] = private_copy(item)
+            self._read_to = (pass_index, number + 1)
+
+    def _tell_of_new_length(self, pass_index: int, before: int, now: object) -> None:
+        self._marks.tell(
+            "length",
+            f"Pass {pass_index} of {self._marks.stream!r} had {before} items when it was last "
+            f"read, and has {now} this time. So a saved place in it may lose or repeat items. "
+            "Make the stream give the same items whenever a pass is read again.",
+        )
+
+    def _end(self, pass_index: int, length: int) -> None:
+        if not length:
+            raise SampleError(
+                f"The stream gave no items in pass {pass_index}. Check `keep`, and that "
+                "make_iterator starts a new iterator each time that it is called."
+            )
+        if (before := self._marks.lengths.get(pass_index, length)) > length:
+            self._tell_of_new_length(pass_index, before, length)
+        self._ends.append((pass_index, length))
+        self._reading, self._read_to = None, (pass_index + 1, 0)

@@ -1,0 +1,118 @@
+"""What has been learnt of a stream: the lengths of its passes, and its own states."""
+
+import warnings
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from ladle._checks import whole
+from ladle._errors import StateError
+from ladle.fetch.copying import private_copy
+from ladle.plan.plan import Plan
+from ladle.sources.stream import Stream, stream_spec
+
+# A snapshot of a stream's own state comes with a checksum of this many items that follow it.
+CHECKED_ITEMS = 32
+
+
+class Snapshot(NamedTuple):
+    """A stream's own state before an item, and the checksum of the items from there on."""
+
+    item: int = 0
+    state: Any = None
+    check: int | None = None
+
+
+class Bookmarks:
+    """One loader's notes on a stream. They survive `set_epoch`, which discards the reader.
+
+    The reading thread adds to them and `save` takes no lock, so each entry is written whole.
+
+    Attributes:
+        borrows: whether the stream belongs to another loader, and must be copied to be read.
+        firsts: the checksum of the first item of each pass.
+        starts: the stream's own state at the end of the pass before. Only a stream without
+            `set_epoch` has any, as it may count its passes by itself.
+        origin: its own state before the first item that this loader read, or None.
+        private: the user's iterable, and the copy of it that this loader reads instead.
+        exact: whether the stream's own state has passed a trial. None before any.
+    """
+
+    def __init__(self, stream: Stream, *, borrows: bool = False) -> None:
+        self.stream, self.borrows = stream, borrows
+        self.lengths: dict[int, int] = {}
+        self.snapshots: dict[tuple[int, int], Snapshot] = {}  # by pass and item
+        self.firsts: dict[int, int] = {}
+        self.starts: dict[int, Any] = {}
+        self.origin: Any = None
+        self.private: tuple[Any, Any] | None = None
+        self.exact: bool | None = None
+        self.warnings: deque[str] = deque()
+        self._told: set[str] = set()
+
+    def apart(self) -> "Bookmarks":
+        """Return the same notes for a copy of the loader."""
+        twin = Bookmarks(self.stream)
+        vars(twin).update(self.__getstate__(), lengths=dict(self.lengths), borrows=True)
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A deep copy has an iterable of its own, but shares a function and what that returns.
+        return vars(self) | {
+            "borrows": not isinstance(stream_spec(self.stream).make, Iterable),
+            "snapshots": self.snapshots.copy(),
+            "firsts": self.firsts.copy(),
+            "starts": self.starts.copy(),
+            "private": None,
+            "warnings": deque(),
+            "_told": self._told.copy(),
+        }
+
+    def tell(self, topic: str, message: str) -> None:
+        """From any thread, keep a warning for `warn`, unless its topic has come up before."""
+        if topic not in self._told:
+            self._told.add(topic)
+            self.warnings.append(message)
+
+    def warn(self) -> None:
+        while self.warnings:
+            warnings.warn(self.warnings.popleft(), stacklevel=2)
+
+    def latest(self, pass_index: int, number: int) -> Snapshot:
+        """Return the last snapshot that can be checked before an item, or an empty one."""
+        found = [
+            one
+            for (own, item), one in self.snapshots.copy().items()
+            if own == pass_index and item + CHECKED_ITEMS * (one.check is not None) <= number
+        ]
+        return max(found, key=lambda one: one.item, default=Snapshot())
+
+    def save(self, plan: Plan) -> dict[str, Any]:
+        _, _, pass_index, position, _ = plan.place
+        item, state, check = self.latest(pass_index, plan.timeline.oldest_id(pass_index, position))
+        known = {
+            "check": check,
+            # At the start of a pass, only read-ahead would decide whether this is known.
+            "first": self.firsts.get(pass_index) if position else None,
+            "start": private_copy(self.starts.get(pass_index)),
+        }
+        saved = {"item": item, "state": private_copy(state)}
+        return saved | {key: value for key, value in known.items() if value is not None}
+
+    def load(self, plan: Plan, saved: Any) -> None:
+        pass_index = plan.place.pass_index
+        try:
+            item, state = whole("item", saved["item"], 0), private_copy(saved["state"])
+            check, first = (
+                None if saved.get(key) is None else whole(key, saved[key], 0)
+                for key in ("check", "first")
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise StateError(
+                f"The state is damaged: its 'stream' is {saved!r}. Load an earlier checkpoint."
+            ) from error
+        self.snapshots = {(pass_index, item): Snapshot(item, state, check)}
+        if first is not None:
+            self.firsts[pass_index] = first
+        if saved.get("start") is not None:
+            self.starts[pass_index] = private_copy(saved["start"])

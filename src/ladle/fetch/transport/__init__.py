@@ -1,0 +1,1 @@
+"""Carries objects between processes: sockets, shared memory and pickling."""

@@ -1,0 +1,152 @@
+"""A pool whose workers lie outside the training process, and are fed by one thread within it."""
+
+import pickle
+import threading
+from abc import abstractmethod
+from typing import Any, TypeVar
+
+from ladle._errors import WorkerError
+from ladle.fetch.pipeline.tasks import Task
+from ladle.fetch.samples.failure import Failure, describe
+from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.transport.arena import Arena, Bytes
+from ladle.fetch.workers.job_queue import Board, Job
+from ladle.fetch.workers.messages import Mailroom
+from ladle.fetch.workers.pool import CLOSING_SECONDS, Worker, WorkerPool, closing_seconds
+
+# A worker holds its next task while it runs one, and so never waits for the feeder.
+TASKS_PER_WORKER = 2
+POLL_SECONDS = 0.5
+
+
+class FedWorker(Worker):
+    """A worker that is sent its tasks. The board's lock is held while its jobs change."""
+
+    timed_out: str | None = None  # its fate, once the training thread has given up on it
+
+    def assign(self, taken: tuple[Job, Task]) -> None:
+        self.jobs.append(taken)
+
+    def finish(self) -> None:
+        """Take note that it has answered its first job."""
+        self.jobs.popleft()
+
+
+W = TypeVar("W", bound=FedWorker)
+
+
+class FedPool(WorkerPool[W]):
+    """Runs the feeder: a thread that sends tasks, takes in answers and replaces lost workers.
+
+    A subclass supplies the transport, and calls `_launch` once it is set up. A worker's first
+    message is a pickled None when it is ready, or else the failure that kept it from starting.
+    Each later message answers its oldest job.
+    """
+
+    _noun: str  # what errors call the workers
+
+    def __init__(self, board: Board, recipe: Recipe, timeout: float | None, arena: Arena) -> None:
+        super().__init__(board, timeout)
+        self._arena, self._mailroom = arena, Mailroom(arena, recipe)
+        self._waiting_for_jobs = False  # a worker has room, and the board had no job for it
+        self._patience = CLOSING_SECONDS
+        self._feeder = threading.Thread(target=self._feed, name="ladle-feeder", daemon=True)
+
+    def close(self) -> None:
+        with self.board.lock:
+            self._patience = closing_seconds()
+            self._closed = True
+            self._wake_feeder()
+        if threading.current_thread() is not self._feeder:
+            self._feeder.join(2 * CLOSING_SECONDS)
+
+    @abstractmethod
+    def _start(self, number: int) -> None:
+        """Start a worker, and add it to `_workers`."""
+
+    @abstractmethod
+    def _send_task(self, worker: W, job: Job, message: bytes, envelope: Bytes | None) -> None: ...
+
+    @abstractmethod
+    def _listen(self) -> None:
+        """Wait up to `POLL_SECONDS`. Pass answers to `_accept`, and lost workers to `_replace`."""
+
+    @abstractmethod
+    def _wake_feeder(self) -> None:
+        """From any thread, make `_listen` return."""
+
+    @abstractmethod
+    def _shut_down(self) -> None:
+        """End the workers, giving them `_patience` seconds to run their close hooks."""
+
+    @staticmethod
+    def _backlog(worker: Any) -> int:
+        """Return how many tasks a worker holds, or `TASKS_PER_WORKER` if it is to get no more."""
+        return len(worker.jobs) if worker.ready else TASKS_PER_WORKER
+
+    def _launch(self, count: int) -> None:
+        """Start the workers and the feeder, or else shut down."""
+        try:
+            for number in range(count):
+                self._start(number)
+            self.board.on_work = self._on_work
+            self._feeder.start()
+        except BaseException:
+            # Ctrl-C may land before or after the feeder has started. A feeder shuts down by itself.
+            self._closed = True
+            if self._feeder not in threading.enumerate():
+                self._shut_down()
+            raise
+
+    def _on_work(self, jobs: int) -> None:
+        if self._waiting_for_jobs:
+            self._waiting_for_jobs = False
+            self._wake_feeder()
+
+    def _feed(self) -> None:
+        try:
+            while not self._closed and not self.board.broken:
+                while self._dispatch_one():
+                    pass
+                self._listen()
+        except BaseException as error:
+            message = f"The {self._noun} could not be fed: {describe(error)}."
+            self.board.fail(Failure(WorkerError(message), error))
+        finally:
+            self._shut_down()
+
+    def _dispatch_one(self) -> bool:
+        with self.board.lock:
+            if self._closed:
+                return False
+            worker = min(self._workers, key=self._backlog)
+            if self._backlog(worker) >= TASKS_PER_WORKER:
+                return False
+            taken = self.board.take()
+            self._waiting_for_jobs = taken is None
+            if taken is None:
+                return False
+            worker.assign(taken)
+        job, task = taken
+        self._send_task(worker, job, *self._mailroom.write(task))
+        return True
+
+    def _accept(self, worker: W, message: bytearray, envelope: Bytes | None) -> None:
+        if worker.ready:
+            job, task = worker.jobs[0]
+            outcome = self._mailroom.read(message, task, envelope)
+            with self.board.lock:
+                worker.finish()
+                self.board.finish(job, outcome)
+        elif (failure := pickle.loads(message)) is None:
+            worker.ready = True
+        else:
+            self.board.fail(failure)
+
+    def _replace(self, worker: W, fate: str) -> None:
+        """Give the jobs of a worker that has ended back to the board, and start another."""
+        with self.board.lock:
+            self._recover(worker, worker.timed_out or fate, worker.timed_out is not None)
+            self._workers.remove(worker)
+        if not self.board.broken:
+            self._start(worker.number)

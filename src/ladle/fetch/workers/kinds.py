@@ -1,0 +1,142 @@
+"""The kinds of worker that a user can ask for."""
+
+from __future__ import annotations
+
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ladle._assignments import Settings
+from ladle._checks import byte_budget, whole
+from ladle.fetch.samples.spec import Recipe
+
+if TYPE_CHECKING:
+    from ladle.fetch.workers.job_queue import Board
+    from ladle.fetch.workers.pool import Pool
+
+# Other loaders count their prefetch in batches or samples. 0 and 1 ask for the least either way.
+_COUNTS = range(2, 1025)
+_MOST_WORKERS = 16_384
+
+
+class PoolSpec(NamedTuple):
+    """The checked arguments of some `Workers`, and the way to start them."""
+
+    size: int  # how many workers
+    threads: int  # that read side by side in each
+    prefetch: int | None
+    timeout: float | None
+    in_processes: bool  # If so they are slow to start, and all that they return is pickled.
+    start: Callable[[Board, Recipe], Pool]
+
+    @property
+    def readers(self) -> int:
+        """How many samples can be read at the same time."""
+        return self.size * self.threads
+
+
+class Workers(Settings, ABC):
+    """The parent of `Threads`, `Processes` and Ray's `Actors`."""
+
+    _threads = 1
+    _in_processes = True
+
+    def __init__(
+        self, count: int, *, prefetch: int | str | None = None, timeout: float | None = None
+    ) -> None:
+        name = type(self).__name__
+        self._count = whole(f"The number of {name}", count, most=_MOST_WORKERS)
+        self._prefetch = None if prefetch is None else byte_budget("prefetch", prefetch, _COUNTS)
+        if timeout is not None and (
+            isinstance(timeout, bool) or not isinstance(timeout, numbers.Real)
+        ):
+            raise TypeError(f"timeout is {timeout!r}. Give seconds as a number, or None.")
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"timeout is {timeout}. Give more than 0 seconds, or None.")
+        self._timeout = timeout
+
+    @property
+    def _spec(self) -> PoolSpec:
+        limits = self._prefetch, self._timeout
+        return PoolSpec(self._count, self._threads, *limits, self._in_processes, self._pool)
+
+    @abstractmethod
+    def _pool(self, board: Board, recipe: Recipe) -> Pool:
+        """Start the workers. Their code is imported here, to keep `import ladle` quick."""
+
+    def __repr__(self) -> str:
+        threads = self._threads if self._threads > 1 else None
+        options = {"threads": threads, "prefetch": self._prefetch, "timeout": self._timeout}
+        given = "".join(f", {name}={value}" for name, value in options.items() if value is not None)
+        return f"{type(self).__name__}({self._count}{given})"
+
+
+def pool_spec(workers: Workers) -> PoolSpec:
+    return workers._spec  # noqa: SLF001
+
+
+class Threads(Workers):
+    """Read ahead on `count` threads: for code that waits on storage or releases the GIL.
+
+    Args:
+        count: how many threads. The source and the callbacks must be thread-safe.
+        prefetch: the bytes to read ahead, as an int or as text like "1GiB". By default, just
+            enough to keep the workers busy, within 256 MiB or two batches.
+        timeout: the seconds that one sample may take before `WorkerError` names it.
+    """
+
+    _in_processes = False
+
+    def _pool(self, board: Board, recipe: Recipe) -> Pool:
+        from ladle.fetch.workers.threads import ThreadPool
+
+        return ThreadPool(board, recipe, self._count, self._timeout)
+
+
+class Processes(Workers):
+    """Read ahead in `count` fresh interpreters: for Python code that holds the GIL.
+
+    Lambdas and classes from a script or a notebook work, and no main guard is needed.
+    `prefetch` and `timeout` are as for `Threads`.
+
+    With `threads`, each process calls a dataset's `__getitem__` from that many threads, which
+    keep to one core: for more reads of slow storage than one interpreter can wait for.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        *,
+        threads: int = 1,
+        prefetch: int | str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__(count, prefetch=prefetch, timeout=timeout)
+        self._threads = whole("threads", threads, most=_MOST_WORKERS)
+
+    def _pool(self, board: Board, recipe: Recipe) -> Pool:
+        from ladle.fetch.workers.processes import ProcessPool
+
+        if self._threads > 1:
+            recipe = recipe._replace(fan=(self._threads, self._count))
+        return ProcessPool(board, recipe, self._count, self._timeout)
+
+
+def is_auto(workers: Any) -> bool:
+    return isinstance(workers, str) and workers == "auto"
+
+
+def as_workers(workers: Any, recipe: Recipe) -> Workers | None:
+    """Return the workers that a loader's argument stands for, or None for inline."""
+    if workers is None and recipe.source.traits.threads and not recipe.has_callbacks:
+        return Threads(recipe.source.traits.threads)
+    if workers is None or isinstance(workers, Workers):
+        return workers
+    if isinstance(workers, bool) or not isinstance(workers, numbers.Integral):
+        raise TypeError(
+            f"workers is {workers!r}. Use Threads(n), Processes(n), a number of processes, "
+            "'auto', or 0 to read inline."
+        )
+    count = whole("workers", workers, 0)
+    return Processes(count) if count else None

@@ -1,0 +1,132 @@
+"""Tasks and their outcomes, as they pass between a loader and its worker processes.
+
+They are tuples of plain values wherever that is possible: each class named in a pickle costs
+more than all the rest of a typical message.
+"""
+
+import math
+import pickle
+from functools import lru_cache
+from typing import Any
+
+from ladle.fetch.pipeline.tasks import Outcome, Read, Task
+from ladle.fetch.samples.columnar import Layout, Slab, Table
+from ladle.fetch.samples.failure import Failure
+from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.stats import Tally
+from ladle.fetch.transport import pickling
+from ladle.fetch.transport.arena import Address, Arena, Bytes, Mappings
+
+# An envelope is shared memory for whatever a task returns beside its slab.
+_ENVELOPE_SLACK = 1.25
+_SMALLEST_ENVELOPE = 4096
+
+
+class Envelopes:
+    """Sizes the envelopes for each kind of task by what the last ones returned."""
+
+    def __init__(self, arena: Arena, row_bytes: dict[object, tuple[float, bool]]) -> None:
+        """`row_bytes` is where to keep the estimates, each with whether it is steady."""
+        self.arena, self._row_bytes = arena, row_bytes
+
+    def take(self, kind: object, rows: int) -> tuple[Bytes | None, Address | None]:
+        guess, steady = self._row_bytes.get(kind, (0, False))
+        wanted = math.ceil(rows * guess * (1 if steady else _ENVELOPE_SLACK))
+        envelope = self.arena.allocate(wanted) if wanted >= _SMALLEST_ENVELOPE else None
+        return envelope, None if envelope is None else self.arena.locate(envelope)
+
+    def note(self, kind: object, rows: int, wanted: int) -> None:
+        guess, row_bytes = self._row_bytes.get(kind, (0, False))[0], wanted / rows
+        self._row_bytes[kind] = max(row_bytes, 0.9 * guess), row_bytes == guess
+
+
+class Mailroom:
+    """The loader's end: it turns tasks into messages, and the answers into outcomes."""
+
+    def __init__(self, arena: Arena, recipe: Recipe) -> None:
+        self._arena, self._echoes = arena, recipe.echoes
+        # Samples for a custom collate stay pickled: only a worker will need to look at them.
+        self._keep_sealed = recipe.collate is not None and not recipe.buffers
+        self._envelopes = Envelopes(arena, {})
+        self._layout: Layout | None = None
+        self._pickled_layout = pickle.dumps(None)
+
+    def write(self, task: Task) -> tuple[bytes, Bytes | None]:
+        """Return the message for a task, and the envelope to keep until it is answered."""
+        arena = self._arena
+        envelope, address = self._envelopes.take((type(task), task.lot), len(task.ids))
+        body: Any
+        if (plain := task.plain_fields()) is not None:
+            if task.layout is not self._layout:
+                self._layout, self._pickled_layout = task.layout, pickling.dumps(task.layout)
+            slab = [None if column is None else arena.locate(column) for column in task.slab]
+            body = *plain, self._pickled_layout, slab
+        else:
+            body = pickling.dumps(task, arena)
+        return pickle.dumps((body, address)), envelope
+
+    def read(self, message: bytearray, task: Task, envelope: Bytes | None) -> Outcome:
+        frames, wanted, in_slab, nbytes, seconds, tally = pickle.loads(message)
+        self._envelopes.note((type(task), task.lot), len(task.ids), wanted)
+        value: Any = pickling.Parcel(frames, envelope)
+        if self._echoes and task.returns_samples:
+            value.rehouse(self._arena)
+        if not (self._keep_sealed and task.returns_samples):
+            try:
+                value = value.open()
+            except Exception as error:
+                value, in_slab = Failure.of_batch(task.ids, "Unpickling a result", error), False
+        if in_slab:
+            assert task.layout is not None
+            pairs = zip(value, task.slab, strict=True)
+            columns = [own if shared is None else shared for own, shared in pairs]
+            value = Table(task.layout, columns, in_slab=True)
+        return Outcome(value, nbytes, seconds, Tally.from_plain(tally))
+
+
+def read_task(message: bytearray, mappings: Mappings) -> tuple[Task, Bytes | None]:
+    body, place = pickle.loads(message)
+    envelope = None if place is None else mappings.view(place)
+    if isinstance(body, bytes):
+        return pickle.loads(body), envelope
+    pass_index, positions, ids, pickled_layout, places = body
+    layout = _layout(pickled_layout)
+    slab: Slab = [None] * len(places)
+    for number, place in enumerate(places):
+        if place is not None:
+            dtype, shape = layout.cells[number]
+            slab[number] = mappings.view(place).view(dtype).reshape(len(ids), *shape)
+    return Read(pass_index, positions, ids, layout, slab), envelope
+
+
+def write_outcome(task: Task, outcome: Outcome, envelope: Bytes | None) -> bytes:
+    value, nbytes, seconds, tally = outcome
+    in_slab = isinstance(value, Table) and value.in_slab
+    loose = value
+    if in_slab:
+        pairs = zip(value.columns, task.slab, strict=True)
+        loose = [own if shared is None else None for own, shared in pairs]
+    try:
+        frames, wanted = pickling.seal(loose, envelope)
+    except Exception as error:
+        in_slab = False
+        frames, wanted = pickling.seal(_sendable(task, value, error), envelope)
+    return pickle.dumps((frames, wanted, in_slab, nbytes, seconds, tally.plain()), 5)
+
+
+@lru_cache(maxsize=1)
+def _layout(pickled: bytes) -> Any:
+    return pickle.loads(pickled)
+
+
+def _sendable(task: Task, value: Any, error: Exception) -> Any:
+    """Put a failure in the place of whatever cannot be pickled."""
+    if not task.returns_samples:
+        return Failure.of_batch(task.ids, "The transfer from a worker process", error)
+    samples = value.samples(0, len(task.ids)) if isinstance(value, Table) else list(value)
+    for row, sample in enumerate(samples):
+        try:
+            pickling.dumps(sample)
+        except Exception as own:
+            samples[row] = Failure.of_sample(task.ids[row], "the transfer from its worker", own)
+    return samples

@@ -1,0 +1,203 @@
+"""What threads and processes have in common: noticing a stuck worker, and retrying its job."""
+
+import sys
+import warnings
+from abc import ABC, abstractmethod
+from collections import Counter, deque
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._errors import WorkerError
+from ladle.fetch.pipeline.context import ALL_ROWS, ROW, TASK, Beacon
+from ladle.fetch.pipeline.tasks import Outcome, Task
+from ladle.fetch.samples.failure import Failure, name_samples
+from ladle.fetch.workers.job_queue import Board, Job
+from ladle.sources.reader import Reader
+
+# With no timeout, the seconds after which a sample is named in a warning. Starting a worker,
+# which may import a framework, is always given this long.
+PATIENCE = 60.0
+CLOSING_SECONDS, _HURRIED_SECONDS = 5.0, 0.2
+TRIES = 3
+_LOOK_EVERY = 0.1
+
+
+def closing_seconds() -> float:
+    """Return how long a busy worker is waited for, so that it can run its close hook."""
+    # At exit, the exception that ended the program is the last one.
+    endings = sys.exception(), getattr(sys, "last_value", None)
+    hurried = any(isinstance(ending, KeyboardInterrupt) for ending in endings)
+    return _HURRIED_SECONDS if hurried else CLOSING_SECONDS
+
+
+class Worker:
+    """A pool's record of one thread, process or actor: its jobs, and how far it has come."""
+
+    def __init__(self, number: int, beacon: Beacon) -> None:
+        self.number, self.beacon = number, beacon
+        self.jobs: deque[tuple[Job, Task]] = deque()  # the first is the one being run
+        self.ready = False
+        self.reported = False
+        self._seen: tuple[int, int] | None = None
+        self._seen_at = 0.0
+
+    def stuck_for(self) -> float:
+        """Return the seconds since this worker was first seen where it is now."""
+        progress = (self.beacon[TASK], self.beacon[ROW])
+        if progress != self._seen or (self.ready and not progress[0]):
+            self._seen, self._seen_at, self.reported = progress, perf_counter(), False
+        return perf_counter() - self._seen_at
+
+    def row(self) -> int:
+        return self.beacon[ROW] if self.beacon[TASK] else ALL_ROWS
+
+    def activity(self) -> str:
+        if not self.ready:
+            return "starting"
+        if not self.jobs:
+            return "idle"
+        task, row = self.jobs[0][1], self.row()
+        ids = task.ids if row == ALL_ROWS else task.ids[row : row + 1]
+        return f"{task.verb} {name_samples(ids)}"
+
+
+W = TypeVar("W", bound=Worker)
+
+
+class Pool(ABC):
+    """Runs the jobs on a board: on workers, or on the training thread.
+
+    Attributes:
+        reader: the source that the jobs read, if they do so in this process. It can take hints.
+    """
+
+    reader: Reader | None = None
+
+    def __init__(self, board: Board, timeout: float | None) -> None:
+        self.board, self.timeout = board, timeout
+
+    @property
+    def usable(self) -> bool:
+        return not self.board.broken
+
+    @property
+    def gives_way(self) -> bool:
+        """Whether the loader would now be better off without any pool."""
+        return False
+
+    def started(self) -> list[bool]:
+        """Tell, for each worker, whether it is ready for work."""
+        return []
+
+    def begin_step(self) -> None:  # noqa: B027
+        """Take note that the loop asks for another batch."""
+
+    def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any] | None:
+        """Return memory that the workers can write to, or None if there is none."""
+        return None
+
+    @abstractmethod
+    def result(self, job: Job) -> Outcome:
+        """Return the outcome of a job that has been posted, once it has one."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class WorkerPool(Pool, Generic[W]):
+    """A pool of threads, processes or actors, which notices when one is stuck or lost."""
+
+    def __init__(self, board: Board, timeout: float | None) -> None:
+        super().__init__(board, timeout)
+        self._workers: list[W] = []
+        self._closed = False
+        self._failed_starts: Counter[int] = Counter()  # in a row, by the worker's number
+        # Raised on the training thread, where the user's warning filters expect them.
+        self._warnings: deque[str] = deque()
+
+    def started(self) -> list[bool]:
+        return [worker.ready for worker in list(self._workers)]
+
+    @abstractmethod
+    def _abandon(self, worker: W, fate: str) -> None:
+        """Replace a worker that has timed out. The board's lock is held."""
+
+    def result(self, job: Job) -> Outcome:
+        """Wait for a job, keeping an eye on the workers meanwhile."""
+        outcome = None if self.board.broken else job.outcome
+        while outcome is None:
+            self.board.need(job)
+            outcome = self.board.wait(job, _LOOK_EVERY)
+            if outcome is None:
+                self._look_for_stuck_workers()
+                self._warn()
+        self._warn()
+        return outcome
+
+    def _warn(self) -> None:
+        while self._warnings:
+            warnings.warn(self._warnings.popleft(), RuntimeWarning, stacklevel=2)
+
+    def _look_for_stuck_workers(self) -> None:
+        with self.board.lock:
+            for worker in list(self._workers):
+                limit = self.timeout or PATIENCE
+                if not worker.ready:
+                    limit = max(limit, PATIENCE)
+                if worker.stuck_for() < limit or worker.reported:
+                    continue
+                worker.reported = True
+                if self.timeout is not None:
+                    self._abandon(worker, f"timed out after {limit:g} s")
+                else:
+                    self._warnings.append(
+                        f"Worker {worker.number} has spent over {limit:g} s {worker.activity()}. "
+                        "Pass timeout= to the workers to make this an error."
+                    )
+
+    def _recover(self, worker: W, fate: str, timed_out: bool) -> None:
+        """Put a lost worker's jobs back on the board, with a failure where trying is hopeless."""
+        with self.board.lock:
+            story = f"Worker {worker.number} {fate} while {worker.activity()}."
+            remedy = (
+                "Find what it waits for, or raise the timeout."
+                if timed_out
+                else "Run it with workers=0 to see the crash, and check the memory in use."
+            )
+            starts = 0 if worker.ready else self._failed_starts[worker.number] + 1
+            self._failed_starts[worker.number] = starts
+            if starts:
+                if timed_out or starts >= TRIES:
+                    self.board.fail(Failure(WorkerError(f"{story} {remedy}")))
+                return
+            jobs, row = list(worker.jobs), worker.row()
+            worker.jobs.clear()
+            first = jobs[0][0] if jobs else None
+            failed = first and self._blame(first, row, timed_out, f"{story} {remedy}")
+            if first is None or (not failed and first.losses <= 1):
+                self._warnings.append(f"{story} A new worker takes over.")
+            for job, _ in jobs:
+                if job.task is not None:
+                    self.board.post(job)
+
+    def _blame(self, job: Job, row: int, timed_out: bool, message: str) -> bool:
+        """Count a lost worker against a job. Return whether that made a failure."""
+        task = job.task
+        if task is None:
+            return False
+        job.losses += 1
+        hopeless = timed_out or job.losses >= TRIES
+        again = task.after_worker_lost(row, message if hopeless else None)
+        if again is None:
+            self.board.finish(job, Outcome.of(Failure(WorkerError(message))))
+            return True
+        job.task = again
+        if hopeless and row != ALL_ROWS:
+            # That row alone has failed, and the others get all their tries.
+            job.losses = 0
+            return True
+        return False

@@ -1,0 +1,111 @@
+"""A pool of threads."""
+
+import threading
+from collections.abc import Sequence
+from queue import SimpleQueue
+from time import monotonic
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._errors import LadleError
+from ladle.fetch.pipeline.context import Desk
+from ladle.fetch.pipeline.pipeline import Pipeline
+from ladle.fetch.pipeline.read_threads import be_polite
+from ladle.fetch.pipeline.tasks import perform
+from ladle.fetch.samples.failure import Failure
+from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.workers.job_queue import Board
+from ladle.fetch.workers.pool import Worker, WorkerPool, closing_seconds
+
+
+class _Thread(Worker):
+    thread: threading.Thread
+    abandoned = False
+
+
+class ThreadPool(WorkerPool[_Thread]):
+    def __init__(self, board: Board, recipe: Recipe, count: int, timeout: float | None) -> None:
+        super().__init__(board, timeout)
+        self._recipe, self.reader = recipe, recipe.source
+        # Not a Condition, whose `notify` loses a later wake-up if Ctrl-C interrupts it.
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        self._idle = 0  # threads that wait for a wake-up which has not been sent
+        board.on_work = self._wake
+        try:
+            for number in range(count):
+                self._workers.append(self._start(number))
+        except BaseException:
+            self.close()
+            raise
+
+    def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+        return np.empty(shape, dtype)
+
+    def close(self) -> None:
+        with self.board.lock:
+            self._closed = True
+            self._wake(self._idle)
+        if any(worker.thread is threading.current_thread() for worker in self._workers):
+            return
+        deadline = monotonic() + closing_seconds()
+        for worker in self._workers:
+            worker.thread.join(max(0, deadline - monotonic()))
+
+    def _wake(self, threads: int) -> None:
+        """Wake idle threads. The board's lock is held."""
+        while self._idle and threads:
+            # In this order, an interruption costs at most one needless wake-up.
+            self._wakeups.put(None)
+            self._idle, threads = self._idle - 1, threads - 1
+
+    def _start(self, number: int) -> _Thread:
+        worker = _Thread(number, [0, 0])
+        worker.thread = threading.Thread(
+            target=self._serve, args=(worker,), name=f"ladle-{number}", daemon=True
+        )
+        worker.thread.start()
+        return worker
+
+    def _abandon(self, worker: _Thread, fate: str) -> None:
+        # A thread cannot be stopped. It is left to end by itself, and its result is ignored.
+        worker.abandoned = True
+        self._recover(worker, fate, timed_out=True)
+        self._workers.remove(worker)
+        if worker.ready:
+            self._workers.append(self._start(worker.number))
+
+    def _serve(self, worker: _Thread) -> None:
+        be_polite()
+        try:
+            pipeline = Pipeline(self._recipe, worker.number, Desk(worker.beacon))
+        except LadleError as error:
+            self.board.fail(Failure(error))
+            return
+        worker.ready = True
+        try:
+            while self._run_one(worker, pipeline):
+                pass
+        finally:
+            pipeline.close()
+
+    def _run_one(self, worker: _Thread, pipeline: Pipeline) -> bool:
+        with self.board.lock:
+            if self._closed:
+                return False
+            if (taken := self.board.take()) is None:
+                self._idle += 1
+            else:
+                worker.jobs.append(taken)
+        if taken is None:
+            self._wakeups.get()
+            return True
+        job, task = taken
+        outcome = perform(task, pipeline)
+        with self.board.lock:
+            if worker.abandoned:
+                return False
+            worker.jobs.clear()
+            self.board.finish(job, outcome)
+        return True
