@@ -8,7 +8,7 @@ import sys
 from typing import Any, TypeVar, cast
 
 from ladle._checks import flag, one_of, whole
-from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.spec import PipelineSpec
 from ladle.orders.basic import Sequential
 from ladle.orders.mixture import Mixture
 from ladle.orders.spec import order_spec
@@ -86,25 +86,27 @@ def plan(timeline: Timeline, sizing: Sizing, length: Any, last: Any) -> Plan:
     return RowPlan(timeline, sizing, length, last)
 
 
-def on_error(on_error: Any, max_errors: Any, recipe: Recipe, order: Any, last: Any) -> Recipe:
-    """Return `recipe` with the policy for failed samples filled in."""
+def on_error(
+    on_error: Any, max_errors: Any, spec: PipelineSpec, order: Any, last: Any
+) -> PipelineSpec:
+    """Return `spec` with the policy for failed samples filled in."""
     handling = one_of("on_error", on_error, ("raise", "skip", "replace"))
     grouping = order_spec(order).grouping
-    if handling == "replace" and (grouping or recipe.streams):
+    if handling == "replace" and (grouping or spec.streams):
         reason = f"would not fit the batches of {order!r}" if grouping else "needs ids to pick from"
         raise ValueError(f"A random substitute for a failed sample {reason}. Use on_error='skip'.")
     if handling == "skip" and (last == "pad" or (grouping and grouping.spans_ranks)):
         handling = "mask"
-    most = max(_ERRORS, len(recipe.source) // _ERRORS) if max_errors is None else max_errors
-    return recipe._replace(on_error=handling, max_errors=whole("max_errors", most, 0))
+    most = max(_ERRORS, len(spec.source) // _ERRORS) if max_errors is None else max_errors
+    return spec._replace(on_error=handling, max_errors=whole("max_errors", most, 0))
 
 
-def draws(draws: Any, recipe: Recipe, given: Any) -> tuple[Recipe, list[Any]]:
+def draws(draws: Any, spec: PipelineSpec, given: Any) -> tuple[PipelineSpec, list[Any]]:
     if draws is None:
-        return recipe, []
+        return spec, []
     from ladle.fetch.draws.draws import with_draws
 
-    return with_draws(recipe, given, draws)
+    return with_draws(spec, given, draws)
 
 
 def refuse_for_echo(order: Any) -> None:

@@ -16,10 +16,10 @@ from ladle.batch import Batch
 from ladle.fetch.cache.store import Cache
 from ladle.fetch.engines.inline import largest_sample
 from ladle.fetch.fetcher import Fetcher
-from ladle.fetch.iterators import BatchEpoch, DataEpoch, Delivery
-from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.iterators import BatchIterator, DataIterator, LoaderCore
+from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.samples.stats import Stats
-from ladle.fetch.streams.stream_state import Bookmarks
+from ladle.fetch.streams.stream_state import StreamState
 from ladle.fetch.workers.kinds import Workers, as_workers, is_auto
 from ladle.orders.protocol import Order
 from ladle.orders.spec import BuiltinOrder
@@ -110,40 +110,40 @@ class Loader(LoaderBase):
         cache: Cache | None = None,
         draws: Draws | Mapping[str, Draws] | None = None,
     ) -> None:
-        marks = Bookmarks(source) if isinstance(source, Stream) else None
+        stream_state = StreamState(source) if isinstance(source, Stream) else None
         rows = mix_spec(source).joined if isinstance(source, Mix) else source
-        recipe = Recipe(
-            as_reader([]) if marks else as_whole_reader(rows),
+        spec = PipelineSpec(
+            as_reader([]) if stream_state else as_whole_reader(rows),
             seed_number(seed),
             arguments.callback("prepare", prepare),
             arguments.callback("augment", augment),
             arguments.callback("collate", collate),
             arguments.callback("batch_transform", batch_transform),
             echoes=arguments.optional("echo", echo, Echo) is not None,
-            streams=marks is not None,
+            streams=stream_state is not None,
             retries=whole("retries", retries, 0),
         )
-        recipe = arguments.on_error(on_error, max_errors, recipe, order, last)
-        recipe, drawn = arguments.draws(draws, recipe, source)
+        spec = arguments.on_error(on_error, max_errors, spec, order, last)
+        spec, drawn = arguments.draws(draws, spec, source)
         cache = arguments.optional("cache", cache, Cache)
         choose = None
         if is_auto(workers):
             from ladle.steering.auto_workers import chooser
 
-            choose = chooser(recipe)
+            choose = chooser(spec)
             workers = 0 if choose else None
-        self._fetcher = Fetcher(recipe, as_workers(workers, recipe), cache, marks, drawn, choose)
+        self._fetcher = Fetcher(spec, as_workers(workers, spec), cache, stream_state, drawn, choose)
         self._first_sizing = arguments.sizing(batch_size, global_batch_size)
-        if marks is None:
-            timeline = arguments.timeline(source, recipe.source, shuffle, order, recipe.seed)
+        if stream_state is None:
+            timeline = arguments.timeline(source, spec.source, shuffle, order, spec.seed)
         else:
             arguments.refuse_for_stream(shuffle, order, echo, cache)
             timeline = StreamTimeline(
-                stream_spec(source).shuffle_buffer, recipe.seed, marks.lengths
+                stream_spec(source).shuffle_buffer, spec.seed, stream_state.lengths
             )
         if echo is not None:
             arguments.refuse_for_echo(order)
-            buffer = echo_spec(echo).buffer(lambda: largest_sample(recipe, self._fetcher.meter))
+            buffer = echo_spec(echo).buffer(lambda: largest_sample(spec, self._fetcher.collector))
             timeline = echoed(timeline, buffer, echo_spec(echo).factor)
         plan = arguments.plan(timeline, self._first_sizing, epoch_length, last)
         plan.auto_echo = echo is not None and echo_spec(echo).auto
@@ -153,23 +153,23 @@ class Loader(LoaderBase):
     def _wire(self, destination: Destination | None) -> None:
         fetcher = self._fetcher
         steer = None if self._echo is None else AutoEcho(echo_spec(self._echo).max_factor, fetcher)
-        self._delivery = Delivery(self._cursor, fetcher, destination, steer)
+        self._core = LoaderCore(self._cursor, fetcher, destination, steer)
 
     def _view(self) -> LoaderView:
         # Made at each call. A stored view would be a cycle, and keep a dropped loader's workers.
-        return LoaderView(self, self._delivery, self._first_sizing)
+        return LoaderView(self, self._core, self._first_sizing)
 
     def __iter__(self) -> Iterator[Any]:
         """Iterate over the data of one epoch."""
-        return DataEpoch(self._delivery)
+        return DataIterator(self._core)
 
     def batches(self) -> Iterator[Batch]:
         """Iterate over one epoch, with the ids, mask and weights of each batch."""
-        return BatchEpoch(self._delivery)
+        return BatchIterator(self._core)
 
     def peek(self) -> Any:
         """Return the data of the next batch, and move nothing."""
-        return self._delivery.peek()
+        return self._core.peek()
 
     @property
     def batch_size(self) -> Any:
@@ -241,9 +241,9 @@ class Loader(LoaderBase):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch handed over, as plain JSON values."""
-        plan, marks = self._cursor.plan.copy(), self._fetcher.marks
+        plan, stream_state = self._cursor.plan.copy(), self._fetcher.stream_state
         plan.sync_timeline()
-        return state.save(plan, self._fetcher.contents, marks and marks.save(plan))
+        return state.save(plan, self._fetcher.contents, stream_state and stream_state.save(plan))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved place and size, under any number of ranks and workers."""
@@ -251,14 +251,14 @@ class Loader(LoaderBase):
         known = (plan.sizing, self._first_sizing)
         loaded, stream = state.load(plan, self._fetcher.contents, state_dict, known)
         self._fetcher.forget()
-        if self._fetcher.marks is not None:
-            self._fetcher.marks.load(loaded, stream)
+        if self._fetcher.stream_state is not None:
+            self._fetcher.stream_state.load(loaded, stream)
         self._cursor.resume(loaded)
 
     @property
     def stats(self) -> Stats:
         """What this loader has done so far, and where the time went."""
-        return self._fetcher.meter.snapshot()
+        return self._fetcher.collector.snapshot()
 
     def copy(self) -> Self:
         """Return a loader at the same place, which can do nothing that changes this one."""
@@ -273,10 +273,10 @@ class Loader(LoaderBase):
     def _set_apart(self) -> None:
         """Replace all that a shallow copy shares with its original, and that a loop would move."""
         self._cursor, self._fetcher = copy.copy(self._cursor), self._fetcher.apart()
-        marks = self._fetcher.marks
-        self._cursor.plan.detach({} if marks is None else marks.lengths)
+        stream_state = self._fetcher.stream_state
+        self._cursor.plan.detach({} if stream_state is None else stream_state.lengths)
         self._first_sizing = self._first_sizing.for_copy()
-        self._wire(self._delivery.destination)
+        self._wire(self._core.destination)
 
     def close(self) -> None:
         """Stop the workers. Batches stay valid, and a later loop starts new workers."""
@@ -289,6 +289,6 @@ class Loader(LoaderBase):
         self.close()
 
     def __repr__(self) -> str:
-        marks, workers = self._fetcher.marks, self._fetcher.describe_workers()
-        source = self._fetcher.recipe.source if marks is None else marks.stream
+        stream_state, workers = self._fetcher.stream_state, self._fetcher.describe_workers()
+        source = self._fetcher.spec.source if stream_state is None else stream_state.stream
         return f"Loader({source!r}, {self._cursor.describe()}, workers={workers})"

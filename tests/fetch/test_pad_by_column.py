@@ -72,7 +72,7 @@ def forbid_samples(monkeypatch):
 def test_columns_pad_as_their_rows_do(kind, options, tmp_path, monkeypatch):
     source = SOURCES[kind](tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr("ladle.fetch.samples.spec.Recipe.pads_columns", False)
+        patch.setattr("ladle.fetch.samples.spec.PipelineSpec.pads_columns", False)
         expected = batches(source, **options)
     forbid_samples(monkeypatch)
     assert_same(batches(source, **options), expected)

@@ -11,8 +11,8 @@ import pytest
 from support import Calls, Counting, ids_of
 
 import ladle
-from ladle.fetch.auto.cost_meter import Cost, Gauge
-from ladle.fetch.samples.stats import STAGES, Mark, Meter
+from ladle.fetch.auto.cost_meter import Cost, CostMeter
+from ladle.fetch.samples.stats import STAGES, Progress, StatsCollector
 from ladle.profiling import diagnosis, session, timing, torch_baseline
 from ladle.profiling.clones import LoaderClones
 from ladle.profiling.diagnosis import LoopTimes
@@ -91,10 +91,10 @@ def test_each_allowed_setting_is_tried_once(threads, processes):
 
 
 def test_wait_of_the_loop_so_far():
-    meter = Meter()
-    assert diagnosis.loop_so_far(meter, 10) is None
-    meter.first_mark, meter.last_mark = Mark(100, 5, 10), Mark(108, 7, 50)
-    assert diagnosis.loop_so_far(meter, 10) == (1.5, 0.5)
+    collector = StatsCollector()
+    assert diagnosis.loop_so_far(collector, 10) is None
+    collector.first_progress, collector.last_progress = Progress(100, 5, 10), Progress(108, 7, 50)
+    assert diagnosis.loop_so_far(collector, 10) == (1.5, 0.5)
 
 
 def test_text():
@@ -126,7 +126,7 @@ def profile(monkeypatch):
     rate = timing.steady_rate
     monkeypatch.setattr(timing, "steady_rate", lambda take, _, *ready: rate(take, 0, *ready))
     monkeypatch.setattr(timing, "GAUGED_BATCHES", 2)
-    monkeypatch.setattr(Gauge, "row_cost", lambda gauge: Cost(1e-6, 1e-6, 1e-6))
+    monkeypatch.setattr(CostMeter, "row_cost", lambda cost_meter: Cost(1e-6, 1e-6, 1e-6))
 
     def run(loader, step=None, *, peers=False, seconds=9000):
         with monkeypatch.context() as patch:
@@ -261,7 +261,7 @@ def test_a_handle_that_is_bound_to_its_thread(profile):
 
 
 def test_slow_samples_get_small_batches(profile, monkeypatch):
-    monkeypatch.setattr(Gauge, "row_cost", lambda gauge: Cost(100, 100, 0))
+    monkeypatch.setattr(CostMeter, "row_cost", lambda cost_meter: Cost(100, 100, 0))
 
     def transform(data, rng):
         return data.reshape(32, 1)
@@ -275,7 +275,7 @@ def test_slow_samples_get_small_batches(profile, monkeypatch):
 
 
 def test_very_slow_samples_get_an_estimate(profile, monkeypatch):
-    monkeypatch.setattr(Gauge, "row_cost", lambda gauge: Cost(5000, 1, 1))
+    monkeypatch.setattr(CostMeter, "row_cost", lambda cost_meter: Cost(5000, 1, 1))
     loader = ladle.Loader(Calls(64), 32)
     result = profile(loader)
     assert (result.bottleneck, result.trials) == ("latency", [])

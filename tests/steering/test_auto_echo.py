@@ -8,7 +8,7 @@ from support.clock import use_clock
 
 import ladle
 from ladle import Echo, Loader
-from ladle.fetch.samples.stats import Meter
+from ladle.fetch.samples.stats import StatsCollector
 from ladle.steering.auto_echo import EchoPolicy
 
 
@@ -52,16 +52,16 @@ def test_inline_echo_follows_the_storage(clock):
     [(0.1, 0, 1), (0.5, 0, 3), (0.5, 0.1, 5.75), (0.01, 9, 1), (9, 0, 8)],
 )
 def test_with_workers_only_what_they_cannot_hide_is_echoed(read, augment, factor):
-    policy, meter, chosen = EchoPolicy(8, in_workers=True), Meter(), 1.0
+    policy, collector, chosen = EchoPolicy(8, in_workers=True), StatsCollector(), 1.0
     for step in range(41):
         if step % 8 == 0:
-            chosen = policy.choose(meter.snapshot(), rows=10, workers=2, current=chosen)
+            chosen = policy.choose(collector.snapshot(), rows=10, workers=2, current=chosen)
         # Two workers and a step of one second give each of ten rows 0.2 seconds.
         policy.note_step(100 if step == 35 else 1)
-        meter.samples += 10
-        meter.in_workers.reads += 5
-        meter.in_workers.seconds["read"] += 5 * read
-        meter.in_workers.seconds["augment"] += 10 * augment
+        collector.samples += 10
+        collector.in_workers.reads += 5
+        collector.in_workers.seconds["read"] += 5 * read
+        collector.in_workers.seconds["augment"] += 10 * augment
     assert chosen == factor
 
 

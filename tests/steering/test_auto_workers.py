@@ -12,7 +12,7 @@ from support import Calls, Log, flat, ids_of
 from support.forced_choice import AwaitedProcesses, choose_after, force
 
 import ladle
-from ladle.fetch.auto.cost_meter import Cost, Gauge
+from ladle.fetch.auto.cost_meter import Cost, CostMeter
 from ladle.fetch.auto.user_code import is_declared
 from ladle.steering import machine
 from ladle.steering.auto_echo import EchoPolicy
@@ -24,7 +24,7 @@ LATENCY, ARRAYS = Cost(5.2e-3, 200e-6, 50e-6), Cost(0.5e-6, 0.5e-6, 0.5e-6)
 
 
 def choice(cost, rows=64, cores=2, memory=64e9, **facts):
-    facts = {"ours": False, "safe": False, "drawn": False, "fans": False} | facts
+    facts = {"ours": False, "safe": False, "drawn": False, "can_use_read_threads": False} | facts
     return ", ".join(map(str, ranked(cost, rows, Resources(cores, memory), **facts)))
 
 
@@ -47,9 +47,13 @@ def choice(cost, rows=64, cores=2, memory=64e9, **facts):
         (DECODING, {"safe": True, "ours": True, "cores": 24}, "Threads(24)"),
         (LATENCY, {}, "Processes(16)"),
         (LATENCY, {"safe": True}, "Threads(256)"),
-        (LATENCY, {"safe": True, "fans": True}, "Processes(2, threads=256), Threads(256)"),
-        (LATENCY, {"safe": True, "fans": True, "cores": 1}, "Threads(256)"),
-        (Cost(0.1, 200e-6, 50e-6), {"safe": True, "fans": True}, "Threads(256)"),
+        (
+            LATENCY,
+            {"safe": True, "can_use_read_threads": True},
+            "Processes(2, threads=256), Threads(256)",
+        ),
+        (LATENCY, {"safe": True, "can_use_read_threads": True, "cores": 1}, "Threads(256)"),
+        (Cost(0.1, 200e-6, 50e-6), {"safe": True, "can_use_read_threads": True}, "Threads(256)"),
         (Cost(5.5e-3, 0.5e-3, 0.5e-3), {"safe": True}, "Threads(128)"),
         (Cost(6e-3, 1e-3, 1e-3), {"safe": True}, "Processes(12), Threads(64)"),
         (Cost(5e-3, 0, 0), {"safe": True}, "Threads(256)"),
@@ -63,23 +67,23 @@ def test_choice(cost, options, expected):
 
 
 def test_gauge_leaves_out_the_first_piece_and_a_hiccup():
-    gauge = Gauge()
+    cost_meter = CostMeter()
     for rows, seconds in [(1, 3.0), (2, 0.2)]:
-        gauge.add("read", rows, Cost(seconds, seconds, 0))
-    assert not gauge.has_seen(0.05)
+        cost_meter.add("read", rows, Cost(seconds, seconds, 0))
+    assert not cost_meter.has_seen(0.05)
     for rows in (4, 60):
-        gauge.add("read", rows, Cost(rows * 1e-3, rows * 0.5e-3, 0))
-    gauge.add("assemble", 10, Cost(0.02, 0.02, 0.02))
-    assert gauge.has_seen(0.05)
-    assert gauge.row_cost() == pytest.approx((3e-3, 2.5e-3, 2e-3))
+        cost_meter.add("read", rows, Cost(rows * 1e-3, rows * 0.5e-3, 0))
+    cost_meter.add("assemble", 10, Cost(0.02, 0.02, 0.02))
+    assert cost_meter.has_seen(0.05)
+    assert cost_meter.row_cost() == pytest.approx((3e-3, 2.5e-3, 2e-3))
 
 
 def test_gauge_trusts_one_very_slow_piece():
-    gauge = Gauge()
-    gauge.add("read", 1, Cost(2, 0, 0))
-    assert not gauge.has_seen(0.05)
-    gauge.add("read", 1, Cost(1, 0, 0))
-    assert gauge.has_seen(0.05)
+    cost_meter = CostMeter()
+    cost_meter.add("read", 1, Cost(2, 0, 0))
+    assert not cost_meter.has_seen(0.05)
+    cost_meter.add("read", 1, Cost(1, 0, 0))
+    assert cost_meter.has_seen(0.05)
 
 
 @pytest.mark.parametrize(

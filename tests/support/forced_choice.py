@@ -2,7 +2,7 @@
 
 import ladle
 from ladle.fetch.auto import auto_pool
-from ladle.fetch.auto.cost_meter import Gauge
+from ladle.fetch.auto.cost_meter import CostMeter
 from ladle.steering import auto_workers
 from support import until
 
@@ -10,17 +10,17 @@ from support import until
 class AwaitedProcesses(ladle.Processes):
     """They have started, or failed to, by the time that the auto_pool next looks."""
 
-    def _pool(self, board, recipe):
-        pool = super()._pool(board, recipe)
-        until(lambda: board.broken or any(pool.started()))
+    def _pool(self, queue, spec):
+        pool = super()._pool(queue, spec)
+        until(lambda: queue.broken or any(pool.started()))
         return pool
 
 
 def choose_after(monkeypatch, tasks):
-    def has_seen(gauge, seconds):
-        return sum(map(len, gauge._pieces.values())) >= tasks
+    def has_seen(cost_meter, seconds):
+        return sum(map(len, cost_meter._pieces.values())) >= tasks
 
-    monkeypatch.setattr(Gauge, "has_seen", has_seen)
+    monkeypatch.setattr(CostMeter, "has_seen", has_seen)
     monkeypatch.setattr(auto_pool, "STEPS", tasks)
 
 

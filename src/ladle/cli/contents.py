@@ -8,7 +8,7 @@ import numpy as np
 
 from ladle import _trees
 from ladle._errors import FormatError
-from ladle.fetch.copying import weigh
+from ladle.fetch.copying import size_in_bytes
 from ladle.report.formatting import count
 from ladle.sources.formats import opening
 from ladle.sources.formats.file_reader import Field, FileReader
@@ -78,10 +78,10 @@ def _bytes(value: Any) -> int:
         return len(value)
     if isinstance(value, (np.ndarray, np.generic, int, float)):
         array = np.asarray(value)
-        return weigh(array) if array.dtype.hasobject else array.nbytes
+        return size_in_bytes(array) if array.dtype.hasobject else array.nbytes
     if isinstance(value, (list, tuple, dict)):
         return sum(map(_bytes, value if isinstance(value, list) else _trees.leaves(value)))
-    return 0 if value is None else weigh(value)
+    return 0 if value is None else size_in_bytes(value)
 
 
 def _of_values(name: str, values: list[Any]) -> Field:

@@ -67,9 +67,9 @@ class Answer:
             self._add_micro_batches(asked.micro_batch_size)
 
     def add_memory(self, each: int, working: str) -> None:
-        from ladle.fetch.engines.prefetch_policy import Pace
+        from ladle.fetch.engines.prefetch_policy import PrefetchPolicy
         from ladle.fetch.pipeline.tasks import Outcome
-        from ladle.fetch.samples.stats import Tally
+        from ladle.fetch.samples.stats import Counters
 
         add, asked, batch = self.output.add, self._asked, self._rows * each
         where = ", on each replica" * (asked.replicas > 1)
@@ -80,14 +80,17 @@ class Answer:
             rows = min(asked.micro_batch_size, self._rows)
             working = f"{rows:,} x {size(each)}"
             add("Micro-batch memory", size(rows * each), working, micro_batch_bytes=rows * each)
-        pace = Pace(view_of(self._loader).spec, 1, None)
-        pace.update(self._rows)
-        usual = pace.budget
-        pace.measure_read(Outcome(None, each, 0.0, Tally()), 1)
-        pace.update(self._rows)
+        policy = PrefetchPolicy(view_of(self._loader).spec, 1, None)
+        policy.update(self._rows)
+        usual = policy.budget
+        policy.measure_read(Outcome(None, each, 0.0, Counters()), 1)
+        policy.update(self._rows)
         working = f"the larger of {size(usual)} and 2 x {size(batch)}{where}; none without workers"
         add(
-            "Read-ahead memory", f"up to {size(pace.budget)}", working, read_ahead_bytes=pace.budget
+            "Read-ahead memory",
+            f"up to {size(policy.budget)}",
+            working,
+            read_ahead_bytes=policy.budget,
         )
         if asked.echo:
             held = min(self._buffer, self.output.facts["samples"] or self._buffer)

@@ -49,16 +49,16 @@ def too_deep(samples: Iterable[Any], depth: int = 0) -> Iterator[int]:
             yield row
 
 
-def weigh(node: Any) -> int:
+def size_in_bytes(node: Any) -> int:
     """Estimate the bytes that a sample or a batch holds."""
     try:
-        return _weigh(node, 0)
+        return _size_in_bytes(node, 0)
     except TooDeep:
         # Collation refuses that sample at its own batch. An error here would fail its whole chunk.
         return _OBJECT_BYTES
 
 
-def _weigh(node: Any, depth: int) -> int:
+def _size_in_bytes(node: Any, depth: int) -> int:
     if isinstance(node, (str, bytes, bytearray)):
         return len(node) + _OBJECT_BYTES
     if isinstance(node, (int, float)):
@@ -66,7 +66,7 @@ def _weigh(node: Any, depth: int) -> int:
     if depth > _MAX_WEIGHED_DEPTH:
         raise TooDeep.of()
     if isinstance(node, np.ndarray) and node.dtype.hasobject:
-        return sum(map(_weigh, node.ravel().tolist(), repeat(depth + 1)))
+        return sum(map(_size_in_bytes, node.ravel().tolist(), repeat(depth + 1)))
     try:
         size = getattr(node, "nbytes", None)
     except RuntimeError:
@@ -76,14 +76,17 @@ def _weigh(node: Any, depth: int) -> int:
     if isinstance(node, list):
         if set(map(type, node)) <= {int, float}:
             return (len(node) + 2) * _OBJECT_BYTES // 2
-        return sum(map(_weigh, node, repeat(depth + 1))) + _OBJECT_BYTES
+        return sum(map(_size_in_bytes, node, repeat(depth + 1))) + _OBJECT_BYTES
     names = _trees.labels(node)
     if names is not None:
-        return sum(map(_weigh, _trees.children(node, names), repeat(depth + 1))) + _OBJECT_BYTES
+        return (
+            sum(map(_size_in_bytes, _trees.children(node, names), repeat(depth + 1)))
+            + _OBJECT_BYTES
+        )
     if hasattr(node, "getbands"):  # a Pillow image, whose pixels Python cannot see
         return int(node.width * node.height * 4)
     fields = getattr(node, "__dict__", {}).values()
-    return sum(map(_weigh, filter(_is_flat, fields), repeat(depth + 1))) + _OBJECT_BYTES
+    return sum(map(_size_in_bytes, filter(_is_flat, fields), repeat(depth + 1))) + _OBJECT_BYTES
 
 
 def _is_flat(field: Any) -> bool:

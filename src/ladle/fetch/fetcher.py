@@ -13,11 +13,11 @@ from ladle._keys import Ids
 from ladle.fetch.auto.choice import Choose, WorkerChoice
 from ladle.fetch.cache import store as caching
 from ladle.fetch.engines.engine import Engine, Gatherers
-from ladle.fetch.samples.on_error import Repair, unmarked
-from ladle.fetch.samples.spec import Recipe
-from ladle.fetch.samples.stats import Meter
+from ladle.fetch.samples.on_error import Repair, split_repair
+from ladle.fetch.samples.spec import PipelineSpec
+from ladle.fetch.samples.stats import StatsCollector
 from ladle.fetch.starting import start_engine
-from ladle.fetch.streams.stream_state import Bookmarks
+from ladle.fetch.streams.stream_state import StreamState
 from ladle.fetch.workers.kinds import Workers
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
@@ -26,7 +26,7 @@ from ladle.sources.reader import Reader
 
 if TYPE_CHECKING:
     from ladle.fetch.draws.draws import Draw
-    from ladle.fetch.draws.scheduler import Drawer
+    from ladle.fetch.draws.scheduler import DrawScheduler
     from ladle.fetch.engines.hints import Hints
     from ladle.fetch.samples.failure import Failure
 
@@ -46,17 +46,17 @@ class Fetcher:
 
     def __init__(
         self,
-        recipe: Recipe,
+        spec: PipelineSpec,
         workers: Workers | None,
         cache: caching.Cache | None,
-        marks: Bookmarks | None,
+        stream_state: StreamState | None,
         draws: list[Draw],
         choose: Choose | None = None,
     ) -> None:
         """`choose` is set for `workers="auto"`. Reading then starts inline."""
-        self.recipe, self.cache, self.meter = recipe, cache, Meter()
-        self.marks, self.draws, self.choose = marks, draws, choose
-        self.contents = Contents(None if recipe.streams else recipe.source)
+        self.spec, self.cache, self.collector = spec, cache, StatsCollector()
+        self.stream_state, self.draws, self.choose = stream_state, draws, choose
+        self.contents = Contents(None if spec.streams else spec.source)
         self._choice = WorkerChoice(workers, choose)
         self._hints: Hints | None = None
         self._start_afresh()
@@ -78,7 +78,7 @@ class Fetcher:
     def fetch(self, plan: Plan, step: Step, peek: bool = False) -> Fetched:
         """Fetch `step`, the plan's next. A peek keeps the samples."""
         if not peek:
-            self.meter.mark()
+            self.collector.mark()
             if running := self._running():
                 running.begin_step()
         engine = self._started()
@@ -86,14 +86,16 @@ class Fetcher:
             if (reader := engine.reader) is not None and reader.traits.lookahead:
                 self._hints_for(reader).update(plan, step)
             data, ids = engine.fetch(plan, step, peek)
-            data, repair = unmarked(data)
+            data, repair = split_repair(data)
             if repair is not None:
                 ids = np.array(repair.ids, np.int64)
                 for failure in repair.failures:
-                    self.meter.excuse(failure, self.recipe.max_errors)
-            if self._drawer is None:
+                    self.collector.tolerate(failure, self.spec.max_errors)
+            if self._draw_scheduler is None:
                 return Fetched(data, ids, repair)
-            return Fetched(data, ids, repair, *self._drawer.fetch(engine, plan, step, ids, repair))
+            return Fetched(
+                data, ids, repair, *self._draw_scheduler.fetch(engine, plan, step, ids, repair)
+            )
         except BaseException:
             engine.recover()
             if not engine.usable:
@@ -102,7 +104,7 @@ class Fetcher:
 
     def look_ahead(self, plan: Plan, moved: bool = True) -> None:
         """For a stream, read far enough that the plan can tell its next step."""
-        if self.recipe.streams:
+        if self.spec.streams:
             self._started().prepare(plan, moved)
 
     def describe_workers(self) -> str:
@@ -135,25 +137,27 @@ class Fetcher:
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy chooses for itself, as it may be on another machine.
         workers = None if self.choose else self.workers
-        return Fetcher, (self.recipe, workers, self.cache, self.marks, self.draws, self.choose)
+        return Fetcher, (self.spec, workers, self.cache, self.stream_state, self.draws, self.choose)
 
     def apart(self) -> Fetcher:
         """Return a fetcher for a copy of the loader, whose work leaves this one's as it is."""
-        twin = copy.copy(self)
-        twin.marks = self.marks and self.marks.apart()
-        twin.draws = [
+        other = copy.copy(self)
+        other.stream_state = self.stream_state and self.stream_state.apart()
+        other.draws = [
             draw._replace(drawing=draw.drawing._replace(ledger=ledger.for_copy()))
             if (ledger := draw.drawing.ledger) is not None
             else draw
             for draw in self.draws
         ]
-        return twin
+        return other
 
     def _started(self) -> Engine:
         engine = self._running()
         if engine is None:
             self.close()
-            engine = start_engine(self._with_cache(), self._choice, self.marks, self.meter)
+            engine = start_engine(
+                self._with_cache(), self._choice, self.stream_state, self.collector
+            )
             self._engine, self._pid = engine, os.getpid()
             self._stop = weakref.finalize(self, _stop, engine, self._pid)
         return engine
@@ -168,25 +172,25 @@ class Fetcher:
     def _start_afresh(self) -> None:
         """Forget the hints that were given, and the draws that were made ahead."""
         self._hints = None
-        self._drawer: Drawer | None = None
+        self._draw_scheduler: DrawScheduler | None = None
         if self.draws:
             from ladle.fetch.draws import scheduler
 
-            self._drawer = scheduler.Drawer(self.draws, self.recipe, self.meter)
+            self._draw_scheduler = scheduler.DrawScheduler(self.draws, self.spec, self.collector)
 
     def _running(self) -> Engine | None:
         # A forked child inherits the engine, but neither its threads nor the right to its workers.
         engine = self._engine
         return engine if engine and engine.usable and self._pid == os.getpid() else None
 
-    def _with_cache(self) -> Recipe:
+    def _with_cache(self) -> PipelineSpec:
         if self.cache is None:
-            return self.recipe
+            return self.spec
         budget, folder = caching.cache_spec(self.cache)
         if self._cache_file is None:
-            self._cache_file = caching.open_file(folder, self.recipe.source, self.recipe.prepare)
+            self._cache_file = caching.open_file(folder, self.spec.source, self.spec.prepare)
             weakref.finalize(self, caching.close_file, self._cache_file)
-        return self.recipe._replace(cache=(self._cache_file, budget))
+        return self.spec._replace(cache=(self._cache_file, budget))
 
 
 def _stop(engine: Engine, pid: int) -> None:

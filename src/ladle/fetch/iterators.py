@@ -15,13 +15,13 @@ from ladle._keys import Ids
 from ladle.backends import Destination
 from ladle.batch import Batch, Facts, Rows
 from ladle.fetch.fetcher import Fetched, Fetcher
-from ladle.fetch.samples.stats import Meter
+from ladle.fetch.samples.stats import StatsCollector
 from ladle.plan.cursor import Cursor
 from ladle.plan.rank_signature import RankSignature, RankSigner
 from ladle.plan.step import Step
 
 
-class Delivery:
+class LoaderCore:
     """A cursor, a fetcher and a destination, put to work together."""
 
     def __init__(
@@ -29,7 +29,7 @@ class Delivery:
         cursor: Cursor,
         fetcher: Fetcher,
         destination: Destination | None,
-        steer: Callable[[Cursor, Meter, RankSigner], None] | None,
+        steer: Callable[[Cursor, StatsCollector, RankSigner], None] | None,
     ) -> None:
         """`steer` is called before each step."""
         self.cursor, self.fetcher, self.destination = cursor, fetcher, destination
@@ -55,7 +55,7 @@ class Delivery:
             return data
         started = perf_counter()
         data = self.destination.data(data)
-        self.fetcher.meter.in_loop.seconds["to"] += perf_counter() - started
+        self.fetcher.collector.in_loop.seconds["to"] += perf_counter() - started
         return data
 
     def warn(self, messages: dict[str, str]) -> None:
@@ -65,18 +65,18 @@ class Delivery:
             warnings.warn(messages[topic], stacklevel=4)
 
 
-class DataEpoch:
+class DataIterator:
     """Yields the data of each batch of one epoch.
 
     Where a batch is one inline gather, only the first of many equal steps is planned and fetched.
     The others come from a `StepBuffer`.
     """
 
-    def __init__(self, delivery: Delivery) -> None:
-        self._delivery, self._cursor = delivery, delivery.cursor
-        self._meter = delivery.fetcher.meter
-        self._loop = delivery.cursor.new_loop()
-        self._converts = delivery.destination is not None
+    def __init__(self, core: LoaderCore) -> None:
+        self._core, self._cursor = core, core.cursor
+        self._collector = core.fetcher.collector
+        self._loop = core.cursor.new_loop()
+        self._converts = core.destination is not None
         self._waiting: list[Ids] | list[range] = []
         self._take_waiting: Callable[[], Sized] = self._waiting.pop
         self._gather: Any = None
@@ -95,7 +95,7 @@ class DataEpoch:
         waiting = self._waiting
         while waiting:
             # Arrays in memory take microseconds a batch, so each call here counts.
-            meter, started = self._meter, perf_counter()
+            collector, started = self._collector, perf_counter()
             try:
                 data = self._gather(waiting[-1])
             except Exception:
@@ -103,36 +103,36 @@ class DataEpoch:
                 break
             gathered = perf_counter()
             if self._converts:
-                data = self._delivery.convert(data)
-                meter.waited += perf_counter() - gathered
-            meter.gathered_seconds += gathered - started
-            meter.gathered_rows += len(self._take_waiting())
+                data = self._core.convert(data)
+                collector.waited += perf_counter() - gathered
+            collector.gathered_seconds += gathered - started
+            collector.gathered_rows += len(self._take_waiting())
             return data
         return self._take()
 
     def _take(self) -> Any:
         """Plan the next step, fetch it, and move the cursor past it."""
-        cursor, delivery, meter = self._cursor, self._delivery, self._meter
+        cursor, core, collector = self._cursor, self._core, self._collector
         if not cursor.begin_step(self._loop):
             raise StopIteration
-        if delivery.steer is not None:
-            delivery.steer(cursor, meter, delivery.signer)
+        if core.steer is not None:
+            core.steer(cursor, collector, core.signer)
         started = perf_counter()
         try:
-            delivery.fetcher.look_ahead(cursor.plan)
+            core.fetcher.look_ahead(cursor.plan)
             step = cursor.next_step(self._loop)
             if step is None:
                 raise StopIteration
-            fetched = delivery.fetcher.fetch(cursor.plan, step)
+            fetched = core.fetcher.fetch(cursor.plan, step)
             rows = _rows(step, fetched)
             item = self._wrap(step, fetched, rows)
-            if meter.in_loop.warnings or meter.in_workers.warnings:
-                delivery.warn(meter.in_loop.warnings | meter.in_workers.warnings)
+            if collector.in_loop.warnings or collector.in_workers.warnings:
+                core.warn(collector.in_loop.warnings | collector.in_workers.warnings)
             # Only now, so that neither an error nor a checkpoint can skip a batch.
             cursor.commit(self._loop, step)
         finally:
-            meter.waited += perf_counter() - started
-        meter.samples += rows.real
+            collector.waited += perf_counter() - started
+        collector.samples += rows.real
         if step.repeats > 1 and self._can_repeat(rows):
             self._buffer_repeats(step)
         return item
@@ -141,7 +141,7 @@ class DataEpoch:
         return True
 
     def _buffer_repeats(self, step: Step) -> None:
-        if (gatherers := self._delivery.fetcher.gatherers()) is None:
+        if (gatherers := self._core.fetcher.gatherers()) is None:
             return
         by_ids, by_range = gatherers
         steps = self._cursor.buffer_repeats(step, ranges=by_range is not None)
@@ -150,20 +150,20 @@ class DataEpoch:
 
     def _wrap(self, step: Step, fetched: Fetched, rows: Rows) -> Any:
         if rows.real < len(fetched.ids):
-            self._meter.in_loop.warnings["padding"] = (
+            self._collector.in_loop.warnings["padding"] = (
                 f"Step {step.number} has {len(fetched.ids) - rows.real} padding row(s), copies of "
                 "real ones, which plain iteration does not mark. Iterate over loader.batches(), "
                 "and use batch.mask or batch.loss_weights."
             )
         if rows.importance is not None:
-            self._meter.in_loop.warnings["importance"] = (
+            self._collector.in_loop.warnings["importance"] = (
                 f"{step.timeline.order!r} biases the loss unless its rows are weighted. Iterate "
                 "over loader.batches(), and use batch.loss_weights."
             )
-        return self._delivery.plain(fetched)
+        return self._core.plain(fetched)
 
 
-class BatchEpoch(DataEpoch):
+class BatchIterator(DataIterator):
     """Yields each batch of one epoch with its facts."""
 
     # Of the last batch, for those that repeat its step.
@@ -185,28 +185,33 @@ class BatchEpoch(DataEpoch):
         self._number = number
         own: Any = np.arange(ids.start, ids.stop) if type(ids) is range else ids.copy()  # type: ignore[union-attr]
         facts = _new_tuple(Facts, (number, *self._same_facts, signature))
-        return Batch(data, own, None, None, self._rows, facts, self._delivery.destination)
+        return Batch(data, own, None, None, self._rows, facts, self._core.destination)
 
     def _can_repeat(self, rows: Rows) -> bool:
         # Repeats leave no time in the meter, and a profile needs two for the length of a step.
-        return rows.mask is None and self._meter.last_mark is not self._meter.first_mark
+        return (
+            rows.mask is None
+            and self._collector.last_progress is not self._collector.first_progress
+        )
 
     def _wrap(self, step: Step, fetched: Fetched, rows: Rows) -> Batch:
-        plan, delivery = self._cursor.plan, self._delivery
+        plan, core = self._cursor.plan, self._core
         row_weight = plan.shard.world_size / step.global_rows
-        recipe, draws = delivery.fetcher.recipe, delivery.fetcher.draws
-        flat = [draw.name for draw in draws if not recipe.lots[draw.lot - 1].keeps_rows]
-        signature = delivery.signer(plan) if plan.shard.world_size > 1 else None
-        custom = not recipe.keeps_rows
-        if custom or recipe.batch_transform is not None:
+        spec, draws = core.fetcher.spec, core.fetcher.draws
+        flat = [
+            draw.name for draw in draws if not spec.draw_specs[draw.source_index - 1].rows_first
+        ]
+        signature = core.signer(plan) if plan.shard.world_size > 1 else None
+        custom = not spec.rows_first
+        if custom or spec.batch_transform is not None:
             self._check_rows(fetched, custom)
         self._number, self._rows, self._signature = step.number, rows, signature
         self._same_facts = step.epoch, row_weight, custom, flat, Destination
         facts = Facts(step.number, *self._same_facts, signature)
-        data, drawn = delivery.convert(fetched.data), None
+        data, drawn = core.convert(fetched.data), None
         if draws:
-            drawn = delivery.convert(fetched.draws)
-        return Batch(data, fetched.ids, drawn, fetched.draw_ids, rows, facts, delivery.destination)
+            drawn = core.convert(fetched.draws)
+        return Batch(data, fetched.ids, drawn, fetched.draw_ids, rows, facts, core.destination)
 
     def _check_rows(self, fetched: Fetched, custom: bool) -> None:
         """Warn if a callback has dropped or added rows, so that the facts no longer fit them."""
@@ -219,7 +224,7 @@ class BatchEpoch(DataEpoch):
         packed = (shape[0] > rows or shape[:-1] == (1,) for shape in shapes)
         if custom and (len(lengths) > 1 or any(packed)):
             return
-        self._meter.in_loop.warnings["rows"] = (
+        self._collector.in_loop.warnings["rows"] = (
             f"{'collate' if custom else 'batch_transform'} made {min(lengths)} rows of {rows} "
             "samples, and the batch's ids, mask and loss_weights are still those of the samples. "
             "Keep one row for each on the first axis, and set the loss of unwanted rows to 0."
@@ -227,20 +232,20 @@ class BatchEpoch(DataEpoch):
 
 
 # Bound once, since `super()` and a named tuple's own constructor would show in `__next__`.
-_next_data, _new_tuple = DataEpoch.__next__, tuple.__new__
+_next_data, _new_tuple = DataIterator.__next__, tuple.__new__
 
 
 def _rows(step: Step, fetched: Fetched) -> Rows:
     """Work out which rows of a batch are real, and what else the order says of each."""
     timeline, repair = step.timeline, fetched.repair
-    marks = timeline.lane_flags(step.spans[0])
+    flags = timeline.lane_flags(step.spans[0])
     importance = timeline.importance(step.spans[0])
-    if marks is None and importance is None and repair is None:
+    if flags is None and importance is None and repair is None:
         return Rows(step.rows)
     mask, resets = np.arange(step.width) < step.rows, None
-    if marks is not None:
+    if flags is not None:
         resets = np.ones(step.width, bool)
-        mask[: step.rows], resets[: step.rows] = marks
+        mask[: step.rows], resets[: step.rows] = flags
     if importance is not None:
         later: Any = map(timeline.importance, step.spans[1:])
         importance = step.padded([importance, *later])

@@ -2,44 +2,47 @@
 
 from ladle.fetch.auto.choice import WorkerChoice
 from ladle.fetch.engines.engine import Engine
-from ladle.fetch.engines.inline import Inline
-from ladle.fetch.pipeline.context import Desk
+from ladle.fetch.engines.inline import InlineEngine
+from ladle.fetch.pipeline.context import WorkerContext
 from ladle.fetch.pipeline.pipeline import Pipeline
-from ladle.fetch.samples.spec import Recipe
-from ladle.fetch.samples.stats import Meter
-from ladle.fetch.streams.stream_state import Bookmarks
+from ladle.fetch.samples.spec import PipelineSpec
+from ladle.fetch.samples.stats import StatsCollector
+from ladle.fetch.streams.stream_state import StreamState
 from ladle.fetch.workers.kinds import pool_spec
 
 
 def start_engine(
-    recipe: Recipe, choice: WorkerChoice, marks: Bookmarks | None, meter: Meter
+    spec: PipelineSpec,
+    choice: WorkerChoice,
+    stream_state: StreamState | None,
+    collector: StatsCollector,
 ) -> Engine:
     """Return a new engine, whose workers have been started."""
     workers = choice.workers
-    if workers is None and not (choice.times_samples or recipe.buffers):
-        return Inline(recipe, meter)
+    if workers is None and not (choice.times_samples or spec.uses_sample_buffer):
+        return InlineEngine(spec, collector)
     # Imported here, to keep `import ladle` quick.
-    from ladle.fetch.engines.buffered import Buffered
-    from ladle.fetch.engines.prefetch import ReadAhead
-    from ladle.fetch.engines.prefetch_policy import Pace
-    from ladle.fetch.workers.inline_pool import NoPool
-    from ladle.fetch.workers.job_queue import Board
+    from ladle.fetch.engines.buffered import BufferedEngine
+    from ladle.fetch.engines.prefetch import PrefetchEngine
+    from ladle.fetch.engines.prefetch_policy import PrefetchPolicy
+    from ladle.fetch.workers.inline_pool import InlinePool
+    from ladle.fetch.workers.job_queue import JobQueue
     from ladle.fetch.workers.pool import Pool
 
     pool: Pool
-    pace: Pace
+    policy: PrefetchPolicy
     if choice.times_samples:
-        from ladle.fetch.auto.auto_pool import Tryout
+        from ladle.fetch.auto.auto_pool import AutoPool
 
-        pool = Tryout(recipe, choice, meter)
-        pace = pool.pace
+        pool = AutoPool(spec, choice, collector)
+        policy = pool.policy
     elif workers is None:
-        pool = NoPool(Board(meter.in_workers), Pipeline(recipe, 0, Desk()))
-        pace = Pace(recipe, 0, None)
+        pool = InlinePool(JobQueue(collector.in_workers), Pipeline(spec, 0, WorkerContext()))
+        policy = PrefetchPolicy(spec, 0, None)
     else:
         asked = pool_spec(workers)
-        pool = asked.start(Board(meter.in_workers), recipe)
-        pace = Pace(recipe, asked.size, asked.prefetch, asked.threads)
-    if recipe.buffers:
-        return Buffered(recipe, pool, pace, meter, marks)
-    return ReadAhead(recipe, pool, pace, meter)
+        pool = asked.start(JobQueue(collector.in_workers), spec)
+        policy = PrefetchPolicy(spec, asked.size, asked.prefetch, asked.threads)
+    if spec.uses_sample_buffer:
+        return BufferedEngine(spec, pool, policy, collector, stream_state)
+    return PrefetchEngine(spec, pool, policy, collector)

@@ -48,7 +48,7 @@ def batches(
         cut: `cut(data, rows)`, after a custom `collate`. `rows` is an array of row numbers.
     """
     instance("loader", loader, Loader)
-    if cut is None and not view_of(loader).spec.keeps_rows:
+    if cut is None and not view_of(loader).spec.rows_first:
         raise TypeError(
             "This loader has a custom collate, and Ladle does not guess how to pad its batches. "
             "Pass cut=lambda data, rows: ..., where rows is an array of row numbers."

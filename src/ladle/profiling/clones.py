@@ -6,11 +6,11 @@ from typing import Any
 
 from ladle import _arguments as arguments
 from ladle.fetch.fetcher import Fetcher
-from ladle.fetch.iterators import DataEpoch, Delivery
+from ladle.fetch.iterators import DataIterator, LoaderCore
 from ladle.fetch.samples.failure import Failure
-from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.streams.stream_objects import is_one_iterator
-from ladle.fetch.streams.stream_state import Bookmarks
+from ladle.fetch.streams.stream_state import StreamState
 from ladle.fetch.workers.kinds import Workers
 from ladle.loader import Loader
 from ladle.plan.cursor import Cursor
@@ -26,9 +26,9 @@ from ladle.steering.loader_view import view_of
 class LoaderClone:
     """An endless loop over a loader's data, with its own cursor and workers."""
 
-    def __init__(self, delivery: Delivery) -> None:
-        self.cursor, self.fetcher = delivery.cursor, delivery.fetcher
-        self._batches = _endless(delivery)
+    def __init__(self, core: LoaderCore) -> None:
+        self.cursor, self.fetcher = core.cursor, core.fetcher
+        self._batches = _endless(core)
         self._stopped: Failure | None = None
 
     def next(self) -> Any:
@@ -49,15 +49,15 @@ class LoaderClone:
 
     @property
     def samples(self) -> int:
-        return self.fetcher.meter.samples + self.fetcher.meter.gathered_rows
+        return self.fetcher.collector.samples + self.fetcher.collector.gathered_rows
 
     def resize(self, rows: int) -> None:
         self.cursor.resize(Sizing(rows, per_rank=True))
 
 
-def _endless(delivery: Delivery) -> Iterator[Any]:
+def _endless(core: LoaderCore) -> Iterator[Any]:
     while True:
-        yield from DataEpoch(delivery)
+        yield from DataIterator(core)
 
 
 class LoaderClones:
@@ -71,7 +71,7 @@ class LoaderClones:
         view = view_of(loader)
         cursor = view.cursor_copy()
         self.size = cursor.size(per_rank=True)
-        self.recipe = view.spec._replace(echoes=False)
+        self.spec = view.spec._replace(echoes=False)
         self.stream = view.stream
         if self.stream is not None:
             _refuse_one_iterator(self.stream)
@@ -86,35 +86,39 @@ class LoaderClones:
 
     def whole(self, workers: Workers | None) -> LoaderClone:
         """Return a clone that makes the loader's own batches."""
-        marks = None if self.stream is None else Bookmarks(self.stream, borrows=True)
-        if marks or self._latest is None:
-            cursor = self._cursor(self._timeline, self.size, self._epochs, marks)
+        stream_state = None if self.stream is None else StreamState(self.stream, borrows=True)
+        if stream_state or self._latest is None:
+            cursor = self._cursor(self._timeline, self.size, self._epochs, stream_state)
         else:
             # Each goes on from the one before, whose files the system has now cached.
             cursor = copy.copy(self._latest)
         self._latest = cursor
-        fetcher = Fetcher(self.recipe, workers, None, marks, self._draws)
-        return LoaderClone(Delivery(cursor, fetcher, self._destination, None))
+        fetcher = Fetcher(self.spec, workers, None, stream_state, self._draws)
+        return LoaderClone(LoaderCore(cursor, fetcher, self._destination, None))
 
     def small(self, workers: Workers | None, rows: int) -> LoaderClone:
         """Return a clone that reads and augments `rows` at a time."""
-        marks = None if self.stream is None else Bookmarks(self.stream, borrows=True)
-        fetcher = Fetcher(self.small_recipe, workers, None, marks, [])
-        cursor = self._cursor(None, rows, (Passes(1), "keep"), marks)
-        return LoaderClone(Delivery(cursor, fetcher, None, None))
+        stream_state = None if self.stream is None else StreamState(self.stream, borrows=True)
+        fetcher = Fetcher(self.small_spec, workers, None, stream_state, [])
+        cursor = self._cursor(None, rows, (Passes(1), "keep"), stream_state)
+        return LoaderClone(LoaderCore(cursor, fetcher, None, None))
 
     @property
-    def small_recipe(self) -> Recipe:
+    def small_spec(self) -> PipelineSpec:
         """The recipe without the callbacks on batches, which may count on their size."""
-        collate = None if self.recipe.collate is None else len
-        return self.recipe._replace(collate=collate, batch_transform=None, lots=())
+        collate = None if self.spec.collate is None else len
+        return self.spec._replace(collate=collate, batch_transform=None, draw_specs=())
 
     def _cursor(
-        self, timeline: Timeline | None, size: Any, epochs: tuple[Any, str], marks: Bookmarks | None
+        self,
+        timeline: Timeline | None,
+        size: Any,
+        epochs: tuple[Any, str],
+        stream_state: StreamState | None,
     ) -> Cursor:
-        source, seed = self.recipe.source, self.recipe.seed
-        if marks is not None:
-            timeline = StreamTimeline(0, seed, marks.lengths)
+        source, seed = self.spec.source, self.spec.seed
+        if stream_state is not None:
+            timeline = StreamTimeline(0, seed, stream_state.lengths)
         elif timeline is None:
             timeline = Timeline(source.shuffle_order(), len(source), seed)
         plan = arguments.plan(timeline, Sizing(size, per_rank=True), *epochs)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ladle.fetch.auto.cost_meter import Cost
-from ladle.fetch.samples.stats import Meter
+from ladle.fetch.samples.stats import StatsCollector
 from ladle.fetch.workers.kinds import Processes, Workers, pool_spec
 from ladle.profiling.result import duration
 from ladle.steering.auto_workers import mostly_waits
@@ -33,8 +33,8 @@ class LoopTimes(NamedTuple):
     wait: float | None
 
 
-def loop_so_far(meter: Meter, rows: int) -> LoopTimes | None:
-    first, last = meter.first_mark, meter.last_mark
+def loop_so_far(collector: StatsCollector, rows: int) -> LoopTimes | None:
+    first, last = collector.first_progress, collector.last_progress
     if first is None or last is None or last.samples == first.samples:
         return None
     batches, waited = (last.samples - first.samples) / rows, last.waited - first.waited

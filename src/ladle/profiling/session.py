@@ -90,13 +90,13 @@ class _Session:
         code = [*self._code, *(() if stream is None else stream_code(stream))]
         self._undeclared = [name_of(one) for one in code if not is_declared(one)]
         clones = LoaderClones(loader)
-        self._recipe = clones.recipe
+        self._spec = clones.spec
         trials = self._trials = Trials(clones, seconds)
         # What workers could take over: all but the reading of a stream.
         rest = trials.cost.seconds - (0 if stream is None else trials.stages["read"])
         self._cost = Cost(*(max(0.0, min(rest, value)) for value in trials.cost))
         # What `workers="auto"` would choose from these costs.
-        self._expected = auto_workers.choose(clones.recipe, self._cost, trials.rows, trials.drawn)
+        self._expected = auto_workers.choose(clones.spec, self._cost, trials.rows, trials.drawn)
         self._first = next(iter(self._expected), None)
         undecided = self._view.chooses_workers and not loader.stats.samples
         self._present = self._first if undecided else self._view.workers
@@ -154,19 +154,19 @@ class _Session:
 
     def _loop(self, step: float | None) -> LoopTimes | None:
         if step is None:
-            return diagnosis.loop_so_far(self._view.meter, self._trials.rows)
+            return diagnosis.loop_so_far(self._view.collector, self._trials.rows)
         seconds = self._trials.batch_seconds.get(self._present)
         return LoopTimes(step, seconds and diagnosis.wait_for(self._present, seconds, step))
 
     def _kind(self, stage: str) -> str:
-        recipe = self._recipe
-        copies = stage == "collate" and recipe.collate is None
-        copies |= stage == "read" and recipe.source.traits.in_memory
-        ours = stage == "read" and not (self._code or recipe.streams)
+        spec = self._spec
+        copies = stage == "collate" and spec.collate is None
+        copies |= stage == "read" and spec.source.traits.in_memory
+        ours = stage == "read" and not (self._code or spec.streams)
         return diagnosis.kind_of_work(stage, self._trials.cost, copies=copies, ours=ours)
 
     def _remedies(self, bottleneck: str, stage: str, loop: LoopTimes | None) -> Iterator[str]:
-        if self._recipe.streams and stage == "read":
+        if self._spec.streams and stage == "read":
             yield "A stream is read by one thread, however many workers there are."
         if self._trials.drawn:
             yield (

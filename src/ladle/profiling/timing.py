@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from ladle._errors import LadleError
-from ladle.fetch.auto.cost_meter import Gauge
+from ladle.fetch.auto.cost_meter import CostMeter
 from ladle.fetch.samples.failure import Failure
 from ladle.profiling.clones import LoaderClone
 
@@ -78,22 +78,22 @@ class TimeLimit:
         raise errors[0] if errors else OutOfTime("out of time")
 
 
-def gauged(clone: LoaderClone, gauge: Gauge) -> Any:
+def gauged(clone: LoaderClone, cost_meter: CostMeter) -> Any:
     """Take a batch, and add its cost to the gauge."""
     before = clone.samples
-    data, cost = gauge.run(clone.next)
-    gauge.add("batch", max(1, clone.samples - before), cost)
+    data, cost = cost_meter.run(clone.next)
+    cost_meter.add("batch", max(1, clone.samples - before), cost)
     return data
 
 
-def probe(clone: LoaderClone, gauge: Gauge, most_rows: int, seconds: float) -> None:
+def probe(clone: LoaderClone, cost_meter: CostMeter, most_rows: int, seconds: float) -> None:
     """Take ever larger batches, from one row up, for about `seconds`."""
-    gauged(clone, gauge)
+    gauged(clone, cost_meter)
     ends, rows = perf_counter() + seconds, 1
     while True:
-        gauged(clone, gauge)
+        gauged(clone, cost_meter)
         rows *= 2
-        if rows > most_rows or perf_counter() + rows * gauge.row_cost().seconds > ends:
+        if rows > most_rows or perf_counter() + rows * cost_meter.row_cost().seconds > ends:
             return
         clone.resize(rows)
 
@@ -133,13 +133,13 @@ def clone_rate(clone: LoaderClone, seconds: float, patience: float) -> tuple[flo
     return *figures, "" if started else "timed before all had started."
 
 
-def warm_up(clone: LoaderClone, gauge: Gauge, seconds: float) -> tuple[Any, float]:
+def warm_up(clone: LoaderClone, cost_meter: CostMeter, seconds: float) -> tuple[Any, float]:
     """Gauge some batches. Return the first, and the seconds that it took."""
     began = perf_counter()
-    data = gauged(clone, gauge)
+    data = gauged(clone, cost_meter)
     first = perf_counter() - began
     for _ in range(GAUGED_BATCHES):
-        gauged(clone, gauge)
+        gauged(clone, cost_meter)
         if perf_counter() - began > seconds:
             break
     return data, first

@@ -11,7 +11,7 @@ import numpy as np
 
 from ladle.fetch.copying import private_copy
 from ladle.fetch.samples.collate import collate
-from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.spec import PipelineSpec
 from ladle.plan.plan import Plan
 from ladle.profiling import timing
 from ladle.sources.reader import Reader
@@ -28,9 +28,9 @@ def worker_counts(processes: int) -> list[int]:
 
 
 def rate(
-    backend: Any, recipe: Recipe, plan: Plan, workers: int, seconds: float, timeout: float
+    backend: Any, spec: PipelineSpec, plan: Plan, workers: int, seconds: float, timeout: float
 ) -> tuple[float, float]:
-    dataset = _Dataset(recipe, backend.default_collate)
+    dataset = _Dataset(spec, backend.default_collate)
     batches = backend.batches(dataset, _ids(plan), dataset.collate, workers, timeout)
     with dataset.closing, closing(batches):
         return timing.steady_rate(lambda: next(batches)[0], seconds)
@@ -41,37 +41,37 @@ def _ids(plan: Plan) -> Iterator[list[int]]:
 
 
 class _Dataset:
-    def __init__(self, recipe: Recipe, default_collate: Any) -> None:
-        self._recipe, self._collate = recipe, recipe.collate or default_collate
-        self._rng = np.random.default_rng(recipe.seed)
+    def __init__(self, spec: PipelineSpec, default_collate: Any) -> None:
+        self._spec, self._collate = spec, spec.collate or default_collate
+        self._rng = np.random.default_rng(spec.seed)
         self._source: Reader | None = None
         self.closing = ExitStack()
 
     def __getitems__(self, ids: list[int]) -> list[Any]:
-        recipe = self._recipe
+        spec = self._spec
         if self._source is None:
-            self._source = recipe.source.open(0, self.closing)
+            self._source = spec.source.open(0, self.closing)
         source = self._source
         samples = list(
             source.read_many(ids) if source.traits.bulk else map(source.read_function(), ids)
         )
-        if recipe.prepare or recipe.augment or recipe.collate:
+        if spec.prepare or spec.augment or spec.collate:
             # A callback may write to what it is given, which may be a view of the user's arrays.
             samples = list(map(private_copy, samples))
-        if recipe.prepare is not None:
-            samples = list(map(recipe.prepare, samples))
-        if recipe.augment is not None:
-            samples = [recipe.augment(sample, self._rng) for sample in samples]
+        if spec.prepare is not None:
+            samples = list(map(spec.prepare, samples))
+        if spec.augment is not None:
+            samples = [spec.augment(sample, self._rng) for sample in samples]
         return samples
 
     def collate(self, samples: list[Any]) -> tuple[int, Any]:
-        transform = self._recipe.batch_transform
+        transform = self._spec.batch_transform
         if transform is None:
             return len(samples), self._collate(samples)
         # It was written for Ladle's batches, which hold arrays and not tensors.
         data = (
-            self._recipe.collate(samples)
-            if self._recipe.collate
+            self._spec.collate(samples)
+            if self._spec.collate
             else collate(samples, range(len(samples)))
         )
         return len(samples), transform(data, self._rng)

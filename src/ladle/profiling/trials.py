@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from ladle._errors import LadleError
-from ladle.fetch.auto.cost_meter import Cost, Gauge
+from ladle.fetch.auto.cost_meter import Cost, CostMeter
 from ladle.fetch.auto.user_code import Handles, user_code
 from ladle.fetch.pipeline.global_seeds import GlobalSeeds
 from ladle.fetch.samples.failure import describe
@@ -44,7 +44,7 @@ class Trials:
     """
 
     def __init__(self, clones: LoaderClones, seconds: float) -> None:
-        self._clones, self._handles = clones, Handles(user_code(clones.recipe))
+        self._clones, self._handles = clones, Handles(user_code(clones.spec))
         self._seconds, self._slot, self._time_limit = seconds, seconds * _SLOT, TimeLimit(seconds)
         self.cost, self.stages = Cost(0, 0, 0), dict.fromkeys(STAGES, 0.0)
         # Under a budget of tokens, this is a guess until batches have been seen.
@@ -82,12 +82,12 @@ class Trials:
         if self.fewer_rows == 0 or clones.stream or (backend := torch_baseline.load()) is None:
             return
         time_limit.deadline += perf_counter() - began
-        recipe = clones.recipe if self.fewer_rows is None else clones.small_recipe
+        spec = clones.spec if self.fewer_rows is None else clones.small_spec
         for count in torch_baseline.worker_counts(processes):
             trial = Trial("torch", f"num_workers={count}", note=_LATE)
             if (left := time_limit.left) >= self._slot:
                 plan = self._clone(None).cursor.next_plan()
-                work = partial(torch_baseline.rate, backend, recipe, plan, count, self._slot, left)
+                work = partial(torch_baseline.rate, backend, spec, plan, count, self._slot, left)
                 try:
                     trial = Trial(trial.loader, trial.workers, *self._run(work))
                 except OutOfTime:
@@ -153,21 +153,21 @@ class Trials:
             raise self._too_slow("batch") from None
 
     def _probe(self) -> None:
-        clone, gauge = self._clones.small(None, 1), Gauge()
-        before, rows = clone.fetcher.meter.snapshot(), min(self.rows, _MOST_PROBED_ROWS)
+        clone, cost_meter = self._clones.small(None, 1), CostMeter()
+        before, rows = clone.fetcher.collector.snapshot(), min(self.rows, _MOST_PROBED_ROWS)
         with suppress(OutOfTime):
-            work = partial(timing.probe, clone, gauge, rows, self._slot / 4)
-            self._run(work, clone, needed=lambda: not gauge)
-        if not gauge:
+            work = partial(timing.probe, clone, cost_meter, rows, self._slot / 4)
+            self._run(work, clone, needed=lambda: not cost_meter)
+        if not cost_meter:
             raise self._too_slow("sample")
-        self._note(clone, gauge, before)
+        self._note(clone, cost_meter, before)
 
     def _run_inline(self, clone: LoaderClone) -> tuple[float, float]:
-        gauge = Gauge()
-        data, first = timing.warm_up(clone, gauge, self._slot / 3)
-        before, step = clone.fetcher.meter.snapshot(), clone.cursor.plan.place.step
+        cost_meter = CostMeter()
+        data, first = timing.warm_up(clone, cost_meter, self._slot / 3)
+        before, step = clone.fetcher.collector.snapshot(), clone.cursor.plan.place.step
         rate, _ = timing.steady_rate(clone.take, self._slot / 2)
-        self._note(clone, gauge, before)
+        self._note(clone, cost_meter, before)
         if self.fewer_rows is None:
             self._data = [data]
             if not isinstance(self._clones.size, int):
@@ -175,11 +175,11 @@ class Trials:
                 self.rows = max(1, round((clone.samples - before.samples) / steps))
         return rate, first
 
-    def _note(self, clone: LoaderClone, gauge: Gauge, before: Stats) -> None:
-        stats = clone.fetcher.meter.snapshot()
+    def _note(self, clone: LoaderClone, cost_meter: CostMeter, before: Stats) -> None:
+        stats = clone.fetcher.collector.snapshot()
         rows = max(1, stats.samples - before.samples)
         self.stages = {name: (stats.stages[name] - before.stages[name]) / rows for name in STAGES}
-        self.cost = gauge.row_cost()
+        self.cost = cost_meter.row_cost()
 
     def _too_slow(self, what: str) -> OutOfTime:
         seconds = max(self._seconds, timing.PATIENCE)

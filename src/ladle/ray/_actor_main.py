@@ -12,7 +12,7 @@ import numpy as np
 import ray
 
 from ladle._errors import LadleError, WorkerError
-from ladle.fetch.pipeline.context import ALL_ROWS, Beacon, Desk
+from ladle.fetch.pipeline.context import ALL_ROWS, Heartbeat, WorkerContext
 from ladle.fetch.pipeline.global_seeds import GlobalSeeds
 from ladle.fetch.pipeline.pipeline import Pipeline
 from ladle.fetch.pipeline.tasks import perform_seeded
@@ -20,7 +20,7 @@ from ladle.fetch.samples.failure import Failure, describe
 from ladle.fetch.transport import pickling
 from ladle.fetch.transport.arena import Bytes, Mappings
 from ladle.fetch.workers import messages, spec_pickling
-from ladle.ray._shipping import Shipment
+from ladle.ray._shipping import ActorSpec
 
 ANSWER_SECONDS = 0.5
 
@@ -60,14 +60,14 @@ class _InStep:
 class LadleWorker:
     """All but `where` runs on one thread, in the order of the calls."""
 
-    def open(self, number: int, shipment: Shipment) -> bytes:
+    def open(self, number: int, actor_spec: ActorSpec) -> bytes:
         """Return a pickled failure, or None."""
-        self._beacon = [ALL_ROWS, 0]
-        self._in_step = _InStep(self._beacon)
+        self._heartbeat = [ALL_ROWS, 0]
+        self._in_step = _InStep(self._heartbeat)
         try:
-            recipe, self._classes = spec_pickling.load(*shipment)
-            seeds = GlobalSeeds(recipe.seed)
-            self._pipeline = Pipeline(recipe, number, Desk(self._beacon, seeds))
+            spec, self._classes = spec_pickling.load(*actor_spec)
+            seeds = GlobalSeeds(spec.seed)
+            self._pipeline = Pipeline(spec, number, WorkerContext(self._heartbeat, seeds))
         except LadleError as error:
             return pickling.dumps(Failure(error))
         except Exception as error:
@@ -83,7 +83,7 @@ class LadleWorker:
     def run(self, message: Bytes, in_step: bool) -> Bytes:
         pipeline = self._pipeline
         self._in_step.turn += 1
-        pipeline.desk.beacon = cast(Beacon, self._in_step) if in_step else self._beacon
+        pipeline.context.heartbeat = cast(Heartbeat, self._in_step) if in_step else self._heartbeat
         # With no arena, a message holds no address to look up.
         task, _ = messages.read_task(cast(bytearray, message), cast(Mappings, None))
         outcome = perform_seeded(task, pipeline)

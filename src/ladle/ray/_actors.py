@@ -5,8 +5,8 @@ from typing import Any
 import ray
 
 from ladle._errors import WorkerError
-from ladle.fetch.samples.spec import Recipe
-from ladle.fetch.workers.job_queue import Board
+from ladle.fetch.samples.spec import PipelineSpec
+from ladle.fetch.workers.job_queue import JobQueue
 from ladle.fetch.workers.kinds import Workers
 from ladle.fetch.workers.pool import Pool
 from ladle.ray._actor_main import Remote
@@ -60,8 +60,8 @@ class Actors(Workers):
         Remote.options(**options)  # Ray checks the values
         self._options = options
 
-    def _pool(self, board: Board, recipe: Recipe) -> Pool:
-        if recipe.cache is not None:
+    def _pool(self, queue: JobQueue, spec: PipelineSpec) -> Pool:
+        if spec.cache is not None:
             raise ValueError(
                 "A Cache lies on the trainer's machine, which Actors may not share. Leave it out "
                 "and use echo, or use Processes."
@@ -71,7 +71,7 @@ class Actors(Workers):
         environment = dict(self._options.get("runtime_env") or {})
         environment["env_vars"] = _ENVIRONMENT | (environment.get("env_vars") or {})
         options = {"num_cpus": 1} | self._options | {"runtime_env": environment}
-        return ActorPool(board, recipe, self._count, self._timeout, options)
+        return ActorPool(queue, spec, self._count, self._timeout, options)
 
     def __repr__(self) -> str:
         # An environment may hold secrets, and a loader's repr goes into logs.

@@ -21,13 +21,13 @@ from ladle._errors import WorkerError
 from ladle.fetch.pipeline.context import ALL_ROWS
 from ladle.fetch.pipeline.tasks import Task
 from ladle.fetch.samples.failure import Failure, describe
-from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.transport.arena import Bytes
 from ladle.fetch.workers.feeder import POLL_SECONDS, TASKS_PER_WORKER, FedPool, FedWorker
-from ladle.fetch.workers.job_queue import Board, Job
+from ladle.fetch.workers.job_queue import Job, JobQueue
 from ladle.fetch.workers.pool import TRIES
 from ladle.ray._actor_main import ANSWER_SECONDS, Remote, Whereabouts
-from ladle.ray._shipping import NoArena, Shipment
+from ladle.ray._shipping import ActorSpec, NoArena
 
 # An actor that takes longer to answer is stuck with the GIL, or cut off.
 _SILENT_AFTER = 4 * ANSWER_SECONDS
@@ -92,16 +92,16 @@ class ActorPool(FedPool[_Actor]):
 
     def __init__(
         self,
-        board: Board,
-        recipe: Recipe,
+        queue: JobQueue,
+        spec: PipelineSpec,
         count: int,
         timeout: float | None,
         options: dict[str, Any],
     ) -> None:
-        super().__init__(board, recipe, timeout, NoArena())
+        super().__init__(queue, spec, timeout, NoArena())
         self._options = options
         self._errands: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._shipment = ray.put(Shipment.of(recipe))
+        self._actor_spec = ray.put(ActorSpec.of(spec))
         self._launch(count)
         # Registered after Ray's own shutdown, and so run before it.
         atexit.register(self.close)
@@ -142,9 +142,9 @@ class ActorPool(FedPool[_Actor]):
 
     def _start(self, number: int) -> None:
         worker = _Actor(number, self._create())
-        with self.board.lock:
+        with self.queue.lock:
             self._workers.append(worker)
-        self._expect(worker, worker.handle.open.remote(number, self._shipment))
+        self._expect(worker, worker.handle.open.remote(number, self._actor_spec))
 
     def _expect(self, worker: _Actor, reference: Any) -> None:
         worker.replies.append(self._call(reference, lambda _: self._attend(worker)))
@@ -156,7 +156,9 @@ class ActorPool(FedPool[_Actor]):
             errand()
         _check_connection()
 
-    def _send_task(self, worker: _Actor, job: Job, message: bytes, envelope: Bytes | None) -> None:
+    def _send_task(
+        self, worker: _Actor, job: Job, message: bytes, result_buffer: Bytes | None
+    ) -> None:
         in_step = job.losses >= _IN_STEP_FROM
         self._expect(worker, worker.handle.run.remote(np.frombuffer(message, np.uint8), in_step))
         self._ask(worker)
@@ -173,7 +175,7 @@ class ActorPool(FedPool[_Actor]):
         if (error := reply.exception()) is not None:
             self._lose(worker, error)
             return
-        with self.board.lock:
+        with self.queue.lock:
             worker.hear(reply.result())
         self._ask(worker)
 
@@ -191,7 +193,7 @@ class ActorPool(FedPool[_Actor]):
         # Such as an environment that cannot be built, or a machine without Ladle.
         if not worker.ready and (not died or getattr(error, "actor_init_failed", False)):
             message = f"Worker {worker.number} could not start. Ray says: {error}"
-            self.board.fail(Failure(WorkerError(message), error))
+            self.queue.fail(Failure(WorkerError(message), error))
             return
         # Ray's account of a death is many lines of ids, and is in its logs.
         reason = getattr(error, "cause", None) or error
@@ -211,9 +213,9 @@ class ActorPool(FedPool[_Actor]):
             first.losses = _IN_STEP_FROM
 
     def _shut_down(self) -> None:
-        with self.board.lock:
+        with self.queue.lock:
             workers, self._workers = self._workers, []
-            self._shipment, self._waiting_for_jobs = None, False
+            self._actor_spec, self._waiting_for_jobs = None, False
         # Actors end with the connection to Ray, and a call without one would start a cluster.
         if not ray.is_initialized():
             return

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.transport.arena import Arena, Bytes
 from ladle.fetch.workers import spec_pickling
 
@@ -29,13 +29,13 @@ class NoArena(Arena):
         return None
 
 
-class Shipment(NamedTuple):
+class ActorSpec(NamedTuple):
     pickled: bytes
     buffers: list[Bytes]
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Shipment":
-        pickled, buffers = spec_pickling.dump(recipe, _Pickler, _SHARED_FROM_BYTES)
+    def of(cls, spec: PipelineSpec) -> "ActorSpec":
+        pickled, buffers = spec_pickling.dump(spec, _Pickler, _SHARED_FROM_BYTES)
         return cls(pickled, [np.frombuffer(buffer, np.uint8) for buffer in buffers])
 
 

@@ -48,11 +48,11 @@ class Report:
         if not isinstance(title, str):
             raise TypeError(f"title is {title!r:.80}. Pass a string.")
         self._ledger = arguments.optional("ledger", ledger, Ledger)
-        recipe = view_of(loader).spec
-        if ledger is not None and not recipe.streams and len(ledger) != len(recipe.source):
+        spec = view_of(loader).spec
+        if ledger is not None and not spec.streams and len(ledger) != len(spec.source):
             raise ValueError(
                 f"The ledger has {len(ledger)} samples and the loader's source "
-                f"{len(recipe.source)}, so its ids would show other samples. Pass the ledger "
+                f"{len(spec.source)}, so its ids would show other samples. Pass the ledger "
                 "that is kept for this source."
             )
         self._title, self._hardest = title, whole("hardest", hardest, 0)

@@ -10,7 +10,7 @@ import numpy as np
 from ladle import _trees, backends
 from ladle.fetch.copying import private_copy
 from ladle.fetch.samples.failure import describe
-from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.spec import PipelineSpec
 from ladle.report.formatting import count, number
 from ladle.report.markup import Content, Markup, field, tag
 from ladle.report.pictures import as_pixels, png_address
@@ -28,7 +28,7 @@ Parts = list[tuple[str, Any]]
 
 
 def hardest(
-    ledger: Ledger, most: int, recipe: Recipe, show: Callable[[Any], Any] | None
+    ledger: Ledger, most: int, spec: PipelineSpec, show: Callable[[Any], Any] | None
 ) -> list[Markup]:
     cards, predictions, correct = [], ledger.predictions, ledger.correct
     with ExitStack() as closing:
@@ -37,14 +37,14 @@ def hardest(
             shown: list[Content] = []
             # A sample that cannot be read now must not cost the whole report.
             try:
-                if not recipe.streams:
-                    source = source or recipe.source.open(0, closing)
-                    shown = _shown(_parts_of(source, index, recipe.prepare, show))
+                if not spec.streams:
+                    source = source or spec.source.open(0, closing)
+                    shown = _shown(_parts_of(source, index, spec.prepare, show))
             except Exception as error:
                 shown = [tag("p", _cut(f"Cannot be shown. {describe(error)}"), class_="wrong")]
             text, verdict = "", _VERDICTS.get(correct[index : index + 1].tolist()[0])
             if predictions is not None and not np.any(np.ma.getmask(predictions[index])):
-                text = _prediction(predictions.data[index], _folder(recipe.source, index)[0])
+                text = _prediction(predictions.data[index], _folder(spec.source, index)[0])
             if text or verdict:
                 shown.append(field("predicted", text, verdict))
             head = tag(

@@ -6,7 +6,7 @@ from time import perf_counter
 from ladle import backends
 from ladle._errors import StateError
 from ladle.fetch.fetcher import Fetcher
-from ladle.fetch.samples.stats import Meter, Stats
+from ladle.fetch.samples.stats import Stats, StatsCollector
 from ladle.fetch.workers.kinds import pool_spec
 from ladle.plan.cursor import Cursor
 from ladle.plan.echo import SCALE
@@ -27,21 +27,21 @@ class AutoEcho:
 
     def __init__(self, max_factor: int, fetcher: Fetcher) -> None:
         self._fetcher = fetcher
-        self._policy = EchoPolicy(max_factor / SCALE, in_workers=fetcher.recipe.assembles)
+        self._policy = EchoPolicy(max_factor / SCALE, in_workers=fetcher.spec.needs_assembly)
         self._last: tuple[int, float, float] | None = None  # a step, when it came, and the wait
         self._calls = -1
 
-    def __call__(self, cursor: Cursor, meter: Meter, signer: RankSigner) -> None:
+    def __call__(self, cursor: Cursor, collector: StatsCollector, signer: RankSigner) -> None:
         if not cursor.plan.auto_echo:
             self._last = None
             return
         step, now = cursor.plan.place.step, perf_counter()
-        last, self._last = self._last, (step, now, meter.waited)
+        last, self._last = self._last, (step, now, collector.waited)
         if last is not None:
             last_step, came, waited = last
             if last_step == step:
                 return
-            self._policy.note_step(now - came - (meter.waited - waited))
+            self._policy.note_step(now - came - (collector.waited - waited))
         # Not by the step's number, on which ranks might disagree, and so never meet.
         self._calls += 1
         if self._calls % _STEPS:
@@ -52,7 +52,7 @@ class AutoEcho:
         workers = self._fetcher.workers
         count = 0 if workers is None else pool_spec(workers).size
         rows = plan.global_size() / plan.shard.world_size
-        wanted = self._policy.choose(meter.snapshot(), rows, count, current)
+        wanted = self._policy.choose(collector.snapshot(), rows, count, current)
         if plan.shard.world_size > 1:
             if backends.process_group() is None:
                 raise StateError(
@@ -65,7 +65,7 @@ class AutoEcho:
         if wanted != current:
             cursor.set_echo(round(wanted * SCALE), auto=True)
         # Waiting for the other ranks is not the loop's own work.
-        self._last = (step, perf_counter(), meter.waited)
+        self._last = (step, perf_counter(), collector.waited)
 
 
 class EchoPolicy:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ladle.fetch.auto.cost_meter import Cost
 from ladle.fetch.auto.user_code import is_declared, user_code
-from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.workers.kinds import Processes, Threads, Workers, pool_spec
 from ladle.steering.machine import Resources, own_resources
 
@@ -23,35 +23,50 @@ _PROCESSES_A_CORE = _MOST_SPARE = 8
 # Processes may fill half of the memory, at a size that allows each to import a framework.
 _PROCESS_BYTES = 2 * 400e6
 # About how many threads one interpreter can wake in a second, and the most to call on for more.
-_WAKINGS, _MOST_FANS = 21_000, 4
+_WAKINGS, _MOST_THREADED_PROCESSES = 21_000, 4
 # The loop needs the GIL too.
 _GIL_FOR_THREADS = 0.8
 # Threads start at once and share the dataset, so they are preferred if they come this close.
 _CLOSE = 0.9
 
 
-def chooser(recipe: Recipe) -> Choose | None:
+def chooser(spec: PipelineSpec) -> Choose | None:
     """Return how to choose after a tryout, or None where the source's own best is the choice."""
     # Such a source does its work a block at a time, of which a few steps say nothing.
-    return None if recipe.source.traits.blocks is not None and not user_code(recipe) else choose
+    return None if spec.source.traits.blocks is not None and not user_code(spec) else choose
 
 
-def choose(recipe: Recipe, cost: Cost, rows: int, drawn: bool) -> list[Workers]:
+def choose(spec: PipelineSpec, cost: Cost, rows: int, drawn: bool) -> list[Workers]:
     """Return the workers to try on this machine, the best first. Inline needs none."""
-    code = user_code(recipe)
+    code = user_code(spec)
     safe = all(map(is_declared, code))
-    fans = recipe.fans and not recipe.has_callbacks
-    return ranked(cost, rows, own_resources(), ours=not code, safe=safe, drawn=drawn, fans=fans)
+    can_use_read_threads = spec.can_use_read_threads and not spec.has_callbacks
+    return ranked(
+        cost,
+        rows,
+        own_resources(),
+        ours=not code,
+        safe=safe,
+        drawn=drawn,
+        can_use_read_threads=can_use_read_threads,
+    )
 
 
 def ranked(
-    cost: Cost, rows: int, resources: Resources, *, ours: bool, safe: bool, drawn: bool, fans: bool
+    cost: Cost,
+    rows: int,
+    resources: Resources,
+    *,
+    ours: bool,
+    safe: bool,
+    drawn: bool,
+    can_use_read_threads: bool,
 ) -> list[Workers]:
     """Choose by the cost of one row, in steps of `rows`.
 
     `ours` says that no user's code runs, `safe` that all of it may run on threads, and `drawn`
-    that it draws from the global generators. With `fans`, all of the cost is that of reads, which
-    threads within a process could share.
+    that it draws from the global generators. With `can_use_read_threads`, all of the cost is
+    that of reads, which threads within a process could share.
     """
     if drawn:
         # Only processes seed those, and the values must not depend on a timing.
@@ -64,9 +79,15 @@ def ranked(
     processes, threads = processes_for(cost, resources), threads_for(cost, resources)
     if not safe:
         return [processes]
-    fanned = int(min(resources.cores, _MOST_FANS, resources.memory / _PROCESS_BYTES))
-    if fans and fanned > 1 and pool_spec(threads).size == _MOST_THREADS > _WAKINGS * cost.seconds:
-        return [Processes(fanned, threads=_MOST_THREADS), threads]
+    threaded = int(
+        min(resources.cores, _MOST_THREADED_PROCESSES, resources.memory / _PROCESS_BYTES)
+    )
+    if (
+        can_use_read_threads
+        and threaded > 1
+        and pool_spec(threads).size == _MOST_THREADS > _WAKINGS * cost.seconds
+    ):
+        return [Processes(threaded, threads=_MOST_THREADS), threads]
     gil = cost.gil / 2 if mostly_waits(cost) else cost.gil  # overrated: see `threads_for`
     by_threads = max(row_seconds(cost, threads, resources), gil / _GIL_FOR_THREADS)
     if _CLOSE * by_threads <= row_seconds(cost, processes, resources):

@@ -11,9 +11,9 @@ from ladle._assignments import Settings
 if TYPE_CHECKING:
     from ladle.backends import Destination
     from ladle.fetch.draws.draws import Draw
-    from ladle.fetch.iterators import Delivery
-    from ladle.fetch.samples.spec import Recipe
-    from ladle.fetch.samples.stats import Meter
+    from ladle.fetch.iterators import LoaderCore
+    from ladle.fetch.samples.spec import PipelineSpec
+    from ladle.fetch.samples.stats import StatsCollector
     from ladle.fetch.workers.kinds import Workers
     from ladle.plan.cursor import Checkpoint, Cursor
     from ladle.plan.plan import Plan
@@ -52,20 +52,20 @@ class LoaderView:
         first_sizing: the batch size that the loader was built with.
     """
 
-    def __init__(self, loader: LoaderBase, delivery: Delivery, first_sizing: Sizing) -> None:
-        self._loader, self._delivery, self.first_sizing = loader, delivery, first_sizing
-        self._cursor, self._fetcher = delivery.cursor, delivery.fetcher
+    def __init__(self, loader: LoaderBase, core: LoaderCore, first_sizing: Sizing) -> None:
+        self._loader, self._core, self.first_sizing = loader, core, first_sizing
+        self._cursor, self._fetcher = core.cursor, core.fetcher
 
     # How the loader makes its batches.
 
     @property
-    def spec(self) -> Recipe:
+    def spec(self) -> PipelineSpec:
         """The source and the callbacks."""
-        return self._fetcher.recipe
+        return self._fetcher.spec
 
     @property
     def stream(self) -> Stream | None:
-        state = self._fetcher.marks
+        state = self._fetcher.stream_state
         return None if state is None else state.stream
 
     @property
@@ -87,11 +87,11 @@ class LoaderView:
 
     @property
     def destination(self) -> Destination | None:
-        return self._delivery.destination
+        return self._core.destination
 
     @property
-    def meter(self) -> Meter:
-        return self._fetcher.meter
+    def collector(self) -> StatsCollector:
+        return self._fetcher.collector
 
     # Where it stands.
 
@@ -134,12 +134,12 @@ class LoaderView:
         return plan.place.step - plan.start.step
 
     def rank_signature(self) -> RankSignature:
-        return self._delivery.signer(self.plan)
+        return self._core.signer(self.plan)
 
     # What may be done to it.
 
     def warn_once(self, topic: str, message: str) -> None:
-        self._delivery.warn({topic: message})
+        self._core.warn({topic: message})
 
     def resize(self, sizing: Sizing) -> None:
         self._cursor.resize(sizing)

@@ -13,18 +13,18 @@ from numpy.typing import NDArray
 from ladle._errors import WorkerError
 from ladle.backends.generators import generators_kept
 from ladle.fetch.auto.choice import WorkerChoice
-from ladle.fetch.auto.cost_meter import Gauge
-from ladle.fetch.auto.inline_seeds import LentSeeds
+from ladle.fetch.auto.cost_meter import CostMeter
+from ladle.fetch.auto.inline_seeds import InlineSeeds
 from ladle.fetch.auto.user_code import Handles, is_declared, stream_code, user_code, why_unpicklable
-from ladle.fetch.engines.prefetch_policy import Pace
-from ladle.fetch.pipeline.context import Desk
+from ladle.fetch.engines.prefetch_policy import PrefetchPolicy
+from ladle.fetch.pipeline.context import WorkerContext
 from ladle.fetch.pipeline.pipeline import Pipeline
 from ladle.fetch.pipeline.tasks import Outcome, Task, perform_seeded
 from ladle.fetch.samples.failure import describe
-from ladle.fetch.samples.spec import Recipe
-from ladle.fetch.samples.stats import Meter
-from ladle.fetch.workers.inline_pool import NoPool
-from ladle.fetch.workers.job_queue import Board, Job
+from ladle.fetch.samples.spec import PipelineSpec
+from ladle.fetch.samples.stats import StatsCollector
+from ladle.fetch.workers.inline_pool import InlinePool
+from ladle.fetch.workers.job_queue import Job, JobQueue
 from ladle.fetch.workers.kinds import Workers, pool_spec
 from ladle.fetch.workers.pool import Pool
 from ladle.sources.stream import Stream
@@ -33,14 +33,14 @@ from ladle.sources.stream import Stream
 SECONDS, STEPS = 0.05, 8
 
 
-class TryoutPace(Pace):
+class AutoPolicy(PrefetchPolicy):
     """Reads nothing ahead until there are workers, and begins with single samples."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        super().__init__(recipe, 1, None)
+    def __init__(self, spec: PipelineSpec) -> None:
+        super().__init__(spec, 1, None)
         self.reads_ahead, self.step_rows = False, 1
 
-    def hire(self, workers: Workers) -> None:
+    def use_workers(self, workers: Workers) -> None:
         asked = pool_spec(workers)
         self._fit_to(asked.size, asked.threads)
         self.rows_since_jump = 0
@@ -72,23 +72,23 @@ class TryoutPace(Pace):
         return self.reads_ahead and super().wants_more(step_rows, rows, chunks, steps, limit)
 
 
-class Tryout(Pool):
+class AutoPool(Pool):
     """Runs each job inline and times it, until it has chosen and started workers.
 
     Until the handover, workers get no job, so that they can be dismissed.
     """
 
-    def __init__(self, recipe: Recipe, choice: WorkerChoice, meter: Meter) -> None:
-        super().__init__(Board(meter.in_workers, open_to_workers=False), None)
-        self.pace, choice.workers = TryoutPace(recipe), None
+    def __init__(self, spec: PipelineSpec, choice: WorkerChoice, collector: StatsCollector) -> None:
+        super().__init__(JobQueue(collector.in_workers, open_to_workers=False), None)
+        self.policy, choice.workers = AutoPolicy(spec), None
         self._starting = False  # processes have been started, and none is ready yet
         self._over = False  # the choice is final
-        self._recipe, self._choice, self._meter = recipe, choice, meter
-        code = user_code(recipe)
-        self._gauge, self._handles, self._steps = Gauge(), Handles(code), 0
-        self._seeds = LentSeeds(recipe.seed) if code else None
-        self._pipeline = Pipeline(recipe, 0, Desk(None, self._seeds))
-        self._inline = NoPool(self.board, self._pipeline)
+        self._spec, self._choice, self._collector = spec, choice, collector
+        code = user_code(spec)
+        self._cost_meter, self._handles, self._steps = CostMeter(), Handles(code), 0
+        self._seeds = InlineSeeds(spec.seed) if code else None
+        self._pipeline = Pipeline(spec, 0, WorkerContext(None, self._seeds))
+        self._inline = InlinePool(self.queue, self._pipeline)
         self._runner: Pool = self._inline
         self.reader = self._inline.reader
         self._chosen: list[Workers] = []
@@ -138,12 +138,12 @@ class Tryout(Pool):
         work = partial(self._inline.run, task)
         if self._starting:
             return work()
-        outcome, cost = self._gauge.run(work)
+        outcome, cost = self._cost_meter.run(work)
         if self._seeds is not None:
             cost = cost.less(self._seeds.seconds)
         # The cost of draws is put down to the rows of their step.
-        rows = self.pace.step_rows if task.lot else len(task.ids)
-        self._gauge.add((type(task).__name__, task.lot), rows, cost)
+        rows = self.policy.step_rows if task.source_index else len(task.ids)
+        self._cost_meter.add((type(task).__name__, task.source_index), rows, cost)
         self._latest = task, outcome.value
         return outcome
 
@@ -151,16 +151,16 @@ class Tryout(Pool):
         if self._over:
             return
         if self._pool is None:
-            if self._steps >= STEPS or self._gauge.has_seen(SECONDS):
+            if self._steps >= STEPS or self._cost_meter.has_seen(SECONDS):
                 drawn = self._seeds is not None and self._seeds.drawn
-                cost, rows = self._gauge.row_cost(), self.pace.step_rows
+                cost, rows = self._cost_meter.row_cost(), self.policy.step_rows
                 assert self._choice.choose is not None
-                self._chosen = self._choice.choose(self._recipe, cost, rows, drawn)
+                self._chosen = self._choice.choose(self._spec, cost, rows, drawn)
                 self._start()
-        elif self.board.broken:
+        elif self.queue.broken:
             self._pool.close()
             self._chosen.pop(0)
-            self._start(self.board.clear_failure())
+            self._start(self.queue.clear_failure())
         elif any(self._pool.started()):
             self._handles.release()
             self._finish(self._chosen[0])
@@ -174,7 +174,7 @@ class Tryout(Pool):
             try:
                 if self._starting:
                     self._prepare_for_processes()
-                self._pool = pool_spec(workers).start(self.board, self._recipe)
+                self._pool = pool_spec(workers).start(self.queue, self._spec)
             except WorkerError as error:
                 refusal = str(error)
                 self._chosen.pop(0)
@@ -183,7 +183,7 @@ class Tryout(Pool):
                 self._finish(workers)
             return
         if refusal is not None:
-            self._meter.in_loop.warnings["auto"] = (
+            self._collector.in_loop.warnings["auto"] = (
                 f"workers='auto' reads inline, since processes cannot be used. {refusal}"
             )
         self._finish(None)
@@ -197,12 +197,12 @@ class Tryout(Pool):
 
     def _finish(self, workers: Workers | None) -> None:
         self._choice.workers, self._starting, self._over = workers, False, True
-        self._latest = self._pipeline.desk.seeds = None
+        self._latest = self._pipeline.context.seeds = None
         if workers is None or self._pool is None:
             # A buffer needs a pool, even an inline one.
-            self._choice.times_samples = self._recipe.buffers
+            self._choice.times_samples = self._spec.uses_sample_buffer
             return
         self._inline.close()
         self._runner, self.reader = self._pool, self._pool.reader
-        self.pace.hire(workers)
-        self.board.open_to_workers()
+        self.policy.use_workers(workers)
+        self.queue.open_to_workers()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.workers.kinds import Workers
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 # From the recipe, the cost of a row, the rows of a step, and whether the global generators were
 # drawn from, to the workers to try, the best first. If none can start, reading stays inline.
-Choose = Callable[[Recipe, "Cost", int, bool], list[Workers]]
+Choose = Callable[[PipelineSpec, "Cost", int, bool], list[Workers]]
 
 
 class WorkerChoice:

@@ -30,7 +30,7 @@ class Cost(NamedTuple):
         return Cost(*(max(0.0, value - python_seconds) for value in self))
 
 
-class Gauge:
+class CostMeter:
     """Adds up pieces of work of several kinds, such as reading and assembling."""
 
     def __init__(self) -> None:

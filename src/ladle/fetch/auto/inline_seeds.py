@@ -7,7 +7,7 @@ from ladle import backends
 from ladle.fetch.pipeline.global_seeds import GlobalSeeds
 
 
-class LentSeeds(GlobalSeeds):
+class InlineSeeds(GlobalSeeds):
     """The caller puts the generators back after each task.
 
     Attributes:

@@ -6,7 +6,7 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
-from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.spec import PipelineSpec
 from ladle.sources.dataset import Dataset
 from ladle.sources.reader import Reader
 from ladle.sources.stream import Stream, stream_spec
@@ -14,10 +14,10 @@ from ladle.sources.stream import Stream, stream_spec
 _ABSENT: Any = object()
 
 
-def user_code(recipe: Recipe) -> list[Any]:
+def user_code(spec: PipelineSpec) -> list[Any]:
     """Return the datasets and callbacks that workers would run, and that are not Ladle's own."""
-    found = [code for own in (recipe, *recipe.lots) for code in _datasets(own.source)]
-    callbacks = recipe.prepare, recipe.augment, recipe.collate, recipe.batch_transform
+    found = [code for own in (spec, *spec.draw_specs) for code in _datasets(own.source)]
+    callbacks = spec.prepare, spec.augment, spec.collate, spec.batch_transform
     found += [code for code in callbacks if code is not None and not _is_ours(code)]
     return list({id(code): code for code in found}.values())
 

@@ -9,7 +9,7 @@ import numpy as np
 from ladle._assignments import Settings
 from ladle._checks import flag, whole
 from ladle._keys import DRAWS, derive
-from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.spec import PipelineSpec
 from ladle.orders import per_sample
 from ladle.orders.drawing import Classes, Drawing
 from ladle.orders.spec import snapshots_of
@@ -145,12 +145,12 @@ class Draw(NamedTuple):
 
     name: str | None
     key: int
-    lot: int
+    source_index: int
     shared: bool
     drawing: Drawing
 
 
-def with_draws(recipe: Recipe, given: Any, draws: Any) -> tuple[Recipe, list[Draw]]:
+def with_draws(spec: PipelineSpec, given: Any, draws: Any) -> tuple[PipelineSpec, list[Draw]]:
     """Return the recipe with a lot for each source that is drawn from, and the draws.
 
     `given` is the loader's source as the user gave it.
@@ -161,8 +161,8 @@ def with_draws(recipe: Recipe, given: Any, draws: Any) -> tuple[Recipe, list[Dra
         for name, one in named.items()
     ):
         raise TypeError(f"draws is {draws!r}. Pass ladle.Draws(k), or a dict of them by name.")
-    rows = None if recipe.streams else recipe.source
-    lots: dict[tuple[int, bool], Recipe] = {}
+    rows = None if spec.streams else spec.source
+    draw_specs: dict[tuple[int, bool], PipelineSpec] = {}
     fitted = []
     for name, one in named.items():
         rule = rule_of(one)
@@ -170,10 +170,10 @@ def with_draws(recipe: Recipe, given: Any, draws: Any) -> tuple[Recipe, list[Dra
         source = rows if own else rule.source
         if source is None:
             raise ValueError("A stream has no ids to draw. Give Draws a source of its own.")
-        lot = id(given if own else rule.given), rule.callbacks
-        lots.setdefault(lot, recipe.lot(source, callbacks=rule.callbacks))
+        drawn_from = id(given if own else rule.given), rule.callbacks
+        draw_specs.setdefault(drawn_from, spec.for_draws(source, callbacks=rule.callbacks))
         # By name, so that adding another draw changes none of these.
-        key = derive(recipe.seed, DRAWS, zlib.crc32((name or "").encode()))
+        key = derive(spec.seed, DRAWS, zlib.crc32((name or "").encode()))
         drawing = rule.drawing(rows, source)
-        fitted.append(Draw(name, key, list(lots).index(lot) + 1, rule.shared, drawing))
-    return recipe._replace(lots=tuple(lots.values())), fitted
+        fitted.append(Draw(name, key, list(draw_specs).index(drawn_from) + 1, rule.shared, drawing))
+    return spec._replace(draw_specs=tuple(draw_specs.values())), fitted

@@ -11,12 +11,12 @@ import numpy as np
 from ladle._keys import Ids, derive, derive_many
 from ladle.fetch.draws.draws import Draw
 from ladle.fetch.engines.engine import Engine
-from ladle.fetch.pipeline.tasks import Deal, Read, Unreadable
+from ladle.fetch.pipeline.tasks import AssembleDraws, ReadSamples, Unreadable
 from ladle.fetch.samples.columnar import Part
 from ladle.fetch.samples.failure import Failure
 from ladle.fetch.samples.on_error import Repair
-from ladle.fetch.samples.spec import Recipe
-from ladle.fetch.samples.stats import Meter
+from ladle.fetch.samples.spec import PipelineSpec
+from ladle.fetch.samples.stats import StatsCollector
 from ladle.fetch.workers.job_queue import Job, Position
 from ladle.fetch.workers.pool import Pool
 from ladle.plan.plan import Plan
@@ -25,26 +25,29 @@ from ladle.plan.step import Step
 _LEAST_GATHERED = 64
 
 
-class Posted:
+class PendingDraws:
     """The jobs that read and build the draws of one step."""
 
     def __init__(
-        self, pool: Pool, position: Position, lots: Sequence[tuple[list[Read], list[Deal]]]
+        self,
+        pool: Pool,
+        position: Position,
+        by_source: Sequence[tuple[list[ReadSamples], list[AssembleDraws]]],
     ) -> None:
         self._pool = pool
         self._reads: list[Job] = []
         self._deals: list[Job] = []
-        for reads, deals in lots:
+        for reads, assemblies in by_source:
             inputs = [Job(read, position) for read in reads]
             self._reads += inputs
-            self._deals += [Job(deal, position, inputs) for deal in deals]
+            self._deals += [Job(assembly, position, inputs) for assembly in assemblies]
         for job in self._reads + self._deals:
-            pool.board.post(job)
+            pool.queue.post(job)
 
     @property
     def valid(self) -> bool:
         """False once the board has been cleared."""
-        with self._pool.board.lock:
+        with self._pool.queue.lock:
             return all(job.task is not None or job.outcome is not None for job in self._deals)
 
     def results(self) -> list[Any]:
@@ -56,65 +59,67 @@ class Posted:
 
     def release(self) -> None:
         for job in self._reads + self._deals:
-            self._pool.board.release(job)
+            self._pool.queue.release(job)
 
 
-class _Booking(NamedTuple):
+class _ScheduledStep(NamedTuple):
     step: Step
     ids: list[Ids]  # of each draw
-    jobs: Posted
+    jobs: PendingDraws
 
 
-class Drawer:
+class DrawScheduler:
     """Picks the ids of each step's draws, and has the engine's pool read them ahead of the loop."""
 
-    def __init__(self, draws: list[Draw], recipe: Recipe, meter: Meter) -> None:
+    def __init__(self, draws: list[Draw], spec: PipelineSpec, collector: StatsCollector) -> None:
         self._names = [draw.name for draw in draws]
-        self._draws = sorted(draws, key=lambda draw: draw.lot)
-        self._recipe, self._meter = recipe, meter
+        self._draws = sorted(draws, key=lambda draw: draw.source_index)
+        self._spec, self._collector = spec, collector
         self._by_loss = any(draw.drawing.ledger is not None for draw in draws)
         self._edges: tuple[int, list[Any]] | None = None
-        self._unreadable: dict[int, set[int]] = {draw.lot: set() for draw in draws}
-        self._bookings: list[_Booking] = []
+        self._unreadable: dict[int, set[int]] = {draw.source_index: set() for draw in draws}
+        self._scheduled_steps: list[_ScheduledStep] = []
 
     def fetch(
         self, engine: Engine, plan: Plan, step: Step, ids: Ids, repair: Repair | None
     ) -> tuple[Any, Any]:
         """Return the draws for the rows `ids` of a step, and their ids."""
-        booking = None if repair else self._booked(step)
+        scheduled = None if repair else self._booked(step)
         while True:
-            booking = booking or self._book(engine, step, ids, repair)
+            scheduled = scheduled or self._schedule(engine, step, ids, repair)
             try:
-                results = booking.jobs.results()
+                results = scheduled.jobs.results()
             finally:
-                booking.jobs.release()
+                scheduled.jobs.release()
             if not self._note_unreadable(results):
                 break
             # What was booked ahead may hold the same ids.
-            booking = None
+            scheduled = None
             self._keep([])
         self._look_ahead(engine, plan, step, engine.steps_ahead(results))
-        return self._named(results), self._named(booking.ids)
+        return self._named(results), self._named(scheduled.ids)
 
     def _named(self, values: list[Any]) -> Any:
         by_name = {draw.name: value for draw, value in zip(self._draws, values, strict=True)}
         return by_name[None] if None in by_name else {name: by_name[name] for name in self._names}
 
-    def _booked(self, step: Step) -> _Booking | None:
-        for number, booking in enumerate(self._bookings):
-            own = booking.step
+    def _booked(self, step: Step) -> _ScheduledStep | None:
+        for number, scheduled in enumerate(self._scheduled_steps):
+            own = scheduled.step
             alike = own.has_rows_of(step) and (own.number, own.epoch) == (step.number, step.epoch)
-            if alike and booking.jobs.valid:
-                return self._bookings.pop(number)
+            if alike and scheduled.jobs.valid:
+                return self._scheduled_steps.pop(number)
         return None
 
     def _look_ahead(self, engine: Engine, plan: Plan, step: Step, depth: int) -> None:
-        kept: list[_Booking] = []
+        kept: list[_ScheduledStep] = []
 
         def keep(coming: Step) -> None:
             # Draws by loss follow the ledger as it will be when their epoch begins.
             if coming.epoch == step.epoch or not self._by_loss:
-                kept.append(self._booked(coming) or self._book(engine, coming, coming.ids(), None))
+                kept.append(
+                    self._booked(coming) or self._schedule(engine, coming, coming.ids(), None)
+                )
 
         if depth:
             lookahead = engine.lookahead(plan)
@@ -122,58 +127,79 @@ class Drawer:
                 lookahead.advance(keep)
         self._keep(kept)
 
-    def _keep(self, kept: list[_Booking]) -> None:
-        for stale in self._bookings:
+    def _keep(self, kept: list[_ScheduledStep]) -> None:
+        for stale in self._scheduled_steps:
             stale.jobs.release()
-        self._bookings = kept
+        self._scheduled_steps = kept
 
     def _note_unreadable(self, results: list[Any]) -> bool:
         """Learn which ids to draw again in their place, and tell whether there are any."""
         found = [
-            (draw.lot, failure)
+            (draw.source_index, failure)
             for draw, result in zip(self._draws, results, strict=True)
             if isinstance(result, Unreadable)
             for failure in result.failures
         ]
-        for lot, failure in found:
+        for source_index, failure in found:
             # An id that is known to fail is drawn only where there is no other.
-            if self._recipe.on_error == "raise" or failure.id in {None, *self._unreadable[lot]}:
+            if self._spec.on_error == "raise" or failure.id in {
+                None,
+                *self._unreadable[source_index],
+            }:
                 failure.throw()
-        for lot, failure in found:
-            own = self._recipe.lots[lot - 1].source is self._recipe.source
-            self._meter.excuse(failure, self._recipe.max_errors, source=0 if own else lot)
-            self._unreadable[lot].add(failure.id)
+        for source_index, failure in found:
+            own = self._spec.draw_specs[source_index - 1].source is self._spec.source
+            self._collector.tolerate(
+                failure, self._spec.max_errors, source=0 if own else source_index
+            )
+            self._unreadable[source_index].add(failure.id)
         return bool(found)
 
-    def _book(self, engine: Engine, step: Step, ids: Ids, repair: Repair | None) -> _Booking:
+    def _schedule(
+        self, engine: Engine, step: Step, ids: Ids, repair: Repair | None
+    ) -> _ScheduledStep:
         if self._edges is None or self._edges[0] != step.epoch:
             self._edges = step.epoch, [draw.drawing.edges(step.epoch) for draw in self._draws]
-        drawn, deals = [], {lot: list[Deal]() for lot in self._unreadable}
+        drawn, assemblies = (
+            [],
+            {source_index: list[AssembleDraws]() for source_index in self._unreadable},
+        )
         for draw, edges in zip(self._draws, self._edges[1], strict=True):
             keys = _keys(draw, step, repair)
-            own = draw.drawing.ids(keys, ids[: len(keys)], edges, self._unreadable[draw.lot])
+            own = draw.drawing.ids(
+                keys, ids[: len(keys)], edges, self._unreadable[draw.source_index]
+            )
             drawn.append(own[0] if draw.shared else own)
-            deals[draw.lot].append(Deal(draw.lot, own.flatten(), drawn[-1].shape, keys))
-        lots = [self._with_reads(engine, step, own) for own in deals.values()]
-        return _Booking(step, drawn, Posted(engine.pool, engine.position(step), lots))
+            assemblies[draw.source_index].append(
+                AssembleDraws(draw.source_index, own.flatten(), drawn[-1].shape, keys)
+            )
+        by_source = [self._with_reads(engine, step, own) for own in assemblies.values()]
+        return _ScheduledStep(
+            step, drawn, PendingDraws(engine.pool, engine.position(step), by_source)
+        )
 
     def _with_reads(
-        self, engine: Engine, step: Step, deals: list[Deal]
-    ) -> tuple[list[Read], list[Deal]]:
+        self, engine: Engine, step: Step, assemblies: list[AssembleDraws]
+    ) -> tuple[list[ReadSamples], list[AssembleDraws]]:
         """Read each id of a lot's deals once, unless gathering it twice is the quicker."""
-        lot = deals[0].lot
-        recipe = self._recipe.lots[lot - 1]
-        if recipe.gathers and recipe.source.traits.in_memory:
-            return [], deals
-        distinct = np.unique(np.concatenate([deal.ids for deal in deals]))
-        size = max(-(-len(distinct) // engine.workers), _LEAST_GATHERED if recipe.gathers else 1)
+        source_index = assemblies[0].source_index
+        spec = self._spec.draw_specs[source_index - 1]
+        if spec.reads_by_column and spec.source.traits.in_memory:
+            return [], assemblies
+        distinct = np.unique(np.concatenate([assembly.ids for assembly in assemblies]))
+        size = max(
+            -(-len(distinct) // engine.workers), _LEAST_GATHERED if spec.reads_by_column else 1
+        )
         chunks = [distinct[at : at + size].tolist() for at in range(0, len(distinct), size)]
         # A read's global generators are seeded by the step and the id.
-        key = derive(step.number, lot, 2**63)
-        reads = [Read(key, chunk, chunk, None, [], lot=lot) for chunk in chunks]
+        key = derive(step.number, source_index, 2**63)
+        reads = [
+            ReadSamples(key, chunk, chunk, None, [], source_index=source_index) for chunk in chunks
+        ]
         parts = [Part(None, 0, len(chunk)) for chunk in chunks]
         return reads, [
-            replace(deal, parts=parts, picks=distinct.searchsorted(deal.ids)) for deal in deals
+            replace(assembly, parts=parts, picks=distinct.searchsorted(assembly.ids))
+            for assembly in assemblies
         ]
 
 

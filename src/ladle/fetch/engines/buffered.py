@@ -11,15 +11,15 @@ import numpy as np
 
 from ladle._keys import Ids
 from ladle.fetch.engines.chunks import first, last
-from ladle.fetch.engines.load_tracker import Loads
+from ladle.fetch.engines.load_tracker import LoadTracker
 from ladle.fetch.engines.lookahead import Lookahead
-from ladle.fetch.engines.pooled import BOOKINGS_AT_ONCE, PooledEngine
-from ladle.fetch.engines.prefetch_policy import Pace
-from ladle.fetch.pipeline.tasks import Use
-from ladle.fetch.samples.spec import Recipe
-from ladle.fetch.samples.stats import Meter
-from ladle.fetch.streams.stream_reader import Tape
-from ladle.fetch.streams.stream_state import Bookmarks
+from ladle.fetch.engines.pooled import STEPS_SCHEDULED_AT_ONCE, PooledEngine
+from ladle.fetch.engines.prefetch_policy import PrefetchPolicy
+from ladle.fetch.pipeline.tasks import AssembleFromBuffer
+from ladle.fetch.samples.spec import PipelineSpec
+from ladle.fetch.samples.stats import StatsCollector
+from ladle.fetch.streams.stream_reader import StreamReader
+from ladle.fetch.streams.stream_state import StreamState
 from ladle.fetch.workers.job_queue import Job, Position
 from ladle.fetch.workers.pool import Pool
 from ladle.plan.plan import Plan
@@ -36,7 +36,7 @@ class _Run:
     For small samples, doing so at each step would cost more than gathering them.
     """
 
-    def __init__(self, plan: Plan, step: Step, steps: int, loads: Loads) -> None:
+    def __init__(self, plan: Plan, step: Step, steps: int, loads: LoadTracker) -> None:
         self.timeline, self.step = plan.timeline, step
         self.ranks, self.span, self.taken = plan.shard.world_size, step.stretch(steps), 0
         self.uses = plan.timeline.uses(self.span)
@@ -49,46 +49,60 @@ class _Run:
         return slice(start, stop) if fits and step.spans == (self.span.part(start, stop),) else None
 
 
-class Buffered(PooledEngine):
+class BufferedEngine(PooledEngine):
     """A scout runs ahead through the positions and asks for their loads, whatever the batch size.
 
     Only assemblies are booked by step, and thrown away when the guess was wrong.
     """
 
     def __init__(
-        self, recipe: Recipe, pool: Pool, pace: Pace, meter: Meter, marks: Bookmarks | None
+        self,
+        spec: PipelineSpec,
+        pool: Pool,
+        policy: PrefetchPolicy,
+        collector: StatsCollector,
+        stream_state: StreamState | None,
     ) -> None:
-        super().__init__(pool, pace, meter)
-        self._recipe, self._assembles, self._marks = recipe, recipe.assembles, marks
-        self._tape: Tape | None = None
+        super().__init__(pool, policy, collector)
+        self._spec, self._needs_assembly, self._stream_state = (
+            spec,
+            spec.needs_assembly,
+            stream_state,
+        )
+        self._stream_reader: StreamReader | None = None
         self._reset()
 
     def prepare(self, plan: Plan, moved: bool) -> None:
-        if (marks := self._marks) is None:
+        if (stream_state := self._stream_state) is None:
             return
-        if self._tape is None:
-            ahead, timeout = self._pace.gives_stream_a_thread(marks.stream), self._pool.timeout
-            self._tape = Tape(marks, plan, self._meter.in_stream, ahead=ahead, timeout=timeout)
-            self._loads.tape = self._tape
+        if self._stream_reader is None:
+            ahead, timeout = (
+                self._policy.gives_stream_a_thread(stream_state.stream),
+                self._pool.timeout,
+            )
+            self._stream_reader = StreamReader(
+                stream_state, plan, self._collector.in_stream, ahead=ahead, timeout=timeout
+            )
+            self._loads.stream_reader = self._stream_reader
         try:
             if moved:
-                self._tape.release(plan)
-            self._tape.reach(plan, wait=True)
+                self._stream_reader.release(plan)
+            self._stream_reader.reach(plan, wait=True)
         except BaseException:
             self.forget()
             raise
 
     def _reset(self) -> None:
-        if self._tape is not None:
-            self._tape.close()
-        self._tape = None
+        if self._stream_reader is not None:
+            self._stream_reader.close()
+        self._stream_reader = None
         self._reset_loads()
 
     def _reset_loads(self) -> None:
-        self._loads = Loads(self._recipe, self._pool, self._pace)
-        self._loads.tape = self._tape
+        self._loads = LoadTracker(self._spec, self._pool, self._policy)
+        self._loads.stream_reader = self._stream_reader
         self._assemblies: deque[tuple[Step, Job]] = deque()
-        self._scout: Lookahead | None = None  # runs ahead for the loads
+        self._load_lookahead: Lookahead | None = None  # runs ahead for the loads
         self._lookahead: Lookahead | None = None  # and this one for the assemblies
         self._scouted: Position = (-1, 0)
         self._timeline: Timeline | None = None
@@ -101,8 +115,8 @@ class Buffered(PooledEngine):
         rows = None if run is None else run.rows_of(plan, step)
         if run is None or rows is None:
             self._end_run()
-            self._pace.update(step.width)
-            self._board.allow(self._pace.budget, (step.spans[-1].pass_index, step.number))
+            self._policy.update(step.width)
+            self._queue.allow(self._policy.budget, (step.spans[-1].pass_index, step.number))
             self._catch_up(plan, step)
             if (run := self._begin_run(plan, step)) is None:
                 return self._fetch_alone(plan, step, peek)
@@ -113,7 +127,7 @@ class Buffered(PooledEngine):
         return data, ids
 
     def _begin_run(self, plan: Plan, step: Step) -> _Run | None:
-        if not (self._pace.reads_ahead and self._loads.shelf.by_column):
+        if not (self._policy.reads_ahead and self._loads.buffer.by_column):
             return None
         if (steps := min(step.repeats, self._stride(step), _RUN_STEPS)) < 2:
             return None
@@ -134,19 +148,19 @@ class Buffered(PooledEngine):
 
     def _collate(self, places: Ids, ids: Ids) -> Any:
         started = perf_counter()
-        data = self._loads.shelf.batch(places, ids)
-        self._meter.in_loop.seconds["collate"] += perf_counter() - started
+        data = self._loads.buffer.batch(places, ids)
+        self._collector.in_loop.seconds["collate"] += perf_counter() - started
         return data
 
     def _fetch_alone(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
         uses = [plan.timeline.uses(span) for span in step.spans]
         places, ids = self._places(step, uses)
-        if self._pace.reads_ahead:
+        if self._policy.reads_ahead:
             self._read_ahead(plan, step)
-        if self._assembles:
+        if self._needs_assembly:
             self._assemble_ahead(plan, step)
         self._loads.wait_for(places)
-        if self._assembles:
+        if self._needs_assembly:
             data = self._assembled(self._assemblies[0][1], step.width, peek)
             if not peek:
                 self._assemblies.popleft()
@@ -163,7 +177,7 @@ class Buffered(PooledEngine):
         if timeline is not known:
             if timeline.version != (known and known.version):
                 # The same load may be another sample now.
-                self._board.clear()
+                self._queue.clear()
                 self._reset_loads()
             self._timeline, self._scouted = timeline, (-1, 0)
             self._drop_assemblies()
@@ -182,7 +196,7 @@ class Buffered(PooledEngine):
 
     def _drop_assemblies(self) -> None:
         while self._assemblies:
-            self._board.release(self._assemblies.pop()[1])
+            self._queue.release(self._assemblies.pop()[1])
 
     def _places(self, step: Step, uses: list[tuple[Ids, Ids, Ids]]) -> tuple[Ids, Ids]:
         """Return where a step's samples are or will be, and its ids, padding included."""
@@ -194,13 +208,19 @@ class Buffered(PooledEngine):
 
     def _read_ahead(self, plan: Plan, step: Step) -> None:
         timeline, loads = plan.timeline, self._loads
-        rush = timeline.extra_loads(plan.auto_echo)
-        for _ in range(BOOKINGS_AT_ONCE):
-            if not self._pace.wants_loads(step.width, loads.ahead, rush // plan.shard.world_size):
+        extra_loads = timeline.extra_loads(plan.auto_echo)
+        for _ in range(STEPS_SCHEDULED_AT_ONCE):
+            if not self._policy.wants_loads(
+                step.width, loads.ahead, extra_loads // plan.shard.world_size
+            ):
                 break
-            if self._scout is None or self._scout.ended or self._scouted < first(step.spans[0]):
-                self._scout = Lookahead(plan, self._ready, self._stride)
-            if not self._scout.advance(self._ask_for_loads):
+            if (
+                self._load_lookahead is None
+                or self._load_lookahead.ended
+                or self._scouted < first(step.spans[0])
+            ):
+                self._load_lookahead = Lookahead(plan, self._ready, self._stride)
+            if not self._load_lookahead.advance(self._ask_for_loads):
                 break
         loads.keep_busy()
 
@@ -212,28 +232,28 @@ class Buffered(PooledEngine):
         self._scouted = last(spans[-1])
 
     def _stride(self, step: Step) -> int:
-        return 1 if self._tape else self._pace.steps_at_once(step.width)
+        return 1 if self._stream_reader else self._policy.steps_at_once(step.width)
 
     def _ready(self, plan: Plan) -> bool:
-        return self._tape is None or self._tape.reach(plan, wait=False)
+        return self._stream_reader is None or self._stream_reader.reach(plan, wait=False)
 
     def _assemble_ahead(self, plan: Plan, step: Step) -> None:
         if not self._assemblies:
-            self._book(step)
-            self._lookahead = self.lookahead(plan) if self._pace.reads_ahead else None
-        wanted, lookahead = 1 + self._pace.assemblies_ahead(step.width), self._lookahead
-        while lookahead and len(self._assemblies) < wanted and lookahead.advance(self._book):
+            self._schedule(step)
+            self._lookahead = self.lookahead(plan) if self._policy.reads_ahead else None
+        wanted, lookahead = 1 + self._policy.assemblies_ahead(step.width), self._lookahead
+        while lookahead and len(self._assemblies) < wanted and lookahead.advance(self._schedule):
             pass
 
     def lookahead(self, plan: Plan) -> Lookahead:
         return Lookahead(plan, self._ready).skip()
 
-    def _book(self, step: Step) -> None:
+    def _schedule(self, step: Step) -> None:
         places, ids = self._places(step, [step.timeline.uses(span) for span in step.spans])
         samples, inputs = self._loads.sources(places)
-        task = Use(step.spans, ids.tolist(), samples)
+        task = AssembleFromBuffer(step.spans, ids.tolist(), samples)
         job = Job(task, self.position(step), inputs)
-        self._board.post(job)
+        self._queue.post(job)
         self._assemblies.append((step, job))
 
     def _let_go(
@@ -243,7 +263,7 @@ class Buffered(PooledEngine):
         room = samples if nbytes is None else min(samples, self._loads.fitting(nbytes))
         overflowed = self._loads.used(pass_index, loads, ends, math.ceil(room / ranks))
         if overflowed and room < 0.9 * samples:
-            self._meter.in_loop.warnings["overflow"] = (
+            self._collector.in_loop.warnings["overflow"] = (
                 "Samples are larger than the few that were weighed, so the echo buffer of "
                 f"{nbytes} bytes overflows and some are read again. Give it in samples."
             )

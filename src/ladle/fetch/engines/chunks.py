@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from ladle.fetch.workers.job_queue import Board, Job, Position
+from ladle.fetch.workers.job_queue import Job, JobQueue, Position
 from ladle.plan.span import Span
 
 
@@ -18,7 +18,7 @@ class Chunk:
         self.measured = False
 
 
-class Piece(NamedTuple):
+class ChunkSlice(NamedTuple):
     """The rows of a chunk from `start` on, which hold the positions `span`."""
 
     chunk: Chunk
@@ -29,8 +29,8 @@ class Piece(NamedTuple):
     def rows(self) -> int:
         return len(self.span.positions)
 
-    def part(self, start: int, stop: int | None = None) -> "Piece":
-        return Piece(self.chunk, self.start + start, self.span.part(start, stop))
+    def part(self, start: int, stop: int | None = None) -> "ChunkSlice":
+        return ChunkSlice(self.chunk, self.start + start, self.span.part(start, stop))
 
 
 def first(span: Span) -> Position:
@@ -41,30 +41,30 @@ def last(span: Span) -> Position:
     return span.pass_index, span.positions[-1]
 
 
-class Stock:
+class ChunkStore:
     """Counts the rows being read or held, and keeps those that no batch has claimed."""
 
-    def __init__(self, board: Board) -> None:
-        self._board = board
-        self.spare: deque[Piece] = deque()  # in order of position
+    def __init__(self, queue: JobQueue) -> None:
+        self._queue = queue
+        self.spare: deque[ChunkSlice] = deque()  # in order of position
         self.chunks = self.rows = 0
 
-    def add(self, job: Job, span: Span) -> Piece:
+    def add(self, job: Job, span: Span) -> ChunkSlice:
         self.chunks += 1
         self.rows += len(span.positions)
-        self._board.post(job)
-        return Piece(Chunk(job, len(span.positions)), 0, span)
+        self._queue.post(job)
+        return ChunkSlice(Chunk(job, len(span.positions)), 0, span)
 
-    def discard(self, piece: Piece) -> None:
+    def discard(self, chunk_slice: ChunkSlice) -> None:
         """Forget rows that were delivered or passed over. Once delivered they may be changed."""
-        chunk = piece.chunk
-        chunk.wanted -= piece.rows
-        self.rows -= piece.rows
+        chunk = chunk_slice.chunk
+        chunk.wanted -= chunk_slice.rows
+        self.rows -= chunk_slice.rows
         if not chunk.wanted:
             self.chunks -= 1
-            self._board.release(chunk.job)
+            self._queue.release(chunk.job)
 
-    def claim(self, span: Span) -> Piece | int:
+    def claim(self, span: Span) -> ChunkSlice | int:
         """Take the spare rows with which `span` begins, or count the rows to read before any."""
         while self.spare:
             head = self.spare[0]

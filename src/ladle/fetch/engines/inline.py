@@ -7,14 +7,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ladle._keys import Ids
-from ladle.fetch.copying import weigh
+from ladle.fetch.copying import size_in_bytes
 from ladle.fetch.engines.engine import Engine, Gatherers
-from ladle.fetch.pipeline.context import ALL_ROWS, ROW, Desk
+from ladle.fetch.pipeline.context import ALL_ROWS, ROW, WorkerContext
 from ladle.fetch.pipeline.pipeline import Pipeline
 from ladle.fetch.samples.columnar import Part, join
 from ladle.fetch.samples.failure import name_samples
-from ladle.fetch.samples.spec import Recipe
-from ladle.fetch.samples.stats import Meter
+from ladle.fetch.samples.spec import PipelineSpec
+from ladle.fetch.samples.stats import StatsCollector
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
 from ladle.sources.reader import Reader
@@ -25,57 +25,58 @@ if TYPE_CHECKING:
 _WEIGHED_SAMPLES = 8
 
 
-def largest_sample(recipe: Recipe, meter: Meter) -> int:
+def largest_sample(spec: PipelineSpec, collector: StatsCollector) -> int:
     """Prepare a few evenly spread samples, and return the bytes of the largest."""
-    last = len(recipe.source) - 1
+    last = len(spec.source) - 1
     ids = sorted({last * turn // (_WEIGHED_SAMPLES - 1) for turn in range(_WEIGHED_SAMPLES)})
     with closing(
-        Pipeline(recipe._replace(augment=None, echoes=False, lots=()), 0, Desk())
+        Pipeline(spec._replace(augment=None, echoes=False, draw_specs=()), 0, WorkerContext())
     ) as pipeline:
-        pipeline.desk.tally = meter.in_loop
+        pipeline.context.counters = collector.in_loop
         return max(
-            weigh(group[0]) for group in pipeline.samples(0, ids, ids, {}, group=1, one_by_one=True)
+            size_in_bytes(group[0])
+            for group in pipeline.samples(0, ids, ids, {}, group=1, one_by_one=True)
         )
 
 
-class Inline(Engine):
+class InlineEngine(Engine):
     """Reads each batch when it is asked for. The other engines must give what this one gives."""
 
-    def __init__(self, recipe: Recipe, meter: Meter) -> None:
-        self._recipe, self._assembles, self._meter = recipe, recipe.assembles, meter
-        self._pipeline = Pipeline(recipe, 0, Desk())
-        self._pipeline.desk.tally = meter.in_loop
+    def __init__(self, spec: PipelineSpec, collector: StatsCollector) -> None:
+        self._spec, self._needs_assembly, self._collector = spec, spec.needs_assembly, collector
+        self._pipeline = Pipeline(spec, 0, WorkerContext())
+        self._pipeline.context.counters = collector.in_loop
         self._peeked: dict[tuple[int, int], Any] = {}
         self._version: object = None  # of the timeline in which they were peeked at
 
     @cached_property
     def pool(self) -> Pool:
         # Only draws need one. It is imported here, to keep `import ladle` quick.
-        from ladle.fetch.workers.inline_pool import NoPool
-        from ladle.fetch.workers.job_queue import Board
+        from ladle.fetch.workers.inline_pool import InlinePool
+        from ladle.fetch.workers.job_queue import JobQueue
 
-        return NoPool(Board(self._meter.in_loop), self._pipeline)
+        return InlinePool(JobQueue(self._collector.in_loop), self._pipeline)
 
     @property
     def reader(self) -> Reader:
         return self._pipeline.source
 
     def gatherers(self) -> Gatherers | None:
-        return self._gatherers if self._pipeline.recipe.gathers else None
+        return self._gatherers if self._pipeline.spec.reads_by_column else None
 
     @cached_property
     def _gatherers(self) -> Gatherers | None:
-        recipe = self._recipe._replace(source=self._pipeline.source)
-        if not recipe.only_gathers:
+        spec = self._spec._replace(source=self._pipeline.source)
+        if not spec.only_gathers:
             return None
         return Gatherers(
-            recipe.gatherer(), recipe.source.range_gatherer() if recipe.gathers else None
+            spec.gatherer(), spec.source.range_gatherer() if spec.reads_by_column else None
         )
 
     def fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
         ids, pipeline = step.ids(), self._pipeline
         # Asked each time, as a Hugging Face dataset can be given a transform at any moment.
-        if not pipeline.recipe.gathers:
+        if not pipeline.spec.reads_by_column:
             listed = ids.tolist()
             return pipeline.batch(self._samples(step, listed, peek), listed, step.spans[0]), ids
         try:
@@ -88,7 +89,9 @@ class Inline(Engine):
                 for span in step.spans
             ]
             data = join(parts, ids.tolist(), [], private=True)
-        return pipeline.finish(data, ids.tolist(), step.spans[0]) if self._assembles else data, ids
+        return pipeline.finish(
+            data, ids.tolist(), step.spans[0]
+        ) if self._needs_assembly else data, ids
 
     def forget(self) -> None:
         self._peeked.clear()
@@ -101,17 +104,17 @@ class Inline(Engine):
         if step.timeline.version != self._version:
             self._version, self._peeked = step.timeline.version, {}
         samples: list[Any] = []
-        beacon = self._pipeline.desk.beacon
+        heartbeat = self._pipeline.context.heartbeat
         for pass_index, positions in step.spans:
             keys = [(pass_index, position) for position in positions if peek or self._peeked]
             known = {row: self._peeked[key] for row, key in enumerate(keys) if key in self._peeked}
             own = ids[len(samples) :][: len(positions)]
-            beacon[ROW] = ALL_ROWS
+            heartbeat[ROW] = ALL_ROWS
             try:
                 read = next(self._pipeline.samples(pass_index, positions, own, known))
             except KeyboardInterrupt as interrupt:
                 # Inline, nobody else can notice a sample that hangs.
-                at = own if beacon[ROW] == ALL_ROWS else own[beacon[ROW] :][:1]
+                at = own if heartbeat[ROW] == ALL_ROWS else own[heartbeat[ROW] :][:1]
                 interrupt.add_note(f"Ladle was reading {name_samples(at)}.")
                 raise
             samples += read

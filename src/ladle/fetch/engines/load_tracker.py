@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from ladle._keys import Ids
-from ladle.fetch.engines.prefetch_policy import Pace
-from ladle.fetch.engines.sample_buffer import Shelf
-from ladle.fetch.pipeline.tasks import Outcome, Pick, Read
+from ladle.fetch.engines.prefetch_policy import PrefetchPolicy
+from ladle.fetch.engines.sample_buffer import SampleBuffer
+from ladle.fetch.pipeline.tasks import Outcome, Pick, ReadSamples
 from ladle.fetch.samples.failure import Failure
-from ladle.fetch.samples.spec import Recipe
-from ladle.fetch.streams.stream_reader import Tape
+from ladle.fetch.samples.spec import PipelineSpec
+from ladle.fetch.streams.stream_reader import StreamReader
 from ladle.fetch.workers.job_queue import Job
 from ladle.fetch.workers.pool import Pool
 
@@ -55,7 +55,7 @@ class _Chunk:
         self.job: Job | None = None
 
 
-class Loads:
+class LoadTracker:
     """Finds each load by its pass and its number.
 
     Attributes:
@@ -63,13 +63,13 @@ class Loads:
         in_buffer: those that have been used, and kept.
     """
 
-    def __init__(self, recipe: Recipe, pool: Pool, pace: Pace) -> None:
-        self._pool, self._board, self._pace = pool, pool.board, pace
-        self.tape: Tape | None = None
-        self.shelf = Shelf()
+    def __init__(self, spec: PipelineSpec, pool: Pool, policy: PrefetchPolicy) -> None:
+        self._pool, self._queue, self._policy = pool, pool.queue, policy
+        self.stream_reader: StreamReader | None = None
+        self.buffer = SampleBuffer()
         # Then there is nothing for a worker to do with an item.
-        self._as_read = recipe.streams and recipe.prepare is None
-        self._as_read &= recipe.echoes or recipe.augment is None
+        self._as_read = spec.streams and spec.prepare is None
+        self._as_read &= spec.echoes or spec.augment is None
         self._indexes: dict[int, _Index] = {}
         self._chunks: deque[_Chunk] = deque()  # not yet on the shelf, in order of number
         self._numbered = self.ahead = self.in_buffer = 0
@@ -85,37 +85,37 @@ class Loads:
             return places
         missing = np.flatnonzero(places == _NONE)
         missing = missing[np.sort(np.unique(loads[missing], return_index=True)[1])]
-        fresh = self.shelf.reserve(len(missing))
+        fresh = self.buffer.reserve(len(missing))
         index.add(loads[missing], np.array(fresh))
         self._ask(pass_index, ids[missing].tolist(), loads[missing].tolist(), fresh, step)
         return index.find(loads)
 
     def keep_busy(self) -> None:
         """Send off the chunk that is being filled, if a worker would otherwise go idle."""
-        if 0 < len(self._chunks) <= 2 * self._pace.workers:
+        if 0 < len(self._chunks) <= 2 * self._policy.workers:
             self._post(self._chunks[-1])
 
     def wait_for(self, places: Ids) -> None:
-        newest = self.shelf.chunk[places].max()
+        newest = self.buffer.chunk[places].max()
         while self._chunks and self._chunks[0].number <= newest:
-            self._shelve(self._chunks[0])
+            self._move_to_buffer(self._chunks[0])
 
     def have_come(self, places: Ids) -> bool:
         """Tell whether some loads are all on the shelf, putting there those that have been read."""
-        newest = self.shelf.chunk[places].max()
+        newest = self.buffer.chunk[places].max()
         while self._chunks and (chunk := self._chunks[0]).number <= newest:
             if chunk.job is None or chunk.job.outcome is None:
                 return False
-            self._shelve(chunk)
+            self._move_to_buffer(chunk)
         return True
 
     def sources(self, places: Ids) -> tuple[list[Any], list[Job]]:
         """Return each sample, or where it will be among the results of some jobs."""
-        samples, chunks = self.shelf.samples(places), self.shelf.chunk[places]
+        samples, chunks = self.buffer.samples(places), self.buffer.chunk[places]
         coming = {chunk.number: chunk for chunk in self._chunks}
         inputs: dict[Job, int] = {}
         for row, (number, own) in enumerate(
-            zip(chunks.tolist(), self.shelf.row[places].tolist(), strict=True)
+            zip(chunks.tolist(), self.buffer.row[places].tolist(), strict=True)
         ):
             if number in coming:
                 samples[row] = Pick(inputs.setdefault(self._post(coming[number]), len(inputs)), own)
@@ -126,10 +126,10 @@ class Loads:
 
         Return whether there were any of the second kind.
         """
-        index, shelf = self._indexes[pass_index], self.shelf
+        index, buffer = self._indexes[pass_index], self.buffer
         places = index.find(loads)
-        new = ~shelf.used[places]
-        shelf.used[places] = True
+        new = ~buffer.used[places]
+        buffer.used[places] = True
         done = last.astype(bool)
         self.in_buffer += int(np.count_nonzero(new) - np.count_nonzero(done))
         excess = self.in_buffer - room
@@ -138,7 +138,7 @@ class Loads:
             done[dropped] = True
             self.in_buffer -= len(dropped)
         index.remove(loads[done])
-        shelf.clear(places[done])
+        buffer.clear(places[done])
         return bool(excess > 0)
 
     def sweep(self, pass_index: int, oldest: int) -> None:
@@ -147,7 +147,7 @@ class Loads:
             chunk = self._chunks.popleft()
             self.ahead -= len(chunk.ids)
             if chunk.job is not None:
-                self._board.release(chunk.job)
+                self._queue.release(chunk.job)
         for own, index in list(self._indexes.items()):
             behind = index.loads != _NONE
             if own >= pass_index:
@@ -155,9 +155,9 @@ class Loads:
             else:
                 del self._indexes[own]
             places = index.places[behind]
-            self.in_buffer -= int(np.count_nonzero(self.shelf.used[places]))
-            self.shelf.chunk[places] = _NONE
-            self.shelf.clear(places)
+            self.in_buffer -= int(np.count_nonzero(self.buffer.used[places]))
+            self.buffer.chunk[places] = _NONE
+            self.buffer.clear(places)
             index.loads[behind] = _NONE
 
     def fitting(self, nbytes: int) -> float:
@@ -175,10 +175,10 @@ class Loads:
                     self._post(chunk)
                 self._numbered += 1
                 self._chunks.append(chunk := _Chunk(self._numbered, pass_index, step))
-            most, start = self._pace.chunk_rows(), len(chunk.ids)
+            most, start = self._policy.chunk_rows(), len(chunk.ids)
             count = min(len(ids), max(1, most - start))
-            self.shelf.chunk[places[:count]] = chunk.number
-            self.shelf.row[places[:count]] = range(start, start + count)
+            self.buffer.chunk[places[:count]] = chunk.number
+            self.buffer.row[places[:count]] = range(start, start + count)
             for mine, theirs in ((ids, chunk.ids), (loads, chunk.loads), (places, chunk.places)):
                 theirs += mine[:count]
                 del mine[:count]
@@ -187,31 +187,35 @@ class Loads:
 
     def _post(self, chunk: _Chunk) -> Job:
         if chunk.job is None:
-            self._pace.rows_since_jump += len(chunk.ids)
-            items = [] if self.tape is None else self.tape.items(chunk.pass_index, chunk.ids)
-            task = Read(chunk.pass_index, chunk.loads, chunk.ids, None, [], items)
+            self._policy.rows_since_jump += len(chunk.ids)
+            items = (
+                []
+                if self.stream_reader is None
+                else self.stream_reader.items(chunk.pass_index, chunk.ids)
+            )
+            task = ReadSamples(chunk.pass_index, chunk.loads, chunk.ids, None, [], items)
             chunk.job = Job(task, (chunk.pass_index, chunk.step))
             if self._as_read:
-                self._board.finish(chunk.job, Outcome.of(items))
+                self._queue.finish(chunk.job, Outcome.of(items))
             else:
-                self._board.post(chunk.job)
+                self._queue.post(chunk.job)
         return chunk.job
 
-    def _shelve(self, chunk: _Chunk) -> None:
+    def _move_to_buffer(self, chunk: _Chunk) -> None:
         job = self._post(chunk)
         outcome, count = self._pool.result(job), len(chunk.ids)
         self._chunks.popleft()
         self.ahead -= count
-        self._board.disown(job)
+        self._queue.disown(job)
         samples = outcome.value
         if isinstance(samples, Failure):
             samples = [samples] * count
         else:
-            self._pace.measure_read(outcome, count)
+            self._policy.measure_read(outcome, count)
             self._weighed_rows += count
             self._weighed_bytes += outcome.nbytes
         places = np.array(chunk.places)
         # A place that was swept in the meantime may be another load's by now.
-        rows = np.flatnonzero(self.shelf.chunk[places] == chunk.number)
+        rows = np.flatnonzero(self.buffer.chunk[places] == chunk.number)
         if rows.size:
-            self.shelf.fill(places[rows], rows, samples)
+            self.buffer.fill(places[rows], rows, samples)

@@ -3,25 +3,25 @@
 from abc import abstractmethod
 from typing import Any
 
-from ladle.fetch.copying import private_copy, weigh
+from ladle.fetch.copying import private_copy, size_in_bytes
 from ladle.fetch.engines.engine import Engine
-from ladle.fetch.engines.prefetch_policy import Pace
+from ladle.fetch.engines.prefetch_policy import PrefetchPolicy
 from ladle.fetch.samples.failure import Failure
-from ladle.fetch.samples.stats import Meter
+from ladle.fetch.samples.stats import StatsCollector
 from ladle.fetch.workers.job_queue import Job
 from ladle.fetch.workers.pool import Pool
 from ladle.sources.reader import Reader
 
 # Read-ahead deepens by at most this many steps for each one taken, so that no call is slow.
-BOOKINGS_AT_ONCE = 64
+STEPS_SCHEDULED_AT_ONCE = 64
 _DRAWS_AHEAD = 3
 
 
 class PooledEngine(Engine):
-    """An engine that posts all its reading as jobs, within the limits that `pace` sets."""
+    """An engine that posts all its reading as jobs, within the limits that `policy` sets."""
 
-    def __init__(self, pool: Pool, pace: Pace, meter: Meter) -> None:
-        self._pool, self._board, self._pace, self._meter = pool, pool.board, pace, meter
+    def __init__(self, pool: Pool, policy: PrefetchPolicy, collector: StatsCollector) -> None:
+        self._pool, self._queue, self._policy, self._collector = pool, pool.queue, policy, collector
 
     @property
     def pool(self) -> Pool:
@@ -33,7 +33,7 @@ class PooledEngine(Engine):
 
     @property
     def workers(self) -> int:
-        return self._pace.workers
+        return self._policy.workers
 
     @property
     def usable(self) -> bool:
@@ -47,11 +47,14 @@ class PooledEngine(Engine):
         self._pool.begin_step()
 
     def steps_ahead(self, value: Any) -> int:
-        return min(_DRAWS_AHEAD, self._pace.budget // weigh(value)) * self._pace.reads_ahead
+        return (
+            min(_DRAWS_AHEAD, self._policy.budget // size_in_bytes(value))
+            * self._policy.reads_ahead
+        )
 
     def forget(self) -> None:
-        self._board.clear()
-        self._pace.rows_since_jump = 0
+        self._queue.clear()
+        self._policy.rows_since_jump = 0
         self._reset()
 
     def recover(self) -> None:
@@ -59,7 +62,7 @@ class PooledEngine(Engine):
         self.forget()
 
     def abort(self, failure: Failure) -> None:
-        self._board.fail(failure)
+        self._queue.fail(failure)
 
     def close(self) -> None:
         try:
@@ -76,8 +79,8 @@ class PooledEngine(Engine):
         outcome = self._pool.result(assembly)
         if isinstance(outcome.value, Failure):
             outcome.value.throw()
-        self._pace.measure_assembly(outcome, rows)
+        self._policy.measure_assembly(outcome, rows)
         if peek:
             return private_copy(outcome.value)
-        self._board.release(assembly)
+        self._queue.release(assembly)
         return outcome.value

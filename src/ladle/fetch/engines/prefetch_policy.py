@@ -1,7 +1,7 @@
 """How much to read at once, and how far ahead. None of it can change what is delivered."""
 
 from ladle.fetch.pipeline.tasks import Outcome
-from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.spec import PipelineSpec
 from ladle.sources.stream import Stream
 
 _DEFAULT_BYTES = 256 * 2**20
@@ -17,7 +17,7 @@ _CHUNK_BYTES = 4 * 2**20
 _ROUNDS = 4
 
 
-class Pace:
+class PrefetchPolicy:
     """Estimates from finished tasks, and the limits that follow from them.
 
     Attributes:
@@ -26,10 +26,10 @@ class Pace:
     """
 
     def __init__(
-        self, recipe: Recipe, workers: int, prefetch: int | None, threads: int = 1
+        self, spec: PipelineSpec, workers: int, prefetch: int | None, threads: int = 1
     ) -> None:
-        self._recipe, self._prefetch, self._assembles = recipe, prefetch, recipe.assembles
-        self._sealed = recipe.collate is not None and not recipe.buffers
+        self._spec, self._prefetch, self._needs_assembly = spec, prefetch, spec.needs_assembly
+        self._stays_pickled = spec.collate is not None and not spec.uses_sample_buffer
         self._fit_to(workers, threads)
         self.measured = False
         self.budget = self.rows_since_jump = 0
@@ -38,14 +38,17 @@ class Pace:
 
     def _fit_to(self, workers: int, threads: int) -> None:
         """Set the limits that depend on the workers, and on the threads that read in each."""
-        recipe = self._recipe
+        spec = self._spec
         self.workers, self.reads_ahead = max(1, workers), workers > 0
-        self._fan_rows = _ROUNDS * threads if threads > 1 and recipe.fans else 0
+        self._threaded_rows = _ROUNDS * threads if threads > 1 and spec.can_use_read_threads else 0
         # Such a source is better asked for a whole batch, however long that takes.
         self.whole_steps = (
-            recipe.gathers or recipe.source.traits.bulk or not workers or self._fan_rows > 0
+            spec.reads_by_column
+            or spec.source.traits.bulk
+            or not workers
+            or self._threaded_rows > 0
         )
-        brief = recipe.assembles or recipe.buffers
+        brief = spec.needs_assembly or spec.uses_sample_buffer
         seconds = _BRIEF_CHUNK_SECONDS if brief else _CHUNK_SECONDS
         self._chunk_seconds = max(seconds, workers * _CHUNK_SECONDS_PER_WORKER)
 
@@ -61,7 +64,7 @@ class Pace:
     def update(self, step_rows: int) -> None:
         """Work out the limits for steps of `step_rows`."""
         row_bytes = self._held_row_bytes = self._row_bytes
-        if self._assembles:
+        if self._needs_assembly:
             self._held_row_bytes += self._assembled_row_bytes or row_bytes
         if self._prefetch is None:
             self.budget = max(_DEFAULT_BYTES, int(2 * step_rows * self._held_row_bytes) + 1)
@@ -71,10 +74,12 @@ class Pace:
         if not self.measured:
             self._fewest_rows = self._most_rows = least
             return
-        least = max(least, int(min(self._fan_rows, self.budget / row_bytes / 2 / self.workers)))
+        least = max(
+            least, int(min(self._threaded_rows, self.budget / row_bytes / 2 / self.workers))
+        )
         rows_a_second = 1 / (self._row_seconds + 1e-9)
         # Sealed samples are unpacked a chunk at a time, for every batch that needs any.
-        several_steps = 0 if self._sealed else min(_CHUNK_ROWS, _CHUNK_BYTES / row_bytes)
+        several_steps = 0 if self._stays_pickled else min(_CHUNK_ROWS, _CHUNK_BYTES / row_bytes)
         most = min(
             self._chunk_seconds * rows_a_second,
             max(self.budget / row_bytes / 2, step_rows) / self.workers,
@@ -107,17 +112,17 @@ class Pace:
         return nbytes <= self.budget and (
             # One chunk to work on, one in hand, and one against jitter where that is cheap.
             chunks < (3 if nbytes < _CHEAP_BYTES else 2) * self.workers
-            or steps < (2 * self.workers if self._assembles else 2)
+            or steps < (2 * self.workers if self._needs_assembly else 2)
             or (self._prefetch is not None and rows < limit)
         )
 
-    def wants_loads(self, step_rows: int, rows: int, rush: int) -> bool:
-        """The same for a buffer, where most steps need few loads, and `rush` may come at once."""
+    def wants_loads(self, step_rows: int, rows: int, extra_loads: int) -> bool:
+        """The same for a buffer. Most steps need few loads, but `extra_loads` may come at once."""
         if not self.measured:
             return False
         if (rows + step_rows * self.steps_at_once(step_rows)) * self._held_row_bytes > self.budget:
             return False
-        return rows < max(rush, 3 * self.workers * self.chunk_rows(), 2 * step_rows)
+        return rows < max(extra_loads, 3 * self.workers * self.chunk_rows(), 2 * step_rows)
 
     def steps_at_once(self, step_rows: int) -> int:
         """Return how many steps to ask a buffer's loads for in one go."""

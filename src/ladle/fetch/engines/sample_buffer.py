@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 
 from ladle._keys import Ids
 from ladle.fetch.samples.collate import collate_rows
-from ladle.fetch.samples.columnar import Layout, Table
+from ladle.fetch.samples.columnar import ColumnarSamples, Layout
 
 _FIRST_PLACES = 1024
 
 
-class Shelf:
+class SampleBuffer:
     """Places are reserved when their loads are asked for, and filled when these come.
 
     Attributes:
@@ -47,13 +47,17 @@ class Shelf:
             if column.dtype.hasobject:
                 column[places] = None
 
-    def fill(self, places: Ids, rows: Ids, samples: Table | list[Any]) -> None:
+    def fill(self, places: Ids, rows: Ids, samples: ColumnarSamples | list[Any]) -> None:
         """Put some rows of a task's result in their places."""
-        if isinstance(samples, Table) and self._objects is None and self._layout is None:
+        if isinstance(samples, ColumnarSamples) and self._objects is None and self._layout is None:
             self._layout, size = samples.layout, len(self.chunk)
-            cells = [cell or (np.dtype(object), ()) for cell in samples.layout.cells]
+            cells = [leaf_type or (np.dtype(object), ()) for leaf_type in samples.layout.cells]
             self._columns = [np.empty((size, *shape), dtype) for dtype, shape in cells]
-        if isinstance(samples, Table) and self._layout and samples.layout[0] == self._layout[0]:
+        if (
+            isinstance(samples, ColumnarSamples)
+            and self._layout
+            and samples.layout[0] == self._layout[0]
+        ):
             for column, values in zip(self._columns, samples.columns, strict=True):
                 column[places] = (_objects(values) if isinstance(values, list) else values)[rows]
             return
@@ -63,7 +67,7 @@ class Shelf:
                 taken = np.setdiff1d(np.arange(len(self.chunk)), self._free)
                 self._objects[taken] = _objects(self._table(taken).samples(0, len(taken)))
             self._layout, self._columns = None, []
-        if isinstance(samples, Table):
+        if isinstance(samples, ColumnarSamples):
             samples = samples.samples(0, int(rows.max()) + 1)
         self._objects[places] = _objects(samples)[rows]
 
@@ -78,17 +82,19 @@ class Shelf:
             return collate_rows(self.samples(places), ids.tolist())
         places = places if len(places) == len(ids) else np.resize(places, len(ids))
         columns = [column.take(places, 0) for column in self._columns]
-        for number, cell in enumerate(layout.cells):
-            if cell is None:
+        for number, leaf_type in enumerate(layout.cells):
+            if leaf_type is None:
                 values = columns[number].tolist()
                 columns[number] = layout.collate(number, values, ids.tolist())
         return layout.build(columns)
 
-    def _table(self, places: Ids) -> Table:
+    def _table(self, places: Ids) -> ColumnarSamples:
         assert self._layout is not None
         taken = [column.take(places, 0) for column in self._columns]
         pairs = zip(taken, self._layout.cells, strict=True)
-        return Table(self._layout, [column if cell else column.tolist() for column, cell in pairs])
+        return ColumnarSamples(
+            self._layout, [column if leaf_type else column.tolist() for column, leaf_type in pairs]
+        )
 
     def _grow(self, more: int) -> None:
         size = len(self.chunk)

@@ -10,7 +10,7 @@ from ladle.fetch.samples.collate import OwnCollate, collate
 from ladle.sources.reader import Reader
 
 if TYPE_CHECKING:
-    from ladle.fetch.samples.spec import Recipe
+    from ladle.fetch.samples.spec import PipelineSpec
 
 
 class Collation:
@@ -21,17 +21,17 @@ class Collation:
         callback: makes a batch of what `begin` returned, or of the columns that were gathered.
     """
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._given = self.recipe = recipe
-        self.callback: Callable[[Any], Any] | None = recipe.collate
-        self._pads_columns = recipe.pads_columns
-        if recipe.collates_by_form:
-            self.recipe = recipe._replace(collate=_WholeSamples())
-        elif (pad := recipe.pad) is not None:
+    def __init__(self, spec: PipelineSpec) -> None:
+        self._given = self.spec = spec
+        self.callback: Callable[[Any], Any] | None = spec.collate
+        self._pads_columns = spec.pads_columns
+        if spec.collates_by_form:
+            self.spec = spec._replace(collate=_WholeSamples())
+        elif (pad := spec.pad) is not None:
             if self._pads_columns:
-                self.recipe, self.callback = recipe._replace(collate=None), pad.of_columns
+                self.spec, self.callback = spec._replace(collate=None), pad.of_columns
             else:
-                self.callback = lambda samples: pad.of_rows(recipe.forms, samples)
+                self.callback = lambda samples: pad.of_rows(spec.forms, samples)
 
     def to_gather(self, source: Reader) -> Reader:
         """Return the source from which to gather columns for the callback."""
@@ -40,7 +40,7 @@ class Collation:
     def begin(self, samples: list[Any], ids: Sequence[int]) -> Any:
         """Return the batch of some samples, or what the callback is to make it from."""
         if self.callback is not None:
-            return samples if self._given.keeps_rows else list(map(private_copy, samples))
+            return samples if self._given.rows_first else list(map(private_copy, samples))
         if (forms := self._given.forms) is None:
             return collate(samples, ids)
         from ladle.fetch.samples.collate_by_form import collate_by_form  # Only tables need it.

@@ -7,47 +7,49 @@ from typing import Any
 import numpy as np
 
 from ladle._keys import Ids
-from ladle.fetch.pipeline.context import Desk
-from ladle.fetch.samples.columnar import Table
+from ladle.fetch.pipeline.context import WorkerContext
+from ladle.fetch.samples.columnar import ColumnarSamples
 from ladle.fetch.samples.failure import Failure
 from ladle.sources.reader import Reader
 
 
-class Gathering:
-    def __init__(self, source: Reader, desk: Desk) -> None:
-        self._gather, self._desk = source.gatherer(), desk
+class ColumnReader:
+    def __init__(self, source: Reader, context: WorkerContext) -> None:
+        self._gather, self._context = source.gatherer(), context
 
     def __call__(self, ids: Ids) -> Any:
-        tally, started = self._desk.tally, perf_counter()
+        counters, started = self._context.counters, perf_counter()
         data = self._gather(ids)
-        tally.seconds["read"] += perf_counter() - started
-        tally.reads += len(ids)
+        counters.seconds["read"] += perf_counter() - started
+        counters.reads += len(ids)
         return data
 
     def one(self, index: int) -> Failure | None:
         """Return the failure of a sample, if it has one."""
         return next(self._faults(np.array([index], np.int64), 0), (0, None))[1]
 
-    def salvage(self, ids: Ids, excuse: Callable[[int, Failure], Failure]) -> Table | list[Any]:
+    def salvage(
+        self, ids: Ids, tolerate: Callable[[int, Failure], Failure]
+    ) -> ColumnarSamples | list[Any]:
         """Gather ids of which some fail. Their rows hold a stand-in, or else any good sample."""
         ids, failed = ids.copy(), {}
         for row, failure in self._faults(ids, 0):
-            failure = failed[row] = excuse(row, failure)
-            if failure.stand_in_id is None:
+            failure = failed[row] = tolerate(row, failure)
+            if failure.substitute_id is None:
                 # The loop ends here, so what follows need not be tried.
                 failed |= dict.fromkeys(range(row, len(ids)), failure)
                 if row == 0:
                     return list(failed.values())
                 ids[row:] = ids[0]
                 break
-            ids[row] = failure.stand_in_id
-        return Table.of_batch(self(ids))._replace(failed=failed)
+            ids[row] = failure.substitute_id
+        return ColumnarSamples.of_batch(self(ids))._replace(failed=failed)
 
     def _faults(self, ids: Ids, start: int) -> Iterator[tuple[int, Failure]]:
         try:
             self._gather(ids)
             return
-        except self._desk.caught as error:
+        except self._context.caught as error:
             failure = Failure.of_sample(int(ids[0]), "the source", error)
         if len(ids) == 1:
             yield start, failure

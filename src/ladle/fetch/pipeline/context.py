@@ -9,26 +9,28 @@ from typing import TYPE_CHECKING, Any
 from ladle._retries import may_pass
 from ladle.fetch.copying import private_copy
 from ladle.fetch.samples.failure import Failure
-from ladle.fetch.samples.stats import Tally
+from ladle.fetch.samples.stats import Counters
 
 if TYPE_CHECKING:
     from ladle.fetch.pipeline.global_seeds import GlobalSeeds
 
 # A beacon is two integers that a worker keeps up to date, so that others can tell how far it has
 # come, even after it has died: the row that it is at, and the number of its task (0 while idle).
-Beacon = MutableSequence[int]
+Heartbeat = MutableSequence[int]
 ROW, TASK = 0, 1
 ALL_ROWS = -1
 
 
-class Desk:
-    def __init__(self, beacon: Beacon | None = None, seeds: GlobalSeeds | None = None) -> None:
+class WorkerContext:
+    def __init__(
+        self, heartbeat: Heartbeat | None = None, seeds: GlobalSeeds | None = None
+    ) -> None:
         """With no beacon, the worker is the training thread itself."""
-        self.tally, self.seeds = Tally(), seeds
-        self.beacon = [0, 0] if beacon is None else beacon
+        self.counters, self.seeds = Counters(), seeds
+        self.heartbeat = [0, 0] if heartbeat is None else heartbeat
         self.tasks_begun = 0
         self.worth_retrying = False  # a sample has failed in a way that may pass
-        self.throws = self.inline = beacon is None
+        self.throws = self.inline = heartbeat is None
         # In a worker even sys.exit() is the sample's fault. Inline it is the user's wish.
         self.caught = Exception if self.inline else BaseException
 
@@ -52,7 +54,7 @@ class Desk:
                 raise TypeError("it returned None, and must return the sample")
         except self.caught as error:
             return self.failed(index, stage, error)
-        self.tally.seconds[stage] += perf_counter() - started
+        self.counters.seconds[stage] += perf_counter() - started
         return result
 
     def on_batch(
@@ -65,5 +67,5 @@ class Desk:
                 raise TypeError("it returned None, and must return the batch")
         except self.caught as error:
             Failure.of_batch(ids, stage, error, inline=self.inline).throw()
-        self.tally.seconds[stage] += perf_counter() - started
+        self.counters.seconds[stage] += perf_counter() - started
         return data

@@ -27,58 +27,60 @@ from ladle._keys import (
 from ladle.fetch.cache.store import MISS
 from ladle.fetch.copying import private_copy
 from ladle.fetch.pipeline.collation import Collation
-from ladle.fetch.pipeline.column_reader import Gathering
-from ladle.fetch.pipeline.context import ROW, Desk
+from ladle.fetch.pipeline.column_reader import ColumnReader
+from ladle.fetch.pipeline.context import ROW, WorkerContext
 from ladle.fetch.pipeline.retry import retried, retry_rows
-from ladle.fetch.pipeline.sample_loader import Loading
-from ladle.fetch.samples.columnar import Table
+from ladle.fetch.pipeline.sample_loader import SampleLoader
+from ladle.fetch.samples.columnar import ColumnarSamples
 from ladle.fetch.samples.failure import Failure, describe
-from ladle.fetch.samples.on_error import filled, marked, unmarked
-from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.on_error import filled, split_repair, with_repair
+from ladle.fetch.samples.spec import PipelineSpec
 from ladle.plan.span import Span
 from ladle.sources.reader import Reader
 
-_STAND_INS = 32
+_SUBSTITUTES = 32
 
 
 class Pipeline:
     """A recipe opened for one worker. It is not thread-safe."""
 
     def __init__(
-        self, recipe: Recipe, worker: int, desk: Desk, main: Pipeline | None = None
+        self, spec: PipelineSpec, worker: int, context: WorkerContext, main: Pipeline | None = None
     ) -> None:
         """`main` is the loader's own pipeline, if this one is for a lot of draws."""
-        self.recipe, self.desk = recipe, desk
-        desk.throws &= recipe.on_error == "raise"
+        self.spec, self.context = spec, context
+        context.throws &= spec.on_error == "raise"
         self.closing: ExitStack = ExitStack() if main is None else main.closing
-        if main is not None and main.recipe.source is recipe.source:
+        if main is not None and main.spec.source is spec.source:
             self.source: Reader = main.source
-            if main.recipe.prepare is recipe.prepare and not recipe.gathers:
-                recipe = recipe._replace(cache=main.recipe.cache)
+            if main.spec.prepare is spec.prepare and not spec.reads_by_column:
+                spec = spec._replace(cache=main.spec.cache)
         else:
             self.source = self._open(worker)
-        self._collation = Collation(self.recipe)
-        self.recipe = self._collation.recipe
-        self._loading = Loading(recipe, self.source, desk, checks=worker == 0 and main is None)
-        self._augments_loads = recipe.augment is not None and not recipe.echoes
-        self._lots = [Pipeline(lot, worker, desk, self) for lot in recipe.lots]
+        self._collation = Collation(self.spec)
+        self.spec = self._collation.spec
+        self._sample_loader = SampleLoader(
+            spec, self.source, context, checks=worker == 0 and main is None
+        )
+        self._augments_loads = spec.augment is not None and not spec.echoes
+        self._draw_pipelines = [Pipeline(own, worker, context, self) for own in spec.draw_specs]
 
-    def lot(self, number: int) -> Pipeline:
-        return self._lots[number - 1] if number else self
+    def for_source(self, number: int) -> Pipeline:
+        return self._draw_pipelines[number - 1] if number else self
 
     def close(self) -> None:
         self.closing.close()
 
     @cached_property
-    def gather(self) -> Gathering:
-        return Gathering(self._collation.to_gather(self.source), self.desk)
+    def gather(self) -> ColumnReader:
+        return ColumnReader(self._collation.to_gather(self.source), self.context)
 
     def gather_table(self, pass_index: int, positions: Sequence[int], ids: Ids) -> Any:
         """Gather ids into a table, in which any samples that fail are marked."""
-        with suppress(self.desk.caught):
-            return Table.of_batch(retried(partial(self.gather, ids), self.recipe.retries))
+        with suppress(self.context.caught):
+            return ColumnarSamples.of_batch(retried(partial(self.gather, ids), self.spec.retries))
         return self.gather.salvage(
-            ids, lambda row, failure: self._excuse(failure, pass_index, positions[row], row)
+            ids, lambda row, failure: self._tolerate(failure, pass_index, positions[row], row)
         )
 
     def samples(
@@ -97,18 +99,18 @@ class Pipeline:
         They are augmented, unless they are to be echoed. Rows in `known` are taken from there.
         A stream's `items` are not read, only prepared.
         """
-        desk, start, retries = self.desk, 0, self.recipe.retries
+        context, start, retries = self.context, 0, self.spec.retries
         read = partial(self._samples, pass_index, positions, ids, items=items)
         for samples in read(known, group=group, one_by_one=one_by_one):
-            if desk.worth_retrying:
+            if context.worth_retrying:
                 retry_rows(samples, start, len(ids), read, retries)
-            if desk.worth_retrying or self.recipe.on_error != "raise":
-                desk.worth_retrying = False
+            if context.worth_retrying or self.spec.on_error != "raise":
+                context.worth_retrying = False
                 for row, sample in enumerate(samples, start):
                     if type(sample) is Failure and sample.handling == "raise":
-                        if desk.throws:
+                        if context.throws:
                             sample.throw()
-                        sample = self._excuse(sample, pass_index, positions[row], row)
+                        sample = self._tolerate(sample, pass_index, positions[row], row)
                         samples[row - start] = sample
                         # The loop will end here, so a dead mount is not waited for again.
                         retries *= sample.handling != "raise"
@@ -125,12 +127,12 @@ class Pipeline:
         group: int | None = None,
         one_by_one: bool = False,
     ) -> Iterator[list[Any]]:
-        loading, seeds = self._loading, self.desk.seeds
+        sample_loader, seeds = self._sample_loader, self.context.seeds
         found: Mapping[int, Any] = {}
         raw: Mapping[int, Any] = dict(enumerate(items))
-        if loading.bulk and not (known or one_by_one):
-            found, raw = loading.read_together(pass_index, positions[0], ids)
-        plain = loading.plain and not (known or self._augments_loads)
+        if sample_loader.bulk and not (known or one_by_one):
+            found, raw = sample_loader.read_together(pass_index, positions[0], ids)
+        plain = sample_loader.plain and not (known or self._augments_loads)
         if plain and len(raw) == len(ids):
             yield list(raw.values())
             return
@@ -138,22 +140,22 @@ class Pipeline:
         for start in range(0, len(ids), group or len(ids)):
             rows = range(len(ids))[start : start + (group or len(ids))]
             if plain and not keys and not raw:
-                yield loading.read_rows(ids, rows)
+                yield sample_loader.read_rows(ids, rows)
                 continue
             samples = []
             for row in rows:
                 if row in known:
                     samples.append(known[row])
                     continue
-                self.desk.beacon[ROW] = row
+                self.context.heartbeat[ROW] = row
                 if seeds and keys:
                     seeds.apply(keys[row])
-                sample = loading.load(
+                sample = sample_loader.load(
                     pass_index, ids, row, found.get(row, MISS), raw.get(row, MISS)
                 )
                 if self._augments_loads:
                     # Anew where loading may or may not have drawn, depending on the cache.
-                    if seeds and keys and self.recipe.cache:
+                    if seeds and keys and self.spec.cache:
                         seeds.apply(seeds.keys(USE_GLOBALS, pass_index, [positions[row]])[0])
                     sample = self._augment(sample, ids[row], pass_index, positions[row])
                 samples.append(sample)
@@ -161,17 +163,17 @@ class Pipeline:
 
     def echo(self, samples: list[Any], ids: list[int], spans: Sequence[Span]) -> list[Any]:
         """Augment the samples of a step, which stand at the positions of `spans`."""
-        seeds = self.desk.seeds
+        seeds = self.context.seeds
         used: list[Any] = []
         for pass_index, positions in spans:
             keys = seeds.keys(USE_GLOBALS, pass_index, positions) if seeds and seeds.needed else ()
             for number, position in enumerate(positions):
-                row = self.desk.beacon[ROW] = len(used)
+                row = self.context.heartbeat[ROW] = len(used)
                 if seeds and keys:
                     seeds.apply(keys[number])
                 sample = self._augment(samples[row], ids[row], pass_index, position)
                 if type(sample) is Failure:
-                    sample = self._excuse(sample, pass_index, position, row, augment=True)
+                    sample = self._tolerate(sample, pass_index, position, row, augment=True)
                 used.append(sample)
         return used
 
@@ -180,73 +182,75 @@ class Pipeline:
         started = perf_counter()
         samples, repair = filled(samples, ids)
         rows = self._collation.begin(samples, repair.ids if repair else ids)
-        self.desk.tally.seconds["collate"] += perf_counter() - started
-        return self.finish(marked(rows, repair), ids, span)
+        self.context.counters.seconds["collate"] += perf_counter() - started
+        return self.finish(with_repair(rows, repair), ids, span)
 
     def finish(self, rows: Any, ids: Sequence[int], span: Span) -> Any:
         """Run the callbacks on whole batches. `rows` must be private.
 
         They are samples if there is a custom collate, and collated data otherwise.
         """
-        desk, recipe, (rows, repair) = self.desk, self.recipe, unmarked(rows)
-        if desk.seeds is not None:
-            desk.seeds.apply(desk.seeds.keys(BATCH_GLOBALS, span.pass_index, span.positions[:1])[0])
+        context, spec, (rows, repair) = self.context, self.spec, split_repair(rows)
+        if context.seeds is not None:
+            context.seeds.apply(
+                context.seeds.keys(BATCH_GLOBALS, span.pass_index, span.positions[:1])[0]
+            )
         if self._collation.callback is not None:
-            rows = desk.on_batch("collate", ids, self._collation.callback, rows)
-        if recipe.batch_transform is not None:
+            rows = context.on_batch("collate", ids, self._collation.callback, rows)
+        if spec.batch_transform is not None:
             rng = self._batch_rng.at(span.pass_index, span.positions[0])
-            rows = desk.on_batch("batch_transform", ids, recipe.batch_transform, rows, rng)
-        return marked(rows, repair)
+            rows = context.on_batch("batch_transform", ids, spec.batch_transform, rows, rng)
+        return with_repair(rows, repair)
 
     def _open(self, worker: int) -> Reader:
         try:
-            return self.recipe.source.open(worker, self.closing)
-        except self.desk.caught as error:
+            return self.spec.source.open(worker, self.closing)
+        except self.context.caught as error:
             self.closing.close()
             raise WorkerError(
                 f"Worker {worker} could not open the source: {describe(error)}. "
                 "Check its open_worker method."
             ) from error
 
-    def _excuse(
+    def _tolerate(
         self, failure: Failure, pass_index: int, position: int, row: int, *, augment: bool = False
     ) -> Failure:
         """Find a stand-in for a failed sample, if `on_error` allows. The position picks it."""
-        recipe, desk, beacon = self.recipe, self.desk, self.desk.beacon
-        if recipe.on_error == "raise" or failure.id is None:
+        spec, context, heartbeat = self.spec, self.context, self.context.heartbeat
+        if spec.on_error == "raise" or failure.id is None:
             return failure
-        if recipe.streams:
-            return failure.excused(recipe.on_error)
-        key = derive(recipe.seed, REPLACE, pass_index, position)
-        tries = np.arange(failure.fatal_stand_ins, _STAND_INS)
+        if spec.streams:
+            return failure.tolerated(spec.on_error)
+        key = derive(spec.seed, REPLACE, pass_index, position)
+        tries = np.arange(failure.fatal_substitutes, _SUBSTITUTES)
         # Whatever befalls the worker meanwhile is put down to the failed row.
-        beacon[ROW], desk.beacon = row, [0, 0]
+        heartbeat[ROW], context.heartbeat = row, [0, 0]
         try:
-            for index in below(derive_many(key, tries), len(recipe.source)).tolist():
+            for index in below(derive_many(key, tries), len(spec.source)).tolist():
                 if index == failure.id:
                     continue
-                if recipe.gathers:
+                if spec.reads_by_column:
                     sample = self.gather.one(index)
                 else:
                     (sample,) = next(self._samples(key, [index], [index], {}))
                     sample = self._augment(sample, index, key, index) if augment else sample
                 if type(sample) is not Failure:
-                    return failure.excused(recipe.on_error, index, private_copy(sample))
+                    return failure.tolerated(spec.on_error, index, private_copy(sample))
         finally:
-            desk.beacon = beacon
-        failure.error.add_note(f"No other sample could be read either, in {_STAND_INS} tries.")
-        return failure.excused("raise")
+            context.heartbeat = heartbeat
+        failure.error.add_note(f"No other sample could be read either, in {_SUBSTITUTES} tries.")
+        return failure.tolerated("raise")
 
     @cached_property
     def _sample_rng(self) -> KeyedGenerator:
-        return KeyedGenerator(self.recipe.seed, AUGMENT)
+        return KeyedGenerator(self.spec.seed, AUGMENT)
 
     @cached_property
     def _batch_rng(self) -> KeyedGenerator:
-        return KeyedGenerator(self.recipe.seed, BATCH)
+        return KeyedGenerator(self.spec.seed, BATCH)
 
     def _augment(self, sample: Any, index: int, pass_index: int, position: int) -> Any:
-        if type(sample) is Failure or self.recipe.augment is None:
+        if type(sample) is Failure or self.spec.augment is None:
             return sample
         rng = self._sample_rng.at(pass_index, position)
-        return self.desk.on_sample("augment", index, self.recipe.augment, sample, rng)
+        return self.context.on_sample("augment", index, self.spec.augment, sample, rng)

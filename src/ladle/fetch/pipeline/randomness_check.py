@@ -16,7 +16,7 @@ _LATE_LOADS = 1024
 _TRIES_AFTER_A_DRAW = 8
 
 
-class FrozenCheck:
+class RandomnessCheck:
     def __init__(self) -> None:
         self.active = True
         self._loads = 0

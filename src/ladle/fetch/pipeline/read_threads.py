@@ -22,7 +22,7 @@ def stay_on_one_core(worker: int, workers: int) -> None:
             os.sched_setaffinity(0, {cores[(first + worker) % len(cores)]})
 
 
-class Fan:
+class ReadThreads:
     def __init__(self, read: Callable[[int], Any], threads: int) -> None:
         self._read, self._threads = read, threads
         self._orders: SimpleQueue[tuple[Iterator[tuple[int, int]], list[Any], Errors]]
@@ -41,7 +41,7 @@ class Fan:
         return samples, errors
 
     def _serve(self) -> None:
-        be_polite()
+        set_batch_scheduling()
         read = self._read
         while True:
             rows, samples, errors = self._orders.get()
@@ -54,7 +54,7 @@ class Fan:
             self._done.put(None)
 
 
-def be_polite() -> None:
+def set_batch_scheduling() -> None:
     """When this thread wakes, it must not displace the one with the GIL, only to wait for it."""
     if hasattr(os, "SCHED_BATCH"):
         with suppress(OSError):

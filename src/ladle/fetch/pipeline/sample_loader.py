@@ -9,29 +9,31 @@ from typing import TYPE_CHECKING, Any
 from ladle._keys import SAMPLE_GLOBALS
 from ladle.fetch.cache.store import MISS, Store
 from ladle.fetch.copying import private_copy
-from ladle.fetch.pipeline.context import ROW, Desk
+from ladle.fetch.pipeline.context import ROW, WorkerContext
 from ladle.fetch.samples.failure import Failure
 from ladle.sources.reader import Reader
 
 if TYPE_CHECKING:
-    from ladle.fetch.samples.spec import Recipe
+    from ladle.fetch.samples.spec import PipelineSpec
 
 
-class Loading:
-    def __init__(self, recipe: Recipe, source: Reader, desk: Desk, *, checks: bool) -> None:
-        self._desk, self._source, self._prepare = desk, source, recipe.prepare
+class SampleLoader:
+    def __init__(
+        self, spec: PipelineSpec, source: Reader, context: WorkerContext, *, checks: bool
+    ) -> None:
+        self._context, self._source, self._prepare = context, source, spec.prepare
         self.bulk, self._read = source.traits.bulk, source.read_function()
-        self._fan = None
-        if recipe.fan is not None and recipe.fans:
-            from ladle.fetch.pipeline.read_threads import Fan
+        self._read_threads = None
+        if spec.read_threads is not None and spec.can_use_read_threads:
+            from ladle.fetch.pipeline.read_threads import ReadThreads
 
-            self.bulk, self._fan = True, Fan(self._read, recipe.fan[0])
-        self._store = None if recipe.cache is None else Store(*recipe.cache, len(source))
+            self.bulk, self._read_threads = True, ReadThreads(self._read, spec.read_threads[0])
+        self._store = None if spec.cache is None else Store(*spec.cache, len(source))
         self._check = None
-        if checks and (recipe.echoes or recipe.cache) and not recipe.streams:
-            from ladle.fetch.pipeline.randomness_check import FrozenCheck
+        if checks and (spec.echoes or spec.cache) and not spec.streams:
+            from ladle.fetch.pipeline.randomness_check import RandomnessCheck
 
-            self._check = FrozenCheck()
+            self._check = RandomnessCheck()
 
     @property
     def plain(self) -> bool:
@@ -41,16 +43,16 @@ class Loading:
 
     def read_rows(self, ids: list[int], rows: Sequence[int]) -> list[Any]:
         # With hundreds of threads on one GIL, every operation in this loop shows.
-        desk, read, started = self._desk, self._read, perf_counter()
-        samples, beacon = [], desk.beacon
+        context, read, started = self._context, self._read, perf_counter()
+        samples, heartbeat = [], context.heartbeat
         for row in rows:
-            beacon[ROW] = row
+            heartbeat[ROW] = row
             try:
                 samples.append(read(ids[row]))
-            except desk.caught as error:
-                samples.append(desk.failed(ids[row], "the source", error))
-        desk.tally.seconds["read"] += perf_counter() - started
-        desk.tally.reads += len(samples)
+            except context.caught as error:
+                samples.append(context.failed(ids[row], "the source", error))
+        context.counters.seconds["read"] += perf_counter() - started
+        context.counters.reads += len(samples)
         return samples
 
     def read_together(
@@ -87,63 +89,67 @@ class Loading:
                 warning := check.after(pass_index, ids[row], sample, lambda: self._again(ids[row]))
             )
         ):
-            self._desk.tally.warnings["frozen"] = warning
+            self._context.counters.warnings["frozen"] = warning
         return sample
 
     def _fresh(self, ids: list[int], row: int, raw: Any) -> Any:
         sample = self.read_rows(ids, (row,))[0] if raw is MISS else raw
         if type(sample) is Failure or self._prepare is None:
             return sample
-        return self._desk.on_sample("prepare", ids[row], self._prepare, sample)
+        return self._context.on_sample("prepare", ids[row], self._prepare, sample)
 
     def _again(self, index: int) -> Any:
-        self._desk.tally.reads += 1
+        self._context.counters.reads += 1
         sample = private_copy(self._read(index))
         return sample if self._prepare is None else self._prepare(sample)
 
     def _cached(self, index: int) -> Any:
         assert self._store is not None
-        tally, started = self._desk.tally, perf_counter()
+        counters, started = self._context.counters, perf_counter()
         sample = self._store.get(index)
-        tally.cache_hits += sample is not MISS
-        tally.seconds["cache"] += perf_counter() - started
+        counters.cache_hits += sample is not MISS
+        counters.seconds["cache"] += perf_counter() - started
         return sample
 
     def _keep(self, index: int, sample: Any) -> None:
         assert self._store is not None
-        tally, started = self._desk.tally, perf_counter()
+        counters, started = self._context.counters, perf_counter()
         if warning := self._store.put(index, sample):
-            tally.warnings["cache"] = warning
-        tally.seconds["cache"] += perf_counter() - started
+            counters.warnings["cache"] = warning
+        counters.seconds["cache"] += perf_counter() - started
 
     def _read_bulk(self, pass_index: int, position: int, ids: list[int]) -> Sequence[Any]:
-        desk, before = self._desk, None
-        if desk.seeds is not None:
-            desk.seeds.apply(desk.seeds.keys(SAMPLE_GLOBALS, pass_index, [position])[0])
-            before = desk.seeds.snapshot()
+        context, before = self._context, None
+        if context.seeds is not None:
+            context.seeds.apply(context.seeds.keys(SAMPLE_GLOBALS, pass_index, [position])[0])
+            before = context.seeds.snapshot()
         started = perf_counter()
         try:
-            samples = self._source.read_many(ids) if self._fan is None else self._fanned(ids)
-        except desk.caught as error:
+            samples = (
+                self._source.read_many(ids)
+                if self._read_threads is None
+                else self._read_on_threads(ids)
+            )
+        except context.caught as error:
             # Only single reads can tell which sample is at fault.
-            return [desk.failed(ids[0], "the source", error)] if len(ids) == 1 else ()
+            return [context.failed(ids[0], "the source", error)] if len(ids) == 1 else ()
         finally:
-            desk.tally.seconds["read"] += perf_counter() - started
-        desk.tally.reads += len(ids)
-        if desk.seeds is not None and desk.seeds.snapshot() != before:
+            context.counters.seconds["read"] += perf_counter() - started
+        context.counters.reads += len(ids)
+        if context.seeds is not None and context.seeds.snapshot() != before:
             # These draws depend on which ids came together, and so on the workers.
             self.bulk = False
-            if self._fan is not None:
-                desk.tally.warnings["fan"] = (
+            if self._read_threads is not None:
+                context.counters.warnings["threads"] = (
                     "The dataset draws from a global generator, whose values threads would make "
                     "unrepeatable. So each process reads on one thread. Draw in augment instead."
                 )
             return ()
         return samples
 
-    def _fanned(self, ids: list[int]) -> list[Any]:
-        assert self._fan is not None
-        samples, errors = self._fan(ids)
+    def _read_on_threads(self, ids: list[int]) -> list[Any]:
+        assert self._read_threads is not None
+        samples, errors = self._read_threads(ids)
         for row, error in errors.items():
-            samples[row] = self._desk.failed(ids[row], "the source", error)
+            samples[row] = self._context.failed(ids[row], "the source", error)
         return samples

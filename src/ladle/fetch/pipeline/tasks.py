@@ -15,13 +15,22 @@ from numpy.typing import NDArray
 from ladle import _trees
 from ladle._errors import LadleError, WorkerError
 from ladle._keys import Ids
-from ladle.fetch.copying import private_copy, weigh
+from ladle.fetch.copying import private_copy, size_in_bytes
 from ladle.fetch.pipeline.context import ALL_ROWS, ROW, TASK
 from ladle.fetch.pipeline.pipeline import Pipeline
-from ladle.fetch.samples.columnar import Layout, Part, Slab, Table, failures, join, listed, tabulate
+from ladle.fetch.samples.columnar import (
+    ColumnarSamples,
+    Layout,
+    Part,
+    Slab,
+    failures,
+    join,
+    listed,
+    tabulate,
+)
 from ladle.fetch.samples.failure import Failure
-from ladle.fetch.samples.stats import Tally
-from ladle.fetch.transport.basics import Sealed
+from ladle.fetch.samples.stats import Counters
+from ladle.fetch.transport.basics import LazyResult
 from ladle.plan.span import Span
 
 # Samples are stored in groups: large enough to share the checks, and small enough to be in cache.
@@ -41,7 +50,7 @@ class Task(ABC):
     """
 
     ids: Sequence[int]
-    lot: int
+    source_index: int
     verb = "assembling"
     returns_samples = False
     layout: Layout | None = None
@@ -55,7 +64,7 @@ class Task(ABC):
         return self
 
     def plain_fields(self) -> tuple[int, Sequence[int], list[int]] | None:
-        """Return the pass, positions and ids, if these and the slab are enough to make a `Read`."""
+        """Return the pass, positions and ids, if with the slab they make a `ReadSamples`."""
         return None
 
     def after_worker_lost(self, row: int, error: str | None) -> Task | None:
@@ -67,7 +76,7 @@ class Task(ABC):
 
 
 @dataclass
-class Read(Task):
+class ReadSamples(Task):
     """Reads and prepares some samples, into its slab as far as they fit."""
 
     verb = "reading"
@@ -82,14 +91,14 @@ class Read(Task):
     # Set for another try, after a worker was lost on this task.
     failures: Mapping[int, Failure] = field(default_factory=dict)
     one_by_one: bool = False
-    lot: int = 0
+    source_index: int = 0
 
     def plain_fields(self) -> tuple[int, Sequence[int], list[int]] | None:
-        if self.failures or self.one_by_one or self.items or self.lot:
+        if self.failures or self.one_by_one or self.items or self.source_index:
             return None
         return self.pass_index, self.positions, self.ids
 
-    def after_worker_lost(self, row: int, error: str | None) -> Read | None:
+    def after_worker_lost(self, row: int, error: str | None) -> ReadSamples | None:
         # The next try has no slab, since a thread that timed out may yet wake and write to it.
         if error is None or row == ALL_ROWS:
             hopeless = error is not None and self.one_by_one
@@ -97,13 +106,13 @@ class Read(Task):
         if (failure := self.failures.get(row)) is None:
             failure = Failure(WorkerError(error, self.ids[row]))
         else:
-            failure.fatal_stand_ins += 1
+            failure.fatal_substitutes += 1
         return replace(self, slab=[], failures={**self.failures, row: failure})
 
     def run(self, pipeline: Pipeline) -> Any:
-        pipeline = pipeline.lot(self.lot)
-        recipe = pipeline.recipe
-        if recipe.gathers:
+        pipeline = pipeline.for_source(self.source_index)
+        spec = pipeline.spec
+        if spec.reads_by_column:
             ids = np.array(self.ids, np.int64)
             return pipeline.gather_table(self.pass_index, self.positions, ids)
         row_bytes = self.layout.row_bytes if self.layout else 0
@@ -116,19 +125,19 @@ class Read(Task):
             group=max(1, _GROUP_BYTES // row_bytes) if row_bytes else None,
             one_by_one=self.one_by_one,
         )
-        if recipe.buffers:
-            return _for_a_buffer(list(chain(*groups)), as_they_are=recipe.assembles)
-        if recipe.collate is not None:
+        if spec.uses_sample_buffer:
+            return _for_a_buffer(list(chain(*groups)), as_they_are=spec.needs_assembly)
+        if spec.collate is not None:
             return list(chain(*groups))
         return tabulate(groups, len(self.ids), self.layout, self.slab)
 
 
-def _for_a_buffer(samples: list[Any], *, as_they_are: bool) -> Table | list[Any]:
+def _for_a_buffer(samples: list[Any], *, as_they_are: bool) -> ColumnarSamples | list[Any]:
     """Return copies, since a view of a memory map, say, would not have been loaded at all."""
     # A user's callback must see samples as they were. Large ones are freed one by one.
-    if not as_they_are and weigh(samples[0]) <= _SMALL_BYTES:
+    if not as_they_are and size_in_bytes(samples[0]) <= _SMALL_BYTES:
         table = tabulate(iter([samples]), len(samples), None, [])
-        if isinstance(table, Table):
+        if isinstance(table, ColumnarSamples):
             return table
     for row, sample in enumerate(samples):
         samples[row] = private_copy(sample)
@@ -136,23 +145,23 @@ def _for_a_buffer(samples: list[Any], *, as_they_are: bool) -> Table | list[Any]
 
 
 @dataclass
-class Assemble(Task):
+class AssembleBatch(Task):
     """Makes a batch from runs of rows. After a resize they are assembled again, so they stay."""
 
     span: Span
     ids: list[int]
     parts: Sequence[Part]
-    lot = 0
+    source_index = 0
 
-    def with_inputs(self, results: Sequence[Any]) -> Assemble:
-        return Assemble(self.span, self.ids, _holding(self.parts, results))
+    def with_inputs(self, results: Sequence[Any]) -> AssembleBatch:
+        return AssembleBatch(self.span, self.ids, _holding(self.parts, results))
 
     def run(self, pipeline: Pipeline) -> Any:
         started, parts = perf_counter(), _opened(self.parts)
-        if pipeline.recipe.collate is not None:
+        if pipeline.spec.collate is not None:
             return pipeline.batch(listed(parts), self.ids, self.span)
         data = join(parts, self.ids, [], private=True)
-        pipeline.desk.tally.seconds["collate"] += perf_counter() - started
+        pipeline.context.counters.seconds["collate"] += perf_counter() - started
         return pipeline.finish(data, self.ids, self.span)
 
 
@@ -162,7 +171,7 @@ def _holding(parts: Sequence[Part], results: Sequence[Any]) -> list[Part]:
 
 def _opened(parts: Sequence[Part]) -> list[Part]:
     held = (part.rows for part in parts)
-    return _holding(parts, [rows.open() if isinstance(rows, Sealed) else rows for rows in held])
+    return _holding(parts, [rows.open() if isinstance(rows, LazyResult) else rows for rows in held])
 
 
 class Unreadable(NamedTuple):
@@ -172,10 +181,10 @@ class Unreadable(NamedTuple):
 
 
 @dataclass
-class Deal(Task):
+class AssembleDraws(Task):
     """Makes one draw of a step, as a batch whose first axis is then given the draw's shape."""
 
-    lot: int
+    source_index: int
     ids: Any
     shape: tuple[int, ...]
     keys: Ids  # of each row, for its `rng`
@@ -183,23 +192,23 @@ class Deal(Task):
     parts: Sequence[Part] = ()
     picks: Any = None
 
-    def with_inputs(self, results: Sequence[Any]) -> Deal:
+    def with_inputs(self, results: Sequence[Any]) -> AssembleDraws:
         parts = _holding(self.parts, results)
-        return Deal(self.lot, self.ids, self.shape, self.keys, parts, self.picks)
+        return AssembleDraws(self.source_index, self.ids, self.shape, self.keys, parts, self.picks)
 
     def run(self, pipeline: Pipeline) -> Any:
-        pipeline, parts = pipeline.lot(self.lot), _opened(self.parts)
-        recipe = pipeline.recipe
+        pipeline, parts = pipeline.for_source(self.source_index), _opened(self.parts)
+        spec = pipeline.spec
         if failed := failures(parts):
             return Unreadable(list(failed.values()))
-        if not parts and not recipe.assembles:
+        if not parts and not spec.needs_assembly:
             return _trees.with_rows_as(self.shape, pipeline.gather(self.ids))
         ids = self.ids.tolist()
         spans = [Span(key, range(self.shape[-1])) for key in self.keys.view(np.uint64).tolist()]
-        if recipe.echoes or recipe.collate is not None:
+        if spec.echoes or spec.collate is not None:
             read = listed(parts)
             samples = pipeline.echo([read[row] for row in self.picks], ids, spans)
-            pipeline.desk.beacon[ROW] = ALL_ROWS
+            pipeline.context.heartbeat[ROW] = ALL_ROWS
             if failed := failures([Part(samples, 0, len(ids))]):
                 return Unreadable(list(failed.values()))
             data = pipeline.batch(samples, ids, spans[0])
@@ -208,7 +217,7 @@ class Deal(Task):
             data = pipeline.finish(data, ids, spans[0])
         else:
             data = pipeline.finish(pipeline.gather(self.ids), ids, spans[0])
-        return _trees.with_rows_as(self.shape, data) if recipe.keeps_rows else data
+        return _trees.with_rows_as(self.shape, data) if spec.rows_first else data
 
 
 class Pick(NamedTuple):
@@ -219,27 +228,27 @@ class Pick(NamedTuple):
 
 
 @dataclass
-class Use(Task):
+class AssembleFromBuffer(Task):
     """Makes a batch from samples in a buffer."""
 
     spans: Sequence[Span]
     ids: list[int]
     samples: list[Any]
-    lot = 0
+    source_index = 0
 
-    def with_inputs(self, results: Sequence[Any]) -> Use:
+    def with_inputs(self, results: Sequence[Any]) -> AssembleFromBuffer:
         def picked(pick: Pick) -> Any:
             result = results[pick.source]
             return result if isinstance(result, Failure) else result[pick.row]
 
         samples = [picked(sample) if type(sample) is Pick else sample for sample in self.samples]
-        return Use(self.spans, self.ids, samples)
+        return AssembleFromBuffer(self.spans, self.ids, samples)
 
     def run(self, pipeline: Pipeline) -> Any:
         samples = self.samples
-        if pipeline.recipe.echoes:
+        if pipeline.spec.echoes:
             samples = pipeline.echo(samples, self.ids, self.spans)
-            pipeline.desk.beacon[ROW] = ALL_ROWS
+            pipeline.context.heartbeat[ROW] = ALL_ROWS
         return pipeline.batch(samples, self.ids, self.spans[0])
 
 
@@ -247,41 +256,41 @@ class Outcome(NamedTuple):
     value: Any
     nbytes: int
     seconds: float
-    tally: Tally
+    counters: Counters
 
     @classmethod
     def of(cls, value: Any) -> Outcome:
         """Return the outcome of a task that no worker has run."""
-        return cls(value, _weigh(value), 0.0, Tally())
+        return cls(value, _size_in_bytes(value), 0.0, Counters())
 
 
 def perform(task: Task, pipeline: Pipeline) -> Outcome:
     """Run a task. Whatever goes wrong becomes its value."""
-    desk = pipeline.desk
-    desk.tally = Tally()
-    desk.tasks_begun += 1
-    desk.beacon[ROW], desk.beacon[TASK] = ALL_ROWS, desk.tasks_begun
+    context = pipeline.context
+    context.counters = Counters()
+    context.tasks_begun += 1
+    context.heartbeat[ROW], context.heartbeat[TASK] = ALL_ROWS, context.tasks_begun
     started = perf_counter()
     try:
         value = task.run(pipeline)
-        nbytes = _weigh(value)
+        nbytes = _size_in_bytes(value)
     except LadleError as error:
         value, nbytes = Failure(error), 0
-    except desk.caught as error:
+    except context.caught as error:
         value, nbytes = Failure.of_batch(task.ids, "A worker", error), 0
-    desk.beacon[TASK] = 0
-    return Outcome(value, nbytes, perf_counter() - started, desk.tally)
+    context.heartbeat[TASK] = 0
+    return Outcome(value, nbytes, perf_counter() - started, context.counters)
 
 
 def perform_seeded(task: Task, pipeline: Pipeline, outcome: Outcome | None = None) -> Outcome:
     """Run a task, unless it has an `outcome`, and again if it drew from an unseeded generator."""
-    outcome, seeds = outcome or perform(task, pipeline), pipeline.desk.seeds
+    outcome, seeds = outcome or perform(task, pipeline), pipeline.context.seeds
     while seeds is not None and seeds.missed():
         before, outcome = outcome, perform(task, pipeline)
-        outcome.tally.add(before.tally)
+        outcome.counters.add(before.counters)
     return outcome
 
 
-def _weigh(value: Any) -> int:
-    parts = value.columns if isinstance(value, Table) else value
-    return sum(map(weigh, parts)) if isinstance(parts, list) else weigh(parts)
+def _size_in_bytes(value: Any) -> int:
+    parts = value.columns if isinstance(value, ColumnarSamples) else value
+    return sum(map(size_in_bytes, parts)) if isinstance(parts, list) else size_in_bytes(parts)

@@ -13,7 +13,7 @@ from ladle._casts import Loss, exact_array, stacked, unmasked, whole_numbers
 from ladle._errors import SampleError
 from ladle._trees import MAX_DEPTH, TooDeep
 from ladle.fetch.copying import private_copy, too_deep
-from ladle.fetch.samples.on_error import filled, marked
+from ladle.fetch.samples.on_error import filled, with_repair
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _MOST_AXES = 63  # NumPy has 64, and one is for the rows
@@ -41,7 +41,7 @@ def collate(values: Sequence[Any], ids: Sequence[int], path: str = "sample", dep
 def collate_rows(samples: list[Any], ids: Sequence[int]) -> Any:
     """Collate a batch, with its samples repeated to the length of `ids` and failures dealt with."""
     samples, repair = filled(samples, ids)
-    return marked(collate(samples, repair.ids if repair else ids), repair)
+    return with_repair(collate(samples, repair.ids if repair else ids), repair)
 
 
 def as_array(value: Any) -> NDArray[Any] | None:

@@ -25,7 +25,7 @@ from ladle.sources.adapt import as_reader
 
 Slab = list[NDArray[Any] | None]  # for each column, the memory to write it to, if any
 # The dtype and the shape of one row of a column. Without them the column is a list of values.
-Cell = tuple[np.dtype[Any], tuple[int, ...]] | None
+LeafType = tuple[np.dtype[Any], tuple[int, ...]] | None
 
 _SCALARS = frozenset({int, float, bool, str, bytes})
 _DTYPE_AND_SHAPE = attrgetter("dtype", "shape")
@@ -35,12 +35,14 @@ class Layout(NamedTuple):
     signature: Any  # equal for samples that fit one table
     template: Any  # a sample with the number of its column in place of each leaf
     paths: list[str]
-    cells: list[Cell]
+    cells: list[LeafType]
     depths: Sequence[int] = ()  # the containers around each column
 
     @property
     def row_bytes(self) -> int:
-        return sum(cell[0].itemsize * math.prod(cell[1]) for cell in self.cells if cell)
+        return sum(
+            leaf_type[0].itemsize * math.prod(leaf_type[1]) for leaf_type in self.cells if leaf_type
+        )
 
     def collate(self, number: int, values: list[Any], ids: Sequence[int]) -> Any:
         """Collate the values of a column that is stored as a list."""
@@ -51,14 +53,14 @@ class Layout(NamedTuple):
         return _fill(self.template, values)
 
 
-class Table(NamedTuple):
+class ColumnarSamples(NamedTuple):
     layout: Layout
     columns: list[Any]
     in_slab: bool = False
     failed: Mapping[int, Failure] = {}  # by row, in a gathered table. Such a row holds a stand-in
 
     @classmethod
-    def of_batch(cls, data: Any) -> "Table":
+    def of_batch(cls, data: Any) -> "ColumnarSamples":
         numbers = itertools.count()
         template = _trees.map_leaves(lambda _: next(numbers), data)
         return cls(Layout(None, template, [], []), _trees.leaves(data))
@@ -72,7 +74,7 @@ class Table(NamedTuple):
 
 def tabulate(
     groups: Iterator[list[Any]], count: int, expected: Layout | None, slab: Slab
-) -> Table | list[Any]:
+) -> ColumnarSamples | list[Any]:
     """Write groups of samples into columns as they come, or list them if they turn out to differ.
 
     Samples of the `expected` layout go straight into `slab`.
@@ -108,7 +110,7 @@ def listed(parts: Sequence[Part]) -> list[Any]:
     """Return the samples of a batch, with any failures among them."""
     samples: list[Any] = []
     for rows, start, stop in parts:
-        if isinstance(rows, Table):
+        if isinstance(rows, ColumnarSamples):
             samples += rows.samples(start, stop)
         else:
             samples += [rows] if isinstance(rows, Failure) else rows[start:stop]
@@ -119,7 +121,7 @@ def failures(parts: Sequence[Part]) -> dict[int, Failure]:
     """Return the failures among the rows of some parts, by row."""
     found, offset = {}, 0
     for rows, start, stop in parts:
-        own: Any = rows.failed.items() if isinstance(rows, Table) else [(start, rows)]
+        own: Any = rows.failed.items() if isinstance(rows, ColumnarSamples) else [(start, rows)]
         for row, one in enumerate(rows) if isinstance(rows, list) else own:
             if start <= row < stop and type(one) is Failure:
                 found[offset + row - start] = one
@@ -136,7 +138,7 @@ def join(
     Unless `private` is set, the result may share memory with the parts.
     """
     tables = [part.rows for part in parts]
-    if not all(isinstance(table, Table) for table in tables) or any(
+    if not all(isinstance(table, ColumnarSamples) for table in tables) or any(
         table.layout.signature != tables[0].layout.signature for table in tables[1:]
     ):
         samples = listed(parts)
@@ -189,27 +191,31 @@ def _by_row(column: Any) -> Any:
 
 def _new_table(
     sample: Any, signature: Any, count: int, expected: Layout | None, slab: Slab
-) -> Table:
+) -> ColumnarSamples:
     layout = expected
     if layout is None or layout.signature != signature:
         paths: list[str] = []
-        cells: list[Cell] = []
+        cells: list[LeafType] = []
         template = _template(sample, signature, "sample", paths, cells)
         layout, slab = Layout(signature, template, paths, cells, _depths(signature, 0)), []
     columns: list[Any] = []
-    for number, cell in enumerate(layout.cells):
+    for number, leaf_type in enumerate(layout.cells):
         if slab and slab[number] is not None:
             columns.append(slab[number])
         else:
-            columns.append([None] * count if cell is None else np.empty((count, *cell[1]), cell[0]))
-    return Table(layout, columns, in_slab=bool(slab))
+            columns.append(
+                [None] * count
+                if leaf_type is None
+                else np.empty((count, *leaf_type[1]), leaf_type[0])
+            )
+    return ColumnarSamples(layout, columns, in_slab=bool(slab))
 
 
 def _flatten(values: Sequence[Any], columns: list[Any], depth: int) -> Any:
     """Append the leaves of some samples to `columns`, and return their signature.
 
     The signature of a container is a list that ends in those of its children. That of a leaf is
-    its `Cell`. Whatever is irregular counts as a leaf, and is left for collation to judge.
+    its `LeafType`. Whatever is irregular counts as a leaf, and is left for collation to judge.
     """
     if depth > MAX_DEPTH:
         raise TooDeep.of()
@@ -245,7 +251,7 @@ def _labels(node: Any) -> Sequence[Any] | None:
     return _trees.labels(node)
 
 
-def _template(node: Any, signature: Any, path: str, paths: list[str], cells: list[Cell]) -> Any:
+def _template(node: Any, signature: Any, path: str, paths: list[str], cells: list[LeafType]) -> Any:
     names = _labels(node)
     if names is None or not isinstance(signature, list):
         paths.append(path)

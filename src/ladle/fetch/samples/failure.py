@@ -9,12 +9,12 @@ from ladle._errors import FormatError, LadleError, SampleError
 
 
 class Failure:
-    # Set by `excused`: what to do with the row, and a good sample that could fill it.
+    # Set by `tolerated`: what to do with the row, and a good sample that could fill it.
     handling = "raise"
-    stand_in: Any = None
-    stand_in_id: int | None = None
+    substitute: Any = None
+    substitute_id: int | None = None
     # Stand-ins to pass over, since workers were lost on them too.
-    fatal_stand_ins = 0
+    fatal_substitutes = 0
 
     def __init__(self, error: LadleError, cause: BaseException | None = None) -> None:
         self.error = error
@@ -25,9 +25,9 @@ class Failure:
         """The sample at fault, or None for a whole batch."""
         return getattr(self.error, "id", None)
 
-    def excused(self, handling: str, index: int | None = None, sample: Any = None) -> "Failure":
+    def tolerated(self, handling: str, index: int | None = None, sample: Any = None) -> "Failure":
         failure = Failure(self.error, self.cause)
-        failure.handling, failure.stand_in_id, failure.stand_in = handling, index, sample
+        failure.handling, failure.substitute_id, failure.substitute = handling, index, sample
         return failure
 
     @classmethod

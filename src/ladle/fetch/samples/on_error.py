@@ -26,13 +26,13 @@ class Repair(NamedTuple):
         rows, real = [place % count for place in places], [True] * len(ids)
         if first.handling != "replace":
             good = [row for row in range(count) if row not in failed]
-            if not good and first.stand_in_id is None:
+            if not good and first.substitute_id is None:
                 first.throw()
             if first.handling == "skip":
                 places = good or [0]
             real = [place not in failed for place in places]
             rows = [(good or [0])[0] if rows[place] in failed else rows[place] for place in places]
-        own: list[Any] = [failed[row].stand_in_id if row in failed else ids[row] for row in rows]
+        own: list[Any] = [failed[row].substitute_id if row in failed else ids[row] for row in rows]
         return cls(places, rows, own, real, list(failed.values()))
 
 
@@ -50,12 +50,14 @@ def filled(samples: list[Any], ids: Sequence[int]) -> tuple[list[Any], Repair | 
         return (samples * -(-len(ids) // len(samples)))[: len(ids)] if short else samples, None
     failed = {row: sample for row, sample in enumerate(samples) if type(sample) is Failure}
     repair = Repair.of(failed, len(samples), ids)
-    return [failed[row].stand_in if row in failed else samples[row] for row in repair.rows], repair
+    return [
+        failed[row].substitute if row in failed else samples[row] for row in repair.rows
+    ], repair
 
 
-def marked(data: Any, repair: Repair | None) -> Any:
+def with_repair(data: Any, repair: Repair | None) -> Any:
     return data if repair is None else Repaired(data, repair)
 
 
-def unmarked(data: Any) -> tuple[Any, Repair | None]:
+def split_repair(data: Any) -> tuple[Any, Repair | None]:
     return (data.data, data.repair) if type(data) is Repaired else (data, None)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ladle.fetch.samples.pad import Padding
 
 
-class Recipe(NamedTuple):
+class PipelineSpec(NamedTuple):
     source: Reader  # empty for a stream, whose items come with each task
     seed: int
     prepare: Callable[[Any], Any] | None
@@ -30,27 +30,27 @@ class Recipe(NamedTuple):
     max_errors: int = 0
     retries: int = 0
     # In a worker process: the threads that read side by side, and the processes that do so.
-    fan: tuple[int, int] | None = None
+    read_threads: tuple[int, int] | None = None
     # How to read each source that is drawn from. Tasks number them from 1.
-    lots: tuple[Recipe, ...] = ()
+    draw_specs: tuple[PipelineSpec, ...] = ()
 
-    def lot(self, source: Reader, *, callbacks: bool) -> Recipe:
+    def for_draws(self, source: Reader, *, callbacks: bool) -> PipelineSpec:
         """Return the recipe for draws. As under echo, a load may be augmented several times."""
         if not callbacks:
-            return Recipe(source, self.seed, None, None, None, None, retries=self.retries)
+            return PipelineSpec(source, self.seed, None, None, None, None, retries=self.retries)
         stages = self.prepare, self.augment, self.collate, self.batch_transform
         echoes = self.augment is not None
-        return Recipe(source, self.seed, *stages, echoes=echoes, retries=self.retries)
+        return PipelineSpec(source, self.seed, *stages, echoes=echoes, retries=self.retries)
 
     @property
-    def keeps_rows(self) -> bool:
+    def rows_first(self) -> bool:
         """Whether collation is Ladle's own, which puts rows first and changes no sample."""
         return self.collate is None or isinstance(self.collate, OwnCollate)
 
     @property
     def forms(self) -> Forms:
         """The forms that tables within the source give to Ladle's own collation."""
-        if not self.keeps_rows:
+        if not self.rows_first:
             return None
         forms = self.source.forms()
         return forms if self.prepare is None and self.augment is None else loosened(forms)
@@ -58,12 +58,12 @@ class Recipe(NamedTuple):
     @property
     def collates_by_form(self) -> bool:
         """Whether samples must stay whole until their batch is made, to be collated by form."""
-        return self.collate is None and not self.gathers and not is_natural(self.forms)
+        return self.collate is None and not self.reads_by_column and not is_natural(self.forms)
 
     @property
     def pad(self) -> Padding | None:
         """How the `collate` pads, if it is Ladle's own `Pad` and no subclass of it."""
-        if self.collate is None or not self.keeps_rows:
+        if self.collate is None or not self.rows_first:
             return None
         from ladle.fetch.samples.pad import (  # Imported here, to keep `import ladle` quick.
             Pad,
@@ -75,14 +75,14 @@ class Recipe(NamedTuple):
     @property
     def pads_columns(self) -> bool:
         """Whether the `collate` is a `Pad` that can work on the gathered columns of tables."""
-        if self.pad is None or not self._replace(collate=None).gathers:
+        if self.pad is None or not self._replace(collate=None).reads_by_column:
             return False
         return self.source.pads_by_column() and self.forms is not None
 
     @property
     def only_gathers(self) -> bool:
         """Whether `gatherer` makes whole batches, since none of a user's code is to run."""
-        return self.batch_transform is None and (self.gathers or self.pads_columns)
+        return self.batch_transform is None and (self.reads_by_column or self.pads_columns)
 
     def gatherer(self) -> Gather:
         """Return a function from ids to a batch, for a recipe that only gathers."""
@@ -92,14 +92,14 @@ class Recipe(NamedTuple):
         return lambda ids: pad.of_columns(gather(ids))
 
     @property
-    def buffers(self) -> bool:
+    def uses_sample_buffer(self) -> bool:
         """Whether samples wait one by one in a buffer, instead of by column in slabs."""
         return self.echoes or self.streams
 
     @property
-    def fans(self) -> bool:
+    def can_use_read_threads(self) -> bool:
         """Whether samples are read one at a time, so that threads could share a task."""
-        return not (self.source.traits.bulk or self.gathers or self.streams)
+        return not (self.source.traits.bulk or self.reads_by_column or self.streams)
 
     @property
     def has_callbacks(self) -> bool:
@@ -107,14 +107,14 @@ class Recipe(NamedTuple):
         return any(stage is not None for stage in stages)
 
     @property
-    def assembles(self) -> bool:
+    def needs_assembly(self) -> bool:
         """Whether anything runs after samples have been put together for a batch."""
         per_use = self.augment if self.echoes else None
         stages = per_use, self.collate, self.batch_transform
         return any(stage is not None for stage in stages) or self.collates_by_form
 
     @property
-    def gathers(self) -> bool:
+    def reads_by_column(self) -> bool:
         """Whether batches can be read by column, since nothing looks at a single sample."""
         return (
             self.source.traits.layout is not None
@@ -122,5 +122,5 @@ class Recipe(NamedTuple):
             and self.augment is None
             and self.collate is None
             and self.cache is None
-            and not self.buffers
+            and not self.uses_sample_buffer
         )

@@ -33,7 +33,7 @@ class Stats:
     errors: dict[int, str] = field(default_factory=dict)
 
 
-class Tally:
+class Counters:
     """Running counts of work. Each has a single writer."""
 
     __slots__ = ("cache_hits", "reads", "seconds", "warnings")
@@ -43,7 +43,7 @@ class Tally:
         self.seconds = dict.fromkeys(STAGES, 0.0)
         self.warnings: dict[str, str] = {}  # by topic, each to be given once
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "Counters") -> None:
         self.reads += other.reads
         self.cache_hits += other.cache_hits
         self.warnings.update(other.warnings)
@@ -54,14 +54,14 @@ class Tally:
         return self.reads, self.cache_hits, self.warnings, tuple(self.seconds.values())
 
     @classmethod
-    def from_plain(cls, plain: tuple[Any, ...]) -> "Tally":
-        tally = cls()
-        tally.reads, tally.cache_hits, tally.warnings, seconds = plain
-        tally.seconds = dict(zip(STAGES, seconds, strict=True))
-        return tally
+    def from_plain(cls, plain: tuple[Any, ...]) -> "Counters":
+        counters = cls()
+        counters.reads, counters.cache_hits, counters.warnings, seconds = plain
+        counters.seconds = dict(zip(STAGES, seconds, strict=True))
+        return counters
 
 
-class Mark(NamedTuple):
+class Progress(NamedTuple):
     """A loader's counts at the moment that a batch was asked for."""
 
     time: float
@@ -69,28 +69,30 @@ class Mark(NamedTuple):
     samples: int
 
 
-class Meter:
+class StatsCollector:
     """All of one loader's counts."""
 
     def __init__(self) -> None:
-        self.in_loop, self.in_workers, self.in_stream = Tally(), Tally(), Tally()
+        self.in_loop, self.in_workers, self.in_stream = Counters(), Counters(), Counters()
         self.samples = 0
         self.waited = 0.0
         # On the fast path, waiting and reading are one and the same.
         self.gathered_rows = 0
         self.gathered_seconds = 0.0
         # From the second batch on, since the first waits for the workers to start.
-        self.first_mark: Mark | None = None
-        self.last_mark: Mark | None = None
+        self.first_progress: Progress | None = None
+        self.last_progress: Progress | None = None
         # By source and id. The loader's own source is 0, and others are drawn from.
         self._errors: dict[tuple[int, int], str] = {}
 
     def mark(self) -> None:
         if samples := self.samples + self.gathered_rows:
-            self.last_mark = Mark(perf_counter(), self.waited + self.gathered_seconds, samples)
-            self.first_mark = self.first_mark or self.last_mark
+            self.last_progress = Progress(
+                perf_counter(), self.waited + self.gathered_seconds, samples
+            )
+            self.first_progress = self.first_progress or self.last_progress
 
-    def excuse(self, failure: Failure, most: int, source: int = 0) -> None:
+    def tolerate(self, failure: Failure, most: int, source: int = 0) -> None:
         """Count a sample that `on_error` lets pass, unless too many have been."""
         if (source, failure.id) not in self._errors and len(self._errors) >= most:
             raise SampleError(
@@ -104,9 +106,9 @@ class Meter:
         )
 
     def snapshot(self) -> Stats:
-        total = Tally()
-        for tally in (self.in_loop, self.in_workers, self.in_stream):
-            total.add(tally)
+        total = Counters()
+        for counters in (self.in_loop, self.in_workers, self.in_stream):
+            total.add(counters)
         total.seconds["read"] += self.gathered_seconds
         errors = {index: error for (source, index), error in self._errors.items() if not source}
         return Stats(

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from ladle._errors import StateError
 from ladle.fetch.streams import stream_objects as objects
 from ladle.fetch.streams.item_checksum import checksum
-from ladle.fetch.streams.stream_state import CHECKED_ITEMS, Bookmarks, Snapshot
+from ladle.fetch.streams.stream_state import CHECKED_ITEMS, Snapshot, StreamState
 from ladle.sources.stream import SNAPSHOT_EVERY, Reading, has_state, stream_spec
 
 # Yielded for an item that was only read on the way, so that the caller sees progress.
@@ -24,13 +24,15 @@ _Result = TypeVar("_Result")
 Skipping = Generator[Any, None, _Result]
 
 
-def read_pass(marks: Bookmarks, pass_index: int, number: int, resumed: bool) -> Skipping[int]:
+def read_pass(
+    stream_state: StreamState, pass_index: int, number: int, resumed: bool
+) -> Skipping[int]:
     """Yield the items from `number` on, after any `SKIPPED`, and return the pass's length.
 
     `resumed` says that items of this pass have been delivered already.
     """
     while True:
-        reader = _Reader(marks, pass_index)
+        reader = _Reader(stream_state, pass_index)
         claim, ended = reader.claim, False
         try:
             with claim.lock:
@@ -57,8 +59,8 @@ def read_pass(marks: Bookmarks, pass_index: int, number: int, resumed: bool) -> 
 class _Reader:
     """Puts one iterable at an item of a pass, and notes its states while reading on."""
 
-    def __init__(self, marks: Bookmarks, pass_index: int) -> None:
-        self._marks, self._stream, self._pass = marks, marks.stream, pass_index
+    def __init__(self, stream_state: StreamState, pass_index: int) -> None:
+        self._stream_state, self._stream, self._pass = stream_state, stream_state.stream, pass_index
         self._epoch: int | None = pass_index
         self.claim = objects.Claim()
         self._moved = False  # The iterable is known to stand in mid-pass.
@@ -77,24 +79,24 @@ class _Reader:
 
     def _choose_iterable(self) -> Any:
         """Return the user's iterable, or a copy if that one is another loader's."""
-        marks, stream = self._marks, self._stream
+        stream_state, stream = self._stream_state, self._stream
         made = stream_spec(stream).iterable()
-        if marks.borrows and (inner := objects.iterated_by(made)) is not None:
+        if stream_state.borrows and (inner := objects.iterated_by(made)) is not None:
             made, self._epoch = inner, None
-        if marks.borrows and objects.is_one_iterator(stream, made):
+        if stream_state.borrows and objects.is_one_iterator(stream, made):
             raise StateError(
                 f"{stream!r} gives the same iterator each time, so a copy of its loader would use "
                 "up the original's items. Pass Stream a function that starts a new one."
             )
         usage = objects.usage_of(made, stream) if objects.keeps_a_place(made) else objects.Usage()
-        if not (marks.borrows or usage.is_read):
-            marks.private = None
+        if not (stream_state.borrows or usage.is_read):
+            stream_state.private = None
             return made
-        if marks.private is not None and marks.private[0] is made:
-            return marks.private[1]
+        if stream_state.private is not None and stream_state.private[0] is made:
+            return stream_state.private[1]
         own = objects.copied(made)
         if own is not made:
-            marks.private, self._moved = (made, own), usage.is_read
+            stream_state.private, self._moved = (made, own), usage.is_read
             own_usage = objects.usage_of(own, stream)
             own_usage.origin, own_usage.left_at = usage.origin, usage.left_at
         return own
@@ -104,9 +106,9 @@ class _Reader:
         if objects.keeps_a_place(self._made):
             self._usage = objects.usage_of(self._made, self._stream)
             self._moved |= self._usage.take(self.claim)
-            if self._is_given and self._marks.origin is not None:
-                self._usage.origin = self._marks.origin
-        snapshot = self._marks.latest(self._pass, number)
+            if self._is_given and self._stream_state.origin is not None:
+                self._usage.origin = self._stream_state.origin
+        snapshot = self._stream_state.latest(self._pass, number)
         if self._trusted:
             self._open(snapshot)
         elif not snapshot.item:
@@ -136,7 +138,7 @@ class _Reader:
                 # Items that are all alike would pass the check from any place.
                 if len(set(self._checksums)) > 1:
                     checked = noted._replace(check=checksum(self._checksums))
-                    self._marks.snapshots[self._pass, noted.item] = checked
+                    self._stream_state.snapshots[self._pass, noted.item] = checked
         return item
 
     def plain_rest(self) -> Reading | None:
@@ -147,15 +149,15 @@ class _Reader:
 
     def finish(self) -> int:
         """Note how the pass ended, and return its length."""
-        made, marks, length = self._made, self._marks, self._number
+        made, stream_state, length = self._made, self._stream_state, self._number
         if self._is_given and has_state(made) and not hasattr(made, "set_epoch"):
-            marks.starts[self._pass + 1] = self._state()
-            if self._carries_on and 0 < length < marks.lengths.get(self._pass - 1, 0):
-                marks.tell(
+            stream_state.starts[self._pass + 1] = self._state()
+            if self._carries_on and 0 < length < stream_state.lengths.get(self._pass - 1, 0):
+                stream_state.tell(
                     "shorter",
                     f"Pass {self._pass} of {self._stream!r} has {length} items, and the one before "
-                    f"had {marks.lengths[self._pass - 1]}. If it went on from where it stood, "
-                    "make it reset its place at the end of a pass.",
+                    f"had {stream_state.lengths[self._pass - 1]}. If it went on from where it "
+                    "stood, make it reset its place at the end of a pass.",
                 )
         return length
 
@@ -185,7 +187,7 @@ class _Reader:
 
     def _note(self, snapshot: Snapshot) -> None:
         if self._trusted:
-            self._marks.snapshots[self._pass, snapshot.item] = snapshot
+            self._stream_state.snapshots[self._pass, snapshot.item] = snapshot
         else:
             self._noted, self._checksums = snapshot, []
 
@@ -209,7 +211,7 @@ class _Reader:
             Reading(self._stream, made, self._epoch)
             usage.origin = self._state()
         if snapshot.item and self._is_given:
-            self._marks.origin = usage.origin
+            self._stream_state.origin = usage.origin
         self._loaded |= bool(snapshot.item) and has_state(made) and not self._trusted
         self._reading = Reading(self._stream, made, self._epoch, snapshot.item, snapshot.state)
         if wants_origin and not snapshot.item and not self._moved:
@@ -224,28 +226,28 @@ class _Reader:
 
     def _start(self) -> Skipping[bool]:
         """Go to the first item. Return whether that is the one that the pass had before."""
-        known, fitting = self._marks.firsts.get(self._pass), []
+        known, fitting = self._stream_state.firsts.get(self._pass), []
         for state in (yield from self._ways_to_start()):
             if (first := self._begin(state)) is not None:
                 if known in (None, first):
-                    self._marks.firsts[self._pass] = first
+                    self._stream_state.firsts[self._pass] = first
                     return True
                 fitting.append(state)
         if fitting and has_state(self._made):
             first = self._begin(fitting[0])
         if first is not None:
-            self._marks.firsts[self._pass] = first
+            self._stream_state.firsts[self._pass] = first
         return not fitting
 
     def _ways_to_start(self) -> Skipping[list[Any]]:
         """Return the states from which the pass may start, likeliest first. None loads nothing."""
-        usage, marks = self._usage, self._marks
+        usage, stream_state = self._usage, self._stream_state
         if not has_state(self._made) or objects.is_hugging_face(self._made):
             return [None]
-        again = self._moved or self._pass in marks.firsts
-        again = again or (marks.origin is not None and usage.next_pass is None)
+        again = self._moved or self._pass in stream_state.firsts
+        again = again or (stream_state.origin is not None and usage.next_pass is None)
         again = again or (usage.left_at is not None and usage.left_at == checksum(self._state()))
-        start = marks.starts.get(self._pass)
+        start = stream_state.starts.get(self._pass)
         if start is not None and not again and usage.next_pass == self._pass:
             self._carries_on = True
             return [None, usage.origin]
@@ -262,17 +264,17 @@ class _Reader:
         if state is not None or self._loaded:
             self._load_start(state)
             self._loaded |= state is not None and state is not self._usage.origin
-        reading, marks = self._open(Snapshot()), self._marks
-        is_new = self._is_given and marks.origin is None and self._usage.origin is not None
+        reading, stream_state = self._open(Snapshot()), self._stream_state
+        is_new = self._is_given and stream_state.origin is None and self._usage.origin is not None
         before = self._state() if is_new else None
         self._first = next(reading, _END)
         if is_new and self._first is not _END:
-            marks.origin = self._usage.origin = before
+            stream_state.origin = self._usage.origin = before
         return None if self._first is _END else checksum(self._first)
 
     def _restore(self, snapshot: Snapshot) -> Skipping[bool]:
         """Load a snapshot, and return whether it can be relied on."""
-        if self._marks.exact is False or objects.loses_a_buffer(self._made):
+        if self._stream_state.exact is False or objects.loses_a_buffer(self._made):
             return False
         if snapshot.check is None:
             # Version 1 of a loader's state has no checksum.
@@ -311,22 +313,22 @@ class _Reader:
 
     def _is_exact(self) -> Skipping[bool]:
         """Try the stream's own state near the start of a pass, once for a loader."""
-        if self._marks.exact is None:
+        if self._stream_state.exact is None:
             self._begin(self._usage.origin)
             before = yield from self._read(_TRIAL_ITEM)
             assert self._reading is not None
             state = self._reading.state()
             after = yield from self._read(CHECKED_ITEMS)
             trial = Snapshot(len(before), state, checksum(after))
-            self._marks.exact = not after or (yield from self._gives(trial, CHECKED_ITEMS))
-        return self._marks.exact
+            self._stream_state.exact = not after or (yield from self._gives(trial, CHECKED_ITEMS))
+        return self._stream_state.exact
 
     def _go_without(self, snapshot: Snapshot) -> Skipping[None]:
         """Start the pass again, after a snapshot has failed its check."""
-        first = self._marks.firsts.get(self._pass)
+        first = self._stream_state.firsts.get(self._pass)
         if (yield from self._start()):
-            self._marks.exact = False
-            self._marks.tell(
+            self._stream_state.exact = False
+            self._stream_state.tell(
                 "inexact",
                 f"The state_dict of {self._stream!r} does not lead back to the same items, as "
                 "when it leaves out a shuffle buffer. So the pass is read again from its start, "
@@ -338,10 +340,10 @@ class _Reader:
         self._tell_of_other_items()
         self._resume(snapshot)
         assert first is not None
-        self._marks.firsts[self._pass] = first
+        self._stream_state.firsts[self._pass] = first
 
     def _tell_of_other_items(self) -> None:
-        self._marks.tell(
+        self._stream_state.tell(
             "other items",
             f"Pass {self._pass} of {self._stream!r} begins with another item than it did before, "
             "so going on in mid-pass may lose or repeat items. Seed the stream, start it afresh "

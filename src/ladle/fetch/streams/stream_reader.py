@@ -12,9 +12,9 @@ from typing import Any
 from ladle._errors import LadleError, SampleError, StateError, WorkerError
 from ladle.fetch.copying import private_copy
 from ladle.fetch.samples.failure import Failure, describe
-from ladle.fetch.samples.stats import Tally
+from ladle.fetch.samples.stats import Counters
 from ladle.fetch.streams.stream_pass import SKIPPED, read_pass
-from ladle.fetch.streams.stream_state import Bookmarks
+from ladle.fetch.streams.stream_state import StreamState
 from ladle.fetch.workers import pool
 from ladle.plan.plan import Plan
 
@@ -22,13 +22,19 @@ from ladle.plan.plan import Plan
 _STEPS_AHEAD = 4
 
 
-class Tape:
+class StreamReader:
     """Reads a stream from the cursor on: when asked, or ahead on a thread of its own."""
 
     def __init__(
-        self, marks: Bookmarks, plan: Plan, tally: Tally, *, ahead: bool, timeout: float | None
+        self,
+        stream_state: StreamState,
+        plan: Plan,
+        counters: Counters,
+        *,
+        ahead: bool,
+        timeout: float | None,
     ) -> None:
-        self._marks, self._tally, self._timeout = marks, tally, timeout
+        self._stream_state, self._counters, self._timeout = stream_state, counters, timeout
         pass_index, position = plan.place.on_timeline
         self._floor = self._read_to = (pass_index, plan.timeline.oldest_id(pass_index, position))
         self._wanted = self._awaited = self._floor
@@ -60,8 +66,9 @@ class Tape:
                 return False
             if start >= timeline.length(pass_index):
                 raise StateError(
-                    f"The stream ended after {self._marks.lengths[pass_index]} items, before the "
-                    "place that was saved. Load the state with the stream that it was saved from."
+                    f"The stream ended after {self._stream_state.lengths[pass_index]} items, "
+                    "before the place that was saved. Load the state with the stream that it was "
+                    "saved from."
                 )
             position -= timeline.length(pass_index)
             if position < 0 or pass_index == last_pass:
@@ -84,9 +91,9 @@ class Tape:
             items = self._items.get(pass_index, {})
             for number in range(floor[1] if floor[0] == pass_index else 0, oldest):
                 items.pop(number, None)
-            needed = (pass_index, self._marks.latest(pass_index, oldest).item)
-            for key in [key for key in list(self._marks.snapshots) if key < needed]:
-                self._marks.snapshots.pop(key, None)
+            needed = (pass_index, self._stream_state.latest(pass_index, oldest).item)
+            for key in [key for key in list(self._stream_state.snapshots) if key < needed]:
+                self._stream_state.snapshots.pop(key, None)
 
     def close(self) -> None:
         with self._changed:
@@ -107,8 +114,8 @@ class Tape:
         if self._thread is None:
             while wait and self._read_to < goal and self._failure is None:
                 self._read_one(Exception)
-                if self._marks.warnings:
-                    self._marks.warn()
+                if self._stream_state.warnings:
+                    self._stream_state.warn()
         else:
             with self._changed:
                 if (pass_index, count + extra) > self._wanted:
@@ -124,16 +131,16 @@ class Tape:
         while self._ends:
             ended, length = self._ends.popleft()
             if length is None:
-                self._marks.lengths.pop(ended, None)
+                self._stream_state.lengths.pop(ended, None)
             else:
-                self._marks.lengths[ended] = length
-        if wait and self._marks.warnings:
-            self._marks.warn()
+                self._stream_state.lengths[ended] = length
+        if wait and self._stream_state.warnings:
+            self._stream_state.warn()
         return done
 
     def _wait_for_an_item(self) -> None:
-        before, limit = self._tally.reads, self._timeout or pool.PATIENCE
-        if self._changed.wait(limit) or self._tally.reads != before:
+        before, limit = self._counters.reads, self._timeout or pool.PATIENCE
+        if self._changed.wait(limit) or self._counters.reads != before:
             return
         number = self._read_to[1]
         story = f"The stream has given nothing for {limit:g} s, at item {number}."
@@ -161,7 +168,10 @@ class Tape:
             if self._reading is None or self._reading[0] != pass_index:
                 self._stop_reading()
                 resumed = pass_index == self._resumed_pass
-                self._reading = pass_index, read_pass(self._marks, pass_index, number, resumed)
+                self._reading = (
+                    pass_index,
+                    read_pass(self._stream_state, pass_index, number, resumed),
+                )
                 self._next = number
             number = self._next
             try:
@@ -169,7 +179,7 @@ class Tape:
             except StopIteration as end:
                 self._end(pass_index, end.value)
             else:
-                self._tally.reads += 1
+                self._counters.reads += 1
                 if item is not SKIPPED:
                     self._keep(pass_index, number, item)
         except LadleError as error:
@@ -180,11 +190,11 @@ class Tape:
                 "Another try reads it again from its last saved state, or from its start."
             )
             self._failure = Failure(SampleError(message, number), error)
-        self._tally.seconds["read"] += perf_counter() - started
+        self._counters.seconds["read"] += perf_counter() - started
 
     def _keep(self, pass_index: int, number: int, item: Any) -> None:
         self._next = number + 1
-        if self._marks.lengths.get(pass_index) == number:
+        if self._stream_state.lengths.get(pass_index) == number:
             self._tell_of_new_length(pass_index, number, "more")
             self._ends.append((pass_index, None))
         if (pass_index, number) >= self._floor:
@@ -193,10 +203,10 @@ class Tape:
             self._read_to = (pass_index, number + 1)
 
     def _tell_of_new_length(self, pass_index: int, before: int, now: object) -> None:
-        self._marks.tell(
+        self._stream_state.tell(
             "length",
-            f"Pass {pass_index} of {self._marks.stream!r} had {before} items when it was last "
-            f"read, and has {now} this time. So a saved place in it may lose or repeat items. "
+            f"Pass {pass_index} of {self._stream_state.stream!r} had {before} items when it was "
+            f"last read, and has {now} this time. So a saved place in it may lose or repeat items. "
             "Make the stream give the same items whenever a pass is read again.",
         )
 
@@ -206,7 +216,7 @@ class Tape:
                 f"The stream gave no items in pass {pass_index}. Check `keep`, and that "
                 "make_iterator starts a new iterator each time that it is called."
             )
-        if (before := self._marks.lengths.get(pass_index, length)) > length:
+        if (before := self._stream_state.lengths.get(pass_index, length)) > length:
             self._tell_of_new_length(pass_index, before, length)
         self._ends.append((pass_index, length))
         self._reading, self._read_to = None, (pass_index + 1, 0)

@@ -23,7 +23,7 @@ class Snapshot(NamedTuple):
     check: int | None = None
 
 
-class Bookmarks:
+class StreamState:
     """One loader's notes on a stream. They survive `set_epoch`, which discards the reader.
 
     The reading thread adds to them and `save` takes no lock, so each entry is written whole.
@@ -50,11 +50,11 @@ class Bookmarks:
         self.warnings: deque[str] = deque()
         self._told: set[str] = set()
 
-    def apart(self) -> "Bookmarks":
+    def apart(self) -> "StreamState":
         """Return the same notes for a copy of the loader."""
-        twin = Bookmarks(self.stream)
-        vars(twin).update(self.__getstate__(), lengths=dict(self.lengths), borrows=True)
-        return twin
+        other = StreamState(self.stream)
+        vars(other).update(self.__getstate__(), lengths=dict(self.lengths), borrows=True)
+        return other
 
     def __getstate__(self) -> dict[str, Any]:
         # A deep copy has an iterable of its own, but shares a function and what that returns.

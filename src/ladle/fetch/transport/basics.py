@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 LARGE_BYTES = 32 * 1024
 
 
-class Sealed:
+class LazyResult:
     """Samples that only the worker which assembles them needs to unpack."""
 
     def open(self) -> Any:

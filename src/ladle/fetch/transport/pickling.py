@@ -14,7 +14,7 @@ from ladle import backends
 from ladle._trees import TooDeep
 from ladle.fetch.copying import too_deep
 from ladle.fetch.transport.arena import Address, Arena, Bytes, Mappings
-from ladle.fetch.transport.basics import LARGE_BYTES, Sealed
+from ladle.fetch.transport.basics import LARGE_BYTES, LazyResult
 
 _ALIGNMENT = 64
 
@@ -98,8 +98,10 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
-def seal(value: Any, envelope: Bytes | None, used: int = 0) -> tuple[list[Frame], int]:
-    """Pickle a result, writing its large parts to `envelope` while they fit.
+def pickle_result(
+    value: Any, result_buffer: Bytes | None, used: int = 0
+) -> tuple[list[Frame], int]:
+    """Pickle a result, writing its large parts to `result_buffer` while they fit.
 
     Parts that already lie in its first `used` bytes stay there. Returns the frames, and the size
     of an envelope that would have held them.
@@ -113,13 +115,13 @@ def seal(value: Any, envelope: Bytes | None, used: int = 0) -> tuple[list[Frame]
         size = buffer.nbytes
         padded = aligned(size) if size >= LARGE_BYTES else 0
         wanted += padded
-        if padded and envelope is not None:
+        if padded and result_buffer is not None:
             source = np.frombuffer(buffer, np.uint8)
-            if filled and 0 <= (offset := source.ctypes.data - envelope.ctypes.data) < filled:
+            if filled and 0 <= (offset := source.ctypes.data - result_buffer.ctypes.data) < filled:
                 frames.append((offset, size))
                 continue
-            if used + size <= len(envelope):
-                envelope[used : used + size] = source
+            if used + size <= len(result_buffer):
+                result_buffer[used : used + size] = source
                 frames.append((used, size))
                 used += padded
                 continue
@@ -127,18 +129,18 @@ def seal(value: Any, envelope: Bytes | None, used: int = 0) -> tuple[list[Frame]
     return frames, wanted
 
 
-class Parcel(Sealed):
-    """What `seal` made. The arrays that come out of it are views of the envelope."""
+class PickledResult(LazyResult):
+    """What `pickle_result` made. The arrays that come out of it are views of the envelope."""
 
-    def __init__(self, frames: list[Frame], envelope: Bytes | None) -> None:
+    def __init__(self, frames: list[Frame], result_buffer: Bytes | None) -> None:
         self._buffers: list[Any] = [
-            envelope[frame[0] : sum(frame)]
-            if envelope is not None and isinstance(frame, tuple)
+            result_buffer[frame[0] : sum(frame)]
+            if result_buffer is not None and isinstance(frame, tuple)
             else frame
             for frame in frames
         ]
 
-    def rehouse(self, arena: Arena) -> None:
+    def copy_out(self, arena: Arena) -> None:
         """Move each array to memory of its own, so that none keeps the others alive."""
         for number, buffer in enumerate(self._buffers):
             if number and isinstance(buffer, np.ndarray):

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 from ladle._errors import WorkerError
 from ladle.fetch.pipeline.tasks import Task
 from ladle.fetch.samples.failure import Failure, describe
-from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.transport.arena import Arena, Bytes
-from ladle.fetch.workers.job_queue import Board, Job
-from ladle.fetch.workers.messages import Mailroom
+from ladle.fetch.workers.job_queue import Job, JobQueue
+from ladle.fetch.workers.messages import TaskCodec
 from ladle.fetch.workers.pool import CLOSING_SECONDS, Worker, WorkerPool, closing_seconds
 
 # A worker holds its next task while it runs one, and so never waits for the feeder.
@@ -45,15 +45,17 @@ class FedPool(WorkerPool[W]):
 
     _noun: str  # what errors call the workers
 
-    def __init__(self, board: Board, recipe: Recipe, timeout: float | None, arena: Arena) -> None:
-        super().__init__(board, timeout)
-        self._arena, self._mailroom = arena, Mailroom(arena, recipe)
+    def __init__(
+        self, queue: JobQueue, spec: PipelineSpec, timeout: float | None, arena: Arena
+    ) -> None:
+        super().__init__(queue, timeout)
+        self._arena, self._codec = arena, TaskCodec(arena, spec)
         self._waiting_for_jobs = False  # a worker has room, and the board had no job for it
         self._patience = CLOSING_SECONDS
         self._feeder = threading.Thread(target=self._feed, name="ladle-feeder", daemon=True)
 
     def close(self) -> None:
-        with self.board.lock:
+        with self.queue.lock:
             self._patience = closing_seconds()
             self._closed = True
             self._wake_feeder()
@@ -65,7 +67,9 @@ class FedPool(WorkerPool[W]):
         """Start a worker, and add it to `_workers`."""
 
     @abstractmethod
-    def _send_task(self, worker: W, job: Job, message: bytes, envelope: Bytes | None) -> None: ...
+    def _send_task(
+        self, worker: W, job: Job, message: bytes, result_buffer: Bytes | None
+    ) -> None: ...
 
     @abstractmethod
     def _listen(self) -> None:
@@ -89,7 +93,7 @@ class FedPool(WorkerPool[W]):
         try:
             for number in range(count):
                 self._start(number)
-            self.board.on_work = self._on_work
+            self.queue.on_work = self._on_work
             self._feeder.start()
         except BaseException:
             # Ctrl-C may land before or after the feeder has started. A feeder shuts down by itself.
@@ -105,48 +109,48 @@ class FedPool(WorkerPool[W]):
 
     def _feed(self) -> None:
         try:
-            while not self._closed and not self.board.broken:
+            while not self._closed and not self.queue.broken:
                 while self._dispatch_one():
                     pass
                 self._listen()
         except BaseException as error:
             message = f"The {self._noun} could not be fed: {describe(error)}."
-            self.board.fail(Failure(WorkerError(message), error))
+            self.queue.fail(Failure(WorkerError(message), error))
         finally:
             self._shut_down()
 
     def _dispatch_one(self) -> bool:
-        with self.board.lock:
+        with self.queue.lock:
             if self._closed:
                 return False
             worker = min(self._workers, key=self._backlog)
             if self._backlog(worker) >= TASKS_PER_WORKER:
                 return False
-            taken = self.board.take()
+            taken = self.queue.take()
             self._waiting_for_jobs = taken is None
             if taken is None:
                 return False
             worker.assign(taken)
         job, task = taken
-        self._send_task(worker, job, *self._mailroom.write(task))
+        self._send_task(worker, job, *self._codec.write(task))
         return True
 
-    def _accept(self, worker: W, message: bytearray, envelope: Bytes | None) -> None:
+    def _accept(self, worker: W, message: bytearray, result_buffer: Bytes | None) -> None:
         if worker.ready:
             job, task = worker.jobs[0]
-            outcome = self._mailroom.read(message, task, envelope)
-            with self.board.lock:
+            outcome = self._codec.read(message, task, result_buffer)
+            with self.queue.lock:
                 worker.finish()
-                self.board.finish(job, outcome)
+                self.queue.finish(job, outcome)
         elif (failure := pickle.loads(message)) is None:
             worker.ready = True
         else:
-            self.board.fail(failure)
+            self.queue.fail(failure)
 
     def _replace(self, worker: W, fate: str) -> None:
         """Give the jobs of a worker that has ended back to the board, and start another."""
-        with self.board.lock:
+        with self.queue.lock:
             self._recover(worker, worker.timed_out or fate, worker.timed_out is not None)
             self._workers.remove(worker)
-        if not self.board.broken:
+        if not self.queue.broken:
             self._start(worker.number)

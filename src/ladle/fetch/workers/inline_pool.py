@@ -4,15 +4,15 @@ from collections.abc import Callable
 
 from ladle.fetch.pipeline.pipeline import Pipeline
 from ladle.fetch.pipeline.tasks import Outcome, Task, perform
-from ladle.fetch.workers.job_queue import Board, Job
+from ladle.fetch.workers.job_queue import Job, JobQueue
 from ladle.fetch.workers.pool import Pool
 
 
-class NoPool(Pool):
+class InlinePool(Pool):
     """Runs the waiting jobs in their order, until the one that is wanted has finished."""
 
-    def __init__(self, board: Board, pipeline: Pipeline) -> None:
-        super().__init__(board, None)
+    def __init__(self, queue: JobQueue, pipeline: Pipeline) -> None:
+        super().__init__(queue, None)
         self._pipeline, self.reader = pipeline, pipeline.source
 
     def result(self, job: Job) -> Outcome:
@@ -22,18 +22,18 @@ class NoPool(Pool):
 
     def run_towards(self, job: Job, run: Callable[[Task], Outcome]) -> None:
         """Do one job with `run`: `job` itself, or one that comes before it."""
-        self.board.need(job)
-        taken = self.board.take(inline=True)
+        self.queue.need(job)
+        taken = self.queue.take(inline=True)
         assert taken is not None
-        self.board.finish(taken[0], run(taken[1]))
+        self.queue.finish(taken[0], run(taken[1]))
 
     def run(self, task: Task) -> Outcome:
         # A task has counters of its own, and the pipeline may also be used outside tasks.
-        desk, tally = self._pipeline.desk, self._pipeline.desk.tally
+        context, counters = self._pipeline.context, self._pipeline.context.counters
         try:
             return perform(task, self._pipeline)
         finally:
-            desk.tally = tally
+            context.counters = counters
 
     def close(self) -> None:
         self._pipeline.close()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from ladle.fetch.pipeline.tasks import Outcome, Task
 from ladle.fetch.samples.failure import Failure
-from ladle.fetch.samples.stats import Tally
+from ladle.fetch.samples.stats import Counters
 
 Position = tuple[int, int]  # the pass, and how far into it the job is needed
 
@@ -27,10 +27,10 @@ class Job:
         self.losses = 0  # workers lost on it with no progress
 
 
-class Board:
+class JobQueue:
     """Shared by the training thread, which posts and awaits, and the pool, which takes."""
 
-    def __init__(self, tally: Tally, *, open_to_workers: bool = True) -> None:
+    def __init__(self, counters: Counters, *, open_to_workers: bool = True) -> None:
         self._open = open_to_workers
         # Re-entrant, because the garbage collector may close a loader on any thread.
         self.lock = threading.RLock()
@@ -39,7 +39,7 @@ class Board:
         # Ctrl-C that arrived meanwhile would be reported as a second error on top of that one.
         self._finished = threading.Lock()
         self._finished.acquire()
-        self._tally = tally
+        self._counters = counters
         self._queue: list[tuple[Position, int, Job]] = []
         self._jobs: set[Job] = set()  # posted, and not yet released
         self._tickets = itertools.count()
@@ -80,7 +80,7 @@ class Board:
 
     def finish(self, job: Job, outcome: Outcome) -> None:
         with self.lock:
-            self._tally.add(outcome.tally)
+            self._counters.add(outcome.counters)
             if job.task is None:
                 return
             job.task, job.outcome = None, outcome

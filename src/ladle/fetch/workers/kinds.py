@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ladle._assignments import Settings
 from ladle._checks import byte_budget, whole
-from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.spec import PipelineSpec
 
 if TYPE_CHECKING:
-    from ladle.fetch.workers.job_queue import Board
+    from ladle.fetch.workers.job_queue import JobQueue
     from ladle.fetch.workers.pool import Pool
 
 # Other loaders count their prefetch in batches or samples. 0 and 1 ask for the least either way.
@@ -28,7 +28,7 @@ class PoolSpec(NamedTuple):
     prefetch: int | None
     timeout: float | None
     in_processes: bool  # If so they are slow to start, and all that they return is pickled.
-    start: Callable[[Board, Recipe], Pool]
+    start: Callable[[JobQueue, PipelineSpec], Pool]
 
     @property
     def readers(self) -> int:
@@ -62,7 +62,7 @@ class Workers(Settings, ABC):
         return PoolSpec(self._count, self._threads, *limits, self._in_processes, self._pool)
 
     @abstractmethod
-    def _pool(self, board: Board, recipe: Recipe) -> Pool:
+    def _pool(self, queue: JobQueue, spec: PipelineSpec) -> Pool:
         """Start the workers. Their code is imported here, to keep `import ladle` quick."""
 
     def __repr__(self) -> str:
@@ -88,10 +88,10 @@ class Threads(Workers):
 
     _in_processes = False
 
-    def _pool(self, board: Board, recipe: Recipe) -> Pool:
+    def _pool(self, queue: JobQueue, spec: PipelineSpec) -> Pool:
         from ladle.fetch.workers.threads import ThreadPool
 
-        return ThreadPool(board, recipe, self._count, self._timeout)
+        return ThreadPool(queue, spec, self._count, self._timeout)
 
 
 class Processes(Workers):
@@ -115,22 +115,22 @@ class Processes(Workers):
         super().__init__(count, prefetch=prefetch, timeout=timeout)
         self._threads = whole("threads", threads, most=_MOST_WORKERS)
 
-    def _pool(self, board: Board, recipe: Recipe) -> Pool:
+    def _pool(self, queue: JobQueue, spec: PipelineSpec) -> Pool:
         from ladle.fetch.workers.processes import ProcessPool
 
         if self._threads > 1:
-            recipe = recipe._replace(fan=(self._threads, self._count))
-        return ProcessPool(board, recipe, self._count, self._timeout)
+            spec = spec._replace(read_threads=(self._threads, self._count))
+        return ProcessPool(queue, spec, self._count, self._timeout)
 
 
 def is_auto(workers: Any) -> bool:
     return isinstance(workers, str) and workers == "auto"
 
 
-def as_workers(workers: Any, recipe: Recipe) -> Workers | None:
+def as_workers(workers: Any, spec: PipelineSpec) -> Workers | None:
     """Return the workers that a loader's argument stands for, or None for inline."""
-    if workers is None and recipe.source.traits.threads and not recipe.has_callbacks:
-        return Threads(recipe.source.traits.threads)
+    if workers is None and spec.source.traits.threads and not spec.has_callbacks:
+        return Threads(spec.source.traits.threads)
     if workers is None or isinstance(workers, Workers):
         return workers
     if isinstance(workers, bool) or not isinstance(workers, numbers.Integral):

@@ -9,20 +9,20 @@ import pickle
 from functools import lru_cache
 from typing import Any
 
-from ladle.fetch.pipeline.tasks import Outcome, Read, Task
-from ladle.fetch.samples.columnar import Layout, Slab, Table
+from ladle.fetch.pipeline.tasks import Outcome, ReadSamples, Task
+from ladle.fetch.samples.columnar import ColumnarSamples, Layout, Slab
 from ladle.fetch.samples.failure import Failure
-from ladle.fetch.samples.spec import Recipe
-from ladle.fetch.samples.stats import Tally
+from ladle.fetch.samples.spec import PipelineSpec
+from ladle.fetch.samples.stats import Counters
 from ladle.fetch.transport import pickling
 from ladle.fetch.transport.arena import Address, Arena, Bytes, Mappings
 
 # An envelope is shared memory for whatever a task returns beside its slab.
-_ENVELOPE_SLACK = 1.25
-_SMALLEST_ENVELOPE = 4096
+_BUFFER_SLACK = 1.25
+_SMALLEST_BUFFER = 4096
 
 
-class Envelopes:
+class ResultBuffers:
     """Sizes the envelopes for each kind of task by what the last ones returned."""
 
     def __init__(self, arena: Arena, row_bytes: dict[object, tuple[float, bool]]) -> None:
@@ -31,30 +31,32 @@ class Envelopes:
 
     def take(self, kind: object, rows: int) -> tuple[Bytes | None, Address | None]:
         guess, steady = self._row_bytes.get(kind, (0, False))
-        wanted = math.ceil(rows * guess * (1 if steady else _ENVELOPE_SLACK))
-        envelope = self.arena.allocate(wanted) if wanted >= _SMALLEST_ENVELOPE else None
-        return envelope, None if envelope is None else self.arena.locate(envelope)
+        wanted = math.ceil(rows * guess * (1 if steady else _BUFFER_SLACK))
+        result_buffer = self.arena.allocate(wanted) if wanted >= _SMALLEST_BUFFER else None
+        return result_buffer, None if result_buffer is None else self.arena.locate(result_buffer)
 
     def note(self, kind: object, rows: int, wanted: int) -> None:
         guess, row_bytes = self._row_bytes.get(kind, (0, False))[0], wanted / rows
         self._row_bytes[kind] = max(row_bytes, 0.9 * guess), row_bytes == guess
 
 
-class Mailroom:
+class TaskCodec:
     """The loader's end: it turns tasks into messages, and the answers into outcomes."""
 
-    def __init__(self, arena: Arena, recipe: Recipe) -> None:
-        self._arena, self._echoes = arena, recipe.echoes
+    def __init__(self, arena: Arena, spec: PipelineSpec) -> None:
+        self._arena, self._echoes = arena, spec.echoes
         # Samples for a custom collate stay pickled: only a worker will need to look at them.
-        self._keep_sealed = recipe.collate is not None and not recipe.buffers
-        self._envelopes = Envelopes(arena, {})
+        self._keeps_pickled = spec.collate is not None and not spec.uses_sample_buffer
+        self._result_buffers = ResultBuffers(arena, {})
         self._layout: Layout | None = None
         self._pickled_layout = pickle.dumps(None)
 
     def write(self, task: Task) -> tuple[bytes, Bytes | None]:
         """Return the message for a task, and the envelope to keep until it is answered."""
         arena = self._arena
-        envelope, address = self._envelopes.take((type(task), task.lot), len(task.ids))
+        result_buffer, address = self._result_buffers.take(
+            (type(task), task.source_index), len(task.ids)
+        )
         body: Any
         if (plain := task.plain_fields()) is not None:
             if task.layout is not self._layout:
@@ -63,15 +65,15 @@ class Mailroom:
             body = *plain, self._pickled_layout, slab
         else:
             body = pickling.dumps(task, arena)
-        return pickle.dumps((body, address)), envelope
+        return pickle.dumps((body, address)), result_buffer
 
-    def read(self, message: bytearray, task: Task, envelope: Bytes | None) -> Outcome:
-        frames, wanted, in_slab, nbytes, seconds, tally = pickle.loads(message)
-        self._envelopes.note((type(task), task.lot), len(task.ids), wanted)
-        value: Any = pickling.Parcel(frames, envelope)
+    def read(self, message: bytearray, task: Task, result_buffer: Bytes | None) -> Outcome:
+        frames, wanted, in_slab, nbytes, seconds, counters = pickle.loads(message)
+        self._result_buffers.note((type(task), task.source_index), len(task.ids), wanted)
+        value: Any = pickling.PickledResult(frames, result_buffer)
         if self._echoes and task.returns_samples:
-            value.rehouse(self._arena)
-        if not (self._keep_sealed and task.returns_samples):
+            value.copy_out(self._arena)
+        if not (self._keeps_pickled and task.returns_samples):
             try:
                 value = value.open()
             except Exception as error:
@@ -80,15 +82,15 @@ class Mailroom:
             assert task.layout is not None
             pairs = zip(value, task.slab, strict=True)
             columns = [own if shared is None else shared for own, shared in pairs]
-            value = Table(task.layout, columns, in_slab=True)
-        return Outcome(value, nbytes, seconds, Tally.from_plain(tally))
+            value = ColumnarSamples(task.layout, columns, in_slab=True)
+        return Outcome(value, nbytes, seconds, Counters.from_plain(counters))
 
 
 def read_task(message: bytearray, mappings: Mappings) -> tuple[Task, Bytes | None]:
     body, place = pickle.loads(message)
-    envelope = None if place is None else mappings.view(place)
+    result_buffer = None if place is None else mappings.view(place)
     if isinstance(body, bytes):
-        return pickle.loads(body), envelope
+        return pickle.loads(body), result_buffer
     pass_index, positions, ids, pickled_layout, places = body
     layout = _layout(pickled_layout)
     slab: Slab = [None] * len(places)
@@ -96,22 +98,22 @@ def read_task(message: bytearray, mappings: Mappings) -> tuple[Task, Bytes | Non
         if place is not None:
             dtype, shape = layout.cells[number]
             slab[number] = mappings.view(place).view(dtype).reshape(len(ids), *shape)
-    return Read(pass_index, positions, ids, layout, slab), envelope
+    return ReadSamples(pass_index, positions, ids, layout, slab), result_buffer
 
 
-def write_outcome(task: Task, outcome: Outcome, envelope: Bytes | None) -> bytes:
-    value, nbytes, seconds, tally = outcome
-    in_slab = isinstance(value, Table) and value.in_slab
+def write_outcome(task: Task, outcome: Outcome, result_buffer: Bytes | None) -> bytes:
+    value, nbytes, seconds, counters = outcome
+    in_slab = isinstance(value, ColumnarSamples) and value.in_slab
     loose = value
     if in_slab:
         pairs = zip(value.columns, task.slab, strict=True)
         loose = [own if shared is None else None for own, shared in pairs]
     try:
-        frames, wanted = pickling.seal(loose, envelope)
+        frames, wanted = pickling.pickle_result(loose, result_buffer)
     except Exception as error:
         in_slab = False
-        frames, wanted = pickling.seal(_sendable(task, value, error), envelope)
-    return pickle.dumps((frames, wanted, in_slab, nbytes, seconds, tally.plain()), 5)
+        frames, wanted = pickling.pickle_result(_sendable(task, value, error), result_buffer)
+    return pickle.dumps((frames, wanted, in_slab, nbytes, seconds, counters.plain()), 5)
 
 
 @lru_cache(maxsize=1)
@@ -123,7 +125,7 @@ def _sendable(task: Task, value: Any, error: Exception) -> Any:
     """Put a failure in the place of whatever cannot be pickled."""
     if not task.returns_samples:
         return Failure.of_batch(task.ids, "The transfer from a worker process", error)
-    samples = value.samples(0, len(task.ids)) if isinstance(value, Table) else list(value)
+    samples = value.samples(0, len(task.ids)) if isinstance(value, ColumnarSamples) else list(value)
     for row, sample in enumerate(samples):
         try:
             pickling.dumps(sample)

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle._errors import WorkerError
-from ladle.fetch.pipeline.context import ALL_ROWS, ROW, TASK, Beacon
+from ladle.fetch.pipeline.context import ALL_ROWS, ROW, TASK, Heartbeat
 from ladle.fetch.pipeline.tasks import Outcome, Task
 from ladle.fetch.samples.failure import Failure, name_samples
-from ladle.fetch.workers.job_queue import Board, Job
+from ladle.fetch.workers.job_queue import Job, JobQueue
 from ladle.sources.reader import Reader
 
 # With no timeout, the seconds after which a sample is named in a warning. Starting a worker,
@@ -37,8 +37,8 @@ def closing_seconds() -> float:
 class Worker:
     """A pool's record of one thread, process or actor: its jobs, and how far it has come."""
 
-    def __init__(self, number: int, beacon: Beacon) -> None:
-        self.number, self.beacon = number, beacon
+    def __init__(self, number: int, heartbeat: Heartbeat) -> None:
+        self.number, self.heartbeat = number, heartbeat
         self.jobs: deque[tuple[Job, Task]] = deque()  # the first is the one being run
         self.ready = False
         self.reported = False
@@ -47,13 +47,13 @@ class Worker:
 
     def stuck_for(self) -> float:
         """Return the seconds since this worker was first seen where it is now."""
-        progress = (self.beacon[TASK], self.beacon[ROW])
+        progress = (self.heartbeat[TASK], self.heartbeat[ROW])
         if progress != self._seen or (self.ready and not progress[0]):
             self._seen, self._seen_at, self.reported = progress, perf_counter(), False
         return perf_counter() - self._seen_at
 
     def row(self) -> int:
-        return self.beacon[ROW] if self.beacon[TASK] else ALL_ROWS
+        return self.heartbeat[ROW] if self.heartbeat[TASK] else ALL_ROWS
 
     def activity(self) -> str:
         if not self.ready:
@@ -77,12 +77,12 @@ class Pool(ABC):
 
     reader: Reader | None = None
 
-    def __init__(self, board: Board, timeout: float | None) -> None:
-        self.board, self.timeout = board, timeout
+    def __init__(self, queue: JobQueue, timeout: float | None) -> None:
+        self.queue, self.timeout = queue, timeout
 
     @property
     def usable(self) -> bool:
-        return not self.board.broken
+        return not self.queue.broken
 
     @property
     def gives_way(self) -> bool:
@@ -111,8 +111,8 @@ class Pool(ABC):
 class WorkerPool(Pool, Generic[W]):
     """A pool of threads, processes or actors, which notices when one is stuck or lost."""
 
-    def __init__(self, board: Board, timeout: float | None) -> None:
-        super().__init__(board, timeout)
+    def __init__(self, queue: JobQueue, timeout: float | None) -> None:
+        super().__init__(queue, timeout)
         self._workers: list[W] = []
         self._closed = False
         self._failed_starts: Counter[int] = Counter()  # in a row, by the worker's number
@@ -128,10 +128,10 @@ class WorkerPool(Pool, Generic[W]):
 
     def result(self, job: Job) -> Outcome:
         """Wait for a job, keeping an eye on the workers meanwhile."""
-        outcome = None if self.board.broken else job.outcome
+        outcome = None if self.queue.broken else job.outcome
         while outcome is None:
-            self.board.need(job)
-            outcome = self.board.wait(job, _LOOK_EVERY)
+            self.queue.need(job)
+            outcome = self.queue.wait(job, _LOOK_EVERY)
             if outcome is None:
                 self._look_for_stuck_workers()
                 self._warn()
@@ -143,7 +143,7 @@ class WorkerPool(Pool, Generic[W]):
             warnings.warn(self._warnings.popleft(), RuntimeWarning, stacklevel=2)
 
     def _look_for_stuck_workers(self) -> None:
-        with self.board.lock:
+        with self.queue.lock:
             for worker in list(self._workers):
                 limit = self.timeout or PATIENCE
                 if not worker.ready:
@@ -161,7 +161,7 @@ class WorkerPool(Pool, Generic[W]):
 
     def _recover(self, worker: W, fate: str, timed_out: bool) -> None:
         """Put a lost worker's jobs back on the board, with a failure where trying is hopeless."""
-        with self.board.lock:
+        with self.queue.lock:
             story = f"Worker {worker.number} {fate} while {worker.activity()}."
             remedy = (
                 "Find what it waits for, or raise the timeout."
@@ -172,7 +172,7 @@ class WorkerPool(Pool, Generic[W]):
             self._failed_starts[worker.number] = starts
             if starts:
                 if timed_out or starts >= TRIES:
-                    self.board.fail(Failure(WorkerError(f"{story} {remedy}")))
+                    self.queue.fail(Failure(WorkerError(f"{story} {remedy}")))
                 return
             jobs, row = list(worker.jobs), worker.row()
             worker.jobs.clear()
@@ -182,7 +182,7 @@ class WorkerPool(Pool, Generic[W]):
                 self._warnings.append(f"{story} A new worker takes over.")
             for job, _ in jobs:
                 if job.task is not None:
-                    self.board.post(job)
+                    self.queue.post(job)
 
     def _blame(self, job: Job, row: int, timed_out: bool, message: str) -> bool:
         """Count a lost worker against a job. Return whether that made a failure."""
@@ -193,7 +193,7 @@ class WorkerPool(Pool, Generic[W]):
         hopeless = timed_out or job.losses >= TRIES
         again = task.after_worker_lost(row, message if hopeless else None)
         if again is None:
-            self.board.finish(job, Outcome.of(Failure(WorkerError(message))))
+            self.queue.finish(job, Outcome.of(Failure(WorkerError(message))))
             return True
         job.task = again
         if hopeless and row != ALL_ROWS:

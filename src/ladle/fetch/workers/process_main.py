@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import cast
 
 from ladle._errors import LadleError, WorkerError
-from ladle.fetch.pipeline.context import Beacon, Desk
+from ladle.fetch.pipeline.context import Heartbeat, WorkerContext
 from ladle.fetch.pipeline.global_seeds import GlobalSeeds
 from ladle.fetch.pipeline.pipeline import Pipeline
 from ladle.fetch.pipeline.read_threads import stay_on_one_core
@@ -22,13 +22,13 @@ from ladle.fetch.transport.arena import Address, Bytes, Mappings
 from ladle.fetch.transport.channel import Channel
 from ladle.fetch.workers import messages, spec_pickling
 
-BEACON_BYTES = 16
+HEARTBEAT_BYTES = 16
 IN_WORKER = "LADLE_WORKER"
 
 
-def as_beacon(memory: Bytes | None) -> Beacon:
+def as_heartbeat(memory: Bytes | None) -> Heartbeat:
     """Without shared memory there is no telling which sample a worker is at."""
-    return [0, 0] if memory is None else cast(Beacon, memory.data.cast("B").cast("q"))
+    return [0, 0] if memory is None else cast(Heartbeat, memory.data.cast("B").cast("q"))
 
 
 def main(number: int, connection: int, arena: int, parent: int) -> None:
@@ -52,26 +52,26 @@ def die_with(parent: int) -> None:
 def _serve(number: int, channel: Channel, mappings: Mappings) -> None:
     pickling.mappings = mappings
     address: Address | None = pickle.loads(receive(channel))
-    shipment = pickle.loads(receive(channel))
-    beacon = as_beacon(address and mappings.view(address))
+    pickled_spec = pickle.loads(receive(channel))
+    heartbeat = as_heartbeat(address and mappings.view(address))
     try:
-        recipe, _classes = spec_pickling.unpack(shipment, mappings)
-        if recipe.fan is not None and recipe.fans:
-            stay_on_one_core(number, recipe.fan[1])
-        seeds = GlobalSeeds(recipe.seed)
-        pipeline = Pipeline(recipe, number, Desk(beacon, seeds))
+        spec, _classes = spec_pickling.unpack(pickled_spec, mappings)
+        if spec.read_threads is not None and spec.can_use_read_threads:
+            stay_on_one_core(number, spec.read_threads[1])
+        seeds = GlobalSeeds(spec.seed)
+        pipeline = Pipeline(spec, number, WorkerContext(heartbeat, seeds))
     except Exception as error:
         channel.send(pickling.dumps(_start_failure(number, error)))
         return
-    del shipment
+    del pickled_spec
     with _closed_at_exit(pipeline):
         seeds.start()
         channel.send(pickling.dumps(None))
         while True:
-            task, envelope = messages.read_task(receive(channel), mappings)
+            task, result_buffer = messages.read_task(receive(channel), mappings)
             outcome = perform_seeded(task, pipeline)
-            channel.send(messages.write_outcome(task, outcome, envelope))
-            del task, envelope, outcome
+            channel.send(messages.write_outcome(task, outcome, result_buffer))
+            del task, result_buffer, outcome
 
 
 @contextmanager

@@ -21,24 +21,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle._errors import WorkerError
-from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.transport.arena import Arena, Bytes
 from ladle.fetch.transport.worker_process import WorkerProcess, stop_all
 from ladle.fetch.workers import spec_pickling
 from ladle.fetch.workers.feeder import POLL_SECONDS, FedPool, FedWorker
-from ladle.fetch.workers.job_queue import Board, Job
-from ladle.fetch.workers.process_main import BEACON_BYTES, IN_WORKER, as_beacon
+from ladle.fetch.workers.job_queue import Job, JobQueue
+from ladle.fetch.workers.process_main import HEARTBEAT_BYTES, IN_WORKER, as_heartbeat
 from ladle.fetch.workers.spawn import spawn
 
 
 class _Process(FedWorker, WorkerProcess):
     def __init__(self, number: int, arena: Arena, files: list[int]) -> None:
-        memory = arena.allocate(BEACON_BYTES)
+        memory = arena.allocate(HEARTBEAT_BYTES)
         if memory is not None:
             memory[:] = 0
-        FedWorker.__init__(self, number, as_beacon(memory))
-        self.beacon_address = None if memory is None else arena.locate(memory)
-        self.envelopes: deque[Bytes | None] = deque()  # one for each job
+        FedWorker.__init__(self, number, as_heartbeat(memory))
+        self.heartbeat_address = None if memory is None else arena.locate(memory)
+        self.result_buffers: deque[Bytes | None] = deque()  # one for each job
         self.events = selectors.EVENT_READ  # what its socket is watched for
 
         def start(connection: socket.socket) -> "subprocess.Popen[bytes]":
@@ -59,7 +59,9 @@ class ProcessPool(FedPool[_Process]):
 
     _noun = "worker processes"
 
-    def __init__(self, board: Board, recipe: Recipe, count: int, timeout: float | None) -> None:
+    def __init__(
+        self, queue: JobQueue, spec: PipelineSpec, count: int, timeout: float | None
+    ) -> None:
         if os.name != "posix":
             raise WorkerError("Processes need Linux or macOS. Use Threads, or WSL.")
         if IN_WORKER in os.environ:
@@ -68,14 +70,14 @@ class ProcessPool(FedPool[_Process]):
                 "the module that defines the dataset. Put that module's training loop under "
                 "`if __name__ == '__main__':`."
             )
-        super().__init__(board, recipe, timeout, Arena())
-        self._files = [] if recipe.cache is None else [recipe.cache[0]]
+        super().__init__(queue, spec, timeout, Arena())
+        self._files = [] if spec.cache is None else [spec.cache[0]]
         self._selector, self._polled = selectors.DefaultSelector(), monotonic()
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._selector.register(self._wake_reader, selectors.EVENT_READ)
         try:
-            shipment, self._shipped = spec_pickling.pack(recipe, self._arena)
-            self._shipment = pickle.dumps(shipment, 5)
+            pickled_spec, self._shipped = spec_pickling.pack(spec, self._arena)
+            self._pickled_spec = pickle.dumps(pickled_spec, 5)
         except BaseException:
             self._shut_down()
             raise
@@ -95,17 +97,17 @@ class ProcessPool(FedPool[_Process]):
 
     def _start(self, number: int) -> None:
         worker = _Process(number, self._arena, self._files)
-        with self.board.lock:
+        with self.queue.lock:
             self._workers.append(worker)
         self._selector.register(worker.channel.socket, worker.events, worker)
         self._send(worker, worker.settings)
-        self._send(worker, pickle.dumps(worker.beacon_address))
-        self._send(worker, self._shipment)
+        self._send(worker, pickle.dumps(worker.heartbeat_address))
+        self._send(worker, self._pickled_spec)
 
     def _send_task(
-        self, worker: _Process, job: Job, message: bytes, envelope: Bytes | None
+        self, worker: _Process, job: Job, message: bytes, result_buffer: Bytes | None
     ) -> None:
-        worker.envelopes.append(envelope)
+        worker.result_buffers.append(result_buffer)
         self._send(worker, message)
 
     def _send(self, worker: _Process, message: bytes | None) -> None:
@@ -132,7 +134,9 @@ class ProcessPool(FedPool[_Process]):
             self._send(worker, None)
         try:
             while (message := worker.channel.receive()) is not None:
-                self._accept(worker, message, worker.envelopes.popleft() if worker.ready else None)
+                self._accept(
+                    worker, message, worker.result_buffers.popleft() if worker.ready else None
+                )
         except EOFError:
             dead = True
         if dead:
@@ -145,7 +149,7 @@ class ProcessPool(FedPool[_Process]):
             if worker.jobs or not worker.ready:
                 worker.process.terminate()
         stop_all(self._workers, self._patience)
-        with self.board.lock:
+        with self.queue.lock:
             self._workers, self._shipped, self._waiting_for_jobs = [], None, False
             for resource in (self._selector, self._wake_reader, self._wake_writer, self._arena):
                 resource.close()

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ladle import backends
 from ladle._errors import WorkerError
 from ladle.fetch.samples.failure import describe
-from ladle.fetch.samples.spec import Recipe
+from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.transport.arena import Address, Arena, Bytes, Mappings
 from ladle.fetch.transport.basics import file_behind
 from ladle.fetch.transport.packed import pack_if_worthwhile
@@ -26,14 +26,14 @@ _SHARED_FROM_BYTES = 1024
 _ALIGNMENT = 64
 
 
-class Shipment(NamedTuple):
+class PickledSpec(NamedTuple):
     pickled: bytes
     # The large buffers of the pickle, as places in the arena if it had room.
     buffers: list[Address] | list[bytearray]
 
 
 def dump(
-    recipe: Recipe, kind: "type[Pickler]", apart_from_bytes: int
+    spec: PipelineSpec, kind: "type[Pickler]", apart_from_bytes: int
 ) -> tuple[bytes, list[memoryview]]:
     """Pickle a recipe and its classes. Return that, and the large buffers left out of it."""
     buffers: list[memoryview] = []
@@ -41,7 +41,7 @@ def dump(
     pickler = kind(file, 5, set_aside(buffers, apart_from_bytes))
     pickler.classes = {}
     try:
-        pickler.dump(recipe)
+        pickler.dump(spec)
         pickler.dump(dict(pickler.classes))
     except Exception as error:
         raise WorkerError(
@@ -52,21 +52,21 @@ def dump(
     return file.getvalue(), buffers
 
 
-def load(pickled: bytes, buffers: list[Any]) -> tuple[Recipe, dict[int, type]]:
+def load(pickled: bytes, buffers: list[Any]) -> tuple[PipelineSpec, dict[int, type]]:
     """Return the recipe, and its classes, which stay registered while they are referenced."""
     unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=buffers)
-    recipe, classes = unpickler.load(), unpickler.load()
+    spec, classes = unpickler.load(), unpickler.load()
     register_classes(classes)
-    return recipe, classes
+    return spec, classes
 
 
-def pack(recipe: Recipe, arena: Arena) -> tuple[Shipment, Bytes | None]:
+def pack(spec: PipelineSpec, arena: Arena) -> tuple[PickledSpec, Bytes | None]:
     """Return what to send to each worker, and the shared memory to keep while any may start."""
-    pickled, buffers = dump(recipe, Pickler, _SHARED_FROM_BYTES)
+    pickled, buffers = dump(spec, Pickler, _SHARED_FROM_BYTES)
     sizes = [-(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT for buffer in buffers]
     memory = arena.allocate(sum(sizes)) if buffers else None
     if memory is None:
-        return Shipment(pickled, [bytearray(buffer) for buffer in buffers]), None
+        return PickledSpec(pickled, [bytearray(buffer) for buffer in buffers]), None
     places, offset = [], 0
     for buffer, size in zip(buffers, sizes, strict=True):
         shared = memory[offset : offset + buffer.nbytes]
@@ -75,15 +75,15 @@ def pack(recipe: Recipe, arena: Arena) -> tuple[Shipment, Bytes | None]:
         assert address is not None
         places.append(address)
         offset += size
-    return Shipment(pickled, places), memory
+    return PickledSpec(pickled, places), memory
 
 
-def unpack(shipment: Shipment, mappings: Mappings) -> tuple[Recipe, dict[int, type]]:
+def unpack(pickled_spec: PickledSpec, mappings: Mappings) -> tuple[PipelineSpec, dict[int, type]]:
     buffers = [
         buffer if isinstance(buffer, bytearray) else mappings.view(buffer, private=True)
-        for buffer in shipment.buffers
+        for buffer in pickled_spec.buffers
     ]
-    return load(shipment.pickled, buffers)
+    return load(pickled_spec.pickled, buffers)
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

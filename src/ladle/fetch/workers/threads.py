@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle._errors import LadleError
-from ladle.fetch.pipeline.context import Desk
+from ladle.fetch.pipeline.context import WorkerContext
 from ladle.fetch.pipeline.pipeline import Pipeline
-from ladle.fetch.pipeline.read_threads import be_polite
+from ladle.fetch.pipeline.read_threads import set_batch_scheduling
 from ladle.fetch.pipeline.tasks import perform
 from ladle.fetch.samples.failure import Failure
-from ladle.fetch.samples.spec import Recipe
-from ladle.fetch.workers.job_queue import Board
+from ladle.fetch.samples.spec import PipelineSpec
+from ladle.fetch.workers.job_queue import JobQueue
 from ladle.fetch.workers.pool import Worker, WorkerPool, closing_seconds
 
 
@@ -26,13 +26,15 @@ class _Thread(Worker):
 
 
 class ThreadPool(WorkerPool[_Thread]):
-    def __init__(self, board: Board, recipe: Recipe, count: int, timeout: float | None) -> None:
-        super().__init__(board, timeout)
-        self._recipe, self.reader = recipe, recipe.source
+    def __init__(
+        self, queue: JobQueue, spec: PipelineSpec, count: int, timeout: float | None
+    ) -> None:
+        super().__init__(queue, timeout)
+        self._spec, self.reader = spec, spec.source
         # Not a Condition, whose `notify` loses a later wake-up if Ctrl-C interrupts it.
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._idle = 0  # threads that wait for a wake-up which has not been sent
-        board.on_work = self._wake
+        queue.on_work = self._wake
         try:
             for number in range(count):
                 self._workers.append(self._start(number))
@@ -44,7 +46,7 @@ class ThreadPool(WorkerPool[_Thread]):
         return np.empty(shape, dtype)
 
     def close(self) -> None:
-        with self.board.lock:
+        with self.queue.lock:
             self._closed = True
             self._wake(self._idle)
         if any(worker.thread is threading.current_thread() for worker in self._workers):
@@ -77,11 +79,11 @@ class ThreadPool(WorkerPool[_Thread]):
             self._workers.append(self._start(worker.number))
 
     def _serve(self, worker: _Thread) -> None:
-        be_polite()
+        set_batch_scheduling()
         try:
-            pipeline = Pipeline(self._recipe, worker.number, Desk(worker.beacon))
+            pipeline = Pipeline(self._spec, worker.number, WorkerContext(worker.heartbeat))
         except LadleError as error:
-            self.board.fail(Failure(error))
+            self.queue.fail(Failure(error))
             return
         worker.ready = True
         try:
@@ -91,10 +93,10 @@ class ThreadPool(WorkerPool[_Thread]):
             pipeline.close()
 
     def _run_one(self, worker: _Thread, pipeline: Pipeline) -> bool:
-        with self.board.lock:
+        with self.queue.lock:
             if self._closed:
                 return False
-            if (taken := self.board.take()) is None:
+            if (taken := self.queue.take()) is None:
                 self._idle += 1
             else:
                 worker.jobs.append(taken)
@@ -103,9 +105,9 @@ class ThreadPool(WorkerPool[_Thread]):
             return True
         job, task = taken
         outcome = perform(task, pipeline)
-        with self.board.lock:
+        with self.queue.lock:
             if worker.abandoned:
                 return False
             worker.jobs.clear()
-            self.board.finish(job, outcome)
+            self.queue.finish(job, outcome)
         return True

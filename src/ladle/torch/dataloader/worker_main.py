@@ -40,20 +40,20 @@ class _Stacker:
     """Stacks tensors straight into shared memory. Torch's own would map fresh memory each time."""
 
     def __init__(self) -> None:
-        self.envelope: Bytes | None = None
+        self.result_buffer: Bytes | None = None
         self.used = 0
 
     def __call__(self, batch: Any, *, collate_fn_map: Any = None) -> Any:
         first = batch[0]
         if type(first) is not torch.Tensor or first.layout is not torch.strided or first.is_nested:
             return collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
-        envelope, start, nbytes = self.envelope, self.used, len(batch) * first.nbytes
-        fits = envelope is not None and LARGE_BYTES <= nbytes <= len(envelope) - start
-        if envelope is None or not fits or not first.is_cpu or first.dtype not in _NUMPY_HAS:
+        result_buffer, start, nbytes = self.result_buffer, self.used, len(batch) * first.nbytes
+        fits = result_buffer is not None and LARGE_BYTES <= nbytes <= len(result_buffer) - start
+        if result_buffer is None or not fits or not first.is_cpu or first.dtype not in _NUMPY_HAS:
             # Given `out`, as in torch's workers, the first sample decides the dtype.
             return torch.stack(batch, out=first.new_empty((len(batch), *first.shape)))
         self.used += pickling.aligned(nbytes)
-        out = torch.from_numpy(envelope[start : start + nbytes]).view(first.dtype)
+        out = torch.from_numpy(result_buffer[start : start + nbytes]).view(first.dtype)
         return torch.stack(batch, out=out.view(len(batch), *first.shape))
 
 
@@ -108,14 +108,14 @@ def _serve(config: WorkerConfig, channel: Channel, mappings: Mappings) -> None:
             continue
         index, ready, delivered, address = details
         reader.release(delivered)
-        envelope = None if address is None else mappings.view(address)
+        result_buffer = None if address is None else mappings.view(address)
         # A user's collate might keep a tensor, whose memory would then be reused under it.
-        stacker.envelope = envelope if config.spec.collate is default_collate else None
+        stacker.result_buffer = result_buffer if config.spec.collate is default_collate else None
         stacker.used = 0
         try:
             data = fault or reader.batch(index, ready)
-            frames, wanted = pickling.seal(data, envelope, stacker.used)
+            frames, wanted = pickling.pickle_result(data, result_buffer, stacker.used)
         except Exception:
-            frames, wanted = pickling.seal(ExceptionWrapper(where=where), None)
+            frames, wanted = pickling.pickle_result(ExceptionWrapper(where=where), None)
         reached = (position, None) if fault else reader.reached()
         channel.send(pickle.dumps((frames, wanted, reached), 5))

@@ -18,7 +18,7 @@ from ladle._errors import WorkerError
 from ladle.fetch.transport import pickling
 from ladle.fetch.transport.arena import Arena, Bytes
 from ladle.fetch.transport.worker_process import WorkerProcess, stop_all
-from ladle.fetch.workers.messages import Envelopes
+from ladle.fetch.workers.messages import ResultBuffers
 from ladle.fetch.workers.pool import closing_seconds
 from ladle.torch.dataloader import worker_main
 from ladle.torch.dataloader.reader import DatasetSpec, Reader
@@ -31,7 +31,7 @@ _LOOK_EVERY = 0.5
 class Request:
     """One batch that has been asked for."""
 
-    __slots__ = ("data", "done", "envelope", "keys", "positions", "reached", "ready", "staged")
+    __slots__ = ("data", "done", "result_buffer", "keys", "positions", "reached", "ready", "staged")
 
     def __init__(
         self, keys: list[Any], positions: Sequence[int], ready: dict[int, Any] | None
@@ -42,7 +42,7 @@ class Request:
         self.reached: tuple[int, Snapshot | None] = 0, None
         self.data: Any = None
         self.staged: Any = None
-        self.envelope: Bytes | None = None
+        self.result_buffer: Bytes | None = None
 
 
 class Failed:
@@ -97,15 +97,15 @@ class Worker(WorkerProcess):
     """One worker process, and the batches that it has been asked for."""
 
     def __init__(
-        self, config: WorkerConfig, context: Any, envelopes: Envelopes, timeout: float
+        self, config: WorkerConfig, context: Any, result_buffers: ResultBuffers, timeout: float
     ) -> None:
-        self.number, self._envelopes, self.timeout = config.number, envelopes, timeout
+        self.number, self._result_buffers, self.timeout = config.number, result_buffers, timeout
         self.requests: deque[Request] = deque()
         self._unanswered: deque[Request] = deque()
         self._recalled: list[Any] | None = None
         self._begun: Request | None = None
         self.delivered = 0
-        arena: Any = envelopes.arena.descriptor
+        arena: Any = result_buffers.arena.descriptor
         arena = arena if context.get_start_method() == "fork" else _Handle(arena)
 
         def start(connection: socket.socket) -> Any:
@@ -142,7 +142,7 @@ class Worker(WorkerProcess):
         return begun.reached[1]
 
     def ask(self, request: Request, index: Any) -> None:
-        request.envelope, address = self._envelopes.take(None, len(request.keys))
+        request.result_buffer, address = self._result_buffers.take(None, len(request.keys))
         self._command(
             BATCH, index, request.ready, self.delivered, address, has_samples=bool(request.ready)
         )
@@ -192,9 +192,9 @@ class Worker(WorkerProcess):
         request = self._unanswered.popleft()
         frames, wanted, request.reached = pickle.loads(message)
         if frames is not None:
-            self._envelopes.note(None, len(request.keys), wanted)
-            request.data = pickling.Parcel(frames, request.envelope).open()
-        request.done, request.envelope = True, None
+            self._result_buffers.note(None, len(request.keys), wanted)
+            request.data = pickling.PickledResult(frames, request.result_buffer).open()
+        request.done, request.result_buffer = True, None
 
 
 class _Handle:
@@ -249,11 +249,13 @@ class WorkerGroup:
         self.seed = seed
         self.epoch: object = None  # the progress of the loop that they work for
         self.workers: list[Worker] = []
-        envelopes = Envelopes(Arena(), row_bytes)
-        self.close = weakref.finalize(self, _dismiss, self.workers, envelopes.arena, os.getpid())
+        result_buffers = ResultBuffers(Arena(), row_bytes)
+        self.close = weakref.finalize(
+            self, _dismiss, self.workers, result_buffers.arena, os.getpid()
+        )
         for number in range(loader.num_workers):
             config = WorkerConfig(spec, number, loader.num_workers, seed, loader.worker_init_fn)
-            self.workers.append(Worker(config, context, envelopes, loader.timeout))
+            self.workers.append(Worker(config, context, result_buffers, loader.timeout))
 
 
 def _dismiss(workers: list[Worker], arena: Arena, pid: int) -> None:
