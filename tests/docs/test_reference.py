@@ -30,7 +30,7 @@ GIVEN = {
     "PassInfo": "orders.protocol",
     "Place": "sources.windows.source",
     "Profile": "profiling.result",
-    "Stats": "fetch.stats",
+    "Stats": "fetch.samples.stats",
     "Subset": "sources.subset",
     "Trial": "profiling.result",
 }

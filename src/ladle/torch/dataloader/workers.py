@@ -31,7 +31,7 @@ _LOOK_EVERY = 0.5
 class Request:
     """One batch that has been asked for."""
 
-    __slots__ = ("data", "done", "result_buffer", "keys", "positions", "reached", "ready", "staged")
+    __slots__ = ("data", "done", "keys", "positions", "reached", "ready", "result_buffer", "staged")
 
     def __init__(
         self, keys: list[Any], positions: Sequence[int], ready: dict[int, Any] | None
