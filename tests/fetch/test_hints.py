@@ -58,6 +58,21 @@ def test_hints_start_again_after_steering_and_stop_with_the_last_pass():
     assert (source.surprises, source.restarts, source.expected) == ([], 3, [])
 
 
+def test_ids_that_are_announced_far_ahead_are_computed_once():
+    class Counted:
+        rows = 0
+
+        def ids(self, positions, this_pass):
+            self.rows += len(positions)
+            return positions.copy()
+
+    source, order = Listening(2**20), Counted()
+    source.traits = source.traits._replace(lookahead=2**19)
+    source.expect, source.gatherer = lambda upcoming: Reply.MORE, lambda: source.array.take
+    assert np.array_equal(np.concatenate(list(Loader(source, 1000, order=order))), source.array)
+    assert order.rows < 1.1 * len(source)
+
+
 @pytest.mark.parametrize(
     "options", [{"workers": ladle.Threads(2)}, {"echo": ladle.Echo(2, buffer=64)}]
 )

@@ -4,6 +4,7 @@ from collections import deque
 
 import numpy as np
 
+from ladle._keys import Ids
 from ladle.fetch.engines.lookahead import Lookahead
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
@@ -14,6 +15,7 @@ from ladle.sources.upcoming import Reply, Upcoming
 # The hints gain on the loop by at most this many stretches a call, so that no call is slow.
 _STRETCHES_AT_FIRST, _STRETCHES_AT_ONCE = 2, 16
 _MOST_STRETCHES = 2**14
+_MOST_HELD = 64  # 32 MiB of ids
 # While steering comes within this many steps again and again, long stretches would be wasted.
 _FEW_STEPS = 8
 
@@ -26,7 +28,8 @@ class Hints:
 
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
-        self._told: deque[Step] = deque()
+        # Each stretch with its ids, or with None. A timeline does not compute held ids again.
+        self._told: deque[tuple[Step, Ids | None]] = deque()
         self._lookahead: Lookahead | None = None
         self._last_pass = 0.0
         self._reply, self._sender = Reply.MORE, object()
@@ -37,11 +40,11 @@ class Hints:
         if self._reply is Reply.ENOUGH:
             return
         self._last_pass, told = plan.last_pass, self._told
-        while told and told[0].number + told[0].repeats <= step.number:
+        while told and _end(told[0][0]) <= step.number:
             told.popleft()
         if step.number >= self._began_at + _FEW_STEPS:
             self._quick_starts = 0
-        if told and _holds(told[0], step):
+        if told and _holds(told[0][0], step):
             self._send(step, _STRETCHES_AT_ONCE)
             if self._reply is not Reply.AGAIN:
                 return
@@ -57,7 +60,7 @@ class Hints:
         # A `StepBuffer` may hand over a whole stretch before the next call.
         until = step.number + most_steps(step) + self.reader.traits.lookahead // step.width
         for _ in range(min(stretches, _MOST_STRETCHES - len(told))):
-            reached = told[-1].number + told[-1].repeats if told else step.number
+            reached = _end(told[-1][0]) if told else step.number
             if reached > until or not lookahead.advance(self._tell) or self._reply != Reply.MORE:
                 break
 
@@ -74,7 +77,13 @@ class Hints:
         )
         ends = np.arange(1, steps.repeats + 1) * (len(ids) // steps.repeats)
         self._reply = self.reader.expect(Upcoming(ids, ends, not self._told, self._sender))
-        self._told.append(steps)
+        self._told.append((steps, ids if len(self._told) < _MOST_HELD else None))
+        if self._reply is Reply.ENOUGH:
+            self._told.clear()
+
+
+def _end(steps: Step) -> int:
+    return steps.number + steps.repeats
 
 
 def _holds(steps: Step, step: Step) -> bool:

@@ -1,6 +1,8 @@
 """Caches of ids computed ahead. An order costs far less per id when asked for many at once."""
 
 from collections.abc import Callable
+from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -20,6 +22,11 @@ class SpanCache:
     def __init__(self) -> None:
         self._size = _FIRST_BLOCK
         self._blocks: list[tuple[Span, int, Ids]] = []
+        # Older blocks that somebody still holds, as the hints do with those far ahead.
+        self._held: WeakValueDictionary[tuple[int, int, range], Ids] = WeakValueDictionary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SpanCache, ()
 
     def get(self, span: Span, length: int, compute: Callable[[Span], Ids]) -> Ids:
         count = len(span.positions)
@@ -28,9 +35,13 @@ class SpanCache:
             if row is not None and row + count <= values.shape[-1] and length == length_then:
                 return values[..., row : row + count]
         rest = range(span.positions.start, length, span.positions.step)
-        block = Span(span.pass_index, rest[: max(count, self._size - self._size % count)])
-        self._size = min(4 * self._size, _BLOCK)
-        values = compute(block)
+        values = self._held.get((span.pass_index, length, rest))
+        if values is not None and count <= values.shape[-1] <= len(rest):
+            block = Span(span.pass_index, rest[: values.shape[-1]])
+        else:
+            block = Span(span.pass_index, rest[: max(count, self._size - self._size % count)])
+            self._size = min(4 * self._size, _BLOCK)
+            values = self._held[span.pass_index, length, rest] = compute(block)
         self._blocks = [(block, length, values), *self._blocks[: _BLOCKS_KEPT - 1]]
         return values[..., :count]
 
@@ -49,6 +60,8 @@ class RunCache:
     def get(self, span: Span, length: int, at: Callable[[int, Ids], Ids]) -> Ids | None:
         """Return the ids of consecutive positions, or None if a `SpanCache` would serve better."""
         start, count = span.positions.start, len(span.positions)
+        if 2 * count > _BLOCK:
+            return None  # A run this long is a block by itself.
         spacing, self._last = start - self._last, start
         if span.pass_index != self._pass:
             self._pass, self._runs = span.pass_index, self._runs[:0]

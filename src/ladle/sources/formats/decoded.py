@@ -105,7 +105,7 @@ class Decoded:
                 waiting[rows] = False
             if not waiting.any():
                 break
-            missing = np.unique(owners[waiting])
+            missing = np.array(sorted(set(owners[waiting].tolist())))
             if damaged := [number for number in missing.tolist() if number in self._damage]:
                 raise afresh(self._damage[damaged[0]])
             # Those that have a place come first, before new ones push them out.
