@@ -1,9 +1,11 @@
 """Tables decode, and TFRecords parse, what the hints say is coming."""
 
+import gc
 import os
 import subprocess
 import sys
 import textwrap
+import weakref
 from itertools import islice
 
 import numpy as np
@@ -162,6 +164,18 @@ def test_a_stalled_read_holds_up_neither_a_fork_nor_ctrl_c_nor_exit(path):
     command = [sys.executable, "-c", textwrap.dedent(code), path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=100, check=True)
     assert done.stdout.split() == ["0", "interrupted"]
+
+
+def test_a_table_is_freed_with_its_loader(path):
+    table = ladle.Parquet(path, shuffle_window=8 * BLOCK * IN_WINDOW)
+    reader = weakref.ref(as_reader(table))
+    gc.disable()
+    try:
+        read(ladle.Loader(table, 1000, shuffle=True).batches())
+        del table
+        assert reader() is None
+    finally:
+        gc.enable()
 
 
 def test_tables_in_a_concat_share_one_window(path):

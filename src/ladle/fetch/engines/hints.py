@@ -20,6 +20,22 @@ _MOST_HELD = 64  # 32 MiB of ids
 _FEW_STEPS = 8
 
 
+class _Reach:
+    """How far the lookahead goes.
+
+    It is apart from `Hints`, since a cycle would keep the reader's memory after the loader is gone.
+    """
+
+    last_pass, quick_starts = 0.0, 0
+
+    def is_due(self, plan: Plan) -> bool:
+        # The run may end with this epoch, and a later pass would be fetched for nothing.
+        return plan.place.pass_index <= self.last_pass
+
+    def stride(self, step: Step) -> int:
+        return most_steps(step) if self.quick_starts < 3 else min(most_steps(step), _FEW_STEPS)
+
+
 class Hints:
     """Keeps a reader told of the ids up to its lookahead, and starts again after any steering.
 
@@ -31,27 +47,26 @@ class Hints:
         # Each stretch with its ids, or with None. A timeline does not compute held ids again.
         self._told: deque[tuple[Step, Ids | None]] = deque()
         self._lookahead: Lookahead | None = None
-        self._last_pass = 0.0
         self._reply, self._sender = Reply.MORE, object()
-        self._began_at = self._quick_starts = 0
+        self._reach, self._began_at = _Reach(), 0
 
     def update(self, plan: Plan, step: Step) -> None:
         """Send the hints that are due before `step`, the plan's next, is read."""
         if self._reply is Reply.ENOUGH:
             return
-        self._last_pass, told = plan.last_pass, self._told
+        self._reach.last_pass, told = plan.last_pass, self._told
         while told and _end(told[0][0]) <= step.number:
             told.popleft()
         if step.number >= self._began_at + _FEW_STEPS:
-            self._quick_starts = 0
+            self._reach.quick_starts = 0
         if told and _holds(told[0][0], step):
             self._send(step, _STRETCHES_AT_ONCE)
             if self._reply is not Reply.AGAIN:
                 return
         told.clear()
         self._reply, self._began_at = Reply.MORE, step.number
-        self._quick_starts += 1
-        self._lookahead = Lookahead(plan, self._is_due, self._stride)
+        self._reach.quick_starts += 1
+        self._lookahead = Lookahead(plan, self._reach.is_due, self._reach.stride)
         self._send(step, _STRETCHES_AT_FIRST)
 
     def _send(self, step: Step, stretches: int) -> None:
@@ -63,13 +78,6 @@ class Hints:
             reached = _end(told[-1][0]) if told else step.number
             if reached > until or not lookahead.advance(self._tell) or self._reply != Reply.MORE:
                 break
-
-    def _stride(self, step: Step) -> int:
-        return most_steps(step) if self._quick_starts < 3 else min(most_steps(step), _FEW_STEPS)
-
-    def _is_due(self, plan: Plan) -> bool:
-        # The run may end with this epoch, and a later pass would be fetched for nothing.
-        return plan.place.pass_index <= self._last_pass
 
     def _tell(self, steps: Step) -> None:
         ids = (

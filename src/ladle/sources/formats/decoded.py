@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -124,7 +125,11 @@ class Decoded:
     def _load(self, numbers: list[int], decode: Decode) -> None:
         """Publish some reserved blocks. Those whose prefetch has failed are left for a new try."""
         ring, jobs = self._ring, self._jobs
-        unbegun = {number for number in numbers if number not in jobs or jobs[number].cancel()}
+        # Jobs keep their turn, unless that comes after a block that is not needed now.
+        needed, queue = set(numbers), (number for number, job in jobs.items() if not job.done())
+        unbegun, later = needed.difference(jobs), dropwhile(needed.__contains__, queue)
+        unbegun.update([number for number in later if number in needed and jobs[number].cancel()])
+        unbegun.update([number for number in needed - unbegun if jobs[number].cancelled()])
         if len(unbegun) == len(numbers) == 1:
             jobs.pop(numbers[0], None)
             self._write(ring, decode, numbers[0])
