@@ -167,7 +167,9 @@ def test_each_reader_tells_of_faults_and_not_of_secrets(web, tmp_path, ending):
         with pytest.raises(kind, match=message) as caught, ladle.Loader(source, 4) as loader:
             list(loader)
         assert f"{web.url}/{name}" in str(caught.value)
-        assert SECRET not in told(caught.value) + repr(source) + repr(source.cache_identity())
+        assert SECRET not in told(caught.value) + repr(source) + repr(
+            as_reader(source).cache_identity()
+        )
     web.always, web.files[f"/{name}"] = None, old[:-9]
     result = CliRunner().invoke(inspect.command, [web.signed % name, "--json"])
     assert SECRET not in result.output + told(result.exception)

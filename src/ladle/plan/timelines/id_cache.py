@@ -35,9 +35,9 @@ class SpanCache:
             if row is not None and row + count <= values.shape[-1] and length == length_then:
                 return values[..., row : row + count]
         rest = range(span.positions.start, length, span.positions.step)
-        values = self._held.get((span.pass_index, length, rest))
-        if values is not None and count <= values.shape[-1] <= len(rest):
-            block = Span(span.pass_index, rest[: values.shape[-1]])
+        held = self._held.get((span.pass_index, length, rest))
+        if held is not None and count <= held.shape[-1] <= len(rest):
+            block, values = Span(span.pass_index, rest[: held.shape[-1]]), held
         else:
             block = Span(span.pass_index, rest[: max(count, self._size - self._size % count)])
             self._size = min(4 * self._size, _BLOCK)
