@@ -12,6 +12,7 @@ from support import assert_same, every_worker, flat, ids_of
 from support.records import entry, example, feature, field, records, refusal, varint, written
 
 import ladle
+from ladle.sources.adapt import as_reader
 from ladle.sources.formats.tfrecord import kernel, twin
 
 
@@ -205,7 +206,7 @@ def test_other_misfits(source):
     rows = [example({}, {"x": steps}) for steps in ([1, 2], [1], [1, [2, 3]])]
     refusal(source(rows, {"x": {"shape": 2}}), 1, "has 1 steps, not 2")
     with pytest.raises(ladle.FormatError, match="has 2 values") as caught:
-        source(rows, {"x": {"shape": [None]}})._gather(np.arange(3))
+        as_reader(source(rows, {"x": {"shape": [None]}})).gatherer()(np.arange(3))
     assert caught.value.offset == len(records(rows[:2]))
 
 
