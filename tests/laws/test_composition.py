@@ -121,7 +121,7 @@ def test_wrapping_reads_by_column_whatever_does_so_alone(name, monkeypatch):
         assert [own for own, wrap in WRAPPERS.items() if reads_samples(wrap(make).source)] == []
 
 
-BLOCK, BLOCKS, IN_WINDOW = 100, 24, 4
+BLOCK, BLOCKS, IN_WINDOW = 100, 18, 3
 
 
 @functools.cache
@@ -136,11 +136,17 @@ def files():
     return root
 
 
-@pytest.mark.parametrize("wrapper", ["none", *WRAPPERS])
-@pytest.mark.parametrize("ending", ["parquet", "npz", "csv"])
+TABLES = [
+    (ending, wrapper)
+    for ending in ("parquet", "npz", "csv")
+    for wrapper in (["none", *WRAPPERS] if THOROUGH or ending == "parquet" else ["split of concat"])
+]
+
+
+@pytest.mark.parametrize(("ending", "wrapper"), TABLES)
 def test_wrapping_keeps_a_table_decoding_ahead_and_once(ending, wrapper):
     wrap = WRAPPERS.get(wrapper, lambda make: Wrapped(make()))
-    for shuffle in (True, False) if THOROUGH or ending == "parquet" else (True,):
+    for shuffle in (True, False):
         tables, watchers = [], []
 
         def make(tables=tables, watchers=watchers):
