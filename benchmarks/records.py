@@ -60,7 +60,8 @@ def with_ladle_raw(files):
 
 
 def with_twin(files):
-    from ladle.sources.formats.tfrecord import kernel, twin
+    from ladle.sources.formats.tfrecord import fallback as twin
+    from ladle.sources.formats.tfrecord import kernel
 
     kernel.chosen = twin
     return with_ladle(files)

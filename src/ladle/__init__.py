@@ -17,9 +17,9 @@ from ladle.plan.echo import Echo
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.schedules import Milestones, Ramp, Tokens
 from ladle.plan.shard import Shard
-from ladle.sources.concat import Concat
-from ladle.sources.mix import Mix
-from ladle.sources.split import split
+from ladle.sources.combine.concat import Concat
+from ladle.sources.combine.mix import Mix
+from ladle.sources.combine.split import split
 from ladle.sources.stream import Stream
 
 if TYPE_CHECKING:
@@ -35,11 +35,11 @@ if TYPE_CHECKING:
     from ladle.profiling import profile
     from ladle.report import Report
     from ladle.sources.formats.csv import Csv
-    from ladle.sources.formats.image_folder import ImageFolder
+    from ladle.sources.formats.images.source import ImageFolder
     from ladle.sources.formats.npy import Npy
     from ladle.sources.formats.opening import open as open
-    from ladle.sources.formats.parquet import Parquet
-    from ladle.sources.formats.tar import Tar
+    from ladle.sources.formats.parquet.source import Parquet
+    from ladle.sources.formats.tar.source import Tar
     from ladle.sources.formats.tfrecord import TFRecords
     from ladle.sources.windows import Windows
     from ladle.steering.balancer import RankBalancer
@@ -56,20 +56,20 @@ _LATE = {
     "Draws": "fetch.draws.draws",
     "Evaluation": "training.evaluation",
     "Hardest": "orders.feedback",
-    "ImageFolder": "sources.formats.image_folder",
+    "ImageFolder": "sources.formats.images.source",
     "Lanes": "orders.lanes",
     "Ledger": "steering.ledger.ledger",
     "NoiseScale": "steering.noise_scale",
     "Npy": "sources.formats.npy",
     "Pad": "fetch.samples.pad",
-    "Parquet": "sources.formats.parquet",
+    "Parquet": "sources.formats.parquet.source",
     "Prune": "orders.feedback",
     "RankBalancer": "steering.balancer",
     "Report": "report",
     "Runs": "orders.runs",
     "ShuffleBatches": "orders.runs",
     "TFRecords": "sources.formats.tfrecord",
-    "Tar": "sources.formats.tar",
+    "Tar": "sources.formats.tar.source",
     "Weighted": "orders.weighted",
     "Windows": "sources.windows",
     "open": "sources.formats.opening",

@@ -19,7 +19,7 @@ from ladle.plan.row_plan import RowPlan
 from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
 from ladle.plan.timelines.base import Timeline
-from ladle.sources.mix import Mix, mix_spec
+from ladle.sources.combine.mix import Mix, mix_spec
 from ladle.sources.reader import Reader
 
 T = TypeVar("T")

@@ -33,7 +33,7 @@ from ladle.plan.shares import Shares
 from ladle.plan.timelines.echo import echoed
 from ladle.plan.timelines.stream import StreamTimeline
 from ladle.sources.adapt import as_reader, as_whole_reader
-from ladle.sources.mix import Mix, mix_spec
+from ladle.sources.combine.mix import Mix, mix_spec
 from ladle.sources.stream import Stream, stream_spec
 from ladle.steering.auto_echo import AutoEcho
 from ladle.steering.loader_view import LoaderBase, LoaderView

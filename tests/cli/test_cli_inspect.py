@@ -12,7 +12,7 @@ from PIL import Image
 from support.commands import facts, ladle_command, refusal
 from support.records import example, npy, record, records, tar, written
 
-from ladle.sources.formats.files import File
+from ladle.sources.io.files import File
 
 
 @pytest.fixture(autouse=True)

@@ -24,14 +24,14 @@ GIVEN = {
     "Accumulated": "training.accumulation",
     "Batch": "batch",
     "BatchResult": "keras._loops",
-    "EncodedImage": "sources.formats.crops",
+    "EncodedImage": "sources.formats.images.crops",
     "Evaluated": "training.evaluation",
     "MicroBatch": "training.micro",
     "PassInfo": "orders.protocol",
     "Place": "sources.windows.source",
     "Profile": "profiling.result",
     "Stats": "fetch.samples.stats",
-    "Subset": "sources.subset",
+    "Subset": "sources.combine.subset",
     "Trial": "profiling.result",
 }
 

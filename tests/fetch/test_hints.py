@@ -6,7 +6,7 @@ from support import flat, ids_of
 
 import ladle
 from ladle import Loader, Passes, Shard, Steps
-from ladle.sources.array import Array
+from ladle.sources.memory.array import Array
 from ladle.sources.upcoming import Reply
 
 

@@ -10,11 +10,11 @@ import pytest
 from support.columnar import assert_same, whole
 
 import ladle
-from ladle.sources import ragged
-from ladle.sources.array import Array
 from ladle.sources.formats.tabular import Tabular
-from ladle.sources.frame_columns import ArrowColumn
-from ladle.sources.ragged import Ragged
+from ladle.sources.memory.array import Array
+from ladle.sources.memory.frame_columns import ArrowColumn
+from ladle.sources.schema import ragged
+from ladle.sources.schema.ragged import Ragged
 
 ROWS = 40
 Pair = namedtuple("Pair", "table grid")

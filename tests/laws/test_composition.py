@@ -15,7 +15,8 @@ from support.records import records
 
 import ladle
 from ladle.sources.adapt import as_reader
-from ladle.sources.formats.tfrecord import kernel, twin
+from ladle.sources.formats.tfrecord import fallback as twin
+from ladle.sources.formats.tfrecord import kernel
 from ladle.sources.reader import cores
 from laws.kit import INDEXED
 from laws.rows import folder, sample

@@ -15,7 +15,7 @@ from support.effort import examples
 import ladle
 from ladle.orders.blocks import BlockShuffle, Stretches
 from ladle.orders.protocol import PassInfo
-from ladle.sources.blocked import BlockCache, blocks_of
+from ladle.sources.block_cache import BlockCache, blocks_of
 from ladle.sources.reader import Reader
 from ladle.sources.traits import Traits
 

@@ -8,7 +8,7 @@ from support import assert_same
 
 import ladle
 from ladle.orders import permutation
-from ladle.sources import picking
+from ladle.sources.memory import native_gather as picking
 
 
 @pytest.mark.parametrize("dtype", ["u1", ">i4", "f2", "c16", "?"])

@@ -17,8 +17,9 @@ from support.records import records, tar, written
 import ladle
 from ladle._extras import require
 from ladle.sources.adapt import as_reader
-from ladle.sources.formats import files, indexes, libz, progress, shards
-from ladle.sources.formats.paths import find
+from ladle.sources.blocks import record_files as shards
+from ladle.sources.io import files, indexes, libz, progress
+from ladle.sources.io.paths import find
 from ladle.sources.reader import fingerprint
 
 

@@ -14,8 +14,8 @@ from support.columnar import assert_same, whole
 import ladle
 from ladle.fetch.cache.key import content_key
 from ladle.sources.adapt import as_reader
-from ladle.sources.arrow_types import MOST_NESTING
-from ladle.sources.formats import parquet_columns
+from ladle.sources.formats.parquet import columns as parquet_columns
+from ladle.sources.schema.arrow_types import MOST_NESTING
 
 LARGE = 2**60 + 1
 

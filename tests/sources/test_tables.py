@@ -17,10 +17,10 @@ from support.columnar import assert_same, whole
 
 import ladle
 from ladle.fetch.cache.key import content_key
-from ladle.sources import frame_columns
-from ladle.sources import hugging_face as columns_of_datasets
 from ladle.sources.adapt import as_reader
-from ladle.sources.dataset import Dataset
+from ladle.sources.memory import frame_columns
+from ladle.sources.memory import hugging_face as columns_of_datasets
+from ladle.sources.memory.dataset import Dataset
 
 GRID = np.arange(12, dtype=np.int16).reshape(3, 2, 2)
 MOMENTS = np.array(["2024-01-05T10", "NaT", "1999-12-31"], "M8[us]")

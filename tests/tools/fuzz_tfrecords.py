@@ -19,8 +19,8 @@ import numpy as np
 from support import ROOT, TESTS
 from support.records import entry, field, record, varint
 
-from ladle.sources.formats.shards import EXTENT
-from ladle.sources.formats.tfrecord import twin
+from ladle.sources.blocks.record_files import EXTENT
+from ladle.sources.formats.tfrecord import fallback as twin
 
 NAMES = ["", "a", "ab", "abcd", "abcdefgh", "a long name, 1 of 2", "a long name, 2 of 2"]
 

@@ -12,7 +12,7 @@ from ladle.fetch.copying import size_in_bytes
 from ladle.report.formatting import count
 from ladle.sources.formats import opening
 from ladle.sources.formats.file_reader import Field, FileReader
-from ladle.sources.formats.files import File
+from ladle.sources.io.files import File
 from ladle.sources.reader import reader_of
 
 UNREADABLE = (FormatError, OSError)

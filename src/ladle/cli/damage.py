@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle.cli.contents import UNREADABLE, Contents
-from ladle.sources.formats.crops import EncodedImage
+from ladle.sources.formats.images.crops import EncodedImage
 from ladle.sources.reader import Reader
 
 _CHUNK_BYTES, _CHUNK_ROWS = 2**23, 2**14

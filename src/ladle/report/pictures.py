@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ladle.sources.formats import images
-from ladle.sources.formats.crops import EncodedImage
+from ladle.sources.formats.images import decoding as images
+from ladle.sources.formats.images.crops import EncodedImage
 
 _LONGEST = 224
 # A table of numbers that is smaller or narrower than this is no image.

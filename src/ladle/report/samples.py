@@ -14,9 +14,9 @@ from ladle.fetch.samples.spec import PipelineSpec
 from ladle.report.formatting import count, number
 from ladle.report.markup import Content, Markup, field, tag
 from ladle.report.pictures import as_pixels, png_address
-from ladle.sources.formats.image_folder import ImageFolderReader
+from ladle.sources.combine.subset import SubsetReader
+from ladle.sources.formats.images.source import ImageFolderReader
 from ladle.sources.reader import Reader
-from ladle.sources.subset import SubsetReader
 from ladle.steering.ledger.ledger import Ledger
 
 _MOST_PARTS, _MOST_PICTURES, _MOST_CHARACTERS, _MOST_VALUES = 12, 4, 400, 10

@@ -9,10 +9,10 @@ import numpy as np
 
 from ladle import _trees, backends
 from ladle.orders.permutation import MAX_SAMPLES
-from ladle.sources.array import Array
-from ladle.sources.columns import Columns
-from ladle.sources.dataset import Dataset
-from ladle.sources.frames import frame_columns, is_a, series_column
+from ladle.sources.memory.array import Array
+from ladle.sources.memory.columns import Columns
+from ladle.sources.memory.dataset import Dataset
+from ladle.sources.memory.frames import frame_columns, is_a, series_column
 from ladle.sources.reader import Reader, Source, reader_of
 from ladle.sources.stream import Stream
 
@@ -92,7 +92,7 @@ def _array(data: Any, name: str) -> Array:
 
 
 def _sparse(matrix: Any, name: str) -> Reader:
-    from ladle.sources.sparse import Sparse
+    from ladle.sources.memory.sparse import Sparse
 
     if matrix.ndim != 2:
         raise ValueError(

@@ -15,8 +15,8 @@ from ladle._keys import Ids
 from ladle.orders.basic import Shuffle
 from ladle.orders.blocks import BlockShuffle
 from ladle.orders.protocol import Order
-from ladle.sources.forms import Forms
 from ladle.sources.parts import Part, combined
+from ladle.sources.schema.forms import Forms
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
 

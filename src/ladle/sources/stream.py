@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from ladle._assignments import Settings
 from ladle._checks import whole
 from ladle._warnings import warn
-from ladle.sources.frames import is_a
+from ladle.sources.memory.frames import is_a
 
 # The stream's own state is noted before every item whose number is a multiple of this.
 SNAPSHOT_EVERY = 64

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ladle.orders.blocks import Blocks
-from ladle.sources import blocked
+from ladle.sources import block_cache as blocked
 
 # Reading, copying and pickling a reader all recurse through its parts.
 _MOST_LEVELS, _MOST_PIECES = 100, 10_000_000

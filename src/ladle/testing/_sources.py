@@ -11,8 +11,8 @@ from ladle._keys import Ids
 from ladle.fetch.workers.kinds import Processes, Workers
 from ladle.orders.protocol import PassInfo
 from ladle.sources.adapt import as_whole_reader
-from ladle.sources.dataset import Dataset
-from ladle.sources.mix import Mix, mix_spec
+from ladle.sources.combine.mix import Mix, mix_spec
+from ladle.sources.memory.dataset import Dataset
 from ladle.sources.reader import Reader
 from ladle.sources.stream import Stream
 from ladle.testing._streams import check_stream

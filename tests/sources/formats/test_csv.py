@@ -15,10 +15,10 @@ from support.columnar import assert_same, whole
 from support.effort import examples
 
 import ladle
-from ladle.sources.formats import indexes
 from ladle.sources.formats.csv import indexing, text
 from ladle.sources.formats.csv.header import Layout
-from ladle.sources.formats.files import File
+from ladle.sources.io import indexes
+from ladle.sources.io.files import File
 
 CLEAN = """\
 city,day,price,count,open

@@ -23,10 +23,12 @@ from support.prefetch import Decodes, finish_prefetching
 
 import ladle
 from ladle.sources.adapt import as_reader
-from ladle.sources.blocked import blocks_of, budget
-from ladle.sources.cells import TEXT, Cell
-from ladle.sources.formats import npy, parquet_columns, rows_kernel
-from ladle.sources.formats.decoded import Decoded
+from ladle.sources.block_cache import blocks_of, budget
+from ladle.sources.blocks import rows_kernel
+from ladle.sources.blocks.window_cache import Decoded
+from ladle.sources.formats import npy
+from ladle.sources.formats.parquet import columns as parquet_columns
+from ladle.sources.schema.column_type import TEXT, Cell
 from ladle.sources.upcoming import Upcoming
 
 

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import ladle
-from ladle.sources.formats.images import decode_image
+from ladle.sources.formats.images.decoding import decode_image
 
 
 def picture(height=120, width=160, seed=0):

@@ -17,7 +17,8 @@ from support.records import records
 
 import ladle
 from ladle.sources.adapt import as_reader
-from ladle.sources.formats.tfrecord import kernel, twin
+from ladle.sources.formats.tfrecord import fallback as twin
+from ladle.sources.formats.tfrecord import kernel
 from ladle.sources.reader import cores
 
 ROWS, BLOCK, BLOCKS, IN_WINDOW = 48_000, 1000, 48, 6

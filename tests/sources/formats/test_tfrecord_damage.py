@@ -14,7 +14,8 @@ from support.records import example, header, record, records, refusal, rest, wri
 from tools import fuzz_tfrecords
 
 import ladle
-from ladle.sources.formats.tfrecord import kernel, twin
+from ladle.sources.formats.tfrecord import fallback as twin
+from ladle.sources.formats.tfrecord import kernel
 
 ROWS = [{"id": index, "text": bytes([65 + index]) * 40} for index in range(10)]
 DATA = records(ROWS)

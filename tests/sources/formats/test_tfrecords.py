@@ -13,7 +13,8 @@ from support.records import entry, example, feature, field, records, refusal, va
 
 import ladle
 from ladle.sources.adapt import as_reader
-from ladle.sources.formats.tfrecord import kernel, twin
+from ladle.sources.formats.tfrecord import fallback as twin
+from ladle.sources.formats.tfrecord import kernel
 
 
 @pytest.fixture(autouse=True, params=["c", "twin"])

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import ladle
-from ladle.sources.formats import braces
-from ladle.sources.formats.paths import find
+from ladle.sources.io import braces
+from ladle.sources.io.paths import find
 
 NAMES = ("v[1]/a0", "v[1]/a1", "v1/a0", "v2/b[x]1", "v2/b[x]2", "w{a,b}/c0", "q?/d", "qq/e")
 

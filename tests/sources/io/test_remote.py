@@ -13,8 +13,8 @@ from support import every_worker
 from support.records import records, refusal, tar
 
 import ladle
-from ladle.sources.formats import remote
-from ladle.sources.formats.paths import find
+from ladle.sources.io.paths import find
+from ladle.sources.remote import file_system as remote
 
 
 def numbered(ids, padding=0):

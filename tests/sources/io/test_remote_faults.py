@@ -24,9 +24,10 @@ from support.records import records, tar
 import ladle
 from ladle.cli import inspect
 from ladle.sources.adapt import as_reader
-from ladle.sources.formats import connections, remote, urls
-from ladle.sources.formats.files import identities
-from ladle.sources.formats.paths import find
+from ladle.sources.io.files import identities
+from ladle.sources.io.paths import find
+from ladle.sources.remote import connections, urls
+from ladle.sources.remote import file_system as remote
 
 SECRET = "hush" + "hush"
 

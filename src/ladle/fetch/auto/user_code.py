@@ -7,7 +7,7 @@ from types import MethodType
 from typing import Any
 
 from ladle.fetch.samples.spec import PipelineSpec
-from ladle.sources.dataset import Dataset
+from ladle.sources.memory.dataset import Dataset
 from ladle.sources.reader import Reader
 from ladle.sources.stream import Stream, stream_spec
 

@@ -6,10 +6,10 @@ and renamed freely.
 
 from ladle.fetch.cache.classes import named_class
 from ladle.sources.adapt import _Polars
-from ladle.sources.formats.crops import EncodedImage
-from ladle.sources.formats.image_folder import _Listing
-from ladle.sources.frame_columns import NumpyColumn
-from ladle.sources.subset import PermutedRange
+from ladle.sources.combine.subset import PermutedRange
+from ladle.sources.formats.images.crops import EncodedImage
+from ladle.sources.formats.images.source import _Listing
+from ladle.sources.memory.frame_columns import NumpyColumn
 
 # The paths in the pickles of samples. An object that moves is pickled by its new path from then
 # on, so add a row for that path, and keep the old one.
@@ -17,6 +17,7 @@ PICKLED: dict[tuple[str, str], object] = {
     ("ladle.fetch.cache_codec", "named_class"): named_class,
     ("ladle.fetch.cache.classes", "named_class"): named_class,
     ("ladle.sources.formats.crops", "EncodedImage"): EncodedImage,
+    ("ladle.sources.formats.images.crops", "EncodedImage"): EncodedImage,
 }
 
 # The names that enter the digest after which a cache's file is named. Any other class of Ladle's,

@@ -151,7 +151,7 @@ def _stack(arrays: Sequence[Any], ids: Sequence[int], path: str) -> Any:
 
 def _sparse(values: Sequence[Any], ids: Sequence[int], path: str) -> Any:
     """Stack the rows of a sparse source. Return None for other SciPy objects, which are listed."""
-    from ladle.sources import sparse
+    from ladle.sources.memory import sparse
 
     if not sparse.has_rows(values):
         return None

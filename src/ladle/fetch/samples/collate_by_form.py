@@ -11,9 +11,9 @@ from ladle import _trees, backends
 from ladle._errors import SampleError
 from ladle.fetch.copying import private_copy
 from ladle.fetch.samples.collate import collate
-from ladle.sources.arrow_types import EXACT_UP_TO
-from ladle.sources.casts import retimed
-from ladle.sources.forms import IF_RECORDS, Fields, Form, Forms, is_natural
+from ladle.sources.schema.arrow_types import EXACT_UP_TO
+from ladle.sources.schema.casts import retimed
+from ladle.sources.schema.forms import IF_RECORDS, Fields, Form, Forms, is_natural
 
 
 def collate_by_form(

@@ -175,7 +175,7 @@ def join(
 
 def _concatenate(pieces: Sequence[Any]) -> Any:
     if _trees.is_sparse(type(pieces[0])):
-        from ladle.sources import sparse
+        from ladle.sources.memory import sparse
 
         return sparse.concatenate(pieces)
     dtype = pieces[0].dtype

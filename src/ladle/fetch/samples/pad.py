@@ -16,8 +16,8 @@ from ladle._checks import one_of, whole
 from ladle._errors import SampleError
 from ladle.fetch.samples.collate import OwnCollate
 from ladle.fetch.samples.collate_by_form import applying, arrays_of, collate_by_form, completed
-from ladle.sources.forms import Fields, Form, Forms
-from ladle.sources.ragged import Ragged
+from ladle.sources.schema.forms import Fields, Form, Forms
+from ladle.sources.schema.ragged import Ragged
 
 _MASK = "attention_mask"
 _VALUES = (numbers.Number, np.generic, str)

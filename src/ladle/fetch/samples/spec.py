@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ladle.fetch.samples.collate import OwnCollate
-from ladle.sources.forms import Forms, is_natural, loosened
 from ladle.sources.reader import Gather, Reader
+from ladle.sources.schema.forms import Forms, is_natural, loosened
 
 if TYPE_CHECKING:
     from ladle.fetch.samples.pad import Padding

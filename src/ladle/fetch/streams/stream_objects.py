@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from ladle.sources.frames import is_a
+from ladle.sources.memory.frames import is_a
 from ladle.sources.stream import Stream, has_state, stream_spec
 
 # A search through an iterable stops at so many objects, and takes a longer container for data.

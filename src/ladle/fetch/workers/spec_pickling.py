@@ -20,7 +20,7 @@ from ladle.fetch.transport.arena import Address, Arena, Bytes, Mappings
 from ladle.fetch.transport.basics import file_behind
 from ladle.fetch.transport.packed import pack_if_worthwhile
 from ladle.fetch.transport.pickling import register_classes, set_aside
-from ladle.sources.dataset import Dataset
+from ladle.sources.memory.dataset import Dataset
 
 _SHARED_FROM_BYTES = 1024
 _ALIGNMENT = 64

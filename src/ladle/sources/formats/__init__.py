@@ -1,1 +1,1 @@
-"""Readers of files, and what they share: finding files, reading them and keeping indexes."""
+"""One reader for each file format."""

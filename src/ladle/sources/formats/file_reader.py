@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ladle._errors import FormatError
-from ladle.sources.cells import Cell
-from ladle.sources.formats.files import File
+from ladle.sources.io.files import File
 from ladle.sources.reader import Reader
+from ladle.sources.schema.column_type import Cell
 
 
 class Field(NamedTuple):

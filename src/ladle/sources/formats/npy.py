@@ -17,16 +17,16 @@ from ladle._casts import first_changed
 from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.orders.blocks import Stretches
-from ladle.sources.array import Array
-from ladle.sources.blocked import WINDOW, blocks_of
-from ladle.sources.cells import Cell
-from ladle.sources.formats.decoded import Decoded
+from ladle.sources.block_cache import WINDOW, blocks_of
+from ladle.sources.blocks.window_cache import Decoded
 from ladle.sources.formats.file_reader import Field, FileReader, field_of
-from ladle.sources.formats.files import File, file_parts, identities
-from ladle.sources.formats.paths import Options, Paths, find
 from ladle.sources.formats.tabular import chosen_columns, file_checksums, name_list, threads_for
+from ladle.sources.io.files import File, file_parts, identities
+from ladle.sources.io.paths import Options, Paths, find
+from ladle.sources.memory.array import Array
 from ladle.sources.parts import Part
 from ladle.sources.reader import Gather, Source
+from ladle.sources.schema.column_type import Cell
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
 

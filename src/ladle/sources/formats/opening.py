@@ -5,13 +5,14 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ladle.sources.formats import npy, parquet
+from ladle.sources.formats import npy
 from ladle.sources.formats.csv import Csv, is_csv
-from ladle.sources.formats.files import File
-from ladle.sources.formats.image_folder import HIDDEN, ImageFolder, is_image
-from ladle.sources.formats.paths import Paths, find
-from ladle.sources.formats.tar import Tar, is_tar, looks_like_tar
+from ladle.sources.formats.images.source import HIDDEN, ImageFolder, is_image
+from ladle.sources.formats.parquet import source as parquet
+from ladle.sources.formats.tar.source import Tar, is_tar, looks_like_tar
 from ladle.sources.formats.tfrecord import TFRecords, looks_like_tfrecord
+from ladle.sources.io.files import File
+from ladle.sources.io.paths import Paths, find
 from ladle.sources.reader import Source
 
 Opener = Callable[..., Source[Any]]

@@ -10,18 +10,18 @@ from numpy.typing import NDArray
 
 from ladle._keys import Ids
 from ladle.orders.blocks import Blocks, Stretches
-from ladle.sources.arrow_forms import form_of_cell
-from ladle.sources.arrow_types import repeated
-from ladle.sources.blocked import budget, end_to_end
-from ladle.sources.cells import PYTHON, TEXT, Cell
-from ladle.sources.formats.decoded import Decoded
+from ladle.sources.block_cache import budget, end_to_end
+from ladle.sources.blocks.window_cache import Decoded
 from ladle.sources.formats.file_reader import Field, FileReader, field_of
-from ladle.sources.formats.files import File, file_parts, identities
-from ladle.sources.formats.threads import map_on_threads
-from ladle.sources.forms import Fields, Forms
+from ladle.sources.io.files import File, file_parts, identities
+from ladle.sources.io.threads import map_on_threads
 from ladle.sources.parts import Part
-from ladle.sources.ragged import Ragged
 from ladle.sources.reader import Gather, Reader, cores
+from ladle.sources.schema.arrow_forms import form_of_cell
+from ladle.sources.schema.arrow_types import repeated
+from ladle.sources.schema.column_type import PYTHON, TEXT, Cell
+from ladle.sources.schema.forms import Fields, Forms
+from ladle.sources.schema.ragged import Ragged
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
 

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from ladle import _trees
 from ladle._keys import Ids
-from ladle.sources.array import Array
-from ladle.sources.columns import Columns
-from ladle.sources.picking import picker
+from ladle.sources.memory.array import Array
+from ladle.sources.memory.columns import Columns
+from ladle.sources.memory.native_gather import picker
 from ladle.sources.reader import Gather, Reader
 from ladle.sources.traits import Traits
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ladle._checks import whole
 from ladle._keys import Ids
-from ladle.sources.columns import Columns
+from ladle.sources.memory.columns import Columns
 from ladle.sources.reader import Source
 from ladle.sources.windows.points import Points
 from ladle.sources.windows.reader import WindowsReader

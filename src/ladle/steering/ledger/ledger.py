@@ -22,7 +22,7 @@ from ladle._keys import Ids
 from ladle.batch import Batch
 from ladle.orders.spec import Losses, LossSnapshots, LossSource
 from ladle.sources.adapt import as_reader
-from ladle.sources.subset import Subset, SubsetReader
+from ladle.sources.combine.subset import Subset, SubsetReader
 from ladle.steering.ledger import file
 from ladle.steering.ledger.table import PREDICTED, RIGHT, UNSHARED, WRONG, Frozen, LedgerTable
 from ladle.steering.rows import column, identify, numbers

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ladle.sources.array import plain_bytes
+from ladle.sources.memory.array import plain_bytes
 from ladle.steering.loader_view import view_of
 from ladle.torch.dataloader.snapshots import Snapshot, Tracker
 

@@ -12,8 +12,8 @@ from ladle.sources.formats.csv.header import SAMPLE_BYTES, Layout, sniff
 from ladle.sources.formats.csv.losses import LossStats
 from ladle.sources.formats.csv.text import Dialect, Text, cells
 from ladle.sources.formats.csv.values import ColumnStats
-from ladle.sources.formats.files import File
-from ladle.sources.formats.indexes import Index
+from ladle.sources.io.files import File
+from ladle.sources.io.indexes import Index
 
 # An index of version 1 cannot show that its file reads in two ways, so none is used.
 KIND = "csv-2"

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ladle.sources.cells import TEXT, Cell
 from ladle.sources.formats.csv import losses
 from ladle.sources.formats.csv.losses import LossStats
 from ladle.sources.formats.csv.values import ORDERS, ColumnStats
-from ladle.sources.formats.files import File
+from ladle.sources.io.files import File
+from ladle.sources.schema.column_type import TEXT, Cell
 
 _FAMILIES = {"bool": "bool", "named": "date"} | dict.fromkeys(ORDERS, "date")
 _ORDER_WORDS = {"ymd": "year first", "dmy": "day first", "mdy": "month first"}

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ladle.sources.cells import arrow
 from ladle.sources.formats.csv import values
 from ladle.sources.formats.csv.values import ColumnStats
+from ladle.sources.schema.column_type import arrow
 
 _KEPT = 128
 # Numbers of these shapes may be something else: a version such as 1.10, a list such as 6,20, or

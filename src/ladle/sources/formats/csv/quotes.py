@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ladle._warnings import warn
 from ladle.sources.formats.csv.text import Dialect, is_blank, multiline_records
 from ladle.sources.formats.csv.values import MISSING, ColumnStats, looks_like_a_value
-from ladle.sources.formats.files import File
+from ladle.sources.io.files import File
 
 # Text seldom holds these delimiters, so files that use them often have no quoting.
 _OFTEN_UNQUOTED = "\t|"

@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 from ladle._checks import one_of, whole
 from ladle._keys import Ids
 from ladle._warnings import warn
-from ladle.sources.blocked import WINDOW, blocks_of
-from ladle.sources.cells import TEXT, arrow, to_numpy
+from ladle.sources.block_cache import WINDOW, blocks_of
 from ladle.sources.formats.csv import indexing, inference, quotes, values
 from ladle.sources.formats.csv.header import Layout
 from ladle.sources.formats.csv.text import Dialect, Text, cells
-from ladle.sources.formats.indexes import indexes
-from ladle.sources.formats.paths import Options, Paths, find
 from ladle.sources.formats.tabular import Tabular, asked_dtypes, chosen_columns, name_list
+from ladle.sources.io.indexes import indexes
+from ladle.sources.io.paths import Options, Paths, find
 from ladle.sources.parts import combined
 from ladle.sources.reader import Source
+from ladle.sources.schema.column_type import TEXT, arrow, to_numpy
 
 _ENDINGS = tuple(
     kind + packed for kind in (".csv", ".tsv", ".tab") for packed in ("", ".gz", ".bz2", ".xz")

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ladle.sources.cells import arrow
-from ladle.sources.formats.compression import compression_of
-from ladle.sources.formats.files import File
+from ladle.sources.io.compression import compression_of
+from ladle.sources.io.files import File
+from ladle.sources.schema.column_type import arrow
 
 # Blocks decide ids, in every release.
 BLOCK_BYTES = 2**22

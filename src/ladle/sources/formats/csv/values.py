@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ladle.sources.cells import arrow
+from ladle.sources.schema.column_type import arrow
 
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None")
 ORDERS = ("ymd", "dmy", "mdy")

@@ -9,10 +9,10 @@ import numpy as np
 
 from ladle._casts import warn_of_rounding
 from ladle._keys import Ids
-from ladle.sources.formats import images
-from ladle.sources.formats.image_losses import Loss, reset_warnings, warn_once
+from ladle.sources.formats.images import decoding as images
+from ladle.sources.formats.images.losses import Loss, reset_warnings, warn_once
+from ladle.sources.formats.tfrecord.fallback import RAW, SEQUENCE, Parsed
 from ladle.sources.formats.tfrecord.schema import STORED, Form, cast
-from ladle.sources.formats.tfrecord.twin import RAW, SEQUENCE, Parsed
 
 
 class Misfit(Exception):

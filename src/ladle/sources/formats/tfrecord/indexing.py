@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ladle.sources.formats.deflate import describe_start, starts_as
-from ladle.sources.formats.files import File
-from ladle.sources.formats.indexes import Index
-from ladle.sources.formats.shards import EXTENT, MEND, Extents, Scan
-from ladle.sources.formats.tfrecord import kernel, twin
-from ladle.sources.formats.tfrecord.twin import FRAMING, HEADER
+from ladle.sources.blocks.record_files import EXTENT, MEND, Extents, Scan
+from ladle.sources.formats.tfrecord import fallback as twin
+from ladle.sources.formats.tfrecord import kernel
+from ladle.sources.formats.tfrecord.fallback import FRAMING, HEADER
+from ladle.sources.io.deflate import describe_start, starts_as
+from ladle.sources.io.files import File
+from ladle.sources.io.indexes import Index
 
 KIND = "tfrecord-1"
 MOST_FEATURES = 10_000

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ladle._native import kernel
-from ladle.sources.formats.tfrecord import twin
+from ladle.sources.formats.tfrecord import fallback as twin
 
 if TYPE_CHECKING:
     chosen = twin

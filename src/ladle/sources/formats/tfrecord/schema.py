@@ -7,8 +7,7 @@ import numpy as np
 
 from ladle._casts import exact_array
 from ladle._checks import one_of, whole
-from ladle.sources.formats.tfrecord.indexing import MOST_FEATURES, Survey, Tally
-from ladle.sources.formats.tfrecord.twin import (
+from ladle.sources.formats.tfrecord.fallback import (
     BYTES,
     CONTEXT,
     FLOATS,
@@ -18,6 +17,7 @@ from ladle.sources.formats.tfrecord.twin import (
     RAW,
     SEQUENCE,
 )
+from ladle.sources.formats.tfrecord.indexing import MOST_FEATURES, Survey, Tally
 
 Shape = tuple[int | None, ...]
 

@@ -12,16 +12,17 @@ import numpy as np
 from ladle._checks import flag, whole
 from ladle._errors import FormatError
 from ladle._keys import Ids
-from ladle.sources.blocked import WINDOW
-from ladle.sources.formats import images
+from ladle.sources.block_cache import WINDOW
+from ladle.sources.blocks.record_files import MEND, MOVED, Shards, size_limit
 from ladle.sources.formats.file_reader import Field, FileReader
-from ladle.sources.formats.files import File
-from ladle.sources.formats.indexes import indexes
-from ladle.sources.formats.paths import Options, Paths, find
-from ladle.sources.formats.shards import MEND, MOVED, Shards, size_limit
-from ladle.sources.formats.tfrecord import indexing, kernel, schema, twin
+from ladle.sources.formats.images import decoding as images
+from ladle.sources.formats.tfrecord import fallback as twin
+from ladle.sources.formats.tfrecord import indexing, kernel, schema
 from ladle.sources.formats.tfrecord.columns import Column, Misfit
-from ladle.sources.formats.tfrecord.foresight import LOOKAHEAD, Foresight
+from ladle.sources.formats.tfrecord.prefetch import LOOKAHEAD, Foresight
+from ladle.sources.io.files import File
+from ladle.sources.io.indexes import indexes
+from ladle.sources.io.paths import Options, Paths, find
 from ladle.sources.parts import Part
 from ladle.sources.reader import Gather, Reader, Source, cores
 from ladle.sources.traits import Traits

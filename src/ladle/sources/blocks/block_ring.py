@@ -1,0 +1,123 @@
+"""Decoded blocks of a table, stored so that a batch is one gather."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._keys import Ids
+from ladle.orders.blocks import Blocks
+from ladle.sources.blocks import rows_kernel
+from ladle.sources.schema.column_type import Cell
+
+ABSENT = np.iinfo(np.int64).min
+_LINE_BYTES = 64
+
+
+class Ring:
+    """Blocks lie end to end, and the newest overwrites the oldest.
+
+    A `BlockCache` costs Python work for each block that a batch touches, and each column. Here
+    the cost is the same for any number of blocks, and numbers of one type share a row of one
+    store, so that a sample is a few cache lines and not one for each column.
+
+    A block is reserved, written and then published. Only `write` may run on another thread.
+
+    Attributes:
+        room: the most bytes of blocks that it holds.
+        groups: the columns of each store.
+        places: where each reserved block starts, oldest first.
+        shifts: for each published block, what to add to an id for its place. Otherwise `ABSENT`.
+    """
+
+    def __init__(self, blocks: Blocks, cells: Sequence[Cell], room: int) -> None:
+        self._blocks, self._cells, self.room, self._free = blocks, cells, room, room
+        self._lengths = np.diff(blocks.starts)
+        groups: dict[Any, list[int]] = {}
+        for number, cell in enumerate(cells):
+            groups.setdefault(cell if cell.shape == () else number, []).append(number)
+        self.groups = list(groups.values())
+        # As many rows as there is room for if they are the lightest.
+        lightest = np.argsort(blocks.nbytes / self._lengths.clip(1))
+        fitting = np.cumsum(blocks.nbytes[lightest]).searchsorted(room, "right")
+        self._size = int(self._lengths[lightest[: fitting + 1]].sum())
+        self._stores: list[NDArray[Any]] = []
+        self.places: OrderedDict[int, int] = OrderedDict()
+        self.shifts = np.full(len(self._lengths), ABSENT)
+        self._head = 0
+
+    def take(self, places: Ids) -> list[NDArray[Any]]:
+        """Return, for each group, an array of its columns."""
+        return [rows_kernel.take(store, places) for store in self._stores]
+
+    def in_the_way(self, rows: int, nbytes: int) -> int | None:
+        """Return the oldest block, if that must go before so many rows and bytes are reserved."""
+        oldest, place = next(iter(self.places.items()), (None, self._head))
+        return oldest if self._head + rows - place > self._size or nbytes > self._free else None
+
+    def drop(self, number: int) -> None:
+        self.shifts[number] = ABSENT
+        place = self.places.pop(number)
+        self._free += int(self._blocks.nbytes[number])
+        for store in self._stores:
+            if store.dtype.hasobject:
+                store[np.arange(place, place + self._lengths[number]) % self._size] = None
+
+    def reserve(self, number: int) -> None:
+        self._stores = self._stores or [self._store(group) for group in self.groups]
+        place = self._head
+        self._head += int(self._lengths[number])
+        self._free -= int(self._blocks.nbytes[number])
+        self.places[number] = place
+
+    def write(self, number: int, columns: Sequence[NDArray[Any]]) -> None:
+        place, length = self.places[number] % self._size, len(columns[0])
+        cut = min(length, self._size - place)
+        for group, store in zip(self.groups, self._stores, strict=True):
+            rows_kernel.put(store[place : place + cut], [columns[own][:cut] for own in group])
+            if cut < length:
+                rows_kernel.put(store[: length - cut], [columns[own][cut:] for own in group])
+
+    def publish(self, number: int) -> None:
+        self.shifts[number] = self.places[number] % self._size - self._blocks.starts[number]
+
+    def is_published(self, number: int) -> bool:
+        return bool(self.shifts[number] != ABSENT)
+
+    def renew(self, number: int) -> None:
+        """Make the oldest block the newest."""
+        columns, published = self._columns(number), self.is_published(number)
+        self.drop(number)
+        self.reserve(number)
+        self.write(number, columns)
+        if published:
+            self.publish(number)
+
+    def widened(self, room: int) -> "Ring":
+        """Return a larger ring with the published blocks of this one."""
+        wider = Ring(self._blocks, self._cells, room)
+        for number in filter(self.is_published, self.places):
+            wider.reserve(number)
+            wider.write(number, self._columns(number))
+            wider.publish(number)
+        return wider
+
+    def _columns(self, number: int) -> list[NDArray[Any]]:
+        taken = self.take(np.arange(self._lengths[number]) + self.places[number] % self._size)
+        columns = {
+            own: column
+            for group, values in zip(self.groups, taken, strict=True)
+            for own, column in zip(group, values, strict=True)
+        }
+        return [columns[own] for own in range(len(columns))]
+
+    def _store(self, group: list[int]) -> NDArray[Any]:
+        cell = self._cells[group[0]]
+        if not cell.is_fixed:
+            return np.empty((self._size, 1), object)
+        memory = np.empty(self._size * len(group) * cell.nbytes + _LINE_BYTES, np.uint8)
+        # From the start of a cache line, so that fewer rows straddle two.
+        offset = -memory.ctypes.data % _LINE_BYTES
+        return np.ndarray((self._size, len(group), *cell.shape), cell.dtype, memory, offset)

@@ -1,0 +1,294 @@
+"""Files in which each sample is one range of bytes: plain or compressed, local or remote.
+
+A plain local file is read sample by sample. Any other is read in blocks.
+"""
+
+import copy
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._checks import byte_count, whole
+from ladle._errors import FormatError
+from ladle._keys import Ids
+from ladle.orders.blocks import Stretches
+from ladle.sources.block_cache import BlockCache, blocks_of
+from ladle.sources.io.deflate import HEAD, Broken, Point, Points, inflatable, inflate
+from ladle.sources.io.files import MOST_MAPS, File, file_parts, identities
+from ladle.sources.io.indexes import Index
+from ladle.sources.parts import Part
+from ladle.sources.reader import cores
+
+# A block holds the samples that start within one such stretch. It decides ids, in every release.
+BLOCK = 2**23
+# `mark` identifies a sample's contents. The size of a damaged sample is 0.
+EXTENT = np.dtype([("start", "<i8"), ("size", "<u4"), ("mark", "<u4")])
+Extents = NDArray[np.void]
+Buffers = list[bytes | memoryview] | dict[int, memoryview]
+
+MEND = 'Mend or replace the file, or pass on_error="skip" to the loader.'
+MOVED = f"this sample is not as it was when the file was indexed, or cannot be read. {MEND}"
+
+_THREADS = 8
+_CHUNK = 2**22
+
+
+def size_limit(name: str, value: Any) -> int:
+    limit = whole(name, byte_count(name, value))
+    if limit > 2**31:
+        raise ValueError(f"{name} is {value!r}. Use 2GiB or less.")
+    return limit
+
+
+class Scan:
+    """One reading of a file from start to end, which becomes its index.
+
+    Attributes:
+        place: the offset of the next byte, counted after inflating.
+        broken: why the bytes ended early, if they did.
+    """
+
+    def __init__(
+        self, file: File, is_plain: Callable[[bytes], bool], advance: Callable[[int], None]
+    ) -> None:
+        self.compression = inflatable(file.read(0, HEAD), is_plain)
+        self.place, self.broken = 0, ""
+        self._file, self._advance, self._stored = file, advance, 0
+        self._points, self._ahead = Points(BLOCK), memoryview(b"")
+        self._pieces = self._chunks()
+        if self.compression:
+            self._pieces = inflate(self._pieces, self.compression, noted=self._points)
+
+    def peek(self, size: int) -> memoryview:
+        """Return what comes next: at least `size` bytes, unless the file ends first."""
+        if len(self._ahead) < size:
+            parts: list[Any] = [self._ahead] * bool(self._ahead)
+            missing = size - len(self._ahead)
+            while missing > 0 and (piece := self._next_piece()):
+                parts.append(piece)
+                missing -= len(piece)
+            self._ahead = memoryview(parts[0] if len(parts) == 1 else b"".join(parts))
+        return self._ahead
+
+    def skip(self, size: int) -> None:
+        """Move on, or to the end."""
+        if not self.compression and size > len(self._ahead):
+            jump = min(size - len(self._ahead), self._file.size - self._stored)
+            self._advance(jump)
+            self._stored, self.place, size = self._stored + jump, self.place + jump, size - jump
+        while size and (ahead := self.peek(1)):
+            self._ahead = ahead[size:]
+            passed = len(ahead) - len(self._ahead)
+            self.place, size = self.place + passed, size - passed
+
+    def index(self, extents: Extents, damage: list[tuple[int, str]], **facts: Any) -> Index:
+        """`damage` has the row and the problem of each extent of size 0."""
+        points = self._points.kept
+        arrays = {name: extents[name] for name in ("start", "size", "mark")}
+        places = [(point.stored, point.inflated, len(point.history)) for point in points]
+        arrays["points"] = np.array(places, "<i8").reshape(-1, 3)
+        arrays["histories"] = np.frombuffer(b"".join(point.history for point in points), np.uint8)
+        return Index({"compression": self.compression, "damage": damage, **facts}, arrays)
+
+    def _next_piece(self) -> bytes:
+        try:
+            return next(filter(None, self._pieces), b"")
+        except Broken as error:
+            self.broken = str(error)
+            return b""
+
+    def _chunks(self) -> Iterator[bytes]:
+        while chunk := next(_chunks(self._file, self._stored), b""):
+            self._advance(len(chunk))
+            self._stored += len(chunk)
+            yield chunk
+
+
+class Shards:
+    """The bytes of each sample, by id."""
+
+    def __init__(self, files: Sequence[File], found: Sequence[Index], window: Any) -> None:
+        self.files = files
+        self._compressions = [index.facts["compression"] for index in found]
+        self.runs = Stretches([len(index.arrays["start"]) for index in found])
+        self._firsts = np.append(0, self.runs.ends)
+        self.extents = np.empty(self.runs.total, EXTENT)
+        self.damage: dict[int, str] = {}
+        # For each block: its file, samples, first byte and bytes; and its point, with its history.
+        table: list[tuple[int, ...]] = []
+        histories: list[NDArray[np.uint8]] = []
+        held = 0
+        for number, (file, index) in enumerate(zip(files, found, strict=True)):
+            first, end = self._firsts[number : number + 2].tolist()
+            own = self.extents[first:end]
+            for name in ("start", "size", "mark"):
+                own[name] = index.arrays[name]
+            self.damage.update((first + row, problem) for row, problem in index.facts["damage"])
+            if file.remote or index.facts["compression"]:
+                table += [(number, *block) for block in _blocks(own, index.arrays["points"], held)]
+                histories.append(index.arrays["histories"])
+                held += len(histories[-1])
+            else:
+                table.append((number, len(own), 0, 0, 0, 0, 0, 0))
+        self._table = np.array(table, np.int64).reshape(-1, 8)
+        self._histories = np.concatenate([np.empty(0, np.uint8), *histories])
+        blocks = blocks_of(self._table[:, 1], self._table[:, 3], window)
+        self.blocks = blocks if blocks.nbytes.any() else None
+        self._cache = BlockCache[tuple[int, bytes]](blocks)
+        self._loose = np.array(
+            [not (f.remote or c) for f, c in zip(files, self._compressions, strict=True)]
+        )
+        self._maps = _Maps(files)
+
+    def followed_by(self, others: Sequence["Shards"]) -> "Shards":
+        """Return these files and those of `others` as one set. None of them may have blocks."""
+        parts = [self, *others]
+        merged: Shards = copy.copy(self)
+        merged.files = [file for part in parts for file in part.files]
+        merged.runs = Stretches(
+            np.concatenate([part.runs.ends - part.runs.starts for part in parts])
+        )
+        merged.extents = np.concatenate([part.extents for part in parts])
+        starts = Stretches([part.runs.total for part in parts]).starts.tolist()
+        merged.damage = {
+            start + index: problem
+            for start, part in zip(starts, parts, strict=True)
+            for index, problem in part.damage.items()
+        }
+        merged._firsts, merged._maps = np.append(0, merged.runs.ends), _Maps(merged.files)
+        merged._compressions = [None] * len(merged.files)
+        merged._loose = np.ones(len(merged.files), bool)
+        return merged
+
+    def threads(self, *, decodes: bool) -> int:
+        """Return the threads that are worth having: to wait, to inflate, or to decode images."""
+        if any(file.remote for file in self.files):
+            return _THREADS
+        inflates = self.blocks is not None and self.blocks.windows > 1
+        return min(_THREADS, cores()) if decodes or inflates else 0
+
+    def read(self, ids: Ids) -> list[bytes]:
+        """Return the bytes of samples. They are short if a file is not as its index says."""
+        extents, owners = self.extents.take(ids), self.runs.find(ids)
+        found = self._from_blocks(ids, extents, owners)
+        for row in np.flatnonzero(self._loose[owners]).tolist():
+            start, size, _ = extents[row].item()
+            found[row] = self.files[owners[row]].read(start, size)
+        return found
+
+    def views(self, ids: Ids, *, checked: bool) -> tuple[Buffers, Ids, Extents, Ids]:
+        """Return buffers, the first extent in each, the extents, and which of those `ids` are.
+
+        Local files are mapped. Unless they are `checked`, one that has shrunk gives a bus error.
+        """
+        maps = _Maps(self.files) if checked else self._maps
+        if self.blocks is None:
+            return maps, self._firsts, self.extents, ids
+        extents, owners, rows = self.extents.take(ids), self.runs.find(ids), np.arange(len(ids))
+        found: list[Any] = self._from_blocks(ids, extents, owners)
+        loose = self._loose[owners]
+        for row in np.flatnonzero(loose).tolist():
+            found[row] = maps[int(owners[row])]
+        extents["start"] *= loose
+        return found, rows, extents, rows
+
+    def error(self, index: int, problem: str) -> FormatError:
+        """Return the error of a sample. What indexing found there, or a change, comes first."""
+        number = self.runs.locate(index)[0]
+        file, problem = self.files[number], self.damage.get(index, problem)
+        file.check()
+        if self._compressions[number]:
+            problem += " The offset counts bytes after decompression."
+        return file.damage(int(self.extents[index]["start"]), problem)
+
+    def errors(self) -> dict[int, FormatError]:
+        """Return the error of each sample that indexing found damaged."""
+        return {index: self.error(index, problem) for index, problem in self.damage.items()}
+
+    def probe(self, index: int) -> bytes:
+        return bytes(self.extents[index].tobytes()[8:])
+
+    def parts(self) -> list[Part]:
+        """Identify each file by the size and the mark of all its samples."""
+        words = self.extents.view("<u8")[1::2]
+        spans = pairwise(self._firsts.tolist())
+        return file_parts(self.files, (zlib.crc32(words[a:b].tobytes()) for a, b in spans))
+
+    def made_of(self) -> list[Any]:
+        return identities(self.files)
+
+    def __repr__(self) -> str:
+        more = f" and {len(self.files) - 1:,} more" if len(self.files) > 1 else ""
+        damaged = f", {len(self.damage):,} damaged" if self.damage else ""
+        return f"{self.files[0].path!r}{more}, {len(self.extents):,} samples{damaged}"
+
+    def _from_blocks(self, ids: Ids, extents: Extents, owners: Ids) -> list[bytes]:
+        """Copy out the samples that lie in blocks, so that a batch keeps no block alive."""
+        found, held = [b""] * len(ids), np.flatnonzero(~self._loose[owners])
+        starts = (extents["start"] % BLOCK).tolist()
+        sizes = extents["size"].tolist()
+        for (lead, block), rows, _ in (
+            self._cache.divide(ids[held], self._decode) if len(held) else ()
+        ):
+            for row in held[rows].tolist():
+                start = starts[row] - lead
+                found[row] = block[start : start + sizes[row]]
+        return found
+
+    def _decode(self, block: int) -> tuple[int, bytes]:
+        """Return how far into its stretch a block starts, and its bytes."""
+        number, _, start, size, stored, inflated, low, high = self._table[block].tolist()
+        file, compression = self.files[number], self._compressions[number]
+        if compression is None:
+            return start % BLOCK, file.read(start, size)
+        point = Point(stored, inflated, self._histories[low:high].tobytes()) if stored else None
+        parts = []
+        try:
+            for piece in inflate(_chunks(file, stored), compression, point):
+                parts.append(piece[max(0, start - inflated) : start + size - inflated])
+                inflated += len(piece)
+                if inflated >= start + size:
+                    break
+        except Broken:
+            # The samples before it are good, and each of the others will say that it is not.
+            pass
+        return start % BLOCK, b"".join(parts)
+
+
+class _Maps(dict[int, memoryview]):
+    """The map of each file, made at first need. It is pickled empty."""
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self._files = files
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Maps, (self._files,)
+
+    def __missing__(self, number: int) -> memoryview:
+        if len(self) >= MOST_MAPS:
+            self.clear()
+        view = self[number] = self._files[number].map().data
+        return view
+
+
+def _blocks(extents: Extents, points: Ids, held: int) -> Iterator[tuple[int, ...]]:
+    """Yield the rows of `Shards._table` for one file, whose histories come after `held` bytes."""
+    starts, ends = extents["start"], held + np.cumsum(points[:, 2])
+    cuts = [*np.flatnonzero(np.diff(starts // BLOCK, prepend=-1)).tolist(), len(starts)]
+    for low, high in pairwise(cuts):
+        start = int(starts[low])
+        size = max(1, int(starts[high - 1] + extents["size"][high - 1]) - start)
+        point = (0, 0, 0, 0)
+        if after := points[:, 1].searchsorted(start, "right"):
+            stored, inflated, length = points[after - 1]
+            point = stored, inflated, ends[after - 1] - length, ends[after - 1]
+        yield high - low, start, size, *point
+
+
+def _chunks(file: File, start: int) -> Iterator[bytes]:
+    size = _CHUNK if file.remote else _CHUNK // 4
+    return (file.read(at, size) for at in range(start, file.size, size))

@@ -1,0 +1,213 @@
+"""Gathers a table's rows from the window at hand, while the next one is decoded."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from itertools import dropwhile
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._errors import FormatError
+from ladle._keys import Ids
+from ladle.orders.blocks import Blocks, Stretches
+from ladle.sources.block_cache import Waste, afresh, budget
+from ladle.sources.blocks.background import Background
+from ladle.sources.blocks.block_ring import ABSENT, Ring
+from ladle.sources.blocks.forecast import Forecast
+from ladle.sources.schema.column_type import Cell
+from ladle.sources.upcoming import Reply, Upcoming
+
+# Returns the columns of a block.
+Decode = Callable[[int], Sequence[NDArray[Any]]]
+
+# For each further thread, and at most, the gathers after which none is still in the window before.
+_LAG, _MOST_LAG = 8, 32
+_MOST_LOOKAHEAD = 2**24
+
+
+class Decoded:
+    """The decoded blocks of a table. Threads share them, and they are pickled empty.
+
+    Without hints, a ring holds one window. With them it holds two, and the coming blocks are
+    decoded in the background. Hints only save time: a missing block is decoded when it is needed.
+
+    Attributes:
+        runs: the ids of each block.
+        lookahead: how many rows ahead it wants hints.
+    """
+
+    def __init__(self, blocks: Blocks, cells: Sequence[Cell], threads: int) -> None:
+        self._blocks, self._cells, self._threads = blocks, cells, threads
+        self._ring = Ring(blocks, cells, budget(blocks))
+        self.runs = Stretches(np.diff(blocks.starts))
+        order = np.argsort(np.concatenate(self._ring.groups)).tolist()
+        self._order = None if order == sorted(order) else order
+        total, largest = int(blocks.nbytes.sum()), int(blocks.nbytes.max(initial=0))
+        # A shuffle makes its windows equal, and each may exceed that size by part of a block.
+        ahead, behind = total // max(1, blocks.windows) + largest, blocks.window + 2 * largest
+        self._forecast = Forecast(blocks, self.runs, ahead, behind)
+        self._hinted_room = max(ahead + behind, self._ring.room)
+        self._fits = total <= self._hinted_room
+        rows = int(blocks.starts[-1]) * (ahead + largest) // max(1, total)
+        self.lookahead = min(rows, _MOST_LOOKAHEAD) if largest < total else 0
+        self._gathers = 0
+        self._gatherers: set[int] = set()  # the threads that have gathered
+        self._may_copy = self._hinted_room
+        self._damage: dict[int, FormatError] = {}
+        self._waste, self._lock = Waste(blocks), threading.Lock()
+        self._forget_jobs()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Decoded, (self._blocks, self._cells, self._threads)
+
+    def expect(self, upcoming: Upcoming) -> Reply:
+        """Take a hint. It does not wait for a gather, which may be held up by a slow read."""
+        forecast = self._forecast
+        if not upcoming.anew and upcoming.sender is not forecast.sender:
+            return Reply.AGAIN
+        forecast.add(upcoming, self._gathers)
+        if self._fits and (
+            forecast.is_complete
+            or forecast.rows >= self._blocks.starts[-1]
+            or len(self._ring.places) == np.count_nonzero(self._blocks.nbytes)
+        ):
+            return Reply.ENOUGH
+        return Reply.MORE
+
+    def gather(self, ids: Ids, decode: Decode) -> list[NDArray[Any]]:
+        """Return the columns of `ids` in new memory."""
+        with self._lock:
+            self._waste.asked += len(ids)
+            self._gathers += 1
+            self._gatherers.add(threading.get_ident())
+            places = self.runs.shifted(ids, self._ring.shifts)
+            taken = self._fetch(ids, decode) if places.min() < 0 else self._ring.take(places)
+            if self._gathers >= self._forecast.due_at:
+                # Whatever goes wrong comes up again when the block is needed.
+                with suppress(RuntimeError, MemoryError):
+                    self._prefetch(decode)
+        columns = [column for group in taken for column in group]
+        return columns if self._order is None else [columns[place] for place in self._order]
+
+    def _fetch(self, ids: Ids, decode: Decode) -> list[NDArray[Any]]:
+        """Take the rows at hand, and then the rest, from as many blocks at a time as fit."""
+        ring, owners = self._current_ring(), self.runs.find(ids)
+        parts: list[tuple[Ids, list[NDArray[Any]]]] = []
+        waiting = np.ones(len(ids), bool)
+        while True:
+            shifts = ring.shifts[owners]
+            if (rows := np.flatnonzero(waiting & (shifts != ABSENT))).size:
+                parts.append((rows, ring.take(ids[rows] + shifts[rows])))
+                waiting[rows] = False
+            if not waiting.any():
+                break
+            missing = np.array(sorted(set(owners[waiting].tolist())))
+            if damaged := [number for number in missing.tolist() if number in self._damage]:
+                raise afresh(self._damage[damaged[0]])
+            # Those that have a place come first, before new ones push them out.
+            numbers = [number for number in missing.tolist() if number in ring.places]
+            if not numbers:
+                nbytes = self._blocks.nbytes[missing]
+                numbers = missing[np.cumsum(nbytes) - nbytes < self._blocks.window].tolist()
+                self._reserve(sorted(numbers, key=self._forecast.place))
+            self._load(numbers, decode)
+        if len(parts) == 1:
+            return parts[0][1]
+        order = np.argsort(np.concatenate([rows for rows, _ in parts]))
+        groups = zip(*(taken for _, taken in parts), strict=True)
+        return [np.concatenate(group, axis=1).take(order, axis=1) for group in groups]
+
+    def _load(self, numbers: list[int], decode: Decode) -> None:
+        """Publish some reserved blocks. Those whose prefetch has failed are left for a new try."""
+        ring, jobs = self._ring, self._jobs
+        # Jobs keep their turn, unless that comes after a block that is not needed now.
+        needed, queue = set(numbers), (number for number, job in jobs.items() if not job.done())
+        unbegun, later = needed.difference(jobs), dropwhile(needed.__contains__, queue)
+        unbegun.update([number for number in later if number in needed and jobs[number].cancel()])
+        unbegun.update([number for number in needed - unbegun if jobs[number].cancelled()])
+        if len(unbegun) == len(numbers) == 1:
+            jobs.pop(numbers[0], None)
+            self._write(ring, decode, numbers[0])
+            self._publish(numbers)
+            return
+        for number in sorted(unbegun):
+            jobs[number] = self._urgent.submit(partial(self._write, ring, decode, number))
+        errors = {number: jobs[number].exception() for number in numbers}
+        for number in numbers:
+            del jobs[number]
+        self._publish([number for number, error in errors.items() if error is None])
+        for number, error in errors.items():
+            if error is not None and number in unbegun:
+                raise error
+
+    def _publish(self, numbers: list[int]) -> None:
+        lag = min(_LAG * (len(self._gatherers) - 1), _MOST_LAG)
+        self._forecast.used(numbers, self._gathers + lag)
+        sound = [number for number in numbers if number not in self._damage]
+        for number in sound:
+            self._ring.publish(number)
+        for number in sound:
+            self._waste.count(number)
+
+    def _prefetch(self, decode: Decode) -> None:
+        ring = self._current_ring()
+        due = dict.fromkeys(self._forecast.due(self._gathers, ring.is_published))
+        numbers = [one for one in due if one not in ring.places and one not in self._damage]
+        self._reserve(numbers)
+        for number in numbers:
+            self._jobs[number] = self._ahead.submit(partial(self._write, ring, decode, number))
+
+    def _reserve(self, numbers: list[int]) -> None:
+        """Give places to some blocks, in place of the oldest that are not wanted.
+
+        A block that is left from an earlier pass is old, and may yet be wanted. It is copied to
+        the newest place. Over time, no more bytes are copied than decoded.
+        """
+        ring, (starts, sizes, _) = self._ring, self._blocks
+        rows = sum(int(starts[number + 1] - starts[number]) for number in numbers)
+        nbytes, renewed = int(sizes[numbers].sum()), set()
+        self._may_copy = min(self._may_copy + nbytes, ring.room)
+        while (oldest := ring.in_the_way(rows, nbytes)) is not None:
+            keep = self._may_copy > 0 and oldest not in renewed and self._forecast.wants(oldest)
+            if oldest in self._jobs:
+                # A job that has begun is going to write to this place.
+                begun = not self._jobs[oldest].cancel()
+                if begun:
+                    self._jobs[oldest].exception()
+                if not (begun and keep):
+                    del self._jobs[oldest]
+            if keep:
+                renewed.add(oldest)
+                self._may_copy -= int(sizes[oldest])
+                ring.renew(oldest)
+            else:
+                ring.drop(oldest)
+        for number in numbers:
+            ring.reserve(number)
+
+    def _write(self, ring: Ring, decode: Decode, number: int) -> None:
+        try:
+            ring.write(number, decode(number))
+        except FormatError as error:
+            self._damage[number] = afresh(error)
+
+    def _current_ring(self) -> Ring:
+        """Return the ring, having allowed for a fork and for the first hint."""
+        if self._pid != os.getpid():
+            self._forget_jobs()
+        if self._forecast.sender is not None and self._ring.room < self._hinted_room:
+            self._forget_jobs()
+            self._ring = self._ring.widened(self._hinted_room)
+        return self._ring
+
+    def _forget_jobs(self) -> None:
+        self._jobs: dict[int, Future[None]] = {}  # by block, until it is published or dropped
+        # Blocks that are needed now have their own threads, so that they wait for no guess.
+        self._urgent = Background(self._threads, "ladle-decode")
+        self._ahead = Background(self._threads, "ladle-prefetch")
+        self._pid = os.getpid()

@@ -1,0 +1,178 @@
+"""Sources end to end."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial, reduce
+from itertools import chain
+from operator import itemgetter
+from typing import Any, Self
+
+import numpy as np
+
+from ladle import _trees
+from ladle._keys import Ids
+from ladle.orders.blocks import Stretches
+from ladle.sources.adapt import as_reader
+from ladle.sources.parts import Part
+from ladle.sources.reader import Gather, Reader, Source, Wrapper, as_parts
+from ladle.sources.schema.forms import Forms, joined
+from ladle.sources.traits import Traits
+from ladle.sources.upcoming import Reply, Upcoming
+
+
+class Concat(Source["ConcatReader"]):
+    """Several sources as one: `Concat([(x1, y1), (x2, y2)])`. Nothing is copied.
+
+    Ids run through the first source, then the second, and so on.
+    """
+
+    def __init__(self, sources: Sequence[Any]) -> None:
+        if not isinstance(sources, (list, tuple)):
+            raise TypeError(
+                f"Concat takes a list of sources, not a {type(sources).__name__}. "
+                "Write Concat([first, second])."
+            )
+        if not sources:
+            raise ValueError("Concat was given an empty list. Give it at least one source.")
+        parts = [as_reader(source, f"sources[{index}]") for index, source in enumerate(sources)]
+        super().__init__(ConcatReader(parts))
+
+
+class ConcatReader(Wrapper):
+    """Readers end to end. Those without samples are left out.
+
+    Where one reader can stand for all the parts, it does the reading, and no batch is divided.
+
+    Attributes:
+        runs: the ids of each part.
+    """
+
+    stored_name = "Concat"
+
+    def __init__(self, parts: Sequence[Reader], *, take_turns: bool = False) -> None:
+        """With `take_turns`, each part is read in an order of its own, and keeps its own blocks."""
+        self.children = parts = [part for part in parts if len(part)]
+        lengths = list(map(len, parts))
+        self.runs = Stretches(lengths)
+        self.traits = Traits.end_to_end([part.traits for part in parts], lengths)
+        self._merged = parts[0] if len(parts) == 1 else None
+        # A part that is repeated would have its blocks decoded for each of its places.
+        if len(set(parts)) == len(parts) > 1 and not (take_turns and self.traits.blocks):
+            self._merged = parts[0].merged(parts)
+        if self._merged is not None:
+            self.traits = self.traits._replace(lookahead=self._merged.traits.lookahead)
+        self._listening: set[int] = set()  # the parts that have not had enough hints
+
+    def __len__(self) -> int:
+        return self.runs.total
+
+    def open(self, worker: int, closing: ExitStack) -> Self:
+        if self._merged is None:
+            return super().open(worker, closing)
+        return self._through(self._merged.open(worker, closing))
+
+    def keeping_offsets(self) -> Self:
+        if self._merged is None:
+            return super().keeping_offsets()
+        return self._through(self._merged.keeping_offsets())
+
+    def _through(self, merged: Reader) -> Self:
+        reader: Self = self._around([merged] if len(self.children) == 1 else self.children)
+        reader._merged = merged
+        return reader
+
+    def read(self, index: int) -> Any:
+        if self._merged is not None:
+            return self._merged.read(index)
+        number, own = self.runs.locate(index)
+        return self.children[number].read(own)
+
+    def read_many(self, ids: list[int]) -> Sequence[Any]:
+        if self._merged is not None:
+            return self._merged.read_many(ids)
+        samples = [None] * len(ids)
+        for number, rows, own in self.runs.divide(np.array(ids, np.int64)):
+            read = self.children[number].read_many(own.tolist())
+            for row, sample in zip(rows.tolist(), read, strict=True):
+                samples[row] = sample
+        return samples
+
+    def gatherer(self) -> Gather:
+        if self._merged is not None:
+            return self._merged.gatherer()
+        gathers = {part: part.gatherer() for part in dict.fromkeys(self.children)}
+        return partial(self._gather, [gathers[part] for part in self.children])
+
+    def range_gatherer(self) -> Callable[[range], Any] | None:
+        return None if self._merged is None else self._merged.range_gatherer()
+
+    def _gather(self, gathers: list[Gather], ids: Ids) -> Any:
+        pieces = self.runs.divide(ids)
+        batches = [gathers[number](own) for number, _, own in pieces]
+        if len(batches) == 1:
+            return batches[0]
+        places = [rows for _, rows, _ in pieces]
+        order = np.empty(len(ids), np.int64)
+        order[np.concatenate(places)] = np.arange(len(ids))
+        return _interleaved(batches, places, order)
+
+    def expect(self, upcoming: Upcoming) -> Reply:
+        if self._merged is not None:
+            return self._merged.expect(upcoming)
+        hints = {}
+        if upcoming.anew:
+            # Also the parts that this hint does not touch must forget the earlier ones.
+            parts = enumerate(self.children)
+            self._listening = {number for number, part in parts if part.traits.lookahead}
+            nothing = upcoming._replace(ids=upcoming.ids[:0], ends=np.zeros_like(upcoming.ends))
+            hints = dict.fromkeys(self._listening, nothing)
+        for number, rows, own in self.runs.divide(upcoming.ids):
+            if number in self._listening:
+                hints[number] = upcoming._replace(ids=own, ends=rows.searchsorted(upcoming.ends))
+        replies = {number: self.children[number].expect(hint) for number, hint in hints.items()}
+        self._listening -= {number for number, reply in replies.items() if reply is Reply.ENOUGH}
+        return max([Reply.MORE, *replies.values()]) if self._listening else Reply.ENOUGH
+
+    def segments(self) -> Ids:
+        pairs = zip(self.children, self.runs.starts, strict=True)
+        return np.concatenate([[0], *(part.segments()[1:] + start for part, start in pairs)])
+
+    def forms(self) -> Forms:
+        return reduce(joined, (part.forms() for part in self.children)) if self.children else None
+
+    def cache_identity(self) -> list[Any]:
+        return list(self.children)
+
+    def probe(self, index: int) -> bytes:
+        number, own = self.runs.locate(index)
+        return self.children[number].probe(own)
+
+    def listed_parts(self) -> list[Part]:
+        return [part for source in self.children for part in as_parts(source)]
+
+    def __repr__(self) -> str:
+        shown = [*map(repr, self.children[:3]), *["..."] * (len(self.children) > 3)]
+        return f"Concat([{', '.join(shown)}])"
+
+
+def _interleaved(pieces: Sequence[Any], places: Sequence[Ids], order: Ids) -> Any:
+    """Return one batch of several, each of which fills the rows that are given for it.
+
+    `order` has, for each row, its place among the rows of the pieces end to end.
+    """
+    first = pieces[0]
+    if isinstance(first, np.ndarray):
+        column = np.empty((len(order), *first.shape[1:]), first.dtype)
+        for rows, piece in zip(places, pieces, strict=True):
+            column[rows] = piece
+        return column
+    if isinstance(first, list):
+        return list(itemgetter(*order.tolist())(list(chain.from_iterable(pieces))))
+    if (names := _trees.labels(first)) is not None:
+        columns = zip(*(_trees.children(piece, names) for piece in pieces), strict=True)
+        return _trees.rebuild(first, names, [_interleaved(own, places, order) for own in columns])
+    if not _trees.is_sparse(type(first)):
+        return np.concatenate(pieces)[order]  # The rows of a `Ragged` join as an array's do.
+    from ladle.sources.memory import sparse
+
+    return sparse.concatenate(pieces)[order]

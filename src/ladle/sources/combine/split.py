@@ -1,0 +1,129 @@
+"""Seeded, disjoint parts of a source."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from fractions import Fraction
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from ladle._checks import seed_number
+from ladle._keys import SPLIT, Ids, derive
+from ladle.orders.per_sample import as_array, classes
+from ladle.orders.permutation import shuffled
+from ladle.sources.adapt import as_whole_reader
+from ladle.sources.combine.subset import PermutedRange, Subset, SubsetReader
+
+# Up to here a plain split stores its ids, at 8 bytes each, since looking up beats computing.
+_STORED_UP_TO = 2**24
+
+
+def split(
+    source: Any,
+    sizes: Sequence[float],
+    *,
+    seed: int = 0,
+    stratify: Any = None,
+    groups: Any = None,
+) -> tuple[Subset, ...]:
+    """Divide a source at random into disjoint parts that together hold every sample.
+
+        train, test = ladle.split((x, y), [0.8, 0.2], stratify=y)
+
+    Args:
+        source: anything that a `Loader` takes.
+        sizes: fractions that add up to 1, or counts that add up to the length of the source.
+        seed: decides the parts, the same on every platform and in every release.
+        stratify: one label a sample. Each part gets its share of each label.
+        groups: one key a sample. Samples with equal keys stay together, so `sizes` are met
+            as nearly as whole groups allow.
+    """
+    whole = as_whole_reader(source)
+    total = len(whole)
+    counts = _counts(sizes, total)
+    key = derive(seed_number(seed), SPLIT)
+    if stratify is not None and groups is not None:
+        raise ValueError(
+            "split was given both stratify and groups, and whole groups cannot promise shares "
+            "of each label. Pass one of the two."
+        )
+    if stratify is None and groups is None:
+        bounds = pairwise(accumulate(counts, initial=0))
+        parts = [SubsetReader(whole, PermutedRange(range(*ends), total, key)) for ends in bounds]
+        stored = total <= _STORED_UP_TO
+        return tuple(Subset(SubsetReader(whole, part.ids) if stored else part) for part in parts)
+    mixed = shuffled(total, key)
+    if groups is None:
+        owners = _by_label(_codes("stratify", stratify, total)[mixed], counts)
+    else:
+        owners = _by_group(_codes("groups", groups, total), counts, key)[mixed]
+    chosen = (mixed[owners == part] for part in range(len(counts)))
+    return tuple(Subset(SubsetReader(whole, ids)) for ids in chosen)
+
+
+def _counts(sizes: Any, total: int) -> list[int]:
+    listed = list(sizes) if np.ndim(sizes) == 1 else []
+    if not listed or not all(isinstance(size, numbers.Real) for size in listed):
+        raise TypeError(f"sizes is {sizes!r}. Give one number for each part, as in [0.8, 0.2].")
+    if not all(size > 0 for size in listed):
+        raise ValueError(f"sizes is {sizes!r}. Give every part a size above 0.")
+    if all(isinstance(size, numbers.Integral) for size in listed) and sum(listed) == total:
+        return list(map(int, listed))
+    if not math.isclose(sum(listed), 1, abs_tol=1e-6):
+        raise ValueError(
+            f"sizes {sizes!r} add up to {sum(listed)}. Give fractions that add up to 1, or "
+            f"counts that add up to {total}."
+        )
+    shares = [Fraction(float(size)).limit_denominator(10**9) for size in listed]
+    exact = [share * total / sum(shares) for share in shares]
+    counts = list(map(math.floor, exact))
+    by_remainder = sorted(range(len(counts)), key=lambda part: counts[part] - exact[part])
+    for part in by_remainder[: total - sum(counts)]:
+        counts[part] += 1
+    if 0 in counts:
+        raise ValueError(
+            f"sizes {sizes!r} of {total} samples give {counts}, with an empty part. "
+            "Use larger shares, or counts."
+        )
+    return counts
+
+
+def _codes(name: str, values: Any, total: int) -> Ids:
+    """Number the distinct values from 0."""
+    array = as_array(name, values)
+    if array.shape != (total,):
+        raise ValueError(
+            f"{name} has the shape {array.shape}. Give one value for each of the {total} samples."
+        )
+    return classes(name, array)[1]
+
+
+def _by_label(labels: Ids, counts: list[int]) -> Ids:
+    """Return the part of each sample, dealing the parts out along the samples sorted by label.
+
+    Each part's turns are evenly spaced, so any run of samples is divided in proportion.
+    """
+    turns = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
+    dealing = np.repeat(np.arange(len(counts)), counts)[np.argsort(turns, kind="stable")]
+    owners = np.empty(len(labels), np.int64)
+    owners[np.argsort(labels, kind="stable")] = dealing
+    return owners
+
+
+def _by_group(groups: Ids, counts: list[int], key: int) -> Ids:
+    """Return the part of each sample, cutting the shuffled groups nearest to `counts`."""
+    group_sizes = np.bincount(groups)
+    number, parts = len(group_sizes), len(counts)
+    if number < parts:
+        raise ValueError(f"{number} groups cannot fill {parts} parts. Use fewer parts.")
+    mixed = shuffled(number, key)
+    reached = np.cumsum(group_sizes[mixed])
+    owners, start = np.empty(number, np.int64), 0
+    for part, wanted in enumerate(accumulate(counts)):
+        nearest = int(np.abs(reached - wanted).argmin()) + 1
+        stop = min(max(nearest, start + 1), number - (parts - 1 - part))
+        owners[mixed[start:stop]] = part
+        start = stop
+    return owners[groups]

@@ -1,0 +1,317 @@
+"""Image files, in one folder for each class."""
+
+import os
+import zlib
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from ladle._checks import flag, whole
+from ladle._keys import Ids
+from ladle._warnings import warn
+from ladle.sources.formats.file_reader import FileReader
+from ladle.sources.formats.images import decoding as images
+from ladle.sources.formats.images.class_folders import class_names, listed, places, subfolders
+from ladle.sources.formats.images.crops import EncodedImage, Size, framed, middle, pair
+from ladle.sources.formats.images.decoding import MAX_PIXELS, STORED, Channels, Pixels
+from ladle.sources.formats.images.losses import reset_warnings
+from ladle.sources.io.files import File
+from ladle.sources.io.paths import Options, Path, find
+from ladle.sources.parts import Part, combined
+from ladle.sources.reader import Gather, Source, cores
+from ladle.sources.remote.urls import shown
+from ladle.sources.traits import Traits
+
+_ENDINGS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm"),
+)
+# Images that are not read. To leave one out is worth a warning, unlike a note or a table.
+_OTHER_ENDINGS = (
+    *(".avif", ".heic", ".heif", ".hif", ".jxl", ".jp2", ".j2k", ".jpf", ".jpx", ".jxr", ".qoi"),
+    *(".apng", ".mpo", ".jif", ".jfi", ".pjpeg", ".dib", ".pnm", ".pam", ".pfm", ".exr", ".hdr"),
+    *(".tga", ".ico", ".pcx", ".psd", ".dds", ".sgi", ".svg", ".dcm", ".dicom", ".fits"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
+)
+# Not "_", with which cameras begin the names of photographs.
+HIDDEN = (".", "__MACOSX")
+_LOCAL_THREADS, _REMOTE_THREADS = 16, 32
+# No image takes more than this for each pixel, with this much beside its pixels.
+_BYTES_A_PIXEL, _SPARE_BYTES = 16, 2**24
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(_ENDINGS)
+
+
+class ImageFolder(Source["ImageFolderReader"]):
+    """The images under `root`, as `(pixels, label)`. Each subfolder is a class.
+
+    Args:
+        root: a folder or a URL.
+        classes: the folder names in the order of their labels, such as a training set's
+            `classes`. A class may have no folder, but a folder of images must be in the list.
+        resize: the length to scale the shorter side to, or a `(height, width)`.
+        crop: the size to cut from the middle, after `resize`. A smaller image is enlarged.
+        channels: 1 (grey), 3 (RGB) or 4 (RGBA), whatever the files hold. "stored" keeps each
+            file's own channels, type and values, such as 16-bit depths or class numbers.
+        decode: False leaves decoding to `augment`, which can then choose the crop.
+        max_pixels: a larger image is refused, whether it is stored so or would be scaled so.
+        storage_options: for fsspec.
+
+    Attributes:
+        classes: as given, or the sorted names of the subfolders that hold images. A label is a
+            place in this list.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        *,
+        classes: Sequence[str] | None = None,
+        resize: Size | None = None,
+        crop: Size | None = None,
+        channels: int | Literal["stored"] = 3,
+        decode: bool = True,
+        max_pixels: int = MAX_PIXELS,
+        storage_options: Options = None,
+    ) -> None:
+        super().__init__(
+            ImageFolderReader(
+                root, classes, resize, crop, channels, decode, max_pixels, storage_options
+            )
+        )
+        self.classes = self._reader.classes
+
+    @property
+    def labels(self) -> Ids:
+        """The label of each sample, as a new array."""
+        return self._reader.labels.copy()
+
+    def path(self, index: int) -> str:
+        """Return the file of a sample."""
+        return self._reader.files[range(len(self))[index]].path
+
+
+class ImageFolderReader(FileReader):
+    """Reads what a `ImageFolder` stands for."""
+
+    def __init__(
+        self,
+        root: Path,
+        classes: Sequence[str] | None,
+        resize: Size | None,
+        crop: Size | None,
+        channels: int | Literal["stored"],
+        decode: bool,
+        max_pixels: int,
+        storage_options: Options,
+    ) -> None:
+        images.libraries()
+        if not isinstance(root, (str, os.PathLike)):
+            raise TypeError(
+                f"root is a {type(root).__name__}. Give the one folder that holds the classes."
+            )
+        self._channels = _channels(channels)
+        given = None if classes is None else class_names(classes)
+        self._decodes = flag("decode", decode)
+        if not decode and (resize is not None or crop is not None):
+            raise ValueError("With decode=False, give the size to each image's decode method.")
+        self._max_pixels = whole("max_pixels", max_pixels)
+        self._resize: Size | None = None
+        if resize is not None:
+            self._resize = pair("resize", resize) if np.ndim(resize) else whole("resize", resize)
+        self._crop = None if crop is None else pair("crop", crop)
+        size = self._crop or self._resize
+        if isinstance(size, tuple) and size[0] * size[1] > self._max_pixels:
+            raise ValueError(
+                f"Each image would have {size[0]} by {size[1]} pixels, more than "
+                f"max_pixels={self._max_pixels}. Use a smaller size, or raise the limit."
+            )
+        files = _image_files(root, storage_options)
+        self.files = _Listing(root, files)
+        found, self.labels = self.files.classes()
+        self.classes = given or found
+        # The label of each folder, if `classes` makes that differ from its place among them.
+        self._relabelled: list[int] | None = None
+        if given is None:
+            self._warn_of_empty_folders()
+        elif (labels := places(found, given, self.files.folder)) != list(range(len(found))):
+            self._relabelled, self.labels = labels, np.array(labels, np.int64)[self.labels]
+        reset_warnings(self.files.folder)
+        local = min(_LOCAL_THREADS, cores())
+        self.traits = Traits(threads=_REMOTE_THREADS if files[0].remote else local)
+        # A gather is one worker's job, and remote files are better asked for side by side.
+        # The type and the channels of stored values are known only once a file is decoded.
+        if isinstance(size, tuple) and not files[0].remote and isinstance(self._channels, int):
+            self._shape = (*size, self._channels)
+            cells = (np.dtype(np.uint8), self._shape), (np.dtype(np.int64), ())
+            self.traits = self.traits._replace(layout=(tuple, (0, 1), cells))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def _warn_of_empty_folders(self) -> None:
+        if self.classes == [""]:
+            return
+        held = set(self.classes)
+        if empty := [name for name in self.files.subfolders() if name not in held]:
+            warn(
+                f"{self.files.folder} has no readable images in {listed(empty)}. Such a folder "
+                "gets no label, so the labels after it may differ from those of another split. "
+                "Pass classes=, such as the training set's classes, to fix each label."
+            )
+
+    def read(self, index: int) -> Any:
+        image, label = self._image(index), int(self.labels[index])
+        if not self._decodes:
+            # So that a bad header fails as the source's fault, and is not cached.
+            _ = image.size
+            return image, label
+        return framed(image, partial(middle, self._resize, self._crop)), label
+
+    def gatherer(self) -> Gather:
+        framing = partial(middle, self._resize, self._crop)
+
+        def gather(ids: Ids) -> tuple[Pixels, Ids]:
+            batch = np.empty((len(ids), *self._shape), np.uint8)
+            for row, index in enumerate(ids.tolist()):
+                batch[row] = framed(self._image(index), framing, copy=False)
+            return batch, self.labels.take(ids)
+
+        return gather
+
+    def _image(self, index: int) -> EncodedImage:
+        file = self.files[index]
+        if file.size > _BYTES_A_PIXEL * self._max_pixels + _SPARE_BYTES:
+            raise file.damage(
+                0, f"{file.size} bytes are too many for max_pixels={self._max_pixels}. Raise it."
+            )
+        root = self.files.folder
+        return EncodedImage(file.read(), file.path, self._channels, self._max_pixels, root)
+
+    def all_files(self) -> Iterable[File]:
+        return map(self.files.__getitem__, range(len(self)))
+
+    def named(self, sample: Any) -> dict[str, Any]:
+        return dict(zip(("image", "label"), sample, strict=True))
+
+    def cache_identity(self) -> list[Any]:
+        parts = [self.files, self._resize, self._crop, self._channels, self._decodes]
+        return parts if self._relabelled is None else [*parts, self._relabelled]
+
+    def probe(self, index: int) -> bytes:
+        return b"%s:%d" % (os.fsencode(self.files.name(index)), self.files[index].size)
+
+    def listed_parts(self) -> list[Part]:
+        # One for all the images, of which there may be millions.
+        checksum = self.files.checksum
+        if self._relabelled is not None:
+            checksum = combined([checksum, *self._relabelled])
+        return [Part("the names, sizes or labels of the images", checksum, is_file=True)]
+
+    def __repr__(self) -> str:
+        return f"ImageFolder({len(self)} images, {len(self.classes)} classes)"
+
+
+def _channels(channels: Any) -> Channels:
+    if isinstance(channels, str) and channels == STORED:
+        return STORED
+    if (
+        channels is None
+        or isinstance(channels, str)
+        or whole("channels", channels) not in (1, 3, 4)
+    ):
+        raise ValueError(
+            f'channels is {channels!r}. Use 1 for grey, 3 for RGB, 4 for RGBA, or "stored" for '
+            "each file's own channels and values."
+        )
+    return int(channels)
+
+
+def _image_files(root: Path, storage_options: Options) -> list[File]:
+    """Return the images under `root`, and warn of those that are left out by their endings."""
+    endings = _ENDINGS + _OTHER_ENDINGS
+    files = find(
+        root,
+        storage_options,
+        wanted=lambda name: name.lower().endswith(endings),
+        deep=True,
+        hidden=HIDDEN,
+        what="images",
+    )
+    others = [file.path for file in files if file.path.lower().endswith(_OTHER_ENDINGS)]
+    if not others:
+        return files
+    kinds = sorted({os.path.splitext(path)[1].lower() for path in others})
+    problem = (
+        f"ImageFolder does not read files that end in {listed(kinds)}, and leaves out "
+        f"{len(others):,}, such as {others[0]}. Convert them to PNG or JPEG."
+    )
+    if len(others) == len(files):
+        raise FileNotFoundError(f"No images were found that can be read. {problem}")
+    warn(problem)
+    return [file for file in files if not file.path.lower().endswith(_OTHER_ENDINGS)]
+
+
+class _Listing:
+    """Millions of files in a few arrays, which worker processes share instead of copying."""
+
+    def __init__(self, root: Path, files: list[File]) -> None:
+        first = files[0]
+        self._remote = first.remote
+        if first.remote is None:
+            folder = os.path.abspath(os.path.expanduser(os.fspath(root).removeprefix("file://")))
+            self._key = self._folder = os.path.join(folder, "")
+        else:
+            self._key = first.remote.connect()[1].rstrip("/") + "/"
+            self._folder = first.path.removesuffix(first.key[len(self._key) :])
+        if not (first.key or first.path).startswith(self._key):
+            given = shown(os.fspath(root))
+            raise ValueError(f"{given} is not a folder. Give the folder that holds the classes.")
+        # By class first, and the same on every system.
+        slash = "/" if first.remote else os.sep
+        named = sorted((file.path[len(self._folder) :].split(slash), file) for file in files)
+        texts = [os.fsencode(f"{'/'.join(parts)}\0{file.stamp}") for parts, file in named]
+        self._text = np.frombuffer(b"".join(texts), np.uint8)
+        self._starts = np.cumsum([0, *map(len, texts)])
+        self._sizes = np.array([file.size for _, file in named], np.int64)
+        names = b"\0".join(text.partition(b"\0")[0] for text in texts)
+        self.checksum = zlib.crc32(self._sizes.astype("<i8").tobytes(), zlib.crc32(names))
+
+    def __getitem__(self, index: int) -> File:
+        name, stamp = self._entry(index)
+        size = int(self._sizes[index])
+        return File(self._folder + name, size, stamp, self._remote, self._key + name)
+
+    def name(self, index: int) -> str:
+        return self._entry(index)[0]
+
+    @property
+    def folder(self) -> str:
+        return self._folder
+
+    def subfolders(self) -> list[str]:
+        """List the folders directly under the root, with or without images."""
+        return [name for name in subfolders(self._key, self._remote) if not name.startswith(HIDDEN)]
+
+    def classes(self) -> tuple[list[str], Ids]:
+        """Return the names of the subfolders, and the place of each file's among them."""
+        numbers: dict[str, int] = {}
+        labels = np.empty(len(self._sizes), np.int64)
+        for index in range(len(labels)):
+            folder, slash, _ = self.name(index).partition("/")
+            labels[index] = numbers.setdefault(folder if slash else "", len(numbers))
+        if "" in numbers and len(numbers) > 1:
+            stray = self[int(np.argmax(labels == numbers[""]))].path
+            raise ValueError(f"{stray} is in no class's folder. Move it into one, or away.")
+        return list(numbers), labels
+
+    def cache_key(self) -> list[Any]:
+        return [self._folder.encode(), self._text, self._sizes]
+
+    def _entry(self, index: int) -> list[str]:
+        start, stop = self._starts[index : index + 2].tolist()
+        return os.fsdecode(self._text[start:stop].tobytes()).split("\0")

@@ -1,0 +1,288 @@
+"""Settles the one type and form that each column takes over all the Parquet files of a source.
+
+Footers are asked first. What they cannot tell is read from the first row groups, for all the
+columns at once, so that the cost stays linear in the columns.
+"""
+
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ladle._errors import FormatError
+from ladle._warnings import warn
+from ladle.sources.formats.parquet.footer import Footer, opened, reading
+from ladle.sources.schema.arrow_forms import (
+    form_of_cell,
+    form_of_column,
+    form_of_values,
+    number_paths,
+)
+from ladle.sources.schema.arrow_types import (
+    Path,
+    Survey,
+    arrow,
+    bare,
+    field_at,
+    innermost,
+    is_exact,
+    is_list,
+    survey,
+)
+from ladle.sources.schema.casts import FLOAT_DIGITS, has_nanoseconds
+from ladle.sources.schema.column_type import PYTHON, TEXT, Cell, cell_of
+from ladle.sources.schema.forms import LIST, Forms
+
+_FIRST_ROWS = 1024
+# Row groups are surveyed until they hold this many bytes of the columns in question.
+SURVEYED_BYTES = 2**26
+_VALUE_BYTES = 4
+_VARIES = Survey(lengths=(frozenset({0}),))
+
+
+class Column(NamedTuple):
+    """How one column is read and batched."""
+
+    cell: Cell
+    form: Forms
+    # The cell by which its bytes are estimated. That decides ids, so a survey has no say in it.
+    weighed: Cell
+    # The type to cast each file's values to first, where the files count time in different units.
+    unit: Any = None
+    may_round: bool = False
+    # Set where version 1 read other values into the same cell.
+    renames_cache: bool = False
+
+
+def stored(names: list[str], footers: list[Footer], asked: Mapping[str, Cell]) -> dict[str, Column]:
+    """Settle the columns that the files hold. `asked` are the cells from `dtypes`."""
+    filled = [footer for footer in footers if footer.rows.any()]
+    kinds: dict[str, Any] = {}
+    for name in names:
+        try:
+            kinds[name] = _common_type(name, filled or footers)
+        except FormatError:
+            if name not in asked:
+                raise
+    typed = {name: kind for name, kind in kinds.items() if asked.get(name) not in (TEXT, PYTHON)}
+    lists = [(name,) for name, kind in typed.items() if _holds_lists(kind)]
+    heads = _first_rows(filled[0], lists) if filled and lists else None
+    guesses = {name: _guess(name, kind, filled, heads) for name, kind in typed.items()}
+    cells = {name: _as_asked(guesses.get(name), asked.get(name)) for name in names}
+    surveys = _surveys(kinds, cells, filled, asked)
+    columns = {}
+    for name in names:
+        kind, cell, wish = kinds.get(name), cells[name], asked.get(name)
+        weighed = cell
+        if name in typed and len(filled) < len(footers):
+            # Files without rows have a say in the estimate, and so in the ids.
+            with suppress(FormatError, KeyError):
+                every = _common_type(name, footers)
+                weighed = _as_asked(_guess(name, every, footers, heads), wish)
+        if name in typed and (seen := surveys.get((name,))) and not _is_python(kind):
+            surveyed = cell_of(kind, seen.gaps, seen.shape())
+            cell = _as_asked(surveyed, wish)
+        form: Forms = LIST
+        if cell != PYTHON:
+            form = form_of_cell(cell, kind)
+        elif kind is not None:
+            form = form_of_values(kind, (name,), surveys, nans=wish != PYTHON)
+        types = {footer.types[name] for footer in filled}
+        counted = cell.dtype.kind in "biuf" and kind is not None and len(types) > 1
+        unit = kind if counted and arrow().types.is_temporal(kind) else None
+        rounds = any(_may_round(own, cell) for own in types)
+        columns[name] = Column(cell, form, weighed, unit, rounds, unit is not None)
+    return columns
+
+
+def of_folders(name: str, texts: list[str | None], asked: Cell | None) -> tuple[Any, Column]:
+    """Settle a column that folders such as `year=2024` stand for. Return each file's value too."""
+    values = arrow().array(texts, arrow().string())
+    present = [text for text in texts if text is not None]
+    whole = all(re.fullmatch(r"-?\d{1,15}", text) for text in present)
+    codes = [text for text in present if text != str(int(text))] if whole else []
+    as_text = bool(codes) and asked in (TEXT, PYTHON)
+    if whole and not as_text:
+        values = values.cast("int64")
+    if codes and asked is None:
+        warn(
+            f"The folders of {name!r} are read as numbers, so {codes[0]} becomes {int(codes[0])}. "
+            f"Pass dtypes={{{name!r}: str}} to keep the text, or 'int64' to confirm the numbers."
+        )
+    cell = _as_asked(cell_of(values.type, values.null_count > 0, ()), asked)
+    form = form_of_cell(cell) if cell != PYTHON else form_of_column(values)
+    form = LIST if cell == PYTHON and values.null_count else form
+    return values, Column(cell, form, cell, renames_cache=as_text)
+
+
+def surveyed_groups(
+    footers: list[Footer], paths: Collection[Path], *, every: bool = False
+) -> Iterator[Any]:
+    """Yield some fields of the first row groups, or of `every` one, as tables."""
+    room = math.inf if every else SURVEYED_BYTES
+    names = [".".join(path) for path in paths]
+    for footer in footers if paths else ():
+        own = (footer.sizes[path] for path in paths if path in footer.sizes)
+        counts, nbytes = sum(own, np.zeros((2, len(footer.rows)), np.int64))
+        # Repeated values take little room in a file.
+        sizes = np.maximum(nbytes, _VALUE_BYTES * counts).clip(1).tolist()
+        for number in np.flatnonzero(footer.rows).tolist():
+            if room <= 0:
+                return
+            # A damaged row group is reported when its rows are asked for.
+            with suppress(FormatError):
+                with reading(footer.file, 0, "a row group"), opened(footer.file, 1) as reader:
+                    if sizes[number] <= room:
+                        table = reader.read_row_group(number, names, use_threads=False)
+                    else:
+                        rows = math.ceil(int(footer.rows[number]) * room / sizes[number])
+                        table = next(reader.iter_batches(rows, [number], names))
+                    table.validate(full=True)
+                yield table
+            room -= sizes[number]
+
+
+def _surveys(
+    kinds: Mapping[str, Any],
+    cells: Mapping[str, Cell],
+    footers: list[Footer],
+    asked: Mapping[str, Cell],
+) -> dict[Path, Survey]:
+    """Survey the numbers within Python values, and each other column whose cell is in doubt."""
+    surveys: dict[Path, Survey] = {}
+    doubts: dict[bool, dict[Path, int]] = {False: {}, True: {}}
+    for name, kind in kinds.items():
+        cell = cells[name]
+        if cell == TEXT or (cell != PYTHON and _is_python(kind)):
+            continue
+        for path, own in (
+            number_paths(kind, (name,)).items() if cell == PYTHON else [((name,), kind)]
+        ):
+            inner, depth = innermost(own, views=True)
+            gaps = any(path in footer.gaps or path not in footer.sizes for footer in footers)
+            untold = any(path in footer.untold for footer in footers)
+            if cell == PYTHON:
+                doubt = (
+                    depth > 0 or untold or (gaps and is_exact(inner) and inner != arrow().bool_())
+                )
+                # Beyond the survey, the footers still tell whether lists have gaps or vary.
+                surveys[path] = Survey(gaps and not depth, (frozenset(),) * depth)
+            elif not depth:
+                doubt = untold and not gaps and is_exact(inner) and name not in asked
+            else:
+                varies = cell.is_fixed and (gaps or untold or not _has_fixed_size(own))
+                doubt = varies or (is_exact(inner) and (gaps or untold) and name not in asked)
+            if doubt:
+                doubts[asked.get(name) == PYTHON][path] = depth
+                if cell != PYTHON:
+                    surveys[path] = Survey() if cell.is_fixed else _VARIES
+    for every, depths in doubts.items():
+        for table in surveyed_groups(footers, depths, every=every):
+            present = set(table.column_names)
+            for path, depth in depths.items():
+                column = table[path[0]] if path[0] in present else arrow().nulls(1)
+                surveys[path] |= survey(field_at(column, path[1:]), depth, magnitudes=True)
+        for path, depth in depths.items():
+            shape = surveys[path].shape()
+            if depth and not (shape and len(shape) == depth and _counts_fit(path, shape, footers)):
+                surveys[path] |= _VARIES
+    return surveys
+
+
+def _common_type(name: str, footers: list[Footer]) -> Any:
+    pa = arrow()
+    (kind, first), *others = {footer.types[name]: footer.file for footer in footers}.items()
+    for other, file in others:
+        try:
+            pair = [pa.schema({name: _comparable(one)}) for one in (kind, other)]
+            kind = pa.unify_schemas(pair, promote_options="permissive").types[0]
+        except pa.ArrowException:
+            raise file.damage(
+                None,
+                f"column {name!r} is {other}, and in {first.path} it is {kind}. Give it one type "
+                "in `dtypes`, or leave it out of `columns`.",
+            ) from None
+    return kind
+
+
+def _comparable(kind: Any) -> Any:
+    pa = arrow()
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    views = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    return views.get(kind, kind)
+
+
+def _guess(name: str, kind: Any, footers: list[Footer], heads: Any) -> Cell:
+    """Choose a cell by the footers and the first rows alone. It decides ids, in every release."""
+    path, null = (name,), arrow().null()
+    gaps = any(path in footer.gaps or footer.types[name] == null for footer in footers)
+    if not _holds_lists(kind):
+        return cell_of(kind, gaps, ())
+    if heads is None:
+        return PYTHON
+    # A footer counts an empty list as a missing value, and does not tell the lengths of lists.
+    seen = survey(heads[name])
+    shape = seen.shape()
+    if not shape or not _counts_fit(path, shape, [own for own in footers if own.rows.any()]):
+        return cell_of(kind, seen.gaps, None)
+    return cell_of(kind, gaps, None if gaps and not seen.gaps else shape)
+
+
+def _counts_fit(path: Path, shape: tuple[int, ...], footers: list[Footer]) -> bool:
+    """Tell whether each row group holds as many values as rows of this shape would."""
+    return all(
+        path in footer.sizes
+        and np.array_equal(footer.sizes[path][0], footer.rows * math.prod(shape))
+        for footer in footers
+    )
+
+
+def _first_rows(footer: Footer, paths: Collection[Path]) -> Any:
+    """Return the first rows of some columns, a row group at a time, so damage names its own."""
+    batches, wanted, names = [], _FIRST_ROWS, [name for (name,) in paths]
+    for number in np.flatnonzero(footer.rows).tolist():
+        offset = int(footer.spans[number, 0])
+        with reading(footer.file, offset, f"row group {number}"), opened(footer.file, 1) as reader:
+            batches.append(next(reader.iter_batches(wanted, [number], names)))
+        if not (wanted := wanted - len(batches[-1])):
+            break
+    return arrow().Table.from_batches(batches)
+
+
+def _as_asked(own: Cell | None, asked: Cell | None) -> Cell:
+    """Return a column's own cell with the type that `dtypes` gives it."""
+    if asked is None:
+        assert own is not None
+        return own
+    if own is None or own.dtype.hasobject or asked.dtype.hasobject:
+        return asked
+    return own._replace(dtype=asked.dtype)
+
+
+def _is_python(kind: Any) -> bool:
+    return cell_of(kind, False, ()) == PYTHON
+
+
+def _holds_lists(kind: Any) -> bool:
+    """Tell lists of numbers, whose cell depends on their lengths."""
+    return innermost(kind)[1] > 0 and not _is_python(kind)
+
+
+def _has_fixed_size(kind: Any) -> bool:
+    while arrow().types.is_fixed_size_list(kind := bare(kind)):
+        kind = kind.value_type
+    return not is_list(kind)
+
+
+def _may_round(kind: Any, cell: Cell) -> bool:
+    """Tell whether reading a type into a cell can round values, as opposed to refusing them."""
+    inner, types = innermost(kind)[0], arrow().types
+    if cell == PYTHON:
+        return has_nanoseconds(kind)
+    if cell.dtype.kind in "Mm":
+        own = cell_of(inner, False, ()).dtype
+        return not types.is_integer(inner) and not np.can_cast(own, cell.dtype, "safe")
+    return cell.dtype.kind == "f" and types.is_decimal(inner) and inner.precision > FLOAT_DIGITS

@@ -1,0 +1,219 @@
+"""Parquet files, read a row group at a time."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._warnings import warn
+from ladle.sources.block_cache import WINDOW, blocks_of
+from ladle.sources.formats.parquet import columns as parquet_columns
+from ladle.sources.formats.parquet.footer import Footer, opened, read_footer, reading
+from ladle.sources.formats.tabular import (
+    Tabular,
+    asked_dtypes,
+    chosen_columns,
+    file_checksums,
+    name_list,
+    threads_for,
+)
+from ladle.sources.io.files import File
+from ladle.sources.io.paths import Options, Paths, find
+from ladle.sources.io.threads import map_on_threads
+from ladle.sources.reader import Source
+from ladle.sources.schema.arrow_types import arrow
+from ladle.sources.schema.column_type import Cell, to_numpy, to_ragged
+from ladle.sources.schema.forms import Fields, Forms
+from ladle.sources.schema.ragged import Ragged
+
+MAGIC = b"PAR1"
+ENDING = re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE)
+
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+_MARK_BYTES = 256
+_LARGEST_REQUEST = 2**26
+_UNFIT = (ValueError, NotImplementedError, OverflowError)
+
+
+def _is_part(name: str) -> bool:
+    # Hive gives its files no ending.
+    return bool(ENDING.search(name)) or ("." not in name and any(map(str.isdigit, name)))
+
+
+class Parquet(Source["ParquetReader"]):
+    """The rows of Parquet files, as dicts of columns.
+
+    Args:
+        paths: a path, glob, folder or URL, or a list of them.
+        columns: the names of those to read. By default all.
+        dtypes: a NumPy type, `str` or `object` for any column, in place of its own.
+        shuffle_window: the decoded bytes within which `shuffle=True` mixes rows.
+        storage_options: for fsspec.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        columns: Sequence[str] | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        shuffle_window: int | str = WINDOW,
+        storage_options: Options = None,
+    ) -> None:
+        super().__init__(ParquetReader(paths, columns, dtypes, shuffle_window, storage_options))
+
+
+class ParquetReader(Tabular):
+    """Reads what a `Parquet` stands for."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        columns: Sequence[str] | None,
+        dtypes: Mapping[str, Any] | None,
+        shuffle_window: int | str,
+        storage_options: Options,
+    ) -> None:
+        arrow("parquet")
+        wanted = name_list("columns", columns)
+        files = find(paths, storage_options, wanted=_is_part, deep=True, what="Parquet files")
+        read = partial(read_footer, set(wanted) if wanted else None)
+        footers = map_on_threads(read, files, threads_for(files) if files[0].remote else 1)
+        # A file without rows has no say in the columns.
+        filled = [footer for footer in footers if footer.rows.any()] or footers
+        stored = {name for footer in filled for name in footer.names}
+        texts = {k: v for k, v in _partitions(paths, files).items() if k not in stored}
+        names = [[*footer.names, *texts] for footer in filled]
+        if wanted is None:
+            names = [[name for name in own if not _PANDAS_INDEX.fullmatch(name)] for own in names]
+        chosen = chosen_columns(wanted, [footer.file for footer in filled], names)
+        asked = asked_dtypes(dtypes, chosen)
+        found = parquet_columns.stored([n for n in chosen if n not in texts], footers, asked)
+        self._keys: dict[str, Any] = {}
+        for name in chosen:
+            if name in texts:
+                self._keys[name], found[name] = parquet_columns.of_folders(
+                    name, texts[name], asked.get(name)
+                )
+        self._columns = {name: found[name] for name in chosen}
+        # To ask for a type of number is to know that decimals will not stay decimals.
+        self._warned = {name for name, cell in asked.items() if cell.dtype.kind == "f"}
+        counts = [len(footer.rows) for footer in footers]
+        self._owners = np.repeat(np.arange(len(files)), counts)
+        self._groups = np.concatenate([np.arange(count) for count in counts])
+        self._spans = np.concatenate([footer.spans for footer in footers])
+        rows = np.concatenate([footer.rows for footer in footers])
+        self._file_checksums = file_checksums(files)
+        weighed = {name: column.weighed for name, column in self._columns.items()}
+        nbytes = np.concatenate([_weights(footer, weighed) for footer in footers])
+        cells = {name: column.cell for name, column in self._columns.items()}
+        super().__init__(files, cells, blocks_of(rows, nbytes, shuffle_window))
+        self._try_casts(filled)
+
+    def _try_casts(self, footers: list[Footer]) -> None:
+        """Warn of rounding now, since a warning in a worker process would not reach the loop."""
+        columns = self._columns.items()
+        paths = [(name,) for name, own in columns if own.may_round and name not in self._warned]
+        for table in parquet_columns.surveyed_groups(footers, paths):
+            for (name,) in paths:
+                # A value that does not fit fails its own row group, when that is read.
+                with suppress(*_UNFIT):
+                    if name not in self._warned:
+                        self._converted(name, table[name])
+
+    def decode(self, number: int) -> Sequence[NDArray[Any] | Ragged]:
+        owner, group = int(self._owners[number]), int(self._groups[number])
+        file, (offset, length, needed) = self._files[owner], self._spans[number].tolist()
+        rows = int(self.blocks.starts[number + 1] - self.blocks.starts[number])
+        # One request for the whole row group, unless most of it is not wanted.
+        request = min(length, _LARGEST_REQUEST) if 2 * needed >= length else 1
+        with reading(file, offset, f"row group {group}"), opened(file, request) as reader:
+            stored = [name for name in self.cells if name not in self._keys]
+            table = reader.read_row_group(group, stored, use_threads=False)
+            if stored and table.num_rows != rows:
+                raise arrow().ArrowInvalid(f"it has {table.num_rows} rows instead of {rows}")
+            if not all(cell.is_fixed for cell in self.cells.values()):
+                table.validate(full=True)
+        columns = []
+        for name, cell in self.cells.items():
+            keys = self._keys.get(name)
+            try:
+                array = table[name] if keys is None else arrow().repeat(keys[owner], rows)
+                columns.append(self._converted(name, array))
+            except _UNFIT as error:
+                raise file.damage(
+                    offset,
+                    f"column {name!r} of row group {group} does not fit {cell.dtype}: {error}. "
+                    "Give it another type in `dtypes`, such as object, or leave it out of "
+                    "`columns`.",
+                ) from None
+        return columns
+
+    def _converted(self, name: str, array: Any) -> NDArray[Any] | Ragged:
+        def lose(loss: str) -> None:
+            if name not in self._warned:
+                warn(
+                    f"Column {name!r} is not read exactly: {loss}. To keep every digit, give it "
+                    "another type in `dtypes`, such as 'int64' or str."
+                )
+                self._warned.add(name)
+
+        column = self._columns[name]
+        if column.unit is not None:
+            array = array.cast(column.unit)
+        if column.cell.shape == "ragged":
+            return to_ragged(array, column.cell.dtype, lose)
+        return to_numpy(array, column.cell, lose)
+
+    def forms(self) -> Forms:
+        return Fields({name: column.form for name, column in self._columns.items()})
+
+    def cache_identity(self) -> list[Any]:
+        # A cache that holds these columns as they were once misread must not be found.
+        mended = [name for name, column in self._columns.items() if column.renames_cache]
+        return [*super().cache_identity(), *mended]
+
+    def _mark(self, number: int) -> bytes:
+        offset, length, _ = self._spans[number].tolist()
+        file = self._files[self._owners[number]]
+        return b"%d:%s" % (length, file.read(offset, min(length, _MARK_BYTES)))
+
+
+def _weights(footer: Footer, cells: dict[str, Cell]) -> NDArray[np.int64]:
+    """Estimate the decoded bytes of each row group. They decide ids, in every release."""
+    nbytes = footer.rows * sum(cell.nbytes for cell in cells.values())
+    sizes: dict[str, NDArray[np.int64]] = {}
+    for (name, *_), own in footer.sizes.items():
+        if name in cells and not cells[name].is_fixed:
+            sizes[name] = sizes.get(name, 0) + own
+    for name, (values, stored) in sizes.items():
+        nbytes += np.maximum(stored, values * cells[name].dtype.itemsize)
+    return nbytes
+
+
+def _partitions(paths: Paths, files: list[File]) -> dict[str, list[str | None]]:
+    """Return each file's text for the columns that folders such as `year=2024` stand for.
+
+    Folders that `paths` spells out lie above the table, and do not count.
+    """
+    given = paths if isinstance(paths, (list, tuple, set)) else [paths]
+    texts = [os.fsdecode(path) for path in given if isinstance(path, (str, os.PathLike))]
+    above = {part for text in texts for part in re.split(r"[/\\]", os.path.abspath(text))}
+    found: list[dict[str, str]] = []
+    for file in files if texts else ():
+        folders = [part for part in re.split(r"[/\\]", file.path)[:-1] if part not in above]
+        pairs = (part.split("=", 1) for part in folders if "=" in part)
+        found.append({unquote(name): unquote(value) for name, value in pairs})
+    columns = {}
+    for name in dict.fromkeys(name for keys in found for name in keys):
+        values = [keys.get(name) for keys in found]
+        columns[name] = [
+            None if value == "__HIVE_DEFAULT_PARTITION__" else value for value in values
+        ]
+    return columns

@@ -1,0 +1,230 @@
+"""The source that reads WebDataset shards."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ladle._checks import flag, whole
+from ladle._errors import FormatError
+from ladle._warnings import warn
+from ladle.sources.block_cache import WINDOW
+from ladle.sources.blocks.record_files import MEND, MOVED, Shards, size_limit
+from ladle.sources.formats.file_reader import FileReader
+from ladle.sources.formats.images import decoding as images
+from ladle.sources.formats.images.losses import reset_warnings, warn_once
+from ladle.sources.formats.tar import indexing as tar_index
+from ladle.sources.formats.tar.fields import IMAGES, FieldDecoder, LimitError
+from ladle.sources.formats.tar.members import BytesReader, Member, is_header, members
+from ladle.sources.io.deflate import starts_as
+from ladle.sources.io.files import File
+from ladle.sources.io.indexes import indexes
+from ladle.sources.io.paths import Options, Paths, find
+from ladle.sources.parts import Part
+from ladle.sources.reader import Source
+from ladle.sources.traits import Traits
+
+_KEY = "__key__"
+_NAMES = (".tar", ".tar.gz", ".tgz")
+_PALETTE_FORMATS = ("png", "gif", "bmp", "tif", "tiff")
+
+
+class Tar(Source["TarReader"]):
+    """WebDataset shards: tar files, plain or gzip, in which files of one name make a sample.
+
+        ladle.Tar("train-{000..099}.tar", {"image": "jpg;png", "label": "cls"})
+
+    "a/b.jpg" and "a/b.cls" give `{"__key__": "a/b", "jpg": ..., "cls": ...}`. The shards are
+    read once for an index, which is kept.
+
+    Args:
+        paths: a path, glob, folder or URL, or a list of them.
+        fields: None for all; a list of extensions; or a dict of them by the name that each is to
+            get. "jpg;png" is the first of those that a sample has.
+        decode: whether to decode images, numbers, text, JSON and arrays. All else stays bytes.
+        decompress: True unpacks fields such as "txt.gz" and decodes what they hold, as WebDataset
+            does. False leaves them as compressed bytes. None does too, with a warning.
+        channels: of images: 1, 3 or 4, or None for each image's own, all as uint8. "stored" also
+            keeps each image's own type and values, such as 16-bit depths.
+        max_sample_size: a sample that is larger, or unpacks to more, counts as damage.
+        max_pixels: likewise for an image.
+        shuffle_window: the bytes of compressed or remote shards that `shuffle=True` mixes at once.
+        storage_options: passed to fsspec.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        fields: Sequence[str] | Mapping[str, str] | None = None,
+        *,
+        decode: bool = True,
+        decompress: bool | None = None,
+        channels: images.Channels = 3,
+        max_sample_size: int | str = "256MiB",
+        max_pixels: int = images.MAX_PIXELS,
+        shuffle_window: int | str = WINDOW,
+        storage_options: Options = None,
+    ) -> None:
+        super().__init__(
+            TarReader(
+                paths,
+                fields,
+                decode,
+                decompress,
+                channels,
+                max_sample_size,
+                max_pixels,
+                shuffle_window,
+                storage_options,
+            )
+        )
+
+
+class TarReader(FileReader):
+    """Reads what a `Tar` stands for."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        fields: Sequence[str] | Mapping[str, str] | None,
+        decode: bool,
+        decompress: bool | None,
+        channels: images.Channels,
+        max_sample_size: int | str,
+        max_pixels: int,
+        shuffle_window: int | str,
+        storage_options: Options,
+    ) -> None:
+        self._fields, self._decodes = _choices(fields), flag("decode", decode)
+        self._decompresses = decompress is not None and flag("decompress", decompress)
+        if channels not in (1, 3, 4, None, images.STORED):
+            raise ValueError(f'channels is {channels!r}. Use 1, 3, 4, None or "stored".')
+        self._channels, self._max_pixels = channels, whole("max_pixels", max_pixels)
+        self._limit = size_limit("max_sample_size", max_sample_size)
+        files = find(paths, storage_options, wanted=is_tar, what="tar files")
+        found = indexes(files, tar_index.KIND, partial(tar_index.build, self._limit), self._limit)
+        self._shards = Shards(files, found, shuffle_window)
+        held = {field for index in found for field in index.facts["fields"]}
+        for choices in (self._fields or {}).values():
+            if held and _KEY not in choices and held.isdisjoint(choices):
+                raise ValueError(
+                    f"No sample has the field {';'.join(choices)!r}. "
+                    f"Use one of {sorted(held)[:100]}."
+                )
+        used = held if self._fields is None else held & set().union(*self._fields.values())
+        packed = sorted(field for field in used if _extension(field) == "gz")
+        if packed and decode and decompress is None:
+            warn(
+                f"The field {packed[0]!r} is left as compressed bytes. Pass decompress=True to "
+                "unpack and decode such fields as WebDataset does, or decompress=False to keep "
+                "the bytes without this warning."
+            )
+        self._decompresses = self._decompresses and bool(packed)
+        self._extensions = {self._content(field) for field in used} if decode else set()
+        reset_warnings(files[0].path)
+        has_images = not self._extensions.isdisjoint(IMAGES)
+        if has_images:
+            images.libraries()
+        blocks, threads = self._shards.blocks, self._shards.threads(decodes=has_images)
+        self.traits = Traits(bulk=blocks is not None, threads=threads, blocks=blocks)
+
+    def __len__(self) -> int:
+        return len(self._shards.extents)
+
+    def read(self, index: int) -> Any:
+        return self.read_many([index])[0]
+
+    def read_many(self, ids: list[int]) -> Sequence[Any]:
+        return list(map(self._unpacked, ids, self._shards.read(np.array(ids, np.int64))))
+
+    def _unpacked(self, index: int, data: bytes) -> dict[str, Any]:
+        reader, mark, raw = BytesReader(data), 0, dict[str, Any]()
+        for member in members(reader):
+            if isinstance(member, Member) and (parts := tar_index.key_and_field(member.name)):
+                raw[_KEY], field = parts
+                raw[field] = data[reader.place : reader.place + member.size]
+                mark = tar_index.marked(mark, member, raw[field][-tar_index.TAIL :])
+        if not raw or mark != self._shards.extents["mark"][index]:
+            raise self._shards.error(index, MOVED)
+        sample = {}
+        decoder = FieldDecoder(len(data), self._limit, self._channels, self._max_pixels)
+        for name, choices in (self._fields or {field: (field,) for field in raw}).items():
+            field = next(filter(raw.__contains__, choices), "")
+            if field not in raw:
+                problem = f"the sample {raw[_KEY]} has no field {';'.join(choices)!r}. {MEND}"
+                raise self._shards.error(index, problem)
+            try:
+                value = raw[field]
+                if self._decompresses and _extension(field) == "gz":
+                    value = decoder.gunzip(value)
+                sample[name] = (
+                    decoder.decode(self._content(field), value) if self._decodes else value
+                )
+            except LimitError as error:
+                raise self._shards.error(index, f"at {raw[_KEY]}.{field}, {error}") from None
+            except Exception as error:
+                problem = f"{raw[_KEY]}.{field} cannot be decoded: {error}. {MEND}"
+                raise self._shards.error(index, problem) from error
+            if decoder.losses:
+                warn_once(self._shards.files[0].path, f"{raw[_KEY]}.{field}", decoder.losses)
+                decoder.losses.clear()
+        return sample
+
+    def _content(self, field: str) -> str:
+        """Return the extension that decides how a field is decoded."""
+        return (field.removesuffix(".gz") if self._decompresses else field).rpartition(".")[2]
+
+    def all_files(self) -> Iterable[File]:
+        return self._shards.files
+
+    def known_damage(self) -> dict[int, FormatError]:
+        return self._shards.errors()
+
+    def cache_identity(self) -> list[Any]:
+        options = self._fields, self._decodes, self._channels, self._limit, self._max_pixels
+        parts: list[Any] = ["Tar", self._shards.made_of(), options]
+        if self._decompresses:
+            parts.append("decompressed")
+        if self._channels is None and not self._extensions.isdisjoint(_PALETTE_FORMATS):
+            # A cache under the name without this holds a palette's colours.
+            parts.append("class numbers")
+        return parts
+
+    def probe(self, index: int) -> bytes:
+        return self._shards.probe(index)
+
+    def listed_parts(self) -> list[Part]:
+        return self._shards.parts()
+
+    def __repr__(self) -> str:
+        return f"Tar({self._shards})"
+
+
+def looks_like_tar(file: File) -> bool:
+    """Tell by content whether a file, plain or compressed, is a tar archive."""
+    return starts_as(file, is_header)
+
+
+def _choices(fields: Any) -> dict[str, tuple[str, ...]] | None:
+    if fields is None:
+        return None
+    texts = fields.values() if isinstance(fields, Mapping) else fields
+    if not isinstance(fields, (list, tuple, Mapping)) or not all(type(own) is str for own in texts):
+        raise TypeError(
+            f"fields is {fields!r}. Give a list of extensions, or a dict like {{'image': 'jpg'}}."
+        )
+    if not fields:
+        raise ValueError("fields is empty. Name a field, or leave it out to get all.")
+    return {
+        name: tuple(own.lstrip(".") for own in text.lower().split(";"))
+        for name, text in zip(fields, texts, strict=True)
+    }
+
+
+def _extension(field: str) -> str:
+    return field.rpartition(".")[2]
+
+
+def is_tar(name: str) -> bool:
+    return name.lower().endswith(_NAMES)

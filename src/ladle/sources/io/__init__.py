@@ -1,0 +1,1 @@
+"""Finds, reads, decompresses and indexes files, whatever their format."""

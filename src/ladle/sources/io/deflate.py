@@ -1,0 +1,138 @@
+"""Gzip and zlib streams, read from their start or from a point noted on an earlier reading."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ladle.sources.io import libz
+from ladle.sources.io.compression import compression_of
+from ladle.sources.io.files import File
+
+HEAD = 512
+
+_BITS = {"gzip": 31, "zlib": 15}
+_TRAILER = {"gzip": 8, "zlib": 4}
+_RAW = -15
+_HISTORY = 2**15
+_STEP, _PIECE = 2**16, 2**20
+
+
+class Point(NamedTuple):
+    """A place at which inflating can begin."""
+
+    stored: int  # in the file
+    inflated: int
+    history: bytes  # the bytes before it, compressed
+
+
+class Broken(Exception):
+    """The stream cannot be read any further. The argument says why."""
+
+
+class Inflater:
+    """Inflates one member. When it has `ended`, `unused` bytes of the last feed are not its own."""
+
+    can_begin = False
+
+    def __init__(self, bits: int, history: bytes = b"") -> None:
+        self.ended, self.unused = False, 0
+        self._zlib = zlib.decompressobj(bits, history) if history else zlib.decompressobj(bits)
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        while not self.ended:
+            before = self._zlib.copy()
+            try:
+                piece = self._zlib.decompress(data, _PIECE)
+            except zlib.error:
+                # A call that fails loses the good bytes before the fault.
+                yield from (before.decompress(data[at : at + 1]) for at in range(len(data)))
+                raise
+            self.ended, self.unused = self._zlib.eof, len(self._zlib.unused_data)
+            yield piece
+            data = self._zlib.unconsumed_tail
+            if not data and len(piece) < _PIECE:
+                return
+
+
+def inflatable(head: bytes, is_plain: Callable[[bytes], bool]) -> str | None:
+    """Return "gzip" or "zlib" if a file's first bytes are a sound start of that, or else None."""
+    if is_plain(head) or (name := compression_of(head)) not in _BITS:
+        return None
+    try:
+        zlib.decompressobj(_BITS[name]).decompress(head[: 10 if name == "gzip" else 7])
+    except zlib.error:
+        return None
+    return name
+
+
+def starts_as(file: File, is_plain: Callable[[bytes], bool]) -> bool:
+    """Tell whether a file, inflated if need be, starts as `is_plain` wants."""
+    head = file.read(0, _STEP)
+    if compression := inflatable(head[:HEAD], is_plain):
+        try:
+            head = next(filter(None, inflate(iter([head]), compression)), b"")
+        except Broken:
+            return False
+    return is_plain(head[:HEAD])
+
+
+def describe_start(head: bytes) -> str:
+    """Say, in a sentence, what a file seems to be that is not what was expected."""
+    if (name := compression_of(head)) and name not in _BITS:
+        return f"It is compressed with {name}, and only gzip and zlib are read."
+    return f"It starts with {head[:16]!r}."
+
+
+def inflate(
+    chunks: Iterator[bytes],
+    compression: str,
+    start: Point | None = None,
+    noted: "Points | None" = None,
+) -> Iterator[bytes]:
+    """Yield what `chunks` inflate to, in pieces of bounded size. They begin at `start`."""
+    new = libz.BlockInflater if noted is not None and libz.library() else Inflater
+    inflater: Inflater | libz.BlockInflater | None = None
+    # From a point zlib reads no header, so it does not expect the trailer either.
+    trailer, owed, stored = 0, 0, 0
+    if start is not None:
+        inflater, trailer = Inflater(_RAW, zlib.decompress(start.history)), _TRAILER[compression]
+    for data in (chunk[at : at + _STEP] for chunk in chunks for at in range(0, len(chunk), _STEP)):
+        stored += len(data)
+        while data:
+            if inflater is None:
+                # Zeros may pad a member.
+                data, owed = data[owed:].lstrip(b"\0"), max(0, owed - len(data))
+                inflater = new(_BITS[compression]) if data else None
+                continue
+            try:
+                for piece in inflater.feed(data):
+                    if noted is not None:
+                        noted.add(piece, stored - inflater.unused if inflater.can_begin else None)
+                    yield piece
+            except zlib.error as error:
+                reason = str(error).rpartition(": ")[2]
+                raise Broken(f"the {compression} stream is damaged ({reason})") from None
+            if not inflater.ended:
+                break
+            data, inflater, owed, trailer = data[len(data) - inflater.unused :], None, trailer, 0
+    if inflater is not None:
+        raise Broken(f"the {compression} stream is cut short")
+
+
+class Points:
+    """Keeps the last point before each multiple of `spacing` inflated bytes."""
+
+    def __init__(self, spacing: int) -> None:
+        self.kept: list[Point] = []
+        self._spacing, self._inflated, self._history = spacing, 0, b""
+        self._latest: Point | None = None
+
+    def add(self, piece: bytes, stored: int | None) -> None:
+        """Note more output, and the place in the file if inflating could begin after it."""
+        before, self._inflated = self._inflated, self._inflated + len(piece)
+        if self._latest and before // self._spacing < self._inflated // self._spacing:
+            self.kept.append(self._latest._replace(history=zlib.compress(self._latest.history)))
+            self._latest = None
+        self._history = (self._history + piece[-_HISTORY:])[-_HISTORY:]
+        if stored is not None:
+            self._latest = Point(stored, self._inflated, self._history)

@@ -1,0 +1,196 @@
+"""One file, local or remote, as it was when it was found.
+
+A `File` holds nothing open. It is safe to share between threads, and cheap to pickle.
+"""
+
+import io
+import os
+import platform
+import threading
+import zlib
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ladle._errors import FormatError, RemovedError
+from ladle.sources.io.maps import Bytes, map_file
+from ladle.sources.parts import Part
+from ladle.sources.remote.file_system import Remote
+from ladle.sources.remote.urls import is_web, shown, unsigned
+from ladle.sources.remote.versions import ChangedError, Version
+
+# Linux allows a process 65,530 maps by default.
+MOST_MAPS = 16_384
+_CHECKED_BYTES, _CHECKED_WHOLE = 2**13, 2**16
+
+_maps: OrderedDict[tuple[str, str], Bytes] = OrderedDict()
+_lock = threading.Lock()
+_CHANGED = "the file has changed since the source was made. Make the source again."
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """A version of a file. Reading it raises `FormatError` once that version is gone."""
+
+    path: str  # absolute, or a URL without its secrets
+    size: int
+    stamp: str  # differs once the file has changed
+    remote: Remote | None = field(default=None, repr=False)
+    key: str = field(default="", repr=False)  # its name on the remote file system, with any secrets
+    inode: tuple[str, int] | None = field(default=None, compare=False, repr=False)  # with its host
+    # A hash of the URL, where nothing but a secret tells this file from another of its source.
+    twin: str = field(default="", repr=False)
+
+    @classmethod
+    def local(cls, path: str) -> "File":
+        status = os.stat(path)
+        stamp = f"{status.st_mtime_ns}/{status.st_ctime_ns}"
+        return cls(path, status.st_size, stamp, inode=(platform.node(), status.st_ino))
+
+    @property
+    def identity(self) -> str:
+        """The file's name for indexes and disk caches. A URL that is signed afresh keeps it."""
+        if not is_web(self.key):
+            return self.path
+        # A caching layer puts its protocol before the address.
+        return self.path.removesuffix(shown(self.key)) + unsigned(self.key) + self.twin
+
+    def read(self, offset: int = 0, length: int | None = None) -> bytes:
+        """Return a range of bytes. It is short only where the file ends."""
+        length = self.size - offset if length is None else min(length, self.size - offset)
+        if length <= 0:
+            return b""
+        if self.remote is not None:
+            version = Version(self.size, self.stamp)
+            try:
+                return self.remote.read(self.key, self.path, version, offset, length)
+            except ChangedError:
+                raise self.damage(None, _CHANGED) from None
+            except FileNotFoundError:
+                raise self._removed() from None
+        with self._opened() as stream:
+            stream.seek(offset)
+            return stream.read(length)
+
+    def open(self, buffer: int = 2**16) -> BinaryIO:
+        """Return a seekable stream, which holds no descriptor between reads."""
+        return io.BufferedReader(_Ranges(self), buffer)
+
+    def map(self) -> Bytes:
+        """Return the whole file as a read-only array: mapped if local, and fetched otherwise."""
+        if self.remote is not None:
+            return np.frombuffer(self.read(), np.uint8)
+        # To touch a map beyond the end of a file that has shrunk is a bus error.
+        self.check()
+        key = self.path, self.stamp
+        with _lock:
+            if key in _maps:
+                _maps.move_to_end(key)
+                return _maps[key]
+        with self._opened() as stream:
+            mapped = map_file(stream.fileno(), self.size)
+        with _lock:
+            _maps[key] = mapped
+            if len(_maps) > MOST_MAPS:
+                _maps.popitem(last=False)
+        return mapped
+
+    def checksum(self) -> int:
+        """Identify the contents by their size, start, middle and end. States rely on the value."""
+        if self.size <= _CHECKED_WHOLE:
+            return zlib.crc32(self.read())
+        last = self.size - _CHECKED_BYTES
+        pieces = [self.read(offset, _CHECKED_BYTES) for offset in (0, last // 2, last)]
+        return zlib.crc32(b"".join([b"%d:" % self.size, *pieces]))
+
+    def check(self) -> None:
+        """Raise if a local file is no longer the one that was found."""
+        if self.remote is None:
+            try:
+                self._compare(os.stat(self.path))
+            except FileNotFoundError:
+                raise self._removed() from None
+
+    def damage(self, offset: int | None, problem: str) -> FormatError:
+        """Return the error for `problem`: whole sentences, ending in the remedy."""
+        place = "" if offset is None else f", at byte {offset}"
+        return FormatError(f"In {self.path}{place}: {problem}", self.path, offset)
+
+    def _removed(self) -> RemovedError:
+        return RemovedError(
+            f"{self.path} was not found: it has been removed since the source was made. "
+            "Make the source again.",
+            self.path,
+        )
+
+    def _opened(self) -> BinaryIO:
+        try:
+            stream = open(self.path, "rb")  # noqa: SIM115
+        except FileNotFoundError:
+            raise self._removed() from None
+        try:
+            self._compare(os.fstat(stream.fileno()))
+        except BaseException:
+            stream.close()
+            raise
+        return stream
+
+    def _compare(self, status: os.stat_result) -> None:
+        # Not the time of the last change of status, which a chmod moves too.
+        if status.st_size != self.size or not self.stamp.startswith(f"{status.st_mtime_ns}/"):
+            raise self.damage(None, _CHANGED)
+        # A file that was renamed into place can have the same size and time. Another machine may
+        # have its own copy, and some mounts renumber files that have not been touched.
+        if self.inode is not None and status.st_ino != self.inode[1]:
+            touched = not self.stamp.endswith(f"/{status.st_ctime_ns}")
+            if touched and self.inode[0] == platform.node():
+                raise self.damage(None, _CHANGED)
+
+
+def identities(files: Iterable[File]) -> list[tuple[str, int, str]]:
+    """Return what stands for some files in the name of a disk cache."""
+    return [(file.identity, file.size, file.stamp) for file in files]
+
+
+def file_parts(files: Iterable[File], checksums: Iterable[int]) -> list[Part]:
+    """Return what stands for some files in a state."""
+    pairs = zip(files, checksums, strict=True)
+    return [Part(file.path, checksum, is_file=True) for file, checksum in pairs]
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, file: File) -> None:
+        self._file, self._place = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._place = max(0, offset + (0, self._place, self._file.size)[whence])
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(self._place, len(buffer))
+        buffer[: len(data)] = data
+        self._place += len(data)
+        return len(data)
+
+    def readall(self) -> bytes:
+        data = self._file.read(self._place)
+        self._place += len(data)
+        return data
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,184 @@
+"""From a path, glob, folder, URL or list of them to files."""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
+from operator import methodcaller
+from typing import Any, NamedTuple
+
+from ladle import _warnings
+from ladle.sources.io import braces
+from ladle.sources.io.files import File, identities
+from ladle.sources.io.listing import LocalTree, RemoteTree
+from ladle.sources.remote.file_system import Remote
+from ladle.sources.remote.urls import is_web, shown
+from ladle.sources.remote.versions import Version
+
+Path = str | os.PathLike[str]
+Paths = Path | Iterable[Path]
+Options = Mapping[str, Any] | None
+Wanted = Callable[[str], bool]
+
+_URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
+_DIGITS = re.compile(r"([0-9]+)")
+
+
+class _Choice(NamedTuple):
+    """Which of a folder's files to take."""
+
+    wanted: Wanted
+    deep: bool
+    hidden: tuple[str, ...]
+
+    def takes(self, path: str) -> bool:
+        parts = path.strip("/").split("/")
+        return not any(part.startswith(self.hidden) for part in parts) and self.wanted(parts[-1])
+
+
+def find(
+    paths: Paths,
+    storage_options: Options = None,
+    *,
+    wanted: Wanted = lambda name: True,
+    deep: bool = False,
+    hidden: tuple[str, ...] = (".", "_"),
+    what: str = "files",
+    warn: bool = True,
+) -> list[File]:
+    """Return the files that `paths` name: a list in its own order, each of its entries sorted.
+
+    A folder gives its files, with those of its subfolders if `deep`. Names that start as `hidden`
+    are left out, and so are files that are not `wanted`. An entry that gives none is an error.
+    With `warn`, there is a warning if sorting puts "part.10" before "part.2".
+    """
+    if storage_options is not None and not isinstance(storage_options, Mapping):
+        raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}.")
+    single = isinstance(paths, (str, bytes, os.PathLike)) or not isinstance(paths, Iterable)
+    entries: list[Any] = [paths] if single else list(paths)  # type: ignore[arg-type]
+    if not entries:
+        raise ValueError("The list of paths is empty. If it came from a glob, check the pattern.")
+    files: list[File] = []
+    choice = _Choice(wanted, deep, hidden)
+    # The numbers in the names of photographs are no order of the data.
+    checks_order = warn and what != "images"
+
+    def files_at(path: str) -> list[File]:
+        if _URL.match(path):
+            found = list(_remote(Remote(path, storage_options or {}), choice))
+        else:
+            found = list(_local(os.path.expanduser(path), choice))
+        if not found:
+            raise FileNotFoundError(f"No {what} were found at {shown(path)!r}. Check the path.")
+        return sorted(found, key=lambda file: file.path)
+
+    for entry in sorted(entries, key=str) if isinstance(paths, (set, frozenset)) else entries:
+        if isinstance(entry, File):
+            files.append(entry)
+            continue
+        if not isinstance(entry, (str, bytes, os.PathLike)):
+            given = f"a {type(entry).__name__}" if "://" in repr(entry) else repr(entry)
+            raise TypeError(f"A path must be text or a Path, not {given}.")
+        text = os.fsdecode(entry).removeprefix("file://")
+        if not text:
+            raise ValueError("A path is empty. Write '.' for the working folder.")
+        for found in _expanded(text, files_at):
+            files += found
+            if checks_order and (pair := _misordered(found)):
+                checks_order = False
+                _warnings.warn(
+                    f"Files are sorted as text, so {pair[0]} comes before {pair[1]}. For the order "
+                    'of their numbers, give a range, as in "part.{0..11}", or a list; that '
+                    "changes the ids. To keep this order with no warning, give a sorted list."
+                )
+    return _told_apart(files)
+
+
+def _expanded(text: str, files_at: Callable[[str], list[File]]) -> list[list[File]]:
+    """Return the files at each path that the braces of `text` stand for."""
+    if "{" not in text or os.path.exists(os.path.expanduser(text)):
+        return [files_at(text)]
+    try:
+        return [files_at(path) for path in braces.expanded(text, shown(text))]
+    except FileNotFoundError:
+        # A name may have braces of its own, and "{00..100}" may mean 00 as well as 000.
+        with suppress(OSError):
+            if next(braces.plain_ranges(text, shown(text))) != next(braces.expanded(text, "")):
+                return [files_at(path) for path in braces.plain_ranges(text, shown(text))]
+        raise
+
+
+def _local(path: str, choice: _Choice) -> Iterator[File]:
+    tree, exists = LocalTree(), os.path.exists(path)
+    for match in [path] if exists else tree.matches(path):
+        match = os.path.abspath(match)
+        if not os.path.isdir(match):
+            yield File.local(match)
+        # `**` matches both a folder and what is in it.
+        elif exists or "**" not in path:
+            inside = tree.files(match, choice.hidden, deep=choice.deep)
+            yield from (File.local(one) for one in inside if choice.wanted(os.path.basename(one)))
+
+
+def _remote(remote: Remote, choice: _Choice) -> Iterator[File]:
+    try:
+        remote.note_archive()
+        system, key = remote.connect()
+    except FileNotFoundError:
+        return
+    remote.call(lambda system: system.invalidate_cache())
+    tree = RemoteTree(remote)
+    # In a web address, "?" starts the query.
+    has_star = "*" in (key.partition("?")[0] if is_web(key) else key)
+    if not has_star and tree.exists(key):
+        names = [key]
+        if tree.is_folder(key):
+            inside = tree.files(key.rstrip("/") or key, deep=choice.deep)
+            names = [name for name in inside if choice.takes(name[len(key) :])]
+    else:
+        is_pattern = has_star or (glob.has_magic(key) and not is_web(key))
+        names = tree.matches(key) if is_pattern else []
+    for name in names:
+        if tree.is_folder(name) or name.endswith("/"):
+            continue
+        url, info = system.unstrip_protocol(name), tree.infos[name]
+        url = shown(url) if is_web(name) else url
+        if info.get("size") is None:
+            info = remote.call(methodcaller("info", name))
+        if info.get("size") is None:
+            raise ValueError(f"The server does not tell the size of {url}. Download the file.")
+        yield File(url, *Version.of(info), remote, name)
+
+
+def _told_apart(files: list[File]) -> list[File]:
+    """Give their own identities to files that differ only in a token, which may choose the file."""
+    keys: dict[tuple[str, int, str], set[str]] = {}
+    web = [file for file in files if is_web(file.key)]
+    for file, identity in zip(web, identities(web), strict=True):
+        keys.setdefault(identity, set()).add(file.key)
+    alike = {key for some in keys.values() if len(some) > 1 for key in some}
+    return [
+        replace(file, twin=hashlib.sha256(os.fsencode(file.key)).hexdigest())
+        if file.key in alike
+        else file
+        for file in files
+    ]
+
+
+def _misordered(files: list[File]) -> tuple[str, str] | None:
+    """Return two neighbours among sorted files, of which the first has the larger number."""
+    for first, second in pairwise(file.path for file in files):
+        ours, theirs = _DIGITS.split(first), _DIGITS.split(second)
+        pairs = enumerate(zip(ours, theirs, strict=False))
+        place = next((place for place, (one, other) in pairs if one != other), 0)
+        # The odd places hold the numbers.
+        if place % 2 and int(ours[place]) > int(theirs[place]):
+            # Digits among letters may be part of a hash, unless all the letters agree.
+            around = ours[place - 1][-1:] + ours[place + 1][:1] + theirs[place + 1][:1]
+            if ours[::2] == theirs[::2] or not any(map(str.isalpha, around)):
+                return first, second
+    return None

@@ -1,0 +1,1 @@
+"""Readers of what the program already holds: arrays, frames and datasets."""

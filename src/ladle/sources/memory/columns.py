@@ -1,0 +1,88 @@
+"""Sources side by side, in a tuple, a dict or any nesting of them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ladle import _trees
+from ladle._keys import Ids
+from ladle.sources.memory.native_gather import together
+from ladle.sources.parts import Part, combined
+from ladle.sources.reader import Gather, Reader, Wrapper, as_parts
+from ladle.sources.schema.forms import Fields, Forms
+from ladle.sources.traits import Traits
+from ladle.sources.upcoming import Reply, Upcoming
+
+
+class Columns(Wrapper):
+    """Readers of one length, whose samples are put in a container like the one given."""
+
+    def __init__(self, like: Any, names: Sequence[Any], columns: list[Reader]) -> None:
+        # An empty shell, so that pickling does not carry the data a second time.
+        self._like = _trees.rebuild(like, names, [None] * len(names))
+        self._names, self.children = names, columns
+        self._is_tuple = type(like) is tuple
+        structure = type(like), tuple(names)
+        self.traits = Traits.side_by_side([column.traits for column in columns], structure)
+
+    def __len__(self) -> int:
+        return len(self.children[0])
+
+    def read(self, index: int) -> Any:
+        return self._shaped([column.read(index) for column in self.children])
+
+    def read_many(self, ids: list[int]) -> Sequence[Any]:
+        rows = zip(*(column.read_many(ids) for column in self.children), strict=True)
+        return [self._shaped(row) for row in rows]
+
+    def gatherer(self) -> Gather:
+        gathers = [column.gatherer() for column in self.children]
+        if joint := together(gathers):
+            return joint if self._is_tuple else lambda ids: self._shaped(joint(ids))
+        if self._is_tuple and len(gathers) == 2:
+            # Inputs and labels: by far the commonest source, and a loop here would show.
+            first, second = gathers
+            return lambda ids: (first(ids), second(ids))
+        return lambda ids: self._shaped([gather(ids) for gather in gathers])
+
+    def range_gatherer(self) -> Callable[[range], Any] | None:
+        gathers = [own for column in self.children if (own := column.range_gatherer())]
+        if len(gathers) < len(self.children):
+            return None
+        return lambda ids: self._shaped([gather(ids) for gather in gathers])
+
+    def expect(self, upcoming: Upcoming) -> Reply:
+        replies = [column.expect(upcoming) for column in self.children if column.traits.lookahead]
+        return max(replies, default=Reply.ENOUGH)
+
+    def segments(self) -> Ids:
+        return np.unique(np.concatenate([column.segments() for column in self.children]))
+
+    def forms(self) -> Forms:
+        forms = dict(zip(self._names, (column.forms() for column in self.children), strict=True))
+        return Fields(forms) if any(forms.values()) else None
+
+    def cache_identity(self) -> list[Any]:
+        return [self._like, *self.children]
+
+    def probe(self, index: int) -> bytes:
+        # Sorted, so that the order of a dict's keys does not count.
+        return b"".join(sorted(column.probe(index) for column in self.children))
+
+    def listed_parts(self) -> list[Part]:
+        listed = [column.listed_parts() for column in self.children]
+        if not any(listed):
+            return []
+        columns = [own or as_parts(one) for own, one in zip(listed, self.children, strict=True)]
+        columns.sort(key=lambda parts: (len(parts), parts[0].checksum))
+        return [part for parts in columns for part in parts]
+
+    def checksum(self) -> int:
+        return combined(sorted(column.checksum() for column in self.children))
+
+    def _shaped(self, values: Sequence[Any]) -> Any:
+        return tuple(values) if self._is_tuple else _trees.rebuild(self._like, self._names, values)
+
+    def __repr__(self) -> str:
+        return repr(self._shaped(self.children))

@@ -1,0 +1,84 @@
+"""A user's object with `__len__` and `__getitem__`."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from ladle.sources.memory.array import plain_bytes
+from ladle.sources.memory.library_readers import Shortcut
+from ladle.sources.memory.stored_samples import dataset_checksum
+from ladle.sources.reader import Gather, Reader
+from ladle.sources.schema.forms import Forms
+from ladle.sources.traits import Traits
+
+
+class Dataset(Reader):
+    """Reads a user's dataset. `forms` is given where that is a column of a data frame."""
+
+    def __init__(self, dataset: Any, forms: Forms = None) -> None:
+        self.dataset, self._forms = dataset, forms
+        self._length = len(dataset)
+        self._bulk = callable(getattr(dataset, "__getitems__", None))
+        self._shortcut = Shortcut.into(dataset)
+
+    @property
+    def traits(self) -> Traits:  # type: ignore[override]
+        return Traits(self._shortcut and self._shortcut.layout(self.dataset), self._bulk)
+
+    @property
+    def can_change_forms(self) -> bool:
+        """Whether the dataset is of a library that can give it another format at any time."""
+        return self._shortcut is not None
+
+    def forms(self) -> Forms:
+        return self._shortcut.forms(self.dataset) if self._shortcut else self._forms
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, index: int) -> Any:
+        return self.read_many([index])[0] if self._bulk else self.dataset[index]
+
+    def read_function(self) -> Callable[[int], Any]:
+        return self.read if self._bulk else self.dataset.__getitem__
+
+    def read_many(self, ids: list[int]) -> Sequence[Any]:
+        if not self._bulk:
+            return super().read_many(ids)
+        samples: Sequence[Any] = self.dataset.__getitems__(list(ids))
+        if isinstance(samples, Mapping) or len(samples) != len(ids):
+            raise ValueError(
+                f"__getitems__ returned a {type(samples).__name__} of length {len(samples)} for "
+                f"{len(ids)} ids. Return a list with one sample for each id."
+            )
+        return samples
+
+    def gatherer(self) -> Gather:
+        assert self._shortcut is not None
+        return partial(self._shortcut.gather, self.dataset)
+
+    def open(self, worker: int, closing: ExitStack) -> Reader:
+        if not any(hasattr(type(self.dataset), hook) for hook in ("open_worker", "close_worker")):
+            return self
+        # A shallow copy gives each thread its own handles, and keeps the original picklable.
+        own = copy.copy(self.dataset)
+        if hasattr(own, "open_worker"):
+            own.open_worker(worker)
+        if hasattr(own, "close_worker"):
+            closing.callback(own.close_worker)
+        return Dataset(own)
+
+    def cache_identity(self) -> list[Any]:
+        return [self.dataset]
+
+    def probe(self, index: int) -> bytes:
+        content = plain_bytes(self.dataset[index]) if type(self.dataset) is list else b""
+        return b"%d:%s" % (index, content)
+
+    def checksum(self) -> int:
+        return dataset_checksum(self.dataset, len(self))
+
+    def __repr__(self) -> str:
+        return f"{type(self.dataset).__name__}[{len(self)}]"

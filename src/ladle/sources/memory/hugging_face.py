@@ -1,0 +1,125 @@
+"""The columns of a Hugging Face dataset: their forms, and how to gather them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ladle import backends
+from ladle._keys import Ids
+from ladle.sources.memory.frame_columns import arrow_column
+from ladle.sources.reader import Gather
+from ladle.sources.schema.arrow_forms import form_of_column, number_paths
+from ladle.sources.schema.arrow_types import arrow, check_nesting, field_at, survey
+from ladle.sources.schema.column_type import TEXT, Cell, cell_of
+from ladle.sources.schema.forms import RECORDS, Fields, Form, Forms
+
+# Of a Hugging Face dataset, each worker copies at most this much for quicker reading.
+_COPIED_BYTES = 2**23
+_PLAIN_FEATURES = ("Value", "ClassLabel")
+_LIST_FEATURES = ("List", "LargeList", "Sequence")
+
+
+def check_types(dataset: Any) -> None:
+    for field in dataset.data.schema:
+        check_nesting(field.type, f"The dataset's column {field.name!r}")
+
+
+def way_into(dataset: Any) -> tuple[object, Callable[[Any], Gather]] | None:
+    """Return a layout and the maker of a gatherer, if gathering gives what the rows would."""
+    form = dataset.format
+    if form["type"] not in (None, "numpy", "torch") or form["format_kwargs"]:
+        return None
+    known = hasattr(dataset, "_indices") and hasattr(dataset, "__getitems__")
+    if not known or not all(map(_is_plain, dataset.features.values())):
+        return None
+    cells = {}
+    # The first row shows which columns the format gives, and in which types.
+    for name, value in dataset.__getitems__([0])[0].items():
+        column = dataset.data[name]
+        gaps, cell = (seen := survey(column)).gaps, cell_of(column.type, seen.gaps, seen.shape())
+        if cell == TEXT and type(value) in (str, bytes) and not gaps:
+            cells[name] = cell
+            continue
+        # Python's ints above 2**63 make a batch's type depend on its values.
+        if gaps or not cell.is_fixed or cell.dtype.kind not in "biuf" or cell.dtype == np.uint64:
+            return None
+        row = backends.to_numpy(value) if backends.is_tensor(value) else np.asarray(value)
+        if row.shape != cell.shape or row.dtype.kind not in "biuf":
+            return None
+        cells[name] = Cell(row.dtype, row.shape)
+    layout = (dict, tuple(cells), tuple(cells.values()))
+    return (layout, partial(_gatherer, cells)) if cells else None
+
+
+def forms_of(dataset: Any) -> Forms:
+    """Return the forms of a dataset's columns, unless its rows are a transform's."""
+    form = dataset.format
+    if form["type"] not in (None, "numpy", "torch") or not hasattr(dataset, "_indices"):
+        return None
+    chosen = None
+    if dataset._indices is not None:  # noqa: SLF001
+        chosen = np.zeros(dataset.data.num_rows, bool)
+        chosen[dataset._indices.column(0).to_numpy()] = True  # noqa: SLF001
+    shown, forms = set(form["columns"] or ()), {}
+    for name, feature in dataset.features.items():
+        if name in shown or form["output_all_columns"]:
+            formatted = form["type"] if name in shown else None
+            forms[name] = _feature_form(feature, dataset.data[name], chosen, formatted)
+    return Fields(forms)
+
+
+def _feature_form(feature: Any, column: Any, chosen: Any, formatted: str | None) -> Forms:
+    """`chosen` marks the rows that the dataset shows. `formatted` is "numpy", "torch" or None."""
+    if isinstance(feature, dict):
+        forms = {
+            name: _feature_form(own, field_at(column, (name,)), chosen, formatted)
+            for name, own in feature.items()
+        }
+        return Fields(forms, is_record=True) if forms else Form("list")
+    if not _is_plain(feature):
+        while type(feature).__name__ in _LIST_FEATURES:
+            feature = feature.feature
+        return RECORDS if isinstance(feature, dict) else None
+    form = form_of_column(column)
+    assert isinstance(form, Form)
+    if not number_paths(column.type, ()):
+        if formatted == "numpy" and column.type.num_fields:
+            # Even lists of text come as arrays, which stack if they all have one shape.
+            return None if survey(column).shape() else Form("ragged")
+        return form._replace(natural=not column.type.num_fields)
+    regular = form.kind == "array" and not survey(column).gaps
+    if not regular and chosen is not None:
+        # The rows that made the column irregular may have been filtered out.
+        column = column.filter(arrow().array(chosen))
+        form = form_of_column(column)
+        assert isinstance(form, Form)
+        regular = form.kind == "array" and not survey(column).gaps
+    if formatted:
+        # The format chooses the type of the numbers.
+        return None if regular else form if form.kind == "array" else Form("ragged")
+    return form._replace(natural=regular and form.dtype != np.uint64)
+
+
+def _is_plain(feature: Any) -> bool:
+    """Tell a feature that is handed over as it is stored from one that is decoded."""
+    kind = type(feature).__name__
+    return _is_plain(feature.feature) if kind in _LIST_FEATURES else kind in _PLAIN_FEATURES
+
+
+def _gatherer(cells: dict[str, Any], dataset: Any) -> Gather:
+    room = _COPIED_BYTES // len(cells)
+    gathers = {name: arrow_column(dataset.data[name], name, room).gatherer() for name in cells}
+    # Left by `shuffle`, `select`, `filter` and `train_test_split`.
+    chosen = None if dataset._indices is None else dataset._indices.column(0).to_numpy()  # noqa: SLF001
+
+    def gather(ids: Ids) -> dict[str, Any]:
+        rows = ids if chosen is None else chosen[ids].astype(np.int64)
+        batch = {name: column(rows) for name, column in gathers.items()}
+        for name, cell in cells.items():
+            if cell.is_fixed:
+                batch[name] = batch[name].astype(cell.dtype, copy=False)
+        return batch
+
+    return gather

@@ -1,0 +1,1 @@
+"""File systems behind fsspec: their connections, errors, secrets and file versions."""
