@@ -59,11 +59,10 @@ def with_ladle_raw(files):
     return with_ladle(files, {"image": image, "label": {}, "extra": {}})
 
 
-def with_twin(files):
-    from ladle.sources.formats.tfrecord import fallback as twin
-    from ladle.sources.formats.tfrecord import kernel
+def with_fallback(files):
+    from ladle.sources.formats.tfrecord import fallback, kernel
 
-    kernel.chosen = twin
+    kernel.chosen = fallback
     return with_ladle(files)
 
 
@@ -134,7 +133,7 @@ TFRECORD = Table(
     contenders={
         "ladle": Contender("ladle", "defaults: images as bytes", with_ladle),
         "ladle-raw": Contender("ladle", "images as one uint8 array", with_ladle_raw),
-        "ladle-twin": Contender("ladle", "without the C kernel", with_twin),
+        "ladle-python": Contender("ladle", "without the C kernel", with_fallback),
         "tf.data": Contender("tensorflow", "a buffer of 10,000, batched parsing", with_tf_data),
         "tf.data-by-file": Contender(
             "tensorflow",

@@ -1,4 +1,4 @@
-/* A ledger's update for one batch. steering/ledger/kernel.py documents it, and holds its twin. */
+/* A ledger's update for one batch. steering/ledger/kernel.py documents it, and holds its fallback. */
 
 #include <math.h>
 #include <stdint.h>

@@ -1,4 +1,4 @@
-/* Ladle's one C extension, `ladle._kernel`. Each function has a twin in Python. */
+/* Ladle's one C extension, `ladle._kernel`. Each function has a fallback in Python. */
 
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN

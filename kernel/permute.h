@@ -1,4 +1,4 @@
-/* The Feistel network of the shuffle. permutation.py documents it, and is its twin. */
+/* The Feistel network of the shuffle. permutation.py documents it, and is its fallback. */
 
 #include <stdint.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-/* Copies the rows of a ragged column to their places. ragged.py documents it, and holds its twin. */
+/* Copies the rows of a ragged column to their places. ragged.py documents it, and holds its fallback. */
 
 #include <stdint.h>
 #include <string.h>

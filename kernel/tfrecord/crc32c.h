@@ -6,7 +6,7 @@
 #include <string.h>
 
 #if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
-#error "The kernel reads numbers as little-endian. Its twin serves other machines."
+#error "The kernel reads numbers as little-endian. Its fallback serves other machines."
 #endif
 
 static inline uint32_t load32(const uint8_t *at) {

@@ -1,4 +1,4 @@
-/* Frames, checks and parses TFRecords without the GIL. twin.py documents each function. */
+/* Frames, checks and parses TFRecords without the GIL. fallback.py documents each function. */
 
 #include <stdlib.h>
 

@@ -15,8 +15,7 @@ from support.records import records
 
 import ladle
 from ladle.sources.adapt import as_reader
-from ladle.sources.formats.tfrecord import fallback as twin
-from ladle.sources.formats.tfrecord import kernel
+from ladle.sources.formats.tfrecord import fallback, kernel
 from ladle.sources.reader import cores
 from laws.kit import INDEXED
 from laws.rows import folder, sample
@@ -163,7 +162,7 @@ def test_wrapping_keeps_a_table_decoding_ahead_and_once(ending, wrapper):
             assert decodes.waited_for <= (IN_WINDOW if shuffle else 1)
 
 
-@pytest.mark.skipif(kernel.chosen is twin or cores() == 1, reason="nothing is parsed ahead")
+@pytest.mark.skipif(kernel.chosen is fallback or cores() == 1, reason="nothing is parsed ahead")
 @pytest.mark.parametrize("wrapper", ["none", *WRAPPERS])
 @pytest.mark.parametrize("loop", [iter, ladle.Loader.batches])
 def test_wrapping_keeps_records_parsed_ahead(wrapper, loop, monkeypatch):

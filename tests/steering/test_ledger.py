@@ -109,12 +109,12 @@ def test_predictions_widen_and_are_never_cut():
 
 @given(calls, st.sampled_from([0, 0.3, 0.9]), st.integers(0, 2**40), st.sampled_from([0, 0, -1, 1]))
 def test_the_kernel_and_its_twin_agree_to_the_bit(calls, smoothing, step, shift):
-    assert kernel.enter is not kernel.twin, "Build the kernel: pip install -e ."
+    assert kernel.enter is not kernel.fallback, "Build the kernel: pip install -e ."
     tables = [Ledger(6)._table.entries.view(np.uint8) for _ in range(2)]
     for call in calls:
         ids = np.array([i + shift for i, _ in call], np.int64)
         rest = ids, np.array([loss for _, loss in call], np.float32), step, smoothing
-        assert kernel.enter(tables[0], *rest) == kernel.twin(tables[1], *rest)
+        assert kernel.enter(tables[0], *rest) == kernel.fallback(tables[1], *rest)
         assert tables[0].tobytes() == tables[1].tobytes()
 
 

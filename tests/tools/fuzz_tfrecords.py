@@ -20,7 +20,7 @@ from support import ROOT, TESTS
 from support.records import entry, field, record, varint
 
 from ladle.sources.blocks.record_files import EXTENT
-from ladle.sources.formats.tfrecord import fallback as twin
+from ladle.sources.formats.tfrecord import fallback
 
 NAMES = ["", "a", "ab", "abcd", "abcdefgh", "a long name, 1 of 2", "a long name, 2 of 2"]
 
@@ -92,7 +92,7 @@ def fuzz(kernel, seed, rounds):
     rng, outcomes = random.Random(seed), Counter()
 
     def both(name, *arguments):
-        ours, theirs = getattr(kernel, name)(*arguments), getattr(twin, name)(*arguments)
+        ours, theirs = getattr(kernel, name)(*arguments), getattr(fallback, name)(*arguments)
         assert ours == theirs, (name, arguments, ours, theirs)
         return ours
 
@@ -111,10 +111,10 @@ def fuzz(kernel, seed, rounds):
             extents[-1] = start, size, struct.unpack("<I", whole[-4:])[0]
         keys = [(section, name.encode()) for section in (1, 2) for name in NAMES]
         known = rng.sample(keys, len(keys) - rng.choice([0, 0, 1]))
-        both("survey", data, extents, tuple((*key, twin.NO_KIND) for key in known))
-        kinds = {0: [twin.BYTES, twin.RAW], 1: [twin.FLOATS], 2: [twin.INTS]}
+        both("survey", data, extents, tuple((*key, fallback.NO_KIND) for key in known))
+        kinds = {0: [fallback.BYTES, fallback.RAW], 1: [fallback.FLOATS], 2: [fallback.INTS]}
         wanted = tuple((*key, rng.choice(kinds[len(key[1]) % 3])) for key in known[:4])
-        wanted = wanted if rng.random() < 0.95 else ((1, b"", twin.PAYLOAD),)
+        wanted = wanted if rng.random() < 0.95 else ((1, b"", fallback.PAYLOAD),)
         ids = np.array(rng.choices(range(len(extents)), k=rng.randrange(5)), np.int64)
         firsts = np.array([0, 1, 1, len(extents)])
         request = [data] * 3, firsts, extents, ids, rng.random() < 0.5, wanted

@@ -62,22 +62,22 @@ def budget(blocks: Blocks) -> int:
     return blocks.window + blocks.window // 4 + 2 * int(blocks.nbytes.max(initial=0))
 
 
-class Waste:
+class ThrashWarning:
     """Warns, once, when blocks are decoded again and again for a few samples each."""
 
     def __init__(self, blocks: Blocks) -> None:
         self._blocks = blocks
         self._seen: set[int] = set()
-        self.asked = self._decoded = self._repeats = 0
+        self.asked = self._window_cache = self._repeats = 0
 
     def count(self, number: int) -> None:
         """Note that a block is being decoded. The caller adds the samples wanted to `asked`."""
         starts = self._blocks.starts
-        self._decoded += int(starts[number + 1] - starts[number])
+        self._window_cache += int(starts[number + 1] - starts[number])
         self._repeats += number in self._seen
         self._seen.add(number)
-        if self._repeats >= _REPEATS and self._decoded >= _WASTE * self.asked:
-            waste, self._repeats = self._decoded // self.asked, -(2**62)
+        if self._repeats >= _REPEATS and self._window_cache >= _WASTE * self.asked:
+            waste, self._repeats = self._window_cache // self.asked, -(2**62)
             warn(
                 f"{waste} samples are being decoded for each one that is used, since these files "
                 "are stored in blocks and the order jumps between more blocks than are kept. Use "
@@ -99,14 +99,14 @@ class BlockCache(Generic[T]):
         self._kept: OrderedDict[int, T | FormatError] = OrderedDict()
         self._busy: set[int] = set()
         self._changed = threading.Condition()
-        self._waste = Waste(blocks)
+        self._thrash_warning = ThrashWarning(blocks)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BlockCache, (self._blocks,)
 
     def divide(self, ids: Ids, decode: Callable[[int], T]) -> Iterator[tuple[T, Ids, Ids]]:
         """Yield each block that `ids` touch, the rows of the batch it fills, and its own rows."""
-        self._waste.asked += len(ids)
+        self._thrash_warning.asked += len(ids)
         # Those at hand first, before new ones push them out.
         wanted = sorted(self._runs.divide(ids), key=lambda one: one[0] not in self._kept)
         later = []
@@ -131,7 +131,7 @@ class BlockCache(Generic[T]):
                 self._room += int(self._blocks.nbytes[self._kept.popitem(last=False)[0]])
         decoded: list[T | FormatError] = []
         try:
-            self._waste.count(number)
+            self._thrash_warning.count(number)
             decoded.append(decode(number))
         except FormatError as error:
             decoded.append(afresh(error))

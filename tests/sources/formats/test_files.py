@@ -25,10 +25,10 @@ import ladle
 from ladle.sources.adapt import as_reader
 from ladle.sources.block_cache import blocks_of, budget
 from ladle.sources.blocks import rows_kernel
-from ladle.sources.blocks.window_cache import Decoded
+from ladle.sources.blocks.window_cache import WindowCache
 from ladle.sources.formats import npy
 from ladle.sources.formats.parquet import columns as parquet_columns
-from ladle.sources.schema.column_type import TEXT, Cell
+from ladle.sources.schema.column_type import TEXT, ColumnType
 from ladle.sources.upcoming import Upcoming
 
 
@@ -74,8 +74,8 @@ def test_rows_are_right_and_within_the_budget_whatever_was_hinted(
     sizes, window, batches, wrong, hinted_at, in_c
 ):
     blocks = blocks_of(*zip((3, 5), *sizes, strict=True), window)
-    number = Cell(np.dtype(np.int64))
-    rows = Decoded(blocks, [number, TEXT, number, Cell(np.dtype(np.int64), (2,))], 2)
+    number = ColumnType(np.dtype(np.int64))
+    rows = WindowCache(blocks, [number, TEXT, number, ColumnType(np.dtype(np.int64), (2,))], 2)
     alive = weakref.WeakValueDictionary()
 
     def columns(ids, text=str):

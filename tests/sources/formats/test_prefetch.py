@@ -17,8 +17,7 @@ from support.records import records
 
 import ladle
 from ladle.sources.adapt import as_reader
-from ladle.sources.formats.tfrecord import fallback as twin
-from ladle.sources.formats.tfrecord import kernel
+from ladle.sources.formats.tfrecord import fallback, kernel
 from ladle.sources.reader import cores
 
 ROWS, BLOCK, BLOCKS, IN_WINDOW = 48_000, 1000, 48, 6
@@ -219,7 +218,7 @@ def test_records_in_a_concat_keep_their_own_defaults_and_errors(tmp_path):
     )
 
 
-@pytest.mark.skipif(kernel.chosen is twin or cores() == 1, reason="nothing is parsed ahead")
+@pytest.mark.skipif(kernel.chosen is fallback or cores() == 1, reason="nothing is parsed ahead")
 @pytest.mark.parametrize(
     "options",
     [{}, {"prepare": dict}, {"echo": ladle.Echo(2, buffer=64)}, {"workers": ladle.Threads(2)}],

@@ -14,14 +14,13 @@ from support.records import example, header, record, records, refusal, rest, wri
 from tools import fuzz_tfrecords
 
 import ladle
-from ladle.sources.formats.tfrecord import fallback as twin
-from ladle.sources.formats.tfrecord import kernel
+from ladle.sources.formats.tfrecord import fallback, kernel
 
 ROWS = [{"id": index, "text": bytes([65 + index]) * 40} for index in range(10)]
 DATA = records(ROWS)
 SIZE = len(DATA) // 10
 
-both_kernels = pytest.mark.parametrize("chosen", [kernel.chosen, twin], ids=["c", "twin"])
+both_kernels = pytest.mark.parametrize("chosen", [kernel.chosen, fallback], ids=["c", "fallback"])
 
 
 def changed(at, new=None, data=DATA):
@@ -184,7 +183,7 @@ def test_parsing_ahead_survives_a_fork_and_a_file_that_shrinks(tmp_path):
 
 
 def test_the_kernel_is_built():
-    assert kernel.chosen is not twin, "Install Ladle again, with a C compiler at hand."
+    assert kernel.chosen is not fallback, "Install Ladle again, with a C compiler at hand."
 
 
 @both_kernels

@@ -13,14 +13,13 @@ from support.records import entry, example, feature, field, records, refusal, va
 
 import ladle
 from ladle.sources.adapt import as_reader
-from ladle.sources.formats.tfrecord import fallback as twin
-from ladle.sources.formats.tfrecord import kernel
+from ladle.sources.formats.tfrecord import fallback, kernel
 
 
-@pytest.fixture(autouse=True, params=["c", "twin"])
+@pytest.fixture(autouse=True, params=["c", "fallback"])
 def _either_kernel(request, monkeypatch):
-    if request.param == "twin":
-        monkeypatch.setattr(kernel, "chosen", twin)
+    if request.param == "fallback":
+        monkeypatch.setattr(kernel, "chosen", fallback)
 
 
 c_only = pytest.mark.parametrize("_either_kernel", ["c"], indirect=True)

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from ladle._keys import Ids
 from ladle.orders.blocks import Blocks
 from ladle.sources.blocks import rows_kernel
-from ladle.sources.schema.column_type import Cell
+from ladle.sources.schema.column_type import ColumnType
 
 ABSENT = np.iinfo(np.int64).min
 _LINE_BYTES = 64
 
 
-class Ring:
+class BlockRing:
     """Blocks lie end to end, and the newest overwrites the oldest.
 
     A `BlockCache` costs Python work for each block that a batch touches, and each column. Here
@@ -32,12 +32,12 @@ class Ring:
         shifts: for each published block, what to add to an id for its place. Otherwise `ABSENT`.
     """
 
-    def __init__(self, blocks: Blocks, cells: Sequence[Cell], room: int) -> None:
-        self._blocks, self._cells, self.room, self._free = blocks, cells, room, room
+    def __init__(self, blocks: Blocks, column_types: Sequence[ColumnType], room: int) -> None:
+        self._blocks, self._column_types, self.room, self._free = blocks, column_types, room, room
         self._lengths = np.diff(blocks.starts)
         groups: dict[Any, list[int]] = {}
-        for number, cell in enumerate(cells):
-            groups.setdefault(cell if cell.shape == () else number, []).append(number)
+        for number, column_type in enumerate(column_types):
+            groups.setdefault(column_type if column_type.shape == () else number, []).append(number)
         self.groups = list(groups.values())
         # As many rows as there is room for if they are the lightest.
         lightest = np.argsort(blocks.nbytes / self._lengths.clip(1))
@@ -95,9 +95,9 @@ class Ring:
         if published:
             self.publish(number)
 
-    def widened(self, room: int) -> "Ring":
+    def widened(self, room: int) -> "BlockRing":
         """Return a larger ring with the published blocks of this one."""
-        wider = Ring(self._blocks, self._cells, room)
+        wider = BlockRing(self._blocks, self._column_types, room)
         for number in filter(self.is_published, self.places):
             wider.reserve(number)
             wider.write(number, self._columns(number))
@@ -114,10 +114,12 @@ class Ring:
         return [columns[own] for own in range(len(columns))]
 
     def _store(self, group: list[int]) -> NDArray[Any]:
-        cell = self._cells[group[0]]
-        if not cell.is_fixed:
+        column_type = self._column_types[group[0]]
+        if not column_type.is_fixed:
             return np.empty((self._size, 1), object)
-        memory = np.empty(self._size * len(group) * cell.nbytes + _LINE_BYTES, np.uint8)
+        memory = np.empty(self._size * len(group) * column_type.nbytes + _LINE_BYTES, np.uint8)
         # From the start of a cache line, so that fewer rows straddle two.
         offset = -memory.ctypes.data % _LINE_BYTES
-        return np.ndarray((self._size, len(group), *cell.shape), cell.dtype, memory, offset)
+        return np.ndarray(
+            (self._size, len(group), *column_type.shape), column_type.dtype, memory, offset
+        )

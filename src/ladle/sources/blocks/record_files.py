@@ -108,7 +108,7 @@ class Scan:
             yield chunk
 
 
-class Shards:
+class RecordFiles:
     """The bytes of each sample, by id."""
 
     def __init__(self, files: Sequence[File], found: Sequence[Index], window: Any) -> None:
@@ -144,10 +144,10 @@ class Shards:
         )
         self._maps = _Maps(files)
 
-    def followed_by(self, others: Sequence["Shards"]) -> "Shards":
+    def followed_by(self, others: Sequence["RecordFiles"]) -> "RecordFiles":
         """Return these files and those of `others` as one set. None of them may have blocks."""
         parts = [self, *others]
-        merged: Shards = copy.copy(self)
+        merged: RecordFiles = copy.copy(self)
         merged.files = [file for part in parts for file in part.files]
         merged.runs = Stretches(
             np.concatenate([part.runs.ends - part.runs.starts for part in parts])
@@ -276,7 +276,7 @@ class _Maps(dict[int, memoryview]):
 
 
 def _blocks(extents: Extents, points: Ids, held: int) -> Iterator[tuple[int, ...]]:
-    """Yield the rows of `Shards._table` for one file, whose histories come after `held` bytes."""
+    """Yield the rows of `RecordFiles._table` for one file, whose histories follow `held` bytes."""
     starts, ends = extents["start"], held + np.cumsum(points[:, 2])
     cuts = [*np.flatnonzero(np.diff(starts // BLOCK, prepend=-1)).tolist(), len(starts)]
     for low, high in pairwise(cuts):

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.orders.blocks import Blocks, Stretches
-from ladle.sources.block_cache import Waste, afresh, budget
+from ladle.sources.block_cache import ThrashWarning, afresh, budget
 from ladle.sources.blocks.background import Background
-from ladle.sources.blocks.block_ring import ABSENT, Ring
+from ladle.sources.blocks.block_ring import ABSENT, BlockRing
 from ladle.sources.blocks.forecast import Forecast
-from ladle.sources.schema.column_type import Cell
+from ladle.sources.schema.column_type import ColumnType
 from ladle.sources.upcoming import Reply, Upcoming
 
 # Returns the columns of a block.
@@ -30,7 +30,7 @@ _LAG, _MOST_LAG = 8, 32
 _MOST_LOOKAHEAD = 2**24
 
 
-class Decoded:
+class WindowCache:
     """The decoded blocks of a table. Threads share them, and they are pickled empty.
 
     Without hints, a ring holds one window. With them it holds two, and the coming blocks are
@@ -41,9 +41,9 @@ class Decoded:
         lookahead: how many rows ahead it wants hints.
     """
 
-    def __init__(self, blocks: Blocks, cells: Sequence[Cell], threads: int) -> None:
-        self._blocks, self._cells, self._threads = blocks, cells, threads
-        self._ring = Ring(blocks, cells, budget(blocks))
+    def __init__(self, blocks: Blocks, column_types: Sequence[ColumnType], threads: int) -> None:
+        self._blocks, self._column_types, self._threads = blocks, column_types, threads
+        self._ring = BlockRing(blocks, column_types, budget(blocks))
         self.runs = Stretches(np.diff(blocks.starts))
         order = np.argsort(np.concatenate(self._ring.groups)).tolist()
         self._order = None if order == sorted(order) else order
@@ -59,11 +59,11 @@ class Decoded:
         self._gatherers: set[int] = set()  # the threads that have gathered
         self._may_copy = self._hinted_room
         self._damage: dict[int, FormatError] = {}
-        self._waste, self._lock = Waste(blocks), threading.Lock()
+        self._thrash_warning, self._lock = ThrashWarning(blocks), threading.Lock()
         self._forget_jobs()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Decoded, (self._blocks, self._cells, self._threads)
+        return WindowCache, (self._blocks, self._column_types, self._threads)
 
     def expect(self, upcoming: Upcoming) -> Reply:
         """Take a hint. It does not wait for a gather, which may be held up by a slow read."""
@@ -82,7 +82,7 @@ class Decoded:
     def gather(self, ids: Ids, decode: Decode) -> list[NDArray[Any]]:
         """Return the columns of `ids` in new memory."""
         with self._lock:
-            self._waste.asked += len(ids)
+            self._thrash_warning.asked += len(ids)
             self._gathers += 1
             self._gatherers.add(threading.get_ident())
             places = self.runs.shifted(ids, self._ring.shifts)
@@ -152,7 +152,7 @@ class Decoded:
         for number in sound:
             self._ring.publish(number)
         for number in sound:
-            self._waste.count(number)
+            self._thrash_warning.count(number)
 
     def _prefetch(self, decode: Decode) -> None:
         ring = self._current_ring()
@@ -190,13 +190,13 @@ class Decoded:
         for number in numbers:
             ring.reserve(number)
 
-    def _write(self, ring: Ring, decode: Decode, number: int) -> None:
+    def _write(self, ring: BlockRing, decode: Decode, number: int) -> None:
         try:
             ring.write(number, decode(number))
         except FormatError as error:
             self._damage[number] = afresh(error)
 
-    def _current_ring(self) -> Ring:
+    def _current_ring(self) -> BlockRing:
         """Return the ring, having allowed for a fork and for the first hint."""
         if self._pid != os.getpid():
             self._forget_jobs()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ladle._errors import FormatError
 from ladle.sources.io.files import File
 from ladle.sources.reader import Reader
-from ladle.sources.schema.column_type import Cell
+from ladle.sources.schema.column_type import ColumnType
 
 
 class Field(NamedTuple):
@@ -41,7 +41,9 @@ class FileReader(Reader):
         return iter(())
 
 
-def field_of(name: str, cell: Cell) -> Field | None:
-    if cell.is_fixed or cell.shape == "ragged":
-        return Field(name, str(cell.dtype), cell.shape if cell.is_fixed else (None,))
+def field_of(name: str, column_type: ColumnType) -> Field | None:
+    if column_type.is_fixed or column_type.shape == "ragged":
+        return Field(
+            name, str(column_type.dtype), column_type.shape if column_type.is_fixed else (None,)
+        )
     return None

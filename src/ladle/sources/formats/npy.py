@@ -18,7 +18,7 @@ from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.orders.blocks import Stretches
 from ladle.sources.block_cache import WINDOW, blocks_of
-from ladle.sources.blocks.window_cache import Decoded
+from ladle.sources.blocks.window_cache import WindowCache
 from ladle.sources.formats.file_reader import Field, FileReader, field_of
 from ladle.sources.formats.tabular import chosen_columns, file_checksums, name_list, threads_for
 from ladle.sources.io.files import File, file_parts, identities
@@ -26,7 +26,7 @@ from ladle.sources.io.paths import Options, Paths, find
 from ladle.sources.memory.array import Array
 from ladle.sources.parts import Part
 from ladle.sources.reader import Gather, Source
-from ladle.sources.schema.column_type import Cell
+from ladle.sources.schema.column_type import ColumnType
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
 
@@ -101,19 +101,19 @@ class NpyReader(FileReader):
                 )
         self._names = chosen_columns(wanted, files, [list(own) for own in found])
         self._stored = [[own[name] for name in self._names] for own in found]
-        self._cells = [self._cell(number) for number in range(len(self._names))]
+        self._column_types = [self._column_type(number) for number in range(len(self._names))]
         self._converted_times = [
             number
-            for number, cell in enumerate(self._cells)
-            if cell.dtype.kind in "Mm"
-            and any(own[number].dtype != cell.dtype for own in self._stored)
+            for number, column_type in enumerate(self._column_types)
+            if column_type.dtype.kind in "Mm"
+            and any(own[number].dtype != column_type.dtype for own in self._stored)
         ]
-        layout: object = (dict, tuple(self._names), tuple(self._cells))
+        layout: object = (dict, tuple(self._names), tuple(self._column_types))
         if self._names == [""]:
-            layout = self._cells[0]
+            layout = self._column_types[0]
         lengths = list(map(self._length, files, self._stored))
         self._runs, self._file_checksums = Stretches(lengths), file_checksums(files)
-        row_bytes = max(1, sum(cell.nbytes for cell in self._cells))
+        row_bytes = max(1, sum(column_type.nbytes for column_type in self._column_types))
         # Each block as its file, its first row there, and its length.
         cuts = []
         for owner, (length, arrays) in enumerate(zip(lengths, self._stored, strict=True)):
@@ -122,11 +122,13 @@ class NpyReader(FileReader):
             cuts += [(owner, row, min(step, length - row)) for row in range(0, length, step)]
         self._cuts = np.array(cuts, np.int64).reshape(-1, 3)
         blocks = blocks_of(self._cuts[:, 2], self._cuts[:, 2] * row_bytes, shuffle_window)
-        self._decoded, self.traits = None, Traits(layout=layout, bulk=True)
+        self._window_cache, self.traits = None, Traits(layout=layout, bulk=True)
         compressed = any(array.member for arrays in self._stored for array in arrays)
         if compressed or any(file.remote for file in files):
-            self._decoded = Decoded(blocks, self._cells, threads_for(files))
-            self.traits = self.traits._replace(blocks=blocks, lookahead=self._decoded.lookahead)
+            self._window_cache = WindowCache(blocks, self._column_types, threads_for(files))
+            self.traits = self.traits._replace(
+                blocks=blocks, lookahead=self._window_cache.lookahead
+            )
 
     def __len__(self) -> int:
         return self._runs.total
@@ -142,18 +144,21 @@ class NpyReader(FileReader):
         return lambda ids: self._shaped(self._columns(ids))
 
     def expect(self, upcoming: Upcoming) -> Reply:
-        return Reply.ENOUGH if self._decoded is None else self._decoded.expect(upcoming)
+        return Reply.ENOUGH if self._window_cache is None else self._window_cache.expect(upcoming)
 
     def _shaped(self, values: Sequence[Any]) -> Any:
         return values[0] if self._names == [""] else dict(zip(self._names, values, strict=True))
 
     def _columns(self, ids: Ids) -> list[NDArray[Any]]:
-        if self._decoded is not None:
-            return self._decoded.gather(ids, self.decode)
+        if self._window_cache is not None:
+            return self._window_cache.gather(ids, self.decode)
         if len(self._files) == 1:
-            pairs = zip(self._mapped(0, ids), self._cells, strict=True)
-            return [rows.astype(cell.dtype, copy=False) for rows, cell in pairs]
-        columns = [np.empty((len(ids), *cell.shape), cell.dtype) for cell in self._cells]
+            pairs = zip(self._mapped(0, ids), self._column_types, strict=True)
+            return [rows.astype(column_type.dtype, copy=False) for rows, column_type in pairs]
+        columns = [
+            np.empty((len(ids), *column_type.shape), column_type.dtype)
+            for column_type in self._column_types
+        ]
         for owner, rows, own in self._runs.divide(ids):
             for column, values in zip(columns, self._mapped(owner, own), strict=True):
                 column[rows] = values
@@ -167,7 +172,7 @@ class NpyReader(FileReader):
     def _checked(self, owner: int, columns: list[NDArray[Any]]) -> list[NDArray[Any]]:
         """Return values of one file, unless a time does not fit the finest unit of all files."""
         for number in self._converted_times:
-            dtype = self._cells[number].dtype
+            dtype = self._column_types[number].dtype
             if (found := first_changed(columns[number], dtype)) is not None:
                 raise self._files[owner].damage(
                     None,
@@ -198,7 +203,7 @@ class NpyReader(FileReader):
             columns.append(array.over(data, stream.tell(), rows))
         return self._checked(owner, columns)
 
-    def _cell(self, number: int) -> Cell:
+    def _column_type(self, number: int) -> ColumnType:
         """Return the type that holds a column's values from all the files."""
         first = self._stored[0][number]
         dtype = first.dtype.newbyteorder("=")
@@ -223,7 +228,7 @@ class NpyReader(FileReader):
                     f"{self._files[0].path} they are {first.dtype}{list(first.shape[1:])}. For "
                     "columns side by side, give a tuple: (Npy(first), Npy(second)).",
                 )
-        return Cell(dtype, first.shape[1:])
+        return ColumnType(dtype, first.shape[1:])
 
     def _length(self, file: File, arrays: list[_Stored]) -> int:
         shapes = {name: array.shape for name, array in zip(self._names, arrays, strict=True)}
@@ -239,8 +244,8 @@ class NpyReader(FileReader):
         return self._files
 
     def schema(self) -> dict[str, Field | None]:
-        pairs = zip(self._names, self._cells, strict=True)
-        return {name: field_of(name or "array", cell) for name, cell in pairs}
+        pairs = zip(self._names, self._column_types, strict=True)
+        return {name: field_of(name or "array", column_type) for name, column_type in pairs}
 
     def unread_damage(self) -> Iterator[tuple[range, FormatError]]:
         # An .npz file that is not compressed is only mapped.
@@ -276,7 +281,10 @@ class NpyReader(FileReader):
         return file_parts(self._files, self._file_checksums)
 
     def __repr__(self) -> str:
-        shapes = [f"{cell.dtype}{[len(self), *cell.shape]}" for cell in self._cells]
+        shapes = [
+            f"{column_type.dtype}{[len(self), *column_type.shape]}"
+            for column_type in self._column_types
+        ]
         return f"Npy({self._shaped(shapes)})"
 
 

@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 from ladle._keys import Ids
 from ladle.orders.blocks import Blocks, Stretches
 from ladle.sources.block_cache import budget, end_to_end
-from ladle.sources.blocks.window_cache import Decoded
+from ladle.sources.blocks.window_cache import WindowCache
 from ladle.sources.formats.file_reader import Field, FileReader, field_of
 from ladle.sources.io.files import File, file_parts, identities
 from ladle.sources.io.threads import map_on_threads
 from ladle.sources.parts import Part
 from ladle.sources.reader import Gather, Reader, cores
-from ladle.sources.schema.arrow_forms import form_of_cell
+from ladle.sources.schema.arrow_forms import form_of_type
 from ladle.sources.schema.arrow_types import repeated
-from ladle.sources.schema.column_type import PYTHON, TEXT, Cell
+from ladle.sources.schema.column_type import PYTHON, TEXT, ColumnType
 from ladle.sources.schema.forms import Fields, Forms
 from ladle.sources.schema.ragged import Ragged
 from ladle.sources.traits import Traits
@@ -28,7 +28,7 @@ from ladle.sources.upcoming import Reply, Upcoming
 # Each holds a block while it decodes it.
 _MOST_THREADS = 8
 # A ragged column is stored as the three arrays of a `Ragged`.
-_RAGGED_CELLS = (PYTHON, Cell(np.dtype(np.int64)), Cell(np.dtype(np.int64)))
+_RAGGED_TYPES = (PYTHON, ColumnType(np.dtype(np.int64)), ColumnType(np.dtype(np.int64)))
 
 
 class Tabular(FileReader):
@@ -37,17 +37,22 @@ class Tabular(FileReader):
     keeps_offsets = False
     _file_checksums: list[int]  # taken at opening
 
-    def __init__(self, files: list[File], cells: dict[str, Cell], blocks: Blocks) -> None:
-        self._files, self.cells, self.blocks = files, cells, blocks
-        self._ragged = {name: cell.dtype for name, cell in cells.items() if cell.shape == "ragged"}
-        stored = [cell for name, cell in cells.items() if name not in self._ragged]
-        stored += _RAGGED_CELLS * len(self._ragged)
-        self._decoded = Decoded(blocks, stored, threads_for(files))
-        self._plain = [name for name in cells if name not in self._ragged]
-        self._objects = [name for name, cell in cells.items() if cell in (TEXT, PYTHON)]
-        gathers = all(cell.gathers for cell in cells.values())
-        layout = (dict, tuple(cells), tuple(cells.values())) if gathers else None
-        self.traits = Traits(layout, bulk=True, blocks=blocks, lookahead=self._decoded.lookahead)
+    def __init__(
+        self, files: list[File], column_types: dict[str, ColumnType], blocks: Blocks
+    ) -> None:
+        self._files, self.column_types, self.blocks = files, column_types, blocks
+        pairs = column_types.items()
+        self._ragged = {name: own.dtype for name, own in pairs if own.shape == "ragged"}
+        stored = [own for name, own in pairs if name not in self._ragged]
+        stored += _RAGGED_TYPES * len(self._ragged)
+        self._window_cache = WindowCache(blocks, stored, threads_for(files))
+        self._plain = [name for name in column_types if name not in self._ragged]
+        self._objects = [name for name, own in pairs if own in (TEXT, PYTHON)]
+        gathers = all(own.gathers for own in column_types.values())
+        layout = (dict, tuple(column_types), tuple(column_types.values())) if gathers else None
+        self.traits = Traits(
+            layout, bulk=True, blocks=blocks, lookahead=self._window_cache.lookahead
+        )
 
     @abstractmethod
     def decode(self, number: int) -> Sequence[NDArray[Any] | Ragged]:
@@ -58,8 +63,8 @@ class Tabular(FileReader):
         """Identify a block by its contents, without decoding it."""
 
     def forms(self) -> Forms:
-        cells = self.cells.items()
-        return Fields({name: form_of_cell(cell) for name, cell in cells if cell != PYTHON})
+        pairs = self.column_types.items()
+        return Fields({name: form_of_type(own) for name, own in pairs if own != PYTHON})
 
     def pads_by_column(self) -> bool:
         return True
@@ -83,12 +88,12 @@ class Tabular(FileReader):
         return self._gather
 
     def expect(self, upcoming: Upcoming) -> Reply:
-        return self._decoded.expect(upcoming)
+        return self._window_cache.expect(upcoming)
 
     def merged(self, parts: Sequence[Reader]) -> Reader | None:
         tables = [part for part in parts if isinstance(part, Tabular) and part.can_merge()]
         # By their text, since NumPy takes the dtype None for float64.
-        if len(tables) < len(parts) or len({repr(table.cells) for table in tables}) > 1:
+        if len(tables) < len(parts) or len({repr(table.column_types) for table in tables}) > 1:
             return None
         each = [table.blocks for table in tables]
         # Tables that are kept whole stay so. Those that are read a window at a time share one.
@@ -104,17 +109,17 @@ class Tabular(FileReader):
         return True
 
     def _gather(self, ids: Ids) -> dict[str, Any]:
-        columns = self._decoded.gather(ids, self._stored_block)
+        columns = self._window_cache.gather(ids, self._stored_block)
         batch: dict[str, Any] = dict(zip(self._plain, columns, strict=False))
         for name in self._objects:
             batch[name] = batch[name].tolist()
         if not self._ragged:
             return batch
         for number, (name, dtype) in enumerate(self._ragged.items()):
-            at = len(self._plain) + number * len(_RAGGED_CELLS)
-            rows = Ragged(dtype, *columns[at : at + len(_RAGGED_CELLS)])
+            at = len(self._plain) + number * len(_RAGGED_TYPES)
+            rows = Ragged(dtype, *columns[at : at + len(_RAGGED_TYPES)])
             batch[name] = rows if self.keeps_offsets else rows.objects()
-        return {name: batch[name] for name in self.cells}
+        return {name: batch[name] for name in self.column_types}
 
     def _stored_block(self, number: int) -> Sequence[NDArray[Any]]:
         """Return a block's columns as they are stored: the ragged ones last, each as three."""
@@ -126,21 +131,21 @@ class Tabular(FileReader):
         return self._files
 
     def schema(self) -> Mapping[str, Field | None]:
-        return {name: field_of(name, cell) for name, cell in self.cells.items()}
+        return {name: field_of(name, own) for name, own in self.column_types.items()}
 
     def cache_identity(self) -> list[Any]:
-        cells = [(name, str(cell.dtype), cell.shape) for name, cell in self.cells.items()]
-        return [identities(self._files), repr(cells)]
+        types = [(name, str(own.dtype), own.shape) for name, own in self.column_types.items()]
+        return [identities(self._files), repr(types)]
 
     def probe(self, index: int) -> bytes:
-        number, row = self._decoded.runs.locate(index)
+        number, row = self._window_cache.runs.locate(index)
         return b"%d:%s" % (row, self._mark(number))
 
     def listed_parts(self) -> list[Part]:
         return file_parts(self._files, self._file_checksums)
 
     def __repr__(self) -> str:
-        return f"{self.stored_name}({len(self)} rows of {listed(self.cells)})"
+        return f"{self.stored_name}({len(self)} rows of {listed(self.column_types)})"
 
 
 class _Merged(Tabular):
@@ -148,7 +153,7 @@ class _Merged(Tabular):
 
     def __init__(self, tables: list[Tabular], blocks: Blocks) -> None:
         files = [file for table in tables for file in table.all_files()]
-        super().__init__(files, tables[0].cells, blocks)
+        super().__init__(files, tables[0].column_types, blocks)
         self._tables = tables
         self._numbers = Stretches([len(table.blocks.nbytes) for table in tables])
 
@@ -215,11 +220,11 @@ def chosen_columns(
     return chosen
 
 
-def asked_dtypes(dtypes: Any, names: Sequence[str]) -> dict[str, Cell]:
+def asked_dtypes(dtypes: Any, names: Sequence[str]) -> dict[str, ColumnType]:
     """Check the argument `dtypes`, and return the cell of a single value for each entry."""
     if dtypes is not None and not isinstance(dtypes, Mapping):
         raise TypeError(f"dtypes is {dtypes!r}. Give a dict, as in {{'price': 'float32'}}.")
-    cells, known = {}, set(names)
+    column_types, known = {}, set(names)
     for name, given in (dtypes or {}).items():
         if name not in known:
             raise ValueError(f"dtypes names {name!r}, and the columns are {listed(names)}.")
@@ -230,5 +235,5 @@ def asked_dtypes(dtypes: Any, names: Sequence[str]) -> dict[str, Cell]:
                 f"dtypes[{name!r}] is {given!r}. Use a type of number, str, object, or a time "
                 "with its unit, as in 'datetime64[s]'."
             )
-        cells[name] = {"U": TEXT, "O": PYTHON}.get(dtype.kind, Cell(dtype))
-    return cells
+        column_types[name] = {"U": TEXT, "O": PYTHON}.get(dtype.kind, ColumnType(dtype))
+    return column_types

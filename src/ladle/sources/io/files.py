@@ -42,7 +42,7 @@ class File:
     key: str = field(default="", repr=False)  # its name on the remote file system, with any secrets
     inode: tuple[str, int] | None = field(default=None, compare=False, repr=False)  # with its host
     # A hash of the URL, where nothing but a secret tells this file from another of its source.
-    twin: str = field(default="", repr=False)
+    key_digest: str = field(default="", repr=False)
 
     @classmethod
     def local(cls, path: str) -> "File":
@@ -56,7 +56,7 @@ class File:
         if not is_web(self.key):
             return self.path
         # A caching layer puts its protocol before the address.
-        return self.path.removesuffix(shown(self.key)) + unsigned(self.key) + self.twin
+        return self.path.removesuffix(shown(self.key)) + unsigned(self.key) + self.key_digest
 
     def read(self, offset: int = 0, length: int | None = None) -> bytes:
         """Return a range of bytes. It is short only where the file ends."""

@@ -162,7 +162,7 @@ def _told_apart(files: list[File]) -> list[File]:
         keys.setdefault(identity, set()).add(file.key)
     alike = {key for some in keys.values() if len(some) > 1 for key in some}
     return [
-        replace(file, twin=hashlib.sha256(os.fsencode(file.key)).hexdigest())
+        replace(file, key_digest=hashlib.sha256(os.fsencode(file.key)).hexdigest())
         if file.key in alike
         else file
         for file in files

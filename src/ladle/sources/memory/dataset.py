@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ladle.sources.memory.array import plain_bytes
-from ladle.sources.memory.library_readers import Shortcut
+from ladle.sources.memory.library_readers import LibraryReader
 from ladle.sources.memory.stored_samples import dataset_checksum
 from ladle.sources.reader import Gather, Reader
 from ladle.sources.schema.forms import Forms
@@ -21,19 +21,21 @@ class Dataset(Reader):
         self.dataset, self._forms = dataset, forms
         self._length = len(dataset)
         self._bulk = callable(getattr(dataset, "__getitems__", None))
-        self._shortcut = Shortcut.into(dataset)
+        self._library_reader = LibraryReader.into(dataset)
 
     @property
     def traits(self) -> Traits:  # type: ignore[override]
-        return Traits(self._shortcut and self._shortcut.layout(self.dataset), self._bulk)
+        return Traits(
+            self._library_reader and self._library_reader.layout(self.dataset), self._bulk
+        )
 
     @property
     def can_change_forms(self) -> bool:
         """Whether the dataset is of a library that can give it another format at any time."""
-        return self._shortcut is not None
+        return self._library_reader is not None
 
     def forms(self) -> Forms:
-        return self._shortcut.forms(self.dataset) if self._shortcut else self._forms
+        return self._library_reader.forms(self.dataset) if self._library_reader else self._forms
 
     def __len__(self) -> int:
         return self._length
@@ -56,8 +58,8 @@ class Dataset(Reader):
         return samples
 
     def gatherer(self) -> Gather:
-        assert self._shortcut is not None
-        return partial(self._shortcut.gather, self.dataset)
+        assert self._library_reader is not None
+        return partial(self._library_reader.gather, self.dataset)
 
     def open(self, worker: int, closing: ExitStack) -> Reader:
         if not any(hasattr(type(self.dataset), hook) for hook in ("open_worker", "close_worker")):

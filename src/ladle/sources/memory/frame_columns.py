@@ -14,7 +14,7 @@ from ladle.orders.blocks import Stretches
 from ladle.sources.memory.array import Array, plain_bytes
 from ladle.sources.memory.dataset import Dataset
 from ladle.sources.reader import Gather, Reader
-from ladle.sources.schema.arrow_forms import form_of_cell, form_of_column
+from ladle.sources.schema.arrow_forms import form_of_column, form_of_type
 from ladle.sources.schema.arrow_types import (
     arrow,
     check_nesting,
@@ -23,7 +23,14 @@ from ladle.sources.schema.arrow_types import (
     survey,
 )
 from ladle.sources.schema.casts import Lose, check_python_values
-from ladle.sources.schema.column_type import PYTHON, TEXT, Cell, cell_of, to_numpy, to_ragged
+from ladle.sources.schema.column_type import (
+    PYTHON,
+    TEXT,
+    ColumnType,
+    column_type_of,
+    to_numpy,
+    to_ragged,
+)
 from ladle.sources.schema.forms import RECORDS, Form, Forms
 from ladle.sources.schema.ragged import Ragged
 from ladle.sources.traits import Traits
@@ -35,7 +42,7 @@ _JOINED_UP_TO = 2**28
 def pandas_column(column: Any, name: str) -> Reader:
     if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
         values = column.to_numpy()
-        return NumpyColumn(values, form_of_cell(Cell(values.dtype)))
+        return NumpyColumn(values, form_of_type(ColumnType(values.dtype)))
     try:
         array = arrow().array(column, from_pandas=True)
     except (ImportError, ValueError, TypeError, OverflowError, NotImplementedError):
@@ -66,23 +73,26 @@ def arrow_column(column: Any, name: str, joined_up_to: int = _JOINED_UP_TO) -> R
     check_nesting(column.type, name)
     joins = column.nbytes <= joined_up_to or len(_chunks(column)) == 1
     seen = survey(column)
-    cell, losses = cell_of(column.type, seen.gaps, seen.shape()), list[str]()
+    column_type, losses = column_type_of(column.type, seen.gaps, seen.shape()), list[str]()
     source: Reader
     try:
-        if cell.is_fixed and joins:
-            values = to_numpy(column, cell, losses.append)
-            source = NumpyColumn(values, form_of_cell(cell, column.type))
+        if column_type.is_fixed and joins:
+            values = to_numpy(column, column_type, losses.append)
+            source = NumpyColumn(values, form_of_type(column_type, column.type))
         else:
-            source = ArrowColumn(column, cell, joins, losses.append)
-        if cell == PYTHON:
+            source = ArrowColumn(column, column_type, joins, losses.append)
+        if column_type == PYTHON:
             check_python_values(column, losses.append)
-        elif cell.shape == "ragged" and innermost(column.type)[0] != _arrow_type(cell):
+        elif column_type.shape == "ragged" and innermost(column.type)[0] != _arrow_type(
+            column_type
+        ):
             # Rows are cast as they are read. What that would lose is told now.
             for chunk in _chunks(column):
-                to_ragged(chunk, cell.dtype, losses.append)
+                to_ragged(chunk, column_type.dtype, losses.append)
     except ValueError as error:
         raise ValueError(
-            f"{name} does not fit {cell.dtype}: {error}. Fill in its missing values, or drop it."
+            f"{name} does not fit {column_type.dtype}: {error}. "
+            "Fill in its missing values, or drop it."
         ) from None
     if losses:
         warn(
@@ -92,8 +102,8 @@ def arrow_column(column: Any, name: str, joined_up_to: int = _JOINED_UP_TO) -> R
     return source
 
 
-def _arrow_type(cell: Cell) -> Any:
-    return arrow().from_numpy_dtype(cell.dtype)
+def _arrow_type(column_type: ColumnType) -> Any:
+    return arrow().from_numpy_dtype(column_type.dtype)
 
 
 def _told_already(loss: str) -> None:
@@ -118,16 +128,22 @@ class ArrowColumn(Reader):
 
     keeps_offsets = False
 
-    def __init__(self, column: Any, cell: Cell, joins: bool, lose: Lose) -> None:
-        self._cell, chunks = cell, _chunks(column)
-        self._form = form_of_column(column) if cell == PYTHON else form_of_cell(cell, column.type)
-        if cell == TEXT:
+    def __init__(self, column: Any, column_type: ColumnType, joins: bool, lose: Lose) -> None:
+        self._column_type, chunks = column_type, _chunks(column)
+        self._form = (
+            form_of_column(column)
+            if column_type == PYTHON
+            else form_of_type(column_type, column.type)
+        )
+        if column_type == TEXT:
             chunks = list(map(plain, chunks))
         if len(chunks) > 1 and joins:
             chunks = [arrow().concat_arrays(chunks)]
-        self._chunks = [to_numpy(own, cell, lose) for own in chunks] if cell.is_fixed else chunks
+        self._chunks = (
+            [to_numpy(own, column_type, lose) for own in chunks] if column_type.is_fixed else chunks
+        )
         self._runs = Stretches(list(map(len, chunks)))
-        self.traits = Traits(layout=cell if cell.gathers else None, bulk=True)
+        self.traits = Traits(layout=column_type if column_type.gathers else None, bulk=True)
 
     def forms(self) -> Forms:
         return self._form
@@ -153,8 +169,8 @@ class ArrowColumn(Reader):
         return self._offsets_gatherer() if self.keeps_offsets else self._gather
 
     def _offsets_gatherer(self) -> Gather:
-        dtype, find = self._cell.dtype, self._runs.find
-        if self._cell.shape != "ragged":
+        dtype, find = self._column_type.dtype, self._runs.find
+        if self._column_type.shape != "ragged":
             return self._gather
         parts = [to_ragged(chunk, dtype, _told_already) for chunk in self._chunks]
         owners = np.concatenate([part.owners[:1] for part in parts])
@@ -162,35 +178,36 @@ class ArrowColumn(Reader):
         return lambda ids: Ragged(dtype, owners[find(ids)], starts[ids], lengths[ids])
 
     def _gather(self, ids: Ids) -> Any:
-        chunks, cell = self._chunks, self._cell
+        chunks, column_type = self._chunks, self._column_type
         # Arrow's `take` does not know every nested type.
-        if len(chunks) == 1 and cell != PYTHON:
-            rows = chunks[0].take(ids, axis=0) if cell.is_fixed else chunks[0].take(ids)
+        if len(chunks) == 1 and column_type != PYTHON:
+            rows = chunks[0].take(ids, axis=0) if column_type.is_fixed else chunks[0].take(ids)
         else:
             # Arrow's own `take` would join all the chunks first.
             owners = self._runs.find(ids)
             places = zip(owners.tolist(), (ids - self._runs.starts[owners]).tolist(), strict=True)
-            if cell.is_fixed:
-                return np.array([chunks[owner][row] for owner, row in places], cell.dtype)
-            if cell.shape != "ragged":
+            if column_type.is_fixed:
+                return np.array([chunks[owner][row] for owner, row in places], column_type.dtype)
+            if column_type.shape != "ragged":
                 return [chunks[owner][row].as_py() for owner, row in places]
             rows = arrow().concat_arrays([chunks[owner].slice(row, 1) for owner, row in places])
-        if cell.is_fixed:
+        if column_type.is_fixed:
             return rows
-        column = to_numpy(rows, cell, _told_already)
-        return column.tolist() if cell == TEXT else column
+        column = to_numpy(rows, column_type, _told_already)
+        return column.tolist() if column_type == TEXT else column
 
     def cache_identity(self) -> list[Any]:
         return [self._chunks]
 
     def probe(self, index: int) -> bytes:
         row = self._gather(np.array([index]))
-        if self._cell.is_fixed:
+        if self._column_type.is_fixed:
             return Array(row).probe(0)
         return plain_bytes(row[0].tolist() if isinstance(row[0], np.ndarray) else row[0])
 
     def __repr__(self) -> str:
-        return f"{self._cell.dtype if self._cell.is_fixed else self._cell.shape}[{len(self)}]"
+        own = self._column_type
+        return f"{own.dtype if own.is_fixed else own.shape}[{len(self)}]"
 
 
 def _chunks(column: Any) -> list[Any]:

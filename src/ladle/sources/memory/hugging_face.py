@@ -12,7 +12,7 @@ from ladle.sources.memory.frame_columns import arrow_column
 from ladle.sources.reader import Gather
 from ladle.sources.schema.arrow_forms import form_of_column, number_paths
 from ladle.sources.schema.arrow_types import arrow, check_nesting, field_at, survey
-from ladle.sources.schema.column_type import TEXT, Cell, cell_of
+from ladle.sources.schema.column_type import TEXT, ColumnType, column_type_of
 from ladle.sources.schema.forms import RECORDS, Fields, Form, Forms
 
 # Of a Hugging Face dataset, each worker copies at most this much for quicker reading.
@@ -34,23 +34,31 @@ def way_into(dataset: Any) -> tuple[object, Callable[[Any], Gather]] | None:
     known = hasattr(dataset, "_indices") and hasattr(dataset, "__getitems__")
     if not known or not all(map(_is_plain, dataset.features.values())):
         return None
-    cells = {}
+    column_types = {}
     # The first row shows which columns the format gives, and in which types.
     for name, value in dataset.__getitems__([0])[0].items():
         column = dataset.data[name]
-        gaps, cell = (seen := survey(column)).gaps, cell_of(column.type, seen.gaps, seen.shape())
-        if cell == TEXT and type(value) in (str, bytes) and not gaps:
-            cells[name] = cell
+        gaps, column_type = (
+            (seen := survey(column)).gaps,
+            column_type_of(column.type, seen.gaps, seen.shape()),
+        )
+        if column_type == TEXT and type(value) in (str, bytes) and not gaps:
+            column_types[name] = column_type
             continue
         # Python's ints above 2**63 make a batch's type depend on its values.
-        if gaps or not cell.is_fixed or cell.dtype.kind not in "biuf" or cell.dtype == np.uint64:
+        if (
+            gaps
+            or not column_type.is_fixed
+            or column_type.dtype.kind not in "biuf"
+            or column_type.dtype == np.uint64
+        ):
             return None
         row = backends.to_numpy(value) if backends.is_tensor(value) else np.asarray(value)
-        if row.shape != cell.shape or row.dtype.kind not in "biuf":
+        if row.shape != column_type.shape or row.dtype.kind not in "biuf":
             return None
-        cells[name] = Cell(row.dtype, row.shape)
-    layout = (dict, tuple(cells), tuple(cells.values()))
-    return (layout, partial(_gatherer, cells)) if cells else None
+        column_types[name] = ColumnType(row.dtype, row.shape)
+    layout = (dict, tuple(column_types), tuple(column_types.values()))
+    return (layout, partial(_gatherer, column_types)) if column_types else None
 
 
 def forms_of(dataset: Any) -> Forms:
@@ -108,18 +116,20 @@ def _is_plain(feature: Any) -> bool:
     return _is_plain(feature.feature) if kind in _LIST_FEATURES else kind in _PLAIN_FEATURES
 
 
-def _gatherer(cells: dict[str, Any], dataset: Any) -> Gather:
-    room = _COPIED_BYTES // len(cells)
-    gathers = {name: arrow_column(dataset.data[name], name, room).gatherer() for name in cells}
+def _gatherer(column_types: dict[str, Any], dataset: Any) -> Gather:
+    room = _COPIED_BYTES // len(column_types)
+    gathers = {
+        name: arrow_column(dataset.data[name], name, room).gatherer() for name in column_types
+    }
     # Left by `shuffle`, `select`, `filter` and `train_test_split`.
     chosen = None if dataset._indices is None else dataset._indices.column(0).to_numpy()  # noqa: SLF001
 
     def gather(ids: Ids) -> dict[str, Any]:
         rows = ids if chosen is None else chosen[ids].astype(np.int64)
         batch = {name: column(rows) for name, column in gathers.items()}
-        for name, cell in cells.items():
-            if cell.is_fixed:
-                batch[name] = batch[name].astype(cell.dtype, copy=False)
+        for name, column_type in column_types.items():
+            if column_type.is_fixed:
+                batch[name] = batch[name].astype(column_type.dtype, copy=False)
         return batch
 
     return gather

@@ -24,7 +24,7 @@ _LIBRARIES = {
 Way = tuple[object, Callable[[Any], Gather]]
 
 
-class Shortcut:
+class LibraryReader:
     """Gathers just what collating a dataset's rows gives, where that can be known."""
 
     def __init__(self, library: str) -> None:
@@ -36,7 +36,7 @@ class Shortcut:
         self._formed: tuple[object, Forms] = ((), None)
 
     @classmethod
-    def into(cls, dataset: Any) -> "Shortcut | None":
+    def into(cls, dataset: Any) -> "LibraryReader | None":
         # Not into a subclass, whose rows may be anything.
         library = _LIBRARIES.get((type(dataset).__module__, type(dataset).__name__))
         if library == "datasets":

@@ -1,6 +1,6 @@
 """Gathers by the kernel, which prefetches, and serves many columns in one call.
 
-NumPy's indexing is the twin.
+NumPy's indexing is the fallback.
 """
 
 import math

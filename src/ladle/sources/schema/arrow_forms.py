@@ -18,20 +18,20 @@ from ladle.sources.schema.arrow_types import (
     record_fields,
     survey,
 )
-from ladle.sources.schema.column_type import TEXT, Cell
+from ladle.sources.schema.column_type import TEXT, ColumnType
 from ladle.sources.schema.forms import LIST, RECORDS, Fields, Form, Forms
 
 _FLOAT = np.dtype(np.float64)
 
 
-def form_of_cell(cell: Cell, kind: Any = None) -> Form:
+def form_of_type(column_type: ColumnType, kind: Any = None) -> Form:
     """Return the form of a column that is read as arrays or as text. `kind` is its Arrow type."""
-    if cell == TEXT:
+    if column_type == TEXT:
         return Form("list", natural=True)
-    if not cell.is_fixed:
-        return Form("ragged", cell.dtype)
-    null = kind is not None and arrow().types.is_null(kind) and cell == Cell(_FLOAT)
-    return Form("null" if null else "array", cell.dtype, cell.shape, natural=True)
+    if not column_type.is_fixed:
+        return Form("ragged", column_type.dtype)
+    null = kind is not None and arrow().types.is_null(kind) and column_type == ColumnType(_FLOAT)
+    return Form("null" if null else "array", column_type.dtype, column_type.shape, natural=True)
 
 
 def number_paths(kind: Any, path: Path) -> dict[Path, Any]:

@@ -96,7 +96,7 @@ def bare(kind: Any) -> Any:
 def innermost(kind: Any, *, views: bool = False) -> tuple[Any, int]:
     """Return the type of the values, within how many lists.
 
-    Without `views`, list views and run-end encoding count as values, as they do for a `Cell`.
+    Without `views`, list views and run-end encoding count as values, as they do for a `ColumnType`.
     """
     if not views and arrow().types.is_run_end_encoded(kind):
         return kind, 0

@@ -19,13 +19,22 @@ from ladle.sources.schema.arrow_types import (
 from ladle.sources.schema.casts import Lose, cast, check_python_values
 from ladle.sources.schema.ragged import Ragged
 
-__all__ = ["OBJECT", "PYTHON", "TEXT", "Cell", "arrow", "cell_of", "to_numpy", "to_ragged"]
+__all__ = [
+    "OBJECT",
+    "PYTHON",
+    "TEXT",
+    "ColumnType",
+    "arrow",
+    "column_type_of",
+    "to_numpy",
+    "to_ragged",
+]
 
 OBJECT = np.dtype(object)
 _SAMPLED = 256
 
 
-class Cell(NamedTuple):
+class ColumnType(NamedTuple):
     """One row of a column. The fixed ones are equal to the `_layout` of an `Array`."""
 
     dtype: np.dtype[Any]
@@ -47,10 +56,10 @@ class Cell(NamedTuple):
         return self.dtype.itemsize * int(math.prod(self.shape)) if self.is_fixed else 64
 
 
-TEXT, PYTHON = Cell(OBJECT, "text"), Cell(OBJECT, "python")
+TEXT, PYTHON = ColumnType(OBJECT, "text"), ColumnType(OBJECT, "python")
 
 
-def cell_of(kind: Any, gaps: bool, shape: tuple[int, ...] | None) -> Cell:
+def column_type_of(kind: Any, gaps: bool, shape: tuple[int, ...] | None) -> ColumnType:
     """Choose for an Arrow type, given whether values are missing and the shape of all its lists."""
     types, (inner, depth) = arrow().types, innermost(kind)
     exact = is_exact(inner)
@@ -67,18 +76,18 @@ def cell_of(kind: Any, gaps: bool, shape: tuple[int, ...] | None) -> Cell:
     else:
         return TEXT if is_text(inner) else PYTHON
     if depth and shape is None:
-        return Cell(dtype, "ragged") if depth == 1 else PYTHON
+        return ColumnType(dtype, "ragged") if depth == 1 else PYTHON
     if getattr(kind, "permutation", None):
         # A tensor whose axes are to be read in another order stays flat, rather than be scrambled.
         kind = kind.storage_type if kind.permutation != sorted(kind.permutation) else kind
-    return Cell(dtype, tuple(getattr(kind, "shape", shape or ())) if depth else ())
+    return ColumnType(dtype, tuple(getattr(kind, "shape", shape or ())) if depth else ())
 
 
 def _warn(loss: str) -> None:
     warn(f"A column is not read exactly: {loss}. Give it another type.")
 
 
-def to_numpy(array: Any, cell: Cell, lose: Lose = _warn) -> NDArray[Any]:
+def to_numpy(array: Any, column_type: ColumnType, lose: Lose = _warn) -> NDArray[Any]:
     """Convert a column, without a copy where that can be.
 
     A value that does not fit is a ValueError, and `lose` is told of any that is rounded.
@@ -86,25 +95,25 @@ def to_numpy(array: Any, cell: Cell, lose: Lose = _warn) -> NDArray[Any]:
     pa = arrow()
     if isinstance(array, pa.ChunkedArray):
         chunks = [chunk for chunk in array.chunks if len(chunk)] or [pa.nulls(0, array.type)]
-        parts = [to_numpy(chunk, cell, lose) for chunk in chunks]
+        parts = [to_numpy(chunk, column_type, lose) for chunk in chunks]
         return np.concatenate(parts) if len(parts) > 1 else parts[0]
-    if cell == PYTHON:
+    if column_type == PYTHON:
         check_python_values(array, lose)
         return np.fromiter(array.to_pylist(), object, len(array))
     array = plain(array)
-    if cell == TEXT:
+    if column_type == TEXT:
         return np.asarray(_texts(array))
-    if cell.shape == "ragged":
-        return to_ragged(array, cell.dtype, lose).objects()
+    if column_type.shape == "ragged":
+        return to_ragged(array, column_type.dtype, lose).objects()
     rows = len(array)
-    if cell.shape:
+    if column_type.shape:
         shape = survey(array).shape()
         # A tensor is stored as one flat list.
-        if rows and shape not in (cell.shape, (math.prod(cell.shape),)):
-            raise ValueError(f"its lists do not all have the shape {cell.shape}")
+        if rows and shape not in (column_type.shape, (math.prod(column_type.shape),)):
+            raise ValueError(f"its lists do not all have the shape {column_type.shape}")
         while is_list(array.type):
             array = plain(array.flatten())
-    return cast(array, cell.dtype, lose).reshape(rows, *cell.shape)
+    return cast(array, column_type.dtype, lose).reshape(rows, *column_type.shape)
 
 
 def _texts(array: Any) -> Any:

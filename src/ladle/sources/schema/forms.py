@@ -1,7 +1,7 @@
 """The form that each column of a table takes in a batch, whichever rows the batch holds.
 
-A `Cell` says how a column is read. Where rows are read one by one, a form says how they are put
-together again: the rows of one batch cannot tell a list of words from a list of fields, or a
+A `ColumnType` says how a column is read. Where rows are read one by one, a form says how they are
+put together again: the rows of one batch cannot tell a list of words from a list of fields, or a
 column of one length from a ragged one.
 """
 

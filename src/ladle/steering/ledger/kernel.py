@@ -13,7 +13,7 @@ from ladle._native import kernel
 ENTRY = np.dtype([("last", "f4"), ("smoothed", "f4"), ("seen", "u4"), ("step", "u4")])
 
 
-def twin(
+def fallback(
     table: NDArray[np.uint8], ids: Ids, losses: NDArray[np.float32], step: int, smoothing: float
 ) -> bool:
     """Enter one row after another, or none and return False if an id is outside the table.
@@ -48,4 +48,4 @@ def turns(ids: Ids, order: Ids) -> Ids:
     return counts
 
 
-enter: Callable[..., bool] = twin if kernel is None else kernel.enter
+enter: Callable[..., bool] = fallback if kernel is None else kernel.enter

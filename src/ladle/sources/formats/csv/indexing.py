@@ -10,7 +10,7 @@ from ladle.sources.formats.csv import losses, quotes, values
 from ladle.sources.formats.csv.encoding import EncodingGuess
 from ladle.sources.formats.csv.header import SAMPLE_BYTES, Layout, sniff
 from ladle.sources.formats.csv.losses import LossStats
-from ladle.sources.formats.csv.text import Dialect, Text, cells
+from ladle.sources.formats.csv.text import Dialect, Text, parse_cells
 from ladle.sources.formats.csv.values import ColumnStats
 from ladle.sources.io.files import File
 from ladle.sources.io.indexes import Index
@@ -94,7 +94,7 @@ def _scan(
             text.decoded(data, start, encoding)
         elif not data.isascii():
             data.decode(encoding)
-        table, faults = cells(data, dialect)
+        table, faults = parse_cells(data, dialect)
         for row, offset, fields in faults:
             bad.append((rows + row, -1 if text.whole else start + offset, fields))
         for field, column in enumerate(table.columns):

@@ -10,7 +10,7 @@ from ladle.sources.formats.csv import losses
 from ladle.sources.formats.csv.losses import LossStats
 from ladle.sources.formats.csv.values import ORDERS, ColumnStats
 from ladle.sources.io.files import File
-from ladle.sources.schema.column_type import TEXT, Cell
+from ladle.sources.schema.column_type import TEXT, ColumnType
 
 _FAMILIES = {"bool": "bool", "named": "date"} | dict.fromkeys(ORDERS, "date")
 _ORDER_WORDS = {"ymd": "year first", "dmy": "day first", "mdy": "month first"}
@@ -76,7 +76,7 @@ def conventions(
 class ColumnChoice(NamedTuple):
     """How one column is read."""
 
-    cell: Cell
+    column_type: ColumnType
     formats: list[str]  # one for each file
     warning: str = ""  # what this may lose
     truncated: bool = False  # Times are cut to microseconds, as the warning says.
@@ -86,7 +86,7 @@ def settle(
     name: str,
     files: Sequence[FileStats],
     known: Sequence[FileConventions],
-    asked: Cell | None,
+    asked: ColumnType | None,
     decimal: str | None,
 ) -> ColumnChoice:
     """Choose a column's type, and its format in each file."""
@@ -125,17 +125,17 @@ def settle(
         dtype = np.dtype(bool if "bool" in families else np.int64)
     if asked and families and asked.dtype.kind not in ("M" if dtype.kind == "M" else "biuf"):
         raise ValueError(f"dtypes[{name!r}] is {asked.dtype}, and the column holds {dtype}.")
-    cell = asked or Cell(dtype)
-    if cell.dtype.kind == "f" and lost.largest > float(np.finfo(cell.dtype).max):
+    column_type = asked or ColumnType(dtype)
+    if column_type.dtype.kind == "f" and lost.largest > float(np.finfo(column_type.dtype).max):
         raise ValueError(
-            f"dtypes[{name!r}] is {cell.dtype}, which cannot hold the column's {lost.largest:g}. "
-            "Give a wider type."
+            f"dtypes[{name!r}] is {column_type.dtype}, which cannot hold the column's "
+            f"{lost.largest:g}. Give a wider type."
         )
-    problem = losses.describe(lost, formats, cell.dtype)
+    problem = losses.describe(lost, formats, column_type.dtype)
     if not problem and not asked:
         problem = _other_meaning(name, files, formats, lost, decimal)
     return ColumnChoice(
-        cell, formats, problem and f"Column {name!r} {problem} {as_text}", truncated
+        column_type, formats, problem and f"Column {name!r} {problem} {as_text}", truncated
     )
 
 

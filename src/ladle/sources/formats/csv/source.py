@@ -14,7 +14,7 @@ from ladle._warnings import warn
 from ladle.sources.block_cache import WINDOW, blocks_of
 from ladle.sources.formats.csv import indexing, inference, quotes, values
 from ladle.sources.formats.csv.header import Layout
-from ladle.sources.formats.csv.text import Dialect, Text, cells
+from ladle.sources.formats.csv.text import Dialect, Text, parse_cells
 from ladle.sources.formats.tabular import Tabular, asked_dtypes, chosen_columns, name_list
 from ladle.sources.io.indexes import indexes
 from ladle.sources.io.paths import Options, Paths, find
@@ -148,16 +148,16 @@ class CsvReader(Tabular):
         for owner, own in enumerate(named):
             fields = {column.name: column.field for column in own}
             self._formats.append([(fields[name], settled[name].formats[owner]) for name in chosen])
-        chosen_cells = {name: choice.cell for name, choice in settled.items()}
+        chosen_types = {name: choice.column_type for name, choice in settled.items()}
         self._warned: set[str] = set()
         self._truncated = {name for name, choice in settled.items() if choice.truncated}
         self._ranges = np.concatenate([index.arrays["blocks"] for index in found])
         self._owners = np.repeat(range(len(files)), [len(i.arrays["blocks"]) for i in found])
         self._file_checksums = [combined(index.arrays["blocks"][:, 2:].flat) for index in found]
         starts, stops, rows, _ = self._ranges.T
-        nbytes = rows * sum(cell.nbytes for cell in chosen_cells.values())
-        nbytes += (stops - starts) * (TEXT in chosen_cells.values())
-        super().__init__(files, chosen_cells, blocks_of(rows, nbytes, shuffle_window))
+        nbytes = rows * sum(column_type.nbytes for column_type in chosen_types.values())
+        nbytes += (stops - starts) * (TEXT in chosen_types.values())
+        super().__init__(files, chosen_types, blocks_of(rows, nbytes, shuffle_window))
         firsts = self.blocks.starts[self._owners.searchsorted(range(len(files)))]
         self._bad = np.concatenate(
             [
@@ -188,7 +188,7 @@ class CsvReader(Tabular):
         if len(self._bad):
             nearest = self._bad.take(self._bad[:, 0].searchsorted(ids), axis=0, mode="clip")
             for index, offset, fields in nearest[nearest[:, 0] == ids][:1].tolist():
-                owner = self._owners[self._decoded.runs.locate(index)[0]]
+                owner = self._owners[self._window_cache.runs.locate(index)[0]]
                 row = index - self.blocks.starts[self._owners.searchsorted(owner)]
                 raise self._files[owner].damage(
                     None if offset < 0 else offset,
@@ -207,9 +207,9 @@ class CsvReader(Tabular):
         owner, (start, stop, rows, _) = self._owners[number], self._ranges[number].tolist()
         text, dialect = Text(self._files[owner], self._encoding), self._dialects[owner]
         if text.whole:
-            parts = [cells(data, dialect) for _, data in text.blocks(start, dialect)]
+            parts = [parse_cells(data, dialect) for _, data in text.blocks(start, dialect)]
         else:
-            parts = [cells(text.read(start, stop), dialect)]
+            parts = [parse_cells(text.read(start, stop), dialect)]
         table = arrow().concat_tables([part.table for part in parts])
         if len(table) < rows:
             # A bad row is never handed over. A neighbour holds its place.
@@ -219,23 +219,23 @@ class CsvReader(Tabular):
             good[self._bad[low:high, 0] - first] = False
             table = table.take((np.cumsum(good) - 1).clip(0))
         columns = []
-        pairs = zip(self.cells.items(), self._formats[owner], strict=True)
-        for (name, cell), (field, format_name) in pairs:
+        pairs = zip(self.column_types.items(), self._formats[owner], strict=True)
+        for (name, column_type), (field, format_name) in pairs:
             column = table.column(field)
             try:
-                if cell != TEXT:
-                    column = values.read(column, format_name, self._missing, cell.dtype)
+                if column_type != TEXT:
+                    column = values.read(column, format_name, self._missing, column_type.dtype)
                     if name in self._truncated:
                         moments = column.to_numpy(zero_copy_only=False)
                         column = arrow().array(moments.astype("M8[us]")) if format_name else column
                 elif dialect.padded:
                     column = arrow("compute").ascii_ltrim(column, " ")
-                columns.append(to_numpy(column, cell, partial(self._warn_of_loss, name)))
+                columns.append(to_numpy(column, column_type, partial(self._warn_of_loss, name)))
             except ValueError as error:
                 raise text.damage(
                     start,
-                    f"from here on, column {name!r} does not fit {cell.dtype}: {error}. Give it "
-                    "another type in `dtypes`.",
+                    f"from here on, column {name!r} does not fit {column_type.dtype}: {error}. "
+                    "Give it another type in `dtypes`.",
                 ) from None
         return columns
 

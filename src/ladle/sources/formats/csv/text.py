@@ -154,7 +154,7 @@ class Cells(NamedTuple):
     bad: list[tuple[int, int, int]]
 
 
-def cells(data: bytes, dialect: Dialect) -> Cells:
+def parse_cells(data: bytes, dialect: Dialect) -> Cells:
     """Split whole records into fields."""
     pa = arrow()
     bad: list[tuple[int, int, int]] = []

@@ -147,8 +147,8 @@ class ImageFolderReader(FileReader):
         # The type and the channels of stored values are known only once a file is decoded.
         if isinstance(size, tuple) and not files[0].remote and isinstance(self._channels, int):
             self._shape = (*size, self._channels)
-            cells = (np.dtype(np.uint8), self._shape), (np.dtype(np.int64), ())
-            self.traits = self.traits._replace(layout=(tuple, (0, 1), cells))
+            column_types = (np.dtype(np.uint8), self._shape), (np.dtype(np.int64), ())
+            self.traits = self.traits._replace(layout=(tuple, (0, 1), column_types))
 
     def __len__(self) -> int:
         return len(self.labels)

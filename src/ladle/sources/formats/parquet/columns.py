@@ -16,8 +16,8 @@ from ladle._errors import FormatError
 from ladle._warnings import warn
 from ladle.sources.formats.parquet.footer import Footer, opened, reading
 from ladle.sources.schema.arrow_forms import (
-    form_of_cell,
     form_of_column,
+    form_of_type,
     form_of_values,
     number_paths,
 )
@@ -33,7 +33,7 @@ from ladle.sources.schema.arrow_types import (
     survey,
 )
 from ladle.sources.schema.casts import FLOAT_DIGITS, has_nanoseconds
-from ladle.sources.schema.column_type import PYTHON, TEXT, Cell, cell_of
+from ladle.sources.schema.column_type import PYTHON, TEXT, ColumnType, column_type_of
 from ladle.sources.schema.forms import LIST, Forms
 
 _FIRST_ROWS = 1024
@@ -46,10 +46,10 @@ _VARIES = Survey(lengths=(frozenset({0}),))
 class Column(NamedTuple):
     """How one column is read and batched."""
 
-    cell: Cell
+    column_type: ColumnType
     form: Forms
     # The cell by which its bytes are estimated. That decides ids, so a survey has no say in it.
-    weighed: Cell
+    weighed: ColumnType
     # The type to cast each file's values to first, where the files count time in different units.
     unit: Any = None
     may_round: bool = False
@@ -57,7 +57,9 @@ class Column(NamedTuple):
     renames_cache: bool = False
 
 
-def stored(names: list[str], footers: list[Footer], asked: Mapping[str, Cell]) -> dict[str, Column]:
+def stored(
+    names: list[str], footers: list[Footer], asked: Mapping[str, ColumnType]
+) -> dict[str, Column]:
     """Settle the columns that the files hold. `asked` are the cells from `dtypes`."""
     filled = [footer for footer in footers if footer.rows.any()]
     kinds: dict[str, Any] = {}
@@ -71,34 +73,34 @@ def stored(names: list[str], footers: list[Footer], asked: Mapping[str, Cell]) -
     lists = [(name,) for name, kind in typed.items() if _holds_lists(kind)]
     heads = _first_rows(filled[0], lists) if filled and lists else None
     guesses = {name: _guess(name, kind, filled, heads) for name, kind in typed.items()}
-    cells = {name: _as_asked(guesses.get(name), asked.get(name)) for name in names}
-    surveys = _surveys(kinds, cells, filled, asked)
+    column_types = {name: _as_asked(guesses.get(name), asked.get(name)) for name in names}
+    surveys = _surveys(kinds, column_types, filled, asked)
     columns = {}
     for name in names:
-        kind, cell, wish = kinds.get(name), cells[name], asked.get(name)
-        weighed = cell
+        kind, column_type, wish = kinds.get(name), column_types[name], asked.get(name)
+        weighed = column_type
         if name in typed and len(filled) < len(footers):
             # Files without rows have a say in the estimate, and so in the ids.
             with suppress(FormatError, KeyError):
                 every = _common_type(name, footers)
                 weighed = _as_asked(_guess(name, every, footers, heads), wish)
         if name in typed and (seen := surveys.get((name,))) and not _is_python(kind):
-            surveyed = cell_of(kind, seen.gaps, seen.shape())
-            cell = _as_asked(surveyed, wish)
+            surveyed = column_type_of(kind, seen.gaps, seen.shape())
+            column_type = _as_asked(surveyed, wish)
         form: Forms = LIST
-        if cell != PYTHON:
-            form = form_of_cell(cell, kind)
+        if column_type != PYTHON:
+            form = form_of_type(column_type, kind)
         elif kind is not None:
             form = form_of_values(kind, (name,), surveys, nans=wish != PYTHON)
         types = {footer.types[name] for footer in filled}
-        counted = cell.dtype.kind in "biuf" and kind is not None and len(types) > 1
+        counted = column_type.dtype.kind in "biuf" and kind is not None and len(types) > 1
         unit = kind if counted and arrow().types.is_temporal(kind) else None
-        rounds = any(_may_round(own, cell) for own in types)
-        columns[name] = Column(cell, form, weighed, unit, rounds, unit is not None)
+        rounds = any(_may_round(own, column_type) for own in types)
+        columns[name] = Column(column_type, form, weighed, unit, rounds, unit is not None)
     return columns
 
 
-def of_folders(name: str, texts: list[str | None], asked: Cell | None) -> tuple[Any, Column]:
+def of_folders(name: str, texts: list[str | None], asked: ColumnType | None) -> tuple[Any, Column]:
     """Settle a column that folders such as `year=2024` stand for. Return each file's value too."""
     values = arrow().array(texts, arrow().string())
     present = [text for text in texts if text is not None]
@@ -112,10 +114,10 @@ def of_folders(name: str, texts: list[str | None], asked: Cell | None) -> tuple[
             f"The folders of {name!r} are read as numbers, so {codes[0]} becomes {int(codes[0])}. "
             f"Pass dtypes={{{name!r}: str}} to keep the text, or 'int64' to confirm the numbers."
         )
-    cell = _as_asked(cell_of(values.type, values.null_count > 0, ()), asked)
-    form = form_of_cell(cell) if cell != PYTHON else form_of_column(values)
-    form = LIST if cell == PYTHON and values.null_count else form
-    return values, Column(cell, form, cell, renames_cache=as_text)
+    column_type = _as_asked(column_type_of(values.type, values.null_count > 0, ()), asked)
+    form = form_of_type(column_type) if column_type != PYTHON else form_of_column(values)
+    form = LIST if column_type == PYTHON and values.null_count else form
+    return values, Column(column_type, form, column_type, renames_cache=as_text)
 
 
 def surveyed_groups(
@@ -147,24 +149,24 @@ def surveyed_groups(
 
 def _surveys(
     kinds: Mapping[str, Any],
-    cells: Mapping[str, Cell],
+    column_types: Mapping[str, ColumnType],
     footers: list[Footer],
-    asked: Mapping[str, Cell],
+    asked: Mapping[str, ColumnType],
 ) -> dict[Path, Survey]:
     """Survey the numbers within Python values, and each other column whose cell is in doubt."""
     surveys: dict[Path, Survey] = {}
     doubts: dict[bool, dict[Path, int]] = {False: {}, True: {}}
     for name, kind in kinds.items():
-        cell = cells[name]
-        if cell == TEXT or (cell != PYTHON and _is_python(kind)):
+        column_type = column_types[name]
+        if column_type == TEXT or (column_type != PYTHON and _is_python(kind)):
             continue
         for path, own in (
-            number_paths(kind, (name,)).items() if cell == PYTHON else [((name,), kind)]
+            number_paths(kind, (name,)).items() if column_type == PYTHON else [((name,), kind)]
         ):
             inner, depth = innermost(own, views=True)
             gaps = any(path in footer.gaps or path not in footer.sizes for footer in footers)
             untold = any(path in footer.untold for footer in footers)
-            if cell == PYTHON:
+            if column_type == PYTHON:
                 doubt = (
                     depth > 0 or untold or (gaps and is_exact(inner) and inner != arrow().bool_())
                 )
@@ -173,12 +175,12 @@ def _surveys(
             elif not depth:
                 doubt = untold and not gaps and is_exact(inner) and name not in asked
             else:
-                varies = cell.is_fixed and (gaps or untold or not _has_fixed_size(own))
+                varies = column_type.is_fixed and (gaps or untold or not _has_fixed_size(own))
                 doubt = varies or (is_exact(inner) and (gaps or untold) and name not in asked)
             if doubt:
                 doubts[asked.get(name) == PYTHON][path] = depth
-                if cell != PYTHON:
-                    surveys[path] = Survey() if cell.is_fixed else _VARIES
+                if column_type != PYTHON:
+                    surveys[path] = Survey() if column_type.is_fixed else _VARIES
     for every, depths in doubts.items():
         for table in surveyed_groups(footers, depths, every=every):
             present = set(table.column_names)
@@ -215,20 +217,20 @@ def _comparable(kind: Any) -> Any:
     return views.get(kind, kind)
 
 
-def _guess(name: str, kind: Any, footers: list[Footer], heads: Any) -> Cell:
+def _guess(name: str, kind: Any, footers: list[Footer], heads: Any) -> ColumnType:
     """Choose a cell by the footers and the first rows alone. It decides ids, in every release."""
     path, null = (name,), arrow().null()
     gaps = any(path in footer.gaps or footer.types[name] == null for footer in footers)
     if not _holds_lists(kind):
-        return cell_of(kind, gaps, ())
+        return column_type_of(kind, gaps, ())
     if heads is None:
         return PYTHON
     # A footer counts an empty list as a missing value, and does not tell the lengths of lists.
     seen = survey(heads[name])
     shape = seen.shape()
     if not shape or not _counts_fit(path, shape, [own for own in footers if own.rows.any()]):
-        return cell_of(kind, seen.gaps, None)
-    return cell_of(kind, gaps, None if gaps and not seen.gaps else shape)
+        return column_type_of(kind, seen.gaps, None)
+    return column_type_of(kind, gaps, None if gaps and not seen.gaps else shape)
 
 
 def _counts_fit(path: Path, shape: tuple[int, ...], footers: list[Footer]) -> bool:
@@ -252,7 +254,7 @@ def _first_rows(footer: Footer, paths: Collection[Path]) -> Any:
     return arrow().Table.from_batches(batches)
 
 
-def _as_asked(own: Cell | None, asked: Cell | None) -> Cell:
+def _as_asked(own: ColumnType | None, asked: ColumnType | None) -> ColumnType:
     """Return a column's own cell with the type that `dtypes` gives it."""
     if asked is None:
         assert own is not None
@@ -263,7 +265,7 @@ def _as_asked(own: Cell | None, asked: Cell | None) -> Cell:
 
 
 def _is_python(kind: Any) -> bool:
-    return cell_of(kind, False, ()) == PYTHON
+    return column_type_of(kind, False, ()) == PYTHON
 
 
 def _holds_lists(kind: Any) -> bool:
@@ -277,12 +279,14 @@ def _has_fixed_size(kind: Any) -> bool:
     return not is_list(kind)
 
 
-def _may_round(kind: Any, cell: Cell) -> bool:
+def _may_round(kind: Any, column_type: ColumnType) -> bool:
     """Tell whether reading a type into a cell can round values, as opposed to refusing them."""
     inner, types = innermost(kind)[0], arrow().types
-    if cell == PYTHON:
+    if column_type == PYTHON:
         return has_nanoseconds(kind)
-    if cell.dtype.kind in "Mm":
-        own = cell_of(inner, False, ()).dtype
-        return not types.is_integer(inner) and not np.can_cast(own, cell.dtype, "safe")
-    return cell.dtype.kind == "f" and types.is_decimal(inner) and inner.precision > FLOAT_DIGITS
+    if column_type.dtype.kind in "Mm":
+        own = column_type_of(inner, False, ()).dtype
+        return not types.is_integer(inner) and not np.can_cast(own, column_type.dtype, "safe")
+    return (
+        column_type.dtype.kind == "f" and types.is_decimal(inner) and inner.precision > FLOAT_DIGITS
+    )

@@ -28,7 +28,7 @@ from ladle.sources.io.paths import Options, Paths, find
 from ladle.sources.io.threads import map_on_threads
 from ladle.sources.reader import Source
 from ladle.sources.schema.arrow_types import arrow
-from ladle.sources.schema.column_type import Cell, to_numpy, to_ragged
+from ladle.sources.schema.column_type import ColumnType, to_numpy, to_ragged
 from ladle.sources.schema.forms import Fields, Forms
 from ladle.sources.schema.ragged import Ragged
 
@@ -103,7 +103,9 @@ class ParquetReader(Tabular):
                 )
         self._columns = {name: found[name] for name in chosen}
         # To ask for a type of number is to know that decimals will not stay decimals.
-        self._warned = {name for name, cell in asked.items() if cell.dtype.kind == "f"}
+        self._warned = {
+            name for name, column_type in asked.items() if column_type.dtype.kind == "f"
+        }
         counts = [len(footer.rows) for footer in footers]
         self._owners = np.repeat(np.arange(len(files)), counts)
         self._groups = np.concatenate([np.arange(count) for count in counts])
@@ -112,8 +114,8 @@ class ParquetReader(Tabular):
         self._file_checksums = file_checksums(files)
         weighed = {name: column.weighed for name, column in self._columns.items()}
         nbytes = np.concatenate([_weights(footer, weighed) for footer in footers])
-        cells = {name: column.cell for name, column in self._columns.items()}
-        super().__init__(files, cells, blocks_of(rows, nbytes, shuffle_window))
+        column_types = {name: column.column_type for name, column in self._columns.items()}
+        super().__init__(files, column_types, blocks_of(rows, nbytes, shuffle_window))
         self._try_casts(filled)
 
     def _try_casts(self, footers: list[Footer]) -> None:
@@ -134,14 +136,14 @@ class ParquetReader(Tabular):
         # One request for the whole row group, unless most of it is not wanted.
         request = min(length, _LARGEST_REQUEST) if 2 * needed >= length else 1
         with reading(file, offset, f"row group {group}"), opened(file, request) as reader:
-            stored = [name for name in self.cells if name not in self._keys]
+            stored = [name for name in self.column_types if name not in self._keys]
             table = reader.read_row_group(group, stored, use_threads=False)
             if stored and table.num_rows != rows:
                 raise arrow().ArrowInvalid(f"it has {table.num_rows} rows instead of {rows}")
-            if not all(cell.is_fixed for cell in self.cells.values()):
+            if not all(column_type.is_fixed for column_type in self.column_types.values()):
                 table.validate(full=True)
         columns = []
-        for name, cell in self.cells.items():
+        for name, column_type in self.column_types.items():
             keys = self._keys.get(name)
             try:
                 array = table[name] if keys is None else arrow().repeat(keys[owner], rows)
@@ -149,9 +151,9 @@ class ParquetReader(Tabular):
             except _UNFIT as error:
                 raise file.damage(
                     offset,
-                    f"column {name!r} of row group {group} does not fit {cell.dtype}: {error}. "
-                    "Give it another type in `dtypes`, such as object, or leave it out of "
-                    "`columns`.",
+                    f"column {name!r} of row group {group} does not fit {column_type.dtype}: "
+                    f"{error}. Give it another type in `dtypes`, such as object, or leave it out "
+                    "of `columns`.",
                 ) from None
         return columns
 
@@ -167,9 +169,9 @@ class ParquetReader(Tabular):
         column = self._columns[name]
         if column.unit is not None:
             array = array.cast(column.unit)
-        if column.cell.shape == "ragged":
-            return to_ragged(array, column.cell.dtype, lose)
-        return to_numpy(array, column.cell, lose)
+        if column.column_type.shape == "ragged":
+            return to_ragged(array, column.column_type.dtype, lose)
+        return to_numpy(array, column.column_type, lose)
 
     def forms(self) -> Forms:
         return Fields({name: column.form for name, column in self._columns.items()})
@@ -185,15 +187,15 @@ class ParquetReader(Tabular):
         return b"%d:%s" % (length, file.read(offset, min(length, _MARK_BYTES)))
 
 
-def _weights(footer: Footer, cells: dict[str, Cell]) -> NDArray[np.int64]:
+def _weights(footer: Footer, column_types: dict[str, ColumnType]) -> NDArray[np.int64]:
     """Estimate the decoded bytes of each row group. They decide ids, in every release."""
-    nbytes = footer.rows * sum(cell.nbytes for cell in cells.values())
+    nbytes = footer.rows * sum(column_type.nbytes for column_type in column_types.values())
     sizes: dict[str, NDArray[np.int64]] = {}
     for (name, *_), own in footer.sizes.items():
-        if name in cells and not cells[name].is_fixed:
+        if name in column_types and not column_types[name].is_fixed:
             sizes[name] = sizes.get(name, 0) + own
     for name, (values, stored) in sizes.items():
-        nbytes += np.maximum(stored, values * cells[name].dtype.itemsize)
+        nbytes += np.maximum(stored, values * column_types[name].dtype.itemsize)
     return nbytes
 
 

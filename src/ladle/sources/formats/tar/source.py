@@ -10,7 +10,7 @@ from ladle._checks import flag, whole
 from ladle._errors import FormatError
 from ladle._warnings import warn
 from ladle.sources.block_cache import WINDOW
-from ladle.sources.blocks.record_files import MEND, MOVED, Shards, size_limit
+from ladle.sources.blocks.record_files import MEND, MOVED, RecordFiles, size_limit
 from ladle.sources.formats.file_reader import FileReader
 from ladle.sources.formats.images import decoding as images
 from ladle.sources.formats.images.losses import reset_warnings, warn_once
@@ -104,7 +104,7 @@ class TarReader(FileReader):
         self._limit = size_limit("max_sample_size", max_sample_size)
         files = find(paths, storage_options, wanted=is_tar, what="tar files")
         found = indexes(files, tar_index.KIND, partial(tar_index.build, self._limit), self._limit)
-        self._shards = Shards(files, found, shuffle_window)
+        self._shards = RecordFiles(files, found, shuffle_window)
         held = {field for index in found for field in index.facts["fields"]}
         for choices in (self._fields or {}).values():
             if held and _KEY not in choices and held.isdisjoint(choices):

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle.sources.blocks.record_files import EXTENT, MEND, Extents, Scan
-from ladle.sources.formats.tfrecord import fallback as twin
-from ladle.sources.formats.tfrecord import kernel
+from ladle.sources.formats.tfrecord import fallback, kernel
 from ladle.sources.formats.tfrecord.fallback import FRAMING, HEADER
 from ladle.sources.io.deflate import describe_start, starts_as
 from ladle.sources.io.files import File
@@ -21,21 +20,21 @@ BAD_CHECKSUM = f"a record does not match its checksum. {MEND}"
 Key = tuple[int, str]  # the section and name of a feature
 
 
-class Tally(NamedTuple):
-    """What some records hold of one feature: see `twin.TALLY`."""
+class FeatureCounts(NamedTuple):
+    """What some records hold of one feature: see `fallback.TALLY`."""
 
     bytes_votes: int = 0
     float_votes: int = 0
     int_votes: int = 0
-    kind: int = twin.NO_KIND
+    kind: int = fallback.NO_KIND
     gaps: int = 0
     low: int = 2**63 - 1
     high: int = -1
     fewest_steps: int = 2**63 - 1
     most_steps: int = 0
 
-    def plus(self, other: "Tally") -> "Tally":
-        return Tally(*(join(pair) for join, *pair in zip(_JOINS, self, other, strict=True)))
+    def plus(self, other: "FeatureCounts") -> "FeatureCounts":
+        return FeatureCounts(*(join(pair) for join, *pair in zip(_JOINS, self, other, strict=True)))
 
 
 _JOINS: tuple[Callable[[list[int]], int], ...] = (sum, sum, sum, max, sum, min, max, min, max)
@@ -45,10 +44,10 @@ class Survey:
     """The features of well-formed records, and how many of those there are."""
 
     def __init__(self) -> None:
-        self.tallies: dict[Key, Tally] = {}
+        self.tallies: dict[Key, FeatureCounts] = {}
         self.records = 0
 
-    def add(self, tallies: dict[Key, Tally], records: int) -> None:
+    def add(self, tallies: dict[Key, FeatureCounts], records: int) -> None:
         for key in self.tallies.keys() | tallies.keys():
             before = self.tallies.get(key) or _absent(key, self.records)
             self.tallies[key] = before.plus(tallies.get(key) or _absent(key, records))
@@ -59,21 +58,25 @@ class Survey:
         survey = cls()
         for index in found:
             listed = index.facts["features"]
-            tallies = {(section, name): Tally(*rest) for section, name, *rest in listed}
+            tallies = {(section, name): FeatureCounts(*rest) for section, name, *rest in listed}
             survey.add(tallies, index.facts["examples"])
         return survey
 
     def look(self, data: memoryview, extents: Extents) -> None:
         while len(extents) and len(self.tallies) <= MOST_FEATURES:
-            wanted = tuple((section, encoded(name), twin.NO_KIND) for section, name in self.tallies)
+            wanted = tuple(
+                (section, encoded(name), fallback.NO_KIND) for section, name in self.tallies
+            )
             passed, good, packed = kernel.chosen.survey(data, extents, wanted)
-            rows = np.frombuffer(packed, np.int64).reshape(-1, len(Tally._fields)).tolist()
-            self.add(dict(zip(self.tallies, map(Tally._make, rows), strict=True)), good)
+            rows = np.frombuffer(packed, np.int64).reshape(-1, len(FeatureCounts._fields)).tolist()
+            self.add(dict(zip(self.tallies, map(FeatureCounts._make, rows), strict=True)), good)
             extents = extents[passed:]
             if len(extents):
                 start, size, _ = extents[0].item()
-                with suppress(twin.Fault):
-                    for (section, name), _ in twin.entries(bytes(data[start:][HEADER : size - 4])):
+                with suppress(fallback.Fault):
+                    for (section, name), _ in fallback.entries(
+                        bytes(data[start:][HEADER : size - 4])
+                    ):
                         key = section, name.decode(errors="surrogateescape")
                         self.tallies.setdefault(key, _absent(key, self.records))
 
@@ -157,7 +160,11 @@ def _is_header(data: bytes | memoryview) -> bool:
     return kernel.chosen.find_header(data[:HEADER]) == 0
 
 
-def _absent(key: Key, records: int) -> Tally:
+def _absent(key: Key, records: int) -> FeatureCounts:
     if not records:
-        return Tally()
-    return Tally(fewest_steps=0) if key[0] == twin.SEQUENCE else Tally(gaps=records)
+        return FeatureCounts()
+    return (
+        FeatureCounts(fewest_steps=0)
+        if key[0] == fallback.SEQUENCE
+        else FeatureCounts(gaps=records)
+    )

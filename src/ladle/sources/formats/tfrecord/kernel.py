@@ -1,11 +1,11 @@
-"""The C kernel if it was built, and its twin otherwise."""
+"""The C kernel if it was built, and its fallback otherwise."""
 
 from typing import TYPE_CHECKING
 
 from ladle._native import kernel
-from ladle.sources.formats.tfrecord import fallback as twin
+from ladle.sources.formats.tfrecord import fallback
 
 if TYPE_CHECKING:
-    chosen = twin
+    chosen = fallback
 else:
-    chosen = kernel or twin
+    chosen = kernel or fallback

@@ -16,7 +16,7 @@ LOOKAHEAD = 1024
 _MOST_UNREAD = 40
 
 
-class Foresight:
+class ParsePrefetcher:
     """Keeps the batches that one opened reader expects. It is not thread-safe.
 
     It begins work only while the reads are exactly the batches that were announced.

@@ -17,7 +17,7 @@ from ladle.sources.formats.tfrecord.fallback import (
     RAW,
     SEQUENCE,
 )
-from ladle.sources.formats.tfrecord.indexing import MOST_FEATURES, Survey, Tally
+from ladle.sources.formats.tfrecord.indexing import MOST_FEATURES, FeatureCounts, Survey
 
 Shape = tuple[int | None, ...]
 
@@ -96,7 +96,7 @@ def forms(asked: dict[str, Mapping[str, Any]] | None, survey: Survey) -> dict[st
             )
         key = found.get(name, (CONTEXT, name))
         try:
-            chosen[name] = _form(*key, survey.tallies.get(key, Tally(gaps=1)), options)
+            chosen[name] = _form(*key, survey.tallies.get(key, FeatureCounts(gaps=1)), options)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"For the feature {name!r}: {error}") from None
@@ -116,7 +116,7 @@ def cast(values: Any, dtype: np.dtype[Any]) -> Any:
     return result if same.all() else None
 
 
-def _form(section: int, name: str, tally: Tally, options: Mapping[str, Any]) -> Form:
+def _form(section: int, name: str, tally: FeatureCounts, options: Mapping[str, Any]) -> Form:
     decode = options.get("decode")
     if decode is not None:
         one_of("decode", decode, ("raw", "image"))
@@ -157,7 +157,7 @@ def _form(section: int, name: str, tally: Tally, options: Mapping[str, Any]) -> 
     return form._replace(fill=(_default(form, np.nan),))
 
 
-def _kind(tally: Tally, decode: str | None, dtype: Any, default: Any) -> int:
+def _kind(tally: FeatureCounts, decode: str | None, dtype: Any, default: Any) -> int:
     """Choose the list to read: of those that can give `dtype`, the one that most records have."""
     votes = dict(zip((BYTES, FLOATS, INTS), tally[:3], strict=True))
     if decode or dtype in (bytes, str):

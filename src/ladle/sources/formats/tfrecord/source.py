@@ -13,13 +13,12 @@ from ladle._checks import flag, whole
 from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.sources.block_cache import WINDOW
-from ladle.sources.blocks.record_files import MEND, MOVED, Shards, size_limit
+from ladle.sources.blocks.record_files import MEND, MOVED, RecordFiles, size_limit
 from ladle.sources.formats.file_reader import Field, FileReader
 from ladle.sources.formats.images import decoding as images
-from ladle.sources.formats.tfrecord import fallback as twin
-from ladle.sources.formats.tfrecord import indexing, kernel, schema
+from ladle.sources.formats.tfrecord import fallback, indexing, kernel, schema
 from ladle.sources.formats.tfrecord.columns import Column, Misfit
-from ladle.sources.formats.tfrecord.prefetch import LOOKAHEAD, Foresight
+from ladle.sources.formats.tfrecord.prefetch import LOOKAHEAD, ParsePrefetcher
 from ladle.sources.io.files import File
 from ladle.sources.io.indexes import indexes
 from ladle.sources.io.paths import Options, Paths, find
@@ -31,9 +30,9 @@ from ladle.sources.upcoming import Reply, Upcoming
 # What tools leave beside their shards.
 _SIDE_FILES = (".json", ".txt", ".pbtxt", ".md", ".yaml", ".yml", ".csv", ".idx", ".index")
 _PROBLEMS = {
-    twin.FRAME: MOVED,
-    twin.CHECKSUM: indexing.BAD_CHECKSUM,
-    twin.MALFORMED: "a record is neither an Example nor a SequenceExample. "
+    fallback.FRAME: MOVED,
+    fallback.CHECKSUM: indexing.BAD_CHECKSUM,
+    fallback.MALFORMED: "a record is neither an Example nor a SequenceExample. "
     "Pass features=bytes to get records as they are.",
 }
 
@@ -103,7 +102,7 @@ class TFRecordsReader(FileReader):
         files = find(paths, storage_options, wanted=_may_be_shard, what="TFRecord files")
         settings = self._limits[0], self._verify
         found = indexes(files, indexing.KIND, partial(indexing.build, *settings), settings)
-        self.shards = Shards(files, found, shuffle_window)
+        self.shards = RecordFiles(files, found, shuffle_window)
         self._forms = {"": schema.WHOLE_RECORD}
         if self._parses:
             self._forms = schema.forms(asked, indexing.Survey.of(found))
@@ -123,8 +122,8 @@ class TFRecordsReader(FileReader):
             layout = (TFRecords, *named)
         threads = self.shards.threads(decodes=bool(decodes))
         self.traits = Traits(layout=layout, bulk=True, threads=threads, blocks=self.shards.blocks)
-        self._foresight: Foresight | None = None  # once it is opened
-        if kernel.chosen is not twin and not self.shards.blocks and cores() > 1:
+        self._prefetcher: ParsePrefetcher | None = None  # once it is opened
+        if kernel.chosen is not fallback and not self.shards.blocks and cores() > 1:
             self.traits = self.traits._replace(lookahead=LOOKAHEAD)
 
     def __len__(self) -> int:
@@ -143,14 +142,14 @@ class TFRecordsReader(FileReader):
         return self._gather
 
     def open(self, worker: int, closing: ExitStack) -> Reader:
-        if not self.traits.lookahead or kernel.chosen is twin:
+        if not self.traits.lookahead or kernel.chosen is fallback:
             return self
         opened: TFRecordsReader = copy.copy(self)
-        opened._foresight = Foresight(lambda ids: kernel.chosen.begin(*self._request(ids)))
+        opened._prefetcher = ParsePrefetcher(lambda ids: kernel.chosen.begin(*self._request(ids)))
         return opened
 
     def expect(self, upcoming: Upcoming) -> Reply:
-        return Reply.ENOUGH if self._foresight is None else self._foresight.expect(upcoming)
+        return Reply.ENOUGH if self._prefetcher is None else self._prefetcher.expect(upcoming)
 
     def merged(self, parts: Sequence[Reader]) -> Reader | None:
         alike = [part for part in parts if isinstance(part, TFRecordsReader)]
@@ -170,12 +169,12 @@ class TFRecordsReader(FileReader):
 
     def _request(self, ids: Ids) -> tuple[Any, ...]:
         # Only the C kernel survives a bus error.
-        checked = kernel.chosen is twin
+        checked = kernel.chosen is fallback
         views = self.shards.views(np.ascontiguousarray(ids, np.int64), checked=checked)
         return *views, self._verify, self._wanted
 
     def _gather(self, ids: Ids) -> Any:
-        chosen, ticket = kernel.chosen, self._foresight and self._foresight.ticket_for(ids)
+        chosen, ticket = kernel.chosen, self._prefetcher and self._prefetcher.ticket_for(ids)
         parsed = chosen.parse(*self._request(ids)) if ticket is None else chosen.collect(ticket)
         if isinstance(parsed, tuple):
             raise self._error(parsed[0], int(ids[parsed[1]]), parsed[2])
@@ -222,7 +221,7 @@ class TFRecordsReader(FileReader):
         return self.shards.parts()
 
     def __repr__(self) -> str:
-        slow = ", without the C kernel" if kernel.chosen is twin else ""
+        slow = ", without the C kernel" if kernel.chosen is fallback else ""
         return f"TFRecords({self.shards}{slow})"
 
 
@@ -231,7 +230,7 @@ def _may_be_shard(name: str) -> bool:
 
 
 def _field(name: str, form: schema.Form) -> Field:
-    steps = (form.steps,) if form.section == twin.SEQUENCE else ()
+    steps = (form.steps,) if form.section == fallback.SEQUENCE else ()
     if form.image:
         dtype = "uint8" if form.pixel_type is None else str(form.pixel_type)
         return Field(name, dtype, (*steps, *form.image))

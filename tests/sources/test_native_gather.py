@@ -8,7 +8,7 @@ from support import assert_same
 
 import ladle
 from ladle.orders import permutation
-from ladle.sources.memory import native_gather as picking
+from ladle.sources.memory import native_gather
 
 
 @pytest.mark.parametrize("dtype", ["u1", ">i4", "f2", "c16", "?"])
@@ -16,7 +16,7 @@ from ladle.sources.memory import native_gather as picking
 def test_rows(shape, dtype):
     rng = np.random.default_rng(0)
     array = rng.integers(2 if dtype == "?" else 99, size=(50, *shape)).astype(dtype)
-    gather = picking.picker(array, shape)
+    gather = native_gather.picker(array, shape)
     for ids in (rng.integers(50, size=206)[::2], np.array([[49, 0], [0, 7]]), np.arange(0)):
         assert_same(gather(ids), array[ids])
     for outside in (50, -1):
@@ -26,10 +26,10 @@ def test_rows(shape, dtype):
 
 def test_columns_together():
     columns = np.arange(40.0).reshape(20, 2), np.arange(20, dtype=np.int8), np.arange(20) % 2 > 0
-    gather = picking.together([picking.picker(one, one.shape[1:]) for one in columns])
+    gather = native_gather.together([native_gather.picker(one, one.shape[1:]) for one in columns])
     ids = np.arange(20)[::-3]
     assert_same(gather(ids), tuple(column[ids] for column in columns))
-    assert picking.together([gather]) is picking.together([len]) is None
+    assert native_gather.together([gather]) is native_gather.together([len]) is None
     for other in (ids.astype(np.int32), ids.astype(">i8"), ids.tolist()):
         assert_same(gather(other), gather(ids))
 
