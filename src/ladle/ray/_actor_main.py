@@ -1,8 +1,8 @@
-"""The life of an actor.
+"""The code that runs in a Ray actor: it runs tasks, and reports its progress when asked.
 
-No memory is shared with the loader, which has to ask where an actor is. That cannot tell where it
-died. So a task on which actors keep being lost is run in step: before each row, the actor waits
-until the loader has heard of it.
+Actors share no memory with the loader, so the loader polls them. Polling cannot tell at which row
+an actor died. So a job's last try runs "in step": before each row, the actor waits until the loader
+has heard of it. If the actor dies again, the error can name that sample.
 """
 
 import threading
@@ -26,15 +26,15 @@ ANSWER_SECONDS = 0.5
 
 
 class Whereabouts(NamedTuple):
-    """Where an actor is."""
+    """An actor's progress, as it reports it to the pool."""
 
     turn: int = 0  # counts the calls of `run`
     row: int = ALL_ROWS
-    task: int = 0  # as in a beacon: 0 while idle
+    task: int = 0  # as in a heartbeat: 0 while idle
 
 
 class _InStep:
-    """A beacon that does not move on until the loader has heard where it is."""
+    """A heartbeat whose every change blocks the task until the loader has acknowledged it."""
 
     def __init__(self, values: list[int]) -> None:
         self.values, self.turn = values, 0
@@ -58,10 +58,10 @@ class _InStep:
 
 
 class LadleWorker:
-    """All but `where` runs on one thread, in the order of the calls."""
+    """The actor. All methods but `where` run on one thread, in the order of the calls."""
 
     def open(self, number: int, actor_spec: ActorSpec) -> bytes:
-        """Return a pickled failure, or None."""
+        """Open the pipeline. Return a pickled None, or the pickled failure if it cannot start."""
         self._heartbeat = [ALL_ROWS, 0]
         self._in_step = _InStep(self._heartbeat)
         try:
@@ -92,7 +92,10 @@ class LadleWorker:
 
     @ray.method(concurrency_group="watch")  # type: ignore[untyped-decorator]
     def where(self, heard: Whereabouts) -> Whereabouts:
-        """Answer after a while, or at once on a move in step. `heard` was the last answer."""
+        """Report progress after a while, or at once on a move in step.
+
+        `heard` is the last report that the loader received, and acknowledges it.
+        """
         return self._in_step.tell(heard)
 
     def close(self) -> None:

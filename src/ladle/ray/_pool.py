@@ -58,7 +58,7 @@ class _Actor(FedWorker):
 
     def finish(self) -> None:
         if self.timed_out:
-            return  # The timeout must not be put down to its next job.
+            return  # The timeout must not be blamed on its next job.
         self.jobs.popleft()
         self._finished += 1
         if self.place.turn <= self._finished:
@@ -86,7 +86,7 @@ class _Actor(FedWorker):
 
 
 class ActorPool(FedPool[_Actor]):
-    """Sends each task as a remote call. Replies reach the feeder as errands on a queue."""
+    """Sends each task as a remote call. Replies are queued as callbacks for the feeder thread."""
 
     _noun = "actors"
 
@@ -112,7 +112,8 @@ class ActorPool(FedPool[_Actor]):
 
     @staticmethod
     def _backlog(worker: _Actor) -> int:
-        # Behind a job that has lost an actor, another could get it blamed for its own crash.
+        # Send nothing behind a job that has lost an actor. If the later job crashed, the
+        # earlier one could be blamed.
         suspect = any(job.losses for job, _ in worker.jobs)
         return len(worker.jobs) if worker.ready and not suspect else TASKS_PER_WORKER
 
@@ -209,7 +210,7 @@ class ActorPool(FedPool[_Actor]):
         first = worker.jobs[0][0] if worker.jobs else None
         super()._replace(worker, fate)
         if worker.timed_out and first is not None and first.losses:
-            # It did not tell at which row, and the next timeout is the last.
+            # The row is unknown, and the next timeout fails the job. So run the next try in step.
             first.losses = _IN_STEP_FROM
 
     def _shut_down(self) -> None:

@@ -1,4 +1,4 @@
-"""Sends a recipe to other machines, with one copy of its large arrays for each."""
+"""Pickles a pipeline spec for Ray actors, so that each machine holds its large arrays once."""
 
 import os
 import zlib
@@ -17,7 +17,7 @@ _PROBES, _PROBE_BYTES = 16, 4096
 
 
 class NoArena(Arena):
-    """Shared memory of which there is none, so that all goes into the messages."""
+    """An arena that never allocates. Actors share no memory, so all data goes in the messages."""
 
     def __init__(self) -> None:
         pass
@@ -30,6 +30,8 @@ class NoArena(Arena):
 
 
 class ActorSpec(NamedTuple):
+    """A pickled pipeline spec and its large buffers, which the pool puts in Ray's object store."""
+
     pickled: bytes
     buffers: list[Bytes]
 

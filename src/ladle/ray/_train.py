@@ -68,7 +68,7 @@ def restore(loader: Loader, checkpoint: Any = None, *, name: str = "loader") -> 
 
 
 def _train() -> Any:
-    # Only now, since each actor imports this package, and Ray Train takes seconds.
+    # Imported late, since each actor imports this package, and Ray Train takes seconds to import.
     return require("ray.train", "ray", "ladle.ray")
 
 

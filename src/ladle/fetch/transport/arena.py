@@ -1,7 +1,8 @@
-"""Memory shared with worker processes, and reused once the caller has let go of it.
+"""The arena: memory shared with worker processes, and reused once its arrays are dropped.
 
 Mapping fresh memory costs several times more than filling it, so nothing is unmapped. It all lies
-in one file without a name, which vanishes with its last user, however that user ends.
+in one file without a name, which vanishes with its last user, however that user ends. The file is
+mapped in segments, and each allocation is an extent: a range of bytes within one segment.
 """
 
 import mmap
@@ -74,6 +75,12 @@ class _Lease:
 
 
 class Arena:
+    """Allocates shared memory in the training process. Any thread may call it.
+
+    An allocation is a NumPy array. Its memory returns to the arena when the last view of it is
+    dropped. `locate` gives an array's address, which a worker opens with `Mappings.view`.
+    """
+
     def __init__(self) -> None:
         self.descriptor = anonymous_file()
         self._pid = os.getpid()
@@ -170,7 +177,7 @@ class Arena:
 
 
 class Mappings:
-    """A worker's view of its parent's arena."""
+    """A worker process's view of its parent's arena. It maps each segment at first use."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor

@@ -1,4 +1,4 @@
-"""What code needs to know of the transport between processes, without importing its picklers."""
+"""The parts of the transport that other modules can import without loading its picklers."""
 
 import mmap
 import os
@@ -13,7 +13,11 @@ LARGE_BYTES = 32 * 1024
 
 
 class LazyResult:
-    """Samples that only the worker which assembles them needs to unpack."""
+    """A task's result that is left pickled until `open` is called.
+
+    Samples for a custom collate pass through the training process in this form, since only the
+    worker that assembles their batch needs to unpickle them.
+    """
 
     def open(self) -> Any:
         raise NotImplementedError
@@ -35,7 +39,7 @@ def _still_on_disk(mapped: "np.memmap[Any, Any]") -> bool:
     path = mapped.filename
     if not isinstance(mapped.base, mmap.mmap) or mapped.mode == "c" or path is None:
         return False
-    # Linux tells if the file that was mapped has since given way to another of the same name.
+    # Linux tells if the file that was mapped has since been replaced by another of the same name.
     address = mapped.__array_interface__["data"][0]
     with suppress(OSError), open("/proc/self/maps", "rb") as maps:
         for line in maps:

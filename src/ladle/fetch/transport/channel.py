@@ -8,7 +8,11 @@ _READ_BYTES = 256 * 1024
 
 
 class Channel:
-    """Works on a blocking socket or on a non-blocking one."""
+    """One end of the connection between a loader and a worker. It is not thread-safe.
+
+    The worker's socket blocks, and the loader's does not. On the loader's end, `send` keeps what
+    the socket does not take, and the caller must `flush` while the channel is `backed_up`.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection

@@ -1,4 +1,4 @@
-"""A long list of paths or records as two arrays, which processes can share.
+"""Packs a long list of paths or records into two arrays, which processes can share.
 
 Python objects cannot be shared: each worker would need its own copy of the whole list.
 """
@@ -18,6 +18,8 @@ _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 class PackedList:
+    """A read-only list whose items are pickled into one array, and unpickled at each access."""
+
     def __init__(self, items: list[Any]) -> None:
         pickles = [pickle.dumps(item, 5) for item in items]
         self._bounds = np.cumsum([0, *map(len, pickles)])

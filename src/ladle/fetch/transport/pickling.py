@@ -1,4 +1,4 @@
-"""How objects travel between a loader and its worker processes, once these are running."""
+"""Pickles the tasks and results that pass between a loader and its running workers."""
 
 import io
 import pickle
@@ -90,7 +90,7 @@ def set_aside(buffers: list[memoryview], least: int) -> Callable[[pickle.PickleB
     return keep_in_band
 
 
-# A frame lies in the envelope, at an offset and with a length, or else comes as it is.
+# One part of a pickled result: its offset and length in the result buffer, or else its bytes.
 Frame = tuple[int, int] | bytearray
 
 
@@ -104,7 +104,7 @@ def pickle_result(
     """Pickle a result, writing its large parts to `result_buffer` while they fit.
 
     Parts that already lie in its first `used` bytes stay there. Returns the frames, and the size
-    of an envelope that would have held them.
+    of a result buffer that would have held them.
     """
     buffers: list[memoryview] = []
 
@@ -130,7 +130,7 @@ def pickle_result(
 
 
 class PickledResult(LazyResult):
-    """What `pickle_result` made. The arrays that come out of it are views of the envelope."""
+    """The frames from `pickle_result`. Arrays unpickled from them may view the result buffer."""
 
     def __init__(self, frames: list[Frame], result_buffer: Bytes | None) -> None:
         self._buffers: list[Any] = [

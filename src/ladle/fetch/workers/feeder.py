@@ -1,4 +1,4 @@
-"""A pool whose workers lie outside the training process, and are fed by one thread within it."""
+"""The base of pools whose workers run outside the training process: processes and actors."""
 
 import pickle
 import threading
@@ -20,15 +20,15 @@ POLL_SECONDS = 0.5
 
 
 class FedWorker(Worker):
-    """A worker that is sent its tasks. The board's lock is held while its jobs change."""
+    """A worker that the feeder sends tasks to. The queue's lock is held while its jobs change."""
 
-    timed_out: str | None = None  # its fate, once the training thread has given up on it
+    timed_out: str | None = None  # the reason, once the training thread has given up on it
 
     def assign(self, taken: tuple[Job, Task]) -> None:
         self.jobs.append(taken)
 
     def finish(self) -> None:
-        """Take note that it has answered its first job."""
+        """Drop the oldest job, which the worker has answered."""
         self.jobs.popleft()
 
 
@@ -50,7 +50,7 @@ class FedPool(WorkerPool[W]):
     ) -> None:
         super().__init__(queue, timeout)
         self._arena, self._codec = arena, TaskCodec(arena, spec)
-        self._waiting_for_jobs = False  # a worker has room, and the board had no job for it
+        self._waiting_for_jobs = False  # a worker has room, and the queue had no job for it
         self._patience = CLOSING_SECONDS
         self._feeder = threading.Thread(target=self._feed, name="ladle-feeder", daemon=True)
 
@@ -148,7 +148,7 @@ class FedPool(WorkerPool[W]):
             self.queue.fail(failure)
 
     def _replace(self, worker: W, fate: str) -> None:
-        """Give the jobs of a worker that has ended back to the board, and start another."""
+        """Queue the jobs of a worker that has ended again, and start another worker."""
         with self.queue.lock:
             self._recover(worker, worker.timed_out or fate, worker.timed_out is not None)
             self._workers.remove(worker)

@@ -9,7 +9,7 @@ from ladle.fetch.workers.pool import Pool
 
 
 class InlinePool(Pool):
-    """Runs the waiting jobs in their order, until the one that is wanted has finished."""
+    """Runs queued jobs in order on the calling thread, until the wanted one has finished."""
 
     def __init__(self, queue: JobQueue, pipeline: Pipeline) -> None:
         super().__init__(queue, None)
@@ -21,7 +21,7 @@ class InlinePool(Pool):
         return job.outcome
 
     def run_towards(self, job: Job, run: Callable[[Task], Outcome]) -> None:
-        """Do one job with `run`: `job` itself, or one that comes before it."""
+        """Run the earliest queued job with `run`. That is `job`, or one that comes before it."""
         self.queue.need(job)
         taken = self.queue.take(inline=True)
         assert taken is not None

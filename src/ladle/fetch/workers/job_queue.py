@@ -1,4 +1,4 @@
-"""The jobs that wait for a worker, earliest position first, and their results."""
+"""The priority queue of jobs between an engine and its pool, with a budget for results."""
 
 import heapq
 import itertools
@@ -13,7 +13,10 @@ Position = tuple[int, int]  # the pass, and how far into it the job is needed
 
 
 class Job:
-    """A task, and in time its outcome. A job with `inputs` starts once they have finished."""
+    """A task with its place in the queue and, once it has run, its outcome.
+
+    A job with `inputs` starts only when those jobs have finished, and receives their results.
+    """
 
     __slots__ = ("dependents", "inputs", "losses", "outcome", "position", "posted", "task")
 
@@ -24,11 +27,16 @@ class Job:
         self.inputs = inputs
         self.dependents: list[Job] = []
         self.outcome: Outcome | None = None
-        self.losses = 0  # workers lost on it with no progress
+        self.losses = 0  # workers lost while running it, since a row of it last failed
 
 
 class JobQueue:
-    """Shared by the training thread, which posts and awaits, and the pool, which takes."""
+    """Hands out jobs, earliest position first, and holds their outcomes until they are released.
+
+    The training thread posts jobs and waits for them. Worker threads, or a pool's feeder thread,
+    take and finish them. Once the outcomes fill the byte budget, only needed jobs are handed out.
+    The pool sets `on_work`, which is called under `lock` with the number of jobs to wake up for.
+    """
 
     def __init__(self, counters: Counters, *, open_to_workers: bool = True) -> None:
         self._open = open_to_workers
@@ -50,6 +58,7 @@ class JobQueue:
         self._stalled = False
 
     def post(self, job: Job) -> None:
+        """Queue a job, or defer it until its inputs have finished. A retry posts it again."""
         with self.lock:
             if not job.posted:
                 job.posted = True
@@ -69,7 +78,7 @@ class JobQueue:
         with self.lock:
             while self._queue and (inline or self._open):
                 position, _, job = self._queue[0]
-                # Samples may be larger than foreseen. Then only the coming batch is read.
+                # Samples may be larger than predicted. Over budget, only the next batch is read.
                 if job.task is not None and self._held >= self._budget and position > self._needed:
                     self._stalled = True
                     return None
@@ -79,6 +88,7 @@ class JobQueue:
             return None
 
     def finish(self, job: Job, outcome: Outcome) -> None:
+        """Record a job's outcome, post the jobs that waited for it, and wake its waiter."""
         with self.lock:
             self._counters.add(outcome.counters)
             if job.task is None:
@@ -94,13 +104,13 @@ class JobQueue:
                 self._wake()
 
     def release(self, job: Job) -> None:
-        """Give up a job, whether it has run or not."""
+        """Cancel a job if it has not run, and drop its outcome if it has."""
         with self.lock:
             self.disown(job)
             job.task, job.outcome, job.inputs, job.dependents = None, None, (), []
 
     def disown(self, job: Job) -> None:
-        """Stop counting a job's result as read-ahead."""
+        """Stop counting a job's outcome against the prefetch budget."""
         with self.lock:
             if job in self._jobs:
                 self._jobs.remove(job)
@@ -121,7 +131,7 @@ class JobQueue:
             self._resume()
 
     def need(self, job: Job) -> None:
-        """Let a job run, and those before it, whatever is held."""
+        """Let a job and all earlier ones run, even if the budget is spent."""
         if job.position > self._needed:
             self.allow(self._budget, job.position)
 
@@ -132,11 +142,12 @@ class JobQueue:
             self._wake()
 
     def clear_failure(self) -> str:
-        """Forget that a pool could not start, and return why."""
+        """Clear the failure of a pool that could not start, and return its message."""
         failure, self._fatal = self._fatal, None
         return str(failure and failure.error)
 
     def open_to_workers(self) -> None:
+        """Let workers take jobs from a queue that only the training thread could take from."""
         with self.lock:
             self._open = True
             self.on_work(len(self._queue))

@@ -1,4 +1,4 @@
-"""The kinds of worker that a user can ask for."""
+"""The public kinds of worker, `Threads` and `Processes`, and the parsing of `workers=`."""
 
 from __future__ import annotations
 
@@ -15,16 +15,17 @@ if TYPE_CHECKING:
     from ladle.fetch.workers.job_queue import JobQueue
     from ladle.fetch.workers.pool import Pool
 
-# Other loaders count their prefetch in batches or samples. 0 and 1 ask for the least either way.
+# Values of `prefetch` that look like a count of batches or samples, as other loaders take, and not
+# like bytes. 0 and 1 ask for the least in either unit.
 _COUNTS = range(2, 1025)
 _MOST_WORKERS = 16_384
 
 
 class PoolSpec(NamedTuple):
-    """The checked arguments of some `Workers`, and the way to start them."""
+    """The checked arguments of a `Workers` object, and the function that starts its pool."""
 
     size: int  # how many workers
-    threads: int  # that read side by side in each
+    threads: int  # how many read threads in each worker
     prefetch: int | None
     timeout: float | None
     in_processes: bool  # If so they are slow to start, and all that they return is pickled.
@@ -37,7 +38,7 @@ class PoolSpec(NamedTuple):
 
 
 class Workers(Settings, ABC):
-    """The parent of `Threads`, `Processes` and Ray's `Actors`."""
+    """The base of `Threads`, `Processes` and Ray's `Actors`. It holds settings only."""
 
     _threads = 1
     _in_processes = True

@@ -1,7 +1,11 @@
-"""Tasks and their outcomes, as they pass between a loader and its worker processes.
+"""Encodes tasks and outcomes as messages between a loader and its processes or actors.
 
-They are tuples of plain values wherever that is possible: each class named in a pickle costs
-more than all the rest of a typical message.
+Messages are tuples of plain values wherever possible: each class named in a pickle costs more than
+all the rest of a typical message.
+
+Large results travel through the arena, the memory shared with the workers. Columns whose layout is
+known go into the task's slab (see `columnar.py`). Other large data goes into a result buffer, a
+piece of the arena that the loader allocates for each task.
 """
 
 import math
@@ -17,16 +21,16 @@ from ladle.fetch.samples.stats import Counters
 from ladle.fetch.transport import pickling
 from ladle.fetch.transport.arena import Address, Arena, Bytes, Mappings
 
-# An envelope is shared memory for whatever a task returns beside its slab.
+# Headroom in a result buffer, while the size of the results varies.
 _BUFFER_SLACK = 1.25
 _SMALLEST_BUFFER = 4096
 
 
 class ResultBuffers:
-    """Sizes the envelopes for each kind of task by what the last ones returned."""
+    """Allocates result buffers, sized by what the last tasks of the same kind returned."""
 
     def __init__(self, arena: Arena, row_bytes: dict[object, tuple[float, bool]]) -> None:
-        """`row_bytes` is where to keep the estimates, each with whether it is steady."""
+        """`row_bytes` keeps, by kind, the estimated bytes per row and whether that is steady."""
         self.arena, self._row_bytes = arena, row_bytes
 
     def take(self, kind: object, rows: int) -> tuple[Bytes | None, Address | None]:
@@ -36,12 +40,16 @@ class ResultBuffers:
         return result_buffer, None if result_buffer is None else self.arena.locate(result_buffer)
 
     def note(self, kind: object, rows: int, wanted: int) -> None:
+        """Update the estimate, given that a result of `rows` rows needed `wanted` bytes."""
         guess, row_bytes = self._row_bytes.get(kind, (0, False))[0], wanted / rows
         self._row_bytes[kind] = max(row_bytes, 0.9 * guess), row_bytes == guess
 
 
 class TaskCodec:
-    """The loader's end: it turns tasks into messages, and the answers into outcomes."""
+    """Turns tasks into messages and replies into outcomes, on the loader's feeder thread.
+
+    The worker's side is `read_task` and `write_outcome`.
+    """
 
     def __init__(self, arena: Arena, spec: PipelineSpec) -> None:
         self._arena, self._echoes = arena, spec.echoes
@@ -52,7 +60,7 @@ class TaskCodec:
         self._pickled_layout = pickle.dumps(None)
 
     def write(self, task: Task) -> tuple[bytes, Bytes | None]:
-        """Return the message for a task, and the envelope to keep until it is answered."""
+        """Return the message for a task, and the result buffer to keep until it is answered."""
         arena = self._arena
         result_buffer, address = self._result_buffers.take(
             (type(task), task.source_index), len(task.ids)

@@ -1,4 +1,4 @@
-"""What threads and processes have in common: noticing a stuck worker, and retrying its job."""
+"""The base classes of pools, which detect stuck or lost workers and retry their jobs."""
 
 import sys
 import warnings
@@ -35,7 +35,7 @@ def closing_seconds() -> float:
 
 
 class Worker:
-    """A pool's record of one thread, process or actor: its jobs, and how far it has come."""
+    """A pool's record of one thread, process or actor: its jobs and its progress."""
 
     def __init__(self, number: int, heartbeat: Heartbeat) -> None:
         self.number, self.heartbeat = number, heartbeat
@@ -46,16 +46,18 @@ class Worker:
         self._seen_at = 0.0
 
     def stuck_for(self) -> float:
-        """Return the seconds since this worker was first seen where it is now."""
+        """Return the seconds since this worker was first seen at its current task and row."""
         progress = (self.heartbeat[TASK], self.heartbeat[ROW])
         if progress != self._seen or (self.ready and not progress[0]):
             self._seen, self._seen_at, self.reported = progress, perf_counter(), False
         return perf_counter() - self._seen_at
 
     def row(self) -> int:
+        """Return the row of its task that the worker is at, or `ALL_ROWS` if there is none."""
         return self.heartbeat[ROW] if self.heartbeat[TASK] else ALL_ROWS
 
     def activity(self) -> str:
+        """Describe what the worker is doing, for an error or a warning."""
         if not self.ready:
             return "starting"
         if not self.jobs:
@@ -69,10 +71,13 @@ W = TypeVar("W", bound=Worker)
 
 
 class Pool(ABC):
-    """Runs the jobs on a board: on workers, or on the training thread.
+    """Runs the jobs of a `JobQueue`, on workers or on the training thread.
+
+    An engine posts jobs to `queue`, and calls `result` on the training thread to wait for one.
 
     Attributes:
-        reader: the source that the jobs read, if they do so in this process. It can take hints.
+        reader: the source that the jobs read, if they run in this process. The engine can send it
+            hints about coming reads.
     """
 
     reader: Reader | None = None
@@ -86,7 +91,7 @@ class Pool(ABC):
 
     @property
     def gives_way(self) -> bool:
-        """Whether the loader would now be better off without any pool."""
+        """Whether the loader should drop this pool and read inline. See `AutoPool`."""
         return False
 
     def started(self) -> list[bool]:
@@ -94,7 +99,7 @@ class Pool(ABC):
         return []
 
     def begin_step(self) -> None:  # noqa: B027
-        """Take note that the loop asks for another batch."""
+        """Called each time that the training loop asks for a batch."""
 
     def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any] | None:
         """Return memory that the workers can write to, or None if there is none."""
@@ -102,14 +107,18 @@ class Pool(ABC):
 
     @abstractmethod
     def result(self, job: Job) -> Outcome:
-        """Return the outcome of a job that has been posted, once it has one."""
+        """Wait for a job that has been posted, and return its outcome."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 class WorkerPool(Pool, Generic[W]):
-    """A pool of threads, processes or actors, which notices when one is stuck or lost."""
+    """The base of the pools of threads, processes and actors.
+
+    There is no watchdog thread. The training thread checks the workers' heartbeats while it waits
+    in `result`. The jobs of a lost worker are queued again, and each gets `TRIES` tries.
+    """
 
     def __init__(self, queue: JobQueue, timeout: float | None) -> None:
         super().__init__(queue, timeout)
@@ -124,10 +133,10 @@ class WorkerPool(Pool, Generic[W]):
 
     @abstractmethod
     def _abandon(self, worker: W, fate: str) -> None:
-        """Replace a worker that has timed out. The board's lock is held."""
+        """Replace a worker that has timed out. The queue's lock is held."""
 
     def result(self, job: Job) -> Outcome:
-        """Wait for a job, keeping an eye on the workers meanwhile."""
+        """Wait for a job, and check for stuck workers meanwhile."""
         outcome = None if self.queue.broken else job.outcome
         while outcome is None:
             self.queue.need(job)
@@ -160,7 +169,10 @@ class WorkerPool(Pool, Generic[W]):
                     )
 
     def _recover(self, worker: W, fate: str, timed_out: bool) -> None:
-        """Put a lost worker's jobs back on the board, with a failure where trying is hopeless."""
+        """Queue a lost worker's jobs again, or record a failure where a retry cannot help.
+
+        `fate` says how the worker ended, as in "exited with code 1".
+        """
         with self.queue.lock:
             story = f"Worker {worker.number} {fate} while {worker.activity()}."
             remedy = (
@@ -185,7 +197,7 @@ class WorkerPool(Pool, Generic[W]):
                     self.queue.post(job)
 
     def _blame(self, job: Job, row: int, timed_out: bool, message: str) -> bool:
-        """Count a lost worker against a job. Return whether that made a failure."""
+        """Count a lost worker against a job. Return whether the job or one of its rows failed."""
         task = job.task
         if task is None:
             return False

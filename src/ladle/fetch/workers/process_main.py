@@ -1,4 +1,4 @@
-"""The life of a worker process."""
+"""The entry point of a worker process: load the pipeline spec, then run tasks until hung up on."""
 
 import os
 import pickle
@@ -27,11 +27,12 @@ IN_WORKER = "LADLE_WORKER"
 
 
 def as_heartbeat(memory: Bytes | None) -> Heartbeat:
-    """Without shared memory there is no telling which sample a worker is at."""
+    """View shared memory as a heartbeat. With None, the loader cannot see the worker's row."""
     return [0, 0] if memory is None else cast(Heartbeat, memory.data.cast("B").cast("q"))
 
 
 def main(number: int, connection: int, arena: int, parent: int) -> None:
+    """Serve the loader. `connection` and `arena` are file descriptors, and `parent` is a pid."""
     for descriptor in (connection, arena):
         os.set_inheritable(descriptor, False)
     threading.Thread(target=die_with, args=(parent,), daemon=True).start()

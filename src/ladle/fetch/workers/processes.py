@@ -1,7 +1,7 @@
-"""A pool of fresh interpreters, fed by one thread of the training process.
+"""The pool behind `Processes`: fresh interpreters, fed by one thread of the training process.
 
-They are not forked, since a child forked after torch, JAX or TensorFlow has run may hang. Nor
-do they come from `multiprocessing`, which would run the user's script again in each.
+Workers are not forked, since a child forked after torch, JAX or TensorFlow has run may hang. Nor do
+they come from `multiprocessing`, which would run the user's script again in each.
 """
 
 import math
@@ -55,7 +55,10 @@ class _Process(FedWorker, WorkerProcess):
 
 
 class ProcessPool(FedPool[_Process]):
-    """Talks to each worker over a socket. Large arrays come back through shared memory."""
+    """Talks to each worker over a socket. Large arrays come back through shared memory.
+
+    Once the pool has started, the feeder thread (see `FedPool`) does all the sending and receiving.
+    """
 
     _noun = "worker processes"
 
@@ -130,6 +133,7 @@ class ProcessPool(FedPool[_Process]):
                     self._attend(worker, dead=True)
 
     def _attend(self, worker: _Process, dead: bool = False) -> None:
+        """Flush what is unsent to a worker, accept its replies, and replace it if it has died."""
         if worker.channel.backed_up:
             self._send(worker, None)
         try:

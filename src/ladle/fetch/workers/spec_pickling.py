@@ -1,4 +1,4 @@
-"""Sends a recipe to fresh interpreters, without giving each a copy of the data."""
+"""Pickles a pipeline spec for worker processes, without giving each a copy of the data."""
 
 import io
 import marshal
@@ -27,15 +27,17 @@ _ALIGNMENT = 64
 
 
 class PickledSpec(NamedTuple):
+    """A pipeline spec as it is sent to each worker process. `pack` makes it."""
+
     pickled: bytes
-    # The large buffers of the pickle, as places in the arena if it had room.
+    # The large buffers of the pickle, as addresses in shared memory if that had room.
     buffers: list[Address] | list[bytearray]
 
 
 def dump(
     spec: PipelineSpec, kind: "type[Pickler]", apart_from_bytes: int
 ) -> tuple[bytes, list[memoryview]]:
-    """Pickle a recipe and its classes. Return that, and the large buffers left out of it."""
+    """Pickle a spec and its classes. Return the pickle, and the large buffers left out of it."""
     buffers: list[memoryview] = []
     file = io.BytesIO()
     pickler = kind(file, 5, set_aside(buffers, apart_from_bytes))
@@ -53,7 +55,7 @@ def dump(
 
 
 def load(pickled: bytes, buffers: list[Any]) -> tuple[PipelineSpec, dict[int, type]]:
-    """Return the recipe, and its classes, which stay registered while they are referenced."""
+    """Return the spec, and its classes, which stay registered while they are referenced."""
     unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=buffers)
     spec, classes = unpickler.load(), unpickler.load()
     register_classes(classes)
@@ -87,6 +89,11 @@ def unpack(pickled_spec: PickledSpec, mappings: Mappings) -> tuple[PipelineSpec,
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a spec so that workers can share its arrays, memory maps and long lists.
+
+    `classes` collects the classes that are pickled by value, such as those of the main script.
+    """
+
     classes: dict[int, type]
 
     def reducer_override(self, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A pool of threads."""
+"""The pool behind `Threads`."""
 
 import threading
 from collections.abc import Sequence
@@ -26,6 +26,8 @@ class _Thread(Worker):
 
 
 class ThreadPool(WorkerPool[_Thread]):
+    """Worker threads that take jobs straight from the queue, each with its own `Pipeline`."""
+
     def __init__(
         self, queue: JobQueue, spec: PipelineSpec, count: int, timeout: float | None
     ) -> None:
@@ -56,7 +58,7 @@ class ThreadPool(WorkerPool[_Thread]):
             worker.thread.join(max(0, deadline - monotonic()))
 
     def _wake(self, threads: int) -> None:
-        """Wake idle threads. The board's lock is held."""
+        """Wake idle threads. The queue's lock is held."""
         while self._idle and threads:
             # In this order, an interruption costs at most one needless wake-up.
             self._wakeups.put(None)
