@@ -37,7 +37,7 @@ def is_in_main_folders(module: str) -> bool:
 
 
 def library_label(module: str) -> str:
-    """Return what stands for a library's code in a key: its name and its version."""
+    """Return what represents a library's code in a cache key: its name and its version."""
     package = module.partition(".")[0]
     version = str(getattr(sys.modules.get(package), "__version__", ""))
     return package if package == "ladle" else repr((module, version))

@@ -1,6 +1,8 @@
-"""A sample as a cache record: its pickle less what that shares with the first, then its arrays.
+"""Encodes a sample as a cache record: its arrays, and what its pickle adds to the template.
 
-Caches on disk depend on this layout, and on the paths that `cache_names` lists.
+The template is the pickle of the first sample, which the file's header holds. A record leaves out
+the start and the end that it shares with the template. Caches on disk depend on this layout, and on
+the paths that `stored_names.py` lists.
 """
 
 import io

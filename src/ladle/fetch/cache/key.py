@@ -1,6 +1,6 @@
-"""A digest of all that decides a prepared sample, so that a disk cache is never stale.
+"""Computes a disk cache's key: a digest of all the data and code that decide a prepared sample.
 
-When in doubt it errs towards a new digest, which costs only a cold cache.
+A cache must never be stale, so when in doubt the digest changes, which costs only a cold cache.
 
 The digest is taken in two rounds. The first is all that Ladle 0.1.0 took, and must never change,
 since stored caches are named after it. It sets aside the inputs that it passes over, and the second
@@ -79,6 +79,8 @@ def content_keys(value: object, ignored: str) -> Key:
 
 
 class _Trust(IntEnum):
+    """How far the walk may pass over objects that it cannot digest."""
+
     NONE = 0
     # The user has given a `cache_key`, which answers for whatever cannot be digested.
     VOUCHED = 1
@@ -124,6 +126,8 @@ class _Context:
 
 
 class _Walk:
+    """One traversal of an object graph, which feeds all that it reaches into a digest."""
+
     def __init__(self, context: _Context, sets: tuple[int, ...]) -> None:
         """`sets` holds the ids of the sets that this walk is within, the innermost last."""
         self._digest = hashlib.sha256()

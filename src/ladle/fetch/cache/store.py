@@ -76,7 +76,11 @@ def cache_spec(cache: Cache) -> CacheSpec:
 
 
 class Store:
-    """One worker's access to the file. Reads take no lock."""
+    """One worker's access to the cache file, used by its `SampleLoader`.
+
+    The file is a hash table from id to record. Reads take no lock. Writes lock the file against
+    other threads and processes.
+    """
 
     def __init__(self, descriptor: int, budget: int, samples: int) -> None:
         self.descriptor, self._budget, self._samples = descriptor, budget, samples

@@ -1,1 +1,1 @@
-"""What one worker runs: the stages from an id to a batch, and the tasks that call them."""
+"""The code that one worker runs: the stages from an id to a batch, and the tasks that call them."""

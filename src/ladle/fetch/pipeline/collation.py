@@ -1,4 +1,4 @@
-"""Chooses how one worker makes a batch: by default, by a table's forms, or by a callback."""
+"""Chooses how a worker collates: by default, by the forms of a table's columns, or by callback."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Collation:
     """The collation of one pipeline, in two steps: `begin`, and then the `callback` if any.
 
     Attributes:
-        recipe: what the worker's tasks go by. They keep samples whole if it has a `collate`.
+        spec: the spec that the worker's tasks follow. With a `collate`, they keep samples whole.
         callback: makes a batch of what `begin` returned, or of the columns that were gathered.
     """
 
@@ -49,7 +49,7 @@ class Collation:
 
 
 class _WholeSamples(OwnCollate):
-    """Stands in a recipe for the collation by forms, which `Collation.begin` does."""
+    """A placeholder `collate` that keeps samples whole until `Collation.begin` collates them."""
 
     def __call__(self, samples: list[Any]) -> list[Any]:
         return samples

@@ -1,4 +1,4 @@
-"""Reading by column, and finding the samples at fault when that fails."""
+"""Reads batches by column, and finds the samples at fault when such a read fails."""
 
 from collections.abc import Callable, Iterator
 from time import perf_counter
@@ -14,6 +14,8 @@ from ladle.sources.reader import Reader
 
 
 class ColumnReader:
+    """Gathers many rows in one call to the source, for a `Pipeline` that reads by column."""
+
     def __init__(self, source: Reader, context: WorkerContext) -> None:
         self._gather, self._context = source.gatherer(), context
 
@@ -31,7 +33,7 @@ class ColumnReader:
     def salvage(
         self, ids: Ids, tolerate: Callable[[int, Failure], Failure]
     ) -> ColumnarSamples | list[Any]:
-        """Gather ids of which some fail. Their rows hold a stand-in, or else any good sample."""
+        """Gather ids of which some fail. Their rows hold a substitute, or else any good sample."""
         ids, failed = ids.copy(), {}
         for row, failure in self._faults(ids, 0):
             failure = failed[row] = tolerate(row, failure)
@@ -46,6 +48,7 @@ class ColumnReader:
         return ColumnarSamples.of_batch(self(ids))._replace(failed=failed)
 
     def _faults(self, ids: Ids, start: int) -> Iterator[tuple[int, Failure]]:
+        """Yield each failing row with its failure, found by bisection."""
         try:
             self._gather(ids)
             return

@@ -1,4 +1,4 @@
-"""What all the stages of one worker share: its counts, its beacon and its way with errors."""
+"""Per-worker state: counters, a heartbeat that shows the current row, and the error policy."""
 
 from __future__ import annotations
 
@@ -14,28 +14,36 @@ from ladle.fetch.samples.stats import Counters
 if TYPE_CHECKING:
     from ladle.fetch.pipeline.global_seeds import GlobalSeeds
 
-# A beacon is two integers that a worker keeps up to date, so that others can tell how far it has
-# come, even after it has died: the row that it is at, and the number of its task (0 while idle).
+# A heartbeat is two integers that a worker keeps up to date, so that its pool can tell how far it
+# got, even after it has died: the row that it is at, and the number of its task (0 while idle).
 Heartbeat = MutableSequence[int]
 ROW, TASK = 0, 1
 ALL_ROWS = -1
 
 
 class WorkerContext:
+    """The state that all stages of one `Pipeline` share, and the way they call user callbacks.
+
+    Attributes:
+        seeds: seeds the global random generators, or is None where they are left alone.
+        throws: whether a sample's error is raised at once, instead of returned as a `Failure`.
+        caught: the exceptions that count as a failure of the sample or the batch.
+    """
+
     def __init__(
         self, heartbeat: Heartbeat | None = None, seeds: GlobalSeeds | None = None
     ) -> None:
-        """With no beacon, the worker is the training thread itself."""
+        """With no heartbeat, the worker is the training thread itself."""
         self.counters, self.seeds = Counters(), seeds
         self.heartbeat = [0, 0] if heartbeat is None else heartbeat
         self.tasks_begun = 0
-        self.worth_retrying = False  # a sample has failed in a way that may pass
+        self.worth_retrying = False  # a sample has failed with a transient error
         self.throws = self.inline = heartbeat is None
-        # In a worker even sys.exit() is the sample's fault. Inline it is the user's wish.
+        # In a worker even sys.exit() counts as a failed sample. Inline it ends the program.
         self.caught = Exception if self.inline else BaseException
 
     def failed(self, index: int, stage: str, error: BaseException) -> Failure:
-        """Return a sample's failure, to be raised at its batch. Inline, that may be now."""
+        """Return a sample's failure, to be raised at its batch. With `throws`, may raise it."""
         failure = Failure.of_sample(index, stage, error)
         if may_pass(failure.cause):
             self.worth_retrying = True

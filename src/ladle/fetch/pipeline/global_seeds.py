@@ -19,12 +19,18 @@ _TRIAL_SAMPLES = 256
 
 
 class GlobalSeeds:
+    """Seeds the global generators of one worker process or actor, for each sample and batch.
+
+    The `Pipeline` calls `apply` before user code runs. After each task, `perform_seeded` asks
+    `missed` whether the task must be run again.
+    """
+
     def __init__(self, seed: int) -> None:
         self._seed = seed
         self._seed_torch: Callable[[int], object] | None = None
         self._trial_left = _TRIAL_SAMPLES
         self._in_use = False
-        # Twins that keep step with the global generators for as long as nobody else draws.
+        # Private copies, which match the global generators until other code draws from those.
         self._python, self._numpy = random.Random(), np.random.RandomState()
 
     def start(self) -> None:

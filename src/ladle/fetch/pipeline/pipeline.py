@@ -42,12 +42,16 @@ _SUBSTITUTES = 32
 
 
 class Pipeline:
-    """A recipe opened for one worker. It is not thread-safe."""
+    """A `PipelineSpec` opened for one worker: it reads, prepares, augments and collates.
+
+    Each worker has its own, which its tasks call. So has the training thread when it reads inline.
+    It is not thread-safe.
+    """
 
     def __init__(
         self, spec: PipelineSpec, worker: int, context: WorkerContext, main: Pipeline | None = None
     ) -> None:
-        """`main` is the loader's own pipeline, if this one is for a lot of draws."""
+        """`main` is the loader's own pipeline, if this one reads a source of draws."""
         self.spec, self.context = spec, context
         context.throws &= spec.on_error == "raise"
         self.closing: ExitStack = ExitStack() if main is None else main.closing
@@ -66,6 +70,7 @@ class Pipeline:
         self._draw_pipelines = [Pipeline(own, worker, context, self) for own in spec.draw_specs]
 
     def for_source(self, number: int) -> Pipeline:
+        """Return the pipeline of a source: 0 is the loader's own, and from 1 those of draws."""
         return self._draw_pipelines[number - 1] if number else self
 
     def close(self) -> None:
@@ -76,7 +81,7 @@ class Pipeline:
         return ColumnReader(self._collation.to_gather(self.source), self.context)
 
     def gather_table(self, pass_index: int, positions: Sequence[int], ids: Ids) -> Any:
-        """Gather ids into a table, in which any samples that fail are marked."""
+        """Read ids by column into `ColumnarSamples`, which record any rows that fail."""
         with suppress(self.context.caught):
             return ColumnarSamples.of_batch(retried(partial(self.gather, ids), self.spec.retries))
         return self.gather.salvage(
@@ -154,7 +159,8 @@ class Pipeline:
                     pass_index, ids, row, found.get(row, MISS), raw.get(row, MISS)
                 )
                 if self._augments_loads:
-                    # Anew where loading may or may not have drawn, depending on the cache.
+                    # Reseed before `augment`. A cache hit skips any random draws in loading, so a
+                    # hit and a miss would otherwise augment differently.
                     if seeds and keys and self.spec.cache:
                         seeds.apply(seeds.keys(USE_GLOBALS, pass_index, [positions[row]])[0])
                     sample = self._augment(sample, ids[row], pass_index, positions[row])
@@ -162,7 +168,7 @@ class Pipeline:
             yield samples
 
     def echo(self, samples: list[Any], ids: list[int], spans: Sequence[Span]) -> list[Any]:
-        """Augment the samples of a step, which stand at the positions of `spans`."""
+        """Augment a step's buffered samples, each seeded by its position in `spans`."""
         seeds = self.context.seeds
         used: list[Any] = []
         for pass_index, positions in spans:
@@ -215,7 +221,7 @@ class Pipeline:
     def _tolerate(
         self, failure: Failure, pass_index: int, position: int, row: int, *, augment: bool = False
     ) -> Failure:
-        """Find a stand-in for a failed sample, if `on_error` allows. The position picks it."""
+        """Find a substitute for a failed sample, if `on_error` allows. The position picks it."""
         spec, context, heartbeat = self.spec, self.context, self.context.heartbeat
         if spec.on_error == "raise" or failure.id is None:
             return failure
@@ -223,7 +229,7 @@ class Pipeline:
             return failure.tolerated(spec.on_error)
         key = derive(spec.seed, REPLACE, pass_index, position)
         tries = np.arange(failure.fatal_substitutes, _SUBSTITUTES)
-        # Whatever befalls the worker meanwhile is put down to the failed row.
+        # Hold the heartbeat at the failed row, so that it is blamed for a crash or a timeout.
         heartbeat[ROW], context.heartbeat = row, [0, 0]
         try:
             for index in below(derive_many(key, tries), len(spec.source)).tolist():

@@ -17,6 +17,11 @@ _TRIES_AFTER_A_DRAW = 8
 
 
 class RandomnessCheck:
+    """Loads one sample again, and compares. `SampleLoader` calls it around each load.
+
+    It runs on worker 0 only, and turns `active` off after its one comparison.
+    """
+
     def __init__(self) -> None:
         self.active = True
         self._loads = 0

@@ -23,6 +23,8 @@ def stay_on_one_core(worker: int, workers: int) -> None:
 
 
 class ReadThreads:
+    """The threads of `Processes(threads=...)`. `SampleLoader` calls it, one task at a time."""
+
     def __init__(self, read: Callable[[int], Any], threads: int) -> None:
         self._read, self._threads = read, threads
         self._orders: SimpleQueue[tuple[Iterator[tuple[int, int]], list[Any], Errors]]
@@ -55,7 +57,7 @@ class ReadThreads:
 
 
 def set_batch_scheduling() -> None:
-    """When this thread wakes, it must not displace the one with the GIL, only to wait for it."""
+    """Keep this thread from preempting the GIL's holder when it wakes, only to wait for the GIL."""
     if hasattr(os, "SCHED_BATCH"):
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -1,4 +1,4 @@
-"""Further tries, after an error that may pass."""
+"""Retries samples that failed with a transient error."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +12,7 @@ _Read = Callable[..., Iterator[list[Any]]]
 
 
 def retry_rows(samples: list[Any], start: int, count: int, read: _Read, retries: int) -> None:
-    """Make anew those of the samples, from row `start` of `count`, whose error may pass."""
+    """Reread, in place, the samples with a transient error. `samples[0]` is row `start`."""
     for retry in range(retries):
         rows = {
             row

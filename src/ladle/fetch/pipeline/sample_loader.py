@@ -1,4 +1,4 @@
-"""From an id to a prepared sample: the source, `prepare` and the cache."""
+"""Turns an id into a prepared sample, through the cache, the source and `prepare`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,12 @@ if TYPE_CHECKING:
 
 
 class SampleLoader:
+    """The first stage of a `Pipeline`: takes a sample from the cache, or reads and prepares it.
+
+    With `checks`, it warns if echo or a cache would freeze randomness. `bulk` says whether to try
+    `read_together` before reading samples one by one.
+    """
+
     def __init__(
         self, spec: PipelineSpec, source: Reader, context: WorkerContext, *, checks: bool
     ) -> None:
@@ -37,7 +43,7 @@ class SampleLoader:
 
     @property
     def plain(self) -> bool:
-        """Whether to load a sample is just to read it."""
+        """Whether loading is only reading, with no `prepare`, cache or randomness check."""
         checking = self._check is not None and self._check.active
         return self._prepare is None and self._store is None and not checking
 

@@ -1,4 +1,4 @@
-"""What a worker does: read some samples, or make a batch from samples that have been read."""
+"""The tasks that workers run: read samples, or assemble a batch from samples already read."""
 
 from __future__ import annotations
 
@@ -43,10 +43,10 @@ class Task(ABC):
 
     Attributes:
         ids: the samples that it reads or puts together, by row.
-        lot: the number of their source: 0 for the loader's own, and from 1 for those of draws.
+        source_index: their source: 0 for the loader's own, and from 1 for those of draws.
         verb: what a worker is said to be doing with them, in an error or a warning.
         returns_samples: whether its result has a sample or a failure for each id, or is a batch.
-        slab: memory for the columns of its result, which are described by `layout`.
+        slab: memory allocated in advance for the columns of its result, which `layout` describes.
     """
 
     ids: Sequence[int]
@@ -64,20 +64,23 @@ class Task(ABC):
         return self
 
     def plain_fields(self) -> tuple[int, Sequence[int], list[int]] | None:
-        """Return the pass, positions and ids, if with the slab they make a `ReadSamples`."""
+        """Return the pass, positions and ids, if those and the slab are enough to rebuild it."""
         return None
 
     def after_worker_lost(self, row: int, error: str | None) -> Task | None:
         """Return the task to try next, or None if it has failed as a whole.
 
-        `row` is where the worker was. `error` is given once the same try would be hopeless.
+        `row` is where the worker was. `error` is given after a timeout, or after the last try.
         """
         return self if error is None else None
 
 
 @dataclass
 class ReadSamples(Task):
-    """Reads and prepares some samples, into its slab as far as they fit."""
+    """Reads and prepares one chunk: a run of samples that need not line up with a batch.
+
+    Samples that match `layout` are written straight into the slab.
+    """
 
     verb = "reading"
     returns_samples = True
@@ -133,7 +136,7 @@ class ReadSamples(Task):
 
 
 def _for_a_buffer(samples: list[Any], *, as_they_are: bool) -> ColumnarSamples | list[Any]:
-    """Return copies, since a view of a memory map, say, would not have been loaded at all."""
+    """Copy samples for the sample buffer. A view of a memory map would not have been read yet."""
     # A user's callback must see samples as they were. Large ones are freed one by one.
     if not as_they_are and size_in_bytes(samples[0]) <= _SMALL_BYTES:
         table = tabulate(iter([samples]), len(samples), None, [])
@@ -146,7 +149,10 @@ def _for_a_buffer(samples: list[Any], *, as_they_are: bool) -> ColumnarSamples |
 
 @dataclass
 class AssembleBatch(Task):
-    """Makes a batch from runs of rows. After a resize they are assembled again, so they stay."""
+    """Makes a batch from parts of chunks. `span` holds the batch's positions in its pass.
+
+    It leaves the parts unchanged, since a change of batch size assembles them again.
+    """
 
     span: Span
     ids: list[int]
@@ -175,7 +181,7 @@ def _opened(parts: Sequence[Part]) -> list[Part]:
 
 
 class Unreadable(NamedTuple):
-    """The result of a deal in which samples have failed."""
+    """The result of an `AssembleDraws` task in which samples have failed."""
 
     failures: list[Failure]
 
@@ -221,7 +227,7 @@ class AssembleDraws(Task):
 
 
 class Pick(NamedTuple):
-    """Stands for a sample that has not been read yet: a row of one of a job's inputs."""
+    """A placeholder for a sample that is still being read: a row of one of the job's inputs."""
 
     source: int
     row: int
@@ -229,7 +235,7 @@ class Pick(NamedTuple):
 
 @dataclass
 class AssembleFromBuffer(Task):
-    """Makes a batch from samples in a buffer."""
+    """Makes a batch from samples of the sample buffer, and augments them first under echo."""
 
     spans: Sequence[Span]
     ids: list[int]
@@ -253,6 +259,8 @@ class AssembleFromBuffer(Task):
 
 
 class Outcome(NamedTuple):
+    """The result of a task or its `Failure`, with its size and the work that it took."""
+
     value: Any
     nbytes: int
     seconds: float
@@ -265,7 +273,7 @@ class Outcome(NamedTuple):
 
 
 def perform(task: Task, pipeline: Pipeline) -> Outcome:
-    """Run a task. Whatever goes wrong becomes its value."""
+    """Run a task. An exception becomes a `Failure` in the outcome's value."""
     context = pipeline.context
     context.counters = Counters()
     context.tasks_begun += 1

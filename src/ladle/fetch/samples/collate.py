@@ -1,4 +1,4 @@
-"""The default way from a list of samples to a batch."""
+"""The default collation, which turns a list of samples into a batch."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -39,7 +39,7 @@ def collate(values: Sequence[Any], ids: Sequence[int], path: str = "sample", dep
 
 
 def collate_rows(samples: list[Any], ids: Sequence[int]) -> Any:
-    """Collate a batch, with its samples repeated to the length of `ids` and failures dealt with."""
+    """Collate a batch: repeat its samples to the length of `ids`, and repair failed rows."""
     samples, repair = filled(samples, ids)
     return with_repair(collate(samples, repair.ids if repair else ids), repair)
 

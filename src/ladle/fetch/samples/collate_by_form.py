@@ -1,4 +1,4 @@
-"""Collates the rows of tables into the forms that their columns have."""
+"""Collates rows of tabular sources by the forms of their columns (see `schema/forms.py`)."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -133,7 +133,7 @@ def _listed(row: Any) -> Any:
 
 
 def _is_missing(row: Any) -> bool:
-    """A table whose column holds nothing but nulls gives NaN for each."""
+    """Tell a missing value. NaN counts, since a column that holds only nulls gives NaN."""
     return row is None or (isinstance(row, float) and math.isnan(row))
 
 

@@ -1,7 +1,10 @@
-"""Samples of one shape, stored by column, so that a batch is a view and not a copy.
+"""Stores samples of one structure by column, so that a batch is a view and not a copy.
 
-A table loses nothing that default collation looks at. Cutting and joining tables therefore gives
-just what collating their samples would.
+`ColumnarSamples` lose nothing that default collation looks at. Cutting and joining them therefore
+gives just what collating their samples would.
+
+A slab is memory that is allocated before a read, with one array for each column. Workers write
+their samples straight into it, so that the batch needs no further copy.
 """
 
 import itertools
@@ -32,7 +35,9 @@ _DTYPE_AND_SHAPE = attrgetter("dtype", "shape")
 
 
 class Layout(NamedTuple):
-    signature: Any  # equal for samples that fit one table
+    """The structure that samples share, with a column for each leaf and its type in `cells`."""
+
+    signature: Any  # equal for samples that can be stored together
     template: Any  # a sample with the number of its column in place of each leaf
     paths: list[str]
     cells: list[LeafType]
@@ -54,10 +59,15 @@ class Layout(NamedTuple):
 
 
 class ColumnarSamples(NamedTuple):
+    """The samples that one task read, with an array or a list for each column.
+
+    `in_slab` says that they were written to the task's slab.
+    """
+
     layout: Layout
     columns: list[Any]
     in_slab: bool = False
-    failed: Mapping[int, Failure] = {}  # by row, in a gathered table. Such a row holds a stand-in
+    failed: Mapping[int, Failure] = {}  # by row, if read by column. Such a row holds a substitute
 
     @classmethod
     def of_batch(cls, data: Any) -> "ColumnarSamples":
@@ -99,7 +109,7 @@ def tabulate(
 
 
 class Part(NamedTuple):
-    """Some rows of what one task read: a table, a list of samples or a failure."""
+    """A range of the rows that one task read: `ColumnarSamples`, a list or a `Failure`."""
 
     rows: Any
     start: int

@@ -9,11 +9,17 @@ from ladle._errors import FormatError, LadleError, SampleError
 
 
 class Failure:
+    """The error of a sample, a batch or a pool, passed on in place of the result.
+
+    Workers return it, and the training thread calls `throw` when it reaches that batch. When it is
+    pickled, the worker's traceback is kept as a note on the cause.
+    """
+
     # Set by `tolerated`: what to do with the row, and a good sample that could fill it.
     handling = "raise"
     substitute: Any = None
     substitute_id: int | None = None
-    # Stand-ins to pass over, since workers were lost on them too.
+    # How many substitutes to skip, since workers were lost on them too.
     fatal_substitutes = 0
 
     def __init__(self, error: LadleError, cause: BaseException | None = None) -> None:
@@ -26,6 +32,7 @@ class Failure:
         return getattr(self.error, "id", None)
 
     def tolerated(self, handling: str, index: int | None = None, sample: Any = None) -> "Failure":
+        """Return a copy with this `handling`, and with sample `index` as its substitute."""
         failure = Failure(self.error, self.cause)
         failure.handling, failure.substitute_id, failure.substitute = handling, index, sample
         return failure

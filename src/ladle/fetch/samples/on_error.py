@@ -1,4 +1,4 @@
-"""What becomes of a batch in which samples have failed, under `on_error`."""
+"""Repairs a batch in which samples have failed, by skipping, masking or replacing their rows."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,10 +7,10 @@ from ladle.fetch.samples.failure import Failure
 
 
 class Repair(NamedTuple):
-    """The rows of a batch, in terms of those that were planned."""
+    """Maps each row of a repaired batch to the rows that were planned."""
 
-    places: list[int]  # whose place each has, padding included
-    rows: list[int]  # whose data it has
+    places: list[int]  # the planned row whose place it takes, padding included
+    rows: list[int]  # the planned row whose data it holds
     ids: list[int]
     real: list[bool]
     failures: list[Failure]
@@ -37,14 +37,14 @@ class Repair(NamedTuple):
 
 
 class Repaired(NamedTuple):
-    """Takes the place of a batch's data."""
+    """A batch's data with its `Repair`, passed on in place of the data. See `split_repair`."""
 
     data: Any
     repair: Repair
 
 
 def filled(samples: list[Any], ids: Sequence[int]) -> tuple[list[Any], Repair | None]:
-    """Return one sample for each row of the batch of `ids`, with failures dealt with."""
+    """Return one sample for each row of the batch of `ids`, and the repair if any failed."""
     if Failure not in map(type, samples):
         short = len(samples) < len(ids)
         return (samples * -(-len(ids) // len(samples)))[: len(ids)] if short else samples, None

@@ -28,7 +28,7 @@ _Lengths = dict[tuple[Any, ...], _Sizes]
 
 
 class Padding(NamedTuple):
-    """The two ways in which a `Pad` makes a batch."""
+    """A `Pad`'s two entry points for the pipeline: from samples, and from gathered columns."""
 
     of_rows: Callable[[Forms, Sequence[Any]], Any]
     of_columns: Callable[[Any], Any]

@@ -1,4 +1,4 @@
-"""All that a worker needs to know of a loader."""
+"""The pipeline spec: all that a worker needs to know of a loader."""
 
 from __future__ import annotations
 
@@ -16,6 +16,12 @@ if TYPE_CHECKING:
 
 
 class PipelineSpec(NamedTuple):
+    """A loader's source, callbacks and error policy, as one immutable value.
+
+    Each worker opens it as a `Pipeline`, and processes and actors receive it pickled. Its
+    properties tell the engines and the tasks which way of reading applies.
+    """
+
     source: Reader  # empty for a stream, whose items come with each task
     seed: int
     prepare: Callable[[Any], Any] | None
@@ -29,13 +35,13 @@ class PipelineSpec(NamedTuple):
     on_error: str = "raise"
     max_errors: int = 0
     retries: int = 0
-    # In a worker process: the threads that read side by side, and the processes that do so.
+    # For `Processes(threads=...)`: the read threads in each process, and the number of processes.
     read_threads: tuple[int, int] | None = None
     # How to read each source that is drawn from. Tasks number them from 1.
     draw_specs: tuple[PipelineSpec, ...] = ()
 
     def for_draws(self, source: Reader, *, callbacks: bool) -> PipelineSpec:
-        """Return the recipe for draws. As under echo, a load may be augmented several times."""
+        """Return the spec for draws. As under echo, a load may be augmented several times."""
         if not callbacks:
             return PipelineSpec(source, self.seed, None, None, None, None, retries=self.retries)
         stages = self.prepare, self.augment, self.collate, self.batch_transform
@@ -85,7 +91,7 @@ class PipelineSpec(NamedTuple):
         return self.batch_transform is None and (self.reads_by_column or self.pads_columns)
 
     def gatherer(self) -> Gather:
-        """Return a function from ids to a batch, for a recipe that only gathers."""
+        """Return a function from ids to a batch, for a spec that only gathers."""
         if (pad := self.pad) is None:
             return self.source.gatherer()
         gather = self.source.keeping_offsets().gatherer()
@@ -93,7 +99,7 @@ class PipelineSpec(NamedTuple):
 
     @property
     def uses_sample_buffer(self) -> bool:
-        """Whether samples wait one by one in a buffer, instead of by column in slabs."""
+        """Whether samples wait one by one in the sample buffer, instead of by column in chunks."""
         return self.echoes or self.streams
 
     @property

@@ -1,4 +1,4 @@
-"""What a loader has done, and where the time went."""
+"""Counts a loader's work and time, for `loader.stats`."""
 
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -34,7 +34,11 @@ class Stats:
 
 
 class Counters:
-    """Running counts of work. Each has a single writer."""
+    """Running counts of reads, cache hits and seconds by stage, and pending warnings.
+
+    Each instance has one writer at a time. A task fills its own, and the job queue adds that to the
+    loader's when the task finishes.
+    """
 
     __slots__ = ("cache_hits", "reads", "seconds", "warnings")
 
@@ -70,7 +74,11 @@ class Progress(NamedTuple):
 
 
 class StatsCollector:
-    """All of one loader's counts."""
+    """Holds all of one loader's counts, and sums them into `Stats`.
+
+    `in_loop` counts work on the training thread, `in_workers` that of a pool's tasks, and
+    `in_stream` that of the stream reader.
+    """
 
     def __init__(self) -> None:
         self.in_loop, self.in_workers, self.in_stream = Counters(), Counters(), Counters()
@@ -86,6 +94,7 @@ class StatsCollector:
         self._errors: dict[tuple[int, int], str] = {}
 
     def mark(self) -> None:
+        """Record the current counts as `last_progress`, once any sample has been delivered."""
         if samples := self.samples + self.gathered_rows:
             self.last_progress = Progress(
                 perf_counter(), self.waited + self.gathered_seconds, samples
@@ -93,7 +102,7 @@ class StatsCollector:
             self.first_progress = self.first_progress or self.last_progress
 
     def tolerate(self, failure: Failure, most: int, source: int = 0) -> None:
-        """Count a sample that `on_error` lets pass, unless too many have been."""
+        """Count a sample that `on_error` tolerates. Raise if over `most` have failed."""
         if (source, failure.id) not in self._errors and len(self._errors) >= most:
             raise SampleError(
                 f"Over {most} samples have failed, so the fault may not lie in single samples. "
