@@ -105,7 +105,7 @@ class LoaderClones:
 
     @property
     def small_spec(self) -> PipelineSpec:
-        """The recipe without the callbacks on batches, which may count on their size."""
+        """The spec without the callbacks on batches, which may count on their size."""
         collate = None if self.spec.collate is None else len
         return self.spec._replace(collate=collate, batch_transform=None, draw_specs=())
 

@@ -79,7 +79,7 @@ class TimeLimit:
 
 
 def gauged(clone: LoaderClone, cost_meter: CostMeter) -> Any:
-    """Take a batch, and add its cost to the gauge."""
+    """Take a batch, and add its cost to the cost meter."""
     before = clone.samples
     data, cost = cost_meter.run(clone.next)
     cost_meter.add("batch", max(1, clone.samples - before), cost)
@@ -134,7 +134,7 @@ def clone_rate(clone: LoaderClone, seconds: float, patience: float) -> tuple[flo
 
 
 def warm_up(clone: LoaderClone, cost_meter: CostMeter, seconds: float) -> tuple[Any, float]:
-    """Gauge some batches. Return the first, and the seconds that it took."""
+    """Measure some batches. Return the first, and the seconds that it took."""
     began = perf_counter()
     data = gauged(clone, cost_meter)
     first = perf_counter() - began

@@ -31,7 +31,7 @@ _CLOSE = 0.9
 
 
 def chooser(spec: PipelineSpec) -> Choose | None:
-    """Return how to choose after a tryout, or None where the source's own best is the choice."""
+    """Return the function that picks workers from timed reads, or None for the source's default."""
     # Such a source does its work a block at a time, of which a few steps say nothing.
     return None if spec.source.traits.blocks is not None and not user_code(spec) else choose
 

@@ -231,7 +231,7 @@ class Epoch:
         self._asked[request] = None
 
     def _next_request(self) -> tuple[Any, Request] | None:
-        """Wait for the next batch, and take it off the books."""
+        """Wait for the next batch, and remove its request from those pending."""
         turn = self._turn
         if turn and not turn[0].requests and not self._depth:
             self._ask(turn[0])
