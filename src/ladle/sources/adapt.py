@@ -18,9 +18,10 @@ from ladle.sources.stream import Stream
 
 
 def as_reader(data: Any, name: str = "source", depth: int = 0) -> Reader:
-    """Wrap `data` without copying it. `name` says where it stands, for errors.
+    """Return a reader of `data`, without copying it.
 
-    `depth` counts the tuples and dicts around it.
+    `name` is what errors call it, such as "source['x']". `depth` counts the tuples and dicts around
+    it.
     """
     if isinstance(data, Reader):
         return data
@@ -103,7 +104,7 @@ def _sparse(matrix: Any, name: str) -> Reader:
 
 
 class _Polars(Columns):
-    """Known to a state by its length alone, as any dataset is: stored states have it so."""
+    """A Polars frame. A saved state identifies it by length alone, as existing states do."""
 
     def probe(self, index: int) -> bytes:
         return b"%d:" % index

@@ -1,4 +1,7 @@
-"""What sources share whose samples can only be decoded a block at a time."""
+"""Describes and caches blocks: runs of samples that can only be decoded together.
+
+A window is the set of blocks whose samples `shuffle=True` mixes at one time.
+"""
 
 import threading
 from collections import OrderedDict
@@ -17,7 +20,7 @@ T = TypeVar("T")
 
 # The default of every reader's `shuffle_window`. It decides ids, in every release.
 WINDOW = "256MiB"
-# On more data than this, an int below that is more likely rows than bytes.
+# With over `_LARGE_BYTES` of data, a window below `_LIKELY_ROWS` was probably meant as rows.
 _LARGE_BYTES, _LIKELY_ROWS = 2**24, 2**17
 
 # Reading counts as thrashing once this many blocks have been decoded anew, with at least
@@ -26,7 +29,7 @@ _REPEATS, _WASTE = 32, 100
 
 
 def blocks_of(lengths: Sequence[int] | Ids, nbytes: Sequence[int] | Ids, window: Any) -> Blocks:
-    """Describe blocks by their samples and decoded bytes, under a user's `shuffle_window`."""
+    """Build `Blocks` from each block's samples and decoded bytes, and `shuffle_window`."""
     starts = np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
     counts = range(1, _LIKELY_ROWS * bool(np.sum(nbytes) > _LARGE_BYTES))
     size = whole("shuffle_window", byte_budget("shuffle_window", window, counts))
@@ -34,7 +37,7 @@ def blocks_of(lengths: Sequence[int] | Ids, nbytes: Sequence[int] | Ids, window:
 
 
 def end_to_end(parts: Sequence[tuple[int, Blocks | None]]) -> Blocks | None:
-    """Return the blocks of sources in a row, given the length and the blocks of each."""
+    """Return the blocks of concatenated sources, given the length and the blocks of each."""
     windows = [blocks.window for _, blocks in parts if blocks]
     if not windows:
         return None
@@ -44,7 +47,11 @@ def end_to_end(parts: Sequence[tuple[int, Blocks | None]]) -> Blocks | None:
 
 
 def side_by_side(columns: Sequence[Blocks | None]) -> Blocks | None:
-    """Return the longest blocks of any column, each weighing all the blocks that it touches."""
+    """Return the blocks of columns that are read together.
+
+    The column with the fewest blocks sets the boundaries. Each block counts the bytes of all the
+    blocks that it overlaps, in every column.
+    """
     blocked = [blocks for blocks in columns if blocks]
     if not blocked:
         return None
@@ -58,12 +65,15 @@ def side_by_side(columns: Sequence[Blocks | None]) -> Blocks | None:
 
 
 def budget(blocks: Blocks) -> int:
-    """Return the bytes to keep: a window, and some slack for workers that lag behind."""
+    """Return a cache's size in bytes: one window, and some slack for workers that lag behind."""
     return blocks.window + blocks.window // 4 + 2 * int(blocks.nbytes.max(initial=0))
 
 
 class ThrashWarning:
-    """Warns, once, when blocks are decoded again and again for a few samples each."""
+    """Warns, once, when blocks are decoded again and again for a few samples each.
+
+    `BlockCache` and `WindowCache` each own one. It is a counter, and not a `Warning` class.
+    """
 
     def __init__(self, blocks: Blocks) -> None:
         self._blocks = blocks
@@ -87,10 +97,11 @@ class ThrashWarning:
 
 
 class BlockCache(Generic[T]):
-    """The blocks last decoded. Threads share it, and it is pickled empty.
+    """A least-recently-used cache of decoded blocks, which `RecordFiles` reads through.
 
-    `decode(number)` runs once however many threads want a block. A `FormatError` from it is
-    kept like a block, so that asking again is cheap.
+    Threads share it, and it is pickled empty. `decode(number)` runs on the thread that first needs
+    the block, while others wait. A `FormatError` from it is cached like a block, so that asking
+    again is cheap.
     """
 
     def __init__(self, blocks: Blocks) -> None:
@@ -105,9 +116,9 @@ class BlockCache(Generic[T]):
         return BlockCache, (self._blocks,)
 
     def divide(self, ids: Ids, decode: Callable[[int], T]) -> Iterator[tuple[T, Ids, Ids]]:
-        """Yield each block that `ids` touch, the rows of the batch it fills, and its own rows."""
+        """Yield each block that `ids` touch, its rows in the batch, and those rows in the block."""
         self._thrash_warning.asked += len(ids)
-        # Those at hand first, before new ones push them out.
+        # Serve cached blocks first, before newly decoded ones evict them.
         wanted = sorted(self._runs.divide(ids), key=lambda one: one[0] not in self._kept)
         later = []
         for number, rows, own in wanted:

@@ -1,4 +1,4 @@
-"""How a saved state, or another rank, recognises the data of a loader."""
+"""Computes the checksums by which a saved state, or another rank, recognises a loader's data."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -9,12 +9,16 @@ from ladle._errors import StateError
 from ladle.sources.parts import Part, combined
 from ladle.sources.reader import Reader, fingerprint
 
-# A state has no more checksums than this. Beyond it, each stands for a run of parts.
+# The most checksums in a state. With more parts than this, each checksum covers a run of parts.
 _MOST_CHECKSUMS = 256
 
 
 class Contents:
-    """Checksums of a source, worked out at first need and without reading any file."""
+    """The checksums of one source, computed on first use and without reading any file.
+
+    The `Fetcher` owns one. `save` gives the entries for a state, and `check` compares them when a
+    state is loaded.
+    """
 
     def __init__(self, source: Reader | None) -> None:
         """`source` is None for a stream, which cannot be recognised."""
@@ -26,7 +30,7 @@ class Contents:
         return combined([self._fingerprint or 0, *self._checksums])
 
     def save(self) -> dict[str, Any]:
-        """Return the entries of a state's `data`, but for the number of samples."""
+        """Return the entries of a state's `data`, except for the number of samples."""
         return {
             "fingerprint": self._fingerprint,
             "part_count": len(self._parts),
@@ -34,13 +38,13 @@ class Contents:
         }
 
     def check(self, saved: Mapping[str, Any]) -> None:
-        """Raise unless the `data` of a state, which has as many samples, is of this source."""
+        """Raise `StateError` unless a state's `data` is of this source. The lengths must match."""
         if saved["fingerprint"] is None or self._source is None:
             return
         if saved["parts"] and self._parts:
             difference = self._difference(saved["part_count"], saved["parts"])
         else:
-            # One side is a single piece, or the state is of version 1. The samples decide.
+            # Compare samples, since one side lists no parts or the state is of version 1.
             same = saved["fingerprint"] == fingerprint(self._source)
             difference = "" if same else "has the same length, but other contents than"
         if difference:

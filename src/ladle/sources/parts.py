@@ -1,4 +1,4 @@
-"""The files and joined sources that a source consists of, as a saved state knows them."""
+"""Identifies the files and joined sources within a source, for a saved state."""
 
 import zlib
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Part(NamedTuple):
-    """One file of a source, or one source in memory among several."""
+    """One file of a source, or one in-memory source among several. `Contents` compares them."""
 
     name: str  # for messages alone, so that a state holds for a copy of the files elsewhere
     checksum: int  # goes into states, so it must stay the same in every release

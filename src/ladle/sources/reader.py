@@ -1,4 +1,4 @@
-"""The one contract behind which every kind of source is read."""
+"""Defines `Reader`, the contract through which every source with ids is read."""
 
 import copy
 import operator
@@ -26,13 +26,14 @@ _PROBES = 16
 
 
 class Reader(ABC):
-    """Reads samples by id. Users never hold one: `as_reader` makes it from what they pass.
+    """Reads samples by id, for the engines and their workers.
 
-    A reader needs `__len__`, `read`, `cache_identity` and `probe`. The rest makes it quicker.
-    Several threads may use one at the same time, unless `open` gives each its own.
+    Users never hold one: `as_reader` makes it from what they pass. A subclass needs `__len__`,
+    `read`, `cache_identity` and `probe`. The other methods have defaults, and most are for speed.
+    Several threads may use one reader at the same time, unless `open` gives each its own.
 
     Attributes:
-        traits: how it is best read.
+        traits: which fast paths it has, and how its samples are stored.
         stored_name: its name in the key of a disk cache, if that is not its class's.
     """
 
@@ -54,7 +55,10 @@ class Reader(ABC):
         return [self.read(index) for index in ids]
 
     def gatherer(self) -> Gather:
-        """Return a function from ids to a batch in new memory, with no Python work per sample."""
+        """Return a gather: a function from ids to a batch, with no Python work per sample.
+
+        The batch is in new memory. Call this only if `traits.layout` is set.
+        """
         raise NotImplementedError
 
     def range_gatherer(self) -> Callable[[range], Any] | None:
@@ -62,18 +66,22 @@ class Reader(ABC):
         return None
 
     def expect(self, upcoming: Upcoming) -> Reply:
-        """Take a hint of the reads to come, on the training thread. It never changes a result."""
+        """Take a hint of the ids that will be read next, so that they can be prefetched.
+
+        It is called on the training thread, and must never change what a read returns.
+        """
         return Reply.ENOUGH
 
     def merged(self, parts: Sequence["Reader"]) -> "Reader | None":
-        """Return one reader for `parts`, which begin with this one, if it can read all at once.
+        """Return one reader for all of `parts`, or None. This reader is the first of them.
 
-        It spares `Concat` dividing each batch. Only its samples count, and not its identity.
+        `Concat` then need not divide each batch among its parts. It takes only samples from the
+        merged reader, and keeps the parts for cache keys and saved states.
         """
         return None
 
     def open(self, worker: int, closing: ExitStack) -> "Reader":
-        """Return what one worker is to read from, and put its clean-up on `closing`."""
+        """Return the reader that one worker is to use, and put its clean-up on `closing`."""
         return self
 
     def shuffle_order(self) -> Order:
@@ -90,7 +98,7 @@ class Reader(ABC):
         yield self
 
     def forms(self) -> Forms:
-        """Return the form that each column of a table takes in a batch, or None for no table."""
+        """Return the form (array, list, ...) of each column in a batch. None if not a table."""
         return None
 
     def pads_by_column(self) -> bool:
@@ -114,19 +122,19 @@ class Reader(ABC):
         """
 
     def listed_parts(self) -> list[Part]:
-        """Return the files or the joined sources of this one, or none if it is a single piece.
+        """Return the files or the joined sources within this one. A single piece lists none.
 
         It must read no file, since a state is saved even when the files are gone.
         """
         return []
 
     def checksum(self) -> int:
-        """Identify a reader that lists no parts, where it is itself a part of another."""
+        """Return this reader's checksum as a part of another, if it lists no parts itself."""
         return fingerprint(self)
 
 
 class Wrapper(Reader):
-    """A reader made of others: columns side by side, parts end to end, or some rows of one."""
+    """The base of readers that wrap others: `Columns`, `ConcatReader` and `SubsetReader`."""
 
     children: list[Reader]
 
@@ -153,7 +161,10 @@ R = TypeVar("R", bound=Reader, covariant=True)
 
 
 class Source(Generic[R]):
-    """A source that users hold, such as `Parquet` or `Concat`. It keeps its reader to itself."""
+    """The base of the public sources, such as `Parquet` and `Concat`.
+
+    It hides its `Reader` from users. Ladle's own code gets the reader with `reader_of`.
+    """
 
     def __init__(self, reader: R) -> None:
         self._reader, reader.stored_name = reader, type(self).__name__
@@ -191,7 +202,7 @@ def fingerprint(source: Reader) -> int:
 
 
 def as_parts(source: Reader) -> list[Part]:
-    """Return what stands for a source among the parts of another."""
+    """Return the parts that a source lists, or else one part for the whole of it."""
     return source.listed_parts() or [
         Part(repr(source), combined([len(source), source.checksum()]), is_file=False)
     ]

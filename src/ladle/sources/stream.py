@@ -1,4 +1,4 @@
-"""Data that can only be read from the start, and whose length is unknown."""
+"""Defines `Stream`, a source that can only be read from the start and has no known length."""
 
 import copy
 import os
@@ -10,10 +10,10 @@ from ladle._checks import whole
 from ladle._warnings import warn
 from ladle.sources.memory.frames import is_a
 
-# The stream's own state is noted before every item whose number is a multiple of this.
+# The iterable's `state_dict` is taken before every item whose number is a multiple of this.
 SNAPSHOT_EVERY = 64
-# A tuple of like arrays may be columns or samples. So few are taken for columns, and so many for
-# samples. Between the two, they are samples with a warning.
+# A tuple of like arrays may be columns or samples. Up to the first count they are refused as
+# columns, and from the second they are samples. In between, they are samples with a warning.
 _SURELY_COLUMNS, _SURELY_SAMPLES = 3, 9
 
 
@@ -54,7 +54,7 @@ class Stream(Settings):
 
 
 class StreamSpec(NamedTuple):
-    """The checked arguments of a `Stream`."""
+    """The checked arguments of a `Stream`. The loader gets them with `stream_spec`."""
 
     make: Callable[[], Iterable[Any]] | Iterable[Any]
     keep: Callable[[Any], bool] | None
@@ -66,7 +66,7 @@ class StreamSpec(NamedTuple):
         if not isinstance(made, Iterable):
             _refuse_other_than_items(made := made())
         if isinstance(made, (set, frozenset)) and not set(map(type, made)) <= {int, float}:
-            # Text is hashed differently in each process, and so ranks would differ in order.
+            # Sort it: each process hashes text differently, so ranks would differ in order.
             return _sorted(made)
         return made
 
@@ -76,19 +76,23 @@ def stream_spec(stream: Stream) -> StreamSpec:
 
 
 class Reading:
-    """One iteration over a stream's iterable.
+    """An iterator over one pass of a stream, which applies `keep` and counts the items.
+
+    `fetch/streams/stream_pass.py` makes one to begin or resume a pass. It is not thread-safe.
 
     Attributes:
-        owner: the iterable or its iterator, whichever has a state, or None.
-        number: that of the next item that will be kept.
+        owner: the iterable or its iterator, whichever has `state_dict`, or None.
+        number: the number of the next item that will be kept.
     """
 
     def __init__(
         self, stream: Stream, made: Any, pass_index: int | None, number: int = 0, state: Any = None
     ) -> None:
-        """Begin at item `number`, from the stream's own `state` there, or else where it stands.
+        """Start iterating over `made`, the iterable of one pass.
 
-        `set_epoch` is told `pass_index`, unless that is None.
+        If it has a state and `number` is not 0, `state` is loaded to resume at that item. Otherwise
+        it is read from where it stands, and items count from 0. Its `set_epoch` is called with
+        `pass_index`, unless that is None.
         """
         if pass_index is not None and hasattr(made, "set_epoch"):
             made.set_epoch(pass_index)

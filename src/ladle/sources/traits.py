@@ -1,4 +1,4 @@
-"""What an engine needs to know of a reader, and how wrappers combine that."""
+"""Describes a reader's fast paths to the engines, and combines them for wrappers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,16 +11,18 @@ _MOST_LEVELS, _MOST_PIECES = 100, 10_000_000
 
 
 class Traits(NamedTuple):
-    """How a reader is best read. None of this changes a sample.
+    """Tells an engine how a reader is best read. None of this changes a sample.
 
     Attributes:
-        layout: set where `gatherer` works. Equal layouts give batches that can be joined.
+        layout: a hashable description of a gathered batch, or None if `gatherer` does not work.
+            Equal layouts give batches that can be joined.
         bulk: whether `read_many` is quicker than one `read` after another.
-        threads: those that `workers=None` stands for, as long as none of a user's code would run.
+        threads: how many threads `workers=None` starts, provided that no user code would run.
         blocks: set where samples can only be decoded a block at a time. They decide shuffled ids.
         in_memory: whether reading a sample twice costs less than finding out that it was read.
-        lookahead: how many rows ahead `expect` should be told of. With 0 it is not called.
-        levels, pieces: how deep readers are nested within this one, and how many are innermost.
+        lookahead: how many rows ahead `expect` wants hints. With 0 it is not called.
+        levels: how deeply readers are nested within this one.
+        pieces: how many innermost readers it has.
     """
 
     layout: object = None

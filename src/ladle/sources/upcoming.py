@@ -1,4 +1,4 @@
-"""The hint by which an engine tells a reader which ids it is going to ask for."""
+"""Defines the hint by which an engine tells a reader which ids it is going to ask for."""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -7,7 +7,9 @@ from ladle._keys import Ids
 
 
 class Upcoming(NamedTuple):
-    """Some batches that this rank will read, in their order. It is a guess, and may be wrong.
+    """A hint: the next batches that this rank expects to read, in order. It may be wrong.
+
+    `fetch/engines/hints.py` passes it to `Reader.expect`, on the training thread.
 
     Attributes:
         ids: those of all the batches, end to end. Nobody may write to them.
@@ -23,8 +25,8 @@ class Upcoming(NamedTuple):
 
 
 class Reply(IntEnum):
-    """What a reader wants after a hint. A wrapper gives the highest reply of its children."""
+    """A reader's answer to a hint. A wrapper gives the highest reply of its children."""
 
-    ENOUGH = 0  # no more hints, since it has nothing to gain
+    ENOUGH = 0  # send no more hints, since the reader has nothing to gain
     MORE = 1
-    AGAIN = 2  # that they begin anew, since another loader's have replaced them
+    AGAIN = 2  # start again with `anew`, since another loader's hints have replaced these

@@ -1,4 +1,4 @@
-"""Threads for work that neither Ctrl-C nor the interpreter's exit should wait for."""
+"""Runs work on threads that neither Ctrl-C nor the interpreter's exit should wait for."""
 
 import atexit
 import threading
@@ -16,9 +16,10 @@ _exiting = threading.Event()
 
 
 class Background:
-    """Runs functions in their order on daemon threads, which end as soon as none is waiting.
+    """A small thread pool on which `WindowCache` decodes blocks.
 
-    A `ThreadPoolExecutor` would hold up the interpreter's exit for as long as a request stalls.
+    Functions start in the order submitted, on daemon threads that end when the queue is empty. A
+    `ThreadPoolExecutor` would hold up the interpreter's exit for as long as a request stalls.
     """
 
     def __init__(self, threads: int, name: str) -> None:

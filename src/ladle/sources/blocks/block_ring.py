@@ -1,4 +1,4 @@
-"""Decoded blocks of a table, stored so that a batch is one gather."""
+"""Stores the decoded blocks of a table so that one gather reads a batch from all of them."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -17,18 +17,19 @@ _LINE_BYTES = 64
 
 
 class BlockRing:
-    """Blocks lie end to end, and the newest overwrites the oldest.
+    """The ring buffer of a `WindowCache`. The newest block overwrites the oldest.
 
-    A `BlockCache` costs Python work for each block that a batch touches, and each column. Here
-    the cost is the same for any number of blocks, and numbers of one type share a row of one
-    store, so that a sample is a few cache lines and not one for each column.
+    A `BlockCache` costs Python work for each block that a batch touches, and each column. Here the
+    cost is the same for any number of blocks. Numbers of one type share a row of one array, a
+    *store*, so that a sample is a few cache lines and not one for each column.
 
-    A block is reserved, written and then published. Only `write` may run on another thread.
+    A block is reserved, written and then published, which makes it readable. The cache calls every
+    method under its lock, except that `write` may also run on a background thread.
 
     Attributes:
         room: the most bytes of blocks that it holds.
         groups: the columns of each store.
-        places: where each reserved block starts, oldest first.
+        places: the row at which each reserved block starts, oldest first.
         shifts: for each published block, what to add to an id for its place. Otherwise `ABSENT`.
     """
 
@@ -39,7 +40,7 @@ class BlockRing:
         for number, column_type in enumerate(column_types):
             groups.setdefault(column_type if column_type.shape == () else number, []).append(number)
         self.groups = list(groups.values())
-        # As many rows as there is room for if they are the lightest.
+        # Allow for the most rows that can fit: those of the blocks with the fewest bytes a row.
         lightest = np.argsort(blocks.nbytes / self._lengths.clip(1))
         fitting = np.cumsum(blocks.nbytes[lightest]).searchsorted(room, "right")
         self._size = int(self._lengths[lightest[: fitting + 1]].sum())
@@ -53,7 +54,7 @@ class BlockRing:
         return [rows_kernel.take(store, places) for store in self._stores]
 
     def in_the_way(self, rows: int, nbytes: int) -> int | None:
-        """Return the oldest block, if that must go before so many rows and bytes are reserved."""
+        """Return the oldest block if it must be evicted to fit `rows` and `nbytes`, or None."""
         oldest, place = next(iter(self.places.items()), (None, self._head))
         return oldest if self._head + rows - place > self._size or nbytes > self._free else None
 

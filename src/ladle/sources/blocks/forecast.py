@@ -1,4 +1,4 @@
-"""Works out from hints which blocks to decode next."""
+"""Works out from hints, which announce the coming ids, which blocks to decode next."""
 
 import math
 import threading
@@ -18,23 +18,24 @@ _LEAST_PIECE = 1024
 
 @dataclass(slots=True)
 class _Entry:
-    """A block in the list. Places in the list are counted in bytes."""
+    """One block in a forecast's list. Positions in the list are counted in decoded bytes."""
 
     number: int
     end: int
-    last_use: int  # how far the list has been reached when the block's last row is read
+    last_use: int  # the position that reading has reached when the block's last row is read
 
 
 class Forecast:
-    """The blocks that are coming, in the order of their first use. It is thread-safe.
+    """Lists the coming blocks in order of first use, and says when each is due for prefetch.
 
-    Reads do not say which hint they belong to. But a cache knows when it gives out a block for the
-    first time, and that shows how far along the list the reads have come.
+    A `WindowCache` owns one. The training thread adds hints while other threads gather, so it is
+    thread-safe. A read does not say which hint it belongs to. Instead the cache reports each
+    block's first use, which shows how far along the list the reads have come.
 
     Attributes:
-        sender: whose hints these are, or None before the first.
+        sender: the loader whose hints these are, or None before the first.
         rows: how many have been announced since the hints last began anew.
-        due_at: the number of the gather after which `due` should be called.
+        due_at: the count of gathers after which `due` should be called.
     """
 
     def __init__(self, blocks: Blocks, runs: Stretches, ahead: int, behind: int) -> None:
@@ -53,7 +54,7 @@ class Forecast:
         self._listed = self._reached = 0
         self._settled = -self._ahead  # the place that all threads have reached
         self._not_due: deque[_Entry] = deque()
-        # The blocks that were listed last. More rows of these are nothing new.
+        # The blocks that were listed last. More rows of these add no entry.
         self._recent: deque[_Entry] = deque()
         self._marks = np.full(len(self._nbytes), _UNLISTED)
         # After which gather to act, and how far the reads had come. None marks a new start.
@@ -71,7 +72,7 @@ class Forecast:
             if upcoming.anew:
                 self._clear()
                 self.sender = upcoming.sender
-                # Not at once, so that a look at one batch decodes only what that batch needs.
+                # Wait two gathers, so that a peek at one batch decodes only what it needs.
                 self._schedule(gathers + 2, None)
             self.rows += len(ids)
             for start in range(0, len(ids), self._piece):
@@ -87,11 +88,11 @@ class Forecast:
         return next((end for end in ends if end > self._reached), math.inf)
 
     def used(self, numbers: list[int], gather: int) -> None:
-        """Note the first use of some blocks. What that makes due is so from that gather on."""
+        """Record the first use of some blocks. Later ones become due from gather `gather` on."""
         with self._lock:
             before = self._reached
             for end in sorted(map(self.place, numbers)):
-                # A block that is far down the list has been read by somebody else.
+                # Ignore a block far down the list: a read without hints has used it.
                 if end <= self._reached + 2 * self._ahead:
                     self._reached = int(end)
             if self._reached > before:
@@ -142,7 +143,7 @@ class Forecast:
             self._marks[self._recent.popleft().number] = _UNLISTED
 
     def _pass_over(self, in_use: Callable[[int], bool]) -> int:
-        """Move past the blocks that were being read when the hints began. None has a first use."""
+        """Skip the blocks already in use when the hints began, as `used` will not report them."""
         for entry in self._not_due:
             if entry.end > self._ahead or not in_use(entry.number):
                 break

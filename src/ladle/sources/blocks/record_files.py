@@ -1,4 +1,4 @@
-"""Files in which each sample is one range of bytes: plain or compressed, local or remote.
+"""Reads files in which each sample is one range of bytes, compressed or not, local or remote.
 
 A plain local file is read sample by sample. Any other is read in blocks.
 """
@@ -23,9 +23,10 @@ from ladle.sources.io.indexes import Index
 from ladle.sources.parts import Part
 from ladle.sources.reader import cores
 
-# A block holds the samples that start within one such stretch. It decides ids, in every release.
+# A block holds the samples that start within one stretch of this many bytes. It decides ids, in
+# every release.
 BLOCK = 2**23
-# `mark` identifies a sample's contents. The size of a damaged sample is 0.
+# An extent says where a sample lies. `mark` identifies its contents. A damaged sample has size 0.
 EXTENT = np.dtype([("start", "<i8"), ("size", "<u4"), ("mark", "<u4")])
 Extents = NDArray[np.void]
 Buffers = list[bytes | memoryview] | dict[int, memoryview]
@@ -45,7 +46,9 @@ def size_limit(name: str, value: Any) -> int:
 
 
 class Scan:
-    """One reading of a file from start to end, which becomes its index.
+    """Reads a file once from start to end, inflating it if need be, to build its index.
+
+    The tar and TFRecord indexers each make one for a file, and use it on one thread.
 
     Attributes:
         place: the offset of the next byte, counted after inflating.
@@ -75,7 +78,7 @@ class Scan:
         return self._ahead
 
     def skip(self, size: int) -> None:
-        """Move on, or to the end."""
+        """Move on by `size` bytes, or to the end of the file."""
         if not self.compression and size > len(self._ahead):
             jump = min(size - len(self._ahead), self._file.size - self._stored)
             self._advance(jump)
@@ -86,7 +89,7 @@ class Scan:
             self.place, size = self.place + passed, size - passed
 
     def index(self, extents: Extents, damage: list[tuple[int, str]], **facts: Any) -> Index:
-        """`damage` has the row and the problem of each extent of size 0."""
+        """Return the file's index. `damage` has the row and problem of each extent of size 0."""
         points = self._points.kept
         arrays = {name: extents[name] for name in ("start", "size", "mark")}
         places = [(point.stored, point.inflated, len(point.history)) for point in points]
@@ -109,7 +112,11 @@ class Scan:
 
 
 class RecordFiles:
-    """The bytes of each sample, by id."""
+    """Gives the bytes of each sample, by id, to the tar and TFRecord readers.
+
+    Threads share it. Samples of plain local files are *loose*: each is read on its own. The others
+    are read a block at a time, through a `BlockCache`.
+    """
 
     def __init__(self, files: Sequence[File], found: Sequence[Index], window: Any) -> None:
         self.files = files
@@ -118,7 +125,8 @@ class RecordFiles:
         self._firsts = np.append(0, self.runs.ends)
         self.extents = np.empty(self.runs.total, EXTENT)
         self.damage: dict[int, str] = {}
-        # For each block: its file, samples, first byte and bytes; and its point, with its history.
+        # For each block: its file, samples, first byte and bytes. Then the `Point` at which to
+        # start inflating, and the range of that point's history in `_histories`.
         table: list[tuple[int, ...]] = []
         histories: list[NDArray[np.uint8]] = []
         held = 0
@@ -197,7 +205,10 @@ class RecordFiles:
         return found, rows, extents, rows
 
     def error(self, index: int, problem: str) -> FormatError:
-        """Return the error of a sample. What indexing found there, or a change, comes first."""
+        """Return a sample's error. Damage found by indexing takes the place of `problem`.
+
+        If the file has changed since it was found, that error is raised instead.
+        """
         number = self.runs.locate(index)[0]
         file, problem = self.files[number], self.damage.get(index, problem)
         file.check()
@@ -219,6 +230,7 @@ class RecordFiles:
         return file_parts(self.files, (zlib.crc32(words[a:b].tobytes()) for a, b in spans))
 
     def made_of(self) -> list[Any]:
+        """Return the identities of the files, for a reader's `cache_identity`."""
         return identities(self.files)
 
     def __repr__(self) -> str:
@@ -254,13 +266,13 @@ class RecordFiles:
                 if inflated >= start + size:
                     break
         except Broken:
-            # The samples before it are good, and each of the others will say that it is not.
+            # Keep the samples before the break. Each later one fails when it is read.
             pass
         return start % BLOCK, b"".join(parts)
 
 
 class _Maps(dict[int, memoryview]):
-    """The map of each file, made at first need. It is pickled empty."""
+    """The memory map of each file, made on first use. It is pickled empty."""
 
     def __init__(self, files: Sequence[File]) -> None:
         self._files = files

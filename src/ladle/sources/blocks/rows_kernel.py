@@ -1,6 +1,6 @@
-"""Turns columns into rows and back. The C kernel does it where it was built, and NumPy otherwise.
+"""Transposes columns into rows and back, with the C kernel if it was built or else with NumPy.
 
-A store is contiguous, of the shape (rows, columns, ...).
+A store is one of a `BlockRing`'s arrays. It is contiguous, of the shape (rows, columns, ...).
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ladle._keys import Ids
 from ladle._native import kernel
 
-# NumPy turns this many bytes at a time, which stay in the cache.
+# The NumPy fallback transposes this many bytes at a time, which stay in the CPU's cache.
 _STRIP_BYTES = 2**20
 
 

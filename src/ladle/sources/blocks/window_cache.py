@@ -1,4 +1,4 @@
-"""Gathers a table's rows from the window at hand, while the next one is decoded."""
+"""Gathers a table's rows from the current shuffle window, while the next one is decoded."""
 
 import os
 import threading
@@ -22,19 +22,24 @@ from ladle.sources.blocks.forecast import Forecast
 from ladle.sources.schema.column_type import ColumnType
 from ladle.sources.upcoming import Reply, Upcoming
 
-# Returns the columns of a block.
+# Decodes the block of that number, and returns its columns.
 Decode = Callable[[int], Sequence[NDArray[Any]]]
 
-# For each further thread, and at most, the gathers after which none is still in the window before.
+# Prefetch waits until no thread can still be in the previous window: `_LAG` gathers for each thread
+# beyond the first, and at most `_MOST_LAG`.
 _LAG, _MOST_LAG = 8, 32
 _MOST_LOOKAHEAD = 2**24
 
 
 class WindowCache:
-    """The decoded blocks of a table. Threads share them, and they are pickled empty.
+    """Caches and prefetches the decoded blocks of a table, for `Tabular` and `NpyReader`.
 
-    Without hints, a ring holds one window. With them it holds two, and the coming blocks are
-    decoded in the background. Hints only save time: a missing block is decoded when it is needed.
+    Threads share it, and it is pickled empty. `gather` runs under a lock on any thread that reads,
+    and `expect` runs on the training thread.
+
+    Without hints of the coming ids, its `BlockRing` holds one window. With them it holds two, and
+    the coming blocks are decoded on background threads. Hints only save time: a missing block is
+    decoded when it is needed.
 
     Attributes:
         runs: the ids of each block.
@@ -88,14 +93,14 @@ class WindowCache:
             places = self.runs.shifted(ids, self._ring.shifts)
             taken = self._fetch(ids, decode) if places.min() < 0 else self._ring.take(places)
             if self._gathers >= self._forecast.due_at:
-                # Whatever goes wrong comes up again when the block is needed.
+                # Ignore a failure here: it comes up again when the block is needed.
                 with suppress(RuntimeError, MemoryError):
                     self._prefetch(decode)
         columns = [column for group in taken for column in group]
         return columns if self._order is None else [columns[place] for place in self._order]
 
     def _fetch(self, ids: Ids, decode: Decode) -> list[NDArray[Any]]:
-        """Take the rows at hand, and then the rest, from as many blocks at a time as fit."""
+        """Take the cached rows, and then decode the rest, as many blocks at a time as fit."""
         ring, owners = self._current_ring(), self.runs.find(ids)
         parts: list[tuple[Ids, list[NDArray[Any]]]] = []
         waiting = np.ones(len(ids), bool)
@@ -109,7 +114,7 @@ class WindowCache:
             missing = np.array(sorted(set(owners[waiting].tolist())))
             if damaged := [number for number in missing.tolist() if number in self._damage]:
                 raise afresh(self._damage[damaged[0]])
-            # Those that have a place come first, before new ones push them out.
+            # Load reserved blocks first, before new reservations evict them.
             numbers = [number for number in missing.tolist() if number in ring.places]
             if not numbers:
                 nbytes = self._blocks.nbytes[missing]
@@ -123,9 +128,9 @@ class WindowCache:
         return [np.concatenate(group, axis=1).take(order, axis=1) for group in groups]
 
     def _load(self, numbers: list[int], decode: Decode) -> None:
-        """Publish some reserved blocks. Those whose prefetch has failed are left for a new try."""
+        """Decode or await reserved blocks, and publish them. `_fetch` retries failed prefetches."""
         ring, jobs = self._ring, self._jobs
-        # Jobs keep their turn, unless that comes after a block that is not needed now.
+        # A needed prefetch stays queued, unless it waits behind a block that is not needed yet.
         needed, queue = set(numbers), (number for number, job in jobs.items() if not job.done())
         unbegun, later = needed.difference(jobs), dropwhile(needed.__contains__, queue)
         unbegun.update([number for number in later if number in needed and jobs[number].cancel()])
@@ -163,7 +168,7 @@ class WindowCache:
             self._jobs[number] = self._ahead.submit(partial(self._write, ring, decode, number))
 
     def _reserve(self, numbers: list[int]) -> None:
-        """Give places to some blocks, in place of the oldest that are not wanted.
+        """Reserve room in the ring for some blocks, evicting the oldest that are not wanted.
 
         A block that is left from an earlier pass is old, and may yet be wanted. It is copied to
         the newest place. Over time, no more bytes are copied than decoded.
@@ -175,7 +180,7 @@ class WindowCache:
         while (oldest := ring.in_the_way(rows, nbytes)) is not None:
             keep = self._may_copy > 0 and oldest not in renewed and self._forecast.wants(oldest)
             if oldest in self._jobs:
-                # A job that has begun is going to write to this place.
+                # Wait for a job that has begun, since it is going to write to this place.
                 begun = not self._jobs[oldest].cancel()
                 if begun:
                     self._jobs[oldest].exception()
@@ -197,7 +202,7 @@ class WindowCache:
             self._damage[number] = afresh(error)
 
     def _current_ring(self) -> BlockRing:
-        """Return the ring, having allowed for a fork and for the first hint."""
+        """Return the ring, first dropping jobs after a fork and widening it after a hint."""
         if self._pid != os.getpid():
             self._forget_jobs()
         if self._forecast.sender is not None and self._ring.room < self._hinted_room:
@@ -207,7 +212,7 @@ class WindowCache:
 
     def _forget_jobs(self) -> None:
         self._jobs: dict[int, Future[None]] = {}  # by block, until it is published or dropped
-        # Blocks that are needed now have their own threads, so that they wait for no guess.
+        # Blocks that a gather needs have their own threads, so they never queue behind a prefetch.
         self._urgent = Background(self._threads, "ladle-decode")
         self._ahead = Background(self._threads, "ladle-prefetch")
         self._pid = os.getpid()

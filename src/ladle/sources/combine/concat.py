@@ -1,4 +1,4 @@
-"""Sources end to end."""
+"""Joins sources end to end."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -39,9 +39,10 @@ class Concat(Source["ConcatReader"]):
 
 
 class ConcatReader(Wrapper):
-    """Readers end to end. Those without samples are left out.
+    """The reader behind `Concat` and `Mix`: readers end to end, less the empty ones.
 
-    Where one reader can stand for all the parts, it does the reading, and no batch is divided.
+    It divides each batch among its parts. If `Reader.merged` gives one reader for all the parts,
+    that one does the reading instead.
 
     Attributes:
         runs: the ids of each part.
@@ -56,12 +57,12 @@ class ConcatReader(Wrapper):
         self.runs = Stretches(lengths)
         self.traits = Traits.end_to_end([part.traits for part in parts], lengths)
         self._merged = parts[0] if len(parts) == 1 else None
-        # A part that is repeated would have its blocks decoded for each of its places.
+        # Do not merge a repeated part: its blocks would be decoded once for each repeat.
         if len(set(parts)) == len(parts) > 1 and not (take_turns and self.traits.blocks):
             self._merged = parts[0].merged(parts)
         if self._merged is not None:
             self.traits = self.traits._replace(lookahead=self._merged.traits.lookahead)
-        self._listening: set[int] = set()  # the parts that have not had enough hints
+        self._listening: set[int] = set()  # the parts that still want hints
 
     def __len__(self) -> int:
         return self.runs.total
@@ -121,7 +122,7 @@ class ConcatReader(Wrapper):
             return self._merged.expect(upcoming)
         hints = {}
         if upcoming.anew:
-            # Also the parts that this hint does not touch must forget the earlier ones.
+            # Send an empty hint to the parts that this one skips, so they forget earlier ones.
             parts = enumerate(self.children)
             self._listening = {number for number, part in parts if part.traits.lookahead}
             nothing = upcoming._replace(ids=upcoming.ids[:0], ends=np.zeros_like(upcoming.ends))
@@ -156,7 +157,7 @@ class ConcatReader(Wrapper):
 
 
 def _interleaved(pieces: Sequence[Any], places: Sequence[Ids], order: Ids) -> Any:
-    """Return one batch of several, each of which fills the rows that are given for it.
+    """Merge several batches into one. `places` has the rows that each of them fills.
 
     `order` has, for each row, its place among the rows of the pieces end to end.
     """

@@ -1,4 +1,4 @@
-"""Sources that take turns, by weight."""
+"""Mixes sources by weight."""
 
 import copy
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from ladle.sources.reader import Reader
 
 
 class MixSpec(NamedTuple):
-    """What a loader needs of a `Mix`."""
+    """The readers and weights of a `Mix`. The loader gets them with `mix_spec`."""
 
     parts: list[Reader]
     joined: ConcatReader  # the parts end to end, from which the loader reads

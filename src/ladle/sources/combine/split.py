@@ -1,4 +1,4 @@
-"""Seeded, disjoint parts of a source."""
+"""Splits a source into seeded, disjoint parts."""
 
 import math
 import numbers

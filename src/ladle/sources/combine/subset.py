@@ -1,4 +1,4 @@
-"""Some of a source's samples."""
+"""Reads a chosen part of a source, for `split`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from ladle.sources.upcoming import Reply, Upcoming
 
 
 class PermutedRange:
-    """A stretch of a permutation, standing in for an array of ids too long to store."""
+    """A slice of a permutation, computed on demand. `split` uses it for too many ids to store."""
 
     def __init__(self, positions: range, samples: int, key: int) -> None:
         self._positions, self._samples, self._key = positions, samples, key
@@ -37,12 +37,12 @@ class Subset(Source["SubsetReader"]):
 
 
 class SubsetReader(Wrapper):
-    """The samples of another reader that some ids name."""
+    """The reader behind `Subset`. It maps its own ids to those of the whole source."""
 
     def __init__(self, whole: Reader, ids: Ids | PermutedRange) -> None:
         self.children, self._ids = [whole], ids
         if blocks := whole.traits.blocks:
-            # In the order of the files, or even a plain pass would jump from block to block.
+            # Sort the ids, or even an unshuffled pass would jump from block to block.
             self._ids = np.sort(self.ids)
             blocks = blocks._replace(starts=self._ids.searchsorted(blocks.starts).astype(np.int64))
         self.traits = Traits.around([whole.traits], whole.traits.layout, blocks)

@@ -1,4 +1,4 @@
-"""One array, memory map or CPU tensor, read along its first axis."""
+"""Reads one array, memory map or CPU tensor along its first axis."""
 
 from functools import partial
 from itertools import repeat
@@ -16,7 +16,7 @@ _PROBED_VALUES = 256
 
 
 class Array(Reader):
-    """The rows of one array."""
+    """Reads the rows of one NumPy array. `as_reader` makes it for an array or a tensor."""
 
     def __init__(self, array: NDArray[Any]) -> None:
         self.array = array
@@ -32,7 +32,7 @@ class Array(Reader):
         array = self.array
         if picked := picker(array, array.shape[1:]):
             return picked
-        # `take` is the quicker, but it copies the whole of any other array on each call.
+        # `take` is quicker, but copies the whole array each call unless it is contiguous and aligned.
         if array.flags.c_contiguous and array.flags.aligned:
             return array.take if array.ndim == 1 else partial(array.take, axis=0)
         return lambda ids: np.ascontiguousarray(array[ids])
@@ -58,7 +58,7 @@ class Array(Reader):
 
 
 def plain_bytes(value: Any) -> bytes:
-    """Spell out the text and numbers in a Python value. Other objects count for nothing."""
+    """Return the text and numbers in a Python value as bytes, ignoring any other object."""
     try:
         return _spelled(value, 0)
     except TooDeep:

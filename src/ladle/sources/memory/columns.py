@@ -1,4 +1,4 @@
-"""Sources side by side, in a tuple, a dict or any nesting of them."""
+"""Reads sources side by side, in a tuple, a dict or any nesting of them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +16,11 @@ from ladle.sources.upcoming import Reply, Upcoming
 
 
 class Columns(Wrapper):
-    """Readers of one length, whose samples are put in a container like the one given."""
+    """Reads several readers of one length as the columns of one source.
+
+    `as_reader` makes it for a tuple, a dict or a data frame. Samples and batches come in the same
+    kind of container as `like`.
+    """
 
     def __init__(self, like: Any, names: Sequence[Any], columns: list[Reader]) -> None:
         # An empty shell, so that pickling does not carry the data a second time.
@@ -41,7 +45,7 @@ class Columns(Wrapper):
         if joint := together(gathers):
             return joint if self._is_tuple else lambda ids: self._shaped(joint(ids))
         if self._is_tuple and len(gathers) == 2:
-            # Inputs and labels: by far the commonest source, and a loop here would show.
+            # Unrolled for (inputs, labels): by far the commonest source, where a loop's cost shows.
             first, second = gathers
             return lambda ids: (first(ids), second(ids))
         return lambda ids: self._shaped([gather(ids) for gather in gathers])

@@ -1,4 +1,4 @@
-"""A user's object with `__len__` and `__getitem__`."""
+"""Reads a user's object that has `__len__` and `__getitem__`."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,11 @@ from ladle.sources.traits import Traits
 
 
 class Dataset(Reader):
-    """Reads a user's dataset. `forms` is given where that is a column of a data frame."""
+    """Reads a user's dataset or list. `as_reader` makes it where no other reader fits.
+
+    The user's code runs on whichever thread or process reads. Only a dataset that has a
+    `LibraryReader` can be gathered. `forms` is given where the dataset is a data frame's column.
+    """
 
     def __init__(self, dataset: Any, forms: Forms = None) -> None:
         self.dataset, self._forms = dataset, forms
@@ -31,7 +35,7 @@ class Dataset(Reader):
 
     @property
     def can_change_forms(self) -> bool:
-        """Whether the dataset is of a library that can give it another format at any time."""
+        """Whether the dataset's library lets the user change its format at any time."""
         return self._library_reader is not None
 
     def forms(self) -> Forms:

@@ -1,4 +1,4 @@
-"""One column of a data frame or an Arrow table, as a source."""
+"""Reads one column of a data frame or an Arrow table."""
 
 import copy
 import sys
@@ -70,6 +70,7 @@ def _objects(values: list[Any]) -> Reader:
 
 
 def arrow_column(column: Any, name: str, joined_up_to: int = _JOINED_UP_TO) -> Reader:
+    """Return a reader of an Arrow column, and warn if its values cannot be read exactly."""
     check_nesting(column.type, name)
     joins = column.nbytes <= joined_up_to or len(_chunks(column)) == 1
     seen = survey(column)
@@ -86,7 +87,7 @@ def arrow_column(column: Any, name: str, joined_up_to: int = _JOINED_UP_TO) -> R
         elif column_type.shape == "ragged" and innermost(column.type)[0] != _arrow_type(
             column_type
         ):
-            # Rows are cast as they are read. What that would lose is told now.
+            # Rows are cast as they are read. Cast them once here, to report any loss up front.
             for chunk in _chunks(column):
                 to_ragged(chunk, column_type.dtype, losses.append)
     except ValueError as error:
@@ -124,7 +125,11 @@ class NumpyColumn(Array):
 
 
 class ArrowColumn(Reader):
-    """A column that stays in Arrow's memory, so that workers share it, until rows are wanted."""
+    """Reads a column that stays in Arrow's memory, so that workers share it.
+
+    Rows are converted when they are read. `arrow_column` makes it for any column that does not
+    become one NumPy array.
+    """
 
     keeps_offsets = False
 

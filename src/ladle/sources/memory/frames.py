@@ -1,4 +1,4 @@
-"""Data frames and Arrow tables, as a dict of columns."""
+"""Turns data frames and Arrow tables into a dict of column readers."""
 
 import sys
 from collections import Counter

@@ -1,4 +1,4 @@
-"""The columns of a Hugging Face dataset: their forms, and how to gather them."""
+"""Finds the forms of a Hugging Face dataset's columns, and gathers them for `LibraryReader`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,7 +27,7 @@ def check_types(dataset: Any) -> None:
 
 
 def way_into(dataset: Any) -> tuple[object, Callable[[Any], Gather]] | None:
-    """Return a layout and the maker of a gatherer, if gathering gives what the rows would."""
+    """Return a layout and a function that makes a gather. None if that could change a batch."""
     form = dataset.format
     if form["type"] not in (None, "numpy", "torch") or form["format_kwargs"]:
         return None
@@ -62,7 +62,7 @@ def way_into(dataset: Any) -> tuple[object, Callable[[Any], Gather]] | None:
 
 
 def forms_of(dataset: Any) -> Forms:
-    """Return the forms of a dataset's columns, unless its rows are a transform's."""
+    """Return the forms of a dataset's columns, or None if a transform makes its rows."""
     form = dataset.format
     if form["type"] not in (None, "numpy", "torch") or not hasattr(dataset, "_indices"):
         return None
@@ -111,7 +111,7 @@ def _feature_form(feature: Any, column: Any, chosen: Any, formatted: str | None)
 
 
 def _is_plain(feature: Any) -> bool:
-    """Tell a feature that is handed over as it is stored from one that is decoded."""
+    """Tell whether the library returns a feature as it is stored, without decoding it."""
     kind = type(feature).__name__
     return _is_plain(feature.feature) if kind in _LIST_FEATURES else kind in _PLAIN_FEATURES
 
@@ -121,7 +121,7 @@ def _gatherer(column_types: dict[str, Any], dataset: Any) -> Gather:
     gathers = {
         name: arrow_column(dataset.data[name], name, room).gatherer() for name in column_types
     }
-    # Left by `shuffle`, `select`, `filter` and `train_test_split`.
+    # `shuffle`, `select`, `filter` and `train_test_split` leave their rows in `_indices`.
     chosen = None if dataset._indices is None else dataset._indices.column(0).to_numpy()  # noqa: SLF001
 
     def gather(ids: Ids) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Quicker ways into Hugging Face and HDF5 datasets, whose rows decide what a batch must be."""
+"""Gathers batches straight from the storage of Hugging Face and HDF5 datasets."""
 
 import sys
 from collections.abc import Callable
@@ -25,7 +25,11 @@ Way = tuple[object, Callable[[Any], Gather]]
 
 
 class LibraryReader:
-    """Gathers just what collating a dataset's rows gives, where that can be known."""
+    """The fast path of a `Dataset` that wraps a Hugging Face or h5py dataset.
+
+    It gathers only where the batch is known to equal what collating the rows would give. Otherwise
+    `layout` returns None, and rows are read one by one. It is not itself a `Reader`.
+    """
 
     def __init__(self, library: str) -> None:
         self._library = library
@@ -37,7 +41,7 @@ class LibraryReader:
 
     @classmethod
     def into(cls, dataset: Any) -> "LibraryReader | None":
-        # Not into a subclass, whose rows may be anything.
+        # Match the exact class, since a subclass may return any rows.
         library = _LIBRARIES.get((type(dataset).__module__, type(dataset).__name__))
         if library == "datasets":
             _hugging_face().check_types(dataset)
@@ -98,7 +102,7 @@ def _hdf5_gatherer(dataset: Any) -> Gather:
 
 
 def _read_rows(dataset: Any, ids: Ids) -> Any:
-    """Read in one call, for which HDF5 wants rising ids."""
+    """Read the rows in one call, for which HDF5 needs the ids in increasing order."""
     wanted, rows = np.unique(ids, return_inverse=True)
     low, high = int(wanted[0]), int(wanted[-1]) + 1
     if len(wanted) >= _DENSE * (high - low):

@@ -1,4 +1,4 @@
-"""Gathers by the kernel, which prefetches, and serves many columns in one call.
+"""Gathers array rows with the C kernel, which prefetches memory and takes many columns a call.
 
 NumPy's indexing is the fallback.
 """
@@ -20,7 +20,10 @@ _pick = kernel and kernel.pick
 
 
 def picker(array: NDArray[Any], shape: tuple[int, ...]) -> Gather | None:
-    """Return a gather of the `shape` values from each row on, or None to leave it to NumPy."""
+    """Return a gather that copies `shape` values from the start of each row that it is given.
+
+    None means that the kernel is missing or does not suit the array, and NumPy must do it.
+    """
     dtype = array.dtype
     plain = array.flags.c_contiguous and dtype.kind in "biufc"
     if not (_pick and plain and 0 < math.prod(shape) * dtype.itemsize <= _MOST_ROW_BYTES):
@@ -30,7 +33,7 @@ def picker(array: NDArray[Any], shape: tuple[int, ...]) -> Gather | None:
 
 
 def together(gathers: list[Gather]) -> Gather | None:
-    """Return one gather that gives the results of several pickers as a tuple, if all are such."""
+    """Fuse gathers from `picker` into one that returns a tuple. None if any is another kind."""
     columns = [
         gather.args[0]
         for gather in gathers

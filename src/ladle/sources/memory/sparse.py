@@ -1,4 +1,4 @@
-"""A SciPy sparse matrix or array, read by row. Only a program that has one imports this module."""
+"""Reads a SciPy sparse matrix or array by row. It is imported only when a program has one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,7 @@ class MatrixRow(sparse.csr_matrix):  # type: ignore[misc]
 
 
 class ArrayRow(sparse.csr_array):  # type: ignore[misc]
-    """The same for a sparse array, whose `*` multiplies by element."""
+    """Like `MatrixRow`, but for a sparse array, whose `*` multiplies by element."""
 
 
 class Sparse(Reader):

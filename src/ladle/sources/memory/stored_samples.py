@@ -1,4 +1,4 @@
-"""Looks into the datasets whose samples can be read without running a user's code."""
+"""Checksums the datasets whose samples can be read without running a user's code."""
 
 import sys
 import zlib
@@ -13,7 +13,7 @@ from ladle.sources.reader import spread_ids
 
 
 def dataset_checksum(dataset: Any, length: int) -> int:
-    """Identify a dataset by some of its samples as they are stored. Most give only a length."""
+    """Checksum some samples as they are stored. A dataset of unknown type adds none."""
     samples = (_stored(dataset, index) for index in spread_ids(length))
     return zlib.crc32(b"".join(_spelt(leaf) for one in samples for leaf in _trees.leaves(one)))
 

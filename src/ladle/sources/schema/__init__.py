@@ -1,1 +1,1 @@
-"""The types of columns, and the casts from Arrow to NumPy that keep their values."""
+"""Chooses the type and batch form of each column, and casts Arrow's values to NumPy."""

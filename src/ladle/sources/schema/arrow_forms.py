@@ -35,7 +35,7 @@ def form_of_type(column_type: ColumnType, kind: Any = None) -> Form:
 
 
 def number_paths(kind: Any, path: Path) -> dict[Path, Any]:
-    """Return the places in a type whose form depends on a survey: numbers, and lists of them."""
+    """Return the fields, by path, whose form depends on a survey: numbers and their lists."""
     found = paths_of(kind, path).items()
     return {key: own for key, own in found if is_number(innermost(own, views=True)[0])}
 

@@ -1,4 +1,4 @@
-"""Questions about Arrow's types, and surveys of the values that a column holds."""
+"""Inspects Arrow types, and surveys a column's values for gaps and list lengths."""
 
 from collections import Counter
 from functools import cache
@@ -23,7 +23,9 @@ def arrow(module: str = "") -> Any:
 
 
 class Survey(NamedTuple):
-    """What was seen in a column. `|` joins the surveys of its parts.
+    """What a scan of a column's values found, which its Arrow type does not tell.
+
+    Readers choose column types and forms from it. `|` joins the surveys of a column's parts.
 
     Attributes:
         gaps: whether any innermost value is missing.
@@ -48,7 +50,7 @@ class Survey(NamedTuple):
 
 
 def survey(array: Any, depth: int | None = None, *, magnitudes: bool = False) -> Survey:
-    """Survey an array. `depth` is its levels of lists, which a shard of nulls does not show."""
+    """Survey an array. `depth` gives its levels of lists, which an all-null file does not show."""
     array, compute = plain(array), arrow("compute")
     depth = innermost(array.type, views=True)[1] if depth is None else depth
     if not depth:
@@ -82,7 +84,7 @@ def check_nesting(kind: Any, name: str) -> None:
 
 
 def bare(kind: Any) -> Any:
-    """Return the type of the values, whatever extends or encodes them."""
+    """Return a type without its extension, dictionary or run-end encoding."""
     types = arrow().types
     while True:
         if hasattr(kind, "storage_type"):
@@ -94,7 +96,7 @@ def bare(kind: Any) -> Any:
 
 
 def innermost(kind: Any, *, views: bool = False) -> tuple[Any, int]:
-    """Return the type of the values, within how many lists.
+    """Return the type of the innermost values, and the number of lists around them.
 
     Without `views`, list views and run-end encoding count as values, as they do for a `ColumnType`.
     """
@@ -115,7 +117,7 @@ def record_fields(kind: Any) -> dict[str, Any]:
 
 
 def paths_of(kind: Any, path: Path) -> dict[Path, Any]:
-    """Return the type at the end of each way down through records. Lists are not entered."""
+    """Return the type of each innermost field of records, by path. Lists are not entered."""
     below = (paths_of(own, (*path, name)) for name, own in record_fields(kind).items())
     return {key: own for found in below for key, own in found.items()} or {path: kind}
 
@@ -161,7 +163,7 @@ def is_list(kind: Any, *, views: bool = False) -> bool:
 
 
 def is_exact(kind: Any) -> bool:
-    """Tell integers and booleans, whose arrays have no NaN for a missing value."""
+    """Tell whether a type is integer or boolean, and so has no NaN for a missing value."""
     return bool(arrow().types.is_integer(kind) or arrow().types.is_boolean(kind))
 
 

@@ -1,4 +1,4 @@
-"""Casts of a column's values that never lose anything in silence.
+"""Casts a column's values from Arrow to NumPy, and reports whatever a cast loses.
 
 A value that does not fit is a ValueError. One that is only rounded is reported to `lose`.
 """
@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from ladle.sources.schema.arrow_types import EXACT_UP_TO, arrow, is_list, is_text, plain
 
-# Is told what a cast has lost, as in "its times are cut to datetime64[s]".
+# A callback that is told what a cast has lost, as in "its times are cut to datetime64[s]".
 Lose = Callable[[str], None]
 
-# Any decimal of this many digits can be told from its float64.
+# A decimal with up to this many digits survives a round trip through float64.
 FLOAT_DIGITS = 15
 
 
@@ -33,7 +33,7 @@ def cast(array: Any, dtype: np.dtype[Any], lose: Lose) -> NDArray[Any]:
             raise ValueError(f"it holds {odd[0]:g}, which is neither 0 nor 1")
         return numbers.astype(dtype)
     if dtype.kind == "f" and dtype.itemsize < 8:
-        # To ask for a narrow float is to ask for rounding, but not for infinity.
+        # Allow rounding, which a narrow float implies, but refuse an overflow to infinity.
         values = np.asarray(array.cast(wanted, safe=False).to_numpy(zero_copy_only=False), dtype)
         if (infinite := np.isinf(values)).any():
             wide = array.filter(infinite).cast(pa.float64(), safe=False).to_numpy()
@@ -120,7 +120,7 @@ def _check_decimals(array: Any, values: NDArray[Any], lose: Lose) -> None:
     limit = EXACT_UP_TO if scale <= 0 else 10.0 ** (FLOAT_DIGITS - scale)
     long = array.filter(np.abs(values) >= limit)
     if scale > 0 and len(long):
-        # Zeros at either end are no digits that could be lost.
+        # Leading and trailing zeros do not count as digits that could be lost.
         digits = compute.replace_substring(long.cast("string"), ".", "")
         pattern = rf"[1-9]\d{{{FLOAT_DIGITS - 1},}}[1-9]"
         long = long.filter(compute.match_substring_regex(digits, pattern))

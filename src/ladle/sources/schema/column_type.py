@@ -1,4 +1,4 @@
-"""What a column of a table becomes in NumPy. Arrow's arrays are the way there."""
+"""Chooses the NumPy type of a table's column, and converts Arrow arrays to it."""
 
 import math
 from typing import Any, NamedTuple
@@ -35,10 +35,14 @@ _SAMPLED = 256
 
 
 class ColumnType(NamedTuple):
-    """One row of a column. The fixed ones are equal to the `_layout` of an `Array`."""
+    """The dtype and shape of one row of a column. Table readers choose one for each column.
+
+    It is *fixed* if `shape` is a tuple. A fixed one equals the `traits.layout` of an `Array` with
+    such rows, so their batches can be joined.
+    """
 
     dtype: np.dtype[Any]
-    # For objects, a word: "text" (str, bytes or None), "ragged" (arrays) or "python" (all else).
+    # If not fixed: "text" (str, bytes or None), "ragged" (arrays) or "python" (all else).
     shape: Any = ()
 
     @property
@@ -47,7 +51,7 @@ class ColumnType(NamedTuple):
 
     @property
     def gathers(self) -> bool:
-        """Whether a column needs no collation."""
+        """Whether a batch of this column can be gathered, with no collation."""
         return self != PYTHON
 
     @property
@@ -60,7 +64,10 @@ TEXT, PYTHON = ColumnType(OBJECT, "text"), ColumnType(OBJECT, "python")
 
 
 def column_type_of(kind: Any, gaps: bool, shape: tuple[int, ...] | None) -> ColumnType:
-    """Choose for an Arrow type, given whether values are missing and the shape of all its lists."""
+    """Choose the column type for the Arrow type `kind`.
+
+    `gaps` says whether values are missing. `shape` is the one that all its lists have, or None.
+    """
     types, (inner, depth) = arrow().types, innermost(kind)
     exact = is_exact(inner)
     if types.is_floating(inner) or (exact and not gaps):

@@ -1,8 +1,8 @@
-"""The form that each column of a table takes in a batch, whichever rows the batch holds.
+"""Defines forms: the container that each column of a table takes in every batch.
 
 A `ColumnType` says how a column is read. Where rows are read one by one, a form says how they are
-put together again: the rows of one batch cannot tell a list of words from a list of fields, or a
-column of one length from a ragged one.
+collated. One batch is too little to decide that: its rows cannot tell a list of words from a list
+of fields, or a column of one length from a ragged one.
 """
 
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ _FLOAT = np.dtype(np.float64)
 
 
 class Form(NamedTuple):
-    """The form of one column.
+    """How one column is collated. `Reader.forms` gives it to collation and to `Pad`.
 
     Attributes:
         kind: "array" is one array. "ragged" is an object array with an array for each row. "list"
@@ -46,11 +46,11 @@ class Fields(NamedTuple):
     is_record: bool = False
 
 
-# None stands for what is no table's, and is left to default collation.
+# None stands for data that is not from a table, and is left to default collation.
 Forms = Form | Fields | None
 
 LIST, RECORDS = Form("list"), Form("records")
-# A user's code has had the rows, so they are listed only if they still hold records.
+# Records that user code may have changed. They become a list only if they are still records.
 IF_RECORDS = Form("records", shape=(-1,))
 
 
@@ -62,7 +62,7 @@ def is_natural(forms: Forms) -> bool:
 
 
 def loosened(forms: Forms) -> Forms:
-    """Return what still holds of samples that a user's code has made or changed."""
+    """Return the forms that still apply after user code has made or changed the samples."""
     if isinstance(forms, Fields):
         kept = {name: own for name, form in forms.forms.items() if (own := loosened(form))}
         return Fields(kept) if kept else None

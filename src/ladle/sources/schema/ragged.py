@@ -1,4 +1,4 @@
-"""Rows of varying length, kept as offsets into the arrays that hold their values."""
+"""Holds rows of varying length as offsets into the arrays that hold their values."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,14 +14,15 @@ MISSING = -1
 
 
 class Ragged:
-    """Some rows of a ragged column. Choosing and joining rows copies no values.
+    """Some rows of a column whose rows differ in length. Choosing or joining copies no values.
 
-    It acts as an array as far as the joining of batches needs.
+    Table readers gather it, and `Pad` copies its rows straight into the padded batch. It supports
+    indexing and `np.concatenate`, which is all that the joining of batches needs.
 
     Attributes:
         dtype: of the values.
-        owners: for each row, a memoryview of the bytes among which its values lie.
-        starts: where each row starts in those, counted in values.
+        owners: for each row, a memoryview of the buffer that holds its values.
+        starts: where each row starts in its buffer, counted in values.
         lengths: how many values each row has.
     """
 
@@ -93,7 +94,7 @@ class Ragged:
         return self.joined(args[0]) if function is np.concatenate else NotImplemented
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Only these rows' values travel, and not the blocks that they lie in.
+        # Pickle only these rows' values, and not the blocks that they lie in.
         return Ragged.of, (self._values(), self.lengths.copy(), self.starts == MISSING)
 
 
