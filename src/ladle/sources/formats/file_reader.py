@@ -1,4 +1,4 @@
-"""What the readers of files tell the `ladle` command about them."""
+"""Defines what the readers of files tell the `ladle` command about them."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,7 +11,7 @@ from ladle.sources.schema.column_type import ColumnType
 
 
 class Field(NamedTuple):
-    """One part of a sample. In its shape, None is a length that varies."""
+    """One part of a sample, as the `ladle` command lists it. A None in its shape varies."""
 
     name: str
     dtype: str
@@ -19,7 +19,7 @@ class Field(NamedTuple):
 
 
 class FileReader(Reader):
-    """A reader whose samples are in files."""
+    """The base of readers of files. Its methods list files, fields and damage for the command."""
 
     @abstractmethod
     def all_files(self) -> Iterable[File]: ...

@@ -1,4 +1,4 @@
-"""NumPy's own files: .npy and .npz."""
+"""Reads NumPy's .npy and .npz files."""
 
 import io
 import math
@@ -81,7 +81,7 @@ class Npy(Source["NpyReader"]):
 
 
 class NpyReader(FileReader):
-    """Reads what a `Npy` stands for."""
+    """The reader behind `Npy`. Compressed or remote files go through a `WindowCache`."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Picks the reader for some files."""
+"""Picks the source that reads some files, for `ladle.open`."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""What the readers of tables in files have in common."""
+"""Gathers batches from tables in files, for the CSV and Parquet readers."""
 
 import copy
 from abc import abstractmethod
@@ -32,7 +32,11 @@ _RAGGED_TYPES = (PYTHON, ColumnType(np.dtype(np.int64)), ColumnType(np.dtype(np.
 
 
 class Tabular(FileReader):
-    """Named columns, decoded a block at a time. A sample and a batch are dicts."""
+    """The base of readers of named columns that are decoded a block of rows at a time.
+
+    A sample and a batch are dicts. A subclass supplies `decode`, which the `WindowCache` calls from
+    reading threads and from its own background threads, several at a time.
+    """
 
     keeps_offsets = False
     _file_checksums: list[int]  # taken at opening
@@ -221,7 +225,7 @@ def chosen_columns(
 
 
 def asked_dtypes(dtypes: Any, names: Sequence[str]) -> dict[str, ColumnType]:
-    """Check the argument `dtypes`, and return the cell of a single value for each entry."""
+    """Check the argument `dtypes`, and return the column type of a single value for each entry."""
     if dtypes is not None and not isinstance(dtypes, Mapping):
         raise TypeError(f"dtypes is {dtypes!r}. Give a dict, as in {{'price': 'float32'}}.")
     column_types, known = {}, set(names)

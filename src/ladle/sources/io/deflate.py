@@ -1,4 +1,4 @@
-"""Gzip and zlib streams, read from their start or from a point noted on an earlier reading."""
+"""Inflates gzip and zlib streams, from their start or from a point noted on an earlier read."""
 
 import zlib
 from collections.abc import Callable, Iterator

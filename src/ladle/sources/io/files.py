@@ -1,4 +1,4 @@
-"""One file, local or remote, as it was when it was found.
+"""Reads one file, local or remote, and checks that it has not changed since it was found.
 
 A `File` holds nothing open. It is safe to share between threads, and cheap to pickle.
 """

@@ -1,4 +1,4 @@
-"""What one reading of a file has found out, kept in the user's cache folder.
+"""Builds the index of each file, and keeps it in the user's cache folder.
 
 `docs/indexes.md` describes the format.
 """
@@ -34,6 +34,8 @@ _THREADS = 8
 
 
 class Index(NamedTuple):
+    """What one scan of a file has found, such as where its samples lie. Each format fills it."""
+
     facts: Any  # plain JSON values
     arrays: dict[str, NDArray[Any]]
 

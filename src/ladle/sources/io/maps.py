@@ -1,4 +1,4 @@
-"""Memory maps that hold no file descriptor, so that any number of shards can be open."""
+"""Maps files into memory without holding a descriptor, so that any number can be open."""
 
 import ctypes
 import mmap

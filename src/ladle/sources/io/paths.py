@@ -1,4 +1,4 @@
-"""From a path, glob, folder, URL or list of them to files."""
+"""Finds the files that a path, glob, folder, URL or list of them names."""
 
 import glob
 import hashlib

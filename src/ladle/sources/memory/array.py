@@ -32,7 +32,7 @@ class Array(Reader):
         array = self.array
         if picked := picker(array, array.shape[1:]):
             return picked
-        # `take` is quicker, but copies the whole array each call unless it is contiguous and aligned.
+        # `take` is quicker, but copies any other array whole on each call.
         if array.flags.c_contiguous and array.flags.aligned:
             return array.take if array.ndim == 1 else partial(array.take, axis=0)
         return lambda ids: np.ascontiguousarray(array[ids])

@@ -1,4 +1,4 @@
-"""The times of the points, and times and spans that a user gives on the same scale."""
+"""Holds the times of the rows, and converts a user's times and spans to the same scale."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _FIRST_DAY = {len("2024"): "-01-01", len("2024-06"): "-01"}
 
 
 class Clock(NamedTuple):
+    """The time of each row, from the `time` argument of `Windows`."""
+
     times: NDArray[Any]  # by row
     zoned: bool  # they had a time zone, and are now in UTC
 

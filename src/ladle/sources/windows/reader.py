@@ -12,7 +12,9 @@ from ladle.sources.windows.sliding import Slicer
 
 
 class WindowsReader(Reader):
-    """Some windows of each unbroken stretch of points.
+    """The reader behind `Windows`. It gives the windows of each *stretch* of points.
+
+    A point is one row of a series, and a stretch is a run of points without a gap.
 
     Attributes:
         at: gives the sample that starts at each point.

@@ -1,4 +1,4 @@
-"""Columns of points, read as the window that begins at each of them."""
+"""Reads columns of points as the window that begins at each point."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
@@ -25,7 +25,7 @@ _VIEWS_KEPT = 1024
 
 
 class Comb(NamedTuple):
-    """The points to take, counted from a window's start."""
+    """The pattern of points that a window takes, counted from its start."""
 
     lead: int
     size: int

@@ -1,4 +1,4 @@
-"""The source of windows: its arguments, its splits, and the series and time of each id."""
+"""Defines `Windows`: its arguments, its splits, and the series and time of each id."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _SURVEYED = 2**20
 
 
 class Place(NamedTuple):
+    """The result of `Windows.locate`: the series, time and row of a point in each window."""
+
     series: Any
     time: Any
     row: Any

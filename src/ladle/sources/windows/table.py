@@ -15,6 +15,8 @@ _VALUES = (numbers.Number, np.generic, str, bytes)
 
 
 class Table(NamedTuple):
+    """The data of a `Windows` as plain arrays, with the `by` keys and the times of its rows."""
+
     # The structure of the data. Each leaf is a list: its array in each of the series listed.
     columns: Any
     lengths: list[int]

@@ -24,7 +24,7 @@ _WHERE = "Give skip_lines, the number of lines above the header, or `names` if t
 
 
 class Layout(NamedTuple):
-    """The options that say where the header is and how rows are split. Its repr names caches."""
+    """The options that say where the header is and how rows are split. Cache keys use its repr."""
 
     delimiter: str | None
     skip_lines: int | None

@@ -1,4 +1,4 @@
-"""The index of a CSV file: its dialect, its blocks, its bad rows and what each column can be."""
+"""Builds the index of a CSV file: its dialect, blocks, bad rows and each column's formats."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ KIND = "csv-2"
 
 
 class Column(NamedTuple):
-    """One column of one file."""
+    """What indexing found in one column of one file."""
 
     name: str
     field: int  # its place in a row

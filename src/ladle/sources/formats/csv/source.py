@@ -1,4 +1,4 @@
-"""CSV files, as people save them."""
+"""Reads CSV files, working out the dialect and the column types of each."""
 
 import codecs
 from collections.abc import Mapping, Sequence
@@ -90,7 +90,7 @@ class Csv(Source["CsvReader"]):
 
 
 class CsvReader(Tabular):
-    """Reads what a `Csv` stands for."""
+    """The reader behind `Csv`. It parses a block of rows at a time."""
 
     def __init__(
         self,

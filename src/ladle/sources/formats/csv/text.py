@@ -1,4 +1,4 @@
-"""From the bytes of a CSV file to cells of text."""
+"""Splits the bytes of a CSV file into cells of text."""
 
 import bz2
 import codecs

@@ -1,4 +1,4 @@
-"""The ways in which text can spell numbers and dates. Each way is called a *format*.
+"""Parses numbers and dates from text. Each way of spelling them is called a *format*.
 
 "int." and "float," are numbers with that decimal mark, and "dmy" is a date with the day first.
 """

@@ -1,4 +1,4 @@
-"""An image before it is decoded, and the ways to choose a part of it."""
+"""Holds an image before it is decoded, and chooses the part of it to decode."""
 
 import math
 from functools import partial

@@ -1,4 +1,4 @@
-"""From the bytes of an image file to pixels. Whatever is wrong with them is a ValueError."""
+"""Decodes the bytes of an image file to pixels. Any fault in them raises a ValueError."""
 
 import io
 import math

@@ -1,4 +1,4 @@
-"""Warnings about the values that decoding an image has lost or changed."""
+"""Warns about the values that decoding an image has lost or changed."""
 
 from enum import Enum
 

@@ -1,4 +1,4 @@
-"""Image files, in one folder for each class."""
+"""Reads image files that are sorted into one folder for each class."""
 
 import os
 import zlib
@@ -96,7 +96,7 @@ class ImageFolder(Source["ImageFolderReader"]):
 
 
 class ImageFolderReader(FileReader):
-    """Reads what a `ImageFolder` stands for."""
+    """The reader behind `ImageFolder`. Each sample is one file."""
 
     def __init__(
         self,

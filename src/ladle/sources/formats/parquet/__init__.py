@@ -1,1 +1,1 @@
-"""Parquet files."""
+"""The Parquet reader."""

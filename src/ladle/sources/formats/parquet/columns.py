@@ -48,19 +48,19 @@ class Column(NamedTuple):
 
     column_type: ColumnType
     form: Forms
-    # The cell by which its bytes are estimated. That decides ids, so a survey has no say in it.
+    # The column type for estimating its bytes. That decides ids, so no survey may change it.
     weighed: ColumnType
     # The type to cast each file's values to first, where the files count time in different units.
     unit: Any = None
     may_round: bool = False
-    # Set where version 1 read other values into the same cell.
+    # Set where version 1 read other values into the same column type.
     renames_cache: bool = False
 
 
 def stored(
     names: list[str], footers: list[Footer], asked: Mapping[str, ColumnType]
 ) -> dict[str, Column]:
-    """Settle the columns that the files hold. `asked` are the cells from `dtypes`."""
+    """Choose how to read each column of the files. `asked` has the column types from `dtypes`."""
     filled = [footer for footer in footers if footer.rows.any()]
     kinds: dict[str, Any] = {}
     for name in names:
@@ -153,7 +153,7 @@ def _surveys(
     footers: list[Footer],
     asked: Mapping[str, ColumnType],
 ) -> dict[Path, Survey]:
-    """Survey the numbers within Python values, and each other column whose cell is in doubt."""
+    """Survey the numbers within Python values, and each other column whose type is in doubt."""
     surveys: dict[Path, Survey] = {}
     doubts: dict[bool, dict[Path, int]] = {False: {}, True: {}}
     for name, kind in kinds.items():
@@ -218,7 +218,7 @@ def _comparable(kind: Any) -> Any:
 
 
 def _guess(name: str, kind: Any, footers: list[Footer], heads: Any) -> ColumnType:
-    """Choose a cell by the footers and the first rows alone. It decides ids, in every release."""
+    """Choose a column type by footers and first rows alone. It decides ids, in every release."""
     path, null = (name,), arrow().null()
     gaps = any(path in footer.gaps or footer.types[name] == null for footer in footers)
     if not _holds_lists(kind):
@@ -255,7 +255,7 @@ def _first_rows(footer: Footer, paths: Collection[Path]) -> Any:
 
 
 def _as_asked(own: ColumnType | None, asked: ColumnType | None) -> ColumnType:
-    """Return a column's own cell with the type that `dtypes` gives it."""
+    """Return a column type with the dtype that `dtypes` gives it."""
     if asked is None:
         assert own is not None
         return own
@@ -269,7 +269,7 @@ def _is_python(kind: Any) -> bool:
 
 
 def _holds_lists(kind: Any) -> bool:
-    """Tell lists of numbers, whose cell depends on their lengths."""
+    """Tell lists of numbers, whose column type depends on their lengths."""
     return innermost(kind)[1] > 0 and not _is_python(kind)
 
 
@@ -280,7 +280,7 @@ def _has_fixed_size(kind: Any) -> bool:
 
 
 def _may_round(kind: Any, column_type: ColumnType) -> bool:
-    """Tell whether reading a type into a cell can round values, as opposed to refusing them."""
+    """Tell whether a cast to a column type can round values, as opposed to refusing them."""
     inner, types = innermost(kind)[0], arrow().types
     if column_type == PYTHON:
         return has_nanoseconds(kind)

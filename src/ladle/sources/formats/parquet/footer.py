@@ -13,7 +13,7 @@ from ladle.sources.schema.arrow_types import Path, arrow, bare, check_nesting, p
 
 
 class Footer(NamedTuple):
-    """What a file says of itself. The arrays have an entry for each row group."""
+    """A summary of one Parquet file's metadata. The arrays have an entry for each row group."""
 
     file: File
     names: list[str]  # of all its columns

@@ -1,4 +1,4 @@
-"""Parquet files, read a row group at a time."""
+"""Reads Parquet files, a row group at a time."""
 
 import os
 import re
@@ -70,7 +70,7 @@ class Parquet(Source["ParquetReader"]):
 
 
 class ParquetReader(Tabular):
-    """Reads what a `Parquet` stands for."""
+    """The reader behind `Parquet`. It decodes row groups for the `WindowCache`."""
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""WebDataset shards."""
+"""The reader of WebDataset shards, which are tar files."""

@@ -1,4 +1,4 @@
-"""The files in a tar archive. Unlike `tarfile`, this reports every cut and goes on after damage."""
+"""Lists the files in a tar archive. Unlike `tarfile`, it reports cuts and goes on after damage."""
 
 import re
 from collections.abc import Iterator
@@ -18,6 +18,8 @@ _OCTAL = re.compile(rb" *([0-7]*)[ \0]*")
 
 
 class Reader(Protocol):
+    """The bytes of an archive, read forwards: a `Scan` or a `BytesReader`. It has no samples."""
+
     place: int
 
     def peek(self, size: int) -> memoryview: ...
@@ -25,7 +27,7 @@ class Reader(Protocol):
 
 
 class BytesReader:
-    """A `Reader` of bytes at hand."""
+    """A `Reader` of bytes that are in memory."""
 
     def __init__(self, data: bytes) -> None:
         self.place, self._data = 0, memoryview(data)
@@ -38,6 +40,8 @@ class BytesReader:
 
 
 class Member(NamedTuple):
+    """One file in an archive, as its headers describe it."""
+
     start: int  # of its first header
     name: str
     size: int
@@ -46,6 +50,8 @@ class Member(NamedTuple):
 
 
 class Damage(NamedTuple):
+    """A damaged place in an archive. `cut` says that the archive ends there, too early."""
+
     start: int
     problem: str
     cut: bool

@@ -82,7 +82,7 @@ class Tar(Source["TarReader"]):
 
 
 class TarReader(FileReader):
-    """Reads what a `Tar` stands for."""
+    """The reader behind `Tar`. It gets a sample's bytes from `RecordFiles`, and decodes them."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""From the kernel's flat values to a column of a batch."""
+"""Builds the columns of a batch from the flat values that the kernel has parsed."""
 
 import math
 from collections.abc import Callable, Sequence

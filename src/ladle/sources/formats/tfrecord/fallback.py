@@ -1,4 +1,4 @@
-"""The kernel in Python and NumPy: its specification, its oracle in tests, and its fallback."""
+"""Does the C kernel's work in Python and NumPy, as its fallback and its reference in tests."""
 
 import struct
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ _STRIDE = 1024
 
 
 class Fault(Exception):
-    """Its argument is one of the faults."""
+    """A record cannot be parsed. The argument is one of this module's fault codes."""
 
 
 def checksum(data: Buffer) -> int:

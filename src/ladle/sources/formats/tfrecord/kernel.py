@@ -1,4 +1,4 @@
-"""The C kernel if it was built, and its fallback otherwise."""
+"""Chooses the C kernel if it was built, and its Python fallback otherwise."""
 
 from typing import TYPE_CHECKING
 

@@ -17,7 +17,7 @@ _MOST_UNREAD = 40
 
 
 class ParsePrefetcher:
-    """Keeps the batches that one opened reader expects. It is not thread-safe.
+    """Parses ahead the batches that hints announce to one opened reader. It is not thread-safe.
 
     It begins work only while the reads are exactly the batches that were announced.
     """

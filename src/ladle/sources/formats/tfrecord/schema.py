@@ -1,4 +1,4 @@
-"""From what the files hold, and what a user asks for, to the form of each column."""
+"""Chooses how each feature is read, from what the files hold and what the user asks for."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ _SHOWN = 20
 
 
 class Form(NamedTuple):
-    """One column.
+    """How one feature is read into a column. It is unrelated to `schema.forms.Form`.
 
     Attributes:
         dtype: a NumPy dtype, or `bytes` or `str`.

@@ -80,7 +80,7 @@ class TFRecords(Source["TFRecordsReader"]):
 
 
 class TFRecordsReader(FileReader):
-    """Reads what a `TFRecords` stands for."""
+    """The reader behind `TFRecords`. It has the kernel parse bytes from `RecordFiles`."""
 
     def __init__(
         self,
