@@ -1,1 +1,5 @@
-"""Turns planned steps into data: workers, read-ahead, shared memory and collation."""
+"""Turns planned steps into batches: prefetching, workers, shared memory and collation.
+
+A `for` loop over a loader runs in `iterators`, which asks the `Fetcher` for each step. The fetcher
+passes the step to an engine, which decides what is read when. Start reading at those three.
+"""

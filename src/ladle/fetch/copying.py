@@ -1,4 +1,4 @@
-"""Copying and weighing samples."""
+"""Copies samples, and estimates their size in bytes."""
 
 from collections.abc import Iterable, Iterator
 from itertools import repeat
@@ -10,7 +10,7 @@ from ladle import _trees, backends
 from ladle._trees import MAX_DEPTH, TooDeep
 
 _OBJECT_BYTES = 64
-# Batches are weighed too, and have a few containers of their own around what the samples hold.
+# Batches are measured too, and they wrap a few more containers around the samples' values.
 _MAX_WEIGHED_DEPTH = MAX_DEPTH + 8
 
 
@@ -54,7 +54,8 @@ def size_in_bytes(node: Any) -> int:
     try:
         return _size_in_bytes(node, 0)
     except TooDeep:
-        # Collation refuses that sample at its own batch. An error here would fail its whole chunk.
+        # Collation rejects this sample when its batch is built. Raising here would fail every
+        # sample that was read in the same task.
         return _OBJECT_BYTES
 
 

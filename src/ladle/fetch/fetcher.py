@@ -1,4 +1,4 @@
-"""Starts the right kind of fetching at first need, and stops it with the loader."""
+"""Starts a loader's engine on first use, and stops it when the loader closes."""
 
 from __future__ import annotations
 
@@ -32,7 +32,12 @@ if TYPE_CHECKING:
 
 
 class Fetched(NamedTuple):
-    """The data of one step, before it is converted for a framework."""
+    """The data of one step, before it is converted for a framework.
+
+    Attributes:
+        repair: set if `on_error` skipped or substituted samples. `ids` takes that into account.
+        draws: the extra samples for the rows, if the loader has `Draws`. Their ids are `draw_ids`.
+    """
 
     data: Any
     ids: Ids
@@ -42,7 +47,11 @@ class Fetched(NamedTuple):
 
 
 class Fetcher:
-    """The reading side of one loader. It owns an engine, the hints to the reader, and the draws."""
+    """The reading side of one loader: owns its engine, prefetch hints and draw scheduler.
+
+    The iterators call it on the training thread. Other threads may use only `abort` and
+    `all_started`. After `close`, or in a forked child, the next fetch starts a new engine.
+    """
 
     def __init__(
         self,
@@ -71,12 +80,12 @@ class Fetcher:
         return self._choice.workers
 
     def gatherers(self) -> Gatherers | None:
-        """Return what makes a whole batch, where that is one gather on the training thread."""
+        """Return the engine's `Gatherers`, or None if a batch takes more than one inline gather."""
         engine = self._running()
         return None if engine is None or self.draws else engine.gatherers()
 
     def fetch(self, plan: Plan, step: Step, peek: bool = False) -> Fetched:
-        """Fetch `step`, the plan's next. A peek keeps the samples."""
+        """Fetch `step`, the plan's next step. With `peek`, keep its samples for the real fetch."""
         if not peek:
             self.collector.mark()
             if running := self._running():
@@ -103,7 +112,7 @@ class Fetcher:
             raise
 
     def look_ahead(self, plan: Plan, moved: bool = True) -> None:
-        """For a stream, read far enough that the plan can tell its next step."""
+        """For a stream, read far enough that the plan can work out its next step."""
         if self.spec.streams:
             self._started().prepare(plan, moved)
 
@@ -112,7 +121,7 @@ class Fetcher:
         return workers if self.choose is None else f"'auto' (now {workers})"
 
     def forget(self) -> None:
-        """Drop what was read ahead, after the cursor has jumped."""
+        """Drop everything that was prefetched. Call it after the cursor has jumped."""
         if engine := self._running():
             engine.forget()
         self._start_afresh()
@@ -124,7 +133,7 @@ class Fetcher:
             self._stop()
 
     def abort(self, failure: Failure) -> None:
-        """From another thread, make the one that waits for the workers raise `failure`."""
+        """From another thread, make the thread that waits for the workers raise `failure`."""
         if engine := self._running():
             engine.abort(failure)
 
@@ -135,12 +144,12 @@ class Fetcher:
         return engine is None or engine.all_started
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy chooses for itself, as it may be on another machine.
+        # Under "auto", a copy chooses its own workers, since it may be on another machine.
         workers = None if self.choose else self.workers
         return Fetcher, (self.spec, workers, self.cache, self.stream_state, self.draws, self.choose)
 
     def apart(self) -> Fetcher:
-        """Return a fetcher for a copy of the loader, whose work leaves this one's as it is."""
+        """Return a fetcher for a copy of the loader. Using it does not affect this one."""
         other = copy.copy(self)
         other.stream_state = self.stream_state and self.stream_state.apart()
         other.draws = [
@@ -170,7 +179,7 @@ class Fetcher:
         return self._hints
 
     def _start_afresh(self) -> None:
-        """Forget the hints that were given, and the draws that were made ahead."""
+        """Discard the prefetch hints and the prefetched draws."""
         self._hints = None
         self._draw_scheduler: DrawScheduler | None = None
         if self.draws:
@@ -179,7 +188,7 @@ class Fetcher:
             self._draw_scheduler = scheduler.DrawScheduler(self.draws, self.spec, self.collector)
 
     def _running(self) -> Engine | None:
-        # A forked child inherits the engine, but neither its threads nor the right to its workers.
+        # A forked child inherits the engine without its threads, and must not use its workers.
         engine = self._engine
         return engine if engine and engine.usable and self._pid == os.getpid() else None
 

@@ -1,6 +1,6 @@
-"""The iterators that hand over one epoch.
+"""The iterators that yield the batches of one epoch.
 
-They are classes and not generators, so that one goes on from the failed batch after an error.
+They are classes and not generators, so that an iterator can retry the failed batch after an error.
 """
 
 import warnings
@@ -22,7 +22,11 @@ from ladle.plan.step import Step
 
 
 class LoaderCore:
-    """A cursor, a fetcher and a destination, put to work together."""
+    """The parts of a loader that its iterators share, on the training thread.
+
+    The cursor says which step is next, the fetcher reads it, and the destination converts it for a
+    framework and device. `Loader` builds one, and so does the profiler for each clone.
+    """
 
     def __init__(
         self,
@@ -37,6 +41,7 @@ class LoaderCore:
         self._warned_of: set[str] = set()
 
     def peek(self) -> Any:
+        """Return the next batch without moving the cursor, even if it is in the next epoch."""
         plan = self.cursor.next_plan()
         self.fetcher.look_ahead(plan)
         while (step := plan.next_step()) is None:
@@ -46,7 +51,7 @@ class LoaderCore:
         return self.plain(self.fetcher.fetch(plan, step, peek=True))
 
     def plain(self, fetched: Fetched) -> Any:
-        """Return what plain iteration yields."""
+        """Return what `for batch in loader` yields: the data, or the pair `(data, draws)`."""
         data = self.convert(fetched.data)
         return (data, self.convert(fetched.draws)) if self.fetcher.draws else data
 
@@ -59,17 +64,18 @@ class LoaderCore:
         return data
 
     def warn(self, messages: dict[str, str]) -> None:
-        """Give each warning whose topic has not come up before."""
+        """Issue the warnings, which are keyed by topic. Each topic is reported only once."""
         for topic in messages.keys() - self._warned_of:
             self._warned_of.add(topic)
             warnings.warn(messages[topic], stacklevel=4)
 
 
 class DataIterator:
-    """Yields the data of each batch of one epoch.
+    """Yields the data of each batch of one epoch, for `iter(loader)`.
 
-    Where a batch is one inline gather, only the first of many equal steps is planned and fetched.
-    The others come from a `StepBuffer`.
+    It has a fast path for batches that are a single inline gather (one indexing call on the
+    source). Of many equal steps, only the first is planned and fetched. The ids of the others wait
+    in a `StepBuffer`, and `__next__` gathers them directly.
     """
 
     def __init__(self, core: LoaderCore) -> None:
@@ -94,7 +100,7 @@ class DataIterator:
     def __next__(self) -> Any:
         waiting = self._waiting
         while waiting:
-            # Arrays in memory take microseconds a batch, so each call here counts.
+            # A batch from arrays in memory takes microseconds, so every function call here counts.
             collector, started = self._collector, perf_counter()
             try:
                 data = self._gather(waiting[-1])
@@ -128,7 +134,7 @@ class DataIterator:
             item = self._wrap(step, fetched, rows)
             if collector.in_loop.warnings or collector.in_workers.warnings:
                 core.warn(collector.in_loop.warnings | collector.in_workers.warnings)
-            # Only now, so that neither an error nor a checkpoint can skip a batch.
+            # Move the cursor last, so that neither an error nor a checkpoint can skip a batch.
             cursor.commit(self._loop, step)
         finally:
             collector.waited += perf_counter() - started
@@ -164,9 +170,9 @@ class DataIterator:
 
 
 class BatchIterator(DataIterator):
-    """Yields each batch of one epoch with its facts."""
+    """Yields a `Batch` (data, ids, mask and weights) for each step, for `loader.batches()`."""
 
-    # Of the last batch, for those that repeat its step.
+    # These describe the latest batch. The fast path reuses them for the repeats of its step.
     _number: int
     _rows: Rows
     _same_facts: tuple[int, float, bool, list[str | None], type[Destination]]
@@ -178,7 +184,8 @@ class BatchIterator(DataIterator):
         data = _next_data(self)
         if type(data) is Batch:
             return data
-        # A repeat of the step that was planned last, whose facts differ only in their counts.
+        # The fast path returned bare data. It repeats the step that was planned last, so only the
+        # counts in its `Facts` differ.
         number, signature = self._number + 1, self._signature
         if signature is not None:
             signature = self._signature = signature.after_step()
@@ -188,7 +195,8 @@ class BatchIterator(DataIterator):
         return Batch(data, own, None, None, self._rows, facts, self._core.destination)
 
     def _can_repeat(self, rows: Rows) -> bool:
-        # Repeats leave no time in the meter, and a profile needs two for the length of a step.
+        # The fast path records no timestamps in the stats collector, and a profile needs two to
+        # measure the duration of a step.
         return (
             rows.mask is None
             and self._collector.last_progress is not self._collector.first_progress
@@ -214,7 +222,7 @@ class BatchIterator(DataIterator):
         return Batch(data, fetched.ids, drawn, fetched.draw_ids, rows, facts, core.destination)
 
     def _check_rows(self, fetched: Fetched, custom: bool) -> None:
-        """Warn if a callback has dropped or added rows, so that the facts no longer fit them."""
+        """Warn if a callback dropped or added rows, so that ids and mask do not match the data."""
         rows, shapes = len(fetched.ids), _trees.column_shapes(fetched.data)
         lengths = {shape[0] for shape in shapes}
         # The rows may have moved to another axis.
@@ -231,12 +239,12 @@ class BatchIterator(DataIterator):
         )
 
 
-# Bound once, since `super()` and a named tuple's own constructor would show in `__next__`.
+# Bound once, since `super()` and a named tuple's own constructor would slow `__next__` down.
 _next_data, _new_tuple = DataIterator.__next__, tuple.__new__
 
 
 def _rows(step: Step, fetched: Fetched) -> Rows:
-    """Work out which rows of a batch are real, and what else the order says of each."""
+    """Work out which rows of a batch are real, their importance, and which begin a series."""
     timeline, repair = step.timeline, fetched.repair
     flags = timeline.lane_flags(step.spans[0])
     importance = timeline.importance(step.spans[0])

@@ -1,4 +1,4 @@
-"""Reading ahead for echo and for streams, where samples wait in a buffer until their last use."""
+"""The engine for echo and for streams, whose samples stay in a buffer until their last use."""
 
 from __future__ import annotations
 
@@ -31,9 +31,10 @@ _RUN_STEPS = 16
 
 
 class _Run:
-    """Equal steps whose samples are all on the shelf, looked up and let go of together.
+    """A fast path for consecutive equal steps whose samples are all in the sample buffer.
 
-    For small samples, doing so at each step would cost more than gathering them.
+    Their samples are looked up together and released together. For small samples, doing that at
+    each step would cost more than gathering them.
     """
 
     def __init__(self, plan: Plan, step: Step, steps: int, loads: LoadTracker) -> None:
@@ -50,9 +51,12 @@ class _Run:
 
 
 class BufferedEngine(PooledEngine):
-    """A scout runs ahead through the positions and asks for their loads, whatever the batch size.
+    """Prefetches loads into a sample buffer, and builds each batch from that buffer.
 
-    Only assemblies are booked by step, and thrown away when the guess was wrong.
+    A load is one read of a sample, which echo may use in several batches. One lookahead requests
+    the loads of the coming positions, and those stay valid if the batch size changes. A second one
+    schedules the assembly of each coming batch. Only assemblies are discarded when a predicted step
+    turns out wrong. For a stream, the engine also owns the `StreamReader`.
     """
 
     def __init__(
@@ -102,8 +106,8 @@ class BufferedEngine(PooledEngine):
         self._loads = LoadTracker(self._spec, self._pool, self._policy)
         self._loads.stream_reader = self._stream_reader
         self._assemblies: deque[tuple[Step, Job]] = deque()
-        self._load_lookahead: Lookahead | None = None  # runs ahead for the loads
-        self._lookahead: Lookahead | None = None  # and this one for the assemblies
+        self._load_lookahead: Lookahead | None = None  # predicts steps to request their loads
+        self._lookahead: Lookahead | None = None  # predicts steps to schedule their assemblies
         self._scouted: Position = (-1, 0)
         self._timeline: Timeline | None = None
         self._cuts: object = None
@@ -133,7 +137,7 @@ class BufferedEngine(PooledEngine):
             return None
         run = _Run(plan, step, steps, self._loads)
         self._read_ahead(plan, step)
-        # Waiting now for the later steps would hold up this one.
+        # Use the run only if all its loads have arrived. Waiting for them would delay this step.
         self._run = run if self._loads.have_come(run.places) else None
         return self._run
 
@@ -142,7 +146,7 @@ class BufferedEngine(PooledEngine):
         if run is not None and run.taken:
             rows = run.taken * run.step.rows
             _, loads, ends = (values[:rows] for values in run.uses)
-            # The last use of each load says what becomes of it.
+            # A load may occur several times in the run. Its latest use decides whether it is kept.
             latest = rows - 1 - np.unique(loads[::-1], return_index=True)[1]
             self._let_go(run.timeline, run.ranks, run.span.pass_index, loads[latest], ends[latest])
 
@@ -153,6 +157,7 @@ class BufferedEngine(PooledEngine):
         return data
 
     def _fetch_alone(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
+        """Fetch a step that is not part of a `_Run`."""
         uses = [plan.timeline.uses(span) for span in step.spans]
         places, ids = self._places(step, uses)
         if self._policy.reads_ahead:
@@ -166,24 +171,24 @@ class BufferedEngine(PooledEngine):
                 self._assemblies.popleft()
         else:
             data = self._collate(places, ids)
-        if step.rows and not peek:  # A rank's only row of padding is another rank's use.
+        if step.rows and not peek:  # A step of pure padding borrows another rank's use.
             for span, (_, loads, ends) in zip(step.spans, uses, strict=True):
                 self._let_go(plan.timeline, plan.shard.world_size, span.pass_index, loads, ends)
         return data, ids
 
     def _catch_up(self, plan: Plan, step: Step) -> None:
-        """Take note of steering, of a new pass, and of loads that have been passed over."""
+        """Adjust to steering or a new pass, and drop the loads that the cursor has passed."""
         timeline, known = plan.timeline, self._timeline
         if timeline is not known:
             if timeline.version != (known and known.version):
-                # The same load may be another sample now.
+                # In the new timeline, the same load number may mean another sample.
                 self._queue.clear()
                 self._reset_loads()
             self._timeline, self._scouted = timeline, (-1, 0)
             self._drop_assemblies()
         cuts = plan.shares and (plan.shares, plan.global_size())
         if cuts != self._cuts:
-            # With unequal shares, these decide which positions are this rank's.
+            # With unequal shares, the shares and batch size decide which positions are this rank's.
             self._cuts, self._scouted = cuts, (-1, 0)
         if self._assemblies and not self._assemblies[0][0].has_rows_of(step):
             self._drop_assemblies()
@@ -199,7 +204,7 @@ class BufferedEngine(PooledEngine):
             self._queue.release(self._assemblies.pop()[1])
 
     def _places(self, step: Step, uses: list[tuple[Ids, Ids, Ids]]) -> tuple[Ids, Ids]:
-        """Return where a step's samples are or will be, and its ids, padding included."""
+        """Return the buffer places of a step's samples, and its ids with padding."""
         places = [
             self._loads.places(span.pass_index, ids, loads, step.number)
             for span, (ids, loads, _) in zip(step.spans, uses, strict=True)
@@ -259,6 +264,7 @@ class BufferedEngine(PooledEngine):
     def _let_go(
         self, timeline: Timeline, ranks: int, pass_index: int, loads: Ids, ends: Ids
     ) -> None:
+        """Release the loads that are finished with, and warn if the echo buffer overflows."""
         samples, nbytes = timeline.buffer
         room = samples if nbytes is None else min(samples, self._loads.fitting(nbytes))
         overflowed = self._loads.used(pass_index, loads, ends, math.ceil(room / ranks))

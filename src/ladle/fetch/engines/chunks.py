@@ -1,4 +1,4 @@
-"""Samples on their way, found again by position, whichever batch they end up in."""
+"""Tracks prefetched chunks by position, so that any batch can claim their rows."""
 
 from collections import deque
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from ladle.plan.span import Span
 
 
 class Chunk:
-    """One read job, and how many of its rows somebody may still want."""
+    """The samples that one read job covers. `wanted` counts the rows not yet discarded."""
 
     __slots__ = ("job", "measured", "rows", "wanted")
 
@@ -19,7 +19,7 @@ class Chunk:
 
 
 class ChunkSlice(NamedTuple):
-    """The rows of a chunk from `start` on, which hold the positions `span`."""
+    """Consecutive rows of a chunk. They begin at row `start`, and hold the positions `span`."""
 
     chunk: Chunk
     start: int
@@ -42,7 +42,13 @@ def last(span: Span) -> Position:
 
 
 class ChunkStore:
-    """Counts the rows being read or held, and keeps those that no batch has claimed."""
+    """The chunks that a `PrefetchEngine` is reading or holding. Only the training thread uses it.
+
+    Attributes:
+        spare: the slices that no scheduled step has claimed.
+        chunks: how many chunks still have wanted rows.
+        rows: how many rows are still wanted, whether spare or claimed.
+    """
 
     def __init__(self, queue: JobQueue) -> None:
         self._queue = queue
@@ -50,13 +56,14 @@ class ChunkStore:
         self.chunks = self.rows = 0
 
     def add(self, job: Job, span: Span) -> ChunkSlice:
+        """Post a read job, and return a slice of its whole chunk."""
         self.chunks += 1
         self.rows += len(span.positions)
         self._queue.post(job)
         return ChunkSlice(Chunk(job, len(span.positions)), 0, span)
 
     def discard(self, chunk_slice: ChunkSlice) -> None:
-        """Forget rows that were delivered or passed over. Once delivered they may be changed."""
+        """Drop rows that were delivered or skipped. The user may modify delivered rows."""
         chunk = chunk_slice.chunk
         chunk.wanted -= chunk_slice.rows
         self.rows -= chunk_slice.rows
@@ -65,7 +72,10 @@ class ChunkStore:
             self._queue.release(chunk.job)
 
     def claim(self, span: Span) -> ChunkSlice | int:
-        """Take the spare rows with which `span` begins, or count the rows to read before any."""
+        """Take the spare slice with which `span` begins, discarding spare rows before it.
+
+        If there is none, return how many rows of `span` must be read before the first spare one.
+        """
         while self.spare:
             head = self.spare[0]
             if first(head.span) > last(span):

@@ -1,4 +1,4 @@
-"""The contract between a loader and whatever makes its batches."""
+"""The interface that every engine implements."""
 
 from __future__ import annotations
 
@@ -19,36 +19,37 @@ if TYPE_CHECKING:
 
 
 class Gatherers(NamedTuple):
-    """Functions from the ids of a step to its batch."""
+    """Functions that turn a step's ids into its batch in one call, for the iterators' fast path."""
 
     by_ids: Gather
     by_range: Callable[[range], Any] | None  # quicker, for consecutive ids
 
 
 class Engine(ABC):
-    """Makes the batch of a step: inline, from prefetched chunks, or from a buffer of samples.
+    """Makes the batch of a step: inline, from prefetched chunks, or from a sample buffer.
 
-    Only the training thread calls an engine, but for `abort` and `all_started`.
+    `Fetcher` owns the engine, and `DrawScheduler` borrows its pool. Only the training thread calls
+    it, except for `abort` and `all_started`.
     """
 
     @property
     def workers(self) -> int:
-        """Among how many the reads of a step can be divided."""
+        """How many workers can share the reads of a step."""
         return 1
 
     @property
     @abstractmethod
     def pool(self) -> Pool:
-        """What runs this engine's jobs, and those of its draws."""
+        """The pool that runs this engine's jobs, and the jobs for draws."""
 
     @property
     @abstractmethod
     def reader(self) -> Reader | None:
-        """The opened source that is to be told of the coming ids, if it is in this process."""
+        """The opened source that takes prefetch hints, or None if it is in another process."""
 
     @property
     def usable(self) -> bool:
-        """False once the engine has to be closed, and another started."""
+        """False once the fetcher must close this engine and start another."""
         return True
 
     @property
@@ -56,40 +57,46 @@ class Engine(ABC):
         return True
 
     def gatherers(self) -> Gatherers | None:
-        """Return what makes a whole batch, where that is one gather on the training thread."""
+        """Return the `Gatherers`, or None if a batch takes more than one inline gather."""
         return None
 
     def begin_step(self) -> None:  # noqa: B027
-        """Take note that the loop asks for another batch, as opposed to peeking at one."""
+        """Note that the loop asks for another batch. A peek does not call this."""
 
     def prepare(self, plan: Plan, moved: bool) -> None:  # noqa: B027
-        """Read a stream as far as the plan's next step needs. `moved` lets go of what is behind."""
+        """Read a stream as far as the plan's next step needs.
+
+        With `moved`, also release the items that lie behind the plan's position.
+        """
 
     @abstractmethod
     def fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
-        """Return the data and the ids of `step`, the plan's next. A peek keeps the samples."""
+        """Return the data and ids of `step`, the plan's next step.
+
+        With `peek`, keep the samples, so that the real fetch does not read them again.
+        """
 
     def lookahead(self, plan: Plan) -> Lookahead:
-        """Return the steps after the plan's next, as far as this engine can know them."""
+        """Return a lookahead that starts after the plan's next step."""
         return Lookahead(plan).skip()
 
     def position(self, step: Step) -> Position:
-        """Return how urgent the jobs of a step are. The lowest position runs first."""
+        """Return the queue priority of a step's jobs. The lowest position runs first."""
         return step.spans[0].pass_index, step.number
 
     def steps_ahead(self, value: Any) -> int:
-        """Return how many steps ahead to make draws that are as large as `value`."""
+        """Return how many steps of draws to prefetch, given one step's draws as `value`."""
         return 0
 
     @abstractmethod
     def forget(self) -> None:
-        """Drop all that was read ahead, as the cursor has jumped."""
+        """Drop everything that was prefetched, because the cursor has jumped."""
 
     def recover(self) -> None:  # noqa: B027
-        """Get ready for another try, after an error or an interrupt within `fetch`."""
+        """Get ready for a retry, after an error or an interrupt within `fetch`."""
 
     def abort(self, failure: Failure) -> None:  # noqa: B027
-        """From another thread, make the one that waits for the workers raise `failure`."""
+        """From another thread, make the thread that waits for the workers raise `failure`."""
 
     @abstractmethod
     def close(self) -> None: ...

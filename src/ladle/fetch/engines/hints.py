@@ -12,18 +12,20 @@ from ladle.plan.step_buffer import most_steps
 from ladle.sources.reader import Reader
 from ladle.sources.upcoming import Reply, Upcoming
 
-# The hints gain on the loop by at most this many stretches a call, so that no call is slow.
+# A stretch is a series of equal steps. A call announces at most this many, so that none is slow.
 _STRETCHES_AT_FIRST, _STRETCHES_AT_ONCE = 2, 16
 _MOST_STRETCHES = 2**14
 _MOST_HELD = 64  # 32 MiB of ids
-# While steering comes within this many steps again and again, long stretches would be wasted.
+# If steering keeps coming within this many steps, stretches are cut to this length, since longer
+# ones would be wasted.
 _FEW_STEPS = 8
 
 
 class _Reach:
-    """How far the lookahead goes.
+    """Limits how far the lookahead of `Hints` goes.
 
-    It is apart from `Hints`, since a cycle would keep the reader's memory after the loader is gone.
+    It is a separate object because a reference cycle through `Hints` would keep the reader's memory
+    alive after the loader is gone.
     """
 
     last_pass, quick_starts = 0.0, 0
@@ -37,21 +39,23 @@ class _Reach:
 
 
 class Hints:
-    """Keeps a reader told of the ids up to its lookahead, and starts again after any steering.
+    """Announces the coming ids to a reader, as far ahead as its `traits.lookahead` asks.
 
-    Equal steps are announced together, as one stretch.
+    `Fetcher` calls `update` on the training thread before each fetch. Equal steps are announced
+    together, as one stretch. After any steering, the hints start over from the current step.
     """
 
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
-        # Each stretch with its ids, or with None. A timeline does not compute held ids again.
+        # The announced stretches. The first ones hold on to their ids, because a timeline does not
+        # recompute ids that are still referenced.
         self._told: deque[tuple[Step, Ids | None]] = deque()
         self._lookahead: Lookahead | None = None
         self._reply, self._sender = Reply.MORE, object()
         self._reach, self._began_at = _Reach(), 0
 
     def update(self, plan: Plan, step: Step) -> None:
-        """Send the hints that are due before `step`, the plan's next, is read."""
+        """Send the hints that are due before `step`, the plan's next step, is read."""
         if self._reply is Reply.ENOUGH:
             return
         self._reach.last_pass, told = plan.last_pass, self._told
@@ -72,7 +76,7 @@ class Hints:
     def _send(self, step: Step, stretches: int) -> None:
         told, lookahead = self._told, self._lookahead
         assert lookahead is not None
-        # A `StepBuffer` may hand over a whole stretch before the next call.
+        # Go one stretch further, since a `StepBuffer` may deliver a whole one before the next call.
         until = step.number + most_steps(step) + self.reader.traits.lookahead // step.width
         for _ in range(min(stretches, _MOST_STRETCHES - len(told))):
             reached = _end(told[-1][0]) if told else step.number

@@ -1,4 +1,4 @@
-"""Fetching in the caller's own thread, with no read-ahead."""
+"""The engine for `workers=0`, which reads on the training thread and prefetches nothing."""
 
 from __future__ import annotations
 
@@ -40,18 +40,21 @@ def largest_sample(spec: PipelineSpec, collector: StatsCollector) -> int:
 
 
 class InlineEngine(Engine):
-    """Reads each batch when it is asked for. The other engines must give what this one gives."""
+    """Reads each batch on the training thread, when it is asked for.
+
+    It is the reference: the other engines must deliver the same batches.
+    """
 
     def __init__(self, spec: PipelineSpec, collector: StatsCollector) -> None:
         self._spec, self._needs_assembly, self._collector = spec, spec.needs_assembly, collector
         self._pipeline = Pipeline(spec, 0, WorkerContext())
         self._pipeline.context.counters = collector.in_loop
         self._peeked: dict[tuple[int, int], Any] = {}
-        self._version: object = None  # of the timeline in which they were peeked at
+        self._version: object = None  # the timeline version that `_peeked` belongs to
 
     @cached_property
     def pool(self) -> Pool:
-        # Only draws need one. It is imported here, to keep `import ladle` quick.
+        # Only draws need a pool. The imports are local, to keep `import ladle` quick.
         from ladle.fetch.workers.inline_pool import InlinePool
         from ladle.fetch.workers.job_queue import JobQueue
 
@@ -75,7 +78,7 @@ class InlineEngine(Engine):
 
     def fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
         ids, pipeline = step.ids(), self._pipeline
-        # Asked each time, as a Hugging Face dataset can be given a transform at any moment.
+        # Checked at each step, since a Hugging Face dataset can be given a transform at any moment.
         if not pipeline.spec.reads_by_column:
             listed = ids.tolist()
             return pipeline.batch(self._samples(step, listed, peek), listed, step.spans[0]), ids
@@ -100,7 +103,7 @@ class InlineEngine(Engine):
         self._pipeline.close()
 
     def _samples(self, step: Step, ids: list[int], peek: bool) -> list[Any]:
-        """Read the step's samples. Those that were peeked at are kept for their batch."""
+        """Read a step's samples. Peeked samples are kept until their batch is delivered."""
         if step.timeline.version != self._version:
             self._version, self._peeked = step.timeline.version, {}
         samples: list[Any] = []
@@ -113,7 +116,7 @@ class InlineEngine(Engine):
             try:
                 read = next(self._pipeline.samples(pass_index, positions, own, known))
             except KeyboardInterrupt as interrupt:
-                # Inline, nobody else can notice a sample that hangs.
+                # Name the sample, since no other thread watches for an inline read that hangs.
                 at = own if heartbeat[ROW] == ALL_ROWS else own[heartbeat[ROW] :][:1]
                 interrupt.add_note(f"Ladle was reading {name_samples(at)}.")
                 raise

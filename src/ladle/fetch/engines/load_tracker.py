@@ -1,4 +1,7 @@
-"""The loads of an echo or a stream: asked for ahead of their first use, let go after their last."""
+"""Requests the loads of an echo or a stream before their first use, and frees them after the last.
+
+A load is one read of a sample into the sample buffer. Loads are numbered within each pass.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ _NONE = -1
 
 
 class _Index:
-    """The place on the shelf of each load of one pass, in a ring that grows to span them."""
+    """Maps the loads of one pass to their buffer places, in a ring that grows to span them."""
 
     def __init__(self) -> None:
         self.loads, self.places = np.full((2, 1024), _NONE)
@@ -45,7 +48,7 @@ class _Index:
 
 
 class _Chunk:
-    """Loads that one task reads. It is open to more until it has a job."""
+    """The loads that one task reads. More can be added until it has a job."""
 
     def __init__(self, number: int, pass_index: int, step: int) -> None:
         self.number, self.pass_index, self.step = number, pass_index, step
@@ -56,27 +59,29 @@ class _Chunk:
 
 
 class LoadTracker:
-    """Finds each load by its pass and its number.
+    """Groups loads into chunks for the pool, and moves the results into a `SampleBuffer`.
+
+    `BufferedEngine` calls it on the training thread. A load is identified by its pass and number.
 
     Attributes:
-        ahead: the loads that have been asked for, and that no batch has waited for yet.
-        in_buffer: those that have been used, and kept.
+        ahead: how many loads have been requested, and not yet moved into the buffer.
+        in_buffer: how many loads have been used, and are kept for another use.
     """
 
     def __init__(self, spec: PipelineSpec, pool: Pool, policy: PrefetchPolicy) -> None:
         self._pool, self._queue, self._policy = pool, pool.queue, policy
         self.stream_reader: StreamReader | None = None
         self.buffer = SampleBuffer()
-        # Then there is nothing for a worker to do with an item.
+        # If no callback runs at load time, a stream's items go into the buffer without a worker.
         self._as_read = spec.streams and spec.prepare is None
         self._as_read &= spec.echoes or spec.augment is None
         self._indexes: dict[int, _Index] = {}
-        self._chunks: deque[_Chunk] = deque()  # not yet on the shelf, in order of number
+        self._chunks: deque[_Chunk] = deque()  # not yet in the buffer, in order of number
         self._numbered = self.ahead = self.in_buffer = 0
         self._weighed_rows = self._weighed_bytes = 0
 
     def places(self, pass_index: int, ids: Ids, loads: Ids, step: int) -> Ids:
-        """Return the place of each load, asking for those that are missing, in order of use."""
+        """Return each load's buffer place, and request the missing loads in order of use."""
         if pass_index not in self._indexes:
             self._indexes[pass_index] = _Index()
         index = self._indexes[pass_index]
@@ -91,17 +96,18 @@ class LoadTracker:
         return index.find(loads)
 
     def keep_busy(self) -> None:
-        """Send off the chunk that is being filled, if a worker would otherwise go idle."""
+        """Post the partly filled chunk, if a worker would otherwise go idle."""
         if 0 < len(self._chunks) <= 2 * self._policy.workers:
             self._post(self._chunks[-1])
 
     def wait_for(self, places: Ids) -> None:
+        """Block until the loads at `places` are in the buffer."""
         newest = self.buffer.chunk[places].max()
         while self._chunks and self._chunks[0].number <= newest:
             self._move_to_buffer(self._chunks[0])
 
     def have_come(self, places: Ids) -> bool:
-        """Tell whether some loads are all on the shelf, putting there those that have been read."""
+        """Tell whether all of `places` are filled, after moving in any finished chunks."""
         newest = self.buffer.chunk[places].max()
         while self._chunks and (chunk := self._chunks[0]).number <= newest:
             if chunk.job is None or chunk.job.outcome is None:
@@ -110,7 +116,10 @@ class LoadTracker:
         return True
 
     def sources(self, places: Ids) -> tuple[list[Any], list[Job]]:
-        """Return each sample, or where it will be among the results of some jobs."""
+        """Return the samples at `places`, and the jobs that are still to supply some of them.
+
+        For each sample that is not in the buffer yet, a `Pick` points into those jobs' results.
+        """
         samples, chunks = self.buffer.samples(places), self.buffer.chunk[places]
         coming = {chunk.number: chunk for chunk in self._chunks}
         inputs: dict[Job, int] = {}
@@ -122,9 +131,9 @@ class LoadTracker:
         return samples, list(inputs)
 
     def used(self, pass_index: int, loads: Ids, last: Ids, room: int) -> bool:
-        """Let go of the loads that a batch has finished with, and of any that `room` lacks.
+        """Record a use of `loads`, and free those that `last` flags as used for the last time.
 
-        Return whether there were any of the second kind.
+        If more than `room` loads would remain, evict some of the others too, and return True.
         """
         index, buffer = self._indexes[pass_index], self.buffer
         places = index.find(loads)
@@ -142,7 +151,7 @@ class LoadTracker:
         return bool(excess > 0)
 
     def sweep(self, pass_index: int, oldest: int) -> None:
-        """Drop the loads behind the cursor, whose last use fell to another rank or was skipped."""
+        """Drop the loads behind the cursor, whose last use went to another rank or was skipped."""
         while self._chunks and self._chunks[0].pass_index < pass_index:
             chunk = self._chunks.popleft()
             self.ahead -= len(chunk.ids)
@@ -161,7 +170,7 @@ class LoadTracker:
             index.loads[behind] = _NONE
 
     def fitting(self, nbytes: int) -> float:
-        """Return how many loads like those so far fit in some bytes."""
+        """Return how many loads of the average size so far fit in `nbytes`."""
         return nbytes * self._weighed_rows / max(1, self._weighed_bytes)
 
     def _ask(
@@ -215,7 +224,7 @@ class LoadTracker:
             self._weighed_rows += count
             self._weighed_bytes += outcome.nbytes
         places = np.array(chunk.places)
-        # A place that was swept in the meantime may be another load's by now.
+        # Skip places that were swept in the meantime, since they may belong to other loads.
         rows = np.flatnonzero(self.buffer.chunk[places] == chunk.number)
         if rows.size:
             self.buffer.fill(places[rows], rows, samples)

@@ -7,10 +7,12 @@ from ladle.plan.step import Step
 
 
 class Lookahead:
-    """Walks through the steps that will come if nobody steers, from the plan's next one on.
+    """Walks through the steps that will come if no setting changes, from the plan's next step on.
+
+    The engines, `Hints` and `DrawScheduler` each keep their own, on the training thread.
 
     Attributes:
-        ended: whether it has met an error, and gives no more steps.
+        ended: whether it has met an error, after which it gives no more steps.
     """
 
     def __init__(
@@ -35,6 +37,6 @@ class Lookahead:
             if step is not None:
                 visit(step)
         except Exception:
-            # A fault in a user's schedule or order is raised when its own step comes.
+            # Swallow it: an error in a user's schedule or order is raised when its own step comes.
             self.ended, step = True, None
         return step is not None

@@ -1,4 +1,4 @@
-"""The parts that the two engines which read ahead have in common."""
+"""The base class of the two engines that prefetch through a pool."""
 
 from abc import abstractmethod
 from typing import Any
@@ -12,13 +12,16 @@ from ladle.fetch.workers.job_queue import Job
 from ladle.fetch.workers.pool import Pool
 from ladle.sources.reader import Reader
 
-# Read-ahead deepens by at most this many steps for each one taken, so that no call is slow.
+# One fetch schedules at most this many further steps, so that no call is slow.
 STEPS_SCHEDULED_AT_ONCE = 64
 _DRAWS_AHEAD = 3
 
 
 class PooledEngine(Engine):
-    """An engine that posts all its reading as jobs, within the limits that `policy` sets."""
+    """An engine that posts all its reading as jobs to a pool, within the limits of `policy`.
+
+    `PrefetchEngine` and `BufferedEngine` extend it.
+    """
 
     def __init__(self, pool: Pool, policy: PrefetchPolicy, collector: StatsCollector) -> None:
         self._pool, self._queue, self._policy, self._collector = pool, pool.queue, policy, collector
@@ -58,7 +61,7 @@ class PooledEngine(Engine):
         self._reset()
 
     def recover(self) -> None:
-        # Another try then reads the samples again, and starts from consistent records.
+        # Drop everything, so that a retry reads the samples again and starts from consistent state.
         self.forget()
 
     def abort(self, failure: Failure) -> None:
@@ -72,7 +75,7 @@ class PooledEngine(Engine):
 
     @abstractmethod
     def _reset(self) -> None:
-        """Start the engine's own records afresh. The jobs have been dropped."""
+        """Reset the subclass's own state. The queue has already been cleared."""
 
     def _assembled(self, assembly: Job, rows: int, peek: bool) -> Any:
         """Wait for the job that builds a batch, and return the batch."""

@@ -1,4 +1,4 @@
-"""Keeps workers busy with the steps to come, and saves their samples when the guess was wrong."""
+"""The engine that prefetches the coming batches of an indexed source on workers."""
 
 import math
 from collections import deque
@@ -24,20 +24,21 @@ from ladle.plan.timelines.base import Timeline
 
 
 class _ScheduledStep(NamedTuple):
-    """A step that is expected, and where its rows will be."""
+    """A predicted step, and the chunk slices that will hold its rows."""
 
     step: Step
     ids: Ids
     slices: list[ChunkSlice]
-    slab: Slab  # set if all the rows, and no others, go to this memory
+    slab: Slab  # set only if this memory takes all of the step's rows, and no others
     assembly: Job | None
 
 
 class PrefetchEngine(PooledEngine):
     """Predicts the coming steps, splits their samples into chunks, and sends those to workers.
 
-    For each predicted step it records which rows of which chunks that needs. After steering,
-    the predictions are dropped, and the new steps claim the same rows by position.
+    A chunk is the samples of one read task. For each predicted step, the engine records which rows
+    of which chunks it needs. After steering, the predictions are dropped, and the new steps claim
+    the rows already read by position. Echo and streams use `BufferedEngine` instead.
     """
 
     def __init__(
@@ -50,7 +51,8 @@ class PrefetchEngine(PooledEngine):
 
     @property
     def usable(self) -> bool:
-        # Samples that were peeked at must not be read again, so they are handed over first.
+        # When "auto" chooses to read inline, this engine stays until it has delivered the rows that
+        # it holds, because peeked samples must not be read again.
         return self._pool.usable and not (self._pool.gives_way and not self._store.rows)
 
     def position(self, step: Step) -> Position:
@@ -60,7 +62,7 @@ class PrefetchEngine(PooledEngine):
         self._lookahead: Lookahead | None = None
         self._store = ChunkStore(self._queue)
         self._scheduled_steps: deque[_ScheduledStep] = deque()
-        self._version: object = None  # of the timeline by which the spare samples were read
+        self._version: object = None  # the timeline version that the spare rows belong to
 
     def fetch(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
         self._policy.update(step.width)
@@ -69,7 +71,7 @@ class PrefetchEngine(PooledEngine):
             self._start_over(plan, step)
         self._top_up(plan, step)
         scheduled = self._scheduled_steps[0]
-        # The last piece first: waking once is cheaper than waking for each.
+        # Wait for the last slice first: waking once is cheaper than waking for each.
         parts = [self._await(chunk_slice) for chunk_slice in reversed(scheduled.slices)][::-1]
         if scheduled.assembly is None:
             started = perf_counter()
@@ -84,13 +86,13 @@ class PrefetchEngine(PooledEngine):
         return data, scheduled.ids
 
     def _start_over(self, plan: Plan, step: Step) -> None:
-        """Throw away the batches that were foreseen, and keep their samples."""
+        """Discard the predicted steps, keep their samples as spare, and schedule `step`."""
         versions = {
             self._version,
             *(scheduled.step.timeline.version for scheduled in self._scheduled_steps),
         }
         if versions != {step.timeline.version}:
-            # The same position may hold another sample now.
+            # In the new timeline, the same position may hold another sample.
             self.forget()
         slices = [
             chunk_slice for scheduled in self._scheduled_steps for chunk_slice in scheduled.slices
@@ -120,6 +122,7 @@ class PrefetchEngine(PooledEngine):
             span = span.part(rows)
 
     def _top_up(self, plan: Plan, step: Step) -> None:
+        """Schedule further predicted steps, for as long as the policy wants more."""
         store, scheduled_steps, wants_more = (
             self._store,
             self._scheduled_steps,
@@ -134,6 +137,7 @@ class PrefetchEngine(PooledEngine):
                 return
 
     def _schedule(self, step: Step) -> None:
+        """Claim spare rows for a step, post reads for the others, and post any assembly."""
         self._version = step.timeline.version
         ids, chunk_rows = step.ids(), self._policy.chunk_rows()
         slices: list[ChunkSlice] = []
@@ -171,7 +175,10 @@ class PrefetchEngine(PooledEngine):
         self._scheduled_steps.append(_ScheduledStep(step, ids, slices, slab, assembly))
 
     def _allocate(self, rows: int) -> Slab:
-        """Return memory for the large columns, each its own, so that none pins another."""
+        """Return a slab: memory into which workers write `rows` rows of each large column.
+
+        Each column is allocated separately, so that holding one does not keep the others alive.
+        """
         slab: Slab = []
         for leaf_type in self._layout.cells if self._layout else ():
             large = (
@@ -187,7 +194,7 @@ class PrefetchEngine(PooledEngine):
     def _read(
         self, timeline: Timeline, span: Span, chunk_rows: int, slab: Slab
     ) -> list[ChunkSlice]:
-        """Post the reading of a span, in chunks of near equal size."""
+        """Post jobs that read a span, in chunks of nearly equal size."""
         ids = timeline.ids(span).tolist()
         self._policy.rows_since_jump += len(ids)
         chunks = -(-len(ids) // chunk_rows)

@@ -1,4 +1,4 @@
-"""How much to read at once, and how far ahead. None of it can change what is delivered."""
+"""Decides how large chunks are, and how far to prefetch. This never changes what is delivered."""
 
 from ladle.fetch.pipeline.tasks import Outcome
 from ladle.fetch.samples.spec import PipelineSpec
@@ -6,23 +6,28 @@ from ladle.sources.stream import Stream
 
 _DEFAULT_BYTES = 256 * 2**20
 _CHEAP_BYTES = 32 * 2**20
-# Each task costs the training process some time, so a chunk should last, and the longer the
-# more workers there are. But an assembly waits for one to end, and so does automatic echo.
+# How long a chunk should take. Each task costs the training process some time, so chunks should be
+# long, and longer with more workers. But assemblies and automatic echo wait for a chunk to end, so
+# those cases use brief ones.
 _CHUNK_SECONDS, _BRIEF_CHUNK_SECONDS, _CHUNK_SECONDS_PER_WORKER = 0.1, 0.03, 0.002
 _FIRST_CHUNK_SECONDS = 0.002
-# Limits on a chunk of several batches, all of which stays in memory while any batch is held.
+# Limits on a chunk of several batches, which stays in memory whole while any of them is held.
 _CHUNK_ROWS = 4096
 _CHUNK_BYTES = 4 * 2**20
-# Where threads share a task, some are idle during its last round of reads.
+# The rows per read thread that a chunk should have, since some threads idle in the last round.
 _ROUNDS = 4
 
 
 class PrefetchPolicy:
-    """Estimates from finished tasks, and the limits that follow from them.
+    """Estimates the time and bytes per row from finished tasks, and derives prefetch limits.
+
+    A `PooledEngine` feeds and consults it on the training thread.
 
     Attributes:
-        budget: the bytes that may be held ahead of the loop.
-        rows_since_jump: rows asked for since the cursor last jumped. The caller counts them.
+        budget: how many bytes may be prefetched.
+        measured: whether any read has been measured yet.
+        whole_steps: whether a chunk should cover at least a whole step.
+        rows_since_jump: rows requested since the cursor last jumped. The caller counts them.
     """
 
     def __init__(
@@ -41,7 +46,7 @@ class PrefetchPolicy:
         spec = self._spec
         self.workers, self.reads_ahead = max(1, workers), workers > 0
         self._threaded_rows = _ROUNDS * threads if threads > 1 and spec.can_use_read_threads else 0
-        # Such a source is better asked for a whole batch, however long that takes.
+        # In these cases it is better to read a whole batch at once, however long that takes.
         self.whole_steps = (
             spec.reads_by_column
             or spec.source.traits.bulk
@@ -78,7 +83,8 @@ class PrefetchPolicy:
             least, int(min(self._threaded_rows, self.budget / row_bytes / 2 / self.workers))
         )
         rows_a_second = 1 / (self._row_seconds + 1e-9)
-        # Sealed samples are unpacked a chunk at a time, for every batch that needs any.
+        # A pickled result is unpickled a whole chunk at a time, for every batch that needs any of
+        # its rows. So such a chunk covers at most one step.
         several_steps = 0 if self._stays_pickled else min(_CHUNK_ROWS, _CHUNK_BYTES / row_bytes)
         most = min(
             self._chunk_seconds * rows_a_second,
@@ -95,7 +101,7 @@ class PrefetchPolicy:
         return min(grown, self._most_rows)
 
     def rows_to_probe(self, left: int) -> int:
-        """Return how many more of the first step's rows to read before any are read ahead."""
+        """Return how many of the first step's `left` rows to read next, before any prefetching."""
         if self.measured:
             return 0
         return left if self.whole_steps else min(left, self.workers)
@@ -104,20 +110,23 @@ class PrefetchPolicy:
         return self.reads_ahead
 
     def wants_more(self, step_rows: int, rows: int, chunks: int, steps: int, limit: int) -> bool:
-        """Tell whether to book another step, with `rows`, `chunks` and `steps` ahead already.
+        """Tell whether to schedule another step, with `rows`, `chunks` and `steps` ahead already.
 
-        `limit` is the number of rows beyond which even a generous `prefetch` is not filled.
+        An explicit `prefetch` budget is filled only up to `limit` rows, however large it is.
         """
         nbytes = (rows + max(step_rows, self._most_rows)) * self._held_row_bytes
         return nbytes <= self.budget and (
-            # One chunk to work on, one in hand, and one against jitter where that is cheap.
+            # Per worker: one chunk running, one queued, and a third against jitter if it is cheap.
             chunks < (3 if nbytes < _CHEAP_BYTES else 2) * self.workers
             or steps < (2 * self.workers if self._needs_assembly else 2)
             or (self._prefetch is not None and rows < limit)
         )
 
     def wants_loads(self, step_rows: int, rows: int, extra_loads: int) -> bool:
-        """The same for a buffer. Most steps need few loads, but `extra_loads` may come at once."""
+        """Tell whether to request more loads for a sample buffer, with `rows` ahead already.
+
+        Most steps need few loads, but `extra_loads` may be needed at once.
+        """
         if not self.measured:
             return False
         if (rows + step_rows * self.steps_at_once(step_rows)) * self._held_row_bytes > self.budget:
@@ -125,11 +134,11 @@ class PrefetchPolicy:
         return rows < max(extra_loads, 3 * self.workers * self.chunk_rows(), 2 * step_rows)
 
     def steps_at_once(self, step_rows: int) -> int:
-        """Return how many steps to ask a buffer's loads for in one go."""
+        """Return how many steps' loads to request together for a sample buffer."""
         return max(1, min(32, int(self.budget / 8 / (step_rows * self._held_row_bytes))))
 
     def assemblies_ahead(self, step_rows: int) -> int:
-        """Return how many batches to assemble ahead from a buffer. They share the budget."""
+        """Return how many batches to assemble ahead. They share the budget with the loads."""
         if not (self.measured and self.reads_ahead):
             return 0
         return min(2 * self.workers, int(self.budget / (step_rows * self._held_row_bytes)))

@@ -1,4 +1,4 @@
-"""Numbered places for the samples in a buffer: by column while they are alike, else as objects."""
+"""Stores the samples of an echo or a stream between their load and their last use."""
 
 from typing import Any
 
@@ -13,12 +13,15 @@ _FIRST_PLACES = 1024
 
 
 class SampleBuffer:
-    """Places are reserved when their loads are asked for, and filled when these come.
+    """Numbered places, each for one sample. `LoadTracker` fills them on the training thread.
+
+    A place is reserved when its load is requested, and filled when the load arrives. Samples are
+    stored by column while they share one layout. Once one differs, all are stored as objects.
 
     Attributes:
         chunk: for each place, the number of the chunk that fills it.
-        row: which row of that chunk.
-        used: whether a batch has used the sample.
+        row: for each place, its row in that chunk.
+        used: for each place, whether a batch has used the sample.
     """
 
     def __init__(self) -> None:
@@ -48,7 +51,7 @@ class SampleBuffer:
                 column[places] = None
 
     def fill(self, places: Ids, rows: Ids, samples: ColumnarSamples | list[Any]) -> None:
-        """Put some rows of a task's result in their places."""
+        """Store the given `rows` of a task's result at `places`."""
         if isinstance(samples, ColumnarSamples) and self._objects is None and self._layout is None:
             self._layout, size = samples.layout, len(self.chunk)
             cells = [leaf_type or (np.dtype(object), ()) for leaf_type in samples.layout.cells]
@@ -72,11 +75,11 @@ class SampleBuffer:
         self._objects[places] = _objects(samples)[rows]
 
     def samples(self, places: Ids) -> list[Any]:
-        """Return samples that were stored as objects, with None where one has yet to come."""
+        """Return samples that are stored as objects, with None for any that has not arrived."""
         return [None] * len(places) if self._objects is None else self._objects[places].tolist()
 
     def batch(self, places: Ids, ids: Ids) -> Any:
-        """Collate samples, repeated to the length of `ids`."""
+        """Collate the samples at `places`, repeating them as padding up to the length of `ids`."""
         layout = self._layout
         if layout is None:
             return collate_rows(self.samples(places), ids.tolist())
