@@ -1,6 +1,6 @@
-"""`workers="auto"`: the training thread does the first jobs itself, and then hands the rest over.
+"""The pool for `workers="auto"`, which times the first jobs inline and then starts workers.
 
-The workers take over the same board, so nothing that has been read is read again.
+The workers take over the same job queue, so no sample is read twice.
 """
 
 from collections.abc import Sequence
@@ -34,13 +34,17 @@ SECONDS, STEPS = 0.05, 8
 
 
 class AutoPolicy(PrefetchPolicy):
-    """Reads nothing ahead until there are workers, and begins with single samples."""
+    """The prefetch policy of an `AutoPool`.
+
+    Until there are workers, it prefetches nothing, and its chunks start at a single sample.
+    """
 
     def __init__(self, spec: PipelineSpec) -> None:
         super().__init__(spec, 1, None)
         self.reads_ahead, self.step_rows = False, 1
 
     def use_workers(self, workers: Workers) -> None:
+        """Switch to normal prefetching, with limits that suit `workers`."""
         asked = pool_spec(workers)
         self._fit_to(asked.size, asked.threads)
         self.rows_since_jump = 0
@@ -55,17 +59,18 @@ class AutoPolicy(PrefetchPolicy):
             return super().chunk_rows()
         if self.whole_steps:
             return self.step_rows
-        # A buffer asks for all of a step before any is measured, and workers may have to share it.
+        # Keep chunks small: `BufferedEngine` requests a whole step before any of it is measured,
+        # and workers may have to share the rest.
         grown = min(self.rows_since_jump, self._most_rows) if self.measured else 0
         return min(self.step_rows, max(1, grown or self.rows_since_jump // 4))
 
     def rows_to_probe(self, left: int) -> int:
-        # Bit by bit, so that workers can share what is left of a slow first step.
+        # Probe a chunk at a time, so that workers can share what is left of a slow first step.
         return super().rows_to_probe(left) if self.reads_ahead else min(left, self.chunk_rows())
 
     def gives_stream_a_thread(self, stream: Stream) -> bool:
-        # An iterator that has begun on one thread may not survive a move to another. So this goes
-        # by its declaration, and not by the workers.
+        # Decide by the stream's `thread_safe` declaration, and not by the workers chosen later. An
+        # iterator that has begun on one thread may not survive a move to another.
         return all(map(is_declared, stream_code(stream)))
 
     def wants_more(self, step_rows: int, rows: int, chunks: int, steps: int, limit: int) -> bool:
@@ -73,9 +78,10 @@ class AutoPolicy(PrefetchPolicy):
 
 
 class AutoPool(Pool):
-    """Runs each job inline and times it, until it has chosen and started workers.
+    """Runs and times jobs on the training thread, until it has chosen and started workers.
 
-    Until the handover, workers get no job, so that they can be dismissed.
+    After the handover it forwards to the workers' pool. Before it, workers get no job, so that they
+    can be stopped without losing work. `start_engine` creates it.
     """
 
     def __init__(self, spec: PipelineSpec, choice: WorkerChoice, collector: StatsCollector) -> None:
@@ -92,12 +98,12 @@ class AutoPool(Pool):
         self._runner: Pool = self._inline
         self.reader = self._inline.reader
         self._chosen: list[Workers] = []
-        self._pool: Pool | None = None  # of the first of those
-        self._latest: object = None  # a task and its result
+        self._pool: Pool | None = None  # the pool of `_chosen[0]`
+        self._latest: object = None  # the last timed task and its result, to test pickling
 
     @property
     def usable(self) -> bool:
-        # If processes fail to start, another way is found.
+        # Processes that fail to start break the queue, but `_go_on` then tries the next choice.
         return super().usable or self._starting
 
     @property
@@ -141,13 +147,14 @@ class AutoPool(Pool):
         outcome, cost = self._cost_meter.run(work)
         if self._seeds is not None:
             cost = cost.less(self._seeds.seconds)
-        # The cost of draws is put down to the rows of their step.
+        # The cost of draws is charged to the rows of their step.
         rows = self.policy.step_rows if task.source_index else len(task.ids)
         self._cost_meter.add((type(task).__name__, task.source_index), rows, cost)
         self._latest = task, outcome.value
         return outcome
 
     def _go_on(self) -> None:
+        """Choose workers once enough is timed. Then hand over when one is ready, or try others."""
         if self._over:
             return
         if self._pool is None:
@@ -166,10 +173,10 @@ class AutoPool(Pool):
             self._finish(self._chosen[0])
 
     def _start(self, refusal: str | None = None) -> None:
-        """Start the first of the chosen workers that can be started."""
+        """Start the first of the chosen workers that can start. `refusal` is the last error."""
         self._pool, self._starting = None, False
         for workers in list(self._chosen):
-            # A process takes a while to start, so until one has, this thread carries on.
+            # Processes are slow to start, so this thread keeps running jobs until one is ready.
             self._starting = pool_spec(workers).in_processes
             try:
                 if self._starting:
@@ -196,10 +203,12 @@ class AutoPool(Pool):
             )
 
     def _finish(self, workers: Workers | None) -> None:
+        """Make the choice final, and hand the queue over to `workers`. None stays inline."""
         self._choice.workers, self._starting, self._over = workers, False, True
         self._latest = self._pipeline.context.seeds = None
         if workers is None or self._pool is None:
-            # A buffer needs a pool, even an inline one.
+            # Let the fetcher switch to `InlineEngine`, unless a sample buffer still needs this
+            # pool.
             self._choice.times_samples = self._spec.uses_sample_buffer
             return
         self._inline.close()

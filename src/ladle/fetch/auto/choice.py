@@ -1,4 +1,4 @@
-"""Which workers a loader has: those that it was given, or those that "auto" has chosen."""
+"""Records a loader's workers: those that the user gave, or those that "auto" chose."""
 
 from __future__ import annotations
 
@@ -11,17 +11,20 @@ from ladle.fetch.workers.kinds import Workers
 if TYPE_CHECKING:
     from ladle.fetch.auto.cost_meter import Cost
 
-# From the recipe, the cost of a row, the rows of a step, and whether the global generators were
-# drawn from, to the workers to try, the best first. If none can start, reading stays inline.
+# Takes the spec, the cost of a row, the rows per step, and whether the user's code drew from the
+# global random generators. Returns the workers to try, best first. If none can start, reading stays
+# inline.
 Choose = Callable[[PipelineSpec, "Cost", int, bool], list[Workers]]
 
 
 class WorkerChoice:
-    """Outlasts the pools of a loader, which are started anew after each `close`.
+    """A loader's current workers. `Fetcher` owns it, and `AutoPool` writes its decision to it.
+
+    It outlives the loader's pools, which are started anew after each `close`.
 
     Attributes:
-        workers: None while reading is inline. Under "auto" it is so until samples have been timed.
-        choose: set under "auto".
+        workers: None while reading is inline. Under "auto", that lasts until samples are timed.
+        choose: the function that picks workers under "auto", and otherwise None.
         times_samples: whether the next pool begins by timing samples.
     """
 

@@ -15,23 +15,28 @@ _LATE_SECONDS = 3e-4
 # Watching the GIL takes a thread, which is not worth starting for less work than this.
 _WATCHED_SECONDS = 3e-4
 _FEWEST = 2
-# One piece of work that takes this long is no hiccup.
+# A single task that takes this long is evidence enough: it cannot be a chance pause.
 _TELLING_SECONDS = 0.5
 
 
 class Cost(NamedTuple):
-    """Seconds of work on one thread: in all, on a core, and with the GIL held."""
+    """The seconds that some work took on one thread: in total, on a core, and holding the GIL."""
 
     seconds: float
     cpu: float
     gil: float
 
     def less(self, python_seconds: float) -> "Cost":
+        """Subtract time spent in pure Python, which counts in all three fields."""
         return Cost(*(max(0.0, value - python_seconds) for value in self))
 
 
 class CostMeter:
-    """Adds up pieces of work of several kinds, such as reading and assembling."""
+    """Times tasks on the calling thread, and estimates the cost of one row.
+
+    Timings are kept by kind of task, such as reading or assembling. `AutoPool` and the profiler use
+    the estimate to choose workers.
+    """
 
     def __init__(self) -> None:
         self._pieces: dict[Hashable, list[tuple[int, Cost]]] = {}
@@ -44,7 +49,8 @@ class CostMeter:
             queued, cpu, started = _queued_seconds(), _cpu_seconds(), time.perf_counter()
             result = work()
             elapsed, cpu = time.perf_counter() - started, _cpu_seconds() - cpu
-            # Waiting for a core must not pass for waiting on storage, which more workers cure.
+            # Leave out time spent waiting for a core. It would look like waiting for storage, which
+            # more workers cure.
             seconds = max(cpu, elapsed - (_queued_seconds() - queued))
         finally:
             held = 1.0 if sentinel is None else sentinel.stop()
@@ -58,7 +64,7 @@ class CostMeter:
         return bool(self._pieces)
 
     def has_seen(self, seconds: float) -> bool:
-        """Tell whether there has been that much typical work, in enough pieces to trust."""
+        """Tell whether `seconds` of typical work have been timed, in enough tasks to trust."""
         later = [pieces[1:] for pieces in self._pieces.values()]
         if any(cost.seconds >= max(seconds, _TELLING_SECONDS) for own in later for _, cost in own):
             return True
@@ -69,7 +75,7 @@ class CostMeter:
         """Return the cost of one row, added over the kinds of work."""
         total = [0.0, 0.0, 0.0]
         for pieces in self._pieces.values():
-            # The first of its kind pays for imports, and for opening files.
+            # Skip the first task of each kind, which pays for imports and for opening files.
             pieces = _typical(pieces[1:] or pieces)
             rows = sum(own for own, _ in pieces)
             for field in range(len(total)):
@@ -78,13 +84,13 @@ class CostMeter:
 
 
 def _typical(pieces: list[tuple[int, Cost]]) -> list[tuple[int, Cost]]:
-    """Leave out the slowest of several, which may hold a pause of the garbage collector."""
+    """Leave out the slowest of several timings, which may include a garbage collection."""
     ranked = sorted(pieces, key=lambda piece: piece[1].seconds / piece[0])
     return ranked[:-1] if len(ranked) >= _FEWEST else ranked
 
 
 class _Sentinel:
-    """A thread that naps again and again. It wakes on time only while the GIL is free."""
+    """A thread that measures GIL use by short sleeps. It wakes on time only if the GIL is free."""
 
     def __init__(self) -> None:
         self._held, self._stopped = 1.0, False
@@ -106,14 +112,15 @@ class _Sentinel:
             if self._stopped:
                 break
             free, last = free + min(now - last, _LATE_SECONDS), now
-        # While this thread had no core it saw nothing. If that was most of the time, the GIL
-        # counts as held: processes suit either kind of work, and threads do not.
+        # Leave out the time in which this thread had no core, and so observed nothing. If that was
+        # most of the time, the GIL counts as held: processes suit either kind of work, and threads
+        # do not.
         watched = max(now - began - _queued_seconds(), (now - began) / 4)
         self._held = max(0.0, 1 - free / watched) if free else 1.0
 
 
 def _cpu_seconds() -> float:
-    """Count this thread, and the programs that it may have run, such as ffmpeg."""
+    """Return the CPU time of this thread, plus that of child programs such as ffmpeg."""
     if os.name != "posix":
         return time.thread_time()
     import resource
@@ -123,7 +130,7 @@ def _cpu_seconds() -> float:
 
 
 def _queued_seconds() -> float:
-    """Return how long this thread has been ready to run without a core. Only Linux tells."""
+    """Return how long this thread has waited for a core. Only Linux reports it: elsewhere, 0."""
     with (
         suppress(OSError, ValueError, IndexError),
         open("/proc/thread-self/schedstat", "rb") as file,

@@ -1,4 +1,4 @@
-"""Lets the training thread draw from the global generators just as a worker process would."""
+"""Seeds the global random generators on the training thread, just as a worker process would."""
 
 from collections.abc import Sequence
 from time import perf_counter
@@ -8,10 +8,13 @@ from ladle.fetch.pipeline.global_seeds import GlobalSeeds
 
 
 class InlineSeeds(GlobalSeeds):
-    """The caller puts the generators back after each task.
+    """The `GlobalSeeds` that `AutoPool` uses while it times tasks inline.
+
+    It also detects whether the user's code draws random numbers. The caller must restore the
+    generators after each task.
 
     Attributes:
-        seconds: what seeding has taken since `start`. It is no part of a sample's cost.
+        seconds: the time spent on seeding since `start`, to subtract from a sample's cost.
     """
 
     def __init__(self, seed: int) -> None:
@@ -22,7 +25,7 @@ class InlineSeeds(GlobalSeeds):
 
     @property
     def drawn(self) -> bool:
-        """Whether the user's code has been seen to draw."""
+        """Whether the user's code has been seen to draw from a global generator."""
         return self._in_use or self._torch_drawn
 
     def start(self) -> None:
@@ -54,6 +57,7 @@ class InlineSeeds(GlobalSeeds):
         return value
 
     def _look_at_torch(self) -> None:
+        """Detect a draw from torch's generator, by comparing it with a freshly seeded state."""
         if self._seed_torch is None or self._torch_key is None or self.drawn:
             return
         state = backends.torch_generator_state()

@@ -1,4 +1,4 @@
-"""Which of a loader's code is the user's, and whether it has been declared safe for threads."""
+"""Inspects the user's datasets and callbacks, to tell whether threads or processes can run them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,13 +23,14 @@ def user_code(spec: PipelineSpec) -> list[Any]:
 
 
 def stream_code(stream: Stream) -> list[Any]:
+    """Return the user's code that runs while a stream is read."""
     spec = stream_spec(stream)
     return [code for code in (spec.make, spec.keep) if code is not None]
 
 
 def is_declared(code: Any) -> bool:
     """Tell whether a dataset or a callback has `thread_safe = True`."""
-    # Not by `getattr`: a wrapper that forwards attributes has not spoken for its own code.
+    # Bypass `__getattr__`: a wrapper that forwards attributes has not declared its own code safe.
     with suppress(AttributeError, TypeError):
         lookup: Any = type.__getattribute__ if isinstance(code, type) else object.__getattribute__
         return lookup(code, "thread_safe") is True
@@ -55,10 +56,11 @@ def _datasets(source: Reader) -> Iterator[Any]:
 
 
 class Handles:
-    """Takes back the handles that a dataset opens at its first read, and keeps in attributes.
+    """Removes the handles that a dataset opens on its first read and stores in its attributes.
 
-    Datasets written for torch's workers do so, and cannot be sent to a process once they have
-    been read in this one.
+    Datasets written for torch's workers often open files in that way, and then cannot be pickled
+    for a worker process. `AutoPool` watches its inline reads, and calls `release` before it starts
+    processes.
     """
 
     def __init__(self, code: list[Any]) -> None:
@@ -75,7 +77,7 @@ class Handles:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Note the attributes that are set in this block."""
+        """Record the earlier value of each attribute that is set in this block."""
         copies = {key: dict(fields) for key, fields in self._owners.items()}
         try:
             yield
@@ -86,7 +88,7 @@ class Handles:
                         self._before.setdefault((key, name), old)
 
     def release(self) -> None:
-        """If any of those cannot be pickled, put all back, since they may belong together."""
+        """If any recorded attribute cannot be pickled, restore all, as they may belong together."""
         before, self._before = self._before, {}
         if why_unpicklable([self._owners[key].get(name) for key, name in before]) is None:
             return

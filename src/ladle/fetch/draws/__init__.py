@@ -1,1 +1,1 @@
-"""The extra samples that are drawn for each row."""
+"""Draws: extra random samples for each row of a batch, such as negatives for a contrastive loss."""

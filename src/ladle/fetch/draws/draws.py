@@ -1,4 +1,4 @@
-"""The extra samples that a user asks for beside each row."""
+"""Defines the public `Draws` option, and checks it against a loader's sources."""
 
 import zlib
 from collections.abc import Mapping
@@ -76,7 +76,7 @@ class Draws(Settings):
 
 
 class DrawRule(NamedTuple):
-    """The checked arguments of a `Draws`."""
+    """The validated arguments of a `Draws`, before they are fitted to a loader."""
 
     k: int
     given: Any  # the source as the user gave it
@@ -141,7 +141,15 @@ def rule_of(draws: Draws) -> DrawRule:
 
 
 class Draw(NamedTuple):
-    """One of a loader's draws, fitted to its source."""
+    """One of a loader's `Draws`, fitted to its source. `DrawScheduler` reads it.
+
+    Attributes:
+        name: its key in the `draws` dict, or None for a single `Draws`.
+        key: the root of its random keys.
+        source_index: its source's index in `PipelineSpec.draw_specs`, plus 1. The loader's is 0.
+        shared: whether all the rows of a step share one set of draws.
+        drawing: the rule that chooses the ids.
+    """
 
     name: str | None
     key: int
@@ -151,7 +159,7 @@ class Draw(NamedTuple):
 
 
 def with_draws(spec: PipelineSpec, given: Any, draws: Any) -> tuple[PipelineSpec, list[Draw]]:
-    """Return the recipe with a lot for each source that is drawn from, and the draws.
+    """Return the spec with `draw_specs` for the sources that are drawn from, and the draws.
 
     `given` is the loader's source as the user gave it.
     """
@@ -172,7 +180,7 @@ def with_draws(spec: PipelineSpec, given: Any, draws: Any) -> tuple[PipelineSpec
             raise ValueError("A stream has no ids to draw. Give Draws a source of its own.")
         drawn_from = id(given if own else rule.given), rule.callbacks
         draw_specs.setdefault(drawn_from, spec.for_draws(source, callbacks=rule.callbacks))
-        # By name, so that adding another draw changes none of these.
+        # The key depends on the name, so that adding another draw does not change this one's ids.
         key = derive(spec.seed, DRAWS, zlib.crc32((name or "").encode()))
         drawing = rule.drawing(rows, source)
         fitted.append(Draw(name, key, list(draw_specs).index(drawn_from) + 1, rule.shared, drawing))

@@ -1,4 +1,4 @@
-"""Turns the draws of a step into tasks, and has them run ahead of the loop."""
+"""Turns the draws of each step into tasks, and prefetches them."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class PendingDraws:
 
     @property
     def valid(self) -> bool:
-        """False once the board has been cleared."""
+        """False once the job queue has been cleared, which drops unfinished jobs."""
         with self._pool.queue.lock:
             return all(job.task is not None or job.outcome is not None for job in self._deals)
 
@@ -69,7 +69,10 @@ class _ScheduledStep(NamedTuple):
 
 
 class DrawScheduler:
-    """Picks the ids of each step's draws, and has the engine's pool read them ahead of the loop."""
+    """Picks the ids of each step's draws, and prefetches them on the engine's pool.
+
+    `Fetcher` calls it on the training thread, after it has fetched the step's own rows.
+    """
 
     def __init__(self, draws: list[Draw], spec: PipelineSpec, collector: StatsCollector) -> None:
         self._names = [draw.name for draw in draws]
@@ -83,7 +86,7 @@ class DrawScheduler:
     def fetch(
         self, engine: Engine, plan: Plan, step: Step, ids: Ids, repair: Repair | None
     ) -> tuple[Any, Any]:
-        """Return the draws for the rows `ids` of a step, and their ids."""
+        """Return the draws for a step whose rows are `ids`, and the ids that were drawn."""
         scheduled = None if repair else self._booked(step)
         while True:
             scheduled = scheduled or self._schedule(engine, step, ids, repair)
@@ -93,7 +96,7 @@ class DrawScheduler:
                 scheduled.jobs.release()
             if not self._note_unreadable(results):
                 break
-            # What was booked ahead may hold the same ids.
+            # Draw again, and drop the prefetched steps, which may hold the same unreadable ids.
             scheduled = None
             self._keep([])
         self._look_ahead(engine, plan, step, engine.steps_ahead(results))
@@ -104,6 +107,7 @@ class DrawScheduler:
         return by_name[None] if None in by_name else {name: by_name[name] for name in self._names}
 
     def _booked(self, step: Step) -> _ScheduledStep | None:
+        """Remove and return the prefetched draws of `step`, if there are valid ones."""
         for number, scheduled in enumerate(self._scheduled_steps):
             own = scheduled.step
             alike = own.has_rows_of(step) and (own.number, own.epoch) == (step.number, step.epoch)
@@ -115,7 +119,8 @@ class DrawScheduler:
         kept: list[_ScheduledStep] = []
 
         def keep(coming: Step) -> None:
-            # Draws by loss follow the ledger as it will be when their epoch begins.
+            # Draws by loss are not prefetched across epochs, since they depend on the ledger as it
+            # will be when their epoch begins.
             if coming.epoch == step.epoch or not self._by_loss:
                 kept.append(
                     self._booked(coming) or self._schedule(engine, coming, coming.ids(), None)
@@ -128,12 +133,13 @@ class DrawScheduler:
         self._keep(kept)
 
     def _keep(self, kept: list[_ScheduledStep]) -> None:
+        """Release the steps that are still scheduled, and replace them with `kept`."""
         for stale in self._scheduled_steps:
             stale.jobs.release()
         self._scheduled_steps = kept
 
     def _note_unreadable(self, results: list[Any]) -> bool:
-        """Learn which ids to draw again in their place, and tell whether there are any."""
+        """Record the ids that failed, so that others are drawn. Return whether there were any."""
         found = [
             (draw.source_index, failure)
             for draw, result in zip(self._draws, results, strict=True)
@@ -141,7 +147,7 @@ class DrawScheduler:
             for failure in result.failures
         ]
         for source_index, failure in found:
-            # An id that is known to fail is drawn only where there is no other.
+            # An id that is known to fail is drawn again only if there is no other, so give up.
             if self._spec.on_error == "raise" or failure.id in {
                 None,
                 *self._unreadable[source_index],
@@ -181,7 +187,10 @@ class DrawScheduler:
     def _with_reads(
         self, engine: Engine, step: Step, assemblies: list[AssembleDraws]
     ) -> tuple[list[ReadSamples], list[AssembleDraws]]:
-        """Read each id of a lot's deals once, unless gathering it twice is the quicker."""
+        """Return tasks that read each distinct id of one source once, and assemblies that use them.
+
+        Columns in memory need no read tasks, since gathering an id twice is quicker.
+        """
         source_index = assemblies[0].source_index
         spec = self._spec.draw_specs[source_index - 1]
         if spec.reads_by_column and spec.source.traits.in_memory:
@@ -204,7 +213,7 @@ class DrawScheduler:
 
 
 def _keys(draw: Draw, step: Step, repair: Repair | None) -> Ids:
-    """Return a key for each row, from its position, or one for a pool, from the step."""
+    """Return a random key for each row, from its position. A shared draw has one, from the step."""
     if draw.shared:
         return derive_many(derive(draw.key, 0), np.array([step.number])).view(np.int64)
     by_span = [derive_many(derive(draw.key, 1, span[0]), span.array()) for span in step.spans]
