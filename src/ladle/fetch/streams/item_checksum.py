@@ -1,4 +1,4 @@
-"""A checksum of a stream's item or state, by which it is known again in any process."""
+"""Computes a checksum of a stream's item or state that is the same in every process."""
 
 import marshal
 import zlib
@@ -49,7 +49,7 @@ def _add(crc: int, node: Any, depth: int, opens_objects: bool) -> int:
 
 
 def _contents(node: Any, opens_objects: bool) -> list[Any]:
-    """Return values that stand for an object which is no container."""
+    """Return the values to checksum in place of an object that is not a container."""
     if backends.is_tensor(node):
         return [backends.to_host(node)]
     if hasattr(node, "getbands"):

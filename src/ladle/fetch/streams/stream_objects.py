@@ -1,4 +1,8 @@
-"""A stream's iterable may keep its place in itself. This tracks who reads it, and copies it."""
+"""Keeps loaders that share a stateful iterable from disturbing each other.
+
+Such an iterable stores its read position in itself. This module tracks who is reading it, and
+copies it for a second reader.
+"""
 
 import copy
 import gc
@@ -14,7 +18,8 @@ from typing import Any
 from ladle.sources.memory.frames import is_a
 from ladle.sources.stream import Stream, has_state, stream_spec
 
-# A search through an iterable stops at so many objects, and takes a longer container for data.
+# `_parts` stops after `_MOST_OBJECTS` objects. A container with more than `_MOST_ENTRIES` entries
+# counts as data, and is not searched.
 _MOST_OBJECTS, _MOST_ENTRIES = 20_000, 1000
 # A copy of an iterable shares the arrays in it that are larger than this.
 _SHARED_BYTES = 2**24
@@ -22,7 +27,10 @@ _HUGGING_FACE = "datasets.iterable_dataset"
 
 
 class Claim:
-    """One reader's hold on an iterable. The reader holds `lock` while it takes an item."""
+    """One reader's exclusive use of an iterable, until it closes or another reader takes over.
+
+    The reader holds `lock` while it takes an item, on whichever thread reads the stream.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -30,12 +38,12 @@ class Claim:
 
 
 class Usage:
-    """What all loaders of a process know of one iterable.
+    """The record of one iterable, shared by all the loaders and threads of a process.
 
     Attributes:
-        origin: its own state before the first item, or None.
+        origin: the iterable's own state before its first item, or None.
         left_at: the checksum of its state when a reader last stopped in mid-pass.
-        next_pass: the pass after the one that it last ran to its end, if it has stood since.
+        next_pass: the pass after the one that it last finished, if it has not been read since.
     """
 
     def __init__(self) -> None:
@@ -49,7 +57,7 @@ class Usage:
         return self._claim is not None and not self._claim.ended
 
     def take(self, claim: Claim) -> bool:
-        """Give the iterable to `claim`. Return whether that ended another reader's hold."""
+        """Give the iterable to `claim`. Return whether that ended another reader's claim."""
         with _TAKING:
             before, self._claim = self._claim, claim
         if before is None or before.ended:
@@ -72,7 +80,8 @@ def usage_of(made: Any, stream: Stream) -> Usage:
             try:
                 weakref.finalize(made, _USAGES.pop, id(made), None)
             except TypeError:
-                # It takes no weak reference. A stream that holds it can stand in for it.
+                # The iterable takes no weak reference. If the stream holds it, tie the record to
+                # the stream's lifetime instead.
                 if made is not stream_spec(stream).make:
                     return usage
                 weakref.finalize(stream, _USAGES.pop, id(made), None)
@@ -105,7 +114,7 @@ def iterated_by(made: Any) -> Any:
 
 
 def copied(made: Any) -> Any:
-    """Return an iterable that moves apart from `made`, or `made` itself if there can be none.
+    """Return a copy of `made` that iterates independently, or `made` if it cannot be copied.
 
     The copy is deep, but shares large arrays, the entries of long containers, and locks.
     """
@@ -170,7 +179,7 @@ def _is_long(part: Any) -> bool:
 
 
 def _is_large(part: Any) -> bool:
-    # A class's own `nbytes` is looked for first, so that no `__getattr__` is set off.
+    # Look for `nbytes` on the class first, so that no `__getattr__` is triggered.
     if not inspect.isdatadescriptor(getattr(type(part), "nbytes", None)):
         return False
     return isinstance(nbytes := part.nbytes, int) and nbytes > _SHARED_BYTES

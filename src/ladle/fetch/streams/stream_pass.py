@@ -1,7 +1,7 @@
-"""Reads one pass of a stream from any item on: by its own state where exact, or by skipping.
+"""Reads one pass of a stream from any item on, by loading a snapshot or else by skipping items.
 
-A stream's state is a claim, and is checked whenever it is loaded. It was noted together with a
-checksum of the items that followed, and those items must come again.
+A stream's own state may be incomplete, so it is checked whenever it is loaded. Each snapshot has a
+checksum of the items that followed it, and the same items must come again.
 """
 
 import copy
@@ -15,9 +15,9 @@ from ladle.fetch.streams.item_checksum import checksum
 from ladle.fetch.streams.stream_state import CHECKED_ITEMS, Snapshot, StreamState
 from ladle.sources.stream import SNAPSHOT_EVERY, Reading, has_state, stream_spec
 
-# Yielded for an item that was only read on the way, so that the caller sees progress.
+# `SKIPPED` is yielded for each item that is read only to seek, so that the caller sees progress.
 SKIPPED, _END, _NOTHING = object(), object(), object()
-# The item before which a state is put on trial. A prime is no multiple of a stream's own batches.
+# `_is_exact` takes its snapshot before this item. A prime is no multiple of a stream's own batches.
 _TRIAL_ITEM = 17
 
 _Result = TypeVar("_Result")
@@ -57,7 +57,7 @@ def read_pass(
 
 
 class _Reader:
-    """Puts one iterable at an item of a pass, and notes its states while reading on."""
+    """Seeks one iterable to an item of a pass, and takes snapshots as it reads on."""
 
     def __init__(self, stream_state: StreamState, pass_index: int) -> None:
         self._stream_state, self._stream, self._pass = stream_state, stream_state.stream, pass_index
@@ -73,8 +73,8 @@ class _Reader:
             "ladle."
         )
         self._reading: Reading | None = None
-        self._first: Any = _NOTHING  # an item that was read to be looked at, and is still due
-        self._noted: Snapshot | None = None  # It waits for the checksums of its items.
+        self._first: Any = _NOTHING  # an item read early for a check, which `next` still owes
+        self._noted: Snapshot | None = None  # a snapshot that waits for its items' checksums
         self._checksums: list[int] = []
 
     def _choose_iterable(self) -> Any:
@@ -120,7 +120,7 @@ class _Reader:
             yield SKIPPED
 
     def next(self) -> Any:
-        """Return the next item or `_END`, and note the stream's own state where one is due."""
+        """Return the next item or `_END`, and take a snapshot if one is due."""
         reading = self._reading
         assert reading is not None
         if self._first is not _NOTHING:
@@ -142,7 +142,7 @@ class _Reader:
         return item
 
     def plain_rest(self) -> Reading | None:
-        """Return the other items, if there is no state to note and no place to share."""
+        """Return an iterator over the remaining items, if they need no snapshots and no lock."""
         assert self._reading is not None
         is_plain = self._reading.owner is None and not objects.keeps_a_place(self._made)
         return self._reading if is_plain else None
@@ -162,11 +162,11 @@ class _Reader:
         return length
 
     def close(self, ended: bool) -> None:
-        """Give up the iterable, without a state that Ladle loaded and it might apply again."""
+        """Release the iterable, and undo any state that Ladle loaded, lest it be applied again."""
         with self.claim.lock:
             if self.claim.ended:
                 return
-            # This may run while another error is on its way, which must not be hidden.
+            # This may run while another exception propagates, and must not hide it.
             with suppress(Exception):
                 if self._loaded:
                     self._load_start(self._usage.origin)
@@ -225,7 +225,7 @@ class _Reader:
         objects.forget_loaded_states(self._made)
 
     def _start(self) -> Skipping[bool]:
-        """Go to the first item. Return whether that is the one that the pass had before."""
+        """Go to the first item. Return False if it differs from when the pass was last read."""
         known, fitting = self._stream_state.firsts.get(self._pass), []
         for state in (yield from self._ways_to_start()):
             if (first := self._begin(state)) is not None:
@@ -252,11 +252,11 @@ class _Reader:
             self._carries_on = True
             return [None, usage.origin]
         if start is not None and (yield from self._is_exact()):
-            # A stream that gives nothing from its end may have reset itself by trying.
+            # A stream that yields nothing from its end state may reset itself in the attempt.
             return [start, None, usage.origin]
         if usage.origin is None:
             return [None]
-        # A trial that failed has moved the iterable as well.
+        # Test `_moved` again, since a failed `_is_exact` has moved the iterable too.
         return [usage.origin, None] if again or self._moved else [None, usage.origin]
 
     def _begin(self, state: Any) -> int | None:
@@ -312,7 +312,7 @@ class _Reader:
         return checksums
 
     def _is_exact(self) -> Skipping[bool]:
-        """Try the stream's own state near the start of a pass, once for a loader."""
+        """Test whether a snapshot leads back to the same items: near the start, once per loader."""
         if self._stream_state.exact is None:
             self._begin(self._usage.origin)
             before = yield from self._read(_TRIAL_ITEM)
@@ -324,7 +324,7 @@ class _Reader:
         return self._stream_state.exact
 
     def _go_without(self, snapshot: Snapshot) -> Skipping[None]:
-        """Start the pass again, after a snapshot has failed its check."""
+        """Restart the pass after a snapshot has failed its check, so that `seek` can skip items."""
         first = self._stream_state.firsts.get(self._pass)
         if (yield from self._start()):
             self._stream_state.exact = False
@@ -336,7 +336,8 @@ class _Reader:
                 "Stream(shuffle_buffer=n), or make the state hold all that decides the rest.",
             )
             return
-        # The stream is random or has changed, so skipping would be no surer than its state.
+        # The stream is random or has changed. Skipping would be no more reliable, so use the
+        # snapshot.
         self._tell_of_other_items()
         self._resume(snapshot)
         assert first is not None

@@ -1,4 +1,4 @@
-"""The items of a stream around the cursor, read far enough ahead for the plan to be sure."""
+"""Reads a stream far enough ahead to plan the next step, and holds the items still needed."""
 
 from __future__ import annotations
 
@@ -18,12 +18,17 @@ from ladle.fetch.streams.stream_state import StreamState
 from ladle.fetch.workers import pool
 from ladle.plan.plan import Plan
 
-# With workers, a thread reads on by this many steps beyond what has been asked for.
+# The background thread reads this many steps beyond what has been requested.
 _STEPS_AHEAD = 4
 
 
 class StreamReader:
-    """Reads a stream from the cursor on: when asked, or ahead on a thread of its own."""
+    """Reads a stream from the cursor on, and holds its items until the cursor has passed them.
+
+    `BufferedEngine` creates one, and discards it when the cursor jumps. Its public methods run on
+    the training thread. With `ahead`, a background thread reads the stream. Without it, `reach`
+    does.
+    """
 
     def __init__(
         self,
@@ -41,7 +46,7 @@ class StreamReader:
         self._items: dict[int, dict[int, Any]] = {}
         self._reading: tuple[int, Generator[Any, None, int]] | None = None
         self._resumed_pass = pass_index if position else None
-        # Passes with their lengths. None withdraws a length that has turned out too short.
+        # Pass lengths for `_read` to publish. None withdraws a length that turned out too short.
         self._ends: deque[tuple[int, int | None]] = deque()
         self._failure: Failure | None = None
         self._next = 0  # the number of the item that the reading gives next
@@ -53,9 +58,9 @@ class StreamReader:
             self._thread.start()
 
     def reach(self, plan: Plan, wait: bool) -> bool:
-        """Read enough to settle the plan's next step and whether its epoch ends there.
+        """Read enough items to determine the plan's next step, and whether its epoch ends there.
 
-        Without `wait`, only ask for that, and tell whether it has been done.
+        Without `wait`, only request those items. Return whether they have been read.
         """
         timeline, size = plan.timeline, plan.global_size()
         pass_index, start = plan.place.on_timeline
@@ -81,7 +86,7 @@ class StreamReader:
         return [items[number] for number in numbers]
 
     def release(self, plan: Plan) -> None:
-        """Let go of the items and the snapshots that the cursor has left behind."""
+        """Drop the items and the snapshots that the cursor has left behind."""
         pass_index, position = plan.place.on_timeline
         oldest = plan.timeline.oldest_id(pass_index, position)
         with self._changed:
@@ -127,7 +132,7 @@ class StreamReader:
         if wait and self._read_to < goal and self._failure is not None:
             self._failure.throw()
         done = self._read_to >= goal
-        # Made known by this thread, so that no length changes in the middle of the plan's sums.
+        # The training thread publishes the lengths, so that none changes while the plan uses it.
         while self._ends:
             ended, length = self._ends.popleft()
             if length is None:
@@ -145,11 +150,12 @@ class StreamReader:
         number = self._read_to[1]
         story = f"The stream has given nothing for {limit:g} s, at item {number}."
         if self._timeout is not None:
-            self._thread = None  # It cannot be stopped, and is not to be waited for.
+            self._thread = None  # The thread cannot be stopped, so `close` must not join it.
             raise WorkerError(f"{story} Find what it waits for, or raise the timeout.", number)
         warnings.warn(story, RuntimeWarning, stacklevel=2)
 
     def _serve(self) -> None:
+        """Run the background thread: read up to `_wanted`, and wake the caller at `_awaited`."""
         while True:
             with self._changed:
                 if self._read_to >= self._awaited or self._failure is not None:
@@ -198,7 +204,7 @@ class StreamReader:
             self._tell_of_new_length(pass_index, number, "more")
             self._ends.append((pass_index, None))
         if (pass_index, number) >= self._floor:
-            # A generator may go on to change what it has yielded.
+            # Copy the item, since a generator may go on to change what it has yielded.
             self._items.setdefault(pass_index, {})[number] = private_copy(item)
             self._read_to = (pass_index, number + 1)
 

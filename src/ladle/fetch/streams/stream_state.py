@@ -1,4 +1,4 @@
-"""What has been learnt of a stream: the lengths of its passes, and its own states."""
+"""Keeps the pass lengths and snapshots of a stream, and saves them in checkpoints."""
 
 import warnings
 from collections import deque
@@ -16,7 +16,11 @@ CHECKED_ITEMS = 32
 
 
 class Snapshot(NamedTuple):
-    """A stream's own state before an item, and the checksum of the items from there on."""
+    """A stream's own state (its `state_dict`), taken just before item number `item`.
+
+    `check` is the checksum of the next `CHECKED_ITEMS` items. It is None for Ladle's own iterators,
+    which are trusted, and in a version 1 checkpoint.
+    """
 
     item: int = 0
     state: Any = None
@@ -24,18 +28,22 @@ class Snapshot(NamedTuple):
 
 
 class StreamState:
-    """One loader's notes on a stream. They survive `set_epoch`, which discards the reader.
+    """What one loader has learnt about its stream while reading it.
 
-    The reading thread adds to them and `save` takes no lock, so each entry is written whole.
+    It survives `set_epoch`, which discards the `StreamReader`. The thread that reads the stream
+    adds entries while the training thread may call `save` without a lock, so each entry is written
+    whole.
 
     Attributes:
         borrows: whether the stream belongs to another loader, and must be copied to be read.
+        lengths: the number of items in each pass that has been read to its end.
         firsts: the checksum of the first item of each pass.
-        starts: the stream's own state at the end of the pass before. Only a stream without
-            `set_epoch` has any, as it may count its passes by itself.
-        origin: its own state before the first item that this loader read, or None.
+        starts: for each pass, the stream's own state at the end of the pass before. Only a stream
+            without `set_epoch` has any, as it may count its passes by itself.
+        origin: the stream's own state before the first item that this loader read, or None.
         private: the user's iterable, and the copy of it that this loader reads instead.
-        exact: whether the stream's own state has passed a trial. None before any.
+        exact: whether loading the stream's own state leads back to the same items. None until that
+            has been tested.
     """
 
     def __init__(self, stream: Stream, *, borrows: bool = False) -> None:
@@ -51,13 +59,14 @@ class StreamState:
         self._told: set[str] = set()
 
     def apart(self) -> "StreamState":
-        """Return the same notes for a copy of the loader."""
+        """Return a copy for a copy of the loader, which borrows the stream."""
         other = StreamState(self.stream)
         vars(other).update(self.__getstate__(), lengths=dict(self.lengths), borrows=True)
         return other
 
     def __getstate__(self) -> dict[str, Any]:
-        # A deep copy has an iterable of its own, but shares a function and what that returns.
+        # A deep copy gets its own iterable. But if the stream was given a function, the copy shares
+        # that function and whatever it returns, so it borrows.
         return vars(self) | {
             "borrows": not isinstance(stream_spec(self.stream).make, Iterable),
             "snapshots": self.snapshots.copy(),
@@ -69,7 +78,7 @@ class StreamState:
         }
 
     def tell(self, topic: str, message: str) -> None:
-        """From any thread, keep a warning for `warn`, unless its topic has come up before."""
+        """From any thread, queue a warning for `warn`. Each topic is reported only once."""
         if topic not in self._told:
             self._told.add(topic)
             self.warnings.append(message)
@@ -79,7 +88,7 @@ class StreamState:
             warnings.warn(self.warnings.popleft(), stacklevel=2)
 
     def latest(self, pass_index: int, number: int) -> Snapshot:
-        """Return the last snapshot that can be checked before an item, or an empty one."""
+        """Return the last snapshot that can be checked before item `number`, or an empty one."""
         found = [
             one
             for (own, item), one in self.snapshots.copy().items()
@@ -88,11 +97,12 @@ class StreamState:
         return max(found, key=lambda one: one.item, default=Snapshot())
 
     def save(self, plan: Plan) -> dict[str, Any]:
+        """Return the stream's entry in a checkpoint at the plan's position."""
         _, _, pass_index, position, _ = plan.place
         item, state, check = self.latest(pass_index, plan.timeline.oldest_id(pass_index, position))
         known = {
             "check": check,
-            # At the start of a pass, only read-ahead would decide whether this is known.
+            # Left out at the start of a pass, where knowing it would depend on prefetching.
             "first": self.firsts.get(pass_index) if position else None,
             "start": private_copy(self.starts.get(pass_index)),
         }
