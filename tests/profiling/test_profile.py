@@ -125,7 +125,7 @@ def profile(monkeypatch):
     """Profile with a deadline that is never met, and with trials of a few batches each."""
     rate = timing.steady_rate
     monkeypatch.setattr(timing, "steady_rate", lambda take, _, *ready: rate(take, 0, *ready))
-    monkeypatch.setattr(timing, "GAUGED_BATCHES", 2)
+    monkeypatch.setattr(timing, "MEASURED_BATCHES", 2)
     monkeypatch.setattr(CostMeter, "row_cost", lambda cost_meter: Cost(1e-6, 1e-6, 1e-6))
 
     def run(loader, step=None, *, peers=False, seconds=9000):

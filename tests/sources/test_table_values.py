@@ -213,5 +213,5 @@ def test_many_columns_of_lists_are_surveyed_together(tmp_path, monkeypatch):
 
 def test_a_cache_of_codes_without_their_zeros_is_not_found(tmp_path):
     pq.write_to_dataset(pa.table({"code": ["007"], "v": [0]}), tmp_path, ["code"])
-    source = ladle.Parquet(tmp_path, dtypes={"code": str})
+    source = as_reader(ladle.Parquet(tmp_path, dtypes={"code": str}))
     assert content_key(source.cache_identity(), "") != content_key(source.cache_identity()[:2], "")

@@ -473,10 +473,10 @@ def test_states_and_caches_tell_windows_apart():
         Windows(points, 4, by=np.arange(30) < 9),
         *Windows(points, 4).split_at(15),
     ]
-    assert len(set(map(fingerprint, kinds))) == len(kinds)
+    assert len(set(map(fingerprint, map(as_reader, kinds)))) == len(kinds)
     assert len({content_key(windows, "") for windows in kinds}) == len(kinds)
     # Both are stored on users' disks, so neither may ever change.
-    assert (fingerprint(kinds[5]), content_key(kinds[5], "")) == (
+    assert (fingerprint(as_reader(kinds[5])), content_key(kinds[5], "")) == (
         1010014695,
         "845362e7ebd0bcab0cf0b7618efabf4e",
     )

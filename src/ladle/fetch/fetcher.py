@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from ladle.fetch.engines.hints import Hints
     from ladle.fetch.samples.failure import Failure
 
+_MOST_ROWS = 2**31
+
 
 class Fetched(NamedTuple):
     """The data of one step, before it is converted for a framework.
@@ -86,8 +88,13 @@ class Fetcher:
 
     def fetch(self, plan: Plan, step: Step, peek: bool = False) -> Fetched:
         """Fetch `step`, the plan's next step. With `peek`, keep its samples for the real fetch."""
+        if step.width > _MOST_ROWS:
+            raise ValueError(
+                f"This step would take {step.width:,} rows, and the limit for one rank is "
+                f"{_MOST_ROWS:,}. Use a smaller batch."
+            )
         if not peek:
-            self.collector.mark()
+            self.collector.record_progress()
             if running := self._running():
                 running.begin_step()
         engine = self._started()
@@ -111,7 +118,7 @@ class Fetcher:
                 self.close()
             raise
 
-    def look_ahead(self, plan: Plan, moved: bool = True) -> None:
+    def read_stream_ahead(self, plan: Plan, moved: bool = True) -> None:
         """For a stream, read far enough that the plan can work out its next step."""
         if self.spec.streams:
             self._started().prepare(plan, moved)

@@ -43,11 +43,11 @@ class LoaderCore:
     def peek(self) -> Any:
         """Return the next batch without moving the cursor, even if it is in the next epoch."""
         plan = self.cursor.next_plan()
-        self.fetcher.look_ahead(plan)
+        self.fetcher.read_stream_ahead(plan)
         while (step := plan.next_step()) is None:
             plan.end_epoch()
             plan.sync_timeline()
-            self.fetcher.look_ahead(plan, moved=False)
+            self.fetcher.read_stream_ahead(plan, moved=False)
         return self.plain(self.fetcher.fetch(plan, step, peek=True))
 
     def plain(self, fetched: Fetched) -> Any:
@@ -65,7 +65,7 @@ class LoaderCore:
 
     def warn(self, messages: dict[str, str]) -> None:
         """Issue the warnings, which are keyed by topic. Each topic is reported only once."""
-        for topic in messages.keys() - self._warned_of:
+        for topic in [topic for topic in messages if topic not in self._warned_of]:
             self._warned_of.add(topic)
             warnings.warn(messages[topic], stacklevel=4)
 
@@ -125,7 +125,7 @@ class DataIterator:
             core.steer(cursor, collector, core.signer)
         started = perf_counter()
         try:
-            core.fetcher.look_ahead(cursor.plan)
+            core.fetcher.read_stream_ahead(cursor.plan)
             step = cursor.next_step(self._loop)
             if step is None:
                 raise StopIteration

@@ -14,7 +14,7 @@ from ladle.plan.step import Step
 from ladle.plan.timelines.base import Timeline
 
 _LONGEST_CYCLE = 10_000  # in epochs
-_MOST_ROWS, _MOST_PASSES_A_STEP = 2**31, 100_000
+_MOST_PASSES_A_STEP = 100_000
 
 
 class RowPlan(Plan):
@@ -48,13 +48,11 @@ class RowPlan(Plan):
         if self.shares is not None:
             self.shares.check_size(size)
         rows = size if self.last == "pad" else min(size, self._epoch_positions)
-        if rows > _MOST_PASSES_A_STEP and rows > min(
-            _MOST_ROWS * self.shard.world_size,
-            _MOST_PASSES_A_STEP * self.timeline.length(self.place.pass_index),
-        ):
+        passes = rows > _MOST_PASSES_A_STEP and rows / self.timeline.length(self.place.pass_index)
+        if passes > _MOST_PASSES_A_STEP:
             raise ValueError(
-                f"A step would take {rows:,} rows. The limits are {_MOST_ROWS:,} for each rank, "
-                f"and {_MOST_PASSES_A_STEP:,} times the whole source. Use a smaller batch."
+                f"A step would take {rows:,} rows, and the limit is {_MOST_PASSES_A_STEP:,} times "
+                "the whole source. Use a smaller batch."
             )
         if self.last == "drop" and size > self._epoch_positions:
             raise ValueError(

@@ -14,7 +14,7 @@ from ladle.profiling.clones import LoaderClone
 T = TypeVar("T")
 
 _WARM_UP = 0.4  # of a trial's time
-GAUGED_BATCHES = 32
+MEASURED_BATCHES = 32
 _GRACE_SECONDS = 0.5
 # However little time was given, what a profile cannot do without is awaited this long.
 PATIENCE = 10.0
@@ -78,7 +78,7 @@ class TimeLimit:
         raise errors[0] if errors else OutOfTime("out of time")
 
 
-def gauged(clone: LoaderClone, cost_meter: CostMeter) -> Any:
+def measured(clone: LoaderClone, cost_meter: CostMeter) -> Any:
     """Take a batch, and add its cost to the cost meter."""
     before = clone.samples
     data, cost = cost_meter.run(clone.next)
@@ -88,10 +88,10 @@ def gauged(clone: LoaderClone, cost_meter: CostMeter) -> Any:
 
 def probe(clone: LoaderClone, cost_meter: CostMeter, most_rows: int, seconds: float) -> None:
     """Take ever larger batches, from one row up, for about `seconds`."""
-    gauged(clone, cost_meter)
+    measured(clone, cost_meter)
     ends, rows = perf_counter() + seconds, 1
     while True:
-        gauged(clone, cost_meter)
+        measured(clone, cost_meter)
         rows *= 2
         if rows > most_rows or perf_counter() + rows * cost_meter.row_cost().seconds > ends:
             return
@@ -136,10 +136,10 @@ def clone_rate(clone: LoaderClone, seconds: float, patience: float) -> tuple[flo
 def warm_up(clone: LoaderClone, cost_meter: CostMeter, seconds: float) -> tuple[Any, float]:
     """Measure some batches. Return the first, and the seconds that it took."""
     began = perf_counter()
-    data = gauged(clone, cost_meter)
+    data = measured(clone, cost_meter)
     first = perf_counter() - began
-    for _ in range(GAUGED_BATCHES):
-        gauged(clone, cost_meter)
+    for _ in range(MEASURED_BATCHES):
+        measured(clone, cost_meter)
         if perf_counter() - began > seconds:
             break
     return data, first

@@ -25,7 +25,7 @@ from ladle.ray._shipping import ActorSpec
 ANSWER_SECONDS = 0.5
 
 
-class Whereabouts(NamedTuple):
+class ActorProgress(NamedTuple):
     """An actor's progress, as it reports it to the pool."""
 
     turn: int = 0  # counts the calls of `run`
@@ -48,13 +48,13 @@ class _InStep:
                 self._moved.notify_all()
                 self._moved.wait_for(lambda: not self._unheard)
 
-    def tell(self, heard: Whereabouts) -> Whereabouts:
+    def tell(self, heard: ActorProgress) -> ActorProgress:
         with self._moved:
-            if self._unheard and heard == Whereabouts(self.turn, *self.values):
+            if self._unheard and heard == ActorProgress(self.turn, *self.values):
                 self._unheard = False
                 self._moved.notify_all()
             self._moved.wait_for(lambda: self._unheard, ANSWER_SECONDS)
-            return Whereabouts(self.turn, *self.values)
+            return ActorProgress(self.turn, *self.values)
 
 
 class LadleWorker:
@@ -91,7 +91,7 @@ class LadleWorker:
         return np.frombuffer(messages.write_outcome(task, outcome, None), np.uint8)
 
     @ray.method(concurrency_group="watch")  # type: ignore[untyped-decorator]
-    def where(self, heard: Whereabouts) -> Whereabouts:
+    def where(self, heard: ActorProgress) -> ActorProgress:
         """Report progress after a while, or at once on a move in step.
 
         `heard` is the last report that the loader received, and acknowledges it.

@@ -26,7 +26,7 @@ from ladle.fetch.transport.arena import Bytes
 from ladle.fetch.workers.feeder import POLL_SECONDS, TASKS_PER_WORKER, FedPool, FedWorker
 from ladle.fetch.workers.job_queue import Job, JobQueue
 from ladle.fetch.workers.pool import TRIES
-from ladle.ray._actor_main import ANSWER_SECONDS, Remote, Whereabouts
+from ladle.ray._actor_main import ANSWER_SECONDS, ActorProgress, Remote
 from ladle.ray._shipping import ActorSpec, NoArena
 
 # An actor that takes longer to answer is stuck with the GIL, or cut off.
@@ -42,15 +42,15 @@ class _Actor(FedWorker):
         self.replies: deque[Future[Any]] = deque()  # to `open`, and then one for each job
         self._finished = 0
         self.asked = self.lost = False
-        self.place, self._since, self._heard = Whereabouts(), 0.0, 0.0
+        self.place, self._since, self._heard = ActorProgress(), 0.0, 0.0
         self._seen_stuck = False
 
     def assign(self, taken: tuple[Job, Task]) -> None:
         if not self.jobs:
-            self.hear(Whereabouts())
+            self.hear(ActorProgress())
         self.jobs.append(taken)
 
-    def hear(self, place: Whereabouts) -> None:
+    def hear(self, place: ActorProgress) -> None:
         self._heard = perf_counter()
         if place != self.place or not place.task:
             self._since, self.reported = self._heard, False
@@ -62,7 +62,7 @@ class _Actor(FedWorker):
         self.jobs.popleft()
         self._finished += 1
         if self.place.turn <= self._finished:
-            self.hear(Whereabouts())
+            self.hear(ActorProgress())
 
     def stuck_for(self) -> float:
         if not self.ready:
@@ -100,7 +100,7 @@ class ActorPool(FedPool[_Actor]):
     ) -> None:
         super().__init__(queue, spec, timeout, NoArena())
         self._options = options
-        self._errands: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._callbacks: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._actor_spec = ray.put(ActorSpec.of(spec))
         self._launch(count)
         # Registered after Ray's own shutdown, and so run before it.
@@ -117,21 +117,21 @@ class ActorPool(FedPool[_Actor]):
         suspect = any(job.losses for job, _ in worker.jobs)
         return len(worker.jobs) if worker.ready and not suspect else TASKS_PER_WORKER
 
-    def _abandon(self, worker: _Actor, fate: str) -> None:
+    def _abandon(self, worker: _Actor, reason: str) -> None:
         if not worker.ready and any(other.ready for other in self._workers):
             # On a cluster that is full or still growing, the others can do the work.
             self._warnings.append(f"Worker {worker.number} is still {worker.activity()}.")
             return
-        worker.timed_out = fate
-        self._errands.put(partial(self._replace, worker, fate))
+        worker.timed_out = reason
+        self._callbacks.put(partial(self._replace, worker, reason))
 
     def _wake_feeder(self) -> None:
-        self._errands.put(lambda: None)
+        self._callbacks.put(lambda: None)
 
     def _call(self, reference: Any, then: Callable[[Future[Any]], None]) -> Future[Any]:
         """Have the feeder run `then` once an actor has replied."""
         reply: Future[Any] = reference.future()
-        reply.add_done_callback(lambda done: self._errands.put(partial(then, done)))
+        reply.add_done_callback(lambda done: self._callbacks.put(partial(then, done)))
         return reply
 
     def _create(self) -> Any:
@@ -152,7 +152,7 @@ class ActorPool(FedPool[_Actor]):
 
     def _listen(self) -> None:
         with suppress(Empty):
-            errand = self._errands.get(timeout=POLL_SECONDS)
+            errand = self._callbacks.get(timeout=POLL_SECONDS)
             _check_connection()
             errand()
         _check_connection()
@@ -201,14 +201,14 @@ class ActorPool(FedPool[_Actor]):
         told = type(error).__name__ if died else textwrap.shorten(describe(reason), 300)
         self._replace(worker, f"was lost ({told})")
 
-    def _replace(self, worker: _Actor, fate: str) -> None:
+    def _replace(self, worker: _Actor, reason: str) -> None:
         if worker.lost:
             return
         self._destroy(worker.handle)
         worker.replies.clear()
         worker.lost = True
         first = worker.jobs[0][0] if worker.jobs else None
-        super()._replace(worker, fate)
+        super()._replace(worker, reason)
         if worker.timed_out and first is not None and first.losses:
             # The row is unknown, and the next timeout fails the job. So run the next try in step.
             first.losses = _IN_STEP_FROM

@@ -47,11 +47,11 @@ class _Pickler(spec_pickling.Pickler):
         if type(reduced) is tuple and reduced[0] is spec_pickling.mapped_array:
             # A copy of the file will do on another machine, where its inode means nothing.
             path, _, *geometry = reduced[1]
-            return _mapped_array, (path, _mark(path), *geometry)
+            return _mapped_array, (path, _fingerprint(path), *geometry)
         return reduced
 
 
-def _mark(path: str) -> tuple[int, int]:
+def _fingerprint(path: str) -> tuple[int, int]:
     """Identify a file by its size and some evenly spread bytes."""
     size, checksum = os.path.getsize(path), 0
     with open(path, "rb") as file:
@@ -61,7 +61,7 @@ def _mark(path: str) -> tuple[int, int]:
     return size, checksum
 
 
-def _mapped_array(path: str, mark: tuple[int, int], *geometry: Any) -> NDArray[Any]:
-    if _mark(path) != mark:
+def _mapped_array(path: str, fingerprint: tuple[int, int], *geometry: Any) -> NDArray[Any]:
+    if _fingerprint(path) != fingerprint:
         raise OSError(f"{path} differs from the file that the trainer has mapped")
     return spec_pickling.array_over(np.memmap(path, np.uint8, "r"), *geometry)

@@ -15,6 +15,7 @@ from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle._warnings import warn
 from ladle.orders.blocks import Blocks, Stretches
+from ladle.sources.waiting import wait_briefly
 
 T = TypeVar("T")
 
@@ -25,7 +26,7 @@ _LARGE_BYTES, _LIKELY_ROWS = 2**24, 2**17
 
 # Reading counts as thrashing once this many blocks have been decoded anew, with at least
 # this many samples decoded for each one that was asked for.
-_REPEATS, _WASTE = 32, 100
+_REPEATS, _DECODED_PER_USED = 32, 100
 
 
 def blocks_of(lengths: Sequence[int] | Ids, nbytes: Sequence[int] | Ids, window: Any) -> Blocks:
@@ -69,7 +70,7 @@ def budget(blocks: Blocks) -> int:
     return blocks.window + blocks.window // 4 + 2 * int(blocks.nbytes.max(initial=0))
 
 
-class ThrashWarning:
+class ThrashDetector:
     """Warns, once, when blocks are decoded again and again for a few samples each.
 
     `BlockCache` and `WindowCache` each own one. It is a counter, and not a `Warning` class.
@@ -78,18 +79,18 @@ class ThrashWarning:
     def __init__(self, blocks: Blocks) -> None:
         self._blocks = blocks
         self._seen: set[int] = set()
-        self.asked = self._window_cache = self._repeats = 0
+        self.asked = self._decoded = self._repeats = 0
 
     def count(self, number: int) -> None:
         """Note that a block is being decoded. The caller adds the samples wanted to `asked`."""
         starts = self._blocks.starts
-        self._window_cache += int(starts[number + 1] - starts[number])
+        self._decoded += int(starts[number + 1] - starts[number])
         self._repeats += number in self._seen
         self._seen.add(number)
-        if self._repeats >= _REPEATS and self._window_cache >= _WASTE * self.asked:
-            waste, self._repeats = self._window_cache // self.asked, -(2**62)
+        if self._repeats >= _REPEATS and self._decoded >= _DECODED_PER_USED * self.asked:
+            ratio, self._repeats = self._decoded // self.asked, -(2**62)
             warn(
-                f"{waste} samples are being decoded for each one that is used, since these files "
+                f"{ratio} samples are being decoded for each one that is used, since these files "
                 "are stored in blocks and the order jumps between more blocks than are kept. Use "
                 "shuffle=True, which goes block by block, or give the reader a shuffle_window of "
                 f"{int(self._blocks.nbytes.sum()) // 2**20 + 1}MiB to keep them all."
@@ -110,14 +111,14 @@ class BlockCache(Generic[T]):
         self._kept: OrderedDict[int, T | FormatError] = OrderedDict()
         self._busy: set[int] = set()
         self._changed = threading.Condition()
-        self._thrash_warning = ThrashWarning(blocks)
+        self._thrash_detector = ThrashDetector(blocks)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BlockCache, (self._blocks,)
 
     def divide(self, ids: Ids, decode: Callable[[int], T]) -> Iterator[tuple[T, Ids, Ids]]:
         """Yield each block that `ids` touch, its rows in the batch, and those rows in the block."""
-        self._thrash_warning.asked += len(ids)
+        self._thrash_detector.asked += len(ids)
         # Serve cached blocks first, before newly decoded ones evict them.
         wanted = sorted(self._runs.divide(ids), key=lambda one: one[0] not in self._kept)
         later = []
@@ -132,7 +133,7 @@ class BlockCache(Generic[T]):
     def _get(self, number: int, decode: Callable[[int], T]) -> T:
         with self._changed:
             while number in self._busy:
-                self._changed.wait()
+                wait_briefly(self._changed)
             if number in self._kept:
                 self._kept.move_to_end(number)
                 return _unwrapped(self._kept[number])
@@ -142,10 +143,10 @@ class BlockCache(Generic[T]):
                 self._room += int(self._blocks.nbytes[self._kept.popitem(last=False)[0]])
         decoded: list[T | FormatError] = []
         try:
-            self._thrash_warning.count(number)
+            self._thrash_detector.count(number)
             decoded.append(decode(number))
         except FormatError as error:
-            decoded.append(afresh(error))
+            decoded.append(without_traceback(error))
             raise
         finally:
             with self._changed:
@@ -158,12 +159,12 @@ class BlockCache(Generic[T]):
         return _unwrapped(decoded[0])
 
 
-def afresh(error: FormatError) -> FormatError:
+def without_traceback(error: FormatError) -> FormatError:
     """Copy an error without its traceback, which would keep buffers alive and grow."""
     return type(error)(str(error), error.path, error.offset)
 
 
 def _unwrapped(block: T | FormatError) -> T:
     if isinstance(block, FormatError):
-        raise afresh(block)
+        raise without_traceback(block)
     return block

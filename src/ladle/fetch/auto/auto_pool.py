@@ -107,7 +107,7 @@ class AutoPool(Pool):
         return super().usable or self._starting
 
     @property
-    def gives_way(self) -> bool:
+    def prefers_inline(self) -> bool:
         return not self._choice.times_samples
 
     def started(self) -> list[bool]:

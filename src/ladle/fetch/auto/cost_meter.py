@@ -44,7 +44,7 @@ class CostMeter:
 
     def run(self, work: Callable[[], T]) -> tuple[T, Cost]:
         """Do some work on this thread, and return its result and its cost."""
-        sentinel = _Sentinel() if self._watches else None
+        sentinel = _GilProbe() if self._watches else None
         try:
             queued, cpu, started = _queued_seconds(), _cpu_seconds(), time.perf_counter()
             result = work()
@@ -89,12 +89,12 @@ def _typical(pieces: list[tuple[int, Cost]]) -> list[tuple[int, Cost]]:
     return ranked[:-1] if len(ranked) >= _FEWEST else ranked
 
 
-class _Sentinel:
+class _GilProbe:
     """A thread that measures GIL use by short sleeps. It wakes on time only if the GIL is free."""
 
     def __init__(self) -> None:
         self._held, self._stopped = 1.0, False
-        self._thread = threading.Thread(target=self._watch, name="ladle-gauge", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name="ladle-cost-meter", daemon=True)
         self._thread.start()
 
     def stop(self) -> float:

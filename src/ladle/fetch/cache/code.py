@@ -93,11 +93,9 @@ def codes(code: CodeType) -> Iterator[CodeType]:
 
 def closure_of(function: FunctionType) -> dict[str, Any]:
     values = {}
-    for name, leaf_type in zip(
-        function.__code__.co_freevars, function.__closure__ or (), strict=True
-    ):
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not yet assigned
-            values[name] = leaf_type.cell_contents
+            values[name] = cell.cell_contents
     return values
 
 

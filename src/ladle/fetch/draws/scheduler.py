@@ -36,29 +36,29 @@ class PendingDraws:
     ) -> None:
         self._pool = pool
         self._reads: list[Job] = []
-        self._deals: list[Job] = []
+        self._assemblies: list[Job] = []
         for reads, assemblies in by_source:
             inputs = [Job(read, position) for read in reads]
             self._reads += inputs
-            self._deals += [Job(assembly, position, inputs) for assembly in assemblies]
-        for job in self._reads + self._deals:
+            self._assemblies += [Job(assembly, position, inputs) for assembly in assemblies]
+        for job in self._reads + self._assemblies:
             pool.queue.post(job)
 
     @property
     def valid(self) -> bool:
         """False once the job queue has been cleared, which drops unfinished jobs."""
         with self._pool.queue.lock:
-            return all(job.task is not None or job.outcome is not None for job in self._deals)
+            return all(job.task is not None or job.outcome is not None for job in self._assemblies)
 
     def results(self) -> list[Any]:
-        values = [self._pool.result(job).value for job in self._deals]
+        values = [self._pool.result(job).value for job in self._assemblies]
         for value in values:
             if isinstance(value, Failure):
                 value.throw()
         return values
 
     def release(self) -> None:
-        for job in self._reads + self._deals:
+        for job in self._reads + self._assemblies:
             self._pool.queue.release(job)
 
 
@@ -87,7 +87,7 @@ class DrawScheduler:
         self, engine: Engine, plan: Plan, step: Step, ids: Ids, repair: Repair | None
     ) -> tuple[Any, Any]:
         """Return the draws for a step whose rows are `ids`, and the ids that were drawn."""
-        scheduled = None if repair else self._booked(step)
+        scheduled = None if repair else self._take_scheduled(step)
         while True:
             scheduled = scheduled or self._schedule(engine, step, ids, repair)
             try:
@@ -106,7 +106,7 @@ class DrawScheduler:
         by_name = {draw.name: value for draw, value in zip(self._draws, values, strict=True)}
         return by_name[None] if None in by_name else {name: by_name[name] for name in self._names}
 
-    def _booked(self, step: Step) -> _ScheduledStep | None:
+    def _take_scheduled(self, step: Step) -> _ScheduledStep | None:
         """Remove and return the prefetched draws of `step`, if there are valid ones."""
         for number, scheduled in enumerate(self._scheduled_steps):
             own = scheduled.step
@@ -123,7 +123,8 @@ class DrawScheduler:
             # will be when their epoch begins.
             if coming.epoch == step.epoch or not self._by_loss:
                 kept.append(
-                    self._booked(coming) or self._schedule(engine, coming, coming.ids(), None)
+                    self._take_scheduled(coming)
+                    or self._schedule(engine, coming, coming.ids(), None)
                 )
 
         if depth:

@@ -108,7 +108,7 @@ class BufferedEngine(PooledEngine):
         self._assemblies: deque[tuple[Step, Job]] = deque()
         self._load_lookahead: Lookahead | None = None  # predicts steps to request their loads
         self._lookahead: Lookahead | None = None  # predicts steps to schedule their assemblies
-        self._scouted: Position = (-1, 0)
+        self._requested_to: Position = (-1, 0)
         self._timeline: Timeline | None = None
         self._cuts: object = None
         self._pass = self._sweep_at = -1
@@ -138,7 +138,7 @@ class BufferedEngine(PooledEngine):
         run = _Run(plan, step, steps, self._loads)
         self._read_ahead(plan, step)
         # Use the run only if all its loads have arrived. Waiting for them would delay this step.
-        self._run = run if self._loads.have_come(run.places) else None
+        self._run = run if self._loads.have_arrived(run.places) else None
         return self._run
 
     def _end_run(self) -> None:
@@ -148,7 +148,9 @@ class BufferedEngine(PooledEngine):
             _, loads, ends = (values[:rows] for values in run.uses)
             # A load may occur several times in the run. Its latest use decides whether it is kept.
             latest = rows - 1 - np.unique(loads[::-1], return_index=True)[1]
-            self._let_go(run.timeline, run.ranks, run.span.pass_index, loads[latest], ends[latest])
+            self._release_loads(
+                run.timeline, run.ranks, run.span.pass_index, loads[latest], ends[latest]
+            )
 
     def _collate(self, places: Ids, ids: Ids) -> Any:
         started = perf_counter()
@@ -173,7 +175,9 @@ class BufferedEngine(PooledEngine):
             data = self._collate(places, ids)
         if step.rows and not peek:  # A step of pure padding borrows another rank's use.
             for span, (_, loads, ends) in zip(step.spans, uses, strict=True):
-                self._let_go(plan.timeline, plan.shard.world_size, span.pass_index, loads, ends)
+                self._release_loads(
+                    plan.timeline, plan.shard.world_size, span.pass_index, loads, ends
+                )
         return data, ids
 
     def _catch_up(self, plan: Plan, step: Step) -> None:
@@ -184,12 +188,12 @@ class BufferedEngine(PooledEngine):
                 # In the new timeline, the same load number may mean another sample.
                 self._queue.clear()
                 self._reset_loads()
-            self._timeline, self._scouted = timeline, (-1, 0)
+            self._timeline, self._requested_to = timeline, (-1, 0)
             self._drop_assemblies()
         cuts = plan.shares and (plan.shares, plan.global_size())
         if cuts != self._cuts:
             # With unequal shares, the shares and batch size decide which positions are this rank's.
-            self._cuts, self._scouted = cuts, (-1, 0)
+            self._cuts, self._requested_to = cuts, (-1, 0)
         if self._assemblies and not self._assemblies[0][0].has_rows_of(step):
             self._drop_assemblies()
         pass_index, position = plan.place.on_timeline
@@ -197,7 +201,7 @@ class BufferedEngine(PooledEngine):
             self._sweep_at = step.number + _SWEEP_STEPS
             self._loads.sweep(pass_index, timeline.oldest_load(pass_index, position))
         if pass_index != self._pass:
-            self._pass, self._scouted = pass_index, (-1, 0)
+            self._pass, self._requested_to = pass_index, (-1, 0)
 
     def _drop_assemblies(self) -> None:
         while self._assemblies:
@@ -222,7 +226,7 @@ class BufferedEngine(PooledEngine):
             if (
                 self._load_lookahead is None
                 or self._load_lookahead.ended
-                or self._scouted < first(step.spans[0])
+                or self._requested_to < first(step.spans[0])
             ):
                 self._load_lookahead = Lookahead(plan, self._ready, self._stride)
             if not self._load_lookahead.advance(self._ask_for_loads):
@@ -234,7 +238,7 @@ class BufferedEngine(PooledEngine):
         for span in spans:
             ids, loads, _ = steps.timeline.uses(span)
             self._loads.places(span.pass_index, ids, loads, steps.number)
-        self._scouted = last(spans[-1])
+        self._requested_to = last(spans[-1])
 
     def _stride(self, step: Step) -> int:
         return 1 if self._stream_reader else self._policy.steps_at_once(step.width)
@@ -261,7 +265,7 @@ class BufferedEngine(PooledEngine):
         self._queue.post(job)
         self._assemblies.append((step, job))
 
-    def _let_go(
+    def _release_loads(
         self, timeline: Timeline, ranks: int, pass_index: int, loads: Ids, ends: Ids
     ) -> None:
         """Release the loads that are finished with, and warn if the echo buffer overflows."""

@@ -49,7 +49,7 @@ class Hints:
         self.reader = reader
         # The announced stretches. The first ones hold on to their ids, because a timeline does not
         # recompute ids that are still referenced.
-        self._told: deque[tuple[Step, Ids | None]] = deque()
+        self._announced: deque[tuple[Step, Ids | None]] = deque()
         self._lookahead: Lookahead | None = None
         self._reply, self._sender = Reply.MORE, object()
         self._reach, self._began_at = _Reach(), 0
@@ -58,40 +58,44 @@ class Hints:
         """Send the hints that are due before `step`, the plan's next step, is read."""
         if self._reply is Reply.ENOUGH:
             return
-        self._reach.last_pass, told = plan.last_pass, self._told
-        while told and _end(told[0][0]) <= step.number:
-            told.popleft()
+        self._reach.last_pass, announced = plan.last_pass, self._announced
+        while announced and _end(announced[0][0]) <= step.number:
+            announced.popleft()
         if step.number >= self._began_at + _FEW_STEPS:
             self._reach.quick_starts = 0
-        if told and _holds(told[0][0], step):
+        if announced and _holds(announced[0][0], step):
             self._send(step, _STRETCHES_AT_ONCE)
             if self._reply is not Reply.AGAIN:
                 return
-        told.clear()
+        announced.clear()
         self._reply, self._began_at = Reply.MORE, step.number
         self._reach.quick_starts += 1
         self._lookahead = Lookahead(plan, self._reach.is_due, self._reach.stride)
         self._send(step, _STRETCHES_AT_FIRST)
 
     def _send(self, step: Step, stretches: int) -> None:
-        told, lookahead = self._told, self._lookahead
+        announced, lookahead = self._announced, self._lookahead
         assert lookahead is not None
         # Go one stretch further, since a `StepBuffer` may deliver a whole one before the next call.
         until = step.number + most_steps(step) + self.reader.traits.lookahead // step.width
-        for _ in range(min(stretches, _MOST_STRETCHES - len(told))):
-            reached = _end(told[-1][0]) if told else step.number
-            if reached > until or not lookahead.advance(self._tell) or self._reply != Reply.MORE:
+        for _ in range(min(stretches, _MOST_STRETCHES - len(announced))):
+            reached = _end(announced[-1][0]) if announced else step.number
+            if (
+                reached > until
+                or not lookahead.advance(self._announce)
+                or self._reply != Reply.MORE
+            ):
                 break
 
-    def _tell(self, steps: Step) -> None:
+    def _announce(self, steps: Step) -> None:
         ids = (
             steps.ids() if steps.repeats == 1 else steps.timeline.ids(steps.stretch(steps.repeats))
         )
         ends = np.arange(1, steps.repeats + 1) * (len(ids) // steps.repeats)
-        self._reply = self.reader.expect(Upcoming(ids, ends, not self._told, self._sender))
-        self._told.append((steps, ids if len(self._told) < _MOST_HELD else None))
+        self._reply = self.reader.expect(Upcoming(ids, ends, not self._announced, self._sender))
+        self._announced.append((steps, ids if len(self._announced) < _MOST_HELD else None))
         if self._reply is Reply.ENOUGH:
-            self._told.clear()
+            self._announced.clear()
 
 
 def _end(steps: Step) -> int:

@@ -88,7 +88,9 @@ class InlineEngine(Engine):
             data = None
         if data is None:
             parts = [
-                Part(pipeline.gather_table(*span, step.timeline.ids(span)), 0, len(span.positions))
+                Part(
+                    pipeline.gather_columnar(*span, step.timeline.ids(span)), 0, len(span.positions)
+                )
                 for span in step.spans
             ]
             data = join(parts, ids.tolist(), [], private=True)

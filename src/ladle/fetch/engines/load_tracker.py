@@ -106,7 +106,7 @@ class LoadTracker:
         while self._chunks and self._chunks[0].number <= newest:
             self._move_to_buffer(self._chunks[0])
 
-    def have_come(self, places: Ids) -> bool:
+    def have_arrived(self, places: Ids) -> bool:
         """Tell whether all of `places` are filled, after moving in any finished chunks."""
         newest = self.buffer.chunk[places].max()
         while self._chunks and (chunk := self._chunks[0]).number <= newest:

@@ -53,7 +53,7 @@ class PrefetchEngine(PooledEngine):
     def usable(self) -> bool:
         # When "auto" chooses to read inline, this engine stays until it has delivered the rows that
         # it holds, because peeked samples must not be read again.
-        return self._pool.usable and not (self._pool.gives_way and not self._store.rows)
+        return self._pool.usable and not (self._pool.prefers_inline and not self._store.rows)
 
     def position(self, step: Step) -> Position:
         return first(step.spans[0])
@@ -180,7 +180,7 @@ class PrefetchEngine(PooledEngine):
         Each column is allocated separately, so that holding one does not keep the others alive.
         """
         slab: Slab = []
-        for leaf_type in self._layout.cells if self._layout else ():
+        for leaf_type in self._layout.leaf_types if self._layout else ():
             large = (
                 leaf_type and rows * math.prod(leaf_type[1]) * leaf_type[0].itemsize >= LARGE_BYTES
             )

@@ -54,8 +54,10 @@ class SampleBuffer:
         """Store the given `rows` of a task's result at `places`."""
         if isinstance(samples, ColumnarSamples) and self._objects is None and self._layout is None:
             self._layout, size = samples.layout, len(self.chunk)
-            cells = [leaf_type or (np.dtype(object), ()) for leaf_type in samples.layout.cells]
-            self._columns = [np.empty((size, *shape), dtype) for dtype, shape in cells]
+            leaf_types = [
+                leaf_type or (np.dtype(object), ()) for leaf_type in samples.layout.leaf_types
+            ]
+            self._columns = [np.empty((size, *shape), dtype) for dtype, shape in leaf_types]
         if (
             isinstance(samples, ColumnarSamples)
             and self._layout
@@ -85,7 +87,7 @@ class SampleBuffer:
             return collate_rows(self.samples(places), ids.tolist())
         places = places if len(places) == len(ids) else np.resize(places, len(ids))
         columns = [column.take(places, 0) for column in self._columns]
-        for number, leaf_type in enumerate(layout.cells):
+        for number, leaf_type in enumerate(layout.leaf_types):
             if leaf_type is None:
                 values = columns[number].tolist()
                 columns[number] = layout.collate(number, values, ids.tolist())
@@ -94,7 +96,7 @@ class SampleBuffer:
     def _table(self, places: Ids) -> ColumnarSamples:
         assert self._layout is not None
         taken = [column.take(places, 0) for column in self._columns]
-        pairs = zip(taken, self._layout.cells, strict=True)
+        pairs = zip(taken, self._layout.leaf_types, strict=True)
         return ColumnarSamples(
             self._layout, [column if leaf_type else column.tolist() for column, leaf_type in pairs]
         )

@@ -80,7 +80,7 @@ class Pipeline:
     def gather(self) -> ColumnReader:
         return ColumnReader(self._collation.to_gather(self.source), self.context)
 
-    def gather_table(self, pass_index: int, positions: Sequence[int], ids: Ids) -> Any:
+    def gather_columnar(self, pass_index: int, positions: Sequence[int], ids: Ids) -> Any:
         """Read ids by column into `ColumnarSamples`, which record any rows that fail."""
         with suppress(self.context.caught):
             return ColumnarSamples.of_batch(retried(partial(self.gather, ids), self.spec.retries))

@@ -27,18 +27,18 @@ class ReadThreads:
 
     def __init__(self, read: Callable[[int], Any], threads: int) -> None:
         self._read, self._threads = read, threads
-        self._orders: SimpleQueue[tuple[Iterator[tuple[int, int]], list[Any], Errors]]
-        self._orders, self._done = SimpleQueue(), SimpleQueue[None]()
+        self._requests: SimpleQueue[tuple[Iterator[tuple[int, int]], list[Any], Errors]]
+        self._requests, self._done = SimpleQueue(), SimpleQueue[None]()
         for number in range(threads):
             threading.Thread(target=self._serve, name=f"ladle-{number}", daemon=True).start()
 
     def __call__(self, ids: list[int]) -> tuple[list[Any], Errors]:
         """Return the samples, and by row the error of each that failed."""
         samples, errors = [None] * len(ids), Errors()
-        order, hands = (enumerate(ids), samples, errors), min(self._threads, len(ids))
-        for _ in range(hands):
-            self._orders.put(order)
-        for _ in range(hands):
+        request, thread_count = (enumerate(ids), samples, errors), min(self._threads, len(ids))
+        for _ in range(thread_count):
+            self._requests.put(request)
+        for _ in range(thread_count):
             self._done.get()
         return samples, errors
 
@@ -46,7 +46,7 @@ class ReadThreads:
         set_batch_scheduling()
         read = self._read
         while True:
-            rows, samples, errors = self._orders.get()
+            rows, samples, errors = self._requests.get()
             for row, index in rows:
                 try:
                     samples[row] = read(index)

@@ -117,7 +117,7 @@ class ReadSamples(Task):
         spec = pipeline.spec
         if spec.reads_by_column:
             ids = np.array(self.ids, np.int64)
-            return pipeline.gather_table(self.pass_index, self.positions, ids)
+            return pipeline.gather_columnar(self.pass_index, self.positions, ids)
         row_bytes = self.layout.row_bytes if self.layout else 0
         groups = pipeline.samples(
             self.pass_index,

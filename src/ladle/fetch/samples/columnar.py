@@ -35,18 +35,20 @@ _DTYPE_AND_SHAPE = attrgetter("dtype", "shape")
 
 
 class Layout(NamedTuple):
-    """The structure that samples share, with a column for each leaf and its type in `cells`."""
+    """The structure that samples share, with a column and an entry of `leaf_types` per leaf."""
 
     signature: Any  # equal for samples that can be stored together
     template: Any  # a sample with the number of its column in place of each leaf
     paths: list[str]
-    cells: list[LeafType]
+    leaf_types: list[LeafType]
     depths: Sequence[int] = ()  # the containers around each column
 
     @property
     def row_bytes(self) -> int:
         return sum(
-            leaf_type[0].itemsize * math.prod(leaf_type[1]) for leaf_type in self.cells if leaf_type
+            leaf_type[0].itemsize * math.prod(leaf_type[1])
+            for leaf_type in self.leaf_types
+            if leaf_type
         )
 
     def collate(self, number: int, values: list[Any], ids: Sequence[int]) -> Any:
@@ -91,16 +93,16 @@ def tabulate(
     """
     table, row = None, 0
     for samples in groups:
-        cells: list[Any] = []
+        leaves: list[Any] = []
         try:
-            signature = Failure if Failure in map(type, samples) else _flatten(samples, cells, 0)
+            signature = Failure if Failure in map(type, samples) else _flatten(samples, leaves, 0)
         except TooDeep:
             signature = Failure  # They are listed, and collation names the sample at fault.
         if table is None and signature is not Failure:
             table = _new_table(samples[0], signature, count, expected, slab)
         if table is None or signature != table.layout.signature:
             return [*(table.samples(0, row) if table else ()), *samples, *itertools.chain(*groups)]
-        for column, values in zip(table.columns, cells, strict=True):
+        for column, values in zip(table.columns, leaves, strict=True):
             # Given a tuple, an array of records would take it for the fields of one record.
             column[row : row + len(samples)] = list(values)
         row += len(samples)
@@ -205,11 +207,11 @@ def _new_table(
     layout = expected
     if layout is None or layout.signature != signature:
         paths: list[str] = []
-        cells: list[LeafType] = []
-        template = _template(sample, signature, "sample", paths, cells)
-        layout, slab = Layout(signature, template, paths, cells, _depths(signature, 0)), []
+        leaf_types: list[LeafType] = []
+        template = _template(sample, signature, "sample", paths, leaf_types)
+        layout, slab = Layout(signature, template, paths, leaf_types, _depths(signature, 0)), []
     columns: list[Any] = []
-    for number, leaf_type in enumerate(layout.cells):
+    for number, leaf_type in enumerate(layout.leaf_types):
         if slab and slab[number] is not None:
             columns.append(slab[number])
         else:
@@ -238,9 +240,9 @@ def _flatten(values: Sequence[Any], columns: list[Any], depth: int) -> Any:
                 rows = zip(*(_trees.children(value, names) for value in values), strict=True)
                 return [type(first), names, [_flatten(column, columns, below) for column in rows]]
         elif (arrays := values if kinds == {np.ndarray} else _as_arrays(values)) is not None:
-            cells = set(map(_DTYPE_AND_SHAPE, arrays))
+            leaf_types = set(map(_DTYPE_AND_SHAPE, arrays))
             dtype = arrays[0].dtype
-            if len(cells) == 1 and dtype.kind not in "UST" and not dtype.hasobject:
+            if len(leaf_types) == 1 and dtype.kind not in "UST" and not dtype.hasobject:
                 columns.append(arrays)
                 return np.result_type(dtype), arrays[0].shape  # in native order, as collation gives
     columns.append(values)
@@ -261,15 +263,17 @@ def _labels(node: Any) -> Sequence[Any] | None:
     return _trees.labels(node)
 
 
-def _template(node: Any, signature: Any, path: str, paths: list[str], cells: list[LeafType]) -> Any:
+def _template(
+    node: Any, signature: Any, path: str, paths: list[str], leaf_types: list[LeafType]
+) -> Any:
     names = _labels(node)
     if names is None or not isinstance(signature, list):
         paths.append(path)
-        cells.append(signature)
-        return len(cells) - 1
+        leaf_types.append(signature)
+        return len(leaf_types) - 1
     children = zip(names, _trees.children(node, names), signature[-1], strict=True)
     numbered = [
-        _template(child, own, path + _trees.accessor(node, name), paths, cells)
+        _template(child, own, path + _trees.accessor(node, name), paths, leaf_types)
         for name, child, own in children
     ]
     return _trees.rebuild(node, names, numbered)

@@ -93,7 +93,7 @@ class StatsCollector:
         # By source and id. The loader's own source is 0, and others are drawn from.
         self._errors: dict[tuple[int, int], str] = {}
 
-    def mark(self) -> None:
+    def record_progress(self) -> None:
         """Record the current counts as `last_progress`, once any sample has been delivered."""
         if samples := self.samples + self.gathered_rows:
             self.last_progress = Progress(

@@ -32,7 +32,7 @@ def read_pass(
     `resumed` says that items of this pass have been delivered already.
     """
     while True:
-        reader = _Reader(stream_state, pass_index)
+        reader = _PassReader(stream_state, pass_index)
         claim, ended = reader.claim, False
         try:
             with claim.lock:
@@ -56,7 +56,7 @@ def read_pass(
             reader.close(ended)
 
 
-class _Reader:
+class _PassReader:
     """Seeks one iterable to an item of a pass, and takes snapshots as it reads on."""
 
     def __init__(self, stream_state: StreamState, pass_index: int) -> None:

@@ -148,11 +148,11 @@ class StreamReader:
         if self._changed.wait(limit) or self._counters.reads != before:
             return
         number = self._read_to[1]
-        story = f"The stream has given nothing for {limit:g} s, at item {number}."
+        message = f"The stream has given nothing for {limit:g} s, at item {number}."
         if self._timeout is not None:
             self._thread = None  # The thread cannot be stopped, so `close` must not join it.
-            raise WorkerError(f"{story} Find what it waits for, or raise the timeout.", number)
-        warnings.warn(story, RuntimeWarning, stacklevel=2)
+            raise WorkerError(f"{message} Find what it waits for, or raise the timeout.", number)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _serve(self) -> None:
         """Run the background thread: read up to `_wanted`, and wake the caller at `_awaited`."""

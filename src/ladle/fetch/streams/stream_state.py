@@ -98,7 +98,7 @@ class StreamState:
 
     def save(self, plan: Plan) -> dict[str, Any]:
         """Return the stream's entry in a checkpoint at the plan's position."""
-        _, _, pass_index, position, _ = plan.place
+        pass_index, position = plan.place.on_timeline
         item, state, check = self.latest(pass_index, plan.timeline.oldest_id(pass_index, position))
         known = {
             "check": check,

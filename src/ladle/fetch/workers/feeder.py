@@ -147,10 +147,10 @@ class FedPool(WorkerPool[W]):
         else:
             self.queue.fail(failure)
 
-    def _replace(self, worker: W, fate: str) -> None:
+    def _replace(self, worker: W, reason: str) -> None:
         """Queue the jobs of a worker that has ended again, and start another worker."""
         with self.queue.lock:
-            self._recover(worker, worker.timed_out or fate, worker.timed_out is not None)
+            self._recover(worker, worker.timed_out or reason, worker.timed_out is not None)
             self._workers.remove(worker)
         if not self.queue.broken:
             self._start(worker.number)

@@ -50,7 +50,7 @@ class JobQueue:
         self._counters = counters
         self._queue: list[tuple[Position, int, Job]] = []
         self._jobs: set[Job] = set()  # posted, and not yet released
-        self._tickets = itertools.count()
+        self._sequence = itertools.count()
         self._awaited: Job | None = None
         self._fatal: Failure | None = None
         self._held = self._budget = 0
@@ -70,7 +70,7 @@ class JobQueue:
             if job.inputs and job.task is not None:
                 results = [one.outcome.value for one in job.inputs if one.outcome]
                 job.task, job.inputs = job.task.with_inputs(results), ()
-            heapq.heappush(self._queue, (job.position, next(self._tickets), job))
+            heapq.heappush(self._queue, (job.position, next(self._sequence), job))
             self.on_work(1)
 
     def take(self, *, inline: bool = False) -> tuple[Job, Task] | None:

@@ -104,7 +104,7 @@ def read_task(message: bytearray, mappings: Mappings) -> tuple[Task, Bytes | Non
     slab: Slab = [None] * len(places)
     for number, place in enumerate(places):
         if place is not None:
-            dtype, shape = layout.cells[number]
+            dtype, shape = layout.leaf_types[number]
             slab[number] = mappings.view(place).view(dtype).reshape(len(ids), *shape)
     return ReadSamples(pass_index, positions, ids, layout, slab), result_buffer
 

@@ -90,7 +90,7 @@ class Pool(ABC):
         return not self.queue.broken
 
     @property
-    def gives_way(self) -> bool:
+    def prefers_inline(self) -> bool:
         """Whether the loader should drop this pool and read inline. See `AutoPool`."""
         return False
 
@@ -132,7 +132,7 @@ class WorkerPool(Pool, Generic[W]):
         return [worker.ready for worker in list(self._workers)]
 
     @abstractmethod
-    def _abandon(self, worker: W, fate: str) -> None:
+    def _abandon(self, worker: W, reason: str) -> None:
         """Replace a worker that has timed out. The queue's lock is held."""
 
     def result(self, job: Job) -> Outcome:
@@ -168,13 +168,13 @@ class WorkerPool(Pool, Generic[W]):
                         "Pass timeout= to the workers to make this an error."
                     )
 
-    def _recover(self, worker: W, fate: str, timed_out: bool) -> None:
+    def _recover(self, worker: W, reason: str, timed_out: bool) -> None:
         """Queue a lost worker's jobs again, or record a failure where a retry cannot help.
 
-        `fate` says how the worker ended, as in "exited with code 1".
+        `reason` says how the worker ended, as in "exited with code 1".
         """
         with self.queue.lock:
-            story = f"Worker {worker.number} {fate} while {worker.activity()}."
+            message = f"Worker {worker.number} {reason} while {worker.activity()}."
             remedy = (
                 "Find what it waits for, or raise the timeout."
                 if timed_out
@@ -184,14 +184,14 @@ class WorkerPool(Pool, Generic[W]):
             self._failed_starts[worker.number] = starts
             if starts:
                 if timed_out or starts >= TRIES:
-                    self.queue.fail(Failure(WorkerError(f"{story} {remedy}")))
+                    self.queue.fail(Failure(WorkerError(f"{message} {remedy}")))
                 return
             jobs, row = list(worker.jobs), worker.row()
             worker.jobs.clear()
             first = jobs[0][0] if jobs else None
-            failed = first and self._blame(first, row, timed_out, f"{story} {remedy}")
+            failed = first and self._blame(first, row, timed_out, f"{message} {remedy}")
             if first is None or (not failed and first.losses <= 1):
-                self._warnings.append(f"{story} A new worker takes over.")
+                self._warnings.append(f"{message} A new worker takes over.")
             for job, _ in jobs:
                 if job.task is not None:
                     self.queue.post(job)

@@ -79,7 +79,7 @@ class ProcessPool(FedPool[_Process]):
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._selector.register(self._wake_reader, selectors.EVENT_READ)
         try:
-            pickled_spec, self._shipped = spec_pickling.pack(spec, self._arena)
+            pickled_spec, self._spec_memory = spec_pickling.pack(spec, self._arena)
             self._pickled_spec = pickle.dumps(pickled_spec, 5)
         except BaseException:
             self._shut_down()
@@ -90,8 +90,8 @@ class ProcessPool(FedPool[_Process]):
         memory = self._arena.allocate(math.prod(shape) * dtype.itemsize)
         return None if memory is None else memory.view(dtype).reshape(shape)
 
-    def _abandon(self, worker: _Process, fate: str) -> None:
-        worker.timed_out = fate
+    def _abandon(self, worker: _Process, reason: str) -> None:
+        worker.timed_out = reason
         worker.process.kill()
 
     def _wake_feeder(self) -> None:
@@ -154,7 +154,7 @@ class ProcessPool(FedPool[_Process]):
                 worker.process.terminate()
         stop_all(self._workers, self._patience)
         with self.queue.lock:
-            self._workers, self._shipped, self._waiting_for_jobs = [], None, False
+            self._workers, self._spec_memory, self._waiting_for_jobs = [], None, False
             for resource in (self._selector, self._wake_reader, self._wake_writer, self._arena):
                 resource.close()
 

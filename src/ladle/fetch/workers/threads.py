@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ladle._errors import LadleError
+from ladle._errors import LadleError, WorkerError
 from ladle.fetch.pipeline.context import WorkerContext
 from ladle.fetch.pipeline.pipeline import Pipeline
 from ladle.fetch.pipeline.read_threads import set_batch_scheduling
 from ladle.fetch.pipeline.tasks import perform
-from ladle.fetch.samples.failure import Failure
+from ladle.fetch.samples.failure import Failure, describe
 from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.workers.job_queue import JobQueue
 from ladle.fetch.workers.pool import Worker, WorkerPool, closing_seconds
@@ -72,10 +72,10 @@ class ThreadPool(WorkerPool[_Thread]):
         worker.thread.start()
         return worker
 
-    def _abandon(self, worker: _Thread, fate: str) -> None:
+    def _abandon(self, worker: _Thread, reason: str) -> None:
         # A thread cannot be stopped. It is left to end by itself, and its result is ignored.
         worker.abandoned = True
-        self._recover(worker, fate, timed_out=True)
+        self._recover(worker, reason, timed_out=True)
         self._workers.remove(worker)
         if worker.ready:
             self._workers.append(self._start(worker.number))
@@ -86,6 +86,10 @@ class ThreadPool(WorkerPool[_Thread]):
             pipeline = Pipeline(self._spec, worker.number, WorkerContext(worker.heartbeat))
         except LadleError as error:
             self.queue.fail(Failure(error))
+            return
+        except Exception as error:
+            message = f"Worker {worker.number} could not start: {describe(error)}."
+            self.queue.fail(Failure(WorkerError(message), error))
             return
         worker.ready = True
         try:

@@ -53,7 +53,7 @@ class BlockRing:
         """Return, for each group, an array of its columns."""
         return [rows_kernel.take(store, places) for store in self._stores]
 
-    def in_the_way(self, rows: int, nbytes: int) -> int | None:
+    def next_eviction(self, rows: int, nbytes: int) -> int | None:
         """Return the oldest block if it must be evicted to fit `rows` and `nbytes`, or None."""
         oldest, place = next(iter(self.places.items()), (None, self._head))
         return oldest if self._head + rows - place > self._size or nbytes > self._free else None

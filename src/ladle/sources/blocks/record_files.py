@@ -31,8 +31,8 @@ EXTENT = np.dtype([("start", "<i8"), ("size", "<u4"), ("mark", "<u4")])
 Extents = NDArray[np.void]
 Buffers = list[bytes | memoryview] | dict[int, memoryview]
 
-MEND = 'Mend or replace the file, or pass on_error="skip" to the loader.'
-MOVED = f"this sample is not as it was when the file was indexed, or cannot be read. {MEND}"
+REMEDY = 'Mend or replace the file, or pass on_error="skip" to the loader.'
+MOVED = f"this sample is not as it was when the file was indexed, or cannot be read. {REMEDY}"
 
 _THREADS = 8
 _CHUNK = 2**22

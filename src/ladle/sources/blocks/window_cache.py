@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.orders.blocks import Blocks, Stretches
-from ladle.sources.block_cache import ThrashWarning, afresh, budget
+from ladle.sources.block_cache import ThrashDetector, budget, without_traceback
 from ladle.sources.blocks.background import Background
 from ladle.sources.blocks.block_ring import ABSENT, BlockRing
 from ladle.sources.blocks.forecast import Forecast
 from ladle.sources.schema.column_type import ColumnType
 from ladle.sources.upcoming import Reply, Upcoming
+from ladle.sources.waiting import error_of
 
 # Decodes the block of that number, and returns its columns.
 Decode = Callable[[int], Sequence[NDArray[Any]]]
@@ -61,10 +62,10 @@ class WindowCache:
         rows = int(blocks.starts[-1]) * (ahead + largest) // max(1, total)
         self.lookahead = min(rows, _MOST_LOOKAHEAD) if largest < total else 0
         self._gathers = 0
-        self._gatherers: set[int] = set()  # the threads that have gathered
-        self._may_copy = self._hinted_room
+        self._reading_threads: set[int] = set()  # the threads that have gathered
+        self._copy_budget = self._hinted_room
         self._damage: dict[int, FormatError] = {}
-        self._thrash_warning, self._lock = ThrashWarning(blocks), threading.Lock()
+        self._thrash_detector, self._lock = ThrashDetector(blocks), threading.Lock()
         self._forget_jobs()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -87,9 +88,9 @@ class WindowCache:
     def gather(self, ids: Ids, decode: Decode) -> list[NDArray[Any]]:
         """Return the columns of `ids` in new memory."""
         with self._lock:
-            self._thrash_warning.asked += len(ids)
+            self._thrash_detector.asked += len(ids)
             self._gathers += 1
-            self._gatherers.add(threading.get_ident())
+            self._reading_threads.add(threading.get_ident())
             places = self.runs.shifted(ids, self._ring.shifts)
             taken = self._fetch(ids, decode) if places.min() < 0 else self._ring.take(places)
             if self._gathers >= self._forecast.due_at:
@@ -113,7 +114,7 @@ class WindowCache:
                 break
             missing = np.array(sorted(set(owners[waiting].tolist())))
             if damaged := [number for number in missing.tolist() if number in self._damage]:
-                raise afresh(self._damage[damaged[0]])
+                raise without_traceback(self._damage[damaged[0]])
             # Load reserved blocks first, before new reservations evict them.
             numbers = [number for number in missing.tolist() if number in ring.places]
             if not numbers:
@@ -142,7 +143,7 @@ class WindowCache:
             return
         for number in sorted(unbegun):
             jobs[number] = self._urgent.submit(partial(self._write, ring, decode, number))
-        errors = {number: jobs[number].exception() for number in numbers}
+        errors = {number: error_of(jobs[number]) for number in numbers}
         for number in numbers:
             del jobs[number]
         self._publish([number for number, error in errors.items() if error is None])
@@ -151,13 +152,13 @@ class WindowCache:
                 raise error
 
     def _publish(self, numbers: list[int]) -> None:
-        lag = min(_LAG * (len(self._gatherers) - 1), _MOST_LAG)
+        lag = min(_LAG * (len(self._reading_threads) - 1), _MOST_LAG)
         self._forecast.used(numbers, self._gathers + lag)
         sound = [number for number in numbers if number not in self._damage]
         for number in sound:
             self._ring.publish(number)
         for number in sound:
-            self._thrash_warning.count(number)
+            self._thrash_detector.count(number)
 
     def _prefetch(self, decode: Decode) -> None:
         ring = self._current_ring()
@@ -176,19 +177,19 @@ class WindowCache:
         ring, (starts, sizes, _) = self._ring, self._blocks
         rows = sum(int(starts[number + 1] - starts[number]) for number in numbers)
         nbytes, renewed = int(sizes[numbers].sum()), set()
-        self._may_copy = min(self._may_copy + nbytes, ring.room)
-        while (oldest := ring.in_the_way(rows, nbytes)) is not None:
-            keep = self._may_copy > 0 and oldest not in renewed and self._forecast.wants(oldest)
+        self._copy_budget = min(self._copy_budget + nbytes, ring.room)
+        while (oldest := ring.next_eviction(rows, nbytes)) is not None:
+            keep = self._copy_budget > 0 and oldest not in renewed and self._forecast.wants(oldest)
             if oldest in self._jobs:
                 # Wait for a job that has begun, since it is going to write to this place.
                 begun = not self._jobs[oldest].cancel()
                 if begun:
-                    self._jobs[oldest].exception()
+                    error_of(self._jobs[oldest])
                 if not (begun and keep):
                     del self._jobs[oldest]
             if keep:
                 renewed.add(oldest)
-                self._may_copy -= int(sizes[oldest])
+                self._copy_budget -= int(sizes[oldest])
                 ring.renew(oldest)
             else:
                 ring.drop(oldest)
@@ -199,7 +200,7 @@ class WindowCache:
         try:
             ring.write(number, decode(number))
         except FormatError as error:
-            self._damage[number] = afresh(error)
+            self._damage[number] = without_traceback(error)
 
     def _current_ring(self) -> BlockRing:
         """Return the ring, first dropping jobs after a fork and widening it after a hint."""

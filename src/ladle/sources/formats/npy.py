@@ -20,7 +20,13 @@ from ladle.orders.blocks import Stretches
 from ladle.sources.block_cache import WINDOW, blocks_of
 from ladle.sources.blocks.window_cache import WindowCache
 from ladle.sources.formats.file_reader import Field, FileReader, field_of
-from ladle.sources.formats.tabular import chosen_columns, file_checksums, name_list, threads_for
+from ladle.sources.formats.tabular import (
+    check_blocks_fit,
+    chosen_columns,
+    file_checksums,
+    name_list,
+    threads_for,
+)
 from ladle.sources.io.files import File, file_parts, identities
 from ladle.sources.io.paths import Options, Paths, find
 from ladle.sources.memory.array import Array
@@ -125,6 +131,7 @@ class NpyReader(FileReader):
         self._window_cache, self.traits = None, Traits(layout=layout, bulk=True)
         compressed = any(array.member for arrays in self._stored for array in arrays)
         if compressed or any(file.remote for file in files):
+            check_blocks_fit(blocks, files, self._cuts[:, 0], "Save smaller files, or .npy files.")
             self._window_cache = WindowCache(blocks, self._column_types, threads_for(files))
             self.traits = self.traits._replace(
                 blocks=blocks, lookahead=self._window_cache.lookahead

@@ -1,6 +1,7 @@
 """Gathers batches from tables in files, for the CSV and Parquet readers."""
 
 import copy
+import os
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -167,6 +168,20 @@ class _Merged(Tabular):
 
     def _mark(self, number: int) -> bytes:
         raise NotImplementedError("A Concat is identified by its parts.")
+
+
+def check_blocks_fit(blocks: Blocks, files: Sequence[File], owners: Ids, remedy: str) -> None:
+    """Refuse a block that cannot be decoded whole. `owners` has the file of each block."""
+    if not len(owners) or not hasattr(os, "sysconf"):
+        return
+    largest = int(blocks.nbytes.argmax())
+    nbytes = int(blocks.nbytes[largest])
+    if nbytes > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+        raise files[int(owners[largest])].damage(
+            None,
+            f"{nbytes / 2**30:,.1f} GiB would have to be decoded at once, and this machine has "
+            f"{memory / 2**30:,.1f} GiB of memory. {remedy}",
+        )
 
 
 def threads_for(files: Sequence[File]) -> int:

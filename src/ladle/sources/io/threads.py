@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from ladle.sources.waiting import wait_briefly
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -43,7 +45,7 @@ def map_on_threads(
         for number in range(len(items)):
             with changed:
                 while number not in outcomes:
-                    changed.wait()
+                    wait_briefly(changed)
                 outcome = outcomes.pop(number)
             if isinstance(outcome, BaseException):
                 raise outcome

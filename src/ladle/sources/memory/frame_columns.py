@@ -107,7 +107,7 @@ def _arrow_type(column_type: ColumnType) -> Any:
     return arrow().from_numpy_dtype(column_type.dtype)
 
 
-def _told_already(loss: str) -> None:
+def _ignore_loss(loss: str) -> None:
     """Pass over a loss that was reported when the column was opened."""
 
 
@@ -177,7 +177,7 @@ class ArrowColumn(Reader):
         dtype, find = self._column_type.dtype, self._runs.find
         if self._column_type.shape != "ragged":
             return self._gather
-        parts = [to_ragged(chunk, dtype, _told_already) for chunk in self._chunks]
+        parts = [to_ragged(chunk, dtype, _ignore_loss) for chunk in self._chunks]
         owners = np.concatenate([part.owners[:1] for part in parts])
         _, starts, lengths = Ragged.joined(parts).arrays
         return lambda ids: Ragged(dtype, owners[find(ids)], starts[ids], lengths[ids])
@@ -198,7 +198,7 @@ class ArrowColumn(Reader):
             rows = arrow().concat_arrays([chunks[owner].slice(row, 1) for owner, row in places])
         if column_type.is_fixed:
             return rows
-        column = to_numpy(rows, column_type, _told_already)
+        column = to_numpy(rows, column_type, _ignore_loss)
         return column.tolist() if column_type == TEXT else column
 
     def cache_identity(self) -> list[Any]:

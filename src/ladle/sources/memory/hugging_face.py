@@ -26,7 +26,7 @@ def check_types(dataset: Any) -> None:
         check_nesting(field.type, f"The dataset's column {field.name!r}")
 
 
-def way_into(dataset: Any) -> tuple[object, Callable[[Any], Gather]] | None:
+def gather_plan(dataset: Any) -> tuple[object, Callable[[Any], Gather]] | None:
     """Return a layout and a function that makes a gather. None if that could change a batch."""
     form = dataset.format
     if form["type"] not in (None, "numpy", "torch") or form["format_kwargs"]:

@@ -21,7 +21,7 @@ _LIBRARIES = {
 
 
 # A layout, and the function that makes a gatherer for the dataset.
-Way = tuple[object, Callable[[Any], Gather]]
+GatherPlan = tuple[object, Callable[[Any], Gather]]
 
 
 class LibraryReader:
@@ -34,7 +34,7 @@ class LibraryReader:
     def __init__(self, library: str) -> None:
         self._library = library
         self._format: object = ()
-        self._way: Way | None = None
+        self._plan: GatherPlan | None = None
         self._gather: Gather | None = None
         # The format for which the forms were found, and the forms.
         self._formed: tuple[object, Forms] = ((), None)
@@ -53,10 +53,10 @@ class LibraryReader:
     def layout(self, dataset: Any) -> object:
         # `set_format` and `set_transform` may be called at any time.
         if (now := getattr(dataset, "format", None)) != self._format:
-            find = _hdf5 if self._library == "h5py" else _hugging_face().way_into
-            self._way, self._gather = find(dataset) if len(dataset) else None, None
+            find = _hdf5 if self._library == "h5py" else _hugging_face().gather_plan
+            self._plan, self._gather = find(dataset) if len(dataset) else None, None
             self._format = now
-        return self._way and self._way[0]
+        return self._plan and self._plan[0]
 
     def forms(self, dataset: Any) -> Forms:
         if self._library == "datasets" and (now := dataset.format) != self._formed[0]:
@@ -64,12 +64,12 @@ class LibraryReader:
         return self._formed[1]
 
     def gather(self, dataset: Any, ids: Ids) -> Any:
-        if self.layout(dataset) is None or self._way is None:
+        if self.layout(dataset) is None or self._plan is None:
             raise StateError(
                 "The dataset's format was changed while a loader was reading it by column. Set "
                 "the format or the transform first, and then make the loader."
             )
-        gather = self._gather = self._gather or self._way[1](dataset)
+        gather = self._gather = self._gather or self._plan[1](dataset)
         return gather(ids)
 
 
@@ -80,7 +80,7 @@ def _hugging_face() -> Any:
     return hugging_face
 
 
-def _hdf5(dataset: Any) -> Way | None:
+def _hdf5(dataset: Any) -> GatherPlan | None:
     dtype = dataset.dtype
     if dtype.kind not in "biufc" or not dtype.isnative or not dataset.size:
         return None

@@ -18,6 +18,7 @@ from ladle.sources.formats.parquet.footer import Footer, opened, read_footer, re
 from ladle.sources.formats.tabular import (
     Tabular,
     asked_dtypes,
+    check_blocks_fit,
     chosen_columns,
     file_checksums,
     name_list,
@@ -115,7 +116,9 @@ class ParquetReader(Tabular):
         weighed = {name: column.weighed for name, column in self._columns.items()}
         nbytes = np.concatenate([_weights(footer, weighed) for footer in footers])
         column_types = {name: column.column_type for name, column in self._columns.items()}
-        super().__init__(files, column_types, blocks_of(rows, nbytes, shuffle_window))
+        blocks = blocks_of(rows, nbytes, shuffle_window)
+        check_blocks_fit(blocks, files, self._owners, "Write smaller row groups.")
+        super().__init__(files, column_types, blocks)
         self._try_casts(filled)
 
     def _try_casts(self, footers: list[Footer]) -> None:

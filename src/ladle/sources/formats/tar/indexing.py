@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ladle.sources.blocks.record_files import EXTENT, MEND, Scan
+from ladle.sources.blocks.record_files import EXTENT, REMEDY, Scan
 from ladle.sources.formats.tar.members import BLOCK, Damage, Member, is_header, members
 from ladle.sources.io.deflate import describe_start
 from ladle.sources.io.files import File
@@ -55,7 +55,7 @@ def build(limit: int, file: File, advance: Callable[[int], None]) -> Index:
         if isinstance(member, Damage):
             ending = f"{scan.broken or 'the file ends'} " * member.cut
             if member.cut and entries and entries[-1].end > scan.place:
-                entries[-1].problem = f"{ending}{member.problem}. {MEND}"
+                entries[-1].problem = f"{ending}{member.problem}. {REMEDY}"
             else:
                 entries.append(_damage(member.start, f"{ending}{member.problem}"))
             scan.broken *= not member.cut
@@ -85,7 +85,7 @@ def build(limit: int, file: File, advance: Callable[[int], None]) -> Index:
 
 
 def _damage(start: int, problem: str) -> _Entry:
-    return _Entry(start, set(), problem=f"{problem}. {MEND}")
+    return _Entry(start, set(), problem=f"{problem}. {REMEDY}")
 
 
 def _add(

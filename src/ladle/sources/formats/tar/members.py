@@ -17,7 +17,7 @@ _OVERLONG = b"overlong"
 _OCTAL = re.compile(rb" *([0-7]*)[ \0]*")
 
 
-class Reader(Protocol):
+class ByteStream(Protocol):
     """The bytes of an archive, read forwards: a `Scan` or a `BytesReader`. It has no samples."""
 
     place: int
@@ -27,7 +27,7 @@ class Reader(Protocol):
 
 
 class BytesReader:
-    """A `Reader` of bytes that are in memory."""
+    """A `ByteStream` of bytes that are in memory."""
 
     def __init__(self, data: bytes) -> None:
         self.place, self._data = 0, memoryview(data)
@@ -57,7 +57,7 @@ class Damage(NamedTuple):
     cut: bool
 
 
-def members(reader: Reader) -> Iterator[Member | Damage]:
+def members(reader: ByteStream) -> Iterator[Member | Damage]:
     """Yield each member but folders, with `reader` at its data, and each stretch of damage."""
     start, closed, lost = reader.place, True, False
     notes: dict[bytes, bytes] = {}

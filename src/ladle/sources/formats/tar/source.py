@@ -10,7 +10,7 @@ from ladle._checks import flag, whole
 from ladle._errors import FormatError
 from ladle._warnings import warn
 from ladle.sources.block_cache import WINDOW
-from ladle.sources.blocks.record_files import MEND, MOVED, RecordFiles, size_limit
+from ladle.sources.blocks.record_files import MOVED, REMEDY, RecordFiles, size_limit
 from ladle.sources.formats.file_reader import FileReader
 from ladle.sources.formats.images import decoding as images
 from ladle.sources.formats.images.losses import reset_warnings, warn_once
@@ -152,7 +152,7 @@ class TarReader(FileReader):
         for name, choices in (self._fields or {field: (field,) for field in raw}).items():
             field = next(filter(raw.__contains__, choices), "")
             if field not in raw:
-                problem = f"the sample {raw[_KEY]} has no field {';'.join(choices)!r}. {MEND}"
+                problem = f"the sample {raw[_KEY]} has no field {';'.join(choices)!r}. {REMEDY}"
                 raise self._shards.error(index, problem)
             try:
                 value = raw[field]
@@ -164,7 +164,7 @@ class TarReader(FileReader):
             except LimitError as error:
                 raise self._shards.error(index, f"at {raw[_KEY]}.{field}, {error}") from None
             except Exception as error:
-                problem = f"{raw[_KEY]}.{field} cannot be decoded: {error}. {MEND}"
+                problem = f"{raw[_KEY]}.{field} cannot be decoded: {error}. {REMEDY}"
                 raise self._shards.error(index, problem) from error
             if decoder.losses:
                 warn_once(self._shards.files[0].path, f"{raw[_KEY]}.{field}", decoder.losses)

@@ -12,7 +12,7 @@ from ladle._keys import Ids
 from ladle.sources.formats.images import decoding as images
 from ladle.sources.formats.images.losses import Loss, reset_warnings, warn_once
 from ladle.sources.formats.tfrecord.fallback import RAW, SEQUENCE, Parsed
-from ladle.sources.formats.tfrecord.schema import STORED, Form, cast
+from ladle.sources.formats.tfrecord.schema import STORED, FeatureSpec, cast
 
 
 class Misfit(Exception):
@@ -28,7 +28,7 @@ class Column:
     Rows of numbers that differ in shape are held by an array of objects.
     """
 
-    def __init__(self, form: Form, max_pixels: int) -> None:
+    def __init__(self, form: FeatureSpec, max_pixels: int) -> None:
         self._form, self._max_pixels = form, max_pixels
         self._listed = form.dtype in (bytes, str)
         self._stored: Any = form.dtype if form.kind == RAW else STORED.get(form.kind)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ladle.sources.blocks.record_files import EXTENT, MEND, Extents, Scan
+from ladle.sources.blocks.record_files import EXTENT, REMEDY, Extents, Scan
 from ladle.sources.formats.tfrecord import fallback, kernel
 from ladle.sources.formats.tfrecord.fallback import FRAMING, HEADER
 from ladle.sources.io.deflate import describe_start, starts_as
@@ -15,7 +15,7 @@ from ladle.sources.io.indexes import Index
 
 KIND = "tfrecord-1"
 MOST_FEATURES = 10_000
-BAD_CHECKSUM = f"a record does not match its checksum. {MEND}"
+BAD_CHECKSUM = f"a record does not match its checksum. {REMEDY}"
 
 Key = tuple[int, str]  # the section and name of a feature
 
@@ -119,7 +119,7 @@ def build(limit: int, verify: bool, file: File, advance: Callable[[int], None]) 
         )
     if scan.broken and not (damage and damage[-1][0] == rows - 1):
         parts.append(np.array([(scan.place, 0, 0)], EXTENT))
-        damage.append((rows, f"{scan.broken}. {MEND}"))
+        damage.append((rows, f"{scan.broken}. {REMEDY}"))
     features = [[*key, *tally] for key, tally in sorted(survey.tallies.items())]
     return scan.index(np.concatenate(parts), damage, features=features, examples=survey.records)
 
@@ -129,9 +129,9 @@ def _pass_damage(scan: Scan, length: int, framed: bool, limit: int) -> str:
     size = length + FRAMING
     left = len(scan.peek(size + HEADER if framed and length <= limit else HEADER))
     if left < HEADER:
-        problem = f"{scan.broken or 'the file ends'} inside a record's header. {MEND}"
+        problem = f"{scan.broken or 'the file ends'} inside a record's header. {REMEDY}"
     elif not framed:
-        problem = f"a record's header, with its length, does not match its checksum. {MEND}"
+        problem = f"a record's header, with its length, does not match its checksum. {REMEDY}"
     elif length > limit:
         problem = (
             f"a record claims {length:,} bytes, and max_record_size is {limit:,}. "
@@ -139,7 +139,7 @@ def _pass_damage(scan: Scan, length: int, framed: bool, limit: int) -> str:
         )
     elif left < size:
         ending = scan.broken or "the file ends"
-        problem = f"{ending} after {left:,} of a record's {size:,} bytes. {MEND}"
+        problem = f"{ending} after {left:,} of a record's {size:,} bytes. {REMEDY}"
     else:
         problem = BAD_CHECKSUM
         # Not by searching, which could find a record that is nested in this one.

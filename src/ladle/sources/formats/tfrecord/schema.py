@@ -28,8 +28,8 @@ _OPTIONS = ("shape", "dtype", "default", "decode")
 _SHOWN = 20
 
 
-class Form(NamedTuple):
-    """How one feature is read into a column. It is unrelated to `schema.forms.Form`.
+class FeatureSpec(NamedTuple):
+    """How one feature is read into a column. It is unrelated to `schema.forms.FeatureSpec`.
 
     Attributes:
         dtype: a NumPy dtype, or `bytes` or `str`.
@@ -51,7 +51,7 @@ class Form(NamedTuple):
     pixel_type: Any = None
 
 
-WHOLE_RECORD = Form(CONTEXT, "", PAYLOAD, bytes, ())
+WHOLE_RECORD = FeatureSpec(CONTEXT, "", PAYLOAD, bytes, ())
 
 
 def requested(features: Any) -> dict[str, Mapping[str, Any]] | None:
@@ -77,7 +77,7 @@ def requested(features: Any) -> dict[str, Mapping[str, Any]] | None:
     return dict(features)
 
 
-def forms(asked: dict[str, Mapping[str, Any]] | None, survey: Survey) -> dict[str, Form]:
+def forms(asked: dict[str, Mapping[str, Any]] | None, survey: Survey) -> dict[str, FeatureSpec]:
     """Return the form of each column, by its name in a sample."""
     if len(survey.tallies) > MOST_FEATURES:
         raise ValueError(
@@ -116,7 +116,7 @@ def cast(values: Any, dtype: np.dtype[Any]) -> Any:
     return result if same.all() else None
 
 
-def _form(section: int, name: str, tally: FeatureCounts, options: Mapping[str, Any]) -> Form:
+def _form(section: int, name: str, tally: FeatureCounts, options: Mapping[str, Any]) -> FeatureSpec:
     decode = options.get("decode")
     if decode is not None:
         one_of("decode", decode, ("raw", "image"))
@@ -131,7 +131,7 @@ def _form(section: int, name: str, tally: FeatureCounts, options: Mapping[str, A
             raise ValueError("it is a sequence, so its shape starts with the steps. Use (None,).")
         steps, shape = shape[0], shape[1:]
     if decode == "image":
-        return _image(Form(section, name, BYTES, bytes, (), steps), dtype, shape, options)
+        return _image(FeatureSpec(section, name, BYTES, bytes, (), steps), dtype, shape, options)
     if shape is None:
         count = None if kind == RAW or tally.low < tally.high else tally.high
         shape = () if count in (1, -1) else (count or None,)
@@ -144,7 +144,7 @@ def _form(section: int, name: str, tally: FeatureCounts, options: Mapping[str, A
         )
     if dtype is None:
         dtype = bytes if kind == BYTES else np.dtype(np.uint8) if kind == RAW else STORED[kind]
-    form = Form(section, name, kind, dtype, shape, steps)
+    form = FeatureSpec(section, name, kind, dtype, shape, steps)
     if "default" in options:
         return form._replace(fill=(_default(form, options["default"]),))
     if None in shape:
@@ -178,7 +178,9 @@ def _kind(tally: FeatureCounts, decode: str | None, dtype: Any, default: Any) ->
     return RAW if decode == "raw" else kind
 
 
-def _image(form: Form, dtype: Any, shape: Shape | None, options: Mapping[str, Any]) -> Form:
+def _image(
+    form: FeatureSpec, dtype: Any, shape: Shape | None, options: Mapping[str, Any]
+) -> FeatureSpec:
     if dtype in (bytes, str) or (dtype is not None and dtype.kind not in "iu"):
         raise ValueError("an image is uint8, or another type of integer. Convert it afterwards.")
     form = form._replace(pixel_type=None if dtype in (None, np.uint8) else dtype)
@@ -193,7 +195,7 @@ def _image(form: Form, dtype: Any, shape: Shape | None, options: Mapping[str, An
     return form._replace(image=shape, fill=(default,))
 
 
-def _default(form: Form, default: Any) -> Any:
+def _default(form: FeatureSpec, default: Any) -> Any:
     """Return a default as one Feature's value."""
     if form.dtype in (bytes, str):
         items = list(default) if isinstance(default, (list, tuple)) else [default]

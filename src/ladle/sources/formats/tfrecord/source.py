@@ -13,7 +13,7 @@ from ladle._checks import flag, whole
 from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.sources.block_cache import WINDOW
-from ladle.sources.blocks.record_files import MEND, MOVED, RecordFiles, size_limit
+from ladle.sources.blocks.record_files import MOVED, REMEDY, RecordFiles, size_limit
 from ladle.sources.formats.file_reader import Field, FileReader
 from ladle.sources.formats.images import decoding as images
 from ladle.sources.formats.tfrecord import fallback, indexing, kernel, schema
@@ -194,7 +194,7 @@ class TFRecordsReader(FileReader):
         return self.shards.error(
             index,
             f"the feature {name!r} does not hold {schema.KINDS[form.kind]}, as it does in other "
-            f"records. {MEND}",
+            f"records. {REMEDY}",
         )
 
     def all_files(self) -> Iterable[File]:
@@ -229,7 +229,7 @@ def _may_be_shard(name: str) -> bool:
     return not name.lower().endswith(_SIDE_FILES) and name not in ("LICENSE", "README")
 
 
-def _field(name: str, form: schema.Form) -> Field:
+def _field(name: str, form: schema.FeatureSpec) -> Field:
     steps = (form.steps,) if form.section == fallback.SEQUENCE else ()
     if form.image:
         dtype = "uint8" if form.pixel_type is None else str(form.pixel_type)
