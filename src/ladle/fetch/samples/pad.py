@@ -89,18 +89,11 @@ class Pad(Settings, OwnCollate):
     def _columns(self, data: Any, value: Any, path: tuple[Any, ...], lengths: _Lengths) -> Any:
         # A batch takes microseconds, so the commonest cases are told without a call.
         kind = type(data)
-        names = None if kind is Ragged or kind is np.ndarray else _fields(data)
         if type(value) is dict:
-            _check_names(value, names, path)
+            _check_names(value, _fields(data), path)
         if value is None:
             return _trees.map_leaves(lambda c: c.objects() if isinstance(c, Ragged) else c, data)
-        if names is not None:
-            fields = [
-                self._columns(column, _value_for(name, value), (*path, name), lengths)
-                for name, column in zip(names, _trees.children(data, names), strict=True)
-            ]
-            return _trees.rebuild(data, names, fields)
-        if isinstance(data, Ragged):
+        if kind is Ragged:
             sizes = lengths[path] = data.lengths
             width = self._width(sizes)
             batch = _filled((len(sizes), width), data.dtype, value, path)
@@ -108,6 +101,19 @@ class Pad(Settings, OwnCollate):
                 places = np.arange(0, batch.size, width, dtype=np.int64)
                 data.copy_to(batch, places + (width - sizes) if self._side == "left" else places)
             return batch
+        if kind is dict and type(value) is not dict:
+            batch = data.copy()
+            for name, column in data.items():
+                if type(column) is not np.ndarray or column.ndim > 1:
+                    own = _value_for(name, value)
+                    batch[name] = self._columns(column, own, (*path, name), lengths)
+            return batch
+        if kind is not np.ndarray and (names := _fields(data)) is not None:
+            fields = [
+                self._columns(column, _value_for(name, value), (*path, name), lengths)
+                for name, column in zip(names, _trees.children(data, names), strict=True)
+            ]
+            return _trees.rebuild(data, names, fields)
         if isinstance(data, list) or data.ndim == 1:
             return data
         rows, size, *step = data.shape
@@ -208,7 +214,8 @@ class Pad(Settings, OwnCollate):
         return batch
 
     def _width(self, sizes: _Sizes) -> int:
-        longest = max(sizes) if isinstance(sizes, list) else int(sizes.max())
+        # On a few hundred values, `argmax` takes a fraction of the time of `max`.
+        longest: int = max(sizes) if isinstance(sizes, list) else sizes.item(sizes.argmax())
         return -(-longest // self._multiple_of) * self._multiple_of
 
     def _real(self, sizes: _Sizes) -> NDArray[np.bool_]:

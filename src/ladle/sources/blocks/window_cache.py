@@ -51,8 +51,10 @@ class WindowCache:
         self._blocks, self._column_types, self._threads = blocks, column_types, threads
         self._ring = BlockRing(blocks, column_types, budget(blocks))
         self.runs = Stretches(np.diff(blocks.starts))
-        order = np.argsort(np.concatenate(self._ring.groups)).tolist()
-        self._order = None if order == sorted(order) else order
+        # For each column, its group in the ring and its place there.
+        groups = enumerate(self._ring.groups)
+        places = {own: (group, at) for group, members in groups for at, own in enumerate(members)}
+        self._places = [places[column] for column in range(len(places))]
         total, largest = int(blocks.nbytes.sum()), int(blocks.nbytes.max(initial=0))
         # A shuffle makes its windows equal, and each may exceed that size by part of a block.
         ahead, behind = total // max(1, blocks.windows) + largest, blocks.window + 2 * largest
@@ -92,13 +94,14 @@ class WindowCache:
             self._gathers += 1
             self._reading_threads.add(threading.get_ident())
             places = self.runs.shifted(ids, self._ring.shifts)
-            taken = self._fetch(ids, decode) if places.min() < 0 else self._ring.take(places)
+            absent = places.item(places.argmin()) < 0  # `min` is slower
+            taken = self._fetch(ids, decode) if absent else self._ring.take(places)
             if self._gathers >= self._forecast.due_at:
                 # Ignore a failure here: it comes up again when the block is needed.
                 with suppress(RuntimeError, MemoryError):
                     self._prefetch(decode)
-        columns = [column for group in taken for column in group]
-        return columns if self._order is None else [columns[place] for place in self._order]
+        # To index an array is quicker than to iterate over it, which ends in an exception.
+        return [taken[group][place] for group, place in self._places]
 
     def _fetch(self, ids: Ids, decode: Decode) -> list[NDArray[Any]]:
         """Take the cached rows, and then decode the rest, as many blocks at a time as fit."""

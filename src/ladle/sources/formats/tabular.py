@@ -52,6 +52,7 @@ class Tabular(FileReader):
         stored += _RAGGED_TYPES * len(self._ragged)
         self._window_cache = WindowCache(blocks, stored, threads_for(files))
         self._plain = [name for name in column_types if name not in self._ragged]
+        self._blank = dict.fromkeys(column_types)  # gives a batch the order of its columns
         self._objects = [name for name, own in pairs if own in (TEXT, PYTHON)]
         gathers = all(own.gathers for own in column_types.values())
         layout = (dict, tuple(column_types), tuple(column_types.values())) if gathers else None
@@ -115,16 +116,16 @@ class Tabular(FileReader):
 
     def _gather(self, ids: Ids) -> dict[str, Any]:
         columns = self._window_cache.gather(ids, self._stored_block)
-        batch: dict[str, Any] = dict(zip(self._plain, columns, strict=False))
+        batch: dict[str, Any] = self._blank.copy()
+        batch.update(zip(self._plain, columns, strict=False))
         for name in self._objects:
             batch[name] = batch[name].tolist()
-        if not self._ragged:
-            return batch
-        for number, (name, dtype) in enumerate(self._ragged.items()):
-            at = len(self._plain) + number * len(_RAGGED_TYPES)
-            rows = Ragged(dtype, *columns[at : at + len(_RAGGED_TYPES)])
+        at = len(self._plain)
+        for name, dtype in self._ragged.items():
+            rows = Ragged(dtype, columns[at], columns[at + 1], columns[at + 2])
             batch[name] = rows if self.keeps_offsets else rows.objects()
-        return {name: batch[name] for name in self.column_types}
+            at += 3
+        return batch
 
     def _stored_block(self, number: int) -> Sequence[NDArray[Any]]:
         """Return a block's columns as they are stored: the ragged ones last, each as three."""

@@ -65,7 +65,7 @@ class Ragged:
     def copy_to(self, out: NDArray[Any], places: Ids) -> None:
         """Copy each row to its place in a contiguous array, counted in values."""
         if kernel is not None:
-            spans = map(np.ascontiguousarray, (self.starts, self.lengths, places))
+            spans = self.starts.ravel(), self.lengths.ravel(), places.ravel()  # contiguous
             kernel.copy_spans(self.owners.tolist(), *spans, out, self.dtype.itemsize)
             return
         names = np.fromiter(map(id, self.owners), np.int64, len(self))
