@@ -250,7 +250,8 @@ def open_file(folder: str | None, source: object, prepare: object) -> int:
         from ladle.fetch.transport.arena import anonymous_file
 
         return anonymous_file()
-    from ladle.fetch.cache.key import UnknownContentError, content_keys
+    from ladle.fetch.cache.key import content_keys
+    from ladle.fetch.cache.walk import UnknownContentError
 
     os.makedirs(folder, exist_ok=True)
     try:
