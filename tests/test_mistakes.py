@@ -169,7 +169,7 @@ def test_a_source_that_doubles_at_each_level_is_refused():
     "make",
     [
         lambda: len(Loader(range(9), 10**6, epoch_length=ladle.Steps(1))),
-        lambda: len(Loader(range(10**12), 2**31 + 1)),
+        lambda: Loader(range(10**12), 2**31 + 1).peek(),
         lambda: len(Loader(range(9), 10**12, last="pad")),
         lambda: ladle.Stream(range(9), shuffle_buffer=10**9),
         lambda: ladle.Draws(10**9),

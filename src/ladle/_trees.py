@@ -7,6 +7,7 @@ import copy
 import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import repeat
 from typing import Any
@@ -144,7 +145,9 @@ def column_shapes(data: Any) -> list[tuple[int, ...]]:
     """Return the shape of each column of a batch. Scalars and other objects have none."""
     shapes: list[tuple[int, ...]] = []
     for leaf in leaves(data):
-        shapes.append((len(leaf),) if isinstance(leaf, list) else getattr(leaf, "shape", ()))
+        # A nested tensor raises when it is asked for its shape, and so may a user's object.
+        with suppress(Exception):
+            shapes.append((len(leaf),) if isinstance(leaf, list) else leaf.shape)
         # Such a list may be a column, or may hold columns.
         if isinstance(leaf, list) and leaf:
             shapes += column_shapes(leaf[0]) if holds_arrays(leaf[0]) else []

@@ -28,7 +28,7 @@ def test_ctrl_c_as_a_wait_times_out_gives_one_traceback(tmp_path, workers):
             time.sleep(1000)
 
         def interrupt(main=threading.get_ident()):
-            waits = lambda: sys._current_frames()[main].f_code.co_qualname == "Board.wait"
+            waits = lambda: sys._current_frames()[main].f_code.co_qualname == "JobQueue.wait"
             while not (os.path.exists("stuck") and waits()):
                 time.sleep(0.01)
             signal.pthread_kill(threading.get_ident(), signal.SIGINT)

@@ -41,7 +41,7 @@ def test_every_source_inline_and_on_threads_without_posix(tmp_path):
 def test_processes_and_caches_without_linux(tmp_path):
     program = """
         import numpy as np, ladle
-        from ladle.fetch import arena
+        from ladle.fetch.transport import arena
         from laws.rows import arrays
 
         np.save("x.npy", arrays(40)["x"])

@@ -271,7 +271,8 @@ def test_two_ranks_under_each_trainer(tmp_path):
         gc.disable()
         sys.path.insert(0, {str(TESTS)!r})
         import accelerate, numpy as np, torch
-        import ladle, lightning_kit, transformers_kit as kit
+        import ladle
+        from support import lightning_kit, transformers_kit as kit
 
         gc.freeze()
         found = {{}}

@@ -265,6 +265,7 @@ def test_two_ranks(tmp_path):
     program = """
         import numpy as np, pytest, torch.distributed as dist
         import ladle
+        from ladle.orders.spec import snapshots_of
 
         dist.init_process_group("gloo")
         rank = dist.get_rank()

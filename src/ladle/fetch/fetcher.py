@@ -90,8 +90,8 @@ class Fetcher:
         """Fetch `step`, the plan's next step. With `peek`, keep its samples for the real fetch."""
         if step.width > _MOST_ROWS:
             raise ValueError(
-                f"This step would take {step.width:,} rows, and the limit for one rank is "
-                f"{_MOST_ROWS:,}. Use a smaller batch."
+                f"This step would take {step.width:,} rows, and the limit is {_MOST_ROWS:,} for "
+                "each rank. Use a smaller batch."
             )
         if not peek:
             self.collector.record_progress()

@@ -1,4 +1,4 @@
-"""Input past the limits of docs/limits.md is refused before its memory or time is spent."""
+"""A block that cannot be decoded whole is refused before any memory is spent on it."""
 
 import io
 import zipfile
@@ -9,27 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import ladle
-from ladle import Loader
-
-PAST_THE_LIMIT = {
-    "100,000 times": lambda: Loader(range(9), 10**12, epoch_length=ladle.Steps(1)),
-    "times the whole source": lambda: Loader(range(9), 10**12, last="pad"),
-    "2,147,483,648": lambda: Loader(range(2**62), 2**31 + 1).peek(),
-    "shuffle_buffer": lambda: ladle.Stream(range(9), shuffle_buffer=10**8 + 1),
-    "multiple_of": lambda: ladle.Pad(multiple_of=10**8 + 1),
-    "100,?000,?000": lambda: ladle.Draws(10**8 + 1),
-    "16,?384": lambda: ladle.Threads(16_385),
-}
-
-
-@pytest.mark.parametrize("words", PAST_THE_LIMIT)
-def test_an_argument_past_its_limit_is_refused(words):
-    with pytest.raises(ValueError, match=words):
-        PAST_THE_LIMIT[words]()
-
-
-def test_a_huge_batch_size_is_fine_where_the_epoch_is_short():
-    assert Loader(np.arange(9), 10**12).peek().tolist() == list(range(9))
 
 
 def test_a_compressed_array_larger_than_memory_is_refused(tmp_path):
