@@ -1,4 +1,4 @@
-/* Copies rows by id, asking for the later ones' memory meanwhile. picking.py documents it. */
+/* Copies rows by id, asking for the later ones' memory meanwhile. native_gather.py documents it. */
 
 #include <stdint.h>
 #include <string.h>

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ladle._errors import FormatError, LadleError, SampleError, StateError, WorkerError
 from ladle.batch import Batch
-from ladle.fetch.cache.store import Cache
+from ladle.fetch.cache.options import Cache
 from ladle.fetch.workers.kinds import Processes, Threads
 from ladle.loader import Loader
 from ladle.orders.basic import Sequential, Shuffle
@@ -17,9 +17,7 @@ from ladle.plan.echo import Echo
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.schedules import Milestones, Ramp, Tokens
 from ladle.plan.shard import Shard
-from ladle.sources.combine.concat import Concat
 from ladle.sources.combine.mix import Mix
-from ladle.sources.combine.split import split
 from ladle.sources.stream import Stream
 
 if TYPE_CHECKING:
@@ -34,6 +32,8 @@ if TYPE_CHECKING:
     from ladle.orders.weighted import Weighted
     from ladle.profiling import profile
     from ladle.report import Report
+    from ladle.sources.combine.concat import Concat
+    from ladle.sources.combine.split import split
     from ladle.sources.formats.csv import Csv
     from ladle.sources.formats.images.source import ImageFolder
     from ladle.sources.formats.npy import Npy
@@ -51,6 +51,7 @@ if TYPE_CHECKING:
 _LATE = {
     "Buckets": "orders.buckets",
     "ClassBalanced": "orders.class_balanced",
+    "Concat": "sources.combine.concat",
     "Csv": "sources.formats.csv",
     "Curriculum": "orders.curriculum",
     "Draws": "fetch.draws.draws",
@@ -75,6 +76,7 @@ _LATE = {
     "open": "sources.formats.opening",
     "profile": "profiling",
     "scale_learning_rate": "steering.noise_scale",
+    "split": "sources.combine.split",
 }
 _MODULES = ("jax", "keras", "lightning", "ray", "tensorflow", "testing", "torch", "transformers")
 

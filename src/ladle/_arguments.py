@@ -10,7 +10,6 @@ from typing import Any, TypeVar, cast
 from ladle._checks import flag, one_of, whole
 from ladle.fetch.samples.spec import PipelineSpec
 from ladle.orders.basic import Sequential
-from ladle.orders.mixture import Mixture
 from ladle.orders.spec import order_spec
 from ladle.plan.echo import Echo, echo_spec
 from ladle.plan.epochs import Passes, Steps
@@ -53,6 +52,8 @@ def timeline(given: Any, source: Reader, shuffle: bool, order: Any, seed: int) -
 
         parts, _, weights = mix_spec(given)
         orders = [part.shuffle_order() if shuffle else Sequential() for part in parts]
+        from ladle.orders.mixture import Mixture
+
         return MixTimeline(Mixture(weights, len(given), list(map(len, parts)), orders), seed)
     if order is None:
         order = source.shuffle_order() if shuffle else Sequential()

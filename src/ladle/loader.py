@@ -1,4 +1,7 @@
-"""The loader: joins a source, a plan and a fetcher."""
+"""The loader: joins a source, a plan and a fetcher.
+
+What only some loaders need is imported at first use, to keep `import ladle` quick.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +16,11 @@ from ladle import _arguments as arguments
 from ladle._checks import seed_number, whole
 from ladle.backends import Destination
 from ladle.batch import Batch
-from ladle.fetch.cache.store import Cache
+from ladle.fetch.cache.options import Cache
 from ladle.fetch.engines.inline import largest_sample
 from ladle.fetch.fetcher import Fetcher
 from ladle.fetch.iterators import BatchIterator, DataIterator, LoaderCore
 from ladle.fetch.samples.spec import PipelineSpec
-from ladle.fetch.samples.stats import Stats
-from ladle.fetch.streams.stream_state import StreamState
 from ladle.fetch.workers.kinds import Workers, as_workers, is_auto
 from ladle.orders.protocol import Order
 from ladle.orders.spec import BuiltinOrder
@@ -30,16 +31,14 @@ from ladle.plan.epochs import Passes, Steps
 from ladle.plan.schedules import Schedule, Sizing, Tokens
 from ladle.plan.shard import Shard
 from ladle.plan.shares import Shares
-from ladle.plan.timelines.echo import echoed
-from ladle.plan.timelines.stream import StreamTimeline
 from ladle.sources.adapt import as_reader, as_whole_reader
 from ladle.sources.combine.mix import Mix, mix_spec
 from ladle.sources.stream import Stream, stream_spec
-from ladle.steering.auto_echo import AutoEcho
 from ladle.steering.loader_view import LoaderBase, LoaderView
 
 if TYPE_CHECKING:
     from ladle.fetch.draws.draws import Draws
+    from ladle.fetch.samples.stats_snapshot import Stats
 
 _ONE_PASS = Passes(1)
 
@@ -110,7 +109,11 @@ class Loader(LoaderBase):
         cache: Cache | None = None,
         draws: Draws | Mapping[str, Draws] | None = None,
     ) -> None:
-        stream_state = StreamState(source) if isinstance(source, Stream) else None
+        stream_state = None
+        if isinstance(source, Stream):
+            from ladle.fetch.streams.stream_state import StreamState
+
+            stream_state = StreamState(source)
         rows = mix_spec(source).joined if isinstance(source, Mix) else source
         spec = PipelineSpec(
             as_reader([]) if stream_state else as_whole_reader(rows),
@@ -138,12 +141,16 @@ class Loader(LoaderBase):
             timeline = arguments.timeline(source, spec.source, shuffle, order, spec.seed)
         else:
             arguments.refuse_for_stream(shuffle, order, echo, cache)
+            from ladle.plan.timelines.stream import StreamTimeline
+
             timeline = StreamTimeline(
                 stream_spec(source).shuffle_buffer, spec.seed, stream_state.lengths
             )
         if echo is not None:
             arguments.refuse_for_echo(order)
             buffer = echo_spec(echo).buffer(lambda: largest_sample(spec, self._fetcher.collector))
+            from ladle.plan.timelines.echo import echoed
+
             timeline = echoed(timeline, buffer, echo_spec(echo).factor)
         plan = arguments.plan(timeline, self._first_sizing, epoch_length, last)
         plan.auto_echo = echo is not None and echo_spec(echo).auto
@@ -152,7 +159,11 @@ class Loader(LoaderBase):
 
     def _wire(self, destination: Destination | None) -> None:
         fetcher = self._fetcher
-        steer = None if self._echo is None else AutoEcho(echo_spec(self._echo).max_factor, fetcher)
+        steer = None
+        if self._echo is not None:
+            from ladle.steering.auto_echo import AutoEcho
+
+            steer = AutoEcho(echo_spec(self._echo).max_factor, fetcher)
         self._core = LoaderCore(self._cursor, fetcher, destination, steer)
 
     def _view(self) -> LoaderView:

@@ -30,7 +30,7 @@ GIVEN = {
     "PassInfo": "orders.protocol",
     "Place": "sources.windows.source",
     "Profile": "profiling.result",
-    "Stats": "fetch.samples.stats",
+    "Stats": "fetch.samples.stats_snapshot",
     "Subset": "sources.combine.subset",
     "Trial": "profiling.result",
 }

@@ -11,13 +11,12 @@ import numpy as np
 
 from ladle._keys import Ids
 from ladle.fetch.auto.choice import Choose, WorkerChoice
-from ladle.fetch.cache import store as caching
+from ladle.fetch.cache.options import Cache, cache_spec
 from ladle.fetch.engines.engine import Engine, Gatherers
 from ladle.fetch.samples.on_error import Repair, split_repair
 from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.samples.stats import StatsCollector
 from ladle.fetch.starting import start_engine
-from ladle.fetch.streams.stream_state import StreamState
 from ladle.fetch.workers.kinds import Workers
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
     from ladle.fetch.draws.scheduler import DrawScheduler
     from ladle.fetch.engines.hints import Hints
     from ladle.fetch.samples.failure import Failure
+    from ladle.fetch.streams.stream_state import StreamState
 
 _MOST_ROWS = 2**31
 
@@ -59,7 +59,7 @@ class Fetcher:
         self,
         spec: PipelineSpec,
         workers: Workers | None,
-        cache: caching.Cache | None,
+        cache: Cache | None,
         stream_state: StreamState | None,
         draws: list[Draw],
         choose: Choose | None = None,
@@ -202,10 +202,12 @@ class Fetcher:
     def _with_cache(self) -> PipelineSpec:
         if self.cache is None:
             return self.spec
-        budget, folder = caching.cache_spec(self.cache)
+        budget, folder = cache_spec(self.cache)
         if self._cache_file is None:
-            self._cache_file = caching.open_file(folder, self.spec.source, self.spec.prepare)
-            weakref.finalize(self, caching.close_file, self._cache_file)
+            from ladle.fetch.cache.store import close_file, open_file
+
+            self._cache_file = open_file(folder, self.spec.source, self.spec.prepare)
+            weakref.finalize(self, close_file, self._cache_file)
         return self.spec._replace(cache=(self._cache_file, budget))
 
 

@@ -1,5 +1,9 @@
 """Picks and starts the engine that suits a loader."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from ladle.fetch.auto.choice import WorkerChoice
 from ladle.fetch.engines.engine import Engine
 from ladle.fetch.engines.inline import InlineEngine
@@ -7,8 +11,10 @@ from ladle.fetch.pipeline.context import WorkerContext
 from ladle.fetch.pipeline.pipeline import Pipeline
 from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.samples.stats import StatsCollector
-from ladle.fetch.streams.stream_state import StreamState
 from ladle.fetch.workers.kinds import pool_spec
+
+if TYPE_CHECKING:
+    from ladle.fetch.streams.stream_state import StreamState
 
 
 def start_engine(

@@ -4,7 +4,6 @@ That library loads into the keys of a new object's state. It looks into dicts an
 neither text nor tuples.
 """
 
-import json
 from typing import Any
 
 _JSON_SCALARS = (type(None), bool, int, float, str)
@@ -14,6 +13,8 @@ def as_leaf(value: Any) -> Any:
     """Return JSON text if that loses nothing, and otherwise a tuple of one. None stays None."""
     if value is None:
         return None
+    import json
+
     return json.dumps(value) if _is_json(value) else (value,)
 
 
@@ -22,6 +23,8 @@ def from_leaf(leaf: Any) -> Any:
     if isinstance(leaf, (tuple, list)):
         (value,) = leaf
         return value
+    import json
+
     return json.loads(leaf) if isinstance(leaf, str) else leaf
 
 

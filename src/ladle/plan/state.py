@@ -1,6 +1,5 @@
 """The saved form of a plan. `docs/state.md` describes the format."""
 
-import json
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
@@ -160,6 +159,8 @@ def _counters(plan: Plan) -> dict[str, Any]:
 
 
 def _checksum(counters: dict[str, Any]) -> int:
+    import json
+
     return zlib.crc32(json.dumps(list(counters.values()), sort_keys=True).encode())
 
 

@@ -12,7 +12,8 @@ from ladle.fetch.auto.cost_meter import Cost, CostMeter
 from ladle.fetch.auto.user_code import Handles, user_code
 from ladle.fetch.pipeline.global_seeds import GlobalSeeds
 from ladle.fetch.samples.failure import describe
-from ladle.fetch.samples.stats import STAGES, Stats
+from ladle.fetch.samples.stats import STAGES
+from ladle.fetch.samples.stats_snapshot import Stats
 from ladle.fetch.workers.kinds import Processes, Threads, Workers, pool_spec
 from ladle.profiling import timing, torch_baseline
 from ladle.profiling.clones import LoaderClone, LoaderClones

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import TypeVar
 
-from ladle.fetch.samples.stats import Stats
+from ladle.fetch.samples.stats_snapshot import Stats
 from ladle.report import charts
 from ladle.report.charts import PERCENT, Axis
 from ladle.report.formatting import count, duration, number

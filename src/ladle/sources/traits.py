@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ladle.orders.blocks import Blocks
-from ladle.sources import block_cache
 
 # Reading, copying and pickling a reader all recurse through its parts.
 _MOST_LEVELS, _MOST_PIECES = 100, 10_000_000
@@ -39,7 +38,11 @@ class Traits(NamedTuple):
         """Return the traits of columns, in a container that `structure` describes."""
         layouts = tuple(column.layout for column in columns)
         gathers = all(layout is not None for layout in layouts)
-        blocks = block_cache.side_by_side([column.blocks for column in columns])
+        blocks = None
+        if any(column.blocks for column in columns):
+            from ladle.sources import block_cache
+
+            blocks = block_cache.side_by_side([column.blocks for column in columns])
         return cls.around(columns, (*structure, layouts) if gathers else None, blocks)
 
     @classmethod
@@ -48,6 +51,8 @@ class Traits(NamedTuple):
         layouts = {part.layout for part in parts}
         pairs = [(length, part.blocks) for length, part in zip(lengths, parts, strict=True)]
         layout = layouts.pop() if len(layouts) == 1 else None
+        from ladle.sources import block_cache
+
         return cls.around(parts, layout, block_cache.end_to_end(pairs))
 
     @classmethod

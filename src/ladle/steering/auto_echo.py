@@ -6,7 +6,8 @@ from time import perf_counter
 from ladle import backends
 from ladle._errors import StateError
 from ladle.fetch.fetcher import Fetcher
-from ladle.fetch.samples.stats import Stats, StatsCollector
+from ladle.fetch.samples.stats import StatsCollector
+from ladle.fetch.samples.stats_snapshot import Stats
 from ladle.fetch.workers.kinds import pool_spec
 from ladle.plan.cursor import Cursor
 from ladle.plan.echo import SCALE

@@ -11,7 +11,6 @@ from ladle.fetch.copying import size_in_bytes
 from ladle.fetch.engines.engine import Engine, Gatherers
 from ladle.fetch.pipeline.context import ALL_ROWS, ROW, WorkerContext
 from ladle.fetch.pipeline.pipeline import Pipeline
-from ladle.fetch.samples.columnar import Part, join
 from ladle.fetch.samples.failure import name_samples
 from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.samples.stats import StatsCollector
@@ -87,12 +86,16 @@ class InlineEngine(Engine):
         except Exception:
             data = None
         if data is None:
+            from ladle.fetch.samples.columnar import Part
+
             parts = [
                 Part(
                     pipeline.gather_columnar(*span, step.timeline.ids(span)), 0, len(span.positions)
                 )
                 for span in step.spans
             ]
+            from ladle.fetch.samples.columnar import join
+
             data = join(parts, ids.tolist(), [], private=True)
         return pipeline.finish(
             data, ids.tolist(), step.spans[0]

@@ -1,16 +1,20 @@
 """Reads batches by column, and finds the samples at fault when such a read fails."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ladle._keys import Ids
 from ladle.fetch.pipeline.context import WorkerContext
-from ladle.fetch.samples.columnar import ColumnarSamples
 from ladle.fetch.samples.failure import Failure
 from ladle.sources.reader import Reader
+
+if TYPE_CHECKING:
+    from ladle.fetch.samples.columnar import ColumnarSamples
 
 
 class ColumnReader:
@@ -45,6 +49,8 @@ class ColumnReader:
                 ids[row:] = ids[0]
                 break
             ids[row] = failure.substitute_id
+        from ladle.fetch.samples.columnar import ColumnarSamples
+
         return ColumnarSamples.of_batch(self(ids))._replace(failed=failed)
 
     def _faults(self, ids: Ids, start: int) -> Iterator[tuple[int, Failure]]:

@@ -24,14 +24,13 @@ from ladle._keys import (
     derive,
     derive_many,
 )
-from ladle.fetch.cache.store import MISS
+from ladle.fetch.cache.options import MISS
 from ladle.fetch.copying import private_copy
 from ladle.fetch.pipeline.collation import Collation
 from ladle.fetch.pipeline.column_reader import ColumnReader
 from ladle.fetch.pipeline.context import ROW, WorkerContext
 from ladle.fetch.pipeline.retry import retried, retry_rows
 from ladle.fetch.pipeline.sample_loader import SampleLoader
-from ladle.fetch.samples.columnar import ColumnarSamples
 from ladle.fetch.samples.failure import Failure, describe
 from ladle.fetch.samples.on_error import filled, split_repair, with_repair
 from ladle.fetch.samples.spec import PipelineSpec
@@ -83,6 +82,8 @@ class Pipeline:
     def gather_columnar(self, pass_index: int, positions: Sequence[int], ids: Ids) -> Any:
         """Read ids by column into `ColumnarSamples`, which record any rows that fail."""
         with suppress(self.context.caught):
+            from ladle.fetch.samples.columnar import ColumnarSamples
+
             return ColumnarSamples.of_batch(retried(partial(self.gather, ids), self.spec.retries))
         return self.gather.salvage(
             ids, lambda row, failure: self._tolerate(failure, pass_index, positions[row], row)

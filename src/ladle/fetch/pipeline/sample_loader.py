@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from ladle._keys import SAMPLE_GLOBALS
-from ladle.fetch.cache.store import MISS, Store
+from ladle.fetch.cache.options import MISS
 from ladle.fetch.copying import private_copy
 from ladle.fetch.pipeline.context import ROW, WorkerContext
 from ladle.fetch.samples.failure import Failure
@@ -34,7 +34,11 @@ class SampleLoader:
             from ladle.fetch.pipeline.read_threads import ReadThreads
 
             self.bulk, self._read_threads = True, ReadThreads(self._read, spec.read_threads[0])
-        self._store = None if spec.cache is None else Store(*spec.cache, len(source))
+        self._store = None
+        if spec.cache is not None:
+            from ladle.fetch.cache.store import Store
+
+            self._store = Store(*spec.cache, len(source))
         self._check = None
         if checks and (spec.echoes or spec.cache) and not spec.streams:
             from ladle.fetch.pipeline.randomness_check import RandomnessCheck

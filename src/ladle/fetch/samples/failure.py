@@ -1,7 +1,6 @@
 """An error kept as a value, so that it is raised at its own batch and no earlier."""
 
 import pickle
-import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -71,6 +70,8 @@ class Failure:
             pickled = dumps(self.cause)
         except Exception:
             pickled = b""
+        import traceback
+
         trace = "".join(traceback.format_exception(self.cause))
         return _revive, (self.error, pickled, trace), rest
 

@@ -1,36 +1,17 @@
 """Counts a loader's work and time, for `loader.stats`."""
 
-from dataclasses import dataclass, field
+from __future__ import annotations
+
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ladle._errors import SampleError
 from ladle.fetch.samples.failure import Failure
 
+if TYPE_CHECKING:
+    from ladle.fetch.samples.stats_snapshot import Stats
+
 STAGES = ("read", "prepare", "cache", "augment", "collate", "batch_transform", "to")
-
-
-@dataclass(frozen=True)
-class Stats:
-    """A snapshot of one loader's work on this rank since it was built.
-
-    Attributes:
-        samples: real rows handed over.
-        reads: samples read from the source, read-ahead included.
-        cache_hits: samples that came from the cache instead.
-        waited: seconds that the loop spent getting batches.
-        stages: seconds in each stage, added over the workers.
-        skipped: the ids that `on_error` has left out or replaced, each once.
-        errors: the message of each one's error, by id.
-    """
-
-    samples: int
-    reads: int
-    cache_hits: int
-    waited: float
-    stages: dict[str, float]
-    skipped: list[int] = field(default_factory=list)
-    errors: dict[int, str] = field(default_factory=dict)
 
 
 class Counters:
@@ -47,7 +28,7 @@ class Counters:
         self.seconds = dict.fromkeys(STAGES, 0.0)
         self.warnings: dict[str, str] = {}  # by topic, each to be given once
 
-    def add(self, other: "Counters") -> None:
+    def add(self, other: Counters) -> None:
         self.reads += other.reads
         self.cache_hits += other.cache_hits
         self.warnings.update(other.warnings)
@@ -58,7 +39,7 @@ class Counters:
         return self.reads, self.cache_hits, self.warnings, tuple(self.seconds.values())
 
     @classmethod
-    def from_plain(cls, plain: tuple[Any, ...]) -> "Counters":
+    def from_plain(cls, plain: tuple[Any, ...]) -> Counters:
         counters = cls()
         counters.reads, counters.cache_hits, counters.warnings, seconds = plain
         counters.seconds = dict(zip(STAGES, seconds, strict=True))
@@ -120,6 +101,8 @@ class StatsCollector:
             total.add(counters)
         total.seconds["read"] += self.gathered_seconds
         errors = {index: error for (source, index), error in self._errors.items() if not source}
+        from ladle.fetch.samples.stats_snapshot import Stats
+
         return Stats(
             samples=self.samples + self.gathered_rows,
             reads=total.reads + self.gathered_rows,

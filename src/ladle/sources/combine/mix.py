@@ -1,19 +1,22 @@
 """Mixes sources by weight."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from ladle._assignments import Settings
 from ladle._checks import whole
 from ladle._keys import Ids
-from ladle.orders import per_sample
-from ladle.orders.mixture import MixWeights, as_proportions
 from ladle.sources.adapt import as_reader
-from ladle.sources.combine.concat import ConcatReader
 from ladle.sources.reader import Reader
+
+if TYPE_CHECKING:
+    from ladle.orders.mixture import MixWeights
+    from ladle.sources.combine.concat import ConcatReader
 
 
 class MixSpec(NamedTuple):
@@ -45,6 +48,9 @@ class Mix(Settings):
         sizes = np.array(list(map(len, parts)), np.int64)
         if not sizes.all():
             raise ValueError(f"sources[{sizes.argmin()}] is empty. Leave it out of the Mix.")
+        from ladle.orders.mixture import MixWeights
+        from ladle.sources.combine.concat import ConcatReader
+
         self._spec = MixSpec(parts, ConcatReader(parts, take_turns=True), MixWeights())
         self._length = len(self._spec.joined) if length is None else whole("length", length)
         self.weights = [1] * len(sources) if weights is None else weights
@@ -62,9 +68,13 @@ class Mix(Settings):
                 f"weights is {weights!r}. Give one number for each of the {len(self._spec.parts)} "
                 "sources."
             )
+        from ladle.orders import per_sample
+
         checked = per_sample.numbers("weights", weights, least=0)
         if not checked.any():
             raise ValueError("All the weights are 0. Give at least one source a weight above 0.")
+        from ladle.orders.mixture import as_proportions
+
         self._spec.weights.choose(as_proportions(checked.tolist()))
 
     def locate(self, ids: Any) -> tuple[Ids, Ids]:

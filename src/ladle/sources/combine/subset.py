@@ -7,6 +7,7 @@ import numpy as np
 
 from ladle._keys import Ids
 from ladle.orders.permutation import permute
+from ladle.sources.memory.native_gather import picker
 from ladle.sources.parts import Part, combined
 from ladle.sources.reader import Gather, Reader, Source, Wrapper, spread_ids
 from ladle.sources.schema.forms import Forms
@@ -66,11 +67,17 @@ class SubsetReader(Wrapper):
         return self.whole.read_many(self.in_whole(ids))
 
     def gatherer(self) -> Gather:
-        gather, in_whole = self.whole.gatherer(), self._ids.take
+        gather, in_whole = self.whole.gatherer(), self._translator()
         return lambda ids: gather(in_whole(ids))
 
     def expect(self, upcoming: Upcoming) -> Reply:
-        return self.whole.expect(upcoming._replace(ids=self._ids.take(upcoming.ids)))
+        return self.whole.expect(upcoming._replace(ids=self._translator()(upcoming.ids)))
+
+    def _translator(self) -> Gather:
+        """Return a function from this part's ids to those of the whole."""
+        # Shuffled lookups miss the processor's cache, and the kernel prefetches them.
+        stored = isinstance(self._ids, np.ndarray) and picker(self._ids, ())
+        return stored or self._ids.take
 
     def forms(self) -> Forms:
         return self.whole.forms()
