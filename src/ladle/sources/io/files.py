@@ -9,9 +9,10 @@ import platform
 import threading
 import zlib
 from collections import OrderedDict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 
@@ -31,6 +32,13 @@ _lock = threading.Lock()
 _CHANGED = "the file has changed since the source was made. Make the source again."
 
 
+class RangeCache(Protocol):
+    """Keeps ranges of remote files. `sources/local_cache` has the one that `local_cache=` gives."""
+
+    def read(self, file: "File", offset: int, length: int, fetch: Callable[[], bytes]) -> bytes:
+        """Return a range of `file`, calling `fetch` for it if it is not kept."""
+
+
 @dataclass(frozen=True, slots=True)
 class File:
     """A version of a file. Reading it raises `FormatError` once that version is gone."""
@@ -43,6 +51,7 @@ class File:
     inode: tuple[str, int] | None = field(default=None, compare=False, repr=False)  # with its host
     # A hash of the URL, where nothing but a secret tells this file from another of its source.
     key_digest: str = field(default="", repr=False)
+    cache: RangeCache | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def local(cls, path: str) -> "File":
@@ -64,16 +73,15 @@ class File:
         if length <= 0:
             return b""
         if self.remote is not None:
-            version = Version(self.size, self.stamp)
-            try:
-                return self.remote.read(self.key, self.path, version, offset, length)
-            except ChangedError:
-                raise self.damage(None, _CHANGED) from None
-            except FileNotFoundError:
-                raise self._removed() from None
+            fetch = partial(self._fetch, self.remote, offset, length)
+            return fetch() if self.cache is None else self.cache.read(self, offset, length, fetch)
         with self._opened() as stream:
             stream.seek(offset)
             return stream.read(length)
+
+    def uncached(self) -> "File":
+        """Return this file without its local cache, for a scan whose ranges nobody reads again."""
+        return self if self.cache is None else replace(self, cache=None)
 
     def open(self, buffer: int = 2**16) -> BinaryIO:
         """Return a seekable stream, which holds no descriptor between reads."""
@@ -118,6 +126,14 @@ class File:
         """Return the error for `problem`: whole sentences, ending in the remedy."""
         place = "" if offset is None else f", at byte {offset}"
         return FormatError(f"In {self.path}{place}: {problem}", self.path, offset)
+
+    def _fetch(self, remote: Remote, offset: int, length: int) -> bytes:
+        try:
+            return remote.read(self.key, self.path, Version(self.size, self.stamp), offset, length)
+        except ChangedError:
+            raise self.damage(None, _CHANGED) from None
+        except FileNotFoundError:
+            raise self._removed() from None
 
     def _removed(self) -> RemovedError:
         return RemovedError(

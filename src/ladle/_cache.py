@@ -1,0 +1,46 @@
+"""The `Cache` that a user gives a loader or a reader.
+
+`fetch/cache` keeps a loader's prepared samples, and `sources/local_cache` a reader's remote blocks.
+"""
+
+import os
+from typing import NamedTuple
+
+from ladle._assignments import Settings
+from ladle._checks import byte_count
+
+
+class CacheSpec(NamedTuple):
+    """The checked arguments of a `Cache`."""
+
+    budget: int
+    path: str | None
+
+
+class Cache(Settings):
+    """Room for a loader's prepared samples (`cache=`) or a reader's remote blocks (`local_cache=`).
+
+    Args:
+        budget: bytes, as an int or as text like "8GiB".
+        path: a folder on a local disk, where the cache outlives the process and may be shared
+            by the ranks of one machine. With None it is in memory, which only `cache=` allows.
+    """
+
+    def __init__(self, budget: int | str, path: str | os.PathLike[str] | None = None) -> None:
+        if os.name != "posix":
+            raise ValueError("Cache needs Linux or macOS. Use WSL, or leave it out.")
+        nbytes = byte_count("The budget of a Cache", budget)
+        if not nbytes:
+            raise ValueError(f"The budget of a Cache is {budget!r}. Give it bytes, as in '8GiB'.")
+        folder = None if path is None else os.path.abspath(os.path.expanduser(path))
+        if folder is not None and os.path.isfile(folder):
+            raise ValueError(f"The path of a Cache, {folder}, is a file. Give a folder.")
+        self._spec = CacheSpec(nbytes, folder)
+
+    def __repr__(self) -> str:
+        budget, path = self._spec
+        return f"Cache({budget}{'' if path is None else f', path={path!r}'})"
+
+
+def cache_spec(cache: Cache) -> CacheSpec:
+    return cache._spec  # noqa: SLF001

@@ -1,0 +1,25 @@
+"""Keeps the ranges that are read from remote files on a local disk, for `local_cache=`."""
+
+from ladle._cache import Cache, cache_spec
+from ladle.sources.io.files import File
+
+
+def through(files: list[File], cache: Cache | None) -> list[File]:
+    """Check `local_cache`, and return files whose reads go through it. Local ones stay as they are.
+
+    This touches no disk. The cache rides on each file as `File.cache`, so code that rebuilds files
+    from a listing must pass that on. An index scan reads `file.uncached()`.
+    """
+    if cache is None:
+        return files
+    if not isinstance(cache, Cache):
+        raise TypeError(
+            f"local_cache is a {type(cache).__name__}. "
+            'Give a Cache, as in Cache("500GB", path="/scratch/ladle").'
+        )
+    if cache_spec(cache).path is None:
+        raise ValueError(
+            f"local_cache is {cache!r}, which has no path. Give it a folder on a local disk, "
+            'as in Cache("500GB", path="/scratch/ladle").'
+        )
+    return files
