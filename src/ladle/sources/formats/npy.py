@@ -20,6 +20,7 @@ from ladle.orders.blocks import Stretches
 from ladle.sources.block_cache import WINDOW, blocks_of
 from ladle.sources.blocks.window_cache import WindowCache
 from ladle.sources.formats.file_reader import Field, FileReader, field_of
+from ladle.sources.formats.storage import Storage
 from ladle.sources.formats.tabular import (
     check_blocks_fit,
     chosen_columns,
@@ -28,7 +29,7 @@ from ladle.sources.formats.tabular import (
     threads_for,
 )
 from ladle.sources.io.files import File, file_parts, identities
-from ladle.sources.io.paths import Options, Paths, find
+from ladle.sources.io.paths import Options, Path, Paths
 from ladle.sources.memory.array import Array
 from ladle.sources.parts import Part
 from ladle.sources.reader import Gather, Source
@@ -73,6 +74,8 @@ class Npy(Source["NpyReader"]):
         shuffle_window: the bytes within which `shuffle=True` mixes the rows of files that are
             compressed or remote. Other files get a true shuffle.
         storage_options: for fsspec.
+        index_dir: a folder or URL in which indexes are looked for first, and kept.
+        local_cache: a `Cache` with a path, which keeps remote blocks on a local disk.
     """
 
     def __init__(
@@ -82,8 +85,11 @@ class Npy(Source["NpyReader"]):
         columns: Sequence[str] | None = None,
         shuffle_window: int | str = WINDOW,
         storage_options: Options = None,
+        index_dir: Path | None = None,
+        local_cache: Any = None,
     ) -> None:
-        super().__init__(NpyReader(paths, columns, shuffle_window, storage_options))
+        storage = Storage(storage_options, index_dir, local_cache)
+        super().__init__(NpyReader(paths, columns, shuffle_window, storage))
 
 
 class NpyReader(FileReader):
@@ -94,10 +100,10 @@ class NpyReader(FileReader):
         paths: Paths,
         columns: Sequence[str] | None,
         shuffle_window: int | str,
-        storage_options: Options,
+        storage: Storage,
     ) -> None:
         wanted = name_list("columns", columns)
-        files = self._files = find(paths, storage_options, wanted=is_npy, what=".npy or .npz files")
+        files = self._files = storage.find(paths, wanted=is_npy, what=".npy or .npz files")
         found = [_contents(file, wanted) for file in files]
         for file, own in zip(files, found, strict=True):
             if ("" in own) != ("" in found[0]) or ("" in own and wanted):

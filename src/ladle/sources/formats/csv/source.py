@@ -15,9 +15,9 @@ from ladle.sources.block_cache import WINDOW, blocks_of
 from ladle.sources.formats.csv import indexing, inference, quotes, values
 from ladle.sources.formats.csv.header import Layout
 from ladle.sources.formats.csv.text import Dialect, Text, parse_cells
+from ladle.sources.formats.storage import Storage
 from ladle.sources.formats.tabular import Tabular, asked_dtypes, chosen_columns, name_list
-from ladle.sources.io.indexes import indexes
-from ladle.sources.io.paths import Options, Paths, find
+from ladle.sources.io.paths import Options, Path, Paths
 from ladle.sources.parts import combined
 from ladle.sources.reader import Source
 from ladle.sources.schema.column_type import TEXT, arrow, to_numpy
@@ -51,6 +51,8 @@ class Csv(Source["CsvReader"]):
         names: those of the columns, for files without a header.
         shuffle_window: the decoded bytes within which `shuffle=True` mixes rows.
         storage_options: for fsspec.
+        index_dir: a folder or URL in which indexes are looked for first, and kept.
+        local_cache: a `Cache` with a path, which keeps remote blocks on a local disk.
     """
 
     def __init__(
@@ -69,7 +71,10 @@ class Csv(Source["CsvReader"]):
         names: Sequence[str] | None = None,
         shuffle_window: int | str = WINDOW,
         storage_options: Options = None,
+        index_dir: Path | None = None,
+        local_cache: Any = None,
     ) -> None:
+        storage = Storage(storage_options, index_dir, local_cache)
         super().__init__(
             CsvReader(
                 paths,
@@ -84,7 +89,7 @@ class Csv(Source["CsvReader"]):
                 skip_lines,
                 names,
                 shuffle_window,
-                storage_options,
+                storage,
             )
         )
 
@@ -106,7 +111,7 @@ class CsvReader(Tabular):
         skip_lines: int | None,
         names: Sequence[str] | None,
         shuffle_window: int | str,
-        storage_options: Options,
+        storage: Storage,
     ) -> None:
         arrow("csv")
         wanted, layout = name_list("columns", columns), _layout(delimiter, skip_lines, names)
@@ -117,10 +122,10 @@ class CsvReader(Tabular):
         order = None if date_order is None else one_of("date_order", date_order, values.ORDERS)
         self._encoding = _encoding(encoding)
         self._missing = [] if missing in ([], ()) else name_list("missing", missing) or []
-        files = find(paths, storage_options, wanted=is_csv, what="CSV files")
+        files = storage.find(paths, wanted=is_csv, what="CSV files")
         settings = layout, self._encoding, self._missing
         build = partial(indexing.build, *settings, quoted)
-        found = indexes(files, indexing.KIND, build, [*settings, quoted])
+        found = storage.indexes(files, indexing.KIND, build, [*settings, quoted])
         self._dialects = [Dialect(*index.facts["dialect"]) for index in found]
         quoting_stats = [quotes.QuoteStats(*index.facts["quotes"]) for index in found]
         self._has_quotes = [own != quotes.QuoteStats() for own in quoting_stats]

@@ -17,8 +17,9 @@ from ladle.sources.formats.images.class_folders import class_names, listed, plac
 from ladle.sources.formats.images.crops import EncodedImage, Size, framed, middle, pair
 from ladle.sources.formats.images.decoding import MAX_PIXELS, STORED, Channels, Pixels
 from ladle.sources.formats.images.losses import reset_warnings
+from ladle.sources.formats.storage import Storage
 from ladle.sources.io.files import File
-from ladle.sources.io.paths import Options, Path, find
+from ladle.sources.io.paths import Options, Path
 from ladle.sources.parts import Part, combined
 from ladle.sources.reader import Gather, Source, cores
 from ladle.sources.remote.urls import shown
@@ -60,6 +61,8 @@ class ImageFolder(Source["ImageFolderReader"]):
         decode: False leaves decoding to `augment`, which can then choose the crop.
         max_pixels: a larger image is refused, whether it is stored so or would be scaled so.
         storage_options: for fsspec.
+        index_dir: a folder or URL in which indexes are looked for first, and kept.
+        local_cache: a `Cache` with a path, which keeps remote blocks on a local disk.
 
     Attributes:
         classes: as given, or the sorted names of the subfolders that hold images. A label is a
@@ -77,11 +80,12 @@ class ImageFolder(Source["ImageFolderReader"]):
         decode: bool = True,
         max_pixels: int = MAX_PIXELS,
         storage_options: Options = None,
+        index_dir: Path | None = None,
+        local_cache: Any = None,
     ) -> None:
+        storage = Storage(storage_options, index_dir, local_cache)
         super().__init__(
-            ImageFolderReader(
-                root, classes, resize, crop, channels, decode, max_pixels, storage_options
-            )
+            ImageFolderReader(root, classes, resize, crop, channels, decode, max_pixels, storage)
         )
         self.classes = self._reader.classes
 
@@ -107,7 +111,7 @@ class ImageFolderReader(FileReader):
         channels: int | Literal["stored"],
         decode: bool,
         max_pixels: int,
-        storage_options: Options,
+        storage: Storage,
     ) -> None:
         images.libraries()
         if not isinstance(root, (str, os.PathLike)):
@@ -130,7 +134,7 @@ class ImageFolderReader(FileReader):
                 f"Each image would have {size[0]} by {size[1]} pixels, more than "
                 f"max_pixels={self._max_pixels}. Use a smaller size, or raise the limit."
             )
-        files = _image_files(root, storage_options)
+        files = _image_files(root, storage)
         self.files = _Listing(root, files)
         found, self.labels = self.files.classes()
         self.classes = given or found
@@ -231,12 +235,11 @@ def _channels(channels: Any) -> Channels:
     return int(channels)
 
 
-def _image_files(root: Path, storage_options: Options) -> list[File]:
+def _image_files(root: Path, storage: Storage) -> list[File]:
     """Return the images under `root`, and warn of those that are left out by their endings."""
     endings = _ENDINGS + _OTHER_ENDINGS
-    files = find(
+    files = storage.find(
         root,
-        storage_options,
         wanted=lambda name: name.lower().endswith(endings),
         deep=True,
         hidden=HIDDEN,

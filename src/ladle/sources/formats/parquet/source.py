@@ -15,6 +15,7 @@ from ladle._warnings import warn
 from ladle.sources.block_cache import WINDOW, blocks_of
 from ladle.sources.formats.parquet import columns as parquet_columns
 from ladle.sources.formats.parquet.footer import Footer, opened, read_footer, reading
+from ladle.sources.formats.storage import Storage
 from ladle.sources.formats.tabular import (
     Tabular,
     asked_dtypes,
@@ -25,7 +26,7 @@ from ladle.sources.formats.tabular import (
     threads_for,
 )
 from ladle.sources.io.files import File
-from ladle.sources.io.paths import Options, Paths, find
+from ladle.sources.io.paths import Options, Path, Paths
 from ladle.sources.io.threads import map_on_threads
 from ladle.sources.reader import Source
 from ladle.sources.schema.arrow_types import arrow
@@ -56,6 +57,8 @@ class Parquet(Source["ParquetReader"]):
         dtypes: a NumPy type, `str` or `object` for any column, in place of its own.
         shuffle_window: the decoded bytes within which `shuffle=True` mixes rows.
         storage_options: for fsspec.
+        index_dir: a folder or URL in which indexes are looked for first, and kept.
+        local_cache: a `Cache` with a path, which keeps remote blocks on a local disk.
     """
 
     def __init__(
@@ -66,8 +69,11 @@ class Parquet(Source["ParquetReader"]):
         dtypes: Mapping[str, Any] | None = None,
         shuffle_window: int | str = WINDOW,
         storage_options: Options = None,
+        index_dir: Path | None = None,
+        local_cache: Any = None,
     ) -> None:
-        super().__init__(ParquetReader(paths, columns, dtypes, shuffle_window, storage_options))
+        storage = Storage(storage_options, index_dir, local_cache)
+        super().__init__(ParquetReader(paths, columns, dtypes, shuffle_window, storage))
 
 
 class ParquetReader(Tabular):
@@ -79,11 +85,11 @@ class ParquetReader(Tabular):
         columns: Sequence[str] | None,
         dtypes: Mapping[str, Any] | None,
         shuffle_window: int | str,
-        storage_options: Options,
+        storage: Storage,
     ) -> None:
         arrow("parquet")
         wanted = name_list("columns", columns)
-        files = find(paths, storage_options, wanted=_is_part, deep=True, what="Parquet files")
+        files = storage.find(paths, wanted=_is_part, deep=True, what="Parquet files")
         read = partial(read_footer, set(wanted) if wanted else None)
         footers = map_on_threads(read, files, threads_for(files) if files[0].remote else 1)
         # A file without rows has no say in the columns.

@@ -14,13 +14,13 @@ from ladle.sources.blocks.record_files import MOVED, REMEDY, RecordFiles, size_l
 from ladle.sources.formats.file_reader import FileReader
 from ladle.sources.formats.images import decoding as images
 from ladle.sources.formats.images.losses import reset_warnings, warn_once
+from ladle.sources.formats.storage import Storage
 from ladle.sources.formats.tar import indexing as tar_index
 from ladle.sources.formats.tar.fields import IMAGES, FieldDecoder, LimitError
 from ladle.sources.formats.tar.members import BytesReader, Member, is_header, members
 from ladle.sources.io.deflate import starts_as
 from ladle.sources.io.files import File
-from ladle.sources.io.indexes import indexes
-from ladle.sources.io.paths import Options, Paths, find
+from ladle.sources.io.paths import Options, Path, Paths
 from ladle.sources.parts import Part
 from ladle.sources.reader import Source
 from ladle.sources.traits import Traits
@@ -51,6 +51,8 @@ class Tar(Source["TarReader"]):
         max_pixels: likewise for an image.
         shuffle_window: the bytes of compressed or remote shards that `shuffle=True` mixes at once.
         storage_options: passed to fsspec.
+        index_dir: a folder or URL in which indexes are looked for first, and kept.
+        local_cache: a `Cache` with a path, which keeps remote blocks on a local disk.
     """
 
     def __init__(
@@ -65,7 +67,10 @@ class Tar(Source["TarReader"]):
         max_pixels: int = images.MAX_PIXELS,
         shuffle_window: int | str = WINDOW,
         storage_options: Options = None,
+        index_dir: Path | None = None,
+        local_cache: Any = None,
     ) -> None:
+        storage = Storage(storage_options, index_dir, local_cache)
         super().__init__(
             TarReader(
                 paths,
@@ -76,7 +81,7 @@ class Tar(Source["TarReader"]):
                 max_sample_size,
                 max_pixels,
                 shuffle_window,
-                storage_options,
+                storage,
             )
         )
 
@@ -94,7 +99,7 @@ class TarReader(FileReader):
         max_sample_size: int | str,
         max_pixels: int,
         shuffle_window: int | str,
-        storage_options: Options,
+        storage: Storage,
     ) -> None:
         self._fields, self._decodes = _choices(fields), flag("decode", decode)
         self._decompresses = decompress is not None and flag("decompress", decompress)
@@ -102,8 +107,10 @@ class TarReader(FileReader):
             raise ValueError(f'channels is {channels!r}. Use 1, 3, 4, None or "stored".')
         self._channels, self._max_pixels = channels, whole("max_pixels", max_pixels)
         self._limit = size_limit("max_sample_size", max_sample_size)
-        files = find(paths, storage_options, wanted=is_tar, what="tar files")
-        found = indexes(files, tar_index.KIND, partial(tar_index.build, self._limit), self._limit)
+        files = storage.find(paths, wanted=is_tar, what="tar files")
+        found = storage.indexes(
+            files, tar_index.KIND, partial(tar_index.build, self._limit), self._limit
+        )
         self._shards = RecordFiles(files, found, shuffle_window)
         held = {field for index in found for field in index.facts["fields"]}
         for choices in (self._fields or {}).values():

@@ -16,12 +16,12 @@ from ladle.sources.block_cache import WINDOW
 from ladle.sources.blocks.record_files import MOVED, REMEDY, RecordFiles, size_limit
 from ladle.sources.formats.file_reader import Field, FileReader
 from ladle.sources.formats.images import decoding as images
+from ladle.sources.formats.storage import Storage
 from ladle.sources.formats.tfrecord import fallback, indexing, kernel, schema
 from ladle.sources.formats.tfrecord.columns import Column, Misfit
 from ladle.sources.formats.tfrecord.prefetch import LOOKAHEAD, ParsePrefetcher
 from ladle.sources.io.files import File
-from ladle.sources.io.indexes import indexes
-from ladle.sources.io.paths import Options, Paths, find
+from ladle.sources.io.paths import Options, Path, Paths
 from ladle.sources.parts import Part
 from ladle.sources.reader import Gather, Reader, Source, cores
 from ladle.sources.traits import Traits
@@ -53,6 +53,8 @@ class TFRecords(Source["TFRecordsReader"]):
         max_pixels: likewise for an image.
         shuffle_window: the bytes of compressed or remote files that `shuffle=True` mixes at once.
         storage_options: passed to fsspec.
+        index_dir: a folder or URL in which indexes are looked for first, and kept.
+        local_cache: a `Cache` with a path, which keeps remote blocks on a local disk.
     """
 
     def __init__(
@@ -65,16 +67,13 @@ class TFRecords(Source["TFRecordsReader"]):
         max_pixels: int = images.MAX_PIXELS,
         shuffle_window: int | str = WINDOW,
         storage_options: Options = None,
+        index_dir: Path | None = None,
+        local_cache: Any = None,
     ) -> None:
+        storage = Storage(storage_options, index_dir, local_cache)
         super().__init__(
             TFRecordsReader(
-                paths,
-                features,
-                verify,
-                max_record_size,
-                max_pixels,
-                shuffle_window,
-                storage_options,
+                paths, features, verify, max_record_size, max_pixels, shuffle_window, storage
             )
         )
 
@@ -90,7 +89,7 @@ class TFRecordsReader(FileReader):
         max_record_size: int | str,
         max_pixels: int,
         shuffle_window: int | str,
-        storage_options: Options,
+        storage: Storage,
     ) -> None:
         self._parses = features is not bytes
         asked = schema.requested(features) if self._parses else None
@@ -99,9 +98,9 @@ class TFRecordsReader(FileReader):
             size_limit("max_record_size", max_record_size),
             whole("max_pixels", max_pixels),
         )
-        files = find(paths, storage_options, wanted=_may_be_shard, what="TFRecord files")
+        files = storage.find(paths, wanted=_may_be_shard, what="TFRecord files")
         settings = self._limits[0], self._verify
-        found = indexes(files, indexing.KIND, partial(indexing.build, *settings), settings)
+        found = storage.indexes(files, indexing.KIND, partial(indexing.build, *settings), settings)
         self.shards = RecordFiles(files, found, shuffle_window)
         self._forms = {"": schema.WHOLE_RECORD}
         if self._parses:
