@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from ladle._cache import Cache
 from ladle._casts import first_changed
 from ladle._errors import FormatError
 from ladle._keys import Ids
@@ -86,7 +87,7 @@ class Npy(Source["NpyReader"]):
         shuffle_window: int | str = WINDOW,
         storage_options: Options = None,
         index_dir: Path | None = None,
-        local_cache: Any = None,
+        local_cache: Cache | None = None,
     ) -> None:
         storage = Storage(storage_options, index_dir, local_cache)
         super().__init__(NpyReader(paths, columns, shuffle_window, storage))

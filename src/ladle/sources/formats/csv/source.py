@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ladle._cache import Cache
 from ladle._checks import one_of, whole
 from ladle._keys import Ids
 from ladle._warnings import warn
@@ -72,7 +73,7 @@ class Csv(Source["CsvReader"]):
         shuffle_window: int | str = WINDOW,
         storage_options: Options = None,
         index_dir: Path | None = None,
-        local_cache: Any = None,
+        local_cache: Cache | None = None,
     ) -> None:
         storage = Storage(storage_options, index_dir, local_cache)
         super().__init__(

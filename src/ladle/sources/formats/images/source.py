@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ladle._cache import Cache
 from ladle._checks import flag, whole
 from ladle._keys import Ids
 from ladle._warnings import warn
@@ -81,7 +82,7 @@ class ImageFolder(Source["ImageFolderReader"]):
         max_pixels: int = MAX_PIXELS,
         storage_options: Options = None,
         index_dir: Path | None = None,
-        local_cache: Any = None,
+        local_cache: Cache | None = None,
     ) -> None:
         storage = Storage(storage_options, index_dir, local_cache)
         super().__init__(
@@ -264,7 +265,7 @@ class _Listing:
 
     def __init__(self, root: Path, files: list[File]) -> None:
         first = files[0]
-        self._remote = first.remote
+        self._remote, self._cache = first.remote, first.cache
         if first.remote is None:
             folder = os.path.abspath(os.path.expanduser(os.fspath(root).removeprefix("file://")))
             self._key = self._folder = os.path.join(folder, "")
@@ -287,7 +288,9 @@ class _Listing:
     def __getitem__(self, index: int) -> File:
         name, stamp = self._entry(index)
         size = int(self._sizes[index])
-        return File(self._folder + name, size, stamp, self._remote, self._key + name)
+        return File(
+            self._folder + name, size, stamp, self._remote, self._key + name, cache=self._cache
+        )
 
     def name(self, index: int) -> str:
         return self._entry(index)[0]

@@ -11,6 +11,7 @@ from urllib.parse import unquote
 import numpy as np
 from numpy.typing import NDArray
 
+from ladle._cache import Cache
 from ladle._warnings import warn
 from ladle.sources.block_cache import WINDOW, blocks_of
 from ladle.sources.formats.parquet import columns as parquet_columns
@@ -70,7 +71,7 @@ class Parquet(Source["ParquetReader"]):
         shuffle_window: int | str = WINDOW,
         storage_options: Options = None,
         index_dir: Path | None = None,
-        local_cache: Any = None,
+        local_cache: Cache | None = None,
     ) -> None:
         storage = Storage(storage_options, index_dir, local_cache)
         super().__init__(ParquetReader(paths, columns, dtypes, shuffle_window, storage))

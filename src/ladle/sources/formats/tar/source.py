@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ladle._cache import Cache
 from ladle._checks import flag, whole
 from ladle._errors import FormatError
 from ladle._warnings import warn
@@ -68,7 +69,7 @@ class Tar(Source["TarReader"]):
         shuffle_window: int | str = WINDOW,
         storage_options: Options = None,
         index_dir: Path | None = None,
-        local_cache: Any = None,
+        local_cache: Cache | None = None,
     ) -> None:
         storage = Storage(storage_options, index_dir, local_cache)
         super().__init__(

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ladle._cache import Cache
 from ladle._checks import flag, whole
 from ladle._errors import FormatError
 from ladle._keys import Ids
@@ -68,7 +69,7 @@ class TFRecords(Source["TFRecordsReader"]):
         shuffle_window: int | str = WINDOW,
         storage_options: Options = None,
         index_dir: Path | None = None,
-        local_cache: Any = None,
+        local_cache: Cache | None = None,
     ) -> None:
         storage = Storage(storage_options, index_dir, local_cache)
         super().__init__(
