@@ -8,6 +8,7 @@ import sys
 from typing import Any, TypeVar, cast
 
 from ladle._checks import flag, one_of, whole
+from ladle.backends.rank_group import WORLD, RankGroup
 from ladle.fetch.samples.spec import PipelineSpec
 from ladle.orders.basic import Sequential
 from ladle.orders.spec import order_spec
@@ -132,13 +133,20 @@ def epoch_number(name: str, epoch: Any) -> int:
     return number
 
 
-def shard(shard: Any) -> Shard | None:
-    """Return the shard, or None where it is to be looked up."""
-    if shard is None or isinstance(shard, Shard):
-        return shard or Shard(0, 1)
-    if shard != "auto":
-        raise ValueError(f"shard is {shard!r}. Use 'auto', Shard(rank, world_size) or None.")
-    return None
+def shard(shard: Any) -> tuple[Shard | None, RankGroup]:
+    """Return the shard, or None where it is to be looked up, and the ranks that it is one of."""
+    if shard is None:
+        return Shard(0, 1), WORLD
+    if isinstance(shard, Shard):
+        return shard, RankGroup(stated_size=shard.world_size)
+    if isinstance(shard, str) and shard == "auto":
+        return None, WORLD
+    if (group := RankGroup.of(shard)) is None or group.own is None:
+        raise ValueError(
+            f"shard is {shard!r}. Use 'auto', Shard(rank, world_size), None, or a torch "
+            "DeviceMesh or process group that this rank belongs to."
+        )
+    return Shard(group.own.rank, group.own.size), group
 
 
 def callback(name: str, function: Any) -> Any:

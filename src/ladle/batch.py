@@ -28,6 +28,7 @@ class Facts(NamedTuple):
     flat_draws: list[str | None]  # the names of those that a custom collate has left so
     # Handed in, because a batch lies below the backends and may not import them.
     find_converter: Callable[[Any], Converter]
+    group: Any  # the loader's `RankGroup`, which is of the backends too
     signature: tuple[int, ...] | None  # what all ranks must have in common, if there are several
 
     def check_cut(self, cut: object) -> None:

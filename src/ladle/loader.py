@@ -68,7 +68,8 @@ class Loader(LoaderBase):
         batch_transform: `f(data, rng)`, run on each batch. It may run early or twice.
         workers: `Threads(n)`, `Processes(n)` or just `n`. None and 0 read inline.
             "auto" times the first samples, and chooses.
-        shard: "auto", a `Shard`, or None for all the data.
+        shard: "auto", a `Shard`, None for all the data, or the data-parallel ranks as a torch
+            `DeviceMesh` of one dimension or a process group.
         to: "torch", "jax", "tensorflow" or a device. None gives NumPy arrays.
         on_error: whether a sample that fails raises, is left out, or gives way to a random one.
         max_errors: how many different samples may fail. By default 100, or 1% if that is more.
@@ -100,7 +101,7 @@ class Loader(LoaderBase):
         collate: Callable[[list[Any]], Any] | None = None,
         batch_transform: Callable[[Any, np.random.Generator], Any] | None = None,
         workers: Workers | int | Literal["auto"] | None = None,
-        shard: Shard | Literal["auto"] | None = "auto",
+        shard: Shard | Literal["auto"] | Any | None = "auto",
         to: Any = None,
         on_error: Literal["raise", "skip", "replace"] = "raise",
         max_errors: int | None = None,
@@ -154,8 +155,10 @@ class Loader(LoaderBase):
             timeline = echoed(timeline, buffer, echo_spec(echo).factor)
         plan = arguments.plan(timeline, self._first_sizing, epoch_length, last)
         plan.auto_echo = echo is not None and echo_spec(echo).auto
-        self._echo, self._cursor = echo, Cursor(plan, arguments.shard(shard), on_break)
+        own_shard, group = arguments.shard(shard)
+        self._echo, self._cursor = echo, Cursor(plan, own_shard, on_break, group)
         self._wire(None if to is None else Destination(to))
+        self._view().join_ledgers()
 
     def _wire(self, destination: Destination | None) -> None:
         fetcher = self._fetcher

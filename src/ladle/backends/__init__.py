@@ -34,7 +34,8 @@ def _backend(name: str) -> Any:
 _frameworks_of_types: dict[type, str | None] = {}
 
 
-def _framework_of(value: Any) -> str | None:
+def framework_of(value: Any) -> str | None:
+    """Return the framework that defines the class of `value`, or one of its parents."""
     kind = type(value)
     if kind not in _frameworks_of_types:
         if len(_frameworks_of_types) > 256:
@@ -45,13 +46,13 @@ def _framework_of(value: Any) -> str | None:
 
 
 def is_tensor(value: Any) -> bool:
-    name = _framework_of(value)
+    name = framework_of(value)
     return name is not None and bool(_backend(name).is_tensor(value))
 
 
 def to_numpy(tensor: Any) -> NDArray[Any]:
     """Return a tensor's values, sharing its memory where the framework allows."""
-    backend: Backend = _backend(str(_framework_of(tensor)))
+    backend: Backend = _backend(str(framework_of(tensor)))
     return backend.to_numpy(tensor)
 
 
@@ -59,7 +60,7 @@ def to_host(value: Any) -> NDArray[Any]:
     """Return the values of an array, a list, or a tensor on any device."""
     if type(value) is np.ndarray:
         return value
-    if _framework_of(value) == "torch":
+    if framework_of(value) == "torch":
         return to_numpy(value.cpu())
     if _trees.is_sparse(type(value)):
         raise TypeError(
@@ -71,17 +72,17 @@ def to_host(value: Any) -> NDArray[Any]:
 
 def copy_tensor(tensor: Any) -> Any:
     """Return a tensor that may be written to. Only torch's can be changed in place."""
-    return tensor.clone() if _framework_of(tensor) == "torch" else tensor
+    return tensor.clone() if framework_of(tensor) == "torch" else tensor
 
 
 def sparse_bytes(value: Any) -> int | None:
     """Return the bytes of a torch tensor that has no `nbytes`, and None for anything else."""
-    return _backend("torch").sparse_bytes(value) if _framework_of(value) == "torch" else None
+    return _backend("torch").sparse_bytes(value) if framework_of(value) == "torch" else None
 
 
 def reduce_tensor(value: Any) -> Any:
     """Return a recipe that pickles a torch tensor as arrays, or NotImplemented."""
-    return _backend("torch").reduce(value) if _framework_of(value) == "torch" else NotImplemented
+    return _backend("torch").reduce(value) if framework_of(value) == "torch" else NotImplemented
 
 
 def _group() -> tuple[str, int, int] | None:
@@ -162,7 +163,7 @@ class Destination:
         elif isinstance(to, str):
             name, device = "torch" if to.partition(":")[0] in _TORCH_DEVICES else None, to
         else:
-            name, device = _framework_of(to), to
+            name, device = framework_of(to), to
         try:
             backend: Backend | None = None if name is None else _backend(name)
         except ModuleNotFoundError as error:
@@ -185,7 +186,7 @@ class Destination:
 
     def _column(self, value: Any) -> Any:
         if is_tensor(value):
-            if _framework_of(value) == self._name:
+            if framework_of(value) == self._name:
                 return self._backend.convert(value, self._device)
             value = to_numpy(value)
         if not isinstance(value, np.ndarray) or value.dtype.kind in "OUSTMm" or value.dtype.names:

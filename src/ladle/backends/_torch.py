@@ -123,17 +123,18 @@ def _reduce_layout(value: Any) -> Any:
     return build, (*indices, value.values(), tuple(value.shape))
 
 
-def all_gather_numbers(values: NDArray[np.float64]) -> NDArray[np.float64]:
+def all_gather_numbers(values: NDArray[np.float64], group: Any = None) -> NDArray[np.float64]:
     # Half the time of `all_gather_object`, and adding zeros changes no number.
-    rows = np.zeros((torch.distributed.get_world_size(), len(values)))
-    rows[torch.distributed.get_rank()] = values
-    tensor = torch.from_numpy(rows).to(_wire_device("cpu", None))
-    torch.distributed.all_reduce(tensor)
+    rows = np.zeros((torch.distributed.get_world_size(group), len(values)))
+    rows[torch.distributed.get_rank(group)] = values
+    tensor = torch.from_numpy(rows)
+    tensor = tensor.to(_wire_device(tensor.device, group))
+    torch.distributed.all_reduce(tensor, group=group)
     return to_numpy(tensor.cpu())
 
 
-def sum_arrays(arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
-    return list(map(to_numpy, sum_over_ranks([convert(array, None) for array in arrays])))
+def sum_arrays(arrays: list[NDArray[Any]], group: Any = None) -> list[NDArray[Any]]:
+    return list(map(to_numpy, sum_over_ranks([convert(array, None) for array in arrays], group)))
 
 
 def sum_over_ranks(tensors: list[Any], group: Any = None) -> list[Any]:
@@ -149,13 +150,24 @@ def sum_over_ranks(tensors: list[Any], group: Any = None) -> list[Any]:
 
 
 def _wire_device(device: Any, group: Any) -> Any:
-    """Return `device`, unless that is the CPU and the group can only send from a GPU."""
-    backend = str(torch.distributed.get_backend(group))
-    gpu_only = "nccl" in backend and "gloo" not in backend
-    return "cuda" if gpu_only and torch.device(device).type == "cpu" else device
+    """Return `device` if the group serves it, and otherwise one that it does serve."""
+    group = torch.distributed.group.WORLD if group is None else group
+    # The backend's name does not tell: after a bare `init_process_group()` it is "undefined".
+    served = [each.type for each in group._device_types]  # noqa: SLF001
+    if not served or device.type in served:
+        return device
+    return group.bound_device_id or served[0]
 
 
-def gather_over_ranks(value: Any) -> list[Any]:
-    values = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(values, value)
+def gather_over_ranks(value: Any, group: Any = None) -> list[Any]:
+    values = [None] * torch.distributed.get_world_size(group)
+    torch.distributed.all_gather_object(values, value, group=group)
     return values
+
+
+def broadcast(value: Any, group: Any) -> Any:
+    """Return the value of the group's first rank."""
+    values = [value]
+    first = torch.distributed.get_global_rank(group, 0)
+    torch.distributed.broadcast_object_list(values, first, group=group)
+    return values[0]

@@ -13,6 +13,7 @@ import numpy as np
 from ladle import _trees
 from ladle._keys import Ids
 from ladle.backends import Destination
+from ladle.backends.rank_group import RankGroup
 from ladle.batch import Batch, Facts, Rows
 from ladle.fetch.fetcher import Fetched, Fetcher
 from ladle.fetch.samples.stats import StatsCollector
@@ -175,7 +176,7 @@ class BatchIterator(DataIterator):
     # These describe the latest batch. The fast path reuses them for the repeats of its step.
     _number: int
     _rows: Rows
-    _same_facts: tuple[int, float, bool, list[str | None], type[Destination]]
+    _same_facts: tuple[int, float, bool, list[str | None], type[Destination], RankGroup]
     _signature: RankSignature | None
 
     def __next__(self) -> Batch:
@@ -214,7 +215,7 @@ class BatchIterator(DataIterator):
         if custom or spec.batch_transform is not None:
             self._check_rows(fetched, custom)
         self._number, self._rows, self._signature = step.number, rows, signature
-        self._same_facts = step.epoch, row_weight, custom, flat, Destination
+        self._same_facts = step.epoch, row_weight, custom, flat, Destination, self._cursor.group
         facts = Facts(step.number, *self._same_facts, signature)
         data, drawn = core.convert(fetched.data), None
         if draws:

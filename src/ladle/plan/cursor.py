@@ -9,10 +9,11 @@ import numpy as np
 from ladle import backends
 from ladle._checks import one_of
 from ladle._errors import StateError
+from ladle.backends.rank_group import WORLD, RankGroup
 from ladle.plan.echo import SCALE
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import Sizing, Tokens
-from ladle.plan.shard import Shard, detect_shard
+from ladle.plan.shard import Shard, detect_shard, likely_shard, warn_of_unseen_ranks
 from ladle.plan.shares import Numbers, Shares
 from ladle.plan.step import Step
 from ladle.plan.step_buffer import StepBuffer
@@ -40,9 +41,13 @@ class Cursor:
     handler, or the code after a `KeyboardInterrupt`, always finds it between two steps.
     """
 
-    def __init__(self, plan: Plan, shard: Shard | None, on_break: str | None) -> None:
+    group = WORLD  # the ranks on which this loader's collectives run
+
+    def __init__(
+        self, plan: Plan, shard: Shard | None, on_break: str | None, group: RankGroup = WORLD
+    ) -> None:
         """With `shard=None`, the shard is looked up at first use."""
-        self._steps = StepBuffer(plan)
+        self._steps, self.group = StepBuffer(plan), group
         self._auto, self._pinned = shard is None, False
         if on_break is None:
             on_break = "restart" if plan.one_pass_epochs else "continue"
@@ -64,9 +69,10 @@ class Cursor:
 
     def sharded(self) -> Plan:
         """Return the plan, making sure of the shard first."""
-        if self._auto:
+        if self._auto and self.group.own is None:
             found = detect_shard()
             if not self._pinned:
+                warn_of_unseen_ranks()
                 self._pin(found)
             elif found != self.plan.shard:
                 raise StateError(
@@ -75,6 +81,20 @@ class Cursor:
                     "or pass shard=Shard(rank, world_size)."
                 )
         return self.plan
+
+    def shard_over(self, group: RankGroup) -> None:
+        """Take an automatic shard from a group, in place of looking it up."""
+        assert self._auto and group.own is not None
+        shard = Shard(group.own.rank, group.own.size)
+        if not self._pinned:
+            self._pin(shard)
+        elif shard != self.plan.shard:
+            raise StateError(
+                f"This loader was first used as {self.plan.shard}, and the trainer's data-parallel "
+                f"group makes it {shard}. Do not call len() or iterate before the trainer has "
+                "the loader, or build it with shard=mesh['dp']."
+            )
+        self.group = group
 
     def next_plan(self) -> Plan:
         """Return a copy of the plan as the next batch will find it, after any `break`."""
@@ -267,7 +287,7 @@ class Cursor:
     def _fit(self, plan: Plan, shard: Shard | None = None) -> None:
         if shard is None and plan.grouped and not self._pinned:
             # Groups that do not suit one rank may suit the real number, so look without pinning.
-            shard = detect_shard()
+            shard = likely_shard()
         plan.shard = shard or plan.shard
         plan.fit_to_batch_size()
         plan.check_size()

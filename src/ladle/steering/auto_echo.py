@@ -54,15 +54,17 @@ class AutoEcho:
         count = 0 if workers is None else pool_spec(workers).size
         rows = plan.global_size() / plan.shard.world_size
         wanted = self._policy.choose(collector.snapshot(), rows, count, current)
-        if plan.shard.world_size > 1:
-            if backends.process_group() is None:
+        group = cursor.group
+        if plan.shard.world_size > 1 or group.may_share_rows:
+            group.require_mesh("Echo('auto')")
+            if group.own is None and backends.process_group() is None:
                 raise StateError(
                     f"Echo('auto') cannot make {plan.shard.world_size} ranks agree without a "
                     "process group. Start one, or give a fixed factor."
                 )
             from ladle.steering.agreement import exchange
 
-            wanted = float(exchange(signer(plan), [wanted]).max())
+            wanted = float(exchange(signer(plan), [wanted], group.gather_numbers_over_mesh).max())
         if wanted != current:
             cursor.set_echo(round(wanted * SCALE), auto=True)
         # Waiting for the other ranks is not the loop's own work.

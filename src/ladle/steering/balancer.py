@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from ladle import backends
 from ladle._checks import whole
 from ladle._errors import StateError
 from ladle.plan.shares import Numbers, Shares, apportion
@@ -39,7 +38,7 @@ class RankBalancer:
         min_batch_size: the fewest rows that this rank gets of a full step.
         max_batch_size: the most, such as what fits its memory. Ranks may give different limits.
         all_gather: takes this rank's float64 vector, and returns those of all processes as
-            rows. By default the process group does it.
+            rows. By default the loader's process group, or its whole mesh, does it.
     """
 
     def __init__(
@@ -58,18 +57,22 @@ class RankBalancer:
         )
         if not (all_gather is None or callable(all_gather)):
             raise TypeError(f"all_gather is {all_gather!r:.80}. Pass a function, or None.")
-        self._view, self._gather = view_of(loader), all_gather
+        self._view = view_of(loader)
+        group = self._view.group
+        self._gather = all_gather or group.gather_numbers_over_mesh
         self._forecast, self._due, self._usual_noise = Forecast(), _SOON, 0.0
         shard, plan = self._view.shard(), self._view.plan
         plan.check_unequal_shares()
         self._ranks = ranks = shard.world_size
-        if ranks == 1 and all_gather is None and backends.ranks() == 1:
-            return
-        if all_gather is None and backends.ranks() == 1:
-            raise StateError(
-                f"RankBalancer cannot reach the other {ranks - 1} rank(s) without a process "
-                "group. Start one first, or pass all_gather=."
-            )
+        if all_gather is None:
+            if ranks == group.size == 1:
+                return
+            if group.size == 1:
+                raise StateError(
+                    f"RankBalancer cannot reach the other {ranks - 1} rank(s) without a process "
+                    "group. Start one first, or pass all_gather=."
+                )
+            group.require_mesh("RankBalancer")
         members, fewest, largest = self._exchange(shard.rank, least, min(most, 2**53))
         self._members = members.astype(np.int64)
         if missing := sorted(set(range(ranks)) - set(self._members.tolist())):

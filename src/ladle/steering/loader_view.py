@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ladle._assignments import Settings
+from ladle.backends.rank_group import RankGroup
+from ladle.orders.spec import order_spec
 
 if TYPE_CHECKING:
     from ladle.backends import Destination
@@ -113,6 +115,11 @@ class LoaderView:
         return self._cursor.sharded().shard
 
     @property
+    def group(self) -> RankGroup:
+        """The ranks on which every collective for this loader runs."""
+        return self._cursor.group
+
+    @property
     def detects_shard(self) -> bool:
         return self._cursor.detects_shard
 
@@ -140,6 +147,32 @@ class LoaderView:
 
     def warn_once(self, topic: str, message: str) -> None:
         self._core.warn({topic: message})
+
+    def shard_over(self, ranks: Any) -> None:
+        """Give a loader with `shard="auto"` its trainer's data-parallel ranks.
+
+        `ranks` is a torch `DeviceMesh` of one dimension or a process group. A mesh is better,
+        since it also tells which ranks take the same rows. A loader with any other `shard` stays
+        as it is. One that has been used as another shard raises `StateError`.
+        """
+        group = RankGroup.of(ranks)
+        if group is None:
+            raise TypeError(f"ranks is {ranks!r}. Pass a torch DeviceMesh or process group.")
+        if self.detects_shard:
+            self._cursor.shard_over(group)
+            self.join_ledgers()
+
+    def join_ledgers(self) -> None:
+        """Have the ledgers that the order and the draws follow merge over this loader's group."""
+        if self.group.own is None:
+            return
+        from ladle.steering.ledger.ledger import merge_over
+
+        feedback = order_spec(self.plan.timeline.order).feedback
+        followed = [draw.drawing.ledger for draw in self.draws]
+        for snapshots in (*followed, None if feedback is None else feedback.snapshots):
+            if snapshots is not None:
+                merge_over(snapshots, self.group)
 
     def resize(self, sizing: Sizing) -> None:
         self._cursor.resize(sizing)

@@ -7,7 +7,13 @@ from numpy.typing import NDArray
 
 from ladle import backends
 from ladle._keys import Ids
+from ladle.backends.rank_group import WORLD, RankGroup
 from ladle.batch import Batch, internals_of
+
+
+def group_of(batch: Any) -> RankGroup:
+    """Return the ranks of a batch's loader. Anything but a `Batch` is taken to be the world's."""
+    return internals_of(batch).facts.group if isinstance(batch, Batch) else WORLD
 
 
 def identify(batch: Any) -> tuple[Ids, NDArray[np.bool_] | None]:

@@ -171,16 +171,18 @@ class _Torch(Accumulation):
         return with_gaps
 
     def sum_over_ranks(self, tensors: list[Any]) -> list[Any]:
-        return _torch.sum_over_ranks(list(map(torch.as_tensor, tensors)), self.group())
+        return _torch.sum_over_ranks(list(map(torch.as_tensor, tensors)), self.process_group())
 
-    def group(self) -> Any:
-        return self.wrappers[0].process_group if self.wrappers else None
+    def process_group(self) -> Any:
+        return self.wrappers[0].process_group if self.wrappers else self.group.process_group()
 
     def divide(self, gradients: list[Any], loss: Any, count: Any) -> tuple[list[Any], Any, Any]:
         share = 1 / torch.where(count != 0, count, 1.0)
         if not self.ddp_reduces or self.reduction == "tokens":
             # DDP has taken the mean over ranks, and not the sum.
-            ranks = torch.distributed.get_world_size(self.group()) if self.ddp_reduces else 1
+            ranks = (
+                torch.distributed.get_world_size(self.process_group()) if self.ddp_reduces else 1
+            )
             factor = share * ranks
             for gradient in gradients:
                 if gradient is not None:

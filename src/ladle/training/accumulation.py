@@ -18,6 +18,7 @@ from ladle._checks import one_of, whole
 from ladle.batch import Batch
 from ladle.steering import agreement
 from ladle.steering.noise_scale import NoiseScale
+from ladle.steering.rows import group_of
 from ladle.training import micro
 from ladle.training.batches import (
     facts_of,
@@ -137,6 +138,7 @@ class Accumulation(ABC):
             raise TypeError(f"args is a {type(self.args).__name__}. Pass a tuple, as in (key,).")
         if not (self.all_reduce in (None, False) or callable(self.all_reduce)):
             raise TypeError(f"all_reduce is {self.all_reduce!r}. Pass a function, False or None.")
+        self.group = group_of(self.batch)
         self.scale: Any = 1.0
         self.flat: Sequence[Any] = ()
         function = inspect.unwrap(getattr(self.loss_fn, "func", self.loss_fn))
@@ -238,7 +240,7 @@ class Accumulation(ABC):
     def reducer(self) -> AllReduce | None:
         if self.all_reduce is not None:
             return self.all_reduce or None
-        return self.sum_if_agreed if backends.ranks() > 1 else None
+        return self.sum_if_agreed if self.group.size > 1 else None
 
     def sum_if_agreed(self, tensors: list[Any]) -> list[Any]:
         signature = facts_of(self.batch).signature
@@ -247,7 +249,7 @@ class Accumulation(ABC):
         return sums
 
     def sum_over_ranks(self, tensors: list[Any]) -> list[Any]:
-        return backends.sum_over_ranks(tensors)
+        return self.group.sum(tensors)
 
     def recall(self) -> Memory:
         return kept(Memory, self.code, self.model)

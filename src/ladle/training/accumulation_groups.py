@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from ladle._errors import StateError
 from ladle.batch import Batch
 from ladle.loader import Loader
+from ladle.orders.spec import snapshots_of
 from ladle.plan.row_plan import RowPlan
-from ladle.steering.ledger.ledger import Ledger
+from ladle.steering.ledger.ledger import Ledger, merge_over
 from ladle.steering.loader_view import view_of
 from ladle.training.batches import (
     facts_of,
@@ -103,6 +104,7 @@ class AccumulationGroups:
         """Return the place of the last optimiser step. Under ranks, all must call this."""
         state = {"version": VERSION, "loader": self._before or self.loader.state_dict()}
         if self.ledger is not None:
+            merge_over(snapshots_of("ledger", self.ledger), self.view.group)
             self.ledger.merge()
             if with_ledger:
                 with tempfile.TemporaryDirectory() as folder:

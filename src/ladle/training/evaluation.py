@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ladle import _trees, backends
+from ladle import _trees
 from ladle._checks import flag
 from ladle._keys import Ids
+from ladle.backends.rank_group import WORLD
 from ladle.batch import Batch
 from ladle.steering import agreement
-from ladle.steering.rows import column, identify, numbers
+from ladle.steering.rows import column, group_of, identify, numbers
 from ladle.training.batches import (
     facts_of,
 )
@@ -44,6 +45,7 @@ class Evaluation:
     def __init__(self) -> None:
         self._parts: list[_Part] = []
         self._signature: tuple[int, ...] | None = None
+        self._group = WORLD
 
     def add(self, batch: Batch | Any, predictions: Any = None, **metrics: Any) -> None:
         """Keep copies of the values for a batch, a micro-batch or an array of ids.
@@ -64,19 +66,17 @@ class Evaluation:
         _check_alike([*self._parts[:1], part])
         self._parts.append(part)
         if self._signature is None and isinstance(batch, Batch):
-            self._signature = facts_of(batch).signature
+            self._signature, self._group = facts_of(batch).signature, group_of(batch)
 
     def result(self, *, gather: bool = True) -> Evaluated:
         """Return each sample once, as it was first added.
 
-        Under a process group every rank must call this, and gets the rows of all. Pass
+        Every rank of the loader's process group must call this, and gets the rows of all. Pass
         `gather=False` for this rank's alone.
         """
         parts = self._parts
         if flag("gather", gather):
-            signatures, by_rank = zip(
-                *backends.gather_over_ranks((self._signature, parts)), strict=True
-            )
+            signatures, by_rank = zip(*self._group.gather((self._signature, parts)), strict=True)
             if all(signatures):
                 agreement.compare(np.array(signatures, np.float64)[:, : agreement.LASTING])
             parts = [part for own in by_rank for part in own]

@@ -19,13 +19,14 @@ from ladle._checks import whole
 from ladle._errors import StateError
 from ladle._extras import require
 from ladle._keys import Ids
+from ladle.backends.rank_group import WORLD, RankGroup
 from ladle.batch import Batch
 from ladle.orders.spec import Losses, LossSnapshots, LossSource
 from ladle.sources.adapt import as_reader
 from ladle.sources.combine.subset import Subset, SubsetReader
 from ladle.steering.ledger import file
 from ladle.steering.ledger.table import PREDICTED, RIGHT, UNSHARED, WRONG, Frozen, LedgerTable
-from ladle.steering.rows import column, identify, numbers
+from ladle.steering.rows import column, group_of, identify, numbers
 
 PathLike = str | os.PathLike[str]
 # The outcomes of a wrong row, a right one and an unknown one, without a prediction and with one.
@@ -60,6 +61,8 @@ class Ledger(LossSource):
 
     _table: LedgerTable
     _step: int
+    # The ranks to merge with. A loader that follows this ledger, or a batch, names them.
+    _group = WORLD
 
     def __init__(self, samples: int, *, smoothing: float = 0.5) -> None:
         if not isinstance(smoothing, Real) or not 0 <= smoothing < 1:
@@ -98,6 +101,8 @@ class Ledger(LossSource):
         if not self._table.enter(ids, losses, step):
             self._check(ids)
         self._step = step
+        if (group := group_of(batch)).own is not None:
+            self._group = group
 
     @property
     def last_loss(self) -> NDArray[np.float32]:
@@ -158,12 +163,12 @@ class Ledger(LossSource):
 
     def merge(self) -> None:
         """Give every rank the records of all. Every rank must call it, and may do so often."""
-        if backends.ranks() > 1:
-            self._table.merge(backends.gather_over_ranks(self._table.updates()))
+        if self._group.size > 1:
+            self._table.merge(self._group.gather(self._table.updates()))
 
     def save(self, path: PathLike) -> None:
         """Write the ledger to a file, which is replaced whole or not at all."""
-        if backends.ranks() > 1 and len(self._table.unshared()):
+        if self._group.size > 1 and len(self._table.unshared()):
             warnings.warn(
                 f"{path} will lack what the other ranks have recorded since the last merge. "
                 "Call ledger.merge() on every rank before one of them saves.",
@@ -226,8 +231,15 @@ def _table_of(ledger: Ledger) -> LedgerTable:
     return ledger._table  # noqa: SLF001
 
 
-class _Snapshots:
-    """A ledger as orders and draws see it. The snapshot is saved with the ledger."""
+def merge_over(snapshots: LossSnapshots, group: RankGroup) -> None:
+    """Have the ledger behind `snapshots` merge over the ranks of a loader that was given some."""
+    assert isinstance(snapshots, _LedgerSnapshots)
+    if group.own is not None:
+        snapshots.group = group
+
+
+class _LedgerSnapshots:
+    """What the snapshots of a loader and those of its copies have in common."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -235,11 +247,27 @@ class _Snapshots:
     def __len__(self) -> int:
         return len(self._ledger)
 
+    @property
+    def group(self) -> RankGroup:
+        return self._ledger._group  # noqa: SLF001
+
+    @group.setter
+    def group(self, group: RankGroup) -> None:
+        self._ledger._group = group  # noqa: SLF001
+
+    def _snapshot(self, epoch: int, merged: LedgerTable) -> Frozen:
+        # Ranks that take the same rows may have recorded losses that differ in their last bits.
+        return epoch, _read_only(self.group.first_of_mesh(merged.entries["smoothed"].copy()))
+
+
+class _Snapshots(_LedgerSnapshots):
+    """A ledger as orders and draws see it. The snapshot is saved with the ledger."""
+
     def freeze(self, epoch: int) -> Losses:
         table = _table_of(self._ledger)
         if table.frozen is None or table.frozen[0] != epoch:
             self._ledger.merge()
-            table.frozen = epoch, _read_only(table.entries["smoothed"].copy())
+            table.frozen = self._snapshot(epoch, table)
         return table.frozen[1]
 
     def recall(self, epoch: int, fits: Callable[[Losses], bool]) -> bool:
@@ -252,25 +280,23 @@ class _Snapshots:
         return _SnapshotsOfCopy(self._ledger, _table_of(self._ledger).frozen)
 
 
-class _SnapshotsOfCopy:
+class _SnapshotsOfCopy(_LedgerSnapshots):
     """A ledger as a copy of a loader sees it: the same losses, and a snapshot of its own."""
 
     def __init__(self, ledger: Ledger, frozen: Frozen | None) -> None:
-        self._ledger, self._own, self._table = ledger, frozen, _table_of(ledger)
-
-    def __len__(self) -> int:
-        return len(self._ledger)
+        super().__init__(ledger)
+        self._own, self._table = frozen, _table_of(ledger)
 
     def freeze(self, epoch: int) -> Losses:
         table = self._present_table()
         found = _find(epoch, lambda _: True, self._own, table.frozen)
         if found is None:
             merged = table
-            if backends.ranks() > 1:
+            if self.group.size > 1:
                 # A merge rounds the losses, so the ledger's own must not be merged any earlier.
                 merged = copy.deepcopy(table)
-                merged.merge(backends.gather_over_ranks(merged.updates()))
-            found = epoch, _read_only(merged.entries["smoothed"].copy())
+                merged.merge(self.group.gather(merged.updates()))
+            found = self._snapshot(epoch, merged)
         self._own = table.frozen_by_copy = found
         return found[1]
 
