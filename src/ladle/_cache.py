@@ -9,6 +9,9 @@ from typing import NamedTuple
 from ladle._assignments import Settings
 from ladle._checks import byte_count
 
+# With a version after it, the subfolder of a `Cache`'s path in which remote blocks are kept.
+BLOCKS_FOLDER = "ladle-blocks-"
+
 
 class CacheSpec(NamedTuple):
     """The checked arguments of a `Cache`."""

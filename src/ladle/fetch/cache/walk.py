@@ -2,14 +2,17 @@
 
 import hashlib
 import os
+import re
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import IntEnum
+from itertools import filterfalse
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from ladle._cache import BLOCKS_FOLDER
 from ladle.fetch.cache import code as cache_code
 from ladle.fetch.cache import objects as cache_objects
 from ladle.fetch.cache.code import is_users, is_users_class
@@ -18,6 +21,8 @@ from ladle.sources.reader import Reader, Source, reader_of
 
 _LONGEST_PATH = 4096
 _DEEPEST_SET = 50
+# Folders whose files come and go, and decide no sample.
+_HOLDS_COPIES = re.compile(rf"__pycache__|{BLOCKS_FOLDER}[0-9]+")
 
 
 class Key(NamedTuple):
@@ -242,7 +247,7 @@ class Walk(ABC):
                     folders.clear()
                     continue
                 self._walked.add(real)
-                folders[:] = sorted(name for name in folders if name != "__pycache__")
+                folders[:] = sorted(filterfalse(_HOLDS_COPIES.fullmatch, folders))
                 for name in sorted(files):
                     self._add_file(os.path.join(folder, name))
         else:

@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, Protocol
 import numpy as np
 
 from ladle._errors import FormatError, RemovedError
+from ladle.sources import traffic
 from ladle.sources.io.maps import Bytes, map_file
 from ladle.sources.parts import Part
 from ladle.sources.remote.file_system import Remote
@@ -129,11 +130,13 @@ class File:
 
     def _fetch(self, remote: Remote, offset: int, length: int) -> bytes:
         try:
-            return remote.read(self.key, self.path, Version(self.size, self.stamp), offset, length)
+            data = remote.read(self.key, self.path, Version(self.size, self.stamp), offset, length)
         except ChangedError:
             raise self.damage(None, _CHANGED) from None
         except FileNotFoundError:
             raise self._removed() from None
+        traffic.count(len(data))
+        return data
 
     def _removed(self) -> RemovedError:
         return RemovedError(

@@ -1,7 +1,15 @@
-"""Keeps the ranges that are read from remote files on a local disk, for `local_cache=`."""
+"""Keeps the ranges that are read from remote files on a local disk, for `local_cache=`.
+
+`docs/remote.md` describes the behaviour and the format.
+"""
+
+from dataclasses import replace
 
 from ladle._cache import Cache, cache_spec
 from ladle.sources.io.files import File
+from ladle.sources.local_cache.ranges import LocalCache
+
+_EXAMPLE = 'Cache("500GB", path="/scratch/ladle")'
 
 
 def through(files: list[File], cache: Cache | None) -> list[File]:
@@ -13,13 +21,12 @@ def through(files: list[File], cache: Cache | None) -> list[File]:
     if cache is None:
         return files
     if not isinstance(cache, Cache):
-        raise TypeError(
-            f"local_cache is a {type(cache).__name__}. "
-            'Give a Cache, as in Cache("500GB", path="/scratch/ladle").'
-        )
-    if cache_spec(cache).path is None:
+        raise TypeError(f"local_cache is a {type(cache).__name__}. Give a Cache, as in {_EXAMPLE}.")
+    budget, path = cache_spec(cache)
+    if path is None:
         raise ValueError(
             f"local_cache is {cache!r}, which has no path. Give it a folder on a local disk, "
-            'as in Cache("500GB", path="/scratch/ladle").'
+            f"as in {_EXAMPLE}."
         )
-    return files
+    local = LocalCache(path, budget)
+    return [file if file.remote is None else replace(file, cache=local) for file in files]
