@@ -6,7 +6,8 @@ A plain local file is read sample by sample. Any other is read in blocks.
 import copy
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from contextlib import suppress
+from itertools import pairwise, takewhile
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.orders.blocks import Stretches
 from ladle.sources.block_cache import BlockCache, blocks_of
+from ladle.sources.io import zstd
+from ladle.sources.io.compression import compression_of
 from ladle.sources.io.deflate import HEAD, Broken, Point, Points, inflatable, inflate
 from ladle.sources.io.files import MOST_MAPS, File, file_parts, identities
 from ladle.sources.io.indexes import Index
@@ -35,7 +38,7 @@ REMEDY = 'Mend or replace the file, or pass on_error="skip" to the loader.'
 MOVED = f"this sample is not as it was when the file was indexed, or cannot be read. {REMEDY}"
 
 _THREADS = 8
-_CHUNK = 2**22
+_CHUNK, _SLACK = 2**22, 2**12
 
 
 def size_limit(name: str, value: Any) -> int:
@@ -48,7 +51,8 @@ def size_limit(name: str, value: Any) -> int:
 class Scan:
     """Reads a file once from start to end, inflating it if need be, to build its index.
 
-    The tar and TFRecord indexers each make one for a file, and use it on one thread.
+    Each indexer makes one for a file, and uses it on one thread. With `takes_zstd` it unpacks zstd
+    too. With `mid_byte` it finds closer points in gzip, and the index has a column for their bits.
 
     Attributes:
         place: the offset of the next byte, counted after inflating.
@@ -56,14 +60,25 @@ class Scan:
     """
 
     def __init__(
-        self, file: File, is_plain: Callable[[bytes], bool], advance: Callable[[int], None]
+        self,
+        file: File,
+        is_plain: Callable[[bytes], bool],
+        advance: Callable[[int], None],
+        *,
+        takes_zstd: bool = False,
+        mid_byte: bool = False,
     ) -> None:
-        self.compression = inflatable(file.read(0, HEAD), is_plain)
+        head = file.read(0, HEAD)
+        self.compression = inflatable(head, is_plain)
         self.place, self.broken = 0, ""
         self._file, self._advance, self._stored = file, advance, 0
-        self._points, self._ahead = Points(BLOCK), memoryview(b"")
+        self._mid_byte, self._ahead = mid_byte, memoryview(b"")
+        self._points: Points | zstd.Frames = Points(BLOCK, mid_byte=mid_byte)
         self._pieces = self._chunks()
-        if self.compression:
+        if takes_zstd and compression_of(head) == "zstd":
+            self.compression, self._points = "zstd", zstd.Frames(BLOCK)
+            self._pieces = zstd.unpack(self._pieces, self._points)
+        elif self.compression:
             self._pieces = inflate(self._pieces, self.compression, noted=self._points)
 
     def peek(self, size: int) -> memoryview:
@@ -92,8 +107,8 @@ class Scan:
         """Return the file's index. `damage` has the row and problem of each extent of size 0."""
         points = self._points.kept
         arrays = {name: extents[name] for name in ("start", "size", "mark")}
-        places = [(point.stored, point.inflated, len(point.history)) for point in points]
-        arrays["points"] = np.array(places, "<i8").reshape(-1, 3)
+        places = [(own.stored, own.inflated, len(own.history), own.bit) for own in points]
+        arrays["points"] = np.array(places, "<i8").reshape(-1, 4)[:, : 3 + self._mid_byte]
         arrays["histories"] = np.frombuffer(b"".join(point.history for point in points), np.uint8)
         return Index({"compression": self.compression, "damage": damage, **facts}, arrays)
 
@@ -253,22 +268,19 @@ class RecordFiles:
 
     def _decode(self, block: int) -> tuple[int, bytes]:
         """Return how far into its stretch a block starts, and its bytes."""
-        number, _, start, size, stored, inflated, low, high = self._table[block].tolist()
+        number, _, start, size, bits, inflated, low, high = self._table[block].tolist()
         file, compression = self.files[number], self._compressions[number]
         if compression is None:
             return start % BLOCK, file.read(start, size)
-        point = Point(stored, inflated, self._histories[low:high].tobytes()) if stored else None
-        parts = []
-        try:
-            for piece in inflate(_chunks(file, stored), compression, point):
-                parts.append(piece[max(0, start - inflated) : start + size - inflated])
-                inflated += len(piece)
-                if inflated >= start + size:
-                    break
-        except Broken:
-            # Keep the samples before the break. Each later one fails when it is read.
-            pass
-        return start % BLOCK, b"".join(parts)
+        point = Point(bits // 8, inflated, self._histories[low:high].tobytes(), bits % 8)
+        later = takewhile(lambda row: row[0] == number, self._table[block + 1 :])
+        following = next((row[4:6].tolist() for row in later if row[4] > bits), None)
+        chunks = _chunks(file, point.stored, following and _end(point, start + size, *following))
+        if compression == "zstd":
+            pieces = zstd.unpack(chunks)
+        else:
+            pieces = inflate(chunks, compression, point if bits else None)
+        return start % BLOCK, b"".join(_cut(pieces, start - inflated, size))
 
 
 class _Maps(dict[int, memoryview]):
@@ -288,7 +300,10 @@ class _Maps(dict[int, memoryview]):
 
 
 def _blocks(extents: Extents, points: Ids, held: int) -> Iterator[tuple[int, ...]]:
-    """Yield the rows of `RecordFiles._table` for one file, whose histories follow `held` bytes."""
+    """Yield the rows of `RecordFiles._table` for one file, whose histories follow `held` bytes.
+
+    A row has the place of its point in the file in bits.
+    """
     starts, ends = extents["start"], held + np.cumsum(points[:, 2])
     cuts = [*np.flatnonzero(np.diff(starts // BLOCK, prepend=-1)).tolist(), len(starts)]
     for low, high in pairwise(cuts):
@@ -296,11 +311,39 @@ def _blocks(extents: Extents, points: Ids, held: int) -> Iterator[tuple[int, ...
         size = max(1, int(starts[high - 1] + extents["size"][high - 1]) - start)
         point = (0, 0, 0, 0)
         if after := points[:, 1].searchsorted(start, "right"):
-            stored, inflated, length = points[after - 1]
-            point = stored, inflated, ends[after - 1] - length, ends[after - 1]
+            stored, inflated, length, *bit = points[after - 1]
+            point = 8 * stored + sum(bit), inflated, ends[after - 1] - length, ends[after - 1]
         yield high - low, start, size, *point
 
 
-def _chunks(file: File, start: int) -> Iterator[bytes]:
-    size = _CHUNK if file.remote else _CHUNK // 4
-    return (file.read(at, size) for at in range(start, file.size, size))
+def _end(point: Point, end: int, next_bits: int, next_inflated: int) -> int:
+    """Estimate where in the file the bytes up to `end` stop, from the point after `point`.
+
+    A block's last sample ends a little past that point. Too high a guess saves a second request.
+    """
+    ratio = (next_bits // 8 - point.stored) / max(1, next_inflated - point.inflated)
+    return next_bits // 8 + int(1.25 * ratio * max(0, end - next_inflated)) + _SLACK
+
+
+def _chunks(file: File, start: int, likely_end: int | None = None) -> Iterator[bytes]:
+    """Yield a file's bytes from `start` on. Past `likely_end` they come in small, growing steps."""
+    most = _CHUNK if file.remote else _CHUNK // 4
+    end = likely_end or file.size
+    step = max(_SLACK, (end - start) // 64)
+    while start < file.size:
+        if start >= end:
+            end, step = start + step, 2 * step
+        size = min(most, end - start)
+        yield file.read(start, size)
+        start += size
+
+
+def _cut(pieces: Iterator[bytes], start: int, size: int) -> Iterator[bytes]:
+    """Yield `size` bytes of some pieces, from `start` on, and read no further."""
+    # Keep the samples before a break. Each later one fails when it is read.
+    with suppress(Broken):
+        for piece in pieces:
+            yield piece[max(0, start) : start + size]
+            start -= len(piece)
+            if start + size <= 0:
+                return

@@ -7,7 +7,8 @@ _SIGNATURES = {
     # With the start of a block or of the end, since a text may begin with "BZh".
     "bzip2": re.compile(rb"BZh\d(1AY&SY|\x17rE8P)"),
     "xz": re.compile(b"\xfd7zXZ"),
-    "zstd": re.compile(re.escape(b"\x28\xb5\x2f\xfd")),
+    # Or a frame that is to be skipped, with which pzstd begins.
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
     "zip": re.compile(b"PK\3\4"),
 }
 

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from ladle.sources.io import libz
@@ -15,6 +16,9 @@ _TRAILER = {"gzip": 8, "zlib": 4}
 _RAW = -15
 _HISTORY = 2**15
 _STEP, _PIECE = 2**16, 2**20
+# Deflate blocks that hold nothing, as their bits and how many those are. The one with fixed codes
+# has an even length, and the one with codes of its own an odd length (RFC 1951, 3.2.6 and 3.2.7).
+_EVEN_BLOCK, _ODD_BLOCK = (0b010, 10), (0x35FFC10000000000081E004, 93)
 
 
 class Point(NamedTuple):
@@ -23,6 +27,7 @@ class Point(NamedTuple):
     stored: int  # in the file
     inflated: int
     history: bytes  # the bytes before it, compressed
+    bit: int = 0  # how many bits of the byte at `stored` come before it
 
 
 class Broken(Exception):
@@ -32,7 +37,7 @@ class Broken(Exception):
 class Inflater:
     """Inflates one member. When it has `ended`, `unused` bytes of the last feed are not its own."""
 
-    can_begin = False
+    spare_bits: int | None = None
 
     def __init__(self, bits: int, history: bytes = b"") -> None:
         self.ended, self.unused = False, 0
@@ -96,6 +101,8 @@ def inflate(
     trailer, owed, stored = 0, 0, 0
     if start is not None:
         inflater, trailer = Inflater(_RAW, zlib.decompress(start.history)), _TRAILER[compression]
+        if start.bit:
+            chunks = chain([_from_bit(next(chunks), start.bit)], chunks)
     for data in (chunk[at : at + _STEP] for chunk in chunks for at in range(0, len(chunk), _STEP)):
         stored += len(data)
         while data:
@@ -107,7 +114,7 @@ def inflate(
             try:
                 for piece in inflater.feed(data):
                     if noted is not None:
-                        noted.add(piece, stored - inflater.unused if inflater.can_begin else None)
+                        noted.add(piece, stored - inflater.unused, inflater.spare_bits)
                     yield piece
             except zlib.error as error:
                 reason = str(error).rpartition(": ")[2]
@@ -119,20 +126,33 @@ def inflate(
         raise Broken(f"the {compression} stream is cut short")
 
 
-class Points:
-    """Keeps the last point before each multiple of `spacing` inflated bytes."""
+def _from_bit(data: bytes, bit: int) -> bytes:
+    """Put empty blocks in place of the first bits, since zlib can only begin at a whole byte."""
+    blocks, length = _ODD_BLOCK if bit % 2 else (0, 0)
+    while length % 8 != bit:
+        blocks, length = blocks | _EVEN_BLOCK[0] << length, length + _EVEN_BLOCK[1]
+    return (blocks | data[0] >> bit << length).to_bytes(length // 8 + 1, "little") + data[1:]
 
-    def __init__(self, spacing: int) -> None:
+
+class Points:
+    """Keeps the last point before each multiple of `spacing` inflated bytes.
+
+    Only one deflate block in eight ends with a byte. `mid_byte` allows points after the others too.
+    """
+
+    def __init__(self, spacing: int, *, mid_byte: bool = False) -> None:
         self.kept: list[Point] = []
+        self._mid_byte = mid_byte
         self._spacing, self._inflated, self._history = spacing, 0, b""
         self._latest: Point | None = None
 
-    def add(self, piece: bytes, stored: int | None) -> None:
-        """Note more output, and the place in the file if inflating could begin after it."""
+    def add(self, piece: bytes, stored: int, spare_bits: int | None) -> None:
+        """Note more output. Inflating could begin `spare_bits` before `stored`, unless None."""
         before, self._inflated = self._inflated, self._inflated + len(piece)
         if self._latest and before // self._spacing < self._inflated // self._spacing:
             self.kept.append(self._latest._replace(history=zlib.compress(self._latest.history)))
             self._latest = None
         self._history = (self._history + piece[-_HISTORY:])[-_HISTORY:]
-        if stored is not None:
-            self._latest = Point(stored, self._inflated, self._history)
+        if spare_bits is not None and (self._mid_byte or not spare_bits):
+            byte, bit = divmod(8 * stored - spare_bits, 8)
+            self._latest = Point(byte, self._inflated, self._history, bit)

@@ -11,7 +11,7 @@ from typing import Any
 
 _NAMES = ("libz.so.1", "libz.1.dylib", "zlib1.dll")
 _BLOCK, _STREAM_END, _NO_PROGRESS = 5, 1, -5
-# The value of `data_type` between two blocks, with no bit of a byte left over.
+# The value of `data_type` between two blocks, to which zlib adds the spare bits of the last byte.
 _BETWEEN_BLOCKS = 128
 _PIECE = 2**18
 
@@ -38,8 +38,8 @@ class BlockInflater:
     """Like `deflate.Inflater`, but it stops between blocks, to say where reading could begin."""
 
     def __init__(self, bits: int) -> None:
-        self.ended = self.can_begin = False
-        self.unused = 0
+        self.ended, self.unused = False, 0
+        self.spare_bits: int | None = None  # None except between two blocks
         self._stream, self._out = _Stream(), ctypes.create_string_buffer(_PIECE)
         self._pointer = ctypes.pointer(self._stream)
         if library().inflateInit2_(self._pointer, bits, b"1", ctypes.sizeof(_Stream)):
@@ -55,7 +55,8 @@ class BlockInflater:
             if status == _NO_PROGRESS:
                 return
             self.ended, self.unused = status == _STREAM_END, stream.avail_in
-            self.can_begin = not status and stream.data_type == _BETWEEN_BLOCKS
+            spare = stream.data_type - _BETWEEN_BLOCKS
+            self.spare_bits = spare if not status and 0 <= spare < 8 else None
             yield ctypes.string_at(self._out, _PIECE - stream.avail_out)
             if status and not self.ended:
                 raise zlib.error((stream.msg or b"unknown error").decode())
