@@ -1,8 +1,9 @@
-"""TFRecords and tar shards, as sources of the samples in rows.py."""
+"""TFRecords, tar shards and JSON Lines, as sources of the samples in rows.py."""
 
 import gzip
 
 import numpy as np
+from support.json_lines import PACKERS, lines
 from support.records import npy, records, tar
 
 import ladle
@@ -34,10 +35,18 @@ def archive(number, ids):
     return tar((f"{pair['id'].decode()}.{end}", pair[end]) for pair in pairs for end in pair)
 
 
+def plain_gzip_or_zstd(number, ids):
+    rows = ({"id": index, "x": sample(index)["x"].tolist()} for index in ids)
+    return list(PACKERS.values())[number % 3](lines(rows))
+
+
 SOURCES = {
     "tfrecords": lambda n: ladle.TFRecords(shards("tfrecord", n, 3, examples), FEATURES),
     "tfrecords in blocks": lambda n: ladle.TFRecords(
         shards("gz", n, 5, mostly_gzip), FEATURES, shuffle_window=8192 * (n + 2)
     ),
     "tar": lambda n: ladle.Tar(shards("tar", n, 2, archive), {"id": "id", "x": "npy"}),
+    "jsonl": lambda n: ladle.Jsonl(
+        shards("jsonl", n, 5, plain_gzip_or_zstd), ["id", "x"], shuffle_window=3000 * (n + 2)
+    ),
 }

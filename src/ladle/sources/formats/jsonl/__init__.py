@@ -1,0 +1,1 @@
+"""The reader of JSON Lines: files that hold one JSON object in each line."""
