@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from ladle.sources.combine.split import split
     from ladle.sources.formats.csv import Csv
     from ladle.sources.formats.images.source import ImageFolder
+    from ladle.sources.formats.jsonl.source import Jsonl
     from ladle.sources.formats.npy import Npy
     from ladle.sources.formats.opening import open as open
     from ladle.sources.formats.parquet.source import Parquet
@@ -58,6 +59,7 @@ _LATE = {
     "Evaluation": "training.evaluation",
     "Hardest": "orders.feedback",
     "ImageFolder": "sources.formats.images.source",
+    "Jsonl": "sources.formats.jsonl.source",
     "Lanes": "orders.lanes",
     "Ledger": "steering.ledger.ledger",
     "NoiseScale": "steering.noise_scale",
@@ -95,6 +97,7 @@ __all__ = [
     "FormatError",
     "Hardest",
     "ImageFolder",
+    "Jsonl",
     "LadleError",
     "Lanes",
     "Ledger",

@@ -8,6 +8,7 @@ from typing import Any
 from ladle.sources.formats import npy
 from ladle.sources.formats.csv import Csv, is_csv
 from ladle.sources.formats.images.source import HIDDEN, ImageFolder, is_image
+from ladle.sources.formats.jsonl.source import Jsonl, is_jsonl, looks_like_jsonl
 from ladle.sources.formats.parquet import source as parquet
 from ladle.sources.formats.tar.source import Tar, is_tar, looks_like_tar
 from ladle.sources.formats.tfrecord import TFRecords, looks_like_tfrecord
@@ -29,7 +30,6 @@ _PLAIN_TEXT = (".txt", ".dat", ".data")
 _ELSEWHERE = {
     (".h5", ".hdf5"): "h5py.File(path)",
     (".arrow", ".feather"): "pyarrow.feather.read_table(path)",
-    (".json", ".jsonl", ".ndjson"): "pyarrow.json.read_json(path)",
     (".xls", ".xlsx", ".ods"): "pandas.read_excel(path)",
 }
 # Of files whose names say nothing, this many are looked into.
@@ -39,7 +39,8 @@ _TRIED = 16
 def open(paths: Paths, **options: Any) -> Any:
     """Return the source that reads a path, glob, folder or URL, or a list of them.
 
-    It is a `Parquet`, `Csv`, `Npy`, `ImageFolder`, `Tar` or `TFRecords`, made with `options`.
+    It is a `Parquet`, `Csv`, `Jsonl`, `Npy`, `ImageFolder`, `Tar` or `TFRecords`, made with
+    `options`.
     """
     if not isinstance(paths, (str, bytes, os.PathLike, set, frozenset)) and hasattr(
         paths, "__iter__"
@@ -48,8 +49,7 @@ def open(paths: Paths, **options: Any) -> Any:
     files = find(paths, options.get("storage_options"), deep=True, hidden=HIDDEN, warn=False)
     named: dict[Opener, File] = {}
     for file in files:
-        # A signed address ends in a query.
-        name = file.path.partition("?")[0] if file.path.startswith("http") else file.path
+        name = _name(file)
         if reader := next((one for one, fits in _BY_NAME.items() if fits(name)), None):
             named.setdefault(reader, file)
     if len(named) > 1:
@@ -61,7 +61,15 @@ def open(paths: Paths, **options: Any) -> Any:
     for file in named.values() or sorted(files, key=lambda file: -file.size)[:_TRIED]:
         if reader := _by_content(file) or next(iter(named), None):
             return reader(paths, **options)
+    # Last, since folders of other formats often hold a "metadata.jsonl" too.
+    if any(is_jsonl(_name(file)) for file in files) or looks_like_jsonl(files[0]):
+        return Jsonl(paths, **options)
     name = files[0].path
+    if name.lower().endswith(".json"):
+        raise ValueError(
+            f"{name} does not hold one object in each line, as JSON Lines in UTF-8 does. If it is "
+            "a JSON array or pretty-printed, give a Loader pandas.read_json(path)."
+        )
     if name.lower().endswith(_PLAIN_TEXT):
         return Csv(paths, **options)
     for endings, call in _ELSEWHERE.items():
@@ -69,9 +77,14 @@ def open(paths: Paths, **options: Any) -> Any:
             raise ValueError(f"Ladle has no reader for {name}. Give a Loader {call}.")
     raise files[0].damage(
         0,
-        "neither the name nor the contents are those of Parquet, CSV, .npy, .npz, images, tar or "
-        "TFRecord. If it is one of them, call its reader, as in ladle.Csv(path).",
+        "neither the name nor the contents are those of Parquet, CSV, JSON Lines, .npy, .npz, "
+        "images, tar or TFRecord. If it is one of them, call its reader, as in ladle.Csv(path).",
     )
+
+
+def _name(file: File) -> str:
+    # A signed address ends in a query.
+    return file.path.partition("?")[0] if file.path.startswith("http") else file.path
 
 
 def _by_content(file: File) -> Opener | None:
