@@ -168,6 +168,12 @@ class Accumulation(ABC):
             except Exception as error:
                 if not (isinstance(error, MemoryError) or self.is_out_of_memory(error)):
                     raise
+                if not self.may_retry():
+                    error.add_note(
+                        "The step cannot begin again with smaller micro-batches, since other "
+                        "ranks wait inside this model's passes. Give micro_batch_size a number."
+                    )
+                    raise
                 failed = self.largest_part()
                 if failed == 1:
                     error.add_note("Even a micro-batch of one row does not fit in memory.")
@@ -179,12 +185,19 @@ class Accumulation(ABC):
         return self.finish(sums)
 
     def attempt(self) -> Sums:
-        self.bounds = micro.bounds(self.weights, self.size, self.reduction)
+        self.bounds = self.find_bounds()
         if self.is_cut():
             if self.cut is None:
                 micro.check_columns(self.batch)
             self.warn_of_batch_norm()
         return self.run()
+
+    def find_bounds(self) -> list[int]:
+        return micro.bounds(self.weights, self.size, self.reduction)
+
+    def may_retry(self) -> bool:
+        """Tell whether this rank can begin the step again without the others."""
+        return True
 
     def warn_of_batch_norm(self) -> None:
         if self.memory.watch_batch_norm:
@@ -229,13 +242,16 @@ class Accumulation(ABC):
         return Accumulated(self.deliver(gradients), loss, self.size, parts, self.joiner())
 
     def measure_noise(self, noise: NoiseScale, gradients: Any, share: Any, counts: Any) -> None:
-        square, first, first_squared, rows = map(float, counts[2:])
+        large, square, first, first_squared, rows = self.noise_terms(gradients, counts)
         unscale = float(self.scale) ** -2
         # As if each first micro-batch had been the whole step. With unequal ones, the size that
         # has the same noise is their mean, weighted by size.
         small = square * (float(share) * rows) ** 2 / max(first_squared, 1)
-        large = float(self.square(gradients))
         noise.record(first_squared / max(first, 1), small * unscale, rows, large * unscale)
+
+    def noise_terms(self, gradients: Any, counts: Any) -> list[float]:
+        """Return the step's squared norm, and then what `finish` has summed for the noise."""
+        return [float(self.square(gradients)), *map(float, counts[2:])]
 
     def reducer(self) -> AllReduce | None:
         if self.all_reduce is not None:

@@ -74,6 +74,15 @@ def bounds(weights: NDArray[Any], size: int, reduction: str) -> list[int]:
     return [start for run in pairwise(edges) for start in range(*run, size)] + edges[-1:]
 
 
+def finer(edges: list[int], parts: int) -> list[int]:
+    """Halve the largest micro-batches until there are `parts`, or each has a single row."""
+    edges = list(edges)
+    while len(edges) <= min(parts, edges[-1]):
+        largest = int(np.diff(edges).argmax())
+        edges.insert(largest + 1, (edges[largest] + edges[largest + 1] + 1) // 2)
+    return edges
+
+
 def extras(batch: Batch) -> tuple[Any, Any, Any]:
     return batch.draws, batch.draw_ids, batch.resets
 

@@ -11,6 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 import torch
+import torch._dynamo  # or each rank would import it for itself
 import torch.distributed as dist
 
 RANKS = 4
@@ -19,7 +20,7 @@ RANKS = 4
 def join(rank, ranks, name="store"):
     """Start the default process group. A collective that is never answered times out."""
     store = f"file://{Path(name).resolve()}"
-    dist.init_process_group("gloo", store, datetime.timedelta(seconds=90), ranks, rank)
+    dist.init_process_group("gloo", store, datetime.timedelta(seconds=60), ranks, rank)
 
 
 def on_rank(check, rank, folder):
