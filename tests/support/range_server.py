@@ -1,10 +1,14 @@
-"""A web server on loopback that serves folders and ranges, and notes each range that it sends."""
+"""A web server on loopback that serves ranges, and notes each one that it sends.
+
+It also lists its files as S3 does, with the first folder of a path as the bucket.
+"""
 
 import re
 import threading
 import zlib
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl
 
 
 class RangeServer(ThreadingHTTPServer):
@@ -34,9 +38,11 @@ class RangeServer(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        server, path = self.server, self.path.partition("?")[0]
+        server, (path, _, query) = self.server, self.path.partition("?")
+        if "list-type" in query:
+            return self.list_bucket(path.rstrip("/"), dict(parse_qsl(query)))
         if (data := server.files.get(path)) is None:
-            return self.list_folder(path.rstrip("/") + "/")
+            return self.answer(404, b"", {})
         headers = {"ETag": f'"{zlib.crc32(data)}"'} if server.versions else {}
         if not (asked := re.findall(r"\d+", self.headers.get("Range", ""))):
             return self.answer(200, data, headers)
@@ -48,11 +54,23 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def list_folder(self, folder):
-        below = (path[len(folder) :] for path in self.server.files if path.startswith(folder))
-        names = sorted({"".join(path.partition("/")[:2]) for path in below})
-        page = "".join(f'<a href="{folder}{name}">{name}</a>' for name in names)
-        self.answer(200 if names else 404, page.encode(), {"Content-Type": "text/html"})
+    def list_bucket(self, bucket, query):
+        start, found = f"{bucket}/{query.get('prefix', '')}", set()
+        for path, data in self.server.files.items():
+            if not path.startswith(start):
+                continue
+            name, slash, _ = path[len(start) :].partition("/")
+            if slash and query.get("delimiter"):
+                prefix = f"{start}{name}/"[len(bucket) + 1 :]
+                found.add(f"<CommonPrefixes><Prefix>{prefix}</Prefix></CommonPrefixes>")
+            else:
+                found.add(
+                    f"<Contents><Key>{path[len(bucket) + 1 :]}</Key><Size>{len(data)}</Size>"
+                    f'<ETag>"{zlib.crc32(data)}"</ETag>'
+                    "<LastModified>2026-01-01T00:00:00Z</LastModified></Contents>"
+                )
+        page = f"<KeyCount>{len(found)}</KeyCount>{''.join(sorted(found))}"
+        self.answer(200, f"<ListBucketResult>{page}</ListBucketResult>".encode(), {})
 
     def answer(self, status, body, headers):
         with suppress(ConnectionError):
