@@ -178,6 +178,11 @@ def test_a_pass_larger_than_the_budget_still_hits(in_memory, tmp_path, shuffles,
     assert counts[0] == 64 and sum(counts[1:]) <= 4 * most
 
 
+def test_runs_of_one_pass_that_is_larger_than_the_budget_still_hit(in_memory, tmp_path):
+    counts = [misses(cached(in_memory, tmp_path, budget_for(58)), range(64)) for _ in range(6)]
+    assert sum(counts[1:]) < 5 * 32
+
+
 def test_a_full_cache_keeps_new_blocks_for_a_rank_that_lags(in_memory, tmp_path):
     leader, follower = (cached(in_memory, tmp_path, budget_for(24)) for _ in range(2))
     for number in range(64):

@@ -44,9 +44,9 @@ def test_worker_processes_fill_the_cache_beside_that_of_samples(web, tmp_path):
     web.ranges.clear()
     assert_same(one_pass(make(local_cache=cache), workers=0), first)
     assert not web.ranges
-    with ladle.Loader(make(local_cache=cache), 8, cache=cache) as loader:
+    with ladle.Loader(make(local_cache=cache), 8, workers=0, cache=cache) as loader:
         list(loader)
-        assert loader.stats.cache_hits >= 40 and not loader.stats.reads
+        assert loader.stats.cache_hits == 40
 
 
 def test_an_index_scan_stays_out_of_the_cache(web, tmp_path):

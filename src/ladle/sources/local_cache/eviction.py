@@ -41,7 +41,7 @@ def victims(sample: Iterable[Listed], began: int, *, oldest: bool) -> list[Candi
 
     First come those that were left unfinished, then those that nobody has used since the time
     `began`, and then the most recently used of the rest, but for the very latest. With `oldest`,
-    the rest go by age instead.
+    all that are finished go by age instead.
     """
     found = []
     for listed in sample:
@@ -52,6 +52,9 @@ def victims(sample: Iterable[Listed], began: int, *, oldest: bool) -> list[Candi
     unfinished = [one for one in found if one.size != file_size(one.listed.length)]
     finished = [one for one in found if one.size == file_size(one.listed.length)]
     idle = [one for one in finished if oldest or one.used < began]
+    if not oldest:
+        # Not by age: a run that repeats the last one would evict each block just before its turn.
+        idle.sort(key=lambda one: hash((one.listed.path, began)))
     live = finished[len(idle) :]
     ends = list(accumulate(cost(one.listed.length) for one in finished))
     settled = sum(end <= (1 - _RECENT) * ends[-1] for end in ends[len(idle) :])
