@@ -118,6 +118,11 @@ class DataModule(LightningDataModule, FeedOwner):  # type: ignore[misc]
             )
         return [instance(name, loader, Loader) for loader in loaders]
 
+    def _all_loaders(self) -> list[Loader]:
+        given = self.train, self.validation, self.test, self.predict
+        lists = (each if isinstance(each, (list, tuple)) else [each] for each in given)
+        return [loader for each in lists for loader in each if isinstance(loader, Loader)]
+
     def _feeds(self, name: str) -> Any:
         loaders = enumerate(self._loaders(name))
         feeds = [EvaluationFeed(loader, self.trainer, index) for index, loader in loaders]

@@ -11,10 +11,20 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+from ladle import backends
 from ladle.batch import Batch
 from ladle.loader import Loader
 from ladle.steering.loader_view import view_of
+from ladle.torch._trainer_ranks import follow_trainer
 from ladle.training.accumulation_groups import AccumulationGroups
+
+
+def follow_strategy(loader: Loader, trainer: Any) -> None:
+    """Shard a loader as the trainer's strategy would a `DistributedSampler`."""
+    # Before there is a process group, a strategy may refuse to answer.
+    if backends.ranks() > 1 and (sampler := trainer.distributed_sampler_kwargs):
+        device = trainer.strategy.root_device
+        follow_trainer(loader, sampler["rank"], sampler["num_replicas"], device)
 
 
 class _Feed:
@@ -24,6 +34,7 @@ class _Feed:
                 "This DataModule has no Trainer yet. Pass it to trainer.fit(model, datamodule), or "
                 "iterate over its loader."
             )
+        follow_strategy(loader, trainer)
         self.loader, self.trainer = loader, trainer
 
     def __len__(self) -> int:
@@ -104,9 +115,16 @@ class TrainingFeed(_Feed):
 
 
 class FeedOwner:
-    """The parent of `DataModule`, by which the callback finds the feed that it last made."""
+    """The parent of `DataModule`, by which the callback finds its loaders and its latest feed."""
 
     _feed: TrainingFeed | None = None
+
+    def _all_loaders(self) -> list[Loader]:
+        raise NotImplementedError
+
+
+def loaders_of(data_module: object) -> list[Loader]:
+    return data_module._all_loaders() if isinstance(data_module, FeedOwner) else []
 
 
 def feed_of(data_module: object) -> TrainingFeed | None:

@@ -11,7 +11,7 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from ladle.batch import Batch
-from ladle.lightning._feeds import TrainingFeed, feed_of
+from ladle.lightning._feeds import TrainingFeed, feed_of, follow_strategy, loaders_of
 from ladle.lightning._progress import settle
 from ladle.training.batches import (
     facts_of,
@@ -20,6 +20,11 @@ from ladle.training.batches import (
 
 class Hooks(Callback):  # type: ignore[misc]
     """It has no state, and does nothing while the trainer runs on other loaders."""
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        # Before the module's hooks, which may measure a loader and so fix its shard.
+        for loader in loaders_of(trainer.datamodule):
+            follow_strategy(loader, trainer)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         loop = trainer.fit_loop.epoch_loop

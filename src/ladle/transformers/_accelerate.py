@@ -10,6 +10,7 @@ from ladle.training.accumulation_groups import AccumulationGroups
 from ladle.training.batches import (
     with_scaled_weights,
 )
+from ladle.transformers._ranks import follow_accelerator
 
 
 def prepare(accelerator: Any, loader: Loader, *, ledger: Ledger | None = None) -> Iterable[Batch]:
@@ -22,12 +23,14 @@ def prepare(accelerator: Any, loader: Loader, *, ledger: Ledger | None = None) -
 
     Each loop over it is one epoch, on the accelerator's device. The weights are exact for the
     accumulated step, and the epoch's last batch ends a step. `accelerator.save_state` and
-    `load_state` take in the loader and the ledger.
+    `load_state` take in the loader and the ledger. The loader is sharded over the data-parallel
+    ranks of the accelerator's `parallelism_config`.
     """
     if not isinstance(loader, Loader):
         raise TypeError(
             f"loader is a {type(loader).__name__}. Call prepare(accelerator, ladle.Loader(...))."
         )
+    follow_accelerator(loader, accelerator)
     groups = AccumulationGroups(loader, ledger)
     accelerator.register_for_checkpointing(groups)
     return _Prepared(accelerator, groups)

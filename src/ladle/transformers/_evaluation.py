@@ -15,7 +15,11 @@ from ladle.transformers._inputs import Inputs
 
 
 class EvaluationFeed:
-    """Gives the loader's first epoch, and gathers the real rows of each step from all ranks."""
+    """Gives the loader's first epoch, and gathers the real rows of each step from all processes.
+
+    Accelerate gathers from every process, also from those that take the same rows. Each sample is
+    then kept once.
+    """
 
     def __init__(self, loader: Loader, accelerator: Any, inputs: Callable[[Batch], Inputs]) -> None:
         loader.set_epoch(0)
@@ -24,7 +28,9 @@ class EvaluationFeed:
         self.end_of_dataloader, self.remainder = False, 0
         self._ids: list[Ids] = []
         self._rows = self._width = 0
-        self._places = np.empty(0, np.int64)
+        # Where each sample first stands among the gathered rows. Then where all real rows stand,
+        # and which sample each of those is.
+        self._places = self._all_places = self._samples = np.empty(0, np.int64)
         self._loss_comes = False
 
     def __len__(self) -> int:
@@ -48,8 +54,10 @@ class EvaluationFeed:
         places = np.concatenate(
             [rank * width + np.arange(len(own)) for rank, own in enumerate(ranks)]
         )
-        ids, first = np.unique(np.concatenate(ranks), return_index=True)
-        self._places = places[first]
+        ids, first, samples = np.unique(
+            np.concatenate(ranks), return_index=True, return_inverse=True
+        )
+        self._places, self._all_places, self._samples = places[first], places, samples
         self._ids.append(ids)
 
     def watching(self, step: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,12 +71,17 @@ class EvaluationFeed:
         return watched
 
     def gather(self, values: Any) -> Any:
-        if self._loss_comes:
-            # It has been repeated for the batch size of the training arguments.
-            self._loss_comes, values = False, values[:1].repeat(self._rows)
-        return recursively_apply(self._gather, values)
+        if not self._loss_comes:
+            return recursively_apply(lambda tensor: self._gather(tensor, self._places), values)
+        self._loss_comes = False
+        # It has been repeated for the batch size of the training arguments.
+        losses = self._gather(values[:1].repeat(self._rows), self._all_places)
+        # Under context parallelism, each process that has a row gives the loss of a part of it.
+        samples = torch.from_numpy(self._samples).to(losses.device)
+        means = losses.new_zeros(len(self._places))
+        return means.scatter_reduce(0, samples, losses, "mean", include_self=False)
 
-    def _gather(self, tensor: Any) -> Any:
+    def _gather(self, tensor: Any, places: Ids) -> Any:
         if tensor.shape[:1] != (self._rows,):
             raise ValueError(
                 f"For {self._rows} rows, evaluation gave a tensor of shape {tuple(tensor.shape)}. "
@@ -76,7 +89,7 @@ class EvaluationFeed:
             )
         padded = tensor.new_zeros((self._width, *tensor.shape[1:]))
         padded[: self._rows] = tensor
-        return self._accelerator.gather(padded)[torch.from_numpy(self._places)]
+        return self._accelerator.gather(padded)[torch.from_numpy(places)]
 
     def in_order(self, output: Any) -> Any:
         """Put the loop's output into the order of the source."""

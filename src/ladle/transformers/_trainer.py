@@ -23,6 +23,7 @@ from ladle.training.batches import (
 from ladle.training.patching import patched
 from ladle.transformers._evaluation import EvaluationFeed
 from ladle.transformers._inputs import Inputs, as_inputs
+from ladle.transformers._ranks import follow_accelerator
 from ladle.transformers._run import STATE, Run
 
 _IGNORED = -100
@@ -80,11 +81,21 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         # First, so that the default flow sees the right `max_steps`.
         self.callback_handler.callbacks.insert(0, self._follow)
 
+    def _validate_args(self) -> None:
+        # The parent is about to measure the loader, which fixes its shard.
+        evaluated = self.eval_dataset
+        evaluated = evaluated.values() if isinstance(evaluated, dict) else [evaluated]
+        for loader in (self.train_dataset, *evaluated):
+            if isinstance(loader, Loader):
+                self._sharded(loader)
+        super()._validate_args()
+
     def get_train_dataloader(self) -> Any:
         self._follow.run = None
         if not isinstance(self.train_dataset, Loader):
             return super().get_train_dataloader()
-        self._follow.run = Run(AccumulationGroups(self.train_dataset, self._ledger), self.args)
+        groups = AccumulationGroups(self._sharded(self.train_dataset), self._ledger)
+        self._follow.run = Run(groups, self.args)
         return self._follow.run
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -216,9 +227,16 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         if not isinstance(feed := dataloader, EvaluationFeed):
             return super().evaluation_loop(dataloader, *arguments, **options)
-        step = feed.watching(self.prediction_step)
+        step, count = feed.watching(self.prediction_step), self._get_num_items_in_batch
+
+        def own_items(*arguments: Any) -> Any:
+            # The parent divides by this, as if it had summed the count over all processes.
+            items = count(*arguments)
+            return None if items is None else items * self.get_tp_size()
+
         with (
             patched(self, prediction_step=step, gather_function=feed.gather),
+            patched(self, _get_num_items_in_batch=own_items),
             # So that each rank's loss is a mean over its own rows, by which it is then weighed.
             patched(self.args, average_tokens_across_devices=False),
         ):
@@ -234,7 +252,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _feed(self, loader: Loader) -> EvaluationFeed:
         own = loader.copy() if loader is self.train_dataset else loader
-        return EvaluationFeed(own, self.accelerator, self._inputs)
+        return EvaluationFeed(self._sharded(own), self.accelerator, self._inputs)
+
+    def _sharded(self, loader: Loader) -> Loader:
+        follow_accelerator(loader, self.accelerator, self.model)
+        return loader
 
     def _inputs(self, batch: Batch) -> Inputs:
         if not self.args.remove_unused_columns:
