@@ -33,6 +33,14 @@ class Shard:
                 f"Use a rank from 0 to {self.world_size - 1}."
             )
 
+    @classmethod
+    def from_launcher(cls) -> "Shard":
+        """Return the shard that torchrun, mpirun or srun gave this process.
+
+        A process that none of them started is `Shard(0, 1)`. So is the body of an sbatch script.
+        """
+        return _from_variables("Shard.from_launcher()", *_launcher_variables())
+
 
 def _launcher_variables() -> tuple[str, str]:
     """Return the names of the variables that hold this process's rank and the number of ranks."""
