@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from support import assert_same
 
-from ladle import Loader
+import ladle
+from ladle import Loader, Shard
 
 
 def test_facts():
@@ -55,3 +56,51 @@ def test_a_column_that_lost_its_rows_is_not_cut():
     batch = next(Loader(range(4), 4, batch_transform=lambda data, rng: (data, 0.3)).batches())
     with pytest.raises(ValueError, match="4 rows holds a float"):
         list(batch.microbatches(2))
+
+
+LENGTHS = np.random.default_rng(0).integers(1, 30, 50)
+UNEQUAL = {
+    "a ramp": lambda: {"global_batch_size": ladle.Ramp(3, 17, samples=40)},
+    "padded": lambda: {"global_batch_size": 13, "last": "pad"},
+    "across passes": lambda: {"global_batch_size": 13, "epoch_length": ladle.Steps(9)},
+    "shares": lambda: {"global_batch_size": 16},
+    "shares, padded": lambda: {"global_batch_size": 16, "last": "pad"},
+    "echo": lambda: {"global_batch_size": 7, "echo": ladle.Echo(2, buffer=48)},
+    "buckets": lambda: {"batch_size": 7, "order": ladle.Buckets(LENGTHS)},
+    "tokens": lambda: {"batch_size": ladle.Tokens(60), "order": ladle.Buckets(LENGTHS)},
+    "lanes": lambda: {"global_batch_size": 7, "order": ladle.Lanes()},
+    "draws": lambda: {"global_batch_size": 7, "draws": ladle.Draws(2)},
+}
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
+@pytest.mark.parametrize("name", UNEQUAL)
+def test_all_ranks_get_the_same_number_of_microbatches(name, size):
+    loaders = [Loader(np.arange(50), shard=Shard(rank, 3), **UNEQUAL[name]()) for rank in range(3)]
+    for loader in loaders if name.startswith("shares") else ():
+        loader.shares = [10, 5, 1]
+    for step in zip(*(loader.batches() for loader in loaders), strict=True):
+        count, counts_within = -(-max(map(len, step)) // size), set()
+        for batch in step:
+            parts = list(batch.microbatches(size))
+            assert [part.is_last for part in parts] == [False] * (count - 1) + [True]
+            assert all(1 <= len(part) == len(part.data) <= size for part in parts)
+            padding = [0] * max(0, count - len(batch))
+            for field in ("mask", "loss_weights"):
+                joined = np.concatenate([getattr(part, field) for part in parts])
+                assert joined.tolist() == getattr(batch, field).tolist() + padding
+            assert np.concatenate([part.data for part in parts])[: len(batch)].tolist() == list(
+                batch.data
+            )
+            assert sum(part.weight for part in parts) == pytest.approx(batch.weight)
+            counts_within.add(tuple(len(list(part.microbatches(2))) for part in parts))
+        assert len(counts_within) == 1
+
+
+def test_a_rank_cuts_finer_only_where_it_must():
+    def lengths(rank):
+        loader = Loader(range(99), global_batch_size=26, shard=Shard(rank, 4))
+        loader.shares = [10, 9, 5, 2]
+        return [part.mask.tolist().count(True) for part in next(loader.batches()).microbatches(4)]
+
+    assert list(map(lengths, range(4))) == [[4, 4, 2], [4, 4, 1], [2, 2, 1], [1, 1, 0]]

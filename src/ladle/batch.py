@@ -12,6 +12,8 @@ from ladle import _trees
 from ladle._checks import whole
 from ladle._keys import Ids
 
+Cut = Callable[[Any, slice], Any]
+
 
 class Converter(Protocol):
     def data(self, data: Any) -> Any: ...
@@ -46,6 +48,7 @@ class Rows(NamedTuple):
     mask: NDArray[np.bool_] | None = None
     importance: NDArray[np.float64] | None = None
     resets: NDArray[np.bool_] | None = None
+    widest: int = 0  # the most rows that any rank has of this step, if there are several ranks
 
     @classmethod
     def of(cls, mask: NDArray[np.bool_], *rest: Any) -> Rows:
@@ -166,17 +169,14 @@ class Batch:
     ) -> Iterator[Batch]:
         """Yield consecutive parts of at most `size` rows, as views of this batch.
 
+        All ranks get the same number of parts, as FSDP needs. A rank with fewer rows gets smaller
+        parts. If it has fewer rows than parts, each of the rest is one row of padding.
+
         `cut(data, rows)` returns the data of a slice of rows. It is needed after a custom
         `collate`, whose layout Ladle cannot know.
         """
         size = whole("The size of a micro-batch", size)
-        if size >= len(self):
-            return iter([self])
-        self._facts.check_cut(cut)
-        return (
-            slice_batch(self, slice(start, min(start + size, len(self))), cut)
-            for start in range(0, len(self), size)
-        )
+        return _parts(self, size, cut, self._rows.widest)
 
     def _converted(self, flags: NDArray[np.bool_]) -> Any:
         return flags if self._converter is None else self._converter.data(flags)
@@ -191,7 +191,52 @@ def internals_of(batch: Batch) -> Internals:
     return Internals(batch._rows, batch._facts, batch._converter)  # noqa: SLF001
 
 
-def slice_batch(batch: Batch, rows: slice, cut: Callable[[Any, slice], Any] | None) -> Batch:
+def own_microbatches(batch: Batch, size: int, cut: Cut | None) -> Iterator[Batch]:
+    """Like `microbatches`, but in as few parts as this rank needs."""
+    return _parts(batch, size, cut, 0)
+
+
+def _parts(batch: Batch, size: int, cut: Cut | None, widest: int) -> Iterator[Batch]:
+    """Cut a batch into as many parts as one of `widest` rows has."""
+    if size >= max(len(batch), widest):
+        return iter([batch])
+    if len(batch) > 1:
+        internals_of(batch).facts.check_cut(cut)
+    if widest:
+        return _parts_in_lockstep(batch, size, cut, max(len(batch), widest))
+    return (
+        slice_batch(batch, slice(start, min(start + size, len(batch))), cut)
+        for start in range(0, len(batch), size)
+    )
+
+
+def _parts_in_lockstep(batch: Batch, size: int, cut: Cut | None, widest: int) -> Iterator[Batch]:
+    limits = [min(size, widest - start) for start in range(0, widest, size)]
+    start, part = 0, batch
+    for number, length in enumerate(_lengths(len(batch), limits)):
+        if length and len(batch) > 1:
+            part = slice_batch(batch, slice(start, start + length), cut)
+        rows, facts, converter = internals_of(part)
+        if not length:
+            rows = rows._replace(real=0, mask=np.zeros(1, bool))
+        # With its limit, a part can be cut in lockstep again.
+        rest = rows._replace(widest=limits[number]), facts, converter
+        is_last = batch.is_last and number == len(limits) - 1
+        yield Batch(part.data, part.ids, part.draws, part.draw_ids, *rest, is_last)
+        start += length
+
+
+def _lengths(rows: int, limits: list[int]) -> list[int]:
+    """Divide rows among parts, of which only the last may have a smaller limit than the others."""
+    full = limits[0] * (len(limits) - 1)
+    if rows > full:
+        return [*limits[:-1], rows - full]
+    last = min(limits[-1], rows // len(limits))
+    each, extra = divmod(rows - last, len(limits) - 1)
+    return [*(each + (number < extra) for number in range(len(limits) - 1)), last]
+
+
+def slice_batch(batch: Batch, rows: slice, cut: Cut | None) -> Batch:
     """Return consecutive rows as a view. Without `cut`, each column is cut on its first axis."""
     own, facts, converter = internals_of(batch)
     length, draws, draw_ids = len(batch), batch.draws, batch.draw_ids

@@ -20,6 +20,7 @@ from ladle.fetch.samples.stats import StatsCollector
 from ladle.plan.cursor import Cursor
 from ladle.plan.rank_signature import RankSignature, RankSigner
 from ladle.plan.step import Step
+from ladle.plan.widths import widest
 
 
 class LoaderCore:
@@ -210,7 +211,9 @@ class BatchIterator(DataIterator):
         flat = [
             draw.name for draw in draws if not spec.draw_specs[draw.source_index - 1].rows_first
         ]
-        signature = core.signer(plan) if plan.shard.world_size > 1 else None
+        signature = None
+        if plan.shard.world_size > 1:
+            signature, rows = core.signer(plan), rows._replace(widest=widest(plan, step))
         custom = not spec.rows_first
         if custom or spec.batch_transform is not None:
             self._check_rows(fetched, custom)

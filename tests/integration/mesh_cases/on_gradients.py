@@ -20,10 +20,12 @@ from models import (
     tensor_parallel,
     truth,
     two_by_two,
+    whole,
 )
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import ladle
@@ -226,3 +228,39 @@ def check_refusals(rank):
     batch = next(loader_of(mesh["dp"], seed=rank // 2).batches())
     with pytest.raises(StateError, match="disagree on the seed"):
         accumulate(fsdp, batch, loss_fn, 2, reduction="none", args=("none",))
+
+
+def check_a_loop_over_microbatches_under_fsdp(rank):
+    model, loader = sharded(Model(), all_four()), loader_of("auto")
+    for size, shares in [(2, None), (1, None), (3, [7, 2, 1, 1])]:
+        loader.shares = shares
+        for number, batch in enumerate(loader.batches()):
+            model.zero_grad()
+            for micro in batch.microbatches(size):
+                x, y, _ = micro.data
+                (((model(x) - y) ** 2).mean(1) * micro.loss_weights).sum().backward()
+            assert_gradients(model, truth(slice(ROWS * number, ROWS * (number + 1)), "none")[1])
+
+
+def check_the_manuals_loop(rank):
+    def token_losses(model, micro):
+        return loss_fn(model, micro, "tokens")
+
+    model, data = Model(), DATA
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    parallelize_module(model, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    fully_shard(model, mesh=mesh["dp"])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    loader = ladle.Loader(data, global_batch_size=11, shard=mesh["dp"], to="torch")
+    for batch in loader.batches():
+        ladle.torch.accumulate(model, batch, token_losses, 2, reduction="tokens")
+        optimizer.step()
+
+    plain = Model()
+    optimizer = torch.optim.SGD(plain.parameters(), lr=0.1)
+    for batch in loader_of(None).batches():
+        accumulate(plain, batch, token_losses, ROWS, reduction="tokens", all_reduce=False)
+        optimizer.step()
+    for own, other in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(whole(own), other, atol=1e-12, rtol=0)
