@@ -13,7 +13,7 @@ from ladle import _arguments as arguments
 from ladle import _trees, backends
 from ladle._casts import named_array, warn_of_rounding
 from ladle._checks import whole
-from ladle.batch import Batch
+from ladle.batch import Batch, own_microbatches
 from ladle.keras._backend import backend
 from ladle.steering.loader_view import view_of
 from ladle.training.batches import (
@@ -51,7 +51,7 @@ class Feeder:
             self.size = whole("micro_batch_size", self.size)
 
     def split(self, batch: Batch, size: int | None) -> list[Batch]:
-        return [batch] if size is None else list(batch.microbatches(size, cut=self.cut))
+        return [batch] if size is None else list(own_microbatches(batch, size, self.cut))
 
     def data(self, data: Any, draws: Any = None) -> Any:
         """Return `x`, `(x,)`, `(x, y)` or `(x, y, sample_weight)`."""
