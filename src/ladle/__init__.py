@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from ladle.orders.lanes import Lanes
     from ladle.orders.runs import Runs, ShuffleBatches
     from ladle.orders.weighted import Weighted
+    from ladle.plan.merging import merge_states
     from ladle.profiling import profile
     from ladle.report import Report
     from ladle.sources.combine.concat import Concat
@@ -75,6 +76,7 @@ _LATE = {
     "Tar": "sources.formats.tar.source",
     "Weighted": "orders.weighted",
     "Windows": "sources.windows",
+    "merge_states": "plan.merging",
     "open": "sources.formats.opening",
     "profile": "profiling",
     "scale_learning_rate": "steering.noise_scale",
@@ -130,6 +132,7 @@ __all__ = [
     "Weighted",
     "Windows",
     "WorkerError",
+    "merge_states",
     "profile",
     "scale_learning_rate",
     "split",

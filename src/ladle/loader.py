@@ -33,12 +33,13 @@ from ladle.plan.shard import Shard
 from ladle.plan.shares import Shares
 from ladle.sources.adapt import as_reader, as_whole_reader
 from ladle.sources.combine.mix import Mix, mix_spec
-from ladle.sources.stream import Stream, stream_spec
+from ladle.sources.stream import Stream
 from ladle.steering.loader_view import LoaderBase, LoaderView
 
 if TYPE_CHECKING:
     from ladle.fetch.draws.draws import Draws
     from ladle.fetch.samples.stats_snapshot import Stats
+    from ladle.plan.plan import Plan
 
 _ONE_PASS = Passes(1)
 
@@ -112,9 +113,9 @@ class Loader(LoaderBase):
     ) -> None:
         stream_state = None
         if isinstance(source, Stream):
-            from ladle.fetch.streams.stream_state import StreamState
+            from ladle.fetch.streams.states import state_for
 
-            stream_state = StreamState(source)
+            stream_state = state_for(source)
         rows = mix_spec(source).joined if isinstance(source, Mix) else source
         spec = PipelineSpec(
             as_reader([]) if stream_state else as_whole_reader(rows),
@@ -142,11 +143,7 @@ class Loader(LoaderBase):
             timeline = arguments.timeline(source, spec.source, shuffle, order, spec.seed)
         else:
             arguments.refuse_for_stream(shuffle, order, echo, cache)
-            from ladle.plan.timelines.stream import StreamTimeline
-
-            timeline = StreamTimeline(
-                stream_spec(source).shuffle_buffer, spec.seed, stream_state.lengths
-            )
+            timeline = stream_state.timeline(spec.seed)
         if echo is not None:
             arguments.refuse_for_echo(order)
             buffer = echo_spec(echo).buffer(lambda: largest_sample(spec, self._fetcher.collector))
@@ -255,19 +252,24 @@ class Loader(LoaderBase):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch handed over, as plain JSON values."""
-        plan, stream_state = self._cursor.plan.copy(), self._fetcher.stream_state
+        plan, stream_state = self._plan_for_state().copy(), self._fetcher.stream_state
         plan.sync_timeline()
         return state.save(plan, self._fetcher.contents, stream_state and stream_state.save(plan))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved place and size, under any number of ranks and workers."""
-        plan = self._cursor.plan
+        plan = self._plan_for_state()
         known = (plan.sizing, self._first_sizing)
         loaded, stream = state.load(plan, self._fetcher.contents, state_dict, known)
         self._fetcher.forget()
         if self._fetcher.stream_state is not None:
             self._fetcher.stream_state.load(loaded, stream)
         self._cursor.resume(loaded)
+
+    def _plan_for_state(self) -> Plan:
+        stream_state = self._fetcher.stream_state
+        by_rank = stream_state is not None and stream_state.differs_by_rank
+        return self._cursor.likely_plan() if by_rank else self._cursor.plan
 
     @property
     def stats(self) -> Stats:

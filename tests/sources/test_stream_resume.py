@@ -242,7 +242,7 @@ def test_a_state_of_version_1_has_no_checksum(name):
     plan = loader_of(range(N))
     list(islice(plan, 20))
     loader.load_state_dict(plan.state_dict())
-    loader._fetcher.stream_state.firsts.clear()
+    loader._fetcher.stream_state.records.firsts.clear()
     loader._fetcher.stream_state.load(
         loader._cursor.plan, {"item": 192, "state": iterable.state_dict()}
     )

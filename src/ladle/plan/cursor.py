@@ -82,6 +82,10 @@ class Cursor:
                 )
         return self.plan
 
+    def likely_plan(self) -> Plan:
+        """Return the plan with the shard that a use would find now, without fixing that shard."""
+        return self.plan if self._pinned else copy.copy(self).sharded()
+
     def shard_over(self, group: RankGroup) -> None:
         """Take an automatic shard from a group, in place of looking it up."""
         assert self._auto and group.own is not None

@@ -93,6 +93,11 @@ class Plan(ABC):
                 f"{self.timeline.order!r} gives each rank whole batches, so ranks cannot have "
                 "unequal shares. Use an order of single samples, such as Shuffle()."
             )
+        if self.timeline.stripes and not self.timeline.sized:
+            raise ValueError(
+                "A stream in parts keeps each part on its own ranks, so ranks cannot have unequal "
+                "shares. Use equal shares, or a stream without parts."
+            )
         if self.timeline.factor:
             raise ValueError(
                 "Echo keeps each load on one rank, so ranks cannot have unequal shares. Use one "

@@ -6,7 +6,6 @@ from typing import Any, Protocol
 
 from ladle._checks import whole
 from ladle._errors import StateError
-from ladle.plan.leaves import as_leaf, from_leaf
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import Milestones, Ramp, Schedule, Sizing, Tokens, schedule_spec
 from ladle.plan.shares import Shares
@@ -23,7 +22,7 @@ class Data(Protocol):
 
 
 def save(plan: Plan, data: Data, stream: Any) -> dict[str, Any]:
-    """Return the plan's position and settings. `stream` is a stream's own position, or None.
+    """Return the plan's position and settings. `stream` is the place in a stream, or None.
 
     A loader's state has the same keys throughout a run, because `torch.distributed.checkpoint`
     loads into the keys of a new loader's state. A value whose form varies is a list or text.
@@ -39,7 +38,7 @@ def save(plan: Plan, data: Data, stream: Any) -> dict[str, Any]:
         "epoch_length": repr(plan.epoch_length),
         **counters,
         "size": counters["size"] | {"value": _as_pair(size)},
-        "stream": as_leaf(stream),
+        "stream": stream,
         "history": [],
         "checksum": _checksum(counters),
     }
@@ -55,7 +54,6 @@ def load(plan: Plan, data: Data, state: Any, known: Iterable[Sizing]) -> tuple[P
         if state["version"] == 1:
             state = _from_version_1(state)
         _refuse_foreign(state, plan, data)
-        stream = from_leaf(state.get("stream"))
         loaded = plan.copy()
         size = _load_size(state["size"]["value"], known)
         loaded.sizing = Sizing(size, per_rank=bool(state["size"]["per_rank"]))
@@ -83,7 +81,7 @@ def load(plan: Plan, data: Data, state: Any, known: Iterable[Sizing]) -> tuple[P
     except (KeyError, TypeError, ValueError) as error:
         reason = f"it has no {error}." if isinstance(error, KeyError) else error
         raise StateError(f"The state is damaged: {reason} Load an earlier checkpoint.") from error
-    return loaded, stream
+    return loaded, state.get("stream")
 
 
 def check_version(state: Any, version: int) -> None:

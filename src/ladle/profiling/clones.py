@@ -9,6 +9,7 @@ from ladle.fetch.fetcher import Fetcher
 from ladle.fetch.iterators import DataIterator, LoaderCore
 from ladle.fetch.samples.failure import Failure
 from ladle.fetch.samples.spec import PipelineSpec
+from ladle.fetch.streams.states import state_for
 from ladle.fetch.streams.stream_objects import is_one_iterator
 from ladle.fetch.streams.stream_state import StreamState
 from ladle.fetch.workers.kinds import Workers
@@ -19,7 +20,7 @@ from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
 from ladle.plan.timelines.base import Timeline
 from ladle.plan.timelines.stream import StreamTimeline
-from ladle.sources.stream import Stream, stream_spec
+from ladle.sources.stream import Stream, part_of, stream_spec
 from ladle.steering.loader_view import view_of
 
 
@@ -74,7 +75,7 @@ class LoaderClones:
         self.spec = view.spec._replace(echoes=False)
         self.stream = view.stream
         if self.stream is not None:
-            _refuse_one_iterator(self.stream)
+            _refuse_one_iterator(part_of(self.stream, 0))
         self._destination = view.destination
         self._epochs = cursor.plan.epoch_length, cursor.plan.last
         self._draws = [
@@ -86,7 +87,7 @@ class LoaderClones:
 
     def whole(self, workers: Workers | None) -> LoaderClone:
         """Return a clone that makes the loader's own batches."""
-        stream_state = None if self.stream is None else StreamState(self.stream, borrows=True)
+        stream_state = None if self.stream is None else state_for(self.stream, borrows=True)
         if stream_state or self._latest is None:
             cursor = self._cursor(self._timeline, self.size, self._epochs, stream_state)
         else:
@@ -98,7 +99,7 @@ class LoaderClones:
 
     def small(self, workers: Workers | None, rows: int) -> LoaderClone:
         """Return a clone that reads and augments `rows` at a time."""
-        stream_state = None if self.stream is None else StreamState(self.stream, borrows=True)
+        stream_state = None if self.stream is None else state_for(self.stream, borrows=True)
         fetcher = Fetcher(self.small_spec, workers, None, stream_state, [])
         cursor = self._cursor(None, rows, (Passes(1), "keep"), stream_state)
         return LoaderClone(LoaderCore(cursor, fetcher, None, None))

@@ -13,6 +13,7 @@ from ladle._extras import require
 from ladle.loader import Loader
 from ladle.plan.shard import detect_shard
 from ladle.steering.loader_view import view_of
+from ladle.training.states import for_all_ranks
 
 
 def checkpoint(loader: Loader, directory: str | os.PathLike[str], *, name: str = "loader") -> Any:
@@ -21,7 +22,8 @@ def checkpoint(loader: Loader, directory: str | os.PathLike[str], *, name: str =
         torch.save(model.state_dict(), f"{folder}/model.pt")
         ray.train.report(metrics, ladle.ray.checkpoint(loader, folder))
 
-    The state is the same on every rank, so one is enough. `name` tells several loaders apart.
+    One rank is enough, except for a stream in parts: every rank must then call this, to merge
+    their states. `name` tells several loaders apart.
     """
     train, path = _train(), Path(directory, _file_name(loader, name))
     if not path.parent.is_dir():
@@ -29,7 +31,7 @@ def checkpoint(loader: Loader, directory: str | os.PathLike[str], *, name: str =
     _check_shard(loader, train)
     draft = path.with_suffix(f".{os.getpid()}.part")
     try:
-        draft.write_text(json.dumps(loader.state_dict()))
+        draft.write_text(json.dumps(for_all_ranks(view_of(loader), loader.state_dict())))
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

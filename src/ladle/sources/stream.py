@@ -1,6 +1,7 @@
 """Defines `Stream`, a source that can only be read from the start and has no known length."""
 
 import copy
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
@@ -15,6 +16,9 @@ SNAPSHOT_EVERY = 64
 # A tuple of like arrays may be columns or samples. Up to the first count they are refused as
 # columns, and from the second they are samples. In between, they are samples with a warning.
 _SURELY_COLUMNS, _SURELY_SAMPLES = 3, 9
+_MOST_PARTS = 65_536
+# With fewer shards than this in each part, one shard more or less skews the items by over a tenth.
+_FEW_SHARDS = 10
 
 
 class Stream(Settings):
@@ -23,14 +27,17 @@ class Stream(Settings):
     Args:
         make_iterator: a function that starts one pass, or an object that can be iterated again
             and again. It must give the same items on every rank, and again after a restart.
-        shuffle_buffer: shuffle within a sliding buffer of this many items.
+        parts: how many parts take turns, so that a rank reads only its own. `make_iterator(part)`
+            then starts one pass of one part. A Hugging Face stream deals its shards to the parts.
+        shuffle_buffer: shuffle within a sliding buffer of this many items, over all parts.
         keep: `f(item)`, which says whether an item is used at all.
     """
 
     def __init__(
         self,
-        make_iterator: Callable[[], Iterable[Any]] | Iterable[Any],
+        make_iterator: Callable[..., Iterable[Any]] | Iterable[Any],
         *,
+        parts: int | None = None,
         shuffle_buffer: int = 0,
         keep: Callable[[Any], bool] | None = None,
     ) -> None:
@@ -44,24 +51,30 @@ class Stream(Settings):
             raise TypeError(f"Stream was given {make_iterator!r}. Pass a function or an iterable.")
         if keep is not None and not callable(keep):
             raise TypeError(f"keep is {keep!r}, which cannot be called. Pass a function.")
+        if parts is not None:
+            _check_parts(make_iterator, parts := whole("parts", parts, 1, _MOST_PARTS))
         self._spec = StreamSpec(
-            make_iterator, keep, whole("shuffle_buffer", shuffle_buffer, 0, 100_000_000)
+            make_iterator, keep, whole("shuffle_buffer", shuffle_buffer, 0, 100_000_000), parts
         )
 
     def __repr__(self) -> str:
-        make = self._spec.make
-        return f"Stream({getattr(make, '__name__', type(make).__name__)})"
+        make, parts = self._spec.make, self._spec.parts
+        if isinstance(make, _Part):
+            return f"part {make.number} of {make.stream!r}"
+        name = getattr(make, "__name__", type(make).__name__)
+        return f"Stream({name})" if parts is None else f"Stream({name}, parts={parts})"
 
 
 class StreamSpec(NamedTuple):
     """The checked arguments of a `Stream`. The loader gets them with `stream_spec`."""
 
-    make: Callable[[], Iterable[Any]] | Iterable[Any]
+    make: Callable[..., Iterable[Any]] | Iterable[Any]
     keep: Callable[[Any], bool] | None
     shuffle_buffer: int
+    parts: int | None
 
     def iterable(self) -> Any:
-        """Return the iterable of one pass."""
+        """Return the iterable of one pass. A stream in parts has one for each `part_of` it."""
         made: Any = self.make
         if not isinstance(made, Iterable):
             _refuse_other_than_items(made := made())
@@ -73,6 +86,26 @@ class StreamSpec(NamedTuple):
 
 def stream_spec(stream: Stream) -> StreamSpec:
     return stream._spec  # noqa: SLF001
+
+
+def part_of(stream: Stream, number: int) -> Stream:
+    """Return one part as a stream of its own. A stream without parts is its own only part."""
+    spec = stream_spec(stream)
+    return stream if spec.parts is None else Stream(_Part(stream, number), keep=spec.keep)
+
+
+class _Part:
+    """The function that starts a pass of one part of a stream."""
+
+    def __init__(self, stream: Stream, number: int) -> None:
+        self.stream, self.number = stream, number
+
+    def __call__(self) -> Any:
+        spec = stream_spec(self.stream)
+        make: Any = spec.make
+        if is_hugging_face(make):
+            return make.shard(spec.parts, self.number, contiguous=False)
+        return make(self.number)
 
 
 class Reading:
@@ -127,6 +160,44 @@ class Reading:
 
 def has_state(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def is_hugging_face(value: Any) -> bool:
+    return is_a(value, "datasets.iterable_dataset", "IterableDataset")
+
+
+def _check_parts(make: Any, parts: int) -> None:
+    """Refuse what cannot be started in this many parts."""
+    if is_hugging_face(make):
+        _check_shards(make.num_shards, parts)
+        return
+    rule = f"With parts={parts}, Stream calls make_iterator(part) for parts 0 to {parts - 1}"
+    remedy = "Pass a function that reads one part, such as lambda part: read(files[part::parts])."
+    if not callable(make):
+        raise TypeError(f"{rule}, and a {type(make).__name__} cannot be called. {remedy}")
+    try:
+        signature = inspect.signature(make, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return  # It is written in C, and does not say.
+    try:
+        signature.bind(0)
+    except TypeError:
+        raise TypeError(f"{rule}, and this one takes {signature}. {remedy}") from None
+
+
+def _check_shards(shards: int, parts: int) -> None:
+    if parts > shards:
+        raise ValueError(
+            f"parts is {parts}, and the dataset has {shards} shard(s) to deal to them. Use at most "
+            f"{shards}, or make more shards with dataset.reshard() or "
+            "to_iterable_dataset(num_shards=n)."
+        )
+    if shards % parts and (each := shards // parts) < _FEW_SHARDS:
+        warn(
+            f"{shards} shards in {parts} parts give some parts {each} and others {each + 1}. All "
+            "parts give items at one rate, so those of the smaller parts come more often. Use a "
+            f"number of parts that divides {shards}."
+        )
 
 
 def _sorted(items: Any) -> list[Any]:

@@ -4,8 +4,9 @@ from itertools import islice
 from typing import Any
 
 from ladle.fetch.copying import private_copy
+from ladle.fetch.streams.item_checksum import checksum
 from ladle.fetch.streams.stream_objects import forget_loaded_states
-from ladle.sources.stream import SNAPSHOT_EVERY, Reading, Stream, stream_spec
+from ladle.sources.stream import SNAPSHOT_EVERY, Reading, Stream, part_of, stream_spec
 from ladle.testing._values import Snapshot, require_same, snapshot
 from ladle.testing._verdicts import blaming, broken
 from ladle.testing._workers import check_workers, loader_on
@@ -21,9 +22,31 @@ _STATE = (
 
 
 def check_stream(stream: Stream, rebuilt: Stream | None, limit: int, workers: Any) -> None:
-    """Try the first `limit` items of two passes. `rebuilt` stands for another process's stream."""
-    spec = stream_spec(stream)
+    """Try a stream, or its first and last part. `rebuilt` stands for another process's stream."""
+    count = stream_spec(stream).parts or 1
+    spec = stream_spec(first := part_of(stream, 0))
     loader = loader_on(workers, Stream(spec.make, keep=spec.keep))
+    expected = _check_passes(first, rebuilt and part_of(rebuilt, 0), limit)
+    if count > 1:
+        last = part_of(stream, count - 1)
+        _check_passes(last, rebuilt and part_of(rebuilt, count - 1), limit)
+        _require_other_items(first, last, limit)
+    check_workers(loader, range(len(expected)), expected)
+
+
+def _require_other_items(first: Stream, last: Stream, limit: int) -> None:
+    ours, theirs = (
+        list(map(checksum, islice(Reading(part, stream_spec(part).iterable(), 0), limit)))
+        for part in (first, last)
+    )
+    # Items that are all alike, or that a checksum cannot see into, prove nothing.
+    if ours == theirs and len(set(ours)) > 1:
+        cause = "make_iterator ignores the part that it is given"
+        raise broken("Coverage", f"{last!r} has the same items as part 0", cause)
+
+
+def _check_passes(stream: Stream, rebuilt: Stream | None, limit: int) -> list[Snapshot]:
+    """Try the first `limit` items of two passes, and return those of the first."""
     passes = [_first_reading(stream, pass_index, limit) for pass_index in (0, 1)]
     for pass_index, expected in enumerate(passes):
         how = f"when pass {pass_index} is read again"
@@ -36,7 +59,7 @@ def check_stream(stream: Stream, rebuilt: Stream | None, limit: int, workers: An
             _require_rest(
                 "Resume", how, _STATE, rebuilt or stream, pass_index, cut, state, expected
             )
-    check_workers(loader, range(len(passes[0])), passes[0])
+    return passes[0]
 
 
 def _first_reading(stream: Stream, pass_index: int, limit: int) -> list[Snapshot]:

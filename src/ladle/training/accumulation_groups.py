@@ -18,6 +18,7 @@ from ladle.training.batches import (
     facts_of,
 )
 from ladle.training.epoch import EpochBatches
+from ladle.training.states import for_all_ranks
 
 VERSION = 1
 
@@ -102,7 +103,8 @@ class AccumulationGroups:
 
     def state_dict(self, *, with_ledger: bool = True) -> dict[str, Any]:
         """Return the place of the last optimiser step. Under ranks, all must call this."""
-        state = {"version": VERSION, "loader": self._before or self.loader.state_dict()}
+        place = for_all_ranks(self.view, self._before or self.loader.state_dict())
+        state = {"version": VERSION, "loader": place}
         if self.ledger is not None:
             merge_over(snapshots_of("ledger", self.ledger), self.view.group)
             self.ledger.merge()

@@ -16,7 +16,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from ladle.sources.memory.frames import is_a
-from ladle.sources.stream import Stream, has_state, stream_spec
+from ladle.sources.stream import Stream, has_state, is_hugging_face, stream_spec
 
 # `_parts` stops after `_MOST_OBJECTS` objects. A container with more than `_MOST_ENTRIES` entries
 # counts as data, and is not searched.
@@ -131,10 +131,6 @@ def copied(made: Any) -> Any:
         return copy.deepcopy(made, shared)
     except Exception:
         return made
-
-
-def is_hugging_face(made: Any) -> bool:
-    return is_a(made, _HUGGING_FACE, "IterableDataset")
 
 
 def hugging_face_streams(made: Any) -> list[Any]:

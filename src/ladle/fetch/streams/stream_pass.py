@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from ladle._errors import StateError
 from ladle.fetch.streams import stream_objects as objects
 from ladle.fetch.streams.item_checksum import checksum
-from ladle.fetch.streams.stream_state import CHECKED_ITEMS, Snapshot, StreamState
-from ladle.sources.stream import SNAPSHOT_EVERY, Reading, has_state, stream_spec
+from ladle.fetch.streams.pass_records import CHECKED_ITEMS, PassRecords, Snapshot
+from ladle.sources.stream import SNAPSHOT_EVERY, Reading, has_state, is_hugging_face, stream_spec
 
 # `SKIPPED` is yielded for each item that is read only to seek, so that the caller sees progress.
 SKIPPED, _END, _NOTHING = object(), object(), object()
@@ -24,15 +24,13 @@ _Result = TypeVar("_Result")
 Skipping = Generator[Any, None, _Result]
 
 
-def read_pass(
-    stream_state: StreamState, pass_index: int, number: int, resumed: bool
-) -> Skipping[int]:
+def read_pass(records: PassRecords, pass_index: int, number: int, resumed: bool) -> Skipping[int]:
     """Yield the items from `number` on, after any `SKIPPED`, and return the pass's length.
 
     `resumed` says that items of this pass have been delivered already.
     """
     while True:
-        reader = _PassReader(stream_state, pass_index)
+        reader = _PassReader(records, pass_index)
         claim, ended = reader.claim, False
         try:
             with claim.lock:
@@ -59,8 +57,8 @@ def read_pass(
 class _PassReader:
     """Seeks one iterable to an item of a pass, and takes snapshots as it reads on."""
 
-    def __init__(self, stream_state: StreamState, pass_index: int) -> None:
-        self._stream_state, self._stream, self._pass = stream_state, stream_state.stream, pass_index
+    def __init__(self, records: PassRecords, pass_index: int) -> None:
+        self._records, self._stream, self._pass = records, records.stream, pass_index
         self._epoch: int | None = pass_index
         self.claim = objects.Claim()
         self._moved = False  # The iterable is known to stand in mid-pass.
@@ -79,24 +77,24 @@ class _PassReader:
 
     def _choose_iterable(self) -> Any:
         """Return the user's iterable, or a copy if that one is another loader's."""
-        stream_state, stream = self._stream_state, self._stream
+        records, stream = self._records, self._stream
         made = stream_spec(stream).iterable()
-        if stream_state.borrows and (inner := objects.iterated_by(made)) is not None:
+        if records.borrows and (inner := objects.iterated_by(made)) is not None:
             made, self._epoch = inner, None
-        if stream_state.borrows and objects.is_one_iterator(stream, made):
+        if records.borrows and objects.is_one_iterator(stream, made):
             raise StateError(
                 f"{stream!r} gives the same iterator each time, so a copy of its loader would use "
                 "up the original's items. Pass Stream a function that starts a new one."
             )
         usage = objects.usage_of(made, stream) if objects.keeps_a_place(made) else objects.Usage()
-        if not (stream_state.borrows or usage.is_read):
-            stream_state.private = None
+        if not (records.borrows or usage.is_read):
+            records.private = None
             return made
-        if stream_state.private is not None and stream_state.private[0] is made:
-            return stream_state.private[1]
+        if records.private is not None and records.private[0] is made:
+            return records.private[1]
         own = objects.copied(made)
         if own is not made:
-            stream_state.private, self._moved = (made, own), usage.is_read
+            records.private, self._moved = (made, own), usage.is_read
             own_usage = objects.usage_of(own, stream)
             own_usage.origin, own_usage.left_at = usage.origin, usage.left_at
         return own
@@ -106,9 +104,9 @@ class _PassReader:
         if objects.keeps_a_place(self._made):
             self._usage = objects.usage_of(self._made, self._stream)
             self._moved |= self._usage.take(self.claim)
-            if self._is_given and self._stream_state.origin is not None:
-                self._usage.origin = self._stream_state.origin
-        snapshot = self._stream_state.latest(self._pass, number)
+            if self._is_given and self._records.origin is not None:
+                self._usage.origin = self._records.origin
+        snapshot = self._records.latest(self._pass, number)
         if self._trusted:
             self._open(snapshot)
         elif not snapshot.item:
@@ -138,7 +136,7 @@ class _PassReader:
                 # Items that are all alike would pass the check from any place.
                 if len(set(self._checksums)) > 1:
                     checked = noted._replace(check=checksum(self._checksums))
-                    self._stream_state.snapshots[self._pass, noted.item] = checked
+                    self._records.snapshots[self._pass, noted.item] = checked
         return item
 
     def plain_rest(self) -> Reading | None:
@@ -149,14 +147,14 @@ class _PassReader:
 
     def finish(self) -> int:
         """Note how the pass ended, and return its length."""
-        made, stream_state, length = self._made, self._stream_state, self._number
+        made, records, length = self._made, self._records, self._number
         if self._is_given and has_state(made) and not hasattr(made, "set_epoch"):
-            stream_state.starts[self._pass + 1] = self._state()
-            if self._carries_on and 0 < length < stream_state.lengths.get(self._pass - 1, 0):
-                stream_state.tell(
+            records.starts[self._pass + 1] = self._state()
+            if self._carries_on and 0 < length < records.lengths.get(self._pass - 1, 0):
+                records.notices.tell(
                     "shorter",
                     f"Pass {self._pass} of {self._stream!r} has {length} items, and the one before "
-                    f"had {stream_state.lengths[self._pass - 1]}. If it went on from where it "
+                    f"had {records.lengths[self._pass - 1]}. If it went on from where it "
                     "stood, make it reset its place at the end of a pass.",
                 )
         return length
@@ -187,7 +185,7 @@ class _PassReader:
 
     def _note(self, snapshot: Snapshot) -> None:
         if self._trusted:
-            self._stream_state.snapshots[self._pass, snapshot.item] = snapshot
+            self._records.snapshots[self._pass, snapshot.item] = snapshot
         else:
             self._noted, self._checksums = snapshot, []
 
@@ -206,12 +204,12 @@ class _PassReader:
             made = self._made = self._choose_iterable()
         # A Hugging Face stream starts afresh by itself, whatever its state says.
         wants_origin = usage.origin is None and has_state(made) and not self._trusted
-        wants_origin = wants_origin and not objects.is_hugging_face(made)
+        wants_origin = wants_origin and not is_hugging_face(made)
         if wants_origin and snapshot.item:
             Reading(self._stream, made, self._epoch)
             usage.origin = self._state()
         if snapshot.item and self._is_given:
-            self._stream_state.origin = usage.origin
+            self._records.origin = usage.origin
         self._loaded |= bool(snapshot.item) and has_state(made) and not self._trusted
         self._reading = Reading(self._stream, made, self._epoch, snapshot.item, snapshot.state)
         if wants_origin and not snapshot.item and not self._moved:
@@ -226,28 +224,28 @@ class _PassReader:
 
     def _start(self) -> Skipping[bool]:
         """Go to the first item. Return False if it differs from when the pass was last read."""
-        known, fitting = self._stream_state.firsts.get(self._pass), []
+        known, fitting = self._records.firsts.get(self._pass), []
         for state in (yield from self._ways_to_start()):
             if (first := self._begin(state)) is not None:
                 if known in (None, first):
-                    self._stream_state.firsts[self._pass] = first
+                    self._records.firsts[self._pass] = first
                     return True
                 fitting.append(state)
         if fitting and has_state(self._made):
             first = self._begin(fitting[0])
         if first is not None:
-            self._stream_state.firsts[self._pass] = first
+            self._records.firsts[self._pass] = first
         return not fitting
 
     def _ways_to_start(self) -> Skipping[list[Any]]:
         """Return the states from which the pass may start, likeliest first. None loads nothing."""
-        usage, stream_state = self._usage, self._stream_state
-        if not has_state(self._made) or objects.is_hugging_face(self._made):
+        usage, records = self._usage, self._records
+        if not has_state(self._made) or is_hugging_face(self._made):
             return [None]
-        again = self._moved or self._pass in stream_state.firsts
-        again = again or (stream_state.origin is not None and usage.next_pass is None)
+        again = self._moved or self._pass in records.firsts
+        again = again or (records.origin is not None and usage.next_pass is None)
         again = again or (usage.left_at is not None and usage.left_at == checksum(self._state()))
-        start = stream_state.starts.get(self._pass)
+        start = records.starts.get(self._pass)
         if start is not None and not again and usage.next_pass == self._pass:
             self._carries_on = True
             return [None, usage.origin]
@@ -264,17 +262,17 @@ class _PassReader:
         if state is not None or self._loaded:
             self._load_start(state)
             self._loaded |= state is not None and state is not self._usage.origin
-        reading, stream_state = self._open(Snapshot()), self._stream_state
-        is_new = self._is_given and stream_state.origin is None and self._usage.origin is not None
+        reading, records = self._open(Snapshot()), self._records
+        is_new = self._is_given and records.origin is None and self._usage.origin is not None
         before = self._state() if is_new else None
         self._first = next(reading, _END)
         if is_new and self._first is not _END:
-            stream_state.origin = self._usage.origin = before
+            records.origin = self._usage.origin = before
         return None if self._first is _END else checksum(self._first)
 
     def _restore(self, snapshot: Snapshot) -> Skipping[bool]:
         """Load a snapshot, and return whether it can be relied on."""
-        if self._stream_state.exact is False or objects.loses_a_buffer(self._made):
+        if self._records.exact is False or objects.loses_a_buffer(self._made):
             return False
         if snapshot.check is None:
             # Version 1 of a loader's state has no checksum.
@@ -313,22 +311,22 @@ class _PassReader:
 
     def _is_exact(self) -> Skipping[bool]:
         """Test whether a snapshot leads back to the same items: near the start, once per loader."""
-        if self._stream_state.exact is None:
+        if self._records.exact is None:
             self._begin(self._usage.origin)
             before = yield from self._read(_TRIAL_ITEM)
             assert self._reading is not None
             state = self._reading.state()
             after = yield from self._read(CHECKED_ITEMS)
             trial = Snapshot(len(before), state, checksum(after))
-            self._stream_state.exact = not after or (yield from self._gives(trial, CHECKED_ITEMS))
-        return self._stream_state.exact
+            self._records.exact = not after or (yield from self._gives(trial, CHECKED_ITEMS))
+        return self._records.exact
 
     def _go_without(self, snapshot: Snapshot) -> Skipping[None]:
         """Restart the pass after a snapshot has failed its check, so that `seek` can skip items."""
-        first = self._stream_state.firsts.get(self._pass)
+        first = self._records.firsts.get(self._pass)
         if (yield from self._start()):
-            self._stream_state.exact = False
-            self._stream_state.tell(
+            self._records.exact = False
+            self._records.notices.tell(
                 "inexact",
                 f"The state_dict of {self._stream!r} does not lead back to the same items, as "
                 "when it leaves out a shuffle buffer. So the pass is read again from its start, "
@@ -341,10 +339,10 @@ class _PassReader:
         self._tell_of_other_items()
         self._resume(snapshot)
         assert first is not None
-        self._stream_state.firsts[self._pass] = first
+        self._records.firsts[self._pass] = first
 
     def _tell_of_other_items(self) -> None:
-        self._stream_state.tell(
+        self._records.notices.tell(
             "other items",
             f"Pass {self._pass} of {self._stream!r} begins with another item than it did before, "
             "so going on in mid-pass may lose or repeat items. Seed the stream, start it afresh "

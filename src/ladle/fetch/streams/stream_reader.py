@@ -13,7 +13,7 @@ from ladle._errors import LadleError, SampleError, StateError, WorkerError
 from ladle.fetch.copying import private_copy
 from ladle.fetch.samples.failure import Failure, describe
 from ladle.fetch.samples.stats import Counters
-from ladle.fetch.streams.stream_pass import SKIPPED, read_pass
+from ladle.fetch.streams.stream_pass import SKIPPED
 from ladle.fetch.streams.stream_state import StreamState
 from ladle.fetch.workers import pool
 from ladle.plan.plan import Plan
@@ -27,7 +27,7 @@ class StreamReader:
 
     `BufferedEngine` creates one, and discards it when the cursor jumps. Its public methods run on
     the training thread. With `ahead`, a background thread reads the stream. Without it, `reach`
-    does.
+    does. Of a stream in parts it reads only the ids of this rank's parts, which are evenly spaced.
     """
 
     def __init__(
@@ -40,6 +40,8 @@ class StreamReader:
         timeout: float | None,
     ) -> None:
         self._stream_state, self._counters, self._timeout = stream_state, counters, timeout
+        self._notices = stream_state.notices
+        self._own = stream_state.own_ids(plan)
         pass_index, position = plan.place.on_timeline
         self._floor = self._read_to = (pass_index, plan.timeline.oldest_id(pass_index, position))
         self._wanted = self._awaited = self._floor
@@ -94,11 +96,10 @@ class StreamReader:
             for passed in [index for index in list(self._items) if index < pass_index]:
                 del self._items[passed]
             items = self._items.get(pass_index, {})
-            for number in range(floor[1] if floor[0] == pass_index else 0, oldest):
+            first = self._own.first_from(floor[1] if floor[0] == pass_index else 0)
+            for number in range(first, oldest, self._own.stride):
                 items.pop(number, None)
-            needed = (pass_index, self._stream_state.latest(pass_index, oldest).item)
-            for key in [key for key in list(self._stream_state.snapshots) if key < needed]:
-                self._stream_state.snapshots.pop(key, None)
+            self._stream_state.release(plan, oldest)
 
     def close(self) -> None:
         with self._changed:
@@ -119,8 +120,8 @@ class StreamReader:
         if self._thread is None:
             while wait and self._read_to < goal and self._failure is None:
                 self._read_one(Exception)
-                if self._stream_state.warnings:
-                    self._stream_state.warn()
+                if self._notices.waiting:
+                    self._notices.warn()
         else:
             with self._changed:
                 if (pass_index, count + extra) > self._wanted:
@@ -139,16 +140,17 @@ class StreamReader:
                 self._stream_state.lengths.pop(ended, None)
             else:
                 self._stream_state.lengths[ended] = length
-        if wait and self._stream_state.warnings:
-            self._stream_state.warn()
+        if wait and self._notices.waiting:
+            self._notices.warn()
         return done
 
     def _wait_for_an_item(self) -> None:
         before, limit = self._counters.reads, self._timeout or pool.PATIENCE
         if self._changed.wait(limit) or self._counters.reads != before:
             return
-        number = self._read_to[1]
-        message = f"The stream has given nothing for {limit:g} s, at item {number}."
+        number = self._own.first_from(self._read_to[1])
+        item = self._stream_state.name_of(number)
+        message = f"The stream has given nothing for {limit:g} s, at {item}."
         if self._timeout is not None:
             self._thread = None  # The thread cannot be stopped, so `close` must not join it.
             raise WorkerError(f"{message} Find what it waits for, or raise the timeout.", number)
@@ -174,11 +176,9 @@ class StreamReader:
             if self._reading is None or self._reading[0] != pass_index:
                 self._stop_reading()
                 resumed = pass_index == self._resumed_pass
-                self._reading = (
-                    pass_index,
-                    read_pass(self._stream_state, pass_index, number, resumed),
-                )
-                self._next = number
+                self._next = number = self._own.first_from(number)
+                items = self._stream_state.read(pass_index, number, self._own.stride, resumed)
+                self._reading = (pass_index, items)
             number = self._next
             try:
                 item = next(self._reading[1])
@@ -192,29 +192,21 @@ class StreamReader:
             self._failure = Failure(error)
         except caught as error:
             message = (
-                f"The stream failed at item {number}: {describe(error)}. "
+                f"The stream failed at {self._stream_state.name_of(number)}: {describe(error)}. "
                 "Another try reads it again from its last saved state, or from its start."
             )
             self._failure = Failure(SampleError(message, number), error)
         self._counters.seconds["read"] += perf_counter() - started
 
     def _keep(self, pass_index: int, number: int, item: Any) -> None:
-        self._next = number + 1
+        self._next = number + self._own.stride
         if self._stream_state.lengths.get(pass_index) == number:
-            self._tell_of_new_length(pass_index, number, "more")
+            self._notices.tell_of_new_length(self._stream_state.stream, pass_index, number, "more")
             self._ends.append((pass_index, None))
         if (pass_index, number) >= self._floor:
             # Copy the item, since a generator may go on to change what it has yielded.
             self._items.setdefault(pass_index, {})[number] = private_copy(item)
-            self._read_to = (pass_index, number + 1)
-
-    def _tell_of_new_length(self, pass_index: int, before: int, now: object) -> None:
-        self._stream_state.tell(
-            "length",
-            f"Pass {pass_index} of {self._stream_state.stream!r} had {before} items when it was "
-            f"last read, and has {now} this time. So a saved place in it may lose or repeat items. "
-            "Make the stream give the same items whenever a pass is read again.",
-        )
+            self._read_to = (pass_index, self._next)
 
     def _end(self, pass_index: int, length: int) -> None:
         if not length:
@@ -223,6 +215,6 @@ class StreamReader:
                 "make_iterator starts a new iterator each time that it is called."
             )
         if (before := self._stream_state.lengths.get(pass_index, length)) > length:
-            self._tell_of_new_length(pass_index, before, length)
+            self._notices.tell_of_new_length(self._stream_state.stream, pass_index, before, length)
         self._ends.append((pass_index, length))
         self._reading, self._read_to = None, (pass_index + 1, 0)

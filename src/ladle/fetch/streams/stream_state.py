@@ -1,128 +1,106 @@
-"""Keeps the pass lengths and snapshots of a stream, and saves them in checkpoints."""
+"""What a loader knows of its stream, and how it reads that stream from any item on."""
 
-import warnings
-from collections import deque
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+import copy
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, Self
 
-from ladle._checks import whole
-from ladle._errors import StateError
-from ladle.fetch.copying import private_copy
+from ladle.fetch.streams.pass_records import Notices, PassRecords, refusing_damage
+from ladle.fetch.streams.stream_pass import Skipping, read_pass
+from ladle.plan.leaves import as_leaf, from_leaf
 from ladle.plan.plan import Plan
+from ladle.plan.timelines.base import Timeline
+from ladle.plan.timelines.stream import StreamTimeline
 from ladle.sources.stream import Stream, stream_spec
 
-# A snapshot of a stream's own state comes with a checksum of this many items that follow it.
-CHECKED_ITEMS = 32
+
+class OwnIds(NamedTuple):
+    """The ids that one rank reads: every `stride`-th, from `first` on."""
+
+    first: int = 0
+    stride: int = 1
+
+    def first_from(self, number: int) -> int:
+        return number + (self.first - number) % self.stride
 
 
-class Snapshot(NamedTuple):
-    """A stream's own state (its `state_dict`), taken just before item number `item`.
+class StreamState(ABC):
+    """One loader's knowledge of its stream. `states.state_for` picks the subclass.
 
-    `check` is the checksum of the next `CHECKED_ITEMS` items. It is None for Ladle's own iterators,
-    which are trusted, and in a version 1 checkpoint.
-    """
-
-    item: int = 0
-    state: Any = None
-    check: int | None = None
-
-
-class StreamState:
-    """What one loader has learnt about its stream while reading it.
-
-    It survives `set_epoch`, which discards the `StreamReader`. The thread that reads the stream
-    adds entries while the training thread may call `save` without a lock, so each entry is written
-    whole.
+    It survives `set_epoch`, which discards the `StreamReader`. What `read` returns runs on the
+    thread that reads the stream, and all else on the training thread.
 
     Attributes:
-        borrows: whether the stream belongs to another loader, and must be copied to be read.
-        lengths: the number of items in each pass that has been read to its end.
-        firsts: the checksum of the first item of each pass.
-        starts: for each pass, the stream's own state at the end of the pass before. Only a stream
-            without `set_epoch` has any, as it may count its passes by itself.
-        origin: the stream's own state before the first item that this loader read, or None.
-        private: the user's iterable, and the copy of it that this loader reads instead.
-        exact: whether loading the stream's own state leads back to the same items. None until that
-            has been tested.
+        lengths: the number of items in each pass of the timeline that has been read to its end.
     """
 
-    def __init__(self, stream: Stream, *, borrows: bool = False) -> None:
-        self.stream, self.borrows = stream, borrows
-        self.lengths: dict[int, int] = {}
-        self.snapshots: dict[tuple[int, int], Snapshot] = {}  # by pass and item
-        self.firsts: dict[int, int] = {}
-        self.starts: dict[int, Any] = {}
-        self.origin: Any = None
-        self.private: tuple[Any, Any] | None = None
-        self.exact: bool | None = None
-        self.warnings: deque[str] = deque()
-        self._told: set[str] = set()
+    differs_by_rank = False  # whether `save` returns something else on each rank
 
-    def apart(self) -> "StreamState":
+    def __init__(self, stream: Stream) -> None:
+        self.stream, self.notices = stream, Notices()
+        self.lengths: dict[int, int] = {}
+
+    def apart(self) -> Self:
         """Return a copy for a copy of the loader, which borrows the stream."""
-        other = StreamState(self.stream)
-        vars(other).update(self.__getstate__(), lengths=dict(self.lengths), borrows=True)
+        other = copy.copy(self)
+        other.notices = copy.copy(self.notices)
         return other
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A deep copy gets its own iterable. But if the stream was given a function, the copy shares
-        # that function and whatever it returns, so it borrows.
-        return vars(self) | {
-            "borrows": not isinstance(stream_spec(self.stream).make, Iterable),
-            "snapshots": self.snapshots.copy(),
-            "firsts": self.firsts.copy(),
-            "starts": self.starts.copy(),
-            "private": None,
-            "warnings": deque(),
-            "_told": self._told.copy(),
-        }
+    def own_ids(self, plan: Plan) -> OwnIds:
+        """Return the ids that the plan's rank must read, as it begins to read."""
+        return OwnIds()
 
-    def tell(self, topic: str, message: str) -> None:
-        """From any thread, queue a warning for `warn`. Each topic is reported only once."""
-        if topic not in self._told:
-            self._told.add(topic)
-            self.warnings.append(message)
+    def name_of(self, number: int) -> str:
+        """Name the item with an id, for a message."""
+        return f"item {number}"
 
-    def warn(self) -> None:
-        while self.warnings:
-            warnings.warn(self.warnings.popleft(), stacklevel=2)
+    @abstractmethod
+    def timeline(self, seed: int) -> Timeline: ...
 
-    def latest(self, pass_index: int, number: int) -> Snapshot:
-        """Return the last snapshot that can be checked before item `number`, or an empty one."""
-        found = [
-            one
-            for (own, item), one in self.snapshots.copy().items()
-            if own == pass_index and item + CHECKED_ITEMS * (one.check is not None) <= number
-        ]
-        return max(found, key=lambda one: one.item, default=Snapshot())
+    @abstractmethod
+    def read(self, pass_index: int, number: int, stride: int, resumed: bool) -> Skipping[int]:
+        """Yield every `stride`-th item from `number` on, as `read_pass` yields them all."""
 
-    def save(self, plan: Plan) -> dict[str, Any]:
+    @abstractmethod
+    def release(self, plan: Plan, oldest: int) -> None:
+        """Forget what leads only to ids before `oldest`, the first that the plan still needs."""
+
+    @abstractmethod
+    def save(self, plan: Plan) -> Any:
         """Return the stream's entry in a checkpoint at the plan's position."""
+
+    @abstractmethod
+    def load(self, plan: Plan, saved: Any) -> None:
+        """Take over what `save` returned, or raise `StateError` and change nothing."""
+
+
+class WholeState(StreamState):
+    """The state of a stream that every rank reads whole. Its passes are those of the timeline."""
+
+    def __init__(self, stream: Stream, *, borrows: bool) -> None:
+        super().__init__(stream)
+        self.records = PassRecords(stream, self.notices, borrows=borrows)
+        self.lengths = self.records.lengths
+
+    def apart(self) -> Self:
+        other = super().apart()
+        other.records = self.records.apart(other.notices)
+        other.lengths = other.records.lengths
+        return other
+
+    def timeline(self, seed: int) -> Timeline:
+        return StreamTimeline(stream_spec(self.stream).shuffle_buffer, seed, self.lengths)
+
+    def read(self, pass_index: int, number: int, stride: int, resumed: bool) -> Skipping[int]:
+        return read_pass(self.records, pass_index, number, resumed)
+
+    def release(self, plan: Plan, oldest: int) -> None:
+        self.records.release(plan.place.pass_index, oldest)
+
+    def save(self, plan: Plan) -> Any:
         pass_index, position = plan.place.on_timeline
-        item, state, check = self.latest(pass_index, plan.timeline.oldest_id(pass_index, position))
-        known = {
-            "check": check,
-            # Left out at the start of a pass, where knowing it would depend on prefetching.
-            "first": self.firsts.get(pass_index) if position else None,
-            "start": private_copy(self.starts.get(pass_index)),
-        }
-        saved = {"item": item, "state": private_copy(state)}
-        return saved | {key: value for key, value in known.items() if value is not None}
+        oldest = plan.timeline.oldest_id(pass_index, position)
+        return as_leaf(self.records.save(pass_index, oldest, begun=position > 0))
 
     def load(self, plan: Plan, saved: Any) -> None:
-        pass_index = plan.place.pass_index
-        try:
-            item, state = whole("item", saved["item"], 0), private_copy(saved["state"])
-            check, first = (
-                None if saved.get(key) is None else whole(key, saved[key], 0)
-                for key in ("check", "first")
-            )
-        except (KeyError, TypeError, ValueError) as error:
-            raise StateError(
-                f"The state is damaged: its 'stream' is {saved!r}. Load an earlier checkpoint."
-            ) from error
-        self.snapshots = {(pass_index, item): Snapshot(item, state, check)}
-        if first is not None:
-            self.firsts[pass_index] = first
-        if saved.get("start") is not None:
-            self.starts[pass_index] = private_copy(saved["start"])
+        with refusing_damage(saved):
+            self.records.load(plan.place.pass_index, from_leaf(saved))

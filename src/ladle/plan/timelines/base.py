@@ -34,6 +34,7 @@ class Timeline:
     steady = True  # only a call on the loader can change the ids of this epoch
     # Two timelines of one loader with equal versions have the same ids at the same positions.
     version: Hashable = None
+    stripes = 0
     factor = 0  # how often echo uses each new load, times `echo.SCALE`. It is 0 without echo
     buffer = Buffer(0)  # how many loads may be kept for a later use
 

@@ -10,8 +10,8 @@ from ladle.plan.span import Span
 from ladle.plan.timelines.base import Timeline
 
 # The length of a pass whose end has not been seen.
-_UNKNOWN = 2**48
-_TIME_BITS = 16
+UNKNOWN = 2**48
+TIME_BITS = 16
 _WINDOWS_KEPT = 4
 
 
@@ -23,6 +23,12 @@ class BufferShuffle:
 
     def __repr__(self) -> str:
         return f"shuffle_buffer={self.buffer}" if self.buffer > 1 else "in order"
+
+
+def delays(seed: int, pass_index: int, ids: Ids, buffer: int) -> Ids:
+    """Return a random delay of less than `buffer` items for each id, times `2**TIME_BITS`."""
+    chance = derive_many(derive(seed, ORDER, pass_index), ids)
+    return (chance >> np.uint64(64 - TIME_BITS)).astype(np.int64) * buffer
 
 
 class StreamTimeline(Timeline):
@@ -37,7 +43,7 @@ class StreamTimeline(Timeline):
     def __init__(self, shuffle_buffer: int, seed: int, lengths: dict[int, int]) -> None:
         """Whoever reads the stream fills in `lengths`, and must keep ahead of `horizon`."""
         self._buffer = max(1, shuffle_buffer)
-        super().__init__(BufferShuffle(self._buffer), _UNKNOWN, seed)
+        super().__init__(BufferShuffle(self._buffer), UNKNOWN, seed)
         self._known, self._uniform = lengths, False
         self._window = max(1024, self._buffer)
         self._windows: dict[tuple[int, int, int], Ids] = {}
@@ -58,7 +64,7 @@ class StreamTimeline(Timeline):
             )
 
     def length(self, pass_index: int) -> int:
-        return self._known.get(pass_index, _UNKNOWN)
+        return self._known.get(pass_index, UNKNOWN)
 
     def for_copy(self, lengths: dict[int, int]) -> Self:
         other: Self = super().for_copy(lengths)
@@ -89,7 +95,7 @@ class StreamTimeline(Timeline):
     def _due(self, pass_index: int, position: int) -> int:
         """Return a position's time if the stream had no end. Items past that number come later."""
         window, row = divmod(position, self._window)
-        return int(self._sorted(pass_index, window, _UNKNOWN)[1, row])
+        return int(self._sorted(pass_index, window, UNKNOWN)[1, row])
 
     def _sorted(self, pass_index: int, window: int, length: int | None = None) -> Ids:
         """Return the ids and the times of one window of positions."""
@@ -99,10 +105,10 @@ class StreamTimeline(Timeline):
         if key not in self._windows:
             first = max(0, start - self._buffer + 1)
             items = np.arange(first, stop)
-            chance = derive_many(derive(self.seed, ORDER, pass_index), items)
-            delays = (chance >> np.uint64(64 - _TIME_BITS)).astype(np.int64) * self._buffer
-            times = (items - first << _TIME_BITS) + delays
+            times = (items - first << TIME_BITS) + delays(
+                self.seed, pass_index, items, self._buffer
+            )
             order = np.argsort(times, kind="stable")[start - first :][: self._window]
             self._windows = dict(list(self._windows.items())[1 - 2 * _WINDOWS_KEPT :])
-            self._windows[key] = np.stack([order, times[order] >> _TIME_BITS]) + first
+            self._windows[key] = np.stack([order, times[order] >> TIME_BITS]) + first
         return self._windows[key]

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from ladle import backends
 from ladle._errors import StateError
-from ladle.fetch.streams.stream_objects import forget_loaded_states, is_hugging_face, loses_a_buffer
+from ladle.fetch.streams.stream_objects import forget_loaded_states, loses_a_buffer
+from ladle.sources.stream import is_hugging_face
 
 # Where nothing is read ahead, `state_dict` asks the objects themselves. Snapshots then serve only
 # a state that is taken in the middle of a read, so one in this many batches is enough.

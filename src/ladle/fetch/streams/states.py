@@ -1,0 +1,13 @@
+"""Picks the `StreamState` that suits a stream."""
+
+from ladle.fetch.streams.stream_state import StreamState, WholeState
+from ladle.sources.stream import Stream, stream_spec
+
+
+def state_for(stream: Stream, *, borrows: bool = False) -> StreamState:
+    """Return a new state. `borrows` says that the stream belongs to another loader."""
+    if (parts := stream_spec(stream).parts) is None:
+        return WholeState(stream, borrows=borrows)
+    from ladle.fetch.streams.parts_state import PartsState
+
+    return PartsState(stream, parts, borrows=borrows)

@@ -1,0 +1,91 @@
+"""Joins the states of all ranks into one. Only those of a stream in parts differ."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ladle._errors import StateError
+from ladle.plan.leaves import from_leaf
+from ladle.plan.state import VERSION, check_version
+
+_MOST_LISTED = 8
+
+
+def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Join the ranks' states of one step into one that loads under any number of ranks.
+
+        states = [None] * world_size
+        torch.distributed.all_gather_object(states, loader.state_dict())
+        state = ladle.merge_states(states)
+
+    Each rank knows only its own parts of a `Stream(parts=)`. Any other loader has the same state
+    on every rank, and that is returned. `StateError` is raised if a part is missing, or if the
+    states are from different steps or loaders.
+    """
+    if isinstance(states, (Mapping, str)) or not isinstance(states, Iterable):
+        raise TypeError(
+            f"states is a {type(states).__name__}. Pass a list with the state_dict() of each rank."
+        )
+    if not (states := list(states)):
+        raise StateError("There are no states to merge. Pass the state_dict() of each rank.")
+    for state in states:
+        check_version(state, VERSION)
+    try:
+        first = _shared(states[0])
+        for index, state in enumerate(states[1:], 1):
+            _refuse_difference(first, _shared(state), index)
+        if not _is_in_parts(states[0]):
+            return dict(states[0])
+        return {**states[0], "stream": _joined([state["stream"] for state in states])}
+    except (KeyError, TypeError, ValueError) as error:
+        raise StateError(
+            f"A state is damaged, or is not that of a ladle.Loader: {error!r}. Pass what "
+            "loader.state_dict() returned on each rank."
+        ) from error
+
+
+def listed(parts: list[int]) -> str:
+    """Name some parts of a stream, for a message."""
+    more = f" and {len(parts) - _MOST_LISTED} more" if len(parts) > _MOST_LISTED else ""
+    return f"part{'s' * (len(parts) > 1)} {', '.join(map(str, parts[:_MOST_LISTED]))}{more}"
+
+
+def _is_in_parts(state: Mapping[str, Any]) -> bool:
+    return isinstance(stream := state.get("stream"), Mapping) and "parts" in stream
+
+
+def _shared(state: Mapping[str, Any]) -> dict[str, str]:
+    """Return as text all that must be equal on every rank, with causes before their effects."""
+    stream = state.get("stream")
+    if _is_in_parts(state):
+        stream = state["stream"]["part_count"]
+    elif stream is not None:
+        # A stream's own state may hold anything, so go by the checksums of its items.
+        place = dict(from_leaf(stream))
+        stream = {key: place.get(key) for key in ("item", "check", "first")}
+    causes = {key: state[key] for key in ("data", "order", "seed", "epoch_length")}
+    values = {**causes, "step": state["place"]["step"], **state, "stream": stream}
+    return {key: json.dumps(value, sort_keys=True) for key, value in values.items()}
+
+
+def _refuse_difference(first: Mapping[str, str], other: Mapping[str, str], index: int) -> None:
+    for key in {**first, **other}:
+        if first.get(key) != other.get(key):
+            raise StateError(
+                f"The states are from different {'steps' if key == 'step' else 'loaders'}: "
+                f"{key!r} is {first.get(key)!s:.200} in state 0 and {other.get(key)!s:.200} in "
+                f"state {index}. Build and steer the loader alike on every rank, and take its "
+                "state after the same step."
+            )
+
+
+def _joined(streams: list[Mapping[str, Any]]) -> dict[str, Any]:
+    # Where several ranks read a part, the entry of any of them leads to the same item.
+    found = {key: entry for stream in streams for key, entry in dict(stream["parts"]).items()}
+    count = streams[0]["part_count"]
+    if missing := [index for index in range(count) if str(index) not in found]:
+        raise StateError(
+            f"The stream has {count} parts, and the {len(streams)} state(s) lack "
+            f"{listed(missing)}. Pass the state of every rank."
+        )
+    return {"part_count": count, "parts": {key: found[key] for key in map(str, range(count))}}

@@ -1,0 +1,15 @@
+"""Gives trainers, which store the state of one rank only, a state that serves every rank."""
+
+from typing import Any
+
+from ladle.plan.merging import merge_states
+from ladle.sources.stream import stream_spec
+from ladle.steering.loader_view import LoaderView
+
+
+def for_all_ranks(view: LoaderView, state: dict[str, Any]) -> dict[str, Any]:
+    """Return a loader's state, merged over the ranks if it has parts. All ranks must then call."""
+    stream = view.stream
+    if stream is None or stream_spec(stream).parts is None or view.shard().world_size == 1:
+        return state
+    return merge_states(view.group.gather(state))
