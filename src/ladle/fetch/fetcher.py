@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import weakref
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from ladle.fetch.starting import start_engine
 from ladle.fetch.workers.kinds import Workers
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
+from ladle.sources import traffic
 from ladle.sources.contents import Contents
 from ladle.sources.reader import Reader
 
@@ -84,10 +86,28 @@ class Fetcher:
     def gatherers(self) -> Gatherers | None:
         """Return the engine's `Gatherers`, or None if a batch takes more than one inline gather."""
         engine = self._running()
-        return None if engine is None or self.draws else engine.gatherers()
+        found = None if engine is None or self.draws else engine.gatherers()
+        if found is None or not self._may_fetch:
+            return found
+        meter, (by_ids, by_range) = self.collector.meter, found
+        return Gatherers(
+            traffic.metered(meter, by_ids), by_range and traffic.metered(meter, by_range)
+        )
+
+    @cached_property
+    def _may_fetch(self) -> bool:
+        """Whether a gather can read remote files. Those from memory are too quick to meter."""
+        return any(leaf.traits.blocks is not None for leaf in self.spec.source.leaves())
 
     def fetch(self, plan: Plan, step: Step, peek: bool = False) -> Fetched:
         """Fetch `step`, the plan's next step. With `peek`, keep its samples for the real fetch."""
+        metering = traffic.current.set(self.collector.meter)
+        try:
+            return self._fetch(plan, step, peek)
+        finally:
+            traffic.current.reset(metering)
+
+    def _fetch(self, plan: Plan, step: Step, peek: bool) -> Fetched:
         if step.width > _MOST_ROWS:
             raise ValueError(
                 f"This step would take {step.width:,} rows, and the limit is {_MOST_ROWS:,} for "
@@ -121,7 +141,7 @@ class Fetcher:
     def read_stream_ahead(self, plan: Plan, moved: bool = True) -> None:
         """For a stream, read far enough that the plan can work out its next step."""
         if self.spec.streams:
-            self._started().prepare(plan, moved)
+            traffic.metered(self.collector.meter, lambda: self._started().prepare(plan, moved))()
 
     def describe_workers(self) -> str:
         workers = str(self.workers or 0)

@@ -7,7 +7,7 @@ from typing import TypeVar
 from ladle.fetch.samples.stats_snapshot import Stats
 from ladle.report import charts
 from ladle.report.charts import PERCENT, Axis
-from ladle.report.formatting import count, duration, number
+from ladle.report.formatting import count, duration, number, size
 from ladle.report.history import Point
 from ladle.report.markup import Content, Markup, card, tag
 
@@ -133,6 +133,8 @@ def _stages(stats: Stats, first: Stats) -> Markup:
     note = f"added over the workers, for {count(stats.reads - first.reads, 'read')}"
     if hits := stats.cache_hits - first.cache_hits:
         note += f" and {count(hits, 'cache hit')}"
+    if fetched := stats.bytes_fetched - first.bytes_fetched:
+        note += f", with {size(fetched)} fetched"
     return card("stages", "Time by stage", note, tag("table", rows))
 
 

@@ -17,6 +17,7 @@ from ladle.fetch.samples.stats import StatsCollector
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
 from ladle.sources.reader import Reader
+from ladle.sources.traffic import metered
 
 if TYPE_CHECKING:
     from ladle.fetch.workers.pool import Pool
@@ -32,10 +33,8 @@ def largest_sample(spec: PipelineSpec, collector: StatsCollector) -> int:
         Pipeline(spec._replace(augment=None, echoes=False, draw_specs=()), 0, WorkerContext())
     ) as pipeline:
         pipeline.context.counters = collector.in_loop
-        return max(
-            size_in_bytes(group[0])
-            for group in pipeline.samples(0, ids, ids, {}, group=1, one_by_one=True)
-        )
+        groups = pipeline.samples(0, ids, ids, {}, group=1, one_by_one=True)
+        return metered(collector.meter, lambda: max(size_in_bytes(one[0]) for one in groups))()
 
 
 class InlineEngine(Engine):

@@ -32,6 +32,7 @@ from ladle.fetch.samples.failure import Failure
 from ladle.fetch.samples.stats import Counters
 from ladle.fetch.transport.basics import LazyResult
 from ladle.plan.span import Span
+from ladle.sources import traffic
 
 # Samples are stored in groups: large enough to share the checks, and small enough to be in cache.
 _GROUP_BYTES = 4 * 2**20
@@ -287,6 +288,7 @@ def perform(task: Task, pipeline: Pipeline) -> Outcome:
     except context.caught as error:
         value, nbytes = Failure.of_batch(task.ids, "A worker", error), 0
     context.heartbeat[TASK] = 0
+    context.counters.bytes_fetched = traffic.take_unclaimed()
     return Outcome(value, nbytes, perf_counter() - started, context.counters)
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ladle._errors import SampleError
 from ladle.fetch.samples.failure import Failure
+from ladle.sources.traffic import Meter
 
 if TYPE_CHECKING:
     from ladle.fetch.samples.stats_snapshot import Stats
@@ -18,30 +19,34 @@ class Counters:
     """Running counts of reads, cache hits and seconds by stage, and pending warnings.
 
     Each instance has one writer at a time. A task fills its own, and the job queue adds that to the
-    loader's when the task finishes.
+    loader's when the task finishes. `bytes_fetched` is only for the tasks of worker processes: in
+    the loader's own process, the collector's `meter` counts them.
     """
 
-    __slots__ = ("cache_hits", "reads", "seconds", "warnings")
+    __slots__ = ("bytes_fetched", "cache_hits", "reads", "seconds", "warnings")
 
     def __init__(self) -> None:
-        self.reads = self.cache_hits = 0
+        self.reads = self.cache_hits = self.bytes_fetched = 0
         self.seconds = dict.fromkeys(STAGES, 0.0)
         self.warnings: dict[str, str] = {}  # by topic, each to be given once
 
     def add(self, other: Counters) -> None:
         self.reads += other.reads
         self.cache_hits += other.cache_hits
+        self.bytes_fetched += other.bytes_fetched
         self.warnings.update(other.warnings)
         for stage, seconds in other.seconds.items():
             self.seconds[stage] += seconds
 
     def plain(self) -> tuple[Any, ...]:
-        return self.reads, self.cache_hits, self.warnings, tuple(self.seconds.values())
+        seconds = tuple(self.seconds.values())
+        return self.reads, self.cache_hits, self.bytes_fetched, self.warnings, seconds
 
     @classmethod
     def from_plain(cls, plain: tuple[Any, ...]) -> Counters:
         counters = cls()
-        counters.reads, counters.cache_hits, counters.warnings, seconds = plain
+        *counts, counters.warnings, seconds = plain
+        counters.reads, counters.cache_hits, counters.bytes_fetched = counts
         counters.seconds = dict(zip(STAGES, seconds, strict=True))
         return counters
 
@@ -58,11 +63,12 @@ class StatsCollector:
     """Holds all of one loader's counts, and sums them into `Stats`.
 
     `in_loop` counts work on the training thread, `in_workers` that of a pool's tasks, and
-    `in_stream` that of the stream reader.
+    `in_stream` that of the stream reader. `meter` counts what any of their threads fetches.
     """
 
     def __init__(self) -> None:
         self.in_loop, self.in_workers, self.in_stream = Counters(), Counters(), Counters()
+        self.meter = Meter()
         self.samples = 0
         self.waited = 0.0
         # On the fast path, waiting and reading are one and the same.
@@ -111,4 +117,5 @@ class StatsCollector:
             stages=total.seconds,
             skipped=list(errors),
             errors=errors,
+            bytes_fetched=total.bytes_fetched + self.meter.nbytes,
         )

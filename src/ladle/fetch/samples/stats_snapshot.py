@@ -15,6 +15,7 @@ class Stats:
         stages: seconds in each stage, added over the workers.
         skipped: the ids that `on_error` has left out or replaced, each once.
         errors: the message of each one's error, by id.
+        bytes_fetched: bytes that came from remote storage, and not from a `local_cache`.
     """
 
     samples: int
@@ -24,3 +25,4 @@ class Stats:
     stages: dict[str, float]
     skipped: list[int] = field(default_factory=list)
     errors: dict[int, str] = field(default_factory=dict)
+    bytes_fetched: int = 0

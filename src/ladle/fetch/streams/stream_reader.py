@@ -17,6 +17,7 @@ from ladle.fetch.streams.stream_pass import SKIPPED
 from ladle.fetch.streams.stream_state import StreamState
 from ladle.fetch.workers import pool
 from ladle.plan.plan import Plan
+from ladle.sources.traffic import carried
 
 # The background thread reads this many steps beyond what has been requested.
 _STEPS_AHEAD = 4
@@ -56,7 +57,8 @@ class StreamReader:
         self._changed = threading.Condition()
         self._thread, self._ahead = None, ahead
         if ahead:
-            self._thread = threading.Thread(target=self._serve, name="ladle-stream", daemon=True)
+            serve = carried(self._serve)
+            self._thread = threading.Thread(target=serve, name="ladle-stream", daemon=True)
             self._thread.start()
 
     def reach(self, plan: Plan, wait: bool) -> bool:

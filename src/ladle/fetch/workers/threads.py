@@ -18,6 +18,7 @@ from ladle.fetch.samples.failure import Failure, describe
 from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.workers.job_queue import JobQueue
 from ladle.fetch.workers.pool import Worker, WorkerPool, closing_seconds
+from ladle.sources.traffic import carried
 
 
 class _Thread(Worker):
@@ -67,7 +68,7 @@ class ThreadPool(WorkerPool[_Thread]):
     def _start(self, number: int) -> _Thread:
         worker = _Thread(number, [0, 0])
         worker.thread = threading.Thread(
-            target=self._serve, args=(worker,), name=f"ladle-{number}", daemon=True
+            target=carried(self._serve), args=(worker,), name=f"ladle-{number}", daemon=True
         )
         worker.thread.start()
         return worker

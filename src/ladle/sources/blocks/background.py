@@ -7,6 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from time import monotonic
 
+from ladle.sources.traffic import carried
+
 # A thread that comes back from Arrow while Python shuts down can abort the process. So exit waits
 # this long for work in progress, which is enough for a block unless a request has stalled.
 _EXIT_SECONDS = 2
@@ -36,7 +38,7 @@ class Background:
             if self._unstarted > 0:
                 threading.Thread(target=self._run, name=self._name, daemon=True).start()
                 self._unstarted -= 1
-            self._waiting.append((work, future))
+            self._waiting.append((carried(work), future))
         return future
 
     def _run(self) -> None:
