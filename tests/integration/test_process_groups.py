@@ -91,7 +91,7 @@ def test_jax(tmp_path):
         with pytest.raises(ValueError, match="split over processes"):
             ladle.jax.accumulate(split, batch, problem.losses["none"], 2, reduction="none")
 
-        # As in docs/jax.md.
+        # Without a sharding, the user joins the padded arrays.
         @jax.jit
         def mean_loss(params, data, weights):
             losses = (((data[0] * params["w"]).sum(2) - data[1]) ** 2).mean(1)

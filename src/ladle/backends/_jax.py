@@ -1,7 +1,7 @@
 """JAX."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -9,6 +9,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from ladle._casts import warn_of_rounding
+
+
+class GlobalRows(NamedTuple):
+    """In place of a device: a sharding over several processes, whose rows come from `ranks`."""
+
+    sharding: Any
+    ranks: int
 
 
 def is_tensor(value: Any) -> bool:
@@ -47,16 +54,21 @@ def warn_if_rounded(value: Any) -> bool:
 
 
 def convert(value: Any, device: Any) -> Any:
-    return jax.device_put(unwrapped(value), device)
+    if not isinstance(device, GlobalRows):
+        return jax.device_put(unwrapped(value), device)
+    # With the shape given, JAX takes each further axis to be whole here, however it is split.
+    own = np.asarray(unwrapped(value))
+    shape = (len(own) * device.ranks, *own.shape[1:]) if own.ndim else ()
+    return jax.make_array_from_process_local_data(device.sharding, own, shape)
 
 
 def convert_weights(weights: NDArray[np.float64], device: Any) -> Any:
     return convert(weights, device)
 
 
-def all_reduce(values: NDArray[Any]) -> NDArray[Any]:
-    """Sum over the processes. All devices take part, as a TPU needs, and all but one add zeros."""
-    mesh, add = _over_all_devices()
+def all_reduce(values: NDArray[Any], processes: tuple[int, ...] | None = None) -> NDArray[Any]:
+    """Sum over some processes, or all. Each one's devices all take part, as a TPU needs."""
+    mesh, add = _over_devices(processes)
     own, *others = mesh.local_devices
     with jax.set_mesh(mesh), jax.enable_x64(True):
         parts = [jax.device_put(values[None], own)]
@@ -67,7 +79,8 @@ def all_reduce(values: NDArray[Any]) -> NDArray[Any]:
 
 
 @cache
-def _over_all_devices() -> tuple[Any, Any]:
-    mesh = Mesh(jax.devices(), "all")
+def _over_devices(processes: tuple[int, ...] | None) -> tuple[Any, Any]:
+    devices = [one for one in jax.devices() if processes is None or one.process_index in processes]
+    mesh = Mesh(devices, "all")
     everywhere = NamedSharding(mesh, PartitionSpec())
     return mesh, jax.jit(lambda rows: rows.sum(0, dtype=rows.dtype), out_shardings=everywhere)

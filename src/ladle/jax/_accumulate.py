@@ -14,7 +14,11 @@ import numpy as np
 from ladle import _trees, backends
 from ladle.backends import _jax
 from ladle.batch import Batch
+from ladle.jax._global_placement import spans_processes
+from ladle.jax._placement import each_draw
+from ladle.steering.global_batch import global_converter
 from ladle.steering.noise_scale import NoiseScale
+from ladle.steering.rows import group_of
 from ladle.training import micro
 from ladle.training.accumulation import (
     Accumulated,
@@ -26,6 +30,7 @@ from ladle.training.accumulation import (
     Sums,
     kept,
 )
+from ladle.training.batches import with_data
 
 
 def accumulate(
@@ -64,37 +69,43 @@ def accumulate(
             By default the process group does it, if there is one.
     """
     options = reduction, args, cut, loss_scale, noise_scale, all_reduce
-    if all_reduce is not None or backends.ranks() == 1:
+    batch = _own_part(batch)
+    if all_reduce is not None or group_of(batch).size == 1:
         return _Jax(params, batch, loss_fn, micro_batch_size, *options)()
     # Each process has rows of its own, and perhaps more of them, so it must compute alone.
     own_params, own_args, own_scale = jax.tree.map(_own_copy, (params, args, loss_scale))
     options = reduction, own_args, cut, own_scale, noise_scale, all_reduce
-    spans = any(map(_spans_processes, jax.tree.leaves((params, args))))
+    spans = any(map(spans_processes, jax.tree.leaves((params, args))))
     with jax.set_mesh(None) if spans else nullcontext():
         step = _Jax(own_params, batch, loss_fn, micro_batch_size, *options)()
         step.gradients = jax.tree.map(_laid_out_like, step.gradients, params)
     return step
 
 
-def _spans_processes(leaf: Any) -> bool:
-    known = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-    return known and not leaf.is_fully_addressable
+def _own_part(batch: Batch) -> Batch:
+    """Return a batch of global arrays as this process's rows on the host, and others unchanged."""
+    if (converter := global_converter(batch)) is None:
+        return batch
+    draws = each_draw(
+        batch, lambda draws, ids: converter.own_rows(draws) if ids.ndim > 1 else draws
+    )
+    return with_data(batch, converter.own_rows(batch.data), draws, None)
 
 
 def _own_copy(leaf: Any) -> Any:
-    if not _spans_processes(leaf):
+    if not spans_processes(leaf):
         return leaf
     if not leaf.is_fully_replicated:
         raise ValueError(
             f"An array of shape {leaf.shape} is split over processes, so none can differentiate "
-            "its own rows alone. Replicate it, or give every process the whole batch with "
-            "shard=None, and pass all_reduce=False."
+            "its own rows alone. Replicate it, or differentiate the global batch of "
+            "ladle.jax.batches(loader, sharding) in a step of your own."
         )
     return leaf.addressable_data(0)
 
 
 def _laid_out_like(gradient: Any, leaf: Any) -> Any:
-    if not _spans_processes(leaf):
+    if not spans_processes(leaf):
         return gradient
     copies = [jax.device_put(gradient, device) for device in leaf.sharding.addressable_devices]
     return jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, copies)

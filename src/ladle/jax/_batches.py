@@ -1,28 +1,29 @@
 """Batches of few shapes, laid out over devices."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
-from numpy.typing import NDArray
+from jax.sharding import NamedSharding, SingleDeviceSharding
 
 from ladle import _trees, backends
 from ladle._checks import instance, whole
 from ladle._keys import Ids
 from ladle.batch import Batch, check_column, cut_draws, take_rows
+from ladle.jax._global_placement import GlobalPlacement
+from ladle.jax._placement import LocalPlacement
 from ladle.loader import Loader
 from ladle.plan.schedules import Tokens
 from ladle.steering.loader_view import view_of
 from ladle.training.batches import (
     facts_of,
     host_mask,
-    with_data,
     with_rows,
 )
 from ladle.training.micro import Cut
+
+Placement = LocalPlacement | GlobalPlacement
 
 
 def batches(
@@ -42,9 +43,10 @@ def batches(
     Args:
         loader: its size may change between any two batches.
         sharding: a `NamedSharding` whose first axis is the rows, or a device. With None, the
-            data stays as the loader gives it.
-        sizes: the numbers of rows to pad to. Above them, the largest is doubled. By default they
-            are the loader's first size, doubled or halved at will.
+            data stays as the loader gives it. If it spans processes, each reads the rows that
+            its devices hold, and the data, the mask and the weights are global arrays.
+        sizes: the numbers of rows to pad this process's part to. Above them, the largest is
+            doubled. By default they are the loader's first size, doubled or halved at will.
         cut: `cut(data, rows)`, after a custom `collate`. `rows` is an array of row numbers.
     """
     instance("loader", loader, Loader)
@@ -53,12 +55,25 @@ def batches(
             "This loader has a custom collate, and Ladle does not guess how to pad its batches. "
             "Pass cut=lambda data, rows: ..., where rows is an array of row numbers."
         )
-    if isinstance(sharding, jax.Device):
-        sharding = SingleDeviceSharding(sharding)
-    placement = None if sharding is None else _Placement(sharding)
+    placement = _placement(sharding, loader)
     multiple = 1 if placement is None else placement.multiple
     ladder = _halves(loader, multiple) if sizes is None else _checked(sizes, multiple)
     return _Epoch(loader, ladder, placement, cut)
+
+
+def _placement(sharding: Any, loader: Loader) -> Placement | None:
+    if sharding is None:
+        return None
+    if isinstance(sharding, jax.Device):
+        sharding = SingleDeviceSharding(sharding)
+    if not isinstance(sharding, (NamedSharding, SingleDeviceSharding)):
+        raise TypeError(
+            f"sharding is {sharding!r:.80}. Pass NamedSharding(mesh, PartitionSpec('data')), "
+            "a device, or None."
+        )
+    if sharding.is_fully_addressable:
+        return LocalPlacement(sharding)
+    return GlobalPlacement(sharding, loader)
 
 
 def _halves(loader: Loader, multiple: int) -> list[int]:
@@ -74,57 +89,17 @@ def _checked(sizes: Any, multiple: int) -> list[int]:
     ladder = sorted(whole("A size", size) for size in sizes) if isinstance(sizes, Iterable) else []
     if not ladder or any(size % multiple for size in ladder):
         raise ValueError(
-            f"sizes is {sizes!r}, and the rows are split {multiple} way(s). Give a list of "
-            f"multiples of {multiple}."
+            f"sizes is {sizes!r}, and this process's rows are split {multiple} way(s). Give a "
+            f"list of multiples of {multiple}."
         )
     return ladder
-
-
-class _Placement:
-    """A batch's converter, which also places its mask and weights."""
-
-    def __init__(self, sharding: Any) -> None:
-        if not isinstance(sharding, (NamedSharding, SingleDeviceSharding)):
-            raise TypeError(
-                f"sharding is {sharding!r:.80}. Pass NamedSharding(mesh, PartitionSpec('data')), "
-                "a device, or None."
-            )
-        if not sharding.is_fully_addressable:
-            raise ValueError(
-                "The sharding has devices of other processes. Leave it out, and hand the padded "
-                "data to jax.make_array_from_process_local_data."
-            )
-        self._sharding, self.multiple = sharding, 1
-        self._by_axes: dict[int, Any] = {}
-        if isinstance(sharding, NamedSharding) and len(sharding.spec) and sharding.spec[0]:
-            names = sharding.spec[0]
-            names = names if isinstance(names, tuple) else (names,)
-            self.multiple = math.prod(sharding.mesh.shape[name] for name in names)
-
-    def data(self, data: Any, rows: int | None = None) -> Any:
-        """Split the columns that have `rows` rows, or all. The others go whole to each device."""
-        return _trees.map_columns(lambda column: self._for(column, rows).data(column), data)
-
-    def weights(self, weights: NDArray[np.float64]) -> Any:
-        return self._for(weights, None).weights(weights)
-
-    def _for(self, array: Any, rows: int | None) -> Any:
-        shape = getattr(array, "shape", ())
-        splits = shape and rows in (None, shape[0]) and not shape[0] % self.multiple
-        axes = len(shape) if splits else 0
-        if axes not in self._by_axes:
-            sharding = self._sharding
-            if isinstance(sharding, NamedSharding):
-                sharding = sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:axes]))
-            self._by_axes[axes] = backends.Destination("jax", sharding=sharding)
-        return self._by_axes[axes]
 
 
 class _Epoch:
     """A class, so that it goes on from the failed batch after an error, as a loader's own does."""
 
     def __init__(
-        self, loader: Loader, ladder: list[int], placement: _Placement | None, cut: Cut | None
+        self, loader: Loader, ladder: list[int], placement: Placement | None, cut: Cut | None
     ) -> None:
         self._loader, self._batches = loader, loader.batches()
         self._ladder, self._placement, self._cut = ladder, placement, cut
@@ -137,18 +112,14 @@ class _Epoch:
         batch = next(self._batches)
         # By the full size, so that an epoch's short last batch adds no shape.
         rows = len(batch) if isinstance(full, Tokens) else max(full, len(batch))
+        if isinstance(self._placement, GlobalPlacement):
+            rows = self._placement.rows_of_all(batch, rows)
         size = next((size for size in self._ladder if size >= rows), self._ladder[-1])
         while size < rows:
             size *= 2
         if size != len(batch):
             batch = _padded(batch, size, self._cut)
-        if (placement := self._placement) is not None:
-            data = placement.data(batch.data, size)
-            draws = _each_draw(
-                batch, lambda draws, ids: placement.data(draws, None if ids.ndim > 1 else -1)
-            )
-            batch = with_data(batch, data, draws, placement)
-        return batch
+        return batch if self._placement is None else self._placement.place(batch)
 
 
 def _padded(batch: Batch, size: int, cut: Cut | None) -> Batch:
@@ -171,10 +142,3 @@ def _rows_of(column: Any, rows: Ids) -> Any:
         return column.tocsr()[rows]
     # On the host, since JAX would compile a gather for each size.
     return backends.to_host(column)[rows]
-
-
-def _each_draw(batch: Batch, function: Callable[[Any, Ids], Any]) -> Any:
-    """Return `function(draws, ids)` in the structure of `batch.draws`."""
-    if isinstance(batch.draw_ids, dict):
-        return {name: function(batch.draws[name], ids) for name, ids in batch.draw_ids.items()}
-    return None if batch.draw_ids is None else function(batch.draws, batch.draw_ids)

@@ -151,11 +151,12 @@ class LoaderView:
     def shard_over(self, ranks: Any) -> None:
         """Give a loader with `shard="auto"` its trainer's data-parallel ranks.
 
-        `ranks` is a torch `DeviceMesh` of one dimension or a process group. A mesh is better,
-        since it also tells which ranks take the same rows. A loader with any other `shard` stays
-        as it is. One that has been used as another shard raises `StateError`.
+        `ranks` is a `RankGroup`, a torch `DeviceMesh` of one dimension or a process group. A mesh
+        is better than a process group, since it also tells which ranks take the same rows. A
+        loader with any other `shard` stays as it is. One that has been used as another shard
+        raises `StateError`.
         """
-        group = RankGroup.of(ranks)
+        group = ranks if isinstance(ranks, RankGroup) else RankGroup.of(ranks)
         if group is None:
             raise TypeError(f"ranks is {ranks!r}. Pass a torch DeviceMesh or process group.")
         if self.detects_shard:

@@ -12,6 +12,7 @@ from ladle._keys import Ids
 from ladle.backends.rank_group import WORLD
 from ladle.batch import Batch
 from ladle.steering import agreement
+from ladle.steering.global_batch import own_rows
 from ladle.steering.rows import column, group_of, identify, numbers
 from ladle.training.batches import (
     facts_of,
@@ -56,6 +57,7 @@ class Evaluation:
             metrics: one number a row, or `(values, weights)` with one of each a token.
         """
         ids, mask = identify(batch)
+        predictions, metrics = own_rows(batch, (predictions, metrics))
         real = np.arange(len(ids)) if mask is None else np.flatnonzero(mask)
         if predictions is not None:
             predictions = _trees.map_leaves(

@@ -24,6 +24,7 @@ from ladle.batch import Batch
 from ladle.orders.spec import Losses, LossSnapshots, LossSource
 from ladle.sources.adapt import as_reader
 from ladle.sources.combine.subset import Subset, SubsetReader
+from ladle.steering.global_batch import own_rows
 from ladle.steering.ledger import file
 from ladle.steering.ledger.table import PREDICTED, RIGHT, UNSHARED, WRONG, Frozen, LedgerTable
 from ladle.steering.rows import column, group_of, identify, numbers
@@ -86,6 +87,7 @@ class Ledger(LossSource):
                 are compared with the whole-number labels of an `(inputs, labels)` batch.
         """
         ids, mask = identify(batch)
+        losses, predictions, correct = own_rows(batch, (losses, predictions, correct))
         losses = numbers("losses", losses, len(ids))
         outcomes = None
         if predictions is not None or correct is not None:
@@ -337,7 +339,7 @@ def _outcomes(batch: Any, rows: int, predictions: Any, correct: Any) -> tuple[An
                 f"predictions has the dtype {predictions.dtype}. Give an array of numbers or text."
             )
     if correct is None:
-        correct = _judged(batch.data if isinstance(batch, Batch) else None, predictions)
+        correct = _judged(batch, predictions)
     else:
         correct = numbers("correct", correct, rows)
         if correct.dtype != bool and not np.isin(correct, (0, 1)).all():
@@ -348,14 +350,15 @@ def _outcomes(batch: Any, rows: int, predictions: Any, correct: Any) -> tuple[An
     return codes.take(correct), predictions
 
 
-def _judged(data: Any, predictions: NDArray[Any]) -> NDArray[np.bool_] | None:
+def _judged(batch: Any, predictions: NDArray[Any]) -> NDArray[np.bool_] | None:
     """Compare predictions with the labels of an (inputs, labels) batch, if they are labels."""
+    data = batch.data if isinstance(batch, Batch) else None
     if not isinstance(data, (tuple, list)) or len(data) != 2:
         return None
-    rows = len(predictions)
-    if tuple(getattr(data[1], "shape", ())) not in ((rows,), (rows, 1)):
+    rows, labels = len(predictions), own_rows(batch, data[1])
+    if tuple(getattr(labels, "shape", ())) not in ((rows,), (rows, 1)):
         return None
-    labels = backends.to_host(data[1]).ravel()
+    labels = backends.to_host(labels).ravel()
     if labels.dtype.kind not in "iub":
         return None
     right: NDArray[np.bool_] | None = None
