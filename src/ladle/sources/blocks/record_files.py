@@ -18,7 +18,7 @@ from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.orders.blocks import Stretches
 from ladle.sources.block_cache import BlockCache, blocks_of
-from ladle.sources.io import zstd
+from ladle.sources.io import unpacked, zstd
 from ladle.sources.io.compression import compression_of
 from ladle.sources.io.deflate import HEAD, Broken, Point, Points, inflatable, inflate
 from ladle.sources.io.files import MOST_MAPS, File, file_parts, identities
@@ -27,7 +27,7 @@ from ladle.sources.parts import Part
 from ladle.sources.reader import cores
 
 # A block holds the samples that start within one stretch of this many bytes. It decides ids, in
-# every release.
+# every release. In zstd, a block holds those that start within one frame, or one run of frames.
 BLOCK = 2**23
 # An extent says where a sample lies. `mark` identifies its contents. A damaged sample has size 0.
 EXTENT = np.dtype([("start", "<i8"), ("size", "<u4"), ("mark", "<u4")])
@@ -161,11 +161,14 @@ class RecordFiles:
         self._histories = np.concatenate([np.empty(0, np.uint8), *histories])
         blocks = blocks_of(self._table[:, 1], self._table[:, 3], window)
         self.blocks = blocks if blocks.nbytes.any() else None
-        self._cache = BlockCache[tuple[int, bytes]](blocks)
+        self._cache = BlockCache[tuple[int, bytes | unpacked.Copy]](blocks)
         self._loose = np.array(
             [not (f.remote or c) for f, c in zip(files, self._compressions, strict=True)]
         )
         self._maps = _Maps(files)
+        # If one block goes to disk, all do: the cache makes room for it, which others could fill.
+        owners = self._table[self._table[:, 3] > unpacked.LARGE, 0].tolist()
+        self._on_disk = any(self._compressions[number] == "zstd" for number in owners)
 
     def followed_by(self, others: Sequence["RecordFiles"]) -> "RecordFiles":
         """Return these files and those of `others` as one set. None of them may have blocks."""
@@ -256,7 +259,7 @@ class RecordFiles:
     def _from_blocks(self, ids: Ids, extents: Extents, owners: Ids) -> list[bytes]:
         """Copy out the samples that lie in blocks, so that a batch keeps no block alive."""
         found, held = [b""] * len(ids), np.flatnonzero(~self._loose[owners])
-        starts = (extents["start"] % BLOCK).tolist()
+        starts = extents["start"].tolist()
         sizes = extents["size"].tolist()
         for (lead, block), rows, _ in (
             self._cache.divide(ids[held], self._decode) if len(held) else ()
@@ -266,21 +269,31 @@ class RecordFiles:
                 found[row] = block[start : start + sizes[row]]
         return found
 
-    def _decode(self, block: int) -> tuple[int, bytes]:
-        """Return how far into its stretch a block starts, and its bytes."""
+    def _decode(self, block: int) -> tuple[int, bytes | unpacked.Copy]:
+        """Return the offset at which a block starts, and its bytes."""
+        number, _, start, size = self._table[block, :4].tolist()
+        if self._on_disk:
+            return start, unpacked.unpacked(self.files[number], start, size, self._pieces(block))
+        return start, b"".join(self._pieces(block))
+
+    def _pieces(self, block: int) -> Iterator[bytes]:
         number, _, start, size, bits, inflated, low, high = self._table[block].tolist()
         file, compression = self.files[number], self._compressions[number]
         if compression is None:
-            return start % BLOCK, file.read(start, size)
+            yield file.read(start, size)
+            return
         point = Point(bits // 8, inflated, self._histories[low:high].tobytes(), bits % 8)
         later = takewhile(lambda row: row[0] == number, self._table[block + 1 :])
         following = next((row[4:6].tolist() for row in later if row[4] > bits), None)
-        chunks = _chunks(file, point.stored, following and _end(point, start + size, *following))
+        end = start + size
+        if compression == "zstd" and following and end > following[1]:
+            end += zstd.PIECE  # It gives none of a piece until it has all.
+        chunks = _chunks(file, point.stored, following and _end(point, end, *following))
         if compression == "zstd":
             pieces = zstd.unpack(chunks)
         else:
             pieces = inflate(chunks, compression, point if bits else None)
-        return start % BLOCK, b"".join(_cut(pieces, start - inflated, size))
+        yield from _cut(pieces, start - inflated, size)
 
 
 class _Maps(dict[int, memoryview]):
@@ -305,7 +318,10 @@ def _blocks(extents: Extents, points: Ids, held: int) -> Iterator[tuple[int, ...
     A row has the place of its point in the file in bits.
     """
     starts, ends = extents["start"], held + np.cumsum(points[:, 2])
-    cuts = [*np.flatnonzero(np.diff(starts // BLOCK, prepend=-1)).tolist(), len(starts)]
+    # A stretch within a frame of zstd could be reached only by unpacking all that is before it.
+    in_frames = len(points) and not points[:, 2].any()
+    numbers = points[:, 1].searchsorted(starts, "right") if in_frames else starts // BLOCK
+    cuts = [*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(starts)]
     for low, high in pairwise(cuts):
         start = int(starts[low])
         size = max(1, int(starts[high - 1] + extents["size"][high - 1]) - start)

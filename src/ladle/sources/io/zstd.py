@@ -8,7 +8,7 @@ from ladle._extras import require
 from ladle.sources.io.deflate import Broken, Point
 
 # A frame's blocks hold this much at most. The output of a call that fails is lost.
-_PIECE = 2**17
+PIECE = 2**17
 # As `zstd --long=31` writes. The library's own limit is 27.
 _WINDOW_BITS = 31
 
@@ -43,7 +43,7 @@ def unpack(chunks: Iterator[bytes], noted: Frames | None = None) -> Iterator[byt
     zstd, frame, stored = library(), None, 0
     options = {zstd.DecompressionParameter.window_log_max: _WINDOW_BITS}
     # In small steps, since the end of each frame copies the rest of its input.
-    for data in (own[at : at + _PIECE] for own in chunks for at in range(0, len(own), _PIECE)):
+    for data in (own[at : at + PIECE] for own in chunks for at in range(0, len(own), PIECE)):
         stored += len(data)
         while data or (frame is not None and not frame.needs_input):
             if frame is None:
@@ -51,7 +51,7 @@ def unpack(chunks: Iterator[bytes], noted: Frames | None = None) -> Iterator[byt
                 if noted is not None:
                     noted.begin(stored - len(data))
             try:
-                piece, data = frame.decompress(data, _PIECE), b""
+                piece, data = frame.decompress(data, PIECE), b""
             except zstd.ZstdError as error:
                 reason = str(error).rpartition(": ")[2].lower()
                 raise Broken(f"the zstd stream is damaged ({reason})") from None
