@@ -14,6 +14,7 @@ from ladle.sources.formats.tar.source import Tar, is_tar, looks_like_tar
 from ladle.sources.formats.tfrecord import TFRecords, looks_like_tfrecord
 from ladle.sources.io.files import File
 from ladle.sources.io.paths import Paths, find
+from ladle.sources.io.remote_files import listing_once
 from ladle.sources.reader import Source
 
 Opener = Callable[..., Source[Any]]
@@ -46,6 +47,11 @@ def open(paths: Paths, **options: Any) -> Any:
         paths, "__iter__"
     ):
         paths = list(paths)
+    with listing_once():
+        return _reader_of(paths, options)(paths, **options)
+
+
+def _reader_of(paths: Paths, options: dict[str, Any]) -> Opener:
     files = find(paths, options.get("storage_options"), deep=True, hidden=HIDDEN, warn=False)
     named: dict[Opener, File] = {}
     for file in files:
@@ -60,10 +66,10 @@ def open(paths: Paths, **options: Any) -> Any:
         )
     for file in named.values() or sorted(files, key=lambda file: -file.size)[:_TRIED]:
         if reader := _by_content(file) or next(iter(named), None):
-            return reader(paths, **options)
+            return reader
     # Last, since folders of other formats often hold a "metadata.jsonl" too.
     if any(is_jsonl(_name(file)) for file in files) or looks_like_jsonl(files[0]):
-        return Jsonl(paths, **options)
+        return Jsonl
     name = files[0].path
     if name.lower().endswith(".json"):
         raise ValueError(
@@ -71,7 +77,7 @@ def open(paths: Paths, **options: Any) -> Any:
             "a JSON array or pretty-printed, give a Loader pandas.read_json(path)."
         )
     if name.lower().endswith(_PLAIN_TEXT):
-        return Csv(paths, **options)
+        return Csv
     for endings, call in _ELSEWHERE.items():
         if name.lower().endswith(endings):
             raise ValueError(f"Ladle has no reader for {name}. Give a Loader {call}.")

@@ -4,14 +4,21 @@ import fnmatch
 import glob
 import os
 import re
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from itertools import chain
+from operator import methodcaller
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
+from ladle.sources.io.threads import map_on_threads
+from ladle.sources.remote.connections import S3
 from ladle.sources.remote.file_system import Remote
 from ladle.sources.remote.urls import is_web
+
+T = TypeVar("T")
 
 # Object stores list a whole tree in a few requests, and so does an archive from memory.
 _FLAT = re.compile(r"(\w*cache::)?(s3a?|gc?s|abfss?|az|memory|zip|tar)://")
@@ -37,8 +44,16 @@ class Tree(ABC):
             yield from self.glob(literal, rest)
         elif glob.has_magic(part):
             names = self.names(folder, part, folders=bool(rest))
-            for name in self.fitting(names, part):
-                yield from self.glob(self.join(folder, name), rest)
+            paths = [self.join(folder, name) for name in self.fitting(names, part)]
+            if not rest:
+                yield from paths
+                return
+            for found in self.each(lambda path: list(self.glob(path, rest)), paths):
+                yield from found
+
+    def each(self, work: Callable[[str], T], folders: list[str]) -> list[T]:
+        """Return `work(folder)` for each folder."""
+        return list(map(work, folders))
 
     def fitting(self, names: list[str], part: str) -> list[str]:
         return fnmatch.filter(names, part) or fnmatch.filter(names, part.replace("[", "[[]"))
@@ -124,10 +139,12 @@ class RemoteTree(Tree):
     """A remote file system. `infos` keeps fsspec's description of each path that has been seen.
 
     fsspec's own `glob` and `walk` pass over a folder that cannot be listed. Here that is an error.
+    `answers` keeps what the server has told, for another tree of the same URL.
     """
 
-    def __init__(self, remote: Remote) -> None:
-        self._remote = remote
+    def __init__(self, remote: Remote, answers: dict[Any, Any]) -> None:
+        self._remote, self._answers = remote, answers
+        self._branching = threading.Lock()
         self.infos: dict[str, Any] = {}
         self._listed: dict[str, list[str]] = {}
 
@@ -140,13 +157,26 @@ class RemoteTree(Tree):
     def join(self, folder: str, name: str) -> str:
         return f"{folder.rstrip('/')}/{name}" if folder else name
 
-    def exists(self, path: str, *, folder: bool = False) -> bool:
+    def each(self, work: Callable[[str], T], folders: list[str]) -> list[T]:
+        # One level at a time has threads, which bounds their number.
+        if len(folders) < 2 or not self._branching.acquire(blocking=False):
+            return super().each(work, folders)
+        try:
+            return map_on_threads(work, folders, self._remote.requests_at_once())
+        finally:
+            self._branching.release()
+
+    def exists(self, path: str, *, folder: bool = False, fresh: bool = False) -> bool:
+        """With `fresh`, S3 does not answer from another thread's listing, whose stamps may differ."""
         if path not in self.infos and path.rpartition("/")[0] not in self._listed:
             asked = _as_folder(path) if folder else path
             # S3 can refuse to say that a name is absent. Listing will tell of a real refusal.
             maybe_pattern = glob.has_magic(path) and not is_web(path)
             with suppress(FileNotFoundError, *[PermissionError] * maybe_pattern):
-                self.infos[path] = self._remote.call(lambda system: system.info(asked))
+                options = (
+                    {"refresh": True} if fresh and self._remote.connections().protocol in S3 else {}
+                )
+                self.infos[path] = self._ask("info", asked, **options)
         return path in self.infos
 
     def names(self, folder: str, part: str, *, folders: bool) -> list[str]:
@@ -165,7 +195,7 @@ class RemoteTree(Tree):
         if not parts:
             yield from files
             return
-        for inner in [one for one in self._listed if one == folder or _is_below(one, folder)]:
+        for inner in [one for one in list(self._listed) if one == folder or _is_below(one, folder)]:
             yield from self.glob(inner, parts)
 
     def is_folder(self, path: str) -> bool:
@@ -177,7 +207,8 @@ class RemoteTree(Tree):
             return self._all_at_once(folder)
         files, waiting, seen = [], [folder], {folder}
         while waiting:
-            for path in self._inside(waiting.pop()):
+            level, waiting = self.each(self._inside, waiting), []
+            for path in chain.from_iterable(level):
                 if not self.is_folder(path):
                     files.append(path)
                 elif deep and path not in seen:
@@ -185,11 +216,16 @@ class RemoteTree(Tree):
                     waiting.append(path)
         return list(dict.fromkeys(files))
 
+    def _ask(self, method: str, path: str, **options: Any) -> Any:
+        if (method, path) not in self._answers:
+            self._answers[method, path] = self._remote.call(methodcaller(method, path, **options))
+        return self._answers[method, path]
+
     def _inside(self, folder: str) -> list[str]:
         if folder not in self._listed:
             asked, found = _as_folder(folder), []
             with suppress(FileNotFoundError, NotADirectoryError):
-                found = self._remote.call(lambda system: system.ls(asked, detail=True))
+                found = self._ask("ls", asked, detail=True)
             infos = {info["name"].rstrip("/"): info for info in found}
             infos = {path: info for path, info in infos.items() if _is_below(path, folder)}
             self.infos.update(infos)
@@ -197,7 +233,7 @@ class RemoteTree(Tree):
         return self._listed[folder]
 
     def _all_at_once(self, folder: str) -> list[str]:
-        found = self._remote.call(lambda system: system.find(folder, detail=True))
+        found = self._ask("find", folder, detail=True)
         files = [path for path in found if _is_below(path, folder) and not path.endswith("/")]
         listed: dict[str, list[str]] = {folder: []}
         for path in files:

@@ -1,6 +1,5 @@
 """Finds the files that a path, glob, folder, URL or list of them names."""
 
-import glob
 import hashlib
 import os
 import re
@@ -8,21 +7,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
-from operator import methodcaller
 from typing import Any, NamedTuple
 
 from ladle import _warnings
 from ladle.sources.io import braces
 from ladle.sources.io.files import File, identities
-from ladle.sources.io.listing import LocalTree, RemoteTree
-from ladle.sources.remote.file_system import Remote
+from ladle.sources.io.listing import LocalTree
+from ladle.sources.io.remote_files import RemoteFiles
 from ladle.sources.remote.urls import is_web, shown
-from ladle.sources.remote.versions import Version
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
 Options = Mapping[str, Any] | None
 Wanted = Callable[[str], bool]
+
+# How the names of the files in an `index_dir` begin. They are never data.
+INDEX_PREFIX = "_ladle-index-"
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
 _DIGITS = re.compile(r"([0-9]+)")
@@ -66,17 +66,23 @@ def find(
     choice = _Choice(wanted, deep, hidden)
     # The numbers in the names of photographs are no order of the data.
     checks_order = warn and what != "images"
+    remote = RemoteFiles(storage_options or {}, choice.takes, deep)
+    entries = sorted(entries, key=str) if isinstance(paths, (set, frozenset)) else entries
+    remote.look_ahead(_urls(entries))
+
+    def files_at_each(paths: Iterable[str]) -> list[list[File]]:
+        paths = list(paths)
+        remote.look_ahead(filter(is_url, paths))
+        return list(map(files_at, paths))
 
     def files_at(path: str) -> list[File]:
-        if _URL.match(path):
-            found = list(_remote(Remote(path, storage_options or {}), choice))
-        else:
-            found = list(_local(os.path.expanduser(path), choice))
+        there = remote.at(path) if is_url(path) else _local(os.path.expanduser(path), choice)
+        found = [file for file in there if not _is_index(file.path)]
         if not found:
             raise FileNotFoundError(f"No {what} were found at {shown(path)!r}. Check the path.")
         return sorted(found, key=lambda file: file.path)
 
-    for entry in sorted(entries, key=str) if isinstance(paths, (set, frozenset)) else entries:
+    for entry in entries:
         if isinstance(entry, File):
             files.append(entry)
             continue
@@ -86,7 +92,7 @@ def find(
         text = os.fsdecode(entry).removeprefix("file://")
         if not text:
             raise ValueError("A path is empty. Write '.' for the working folder.")
-        for found in _expanded(text, files_at):
+        for found in _expanded(text, files_at_each):
             files += found
             if checks_order and (pair := _misordered(found)):
                 checks_order = False
@@ -98,17 +104,35 @@ def find(
     return _told_apart(files)
 
 
-def _expanded(text: str, files_at: Callable[[str], list[File]]) -> list[list[File]]:
+def is_url(path: str) -> bool:
+    return _URL.match(path) is not None
+
+
+def _urls(entries: list[Any]) -> Iterator[str]:
+    """Yield the URLs among some entries, with their braces expanded."""
+    for entry in entries:
+        if isinstance(entry, str) and is_url(text := entry.removeprefix("file://")):
+            yield from braces.expanded(text, shown(text)) if "{" in text else [text]
+
+
+def _is_index(path: str) -> bool:
+    # The draft of such a file has a dot before its name.
+    return INDEX_PREFIX in path and os.path.basename(path).lstrip(".").startswith(INDEX_PREFIX)
+
+
+def _expanded(
+    text: str, files_at_each: Callable[[Iterable[str]], list[list[File]]]
+) -> list[list[File]]:
     """Return the files at each path that the braces of `text` stand for."""
     if "{" not in text or os.path.exists(os.path.expanduser(text)):
-        return [files_at(text)]
+        return files_at_each([text])
     try:
-        return [files_at(path) for path in braces.expanded(text, shown(text))]
+        return files_at_each(braces.expanded(text, shown(text)))
     except FileNotFoundError:
         # A name may have braces of its own, and "{00..100}" may mean 00 as well as 000.
         with suppress(OSError):
             if next(braces.plain_ranges(text, shown(text))) != next(braces.expanded(text, "")):
-                return [files_at(path) for path in braces.plain_ranges(text, shown(text))]
+                return files_at_each(braces.plain_ranges(text, shown(text)))
         raise
 
 
@@ -122,36 +146,6 @@ def _local(path: str, choice: _Choice) -> Iterator[File]:
         elif exists or "**" not in path:
             inside = tree.files(match, choice.hidden, deep=choice.deep)
             yield from (File.local(one) for one in inside if choice.wanted(os.path.basename(one)))
-
-
-def _remote(remote: Remote, choice: _Choice) -> Iterator[File]:
-    try:
-        remote.note_archive()
-        system, key = remote.connect()
-    except FileNotFoundError:
-        return
-    remote.call(lambda system: system.invalidate_cache())
-    tree = RemoteTree(remote)
-    # In a web address, "?" starts the query.
-    has_star = "*" in (key.partition("?")[0] if is_web(key) else key)
-    if not has_star and tree.exists(key):
-        names = [key]
-        if tree.is_folder(key):
-            inside = tree.files(key.rstrip("/") or key, deep=choice.deep)
-            names = [name for name in inside if choice.takes(name[len(key) :])]
-    else:
-        is_pattern = has_star or (glob.has_magic(key) and not is_web(key))
-        names = tree.matches(key) if is_pattern else []
-    for name in names:
-        if tree.is_folder(name) or name.endswith("/"):
-            continue
-        url, info = system.unstrip_protocol(name), tree.infos[name]
-        url = shown(url) if is_web(name) else url
-        if info.get("size") is None:
-            info = remote.call(methodcaller("info", name))
-        if info.get("size") is None:
-            raise ValueError(f"The server does not tell the size of {url}. Download the file.")
-        yield File(url, *Version.of(info), remote, name)
 
 
 def _told_apart(files: list[File]) -> list[File]:

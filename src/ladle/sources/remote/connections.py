@@ -17,6 +17,8 @@ T = TypeVar("T")
 # Seconds without an answer that count as a stall.
 STALL = 20.0
 TRIES = 6
+# Threads that may wait on one shared instance while files are opened.
+SHARED_REQUESTS = 32
 WEB, S3 = ("http", "https"), ("s3", "s3a")
 # A caching layer may be fetching a whole file of any size. It gets this many stalls' time.
 _CACHE_STALLS = 180
@@ -167,7 +169,8 @@ def _protocol(link: str) -> str:
 
 def _limit_s3(config: Mapping[str, Any]) -> dict[str, Any]:
     # One retry of botocore's own saves a long listing from starting over.
-    return {"retries": {"total_max_attempts": 2}, "read_timeout": STALL, **config}
+    ours = {"retries": {"total_max_attempts": 2}, "read_timeout": STALL}
+    return {**ours, "max_pool_connections": SHARED_REQUESTS, **config}
 
 
 def _limit_web(request: dict[str, Any], session: Mapping[str, Any]) -> None:

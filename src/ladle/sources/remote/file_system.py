@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ladle._retries import TriedError, pause, retried
 from ladle.sources.remote.causes import explained
-from ladle.sources.remote.connections import S3, WEB, Connections, connections
+from ladle.sources.remote.connections import S3, SHARED_REQUESTS, WEB, Connections, connections
 from ladle.sources.remote.urls import scrubbed, shown
 from ladle.sources.remote.versions import ChangedError, NoRangesError, Version, read_s3, read_web
 
@@ -18,6 +18,7 @@ PAUSES = (0.1, 0.3, 1.0, 3.0, 9.0)
 # Where progress cannot be seen, a read gets one more stall's time for each so many bytes.
 _BYTES_A_STALL = 2**21
 _LISTING_STALLS = 6
+_OWN_CONNECTIONS = 4
 
 
 class Remote:
@@ -116,6 +117,14 @@ class Remote:
                 version.check(system, key)
                 if self.connections().keeps_copies:
                     self._copied.add(key)
+
+    def requests_at_once(self) -> int:
+        """Return how many small requests are worth making side by side."""
+        pool = self._retried(self.connections, f"Listing {shown(self.url)}")
+        if pool.is_archive or pool.is_cache:
+            return 1
+        # Otherwise each takes a connection, of which FTP and SSH servers allow few.
+        return SHARED_REQUESTS if pool.shared else _OWN_CONNECTIONS
 
     def connections(self) -> Connections:
         process = os.getpid()

@@ -66,7 +66,7 @@ def scrubbed(text: str, url: str, options: Mapping[str, Any]) -> str:
 
 
 def _without_credentials(link: str, *, hide: bool) -> str:
-    if "://" not in link:
+    if "://" not in link or not ("@" in link or "?" in link):
         return link
     if user := _user(link):
         # On the web a name alone is a token. Elsewhere it can be a container or a repository.
