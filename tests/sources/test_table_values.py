@@ -15,6 +15,7 @@ import ladle
 from ladle.fetch.cache.key import content_key
 from ladle.sources.adapt import as_reader
 from ladle.sources.formats.parquet import columns as parquet_columns
+from ladle.sources.formats.parquet import surveys
 from ladle.sources.schema.arrow_types import MOST_NESTING
 
 LARGE = 2**60 + 1
@@ -205,8 +206,8 @@ def test_the_limit_of_nesting(wrap, tmp_path):
 
 def test_many_columns_of_lists_are_surveyed_together(tmp_path, monkeypatch):
     files(tmp_path, *[{f"c{number}": [[1, 2]] for number in range(50)}] * 3)
-    opens, opened = [], parquet_columns.opened
-    monkeypatch.setattr(parquet_columns, "opened", lambda *own: opens.append(own) or opened(*own))
+    opens, opened = [], surveys.opened
+    monkeypatch.setattr(surveys, "opened", lambda *own: opens.append(own) or opened(*own))
     ladle.Parquet(tmp_path)
     assert len(opens) == 1 + 3
 

@@ -2,15 +2,13 @@
 
 import io
 import math
-import struct
-import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from ladle._cache import Cache
@@ -21,15 +19,16 @@ from ladle.orders.blocks import Stretches
 from ladle.sources.block_cache import WINDOW, blocks_of
 from ladle.sources.blocks.window_cache import WindowCache
 from ladle.sources.formats.file_reader import Field, FileReader, field_of
+from ladle.sources.formats.npy_headers import KIND, Stored, build, contents, read_header
 from ladle.sources.formats.storage import Storage
 from ladle.sources.formats.tabular import (
     check_blocks_fit,
     chosen_columns,
-    file_checksums,
     name_list,
     threads_for,
 )
 from ladle.sources.io.files import File, file_parts, identities
+from ladle.sources.io.held import holding
 from ladle.sources.io.paths import Options, Path, Paths
 from ladle.sources.memory.array import Array
 from ladle.sources.parts import Part
@@ -38,28 +37,9 @@ from ladle.sources.schema.column_type import ColumnType
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
 
-MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
-
 # Of the blocks into which a remote file is cut. It decides ids, in every release.
 _BLOCK_BYTES = 2**22
-_ZIP_HEADER = struct.Struct("<26xHH")  # the lengths of the name and of the extra field
 _MARK_BYTES = 256
-_HEADER_CHARACTERS = 10_000  # NumPy's own limit
-
-
-class _Stored(NamedTuple):
-    """An array in a file."""
-
-    member: str | None  # its name in the archive, if it is compressed there
-    offset: int  # of its values, or of the member
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    fortran: bool
-    unicode: bool  # its header is in UTF-8, and not all ASCII
-
-    def over(self, data: Any, offset: int, rows: int) -> NDArray[Any]:
-        order: Any = "F" if self.fortran else "C"
-        return np.ndarray((rows, *self.shape[1:]), self.dtype, data, offset, order=order)
 
 
 def is_npy(name: str) -> bool:
@@ -105,7 +85,9 @@ class NpyReader(FileReader):
     ) -> None:
         wanted = name_list("columns", columns)
         files = self._files = storage.find(paths, wanted=is_npy, what=".npy or .npz files")
-        found = [_contents(file, wanted) for file in files]
+        settings = sorted(wanted) if wanted else None
+        indexes = storage.indexes(files, KIND, partial(build, wanted), settings, scans=False)
+        found = list(map(contents, indexes))
         for file, own in zip(files, found, strict=True):
             if ("" in own) != ("" in found[0]) or ("" in own and wanted):
                 raise ValueError(
@@ -125,7 +107,8 @@ class NpyReader(FileReader):
         if self._names == [""]:
             layout = self._column_types[0]
         lengths = list(map(self._length, files, self._stored))
-        self._runs, self._file_checksums = Stretches(lengths), file_checksums(files)
+        self._runs = Stretches(lengths)
+        self._file_checksums = [index.facts["checksum"] for index in indexes]
         row_bytes = max(1, sum(column_type.nbytes for column_type in self._column_types))
         # Each block as its file, its first row there, and its length.
         cuts = []
@@ -197,8 +180,9 @@ class NpyReader(FileReader):
 
     def decode(self, number: int) -> list[NDArray[Any]]:
         owner, first, rows = self._cuts[number].tolist()
-        file, columns = self._files[owner], []
-        for array in self._stored[owner]:
+        arrays, columns = self._stored[owner], []
+        file = holding(self._files[owner], [span for array in arrays for span in array.ranges])
+        for array in arrays:
             width = array.dtype.itemsize * math.prod(array.shape[1:])
             if array.member is None:
                 columns.append(
@@ -206,14 +190,14 @@ class NpyReader(FileReader):
                 )
                 continue
             try:
-                with zipfile.ZipFile(file.open(_BLOCK_BYTES)) as archive:
+                with zipfile.ZipFile(file.open(1 if file.remote else _BLOCK_BYTES)) as archive:
                     data = archive.read(array.member)
             except (zipfile.BadZipFile, zlib.error, EOFError) as error:
                 raise file.damage(
                     array.offset, f"{array.member} is damaged ({error}). Copy the file again."
                 ) from None
             stream = io.BytesIO(data)
-            _header(file, stream, array.offset, len(data))
+            read_header(file, stream, array.offset, len(data))
             columns.append(array.over(data, stream.tell(), rows))
         return self._checked(owner, columns)
 
@@ -244,7 +228,7 @@ class NpyReader(FileReader):
                 )
         return ColumnType(dtype, first.shape[1:])
 
-    def _length(self, file: File, arrays: list[_Stored]) -> int:
+    def _length(self, file: File, arrays: list[Stored]) -> int:
         shapes = {name: array.shape for name, array in zip(self._names, arrays, strict=True)}
         if len({shape[:1] for shape in shapes.values()}) > 1 or not arrays[0].shape:
             shown = shapes.get("", shapes)
@@ -300,79 +284,3 @@ class NpyReader(FileReader):
             for column_type in self._column_types
         ]
         return f"Npy({self._shaped(shapes)})"
-
-
-def _contents(file: File, wanted: list[str] | None) -> dict[str, Any]:
-    """Return a file's arrays, with None for unwanted ones. That of an .npy file is called ""."""
-    stream = file.open(4096)
-    if stream.read(2) != ZIP_MAGIC[:2]:
-        stream.seek(0)
-        facts = _header(file, stream, 0, file.size)
-        return {"": _Stored(None, stream.tell(), *facts)}
-    arrays: dict[str, Any] = {}
-    try:
-        archive = zipfile.ZipFile(stream)
-        for info in archive.infolist():
-            name = info.filename.removesuffix(".npy")
-            if wanted is not None and name not in wanted:
-                arrays[name] = None
-                continue
-            with archive.open(info) as member:
-                facts = _header(file, member, info.header_offset, info.file_size)
-                if info.compress_type != zipfile.ZIP_STORED:
-                    arrays[name] = _Stored(info.filename, info.header_offset, *facts)
-                    continue
-                lengths = _ZIP_HEADER.unpack(file.read(info.header_offset, _ZIP_HEADER.size))
-                offset = info.header_offset + _ZIP_HEADER.size + sum(lengths) + member.tell()
-                arrays[name] = _Stored(None, offset, *facts)
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise file.damage(
-            file.size, f"the archive is damaged or cut short ({error}). Copy the file again."
-        ) from None
-    return arrays
-
-
-def _header(
-    file: File, stream: IO[bytes], start: int, size: int
-) -> tuple[tuple[int, ...], np.dtype[Any], bool, bool]:
-    """Read the header of an array that takes `size` bytes, and stands at `start` of the file."""
-    try:
-        major, _ = npy.read_magic(stream)
-        unicode = False
-        if major == 3:
-            (shape, fortran, dtype), unicode = _header_in_utf8(stream)
-        else:
-            read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-            shape, fortran, dtype = read(stream)
-    except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
-        raise file.damage(
-            start, f"this is no NumPy array, or its header is damaged ({error}). Check the path."
-        ) from None
-    if dtype.hasobject:
-        raise file.damage(
-            start,
-            "an array holds pickled objects, which can run code when loaded. Leave it out of "
-            "`columns`, or load a file that you trust with numpy.load(path, allow_pickle=True).",
-        )
-    held, promised = size - stream.tell(), dtype.itemsize * math.prod(shape)
-    if held != promised or min(shape, default=0) < 0:
-        raise file.damage(
-            start + stream.tell() + min(held, abs(promised)),
-            f"the header promises {promised} bytes of values, and {held} follow. The file was "
-            f"{'cut short' if held < promised else 'appended to'}: save it again.",
-        )
-    return shape, dtype, fortran, unicode
-
-
-def _header_in_utf8(stream: IO[bytes]) -> tuple[Any, bool]:
-    """Read a header of version 3, and tell whether it has characters beyond ASCII.
-
-    NumPy has no public reader for it. With those characters escaped, it is a header of version 2.
-    """
-    length = int.from_bytes(stream.read(4), "little")
-    text = stream.read(min(length, 4 * _HEADER_CHARACTERS + 1)).decode()
-    if len(text) > _HEADER_CHARACTERS:
-        raise ValueError(f"it has more than {_HEADER_CHARACTERS:,} characters, which is the limit")
-    escaped = text.encode("ascii", "backslashreplace")
-    header = io.BytesIO(len(escaped).to_bytes(4, "little") + escaped)
-    return npy.read_array_header_2_0(header, max_header_size=len(escaped)), not text.isascii()

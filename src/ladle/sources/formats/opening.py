@@ -5,14 +5,16 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ladle.sources.formats import npy
+from ladle.sources.formats import npy, npy_headers
 from ladle.sources.formats.csv import Csv, is_csv
 from ladle.sources.formats.images.source import HIDDEN, ImageFolder, is_image
 from ladle.sources.formats.jsonl.source import Jsonl, is_jsonl, looks_like_jsonl
 from ladle.sources.formats.parquet import source as parquet
+from ladle.sources.formats.parquet.indexing import MAGIC as PARQUET_MAGIC
 from ladle.sources.formats.tar.source import Tar, is_tar, looks_like_tar
 from ladle.sources.formats.tfrecord import TFRecords, looks_like_tfrecord
 from ladle.sources.io.files import File
+from ladle.sources.io.held import holding
 from ladle.sources.io.paths import Paths, find
 from ladle.sources.io.remote_files import listing_once
 from ladle.sources.reader import Source
@@ -35,6 +37,7 @@ _ELSEWHERE = {
 }
 # Of files whose names say nothing, this many are looked into.
 _TRIED = 16
+_LOOKED_AT_BYTES = 2**16
 
 
 def open(paths: Paths, **options: Any) -> Any:
@@ -94,10 +97,13 @@ def _name(file: File) -> str:
 
 
 def _by_content(file: File) -> Opener | None:
+    file = holding(file, [(0, _LOOKED_AT_BYTES)])
     head = file.read(0, 256)
-    if head.startswith(parquet.MAGIC):
+    if head.startswith(PARQUET_MAGIC):
         return parquet.Parquet
-    if head.startswith(npy.MAGIC) or (head.startswith(npy.ZIP_MAGIC) and b".npy" in head):
+    if head.startswith(npy_headers.MAGIC) or (
+        head.startswith(npy_headers.ZIP_MAGIC) and b".npy" in head
+    ):
         return npy.Npy
     if looks_like_tfrecord(file):
         return TFRecords

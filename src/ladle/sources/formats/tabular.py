@@ -15,7 +15,6 @@ from ladle.sources.block_cache import budget, end_to_end
 from ladle.sources.blocks.window_cache import WindowCache
 from ladle.sources.formats.file_reader import Field, FileReader, field_of
 from ladle.sources.io.files import File, file_parts, identities
-from ladle.sources.io.threads import map_on_threads
 from ladle.sources.parts import Part
 from ladle.sources.reader import Gather, Reader, cores
 from ladle.sources.schema.arrow_forms import form_of_type
@@ -187,10 +186,6 @@ def check_blocks_fit(blocks: Blocks, files: Sequence[File], owners: Ids, remedy:
 
 def threads_for(files: Sequence[File]) -> int:
     return _MOST_THREADS if any(file.remote for file in files) else min(_MOST_THREADS, cores())
-
-
-def file_checksums(files: Sequence[File]) -> list[int]:
-    return map_on_threads(File.checksum, files, threads_for(files) if files[0].remote else 1)
 
 
 def listed(names: Iterable[Any]) -> str:

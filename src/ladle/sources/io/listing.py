@@ -167,7 +167,7 @@ class RemoteTree(Tree):
             self._branching.release()
 
     def exists(self, path: str, *, folder: bool = False, fresh: bool = False) -> bool:
-        """With `fresh`, S3 does not answer from another thread's listing, whose stamps may differ."""
+        """With `fresh`, S3 does not answer from a listing, whose stamps may have milliseconds."""
         if path not in self.infos and path.rpartition("/")[0] not in self._listed:
             asked = _as_folder(path) if folder else path
             # S3 can refuse to say that a name is absent. Listing will tell of a real refusal.

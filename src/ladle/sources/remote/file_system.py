@@ -66,9 +66,9 @@ class Remote:
             if info.get("size") is not None:
                 self._archive = remote, Version.of(info)
 
-    def call(self, work: Callable[[Any], T]) -> T:
-        """Return `work(file system)`, which lists files, with timeouts and retries."""
-        what = f"Listing {shown(self.url)}"
+    def call(self, work: Callable[[Any], T], doing: str = "Listing") -> T:
+        """Return `work(file system)`, with timeouts and retries. Errors begin with `doing`."""
+        what = f"{doing} {shown(self.url)}"
         return self._retried(lambda: self.connections().call(work, what, _LISTING_STALLS), what)
 
     def read(self, key: str, path: str, version: Version, offset: int, length: int) -> bytes:

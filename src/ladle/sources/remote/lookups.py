@@ -52,7 +52,7 @@ def on_s3(remote: Remote, bucket: str, keys: Sequence[str]) -> dict[str, Info]:
     """Return what a listing tells of some keys. It stops where other keys crowd them out."""
     found: dict[str, Info] = {}
     wanted, ordered, place = set(keys), sorted(set(keys)), 0
-    prefix, after = os.path.commonprefix(ordered), ""
+    prefix, after = os.path.commonprefix(ordered), ""  # noqa: RUF071 (S3 goes by characters)
     with suppress(OSError):
         while len(ordered) - place >= NAMES_A_PAGE or (after and place < len(ordered)):
             after = max(after, ordered[place][:-1])

@@ -13,6 +13,7 @@ from ladle.sources.formats.csv.losses import LossStats
 from ladle.sources.formats.csv.text import Dialect, Text, parse_cells
 from ladle.sources.formats.csv.values import ColumnStats
 from ladle.sources.io.files import File
+from ladle.sources.io.held import holding
 from ladle.sources.io.indexes import Index
 
 # An index of version 1 cannot show that its file reads in two ways, so none is used.
@@ -58,7 +59,8 @@ def build(
     file: File,
     advance: Callable[[int], None],
 ) -> Index:
-    text = Text(file, encoding)
+    # The first bytes are read three times: for the encoding, the header and the first block.
+    text = Text(holding(file, [(0, SAMPLE_BYTES)]), encoding)
     try:
         return _scan(text, text.encoding or "utf-8", None, layout, missing, quoting, advance)
     except UnicodeDecodeError:

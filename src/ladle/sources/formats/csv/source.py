@@ -1,7 +1,7 @@
 """Reads CSV files, working out the dialect and the column types of each."""
 
 import codecs
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from ladle.sources.formats.csv.header import Layout
 from ladle.sources.formats.csv.text import Dialect, Text, parse_cells
 from ladle.sources.formats.storage import Storage
 from ladle.sources.formats.tabular import Tabular, asked_dtypes, chosen_columns, name_list
+from ladle.sources.io.held import holding
 from ladle.sources.io.paths import Options, Path, Paths
 from ladle.sources.parts import combined
 from ladle.sources.reader import Source
@@ -211,12 +212,22 @@ class CsvReader(Tabular):
 
     def decode(self, number: int) -> Sequence[NDArray[Any]]:
         owner, (start, stop, rows, _) = self._owners[number], self._ranges[number].tolist()
-        text, dialect = Text(self._files[owner], self._encoding), self._dialects[owner]
-        if text.whole:
-            parts = [parse_cells(data, dialect) for _, data in text.blocks(start, dialect)]
+        file, dialect = self._files[owner], self._dialects[owner]
+        damage: Callable[[int, str], Exception]
+        blocks: Iterable[bytes]
+        if number and self._owners[number - 1] == owner:
+            # Text that is held whole has only one block, so this file is read by ranges.
+            damage, blocks = file.damage, [file.read(start, stop - start)]
         else:
-            parts = [parse_cells(text.read(start, stop), dialect)]
-        table = arrow().concat_tables([part.table for part in parts])
+            # One request gives both the block and the first bytes, which tell how to read it.
+            text = Text(holding(file, [(0, stop)]), self._encoding)
+            damage = text.damage
+            blocks = (
+                (data for _, data in text.blocks(start, dialect))
+                if text.whole
+                else [text.read(start, stop)]
+            )
+        table = arrow().concat_tables([parse_cells(data, dialect).table for data in blocks])
         if len(table) < rows:
             # A bad row is never handed over. A neighbour holds its place.
             first = self.blocks.starts[number]
@@ -238,7 +249,7 @@ class CsvReader(Tabular):
                     column = arrow("compute").ascii_ltrim(column, " ")
                 columns.append(to_numpy(column, column_type, partial(self._warn_of_loss, name)))
             except ValueError as error:
-                raise text.damage(
+                raise damage(
                     start,
                     f"from here on, column {name!r} does not fit {column_type.dtype}: {error}. "
                     "Give it another type in `dtypes`.",

@@ -62,7 +62,7 @@ class ImageFolder(Source["ImageFolderReader"]):
         decode: False leaves decoding to `augment`, which can then choose the crop.
         max_pixels: a larger image is refused, whether it is stored so or would be scaled so.
         storage_options: for fsspec.
-        index_dir: a folder or URL in which indexes are looked for first, and kept.
+        index_dir: as for the other readers. Images need no index, so nothing is kept there.
         local_cache: a `Cache` with a path, which keeps remote blocks on a local disk.
 
     Attributes:

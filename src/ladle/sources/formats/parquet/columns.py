@@ -6,7 +6,7 @@ columns at once, so that the cost stays linear in the columns.
 
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,7 +14,8 @@ import numpy as np
 
 from ladle._errors import FormatError
 from ladle._warnings import warn
-from ladle.sources.formats.parquet.footer import Footer, opened, reading
+from ladle.sources.formats.parquet.footer import Footer
+from ladle.sources.formats.parquet.surveys import Remember, Surveyor
 from ladle.sources.schema.arrow_forms import (
     form_of_column,
     form_of_type,
@@ -26,20 +27,16 @@ from ladle.sources.schema.arrow_types import (
     Survey,
     arrow,
     bare,
-    field_at,
     innermost,
     is_exact,
     is_list,
-    survey,
 )
 from ladle.sources.schema.casts import FLOAT_DIGITS, has_nanoseconds
 from ladle.sources.schema.column_type import PYTHON, TEXT, ColumnType, column_type_of
 from ladle.sources.schema.forms import LIST, Forms
 
-_FIRST_ROWS = 1024
 # Row groups are surveyed until they hold this many bytes of the columns in question.
 SURVEYED_BYTES = 2**26
-_VALUE_BYTES = 4
 _VARIES = Survey(lengths=(frozenset({0}),))
 
 
@@ -57,24 +54,29 @@ class Column(NamedTuple):
     renames_cache: bool = False
 
 
+def surveyor_of(footers: list[Footer], remember: Remember) -> Surveyor:
+    return Surveyor([footer for footer in footers if footer.rows.any()], SURVEYED_BYTES, remember)
+
+
 def stored(
-    names: list[str], footers: list[Footer], asked: Mapping[str, ColumnType]
+    names: list[str], footers: list[Footer], asked: Mapping[str, ColumnType], surveyor: Surveyor
 ) -> dict[str, Column]:
     """Choose how to read each column of the files. `asked` has the column types from `dtypes`."""
     filled = [footer for footer in footers if footer.rows.any()]
+    schemas, every_schema = _one_a_schema(filled), _one_a_schema(footers)
     kinds: dict[str, Any] = {}
     for name in names:
         try:
-            kinds[name] = _common_type(name, filled or footers)
+            kinds[name] = _common_type(name, schemas or every_schema)
         except FormatError:
             if name not in asked:
                 raise
     typed = {name: kind for name, kind in kinds.items() if asked.get(name) not in (TEXT, PYTHON)}
-    lists = [(name,) for name, kind in typed.items() if _holds_lists(kind)]
-    heads = _first_rows(filled[0], lists) if filled and lists else None
+    lists = [name for name, kind in typed.items() if _holds_lists(kind)]
+    heads = surveyor.first_rows(lists) if filled and lists else None
     guesses = {name: _guess(name, kind, filled, heads) for name, kind in typed.items()}
     column_types = {name: _as_asked(guesses.get(name), asked.get(name)) for name in names}
-    surveys = _surveys(kinds, column_types, filled, asked)
+    surveys = _surveys(kinds, column_types, filled, asked, surveyor)
     columns = {}
     for name in names:
         kind, column_type, wish = kinds.get(name), column_types[name], asked.get(name)
@@ -82,7 +84,7 @@ def stored(
         if name in typed and len(filled) < len(footers):
             # Files without rows have a say in the estimate, and so in the ids.
             with suppress(FormatError, KeyError):
-                every = _common_type(name, footers)
+                every = _common_type(name, every_schema)
                 weighed = _as_asked(_guess(name, every, footers, heads), wish)
         if name in typed and (seen := surveys.get((name,))) and not _is_python(kind):
             surveyed = column_type_of(kind, seen.gaps, seen.shape())
@@ -92,7 +94,7 @@ def stored(
             form = form_of_type(column_type, kind)
         elif kind is not None:
             form = form_of_values(kind, (name,), surveys, nans=wish != PYTHON)
-        types = {footer.types[name] for footer in filled}
+        types = {footer.types[name] for footer in schemas}
         counted = column_type.dtype.kind in "biuf" and kind is not None and len(types) > 1
         unit = kind if counted and arrow().types.is_temporal(kind) else None
         rounds = any(_may_round(own, column_type) for own in types)
@@ -120,38 +122,12 @@ def of_folders(name: str, texts: list[str | None], asked: ColumnType | None) -> 
     return values, Column(column_type, form, column_type, renames_cache=as_text)
 
 
-def surveyed_groups(
-    footers: list[Footer], paths: Collection[Path], *, every: bool = False
-) -> Iterator[Any]:
-    """Yield some fields of the first row groups, or of `every` one, as tables."""
-    room = math.inf if every else SURVEYED_BYTES
-    names = [".".join(path) for path in paths]
-    for footer in footers if paths else ():
-        own = (footer.sizes[path] for path in paths if path in footer.sizes)
-        counts, nbytes = sum(own, np.zeros((2, len(footer.rows)), np.int64))
-        # Repeated values take little room in a file.
-        sizes = np.maximum(nbytes, _VALUE_BYTES * counts).clip(1).tolist()
-        for number in np.flatnonzero(footer.rows).tolist():
-            if room <= 0:
-                return
-            # A damaged row group is reported when its rows are asked for.
-            with suppress(FormatError):
-                with reading(footer.file, 0, "a row group"), opened(footer.file, 1) as reader:
-                    if sizes[number] <= room:
-                        table = reader.read_row_group(number, names, use_threads=False)
-                    else:
-                        rows = math.ceil(int(footer.rows[number]) * room / sizes[number])
-                        table = next(reader.iter_batches(rows, [number], names))
-                    table.validate(full=True)
-                yield table
-            room -= sizes[number]
-
-
 def _surveys(
     kinds: Mapping[str, Any],
     column_types: Mapping[str, ColumnType],
     footers: list[Footer],
     asked: Mapping[str, ColumnType],
+    surveyor: Surveyor,
 ) -> dict[Path, Survey]:
     """Survey the numbers within Python values, and each other column whose type is in doubt."""
     surveys: dict[Path, Survey] = {}
@@ -182,16 +158,17 @@ def _surveys(
                 if column_type != PYTHON:
                     surveys[path] = Survey() if column_type.is_fixed else _VARIES
     for every, depths in doubts.items():
-        for table in surveyed_groups(footers, depths, every=every):
-            present = set(table.column_names)
-            for path, depth in depths.items():
-                column = table[path[0]] if path[0] in present else arrow().nulls(1)
-                surveys[path] |= survey(field_at(column, path[1:]), depth, magnitudes=True)
+        for path, seen in surveyor.fields(depths, every=every).items():
+            surveys[path] |= seen
         for path, depth in depths.items():
             shape = surveys[path].shape()
             if depth and not (shape and len(shape) == depth and _counts_fit(path, shape, footers)):
                 surveys[path] |= _VARIES
     return surveys
+
+
+def _one_a_schema(footers: list[Footer]) -> list[Footer]:
+    return list({id(footer.types): footer for footer in footers}.values())
 
 
 def _common_type(name: str, footers: list[Footer]) -> Any:
@@ -217,7 +194,9 @@ def _comparable(kind: Any) -> Any:
     return views.get(kind, kind)
 
 
-def _guess(name: str, kind: Any, footers: list[Footer], heads: Any) -> ColumnType:
+def _guess(
+    name: str, kind: Any, footers: list[Footer], heads: Mapping[str, Survey] | None
+) -> ColumnType:
     """Choose a column type by footers and first rows alone. It decides ids, in every release."""
     path, null = (name,), arrow().null()
     gaps = any(path in footer.gaps or footer.types[name] == null for footer in footers)
@@ -226,7 +205,7 @@ def _guess(name: str, kind: Any, footers: list[Footer], heads: Any) -> ColumnTyp
     if heads is None:
         return PYTHON
     # A footer counts an empty list as a missing value, and does not tell the lengths of lists.
-    seen = survey(heads[name])
+    seen = heads[name]
     shape = seen.shape()
     if not shape or not _counts_fit(path, shape, [own for own in footers if own.rows.any()]):
         return column_type_of(kind, seen.gaps, None)
@@ -235,23 +214,10 @@ def _guess(name: str, kind: Any, footers: list[Footer], heads: Any) -> ColumnTyp
 
 def _counts_fit(path: Path, shape: tuple[int, ...], footers: list[Footer]) -> bool:
     """Tell whether each row group holds as many values as rows of this shape would."""
-    return all(
-        path in footer.sizes
-        and np.array_equal(footer.sizes[path][0], footer.rows * math.prod(shape))
-        for footer in footers
-    )
-
-
-def _first_rows(footer: Footer, paths: Collection[Path]) -> Any:
-    """Return the first rows of some columns, a row group at a time, so damage names its own."""
-    batches, wanted, names = [], _FIRST_ROWS, [name for (name,) in paths]
-    for number in np.flatnonzero(footer.rows).tolist():
-        offset = int(footer.spans[number, 0])
-        with reading(footer.file, offset, f"row group {number}"), opened(footer.file, 1) as reader:
-            batches.append(next(reader.iter_batches(wanted, [number], names)))
-        if not (wanted := wanted - len(batches[-1])):
-            break
-    return arrow().Table.from_batches(batches)
+    if not all(path in footer.sizes for footer in footers):
+        return False
+    counts = np.concatenate([footer.sizes[path][0] for footer in footers])
+    return np.array_equal(counts, np.concatenate([own.rows for own in footers]) * math.prod(shape))
 
 
 def _as_asked(own: ColumnType | None, asked: ColumnType | None) -> ColumnType:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,32 +15,29 @@ from ladle._cache import Cache
 from ladle._warnings import warn
 from ladle.sources.block_cache import WINDOW, blocks_of
 from ladle.sources.formats.parquet import columns as parquet_columns
-from ladle.sources.formats.parquet.footer import Footer, opened, read_footer, reading
+from ladle.sources.formats.parquet import indexing, surveys
+from ladle.sources.formats.parquet.footer import Footer, read_footers
+from ladle.sources.formats.parquet.reading import opened, reading
 from ladle.sources.formats.storage import Storage
 from ladle.sources.formats.tabular import (
     Tabular,
     asked_dtypes,
     check_blocks_fit,
     chosen_columns,
-    file_checksums,
     name_list,
-    threads_for,
 )
 from ladle.sources.io.files import File
 from ladle.sources.io.paths import Options, Path, Paths
-from ladle.sources.io.threads import map_on_threads
 from ladle.sources.reader import Source
 from ladle.sources.schema.arrow_types import arrow
 from ladle.sources.schema.column_type import ColumnType, to_numpy, to_ragged
 from ladle.sources.schema.forms import Fields, Forms
 from ladle.sources.schema.ragged import Ragged
 
-MAGIC = b"PAR1"
 ENDING = re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE)
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _MARK_BYTES = 256
-_LARGEST_REQUEST = 2**26
 _UNFIT = (ValueError, NotImplementedError, OverflowError)
 
 
@@ -91,8 +88,12 @@ class ParquetReader(Tabular):
         arrow("parquet")
         wanted = name_list("columns", columns)
         files = storage.find(paths, wanted=_is_part, deep=True, what="Parquet files")
-        read = partial(read_footer, set(wanted) if wanted else None)
-        footers = map_on_threads(read, files, threads_for(files) if files[0].remote else 1)
+        indexes = storage.indexes(files, indexing.KIND, indexing.build, scans=False)
+        footers = read_footers(files, indexes, set(wanted) if wanted else None)
+        self._file_checksums = [index.facts["checksum"] for index in indexes]
+        self._tails = [footer.tail for footer in footers]
+        remember = partial(storage.remembered, files, surveys.KIND)
+        surveyor = parquet_columns.surveyor_of(footers, remember)
         # A file without rows has no say in the columns.
         filled = [footer for footer in footers if footer.rows.any()] or footers
         stored = {name for footer in filled for name in footer.names}
@@ -102,7 +103,9 @@ class ParquetReader(Tabular):
             names = [[name for name in own if not _PANDAS_INDEX.fullmatch(name)] for own in names]
         chosen = chosen_columns(wanted, [footer.file for footer in filled], names)
         asked = asked_dtypes(dtypes, chosen)
-        found = parquet_columns.stored([n for n in chosen if n not in texts], footers, asked)
+        found = parquet_columns.stored(
+            [n for n in chosen if n not in texts], footers, asked, surveyor
+        )
         self._keys: dict[str, Any] = {}
         for name in chosen:
             if name in texts:
@@ -119,34 +122,41 @@ class ParquetReader(Tabular):
         self._groups = np.concatenate([np.arange(count) for count in counts])
         self._spans = np.concatenate([footer.spans for footer in footers])
         rows = np.concatenate([footer.rows for footer in footers])
-        self._file_checksums = file_checksums(files)
         weighed = {name: column.weighed for name, column in self._columns.items()}
-        nbytes = np.concatenate([_weights(footer, weighed) for footer in footers])
+        nbytes = _weights(footers, weighed)
         column_types = {name: column.column_type for name, column in self._columns.items()}
         blocks = blocks_of(rows, nbytes, shuffle_window)
         check_blocks_fit(blocks, files, self._owners, "Write smaller row groups.")
         super().__init__(files, column_types, blocks)
-        self._try_casts(filled)
+        self._try_casts(surveyor)
 
-    def _try_casts(self, footers: list[Footer]) -> None:
+    def _try_casts(self, surveyor: surveys.Surveyor) -> None:
         """Warn of rounding now, since a warning in a worker process would not reach the loop."""
-        columns = self._columns.items()
-        paths = [(name,) for name, own in columns if own.may_round and name not in self._warned]
-        for table in parquet_columns.surveyed_groups(footers, paths):
-            for (name,) in paths:
-                # A value that does not fit fails its own row group, when that is read.
-                with suppress(*_UNFIT):
-                    if name not in self._warned:
-                        self._converted(name, table[name])
+        casts = {
+            name: f"{own.unit} {own.column_type.dtype} {own.column_type.shape}"
+            for name, own in self._columns.items()
+            if own.may_round and name not in self._warned
+        }
+
+        def loss_of(name: str, array: Any) -> str:
+            losses: list[str] = []
+            # A value that does not fit fails its own row group, when that is read.
+            with suppress(*_UNFIT):
+                self._converted(name, array, losses.append)
+            return next(iter(losses), "")
+
+        for name, loss in surveyor.losses(casts, loss_of).items():
+            self._warn_of_loss(name, loss)
 
     def decode(self, number: int) -> Sequence[NDArray[Any] | Ragged]:
         owner, group = int(self._owners[number]), int(self._groups[number])
-        file, (offset, length, needed) = self._files[owner], self._spans[number].tolist()
+        file, offset = self._files[owner], int(self._spans[number, 0])
         rows = int(self.blocks.starts[number + 1] - self.blocks.starts[number])
-        # One request for the whole row group, unless most of it is not wanted.
-        request = min(length, _LARGEST_REQUEST) if 2 * needed >= length else 1
-        with reading(file, offset, f"row group {group}"), opened(file, request) as reader:
-            stored = [name for name in self.column_types if name not in self._keys]
+        stored = [name for name in self.column_types if name not in self._keys]
+        with (
+            reading(file, offset, f"row group {group}"),
+            opened(file, self._tails[owner], group, stored) as reader,
+        ):
             table = reader.read_row_group(group, stored, use_threads=False)
             if stored and table.num_rows != rows:
                 raise arrow().ArrowInvalid(f"it has {table.num_rows} rows instead of {rows}")
@@ -157,7 +167,7 @@ class ParquetReader(Tabular):
             keys = self._keys.get(name)
             try:
                 array = table[name] if keys is None else arrow().repeat(keys[owner], rows)
-                columns.append(self._converted(name, array))
+                columns.append(self._converted(name, array, partial(self._warn_of_loss, name)))
             except _UNFIT as error:
                 raise file.damage(
                     offset,
@@ -167,15 +177,17 @@ class ParquetReader(Tabular):
                 ) from None
         return columns
 
-    def _converted(self, name: str, array: Any) -> NDArray[Any] | Ragged:
-        def lose(loss: str) -> None:
-            if name not in self._warned:
-                warn(
-                    f"Column {name!r} is not read exactly: {loss}. To keep every digit, give it "
-                    "another type in `dtypes`, such as 'int64' or str."
-                )
-                self._warned.add(name)
+    def _warn_of_loss(self, name: str, loss: str) -> None:
+        if name not in self._warned:
+            warn(
+                f"Column {name!r} is not read exactly: {loss}. To keep every digit, give it "
+                "another type in `dtypes`, such as 'int64' or str."
+            )
+            self._warned.add(name)
 
+    def _converted(
+        self, name: str, array: Any, lose: Callable[[str], None]
+    ) -> NDArray[Any] | Ragged:
         column = self._columns[name]
         if column.unit is not None:
             array = array.cast(column.unit)
@@ -197,16 +209,21 @@ class ParquetReader(Tabular):
         return b"%d:%s" % (length, file.read(offset, min(length, _MARK_BYTES)))
 
 
-def _weights(footer: Footer, column_types: dict[str, ColumnType]) -> NDArray[np.int64]:
+def _weights(footers: list[Footer], column_types: dict[str, ColumnType]) -> NDArray[np.int64]:
     """Estimate the decoded bytes of each row group. They decide ids, in every release."""
-    nbytes = footer.rows * sum(column_type.nbytes for column_type in column_types.values())
-    sizes: dict[str, NDArray[np.int64]] = {}
-    for (name, *_), own in footer.sizes.items():
-        if name in column_types and not column_types[name].is_fixed:
-            sizes[name] = sizes.get(name, 0) + own
-    for name, (values, stored) in sizes.items():
-        nbytes += np.maximum(stored, values * column_types[name].dtype.itemsize)
-    return nbytes
+    row_bytes = sum(column_type.nbytes for column_type in column_types.values())
+    varying = {name: own.dtype.itemsize for name, own in column_types.items() if not own.is_fixed}
+    weights = []
+    for footer in footers:
+        nbytes = footer.rows * row_bytes
+        sizes: dict[str, NDArray[np.int64]] = {}
+        for path, own in footer.sizes.items() if varying else ():
+            if (name := path[0]) in varying:
+                sizes[name] = sizes[name] + own if name in sizes else own
+        for name, own in sizes.items():
+            nbytes += np.maximum(own[1], own[0] * varying[name])
+        weights.append(nbytes)
+    return np.concatenate(weights)
 
 
 def _partitions(paths: Paths, files: list[File]) -> dict[str, list[str | None]]:
