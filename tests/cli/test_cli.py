@@ -83,7 +83,7 @@ def test_the_manual(folder):
                 assert_shown(shown, done.out + done.err)
                 assert done.status == ("Error: " in shown)
                 ran.append(line.split()[0])
-    assert set(ran) == {"plan", "inspect", "profile"}
+    assert set(ran) == {"plan", "inspect", "index", "profile"}
 
 
 def assert_shown(shown, printed):

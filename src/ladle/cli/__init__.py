@@ -19,6 +19,7 @@ _EXAMPLES = """\b
 Examples:
   ladle plan --samples 560000 --batch-size 32 --replicas 8
   ladle inspect 'train-*.tfrecord' --verify
+  ladle index s3://bucket/train --index-dir s3://bucket/train/indexes
   ladle profile train:make_loader
   ladle demo --report demo.html
 """
@@ -28,7 +29,7 @@ class _Commands(click.Group):
     """Imports only the command that is asked for, so that `ladle plan` answers at once."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return ["plan", "inspect", "profile", "demo"]
+        return ["plan", "inspect", "index", "profile", "demo"]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
         known = cmd_name in self.list_commands(ctx)

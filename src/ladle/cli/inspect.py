@@ -15,6 +15,7 @@ from ladle.cli.damage import Damage, all_damage, noticed_damage
 from ladle.cli.output import Output, print_json, print_table, progress
 from ladle.report.formatting import count, printable, size
 from ladle.sources.formats.file_reader import Field
+from ladle.sources.formats.storage import Command, under
 
 _EXAMPLES = """\b
 Examples:
@@ -39,7 +40,7 @@ def command(
     PATH is a file, folder, glob or URL. The exit status is 1 if any damage is found.
     """
     with _new_indexes() if verify else nullcontext():
-        contents = Contents(paths, dict(settings))
+        contents = Contents(paths, dict(settings) | ({"index_dir": None} if verify else {}))
     samples = len(contents.source)
     if verify:
         with progress("Verifying", samples) as advance:
@@ -70,7 +71,7 @@ def command(
 def _new_indexes() -> Iterator[None]:
     """Use no index that was kept: a file can rot and keep its size and its date."""
     before = os.environ.get("LADLE_CACHE_DIR")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, under(Command(None)):
         os.environ["LADLE_CACHE_DIR"] = folder
         try:
             yield

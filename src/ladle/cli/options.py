@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Callable
 from fractions import Fraction
+from functools import wraps
 from typing import Any
 
 import click
@@ -85,7 +86,7 @@ DTYPE = _written("type", _dtype, "a type of number, such as float32, bfloat16 or
 TIME = _written("time", _time, "a time above 0, such as 0.4, 250ms, 1h30m or 09:00:00")
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead.")
-reader_options = click.option(
+reader_settings = click.option(
     "--option",
     "-o",
     "settings",
@@ -93,9 +94,32 @@ reader_options = click.option(
     multiple=True,
     help="An argument for the reader, as ladle.open takes it. Give it once for each.",
 )
+index_dir = click.option(
+    "--index-dir", metavar="FOLDER", help="A folder or URL that keeps the indexes of the files."
+)
 report_file = click.option(
     "--report",
     "report_path",
     type=click.Path(dir_okay=False, writable=True),
     help="Also write an HTML report to this file.",
 )
+
+
+def default_index_dir(command: Callable[..., None]) -> Any:
+    """Add `--index-dir`, which holds for each reader that the command builds without its own."""
+
+    @wraps(command)
+    def run(index_dir: str | None, **arguments: Any) -> None:
+        if index_dir is None:
+            return command(**arguments)
+        from ladle.sources.formats.storage import Command, under
+
+        with under(Command(index_dir)):
+            return command(**arguments)
+
+    return index_dir(run)
+
+
+def reader_options(command: Callable[..., None]) -> Any:
+    """Add `--option`, whose pairs the command gets as `settings`, and `--index-dir`."""
+    return reader_settings(default_index_dir(command))

@@ -41,6 +41,7 @@ _OURS = (
     "--seconds", type=options.TIME, default=10, help="About how long to measure. Default: 10."
 )
 @click.option("--seconds-per-step", type=options.TIME, help="How long a training step takes.")
+@options.default_index_dir
 @options.report_file
 @options.as_json
 def command(
