@@ -9,6 +9,7 @@ from . import (
     growth,
     imports,
     in_memory,
+    opening,
     paths,
     ragged,
     ranks,
@@ -55,6 +56,7 @@ ROWS = HEADLINES | {
     "ledger": [step.LEDGER],
     "grow": [training.GROW],
     "flipped": [training.FLIPPED],
+    "open": opening.TABLES,
     "drop-in": drop_in.TABLES,
 }
 
