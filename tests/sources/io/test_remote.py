@@ -118,6 +118,19 @@ def test_other_formats_on_s3(s3):
         assert seen(source) == seen(source, workers=0) == list(range(20))
 
 
+def test_many_names_and_an_index_dir_on_s3(s3, tmp_path, monkeypatch):
+    options, client = s3
+    names = [f"data/kept/a b+{number}%.tfrecord" for number in range(9)]
+    client.pipe({name: numbered([number]) for number, name in enumerate(names)})
+    urls = [f"s3://{name}" for name in names]
+    assert find(urls, options) == [find(url, options)[0] for url in urls]
+    for paths in (urls, "s3://data/kept/*"):
+        monkeypatch.setenv("LADLE_CACHE_DIR", str(cache := tmp_path / str(len(paths))))
+        source = ladle.TFRecords(paths, storage_options=options, index_dir="s3://data/kept")
+        assert seen(source) == list(range(9)) and cache.exists() == (paths is urls)
+    assert len(client.ls("data/kept", refresh=True)) == len(names) + 2
+
+
 class Handler(BaseHTTPRequestHandler):
     """Serves ranges of `server.data`, but first commits each of `server.faults`."""
 
