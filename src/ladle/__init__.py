@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ladle.orders.feedback import Hardest, Prune
     from ladle.orders.lanes import Lanes
     from ladle.orders.runs import Runs, ShuffleBatches
+    from ladle.orders.stripes import Stripes
     from ladle.orders.weighted import Weighted
     from ladle.plan.merging import merge_states
     from ladle.profiling import profile
@@ -72,6 +73,7 @@ _LATE = {
     "Report": "report",
     "Runs": "orders.runs",
     "ShuffleBatches": "orders.runs",
+    "Stripes": "orders.stripes",
     "TFRecords": "sources.formats.tfrecord",
     "Tar": "sources.formats.tar.source",
     "Weighted": "orders.weighted",
@@ -125,6 +127,7 @@ __all__ = [
     "StateError",
     "Steps",
     "Stream",
+    "Stripes",
     "TFRecords",
     "Tar",
     "Threads",

@@ -5,13 +5,14 @@ The timelines of rarer orders are imported at first use, to keep `import ladle` 
 
 import inspect
 import sys
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ladle._checks import flag, one_of, whole
 from ladle.backends.rank_group import WORLD, RankGroup
 from ladle.fetch.samples.spec import PipelineSpec
 from ladle.orders.basic import Sequential
-from ladle.orders.spec import order_spec
+from ladle.orders.protocol import Order
+from ladle.orders.spec import Striping, order_spec
 from ladle.plan.echo import Echo, echo_spec
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.plan import MOST_EPOCHS, Plan
@@ -21,6 +22,9 @@ from ladle.plan.shard import Shard
 from ladle.plan.timelines.base import Timeline
 from ladle.sources.combine.mix import Mix, mix_spec
 from ladle.sources.reader import Reader
+
+if TYPE_CHECKING:
+    from ladle.orders.mixture import Mixture
 
 T = TypeVar("T")
 # By default this many samples may fail, or one in this many if that is more.
@@ -46,20 +50,22 @@ def sizing(batch_size: Any, global_batch_size: Any) -> Sizing:
 def timeline(given: Any, source: Reader, shuffle: bool, order: Any, seed: int) -> Timeline:
     """Return the timeline of an order. `given` is the source as the user gave it."""
     shuffle = flag("shuffle", shuffle)
+    if shuffle and order is not None:
+        raise ValueError(f"shuffle=True and order={order!r} both choose the order. Keep one.")
+    if (striping := order_spec(order).striping) is not None:
+        return _striped_timeline(given, source, striping, seed)
     if isinstance(given, Mix):
         if order is not None:
-            raise ValueError(f"A Mix has its own order, not {order!r}. Use shuffle=True or False.")
+            raise ValueError(
+                f"A Mix has its own order, not {order!r}. Use shuffle=True or False, or Stripes."
+            )
+        from ladle.orders.mixture import IN_ORDER, SHUFFLED
         from ladle.plan.timelines.mix import MixTimeline
 
-        parts, _, weights = mix_spec(given)
-        orders = [part.shuffle_order() if shuffle else Sequential() for part in parts]
-        from ladle.orders.mixture import Mixture
-
-        return MixTimeline(Mixture(weights, len(given), list(map(len, parts)), orders), seed)
+        orders = [one.shuffle_order() if shuffle else Sequential() for one in mix_spec(given).parts]
+        return MixTimeline(_mixture(given, orders, SHUFFLED if shuffle else IN_ORDER), seed)
     if order is None:
         order = source.shuffle_order() if shuffle else Sequential()
-    elif shuffle:
-        raise ValueError(f"shuffle=True and order={order!r} both choose the order. Keep one.")
     spec = order_spec(order)
     if spec.check is not None:
         spec.check(len(source))
@@ -77,6 +83,26 @@ def timeline(given: Any, source: Reader, shuffle: bool, order: Any, seed: int) -
             "ids(positions, this_pass)."
         )
     return Timeline(order, len(source), seed)
+
+
+def _striped_timeline(given: Any, source: Reader, striping: Striping, seed: int) -> Timeline:
+    from ladle.orders.stripes import StripedSources
+    from ladle.plan.timelines.stripes import StripedMixTimeline, StripedTimeline
+
+    in_mix = isinstance(given, Mix)
+    parts = mix_spec(given).parts if in_mix else [source]
+    blocks = [(len(part), part.stored_blocks()) for part in parts]
+    sources = StripedSources(striping, blocks, striping.stripes, in_mix=in_mix)
+    if in_mix:
+        return StripedMixTimeline(_mixture(given, sources.orders, ""), sources, seed)
+    return StripedTimeline(sources, len(source), seed)
+
+
+def _mixture(mix: Mix, orders: list[Order], name: str) -> "Mixture":
+    from ladle.orders.mixture import Mixture
+
+    parts, _, weights = mix_spec(mix)
+    return Mixture(weights, len(mix), list(map(len, parts)), orders, name)
 
 
 def plan(timeline: Timeline, sizing: Sizing, length: Any, last: Any) -> Plan:

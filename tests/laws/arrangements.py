@@ -55,6 +55,7 @@ BY_ROW = {
     "hardest": order(lambda n: ladle.Hardest(ledger(n)), covers=False),
     "prune": order(lambda n: ladle.Prune(ledger(n), 0.3), covers=False, whole_passes=True),
     "mix": Arrangement(lambda n: {"shuffle": True}, covers=False),
+    "striped mix": order(lambda n: ladle.Stripes(6), covers=False),
     "draws": Arrangement(draws),
 }
 GROUPED = {

@@ -2,6 +2,7 @@
 or in one of the tables that this imports.
 """
 
+import warnings
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -33,6 +34,9 @@ ORDERS = {
     "shuffle once": ladle.Shuffle(reshuffle=False),
     "own": Backwards(),
     "the source's own shuffle": None,
+    "stripes": ladle.Stripes(4),
+    "stripes that keep their blocks": ladle.Stripes(6, reshuffle="within"),
+    "stripes in stored order": ladle.Stripes(2, shuffle=False),
 }
 
 
@@ -170,7 +174,7 @@ class Run:
         }
         source = options.pop("source") if "source" in options else self.make_source()
         loader = ladle.Loader(source, **defaults | options)
-        loader.mix = source if self.order == "mix" else None
+        loader.mix = source if "mix" in self.order else None
         return loader
 
     def size(self, size):
@@ -187,7 +191,7 @@ class Run:
         return {} if self.streams else {"order": order, "shuffle": order is None}
 
     def make_source(self):
-        if self.order == "mix":
+        if "mix" in self.order:
             return ladle.Mix([SOURCES[self.source](5), arrays(self.samples - 5, 5)], [1, 2])
         return SOURCES[self.source](self.samples)
 
@@ -339,6 +343,9 @@ class Law:
         @given(st.one_of(each), st.data())
         def holds(run, data):
             assume(simplest or run.seed)
-            self.check(run, data)
+            with warnings.catch_warnings():
+                # The laws hold on any number of ranks, also where that is costly.
+                warnings.filterwarnings("ignore", ".* times its share")
+                self.check(run, data)
 
         holds()

@@ -15,7 +15,8 @@ from support.effort import examples
 import ladle
 from ladle.orders.blocks import BlockShuffle, Stretches
 from ladle.orders.protocol import PassInfo
-from ladle.sources.block_cache import BlockCache, blocks_of
+from ladle.sources.block_cache import blocks_of
+from ladle.sources.blocks.record_cache import RecordCache
 from ladle.sources.reader import Reader
 from ladle.sources.traits import Traits
 
@@ -27,7 +28,7 @@ class Counted(Reader):
 
     def __init__(self, lengths, window, bad=(), threads=0):
         self.blocks = blocks_of(lengths, lengths, window)
-        self.cache = BlockCache(self.blocks)
+        self.cache = RecordCache(self.blocks, 1)
         self.traits = Traits((np.dtype(np.int64), ()), threads=threads, blocks=self.blocks)
         self.decodes, self.bad = Counter(), bad
         self.alive = weakref.WeakValueDictionary()

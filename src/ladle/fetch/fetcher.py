@@ -77,6 +77,7 @@ class Fetcher:
         self._engine: Engine | None = None
         self._stop: Any = None
         self._pid = 0
+        self._room_for: object = None  # what the block stores were last sized for
 
     @property
     def workers(self) -> Workers | None:
@@ -117,6 +118,8 @@ class Fetcher:
             self.collector.record_progress()
             if running := self._running():
                 running.begin_step()
+        if self.spec.source.traits.blocks is not None:
+            self._make_room(plan)
         engine = self._started()
         try:
             if (reader := engine.reader) is not None and reader.traits.lookahead:
@@ -197,6 +200,14 @@ class Fetcher:
             self._engine, self._pid = engine, os.getpid()
             self._stop = weakref.finalize(self, _stop, engine, self._pid)
         return engine
+
+    def _make_room(self, plan: Plan) -> None:
+        facts = plan.timeline.stripes, plan.shard.world_size, plan.shares is None
+        if facts != self._room_for:
+            from ladle.fetch.engines.windows import make_room
+
+            self.collector.in_loop.warnings.update(make_room(self.spec.source, plan, self))
+            self._room_for, self._hints = facts, None
 
     def _hints_for(self, reader: Reader) -> Hints:
         if self._hints is None or self._hints.reader is not reader:

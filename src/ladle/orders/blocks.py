@@ -107,7 +107,7 @@ class Stretches:
         return moved
 
 
-class _Numbering:
+class Numbering:
     """Runs of consecutive numbers, each from its own first."""
 
     def __init__(self, firsts: Ids, lengths: Ids) -> None:
@@ -128,11 +128,11 @@ class BlockShuffle:
         firsts, lengths = blocks.starts[:-1], np.diff(blocks.starts)
         held, loose = (lengths > 0) & (blocks.nbytes > 0), blocks.nbytes == 0
         self._firsts, self._lengths, self._nbytes = firsts[held], lengths[held], blocks.nbytes[held]
-        self._loose = _Numbering(firsts[loose], lengths[loose])
+        self._loose = Numbering(firsts[loose], lengths[loose])
         self._loose_count = int(lengths[loose].sum())
         # Equal windows, so that the last is not a poorly mixed remnant.
         self._window = -(-int(self._nbytes.sum()) // blocks.windows)
-        self._arranged: tuple[int, _Numbering, list[int]] | None = None
+        self._arranged: tuple[int, Numbering, list[int]] | None = None
 
     def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
         """Return the ids at `positions` of a pass."""
@@ -154,7 +154,7 @@ class BlockShuffle:
             ids[rows] = self._loose.at(mixed)
         return ids
 
-    def _arrange(self, key: int, samples: int) -> tuple[_Numbering, list[int]]:
+    def _arrange(self, key: int, samples: int) -> tuple[Numbering, list[int]]:
         """Return the samples of a pass before they are mixed, and the bounds of its windows.
 
         Each window ends in its share of the loose samples, numbered from `samples` on.
@@ -166,7 +166,7 @@ class BlockShuffle:
         cuts = np.append(np.flatnonzero(np.diff(windows)) + 1, count)
         held = [0, *np.cumsum(lengths)[cuts - 1].tolist()]
         loose = np.array([self._loose_count * rows // held[-1] for rows in held], np.int64)
-        runs = _Numbering(
+        runs = Numbering(
             np.insert(firsts, cuts, samples + loose[:-1]), np.insert(lengths, cuts, np.diff(loose))
         )
         return runs, (loose + held).tolist()

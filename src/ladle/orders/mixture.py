@@ -1,7 +1,7 @@
 """Decides which source of a mix has each turn, so that every stretch keeps the proportions."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -9,12 +9,19 @@ from numpy.typing import NDArray
 
 from ladle._keys import MIX, Ids, below, derive, derive_many
 from ladle.orders.basic import Sequential, Shuffle
-from ladle.orders.permutation import reshuffled
+from ladle.orders.permutation import permute, reshuffled
 from ladle.orders.protocol import Order, PassInfo
 
 Proportions = tuple[int, ...]  # the weights of the sources, as whole numbers
 # The largest sum of proportions. The product of two then fits in 63 bits.
 MOST_TURNS = 2**31
+# The names of a mix's order. States hold their checksum.
+SHUFFLED, IN_ORDER = "shuffled", "in order"
+Mask = NDArray[np.bool_]
+# Divides turns between two halves of some sources. It takes the shares of the rarer half and of
+# both, the sources, the turns, and their indices among all that are being dealt. It tells which
+# turns go to the rarer half, and how many have before each.
+Fork = Callable[[int, int, range, Ids, Ids], tuple[Mask, Ids]]
 
 
 class MixWeights:
@@ -66,13 +73,19 @@ class Mixture:
     """The order of a mix. Each source goes through its own passes, one after another."""
 
     def __init__(
-        self, weights: MixWeights, length: int, sizes: list[int], orders: list[Order]
+        self, weights: MixWeights, length: int, sizes: list[int], orders: list[Order], name: str
     ) -> None:
-        self.weights, self.length, self.sizes, self._orders = weights, length, sizes, orders
+        """`name` is its repr, whose checksum states hold."""
+        self.weights, self.length, self.sizes = weights, length, sizes
+        self._orders, self._name = orders, name
 
     def for_copy(self) -> "Mixture":
         """Return the order for a copy of the loader."""
-        return Mixture(_WeightsOfCopy(self.weights), self.length, self.sizes, self._orders)
+        weights = _WeightsOfCopy(self.weights)
+        return Mixture(weights, self.length, self.sizes, self._orders, self._name)
+
+    def with_orders(self, orders: list[Order], name: str) -> "Mixture":
+        return Mixture(self.weights, self.length, self.sizes, orders, name)
 
     def ids(self, source: int, turns: Ids, seed: int) -> Ids:
         """Return the ids in the mix of the samples that a source gives at some of its turns."""
@@ -88,7 +101,7 @@ class Mixture:
         return own + sum(self.sizes[:source])
 
     def __repr__(self) -> str:
-        return "in order" if isinstance(self._orders[0], Sequential) else "shuffled"
+        return self._name
 
 
 def as_proportions(weights: Sequence[float]) -> Proportions:
@@ -103,7 +116,7 @@ def as_proportions(weights: Sequence[float]) -> Proportions:
     return tuple(math.ceil(ratio / unit) for ratio in exact)
 
 
-def deal(shares: Proportions, turns: Ids, key: int) -> Iterator[tuple[int, Ids, Ids]]:
+def deal(shares: Proportions, turns: Ids, fork: Fork) -> Iterator[tuple[int, Ids, Ids]]:
     """Assign `turns` to the sources, by splitting the sources in halves again and again.
 
     Yield each source, the indices in `turns` of its own, and its count of turns before each.
@@ -114,7 +127,7 @@ def deal(shares: Proportions, turns: Ids, key: int) -> Iterator[tuple[int, Ids, 
             yield sources[0], rows, own
             return
         rare, common = _halves(shares, sources)
-        is_rare, before = _fork(shares, rare, sources, own, key)
+        is_rare, before = fork(*_parts(shares, rare, sources), sources, own, rows)
         for half, mine, counts in ((rare, is_rare, before), (common, ~is_rare, own - before)):
             if mine.any():
                 yield from descend(half, rows[mine], counts[mine])
@@ -122,14 +135,14 @@ def deal(shares: Proportions, turns: Ids, key: int) -> Iterator[tuple[int, Ids, 
     return descend(range(len(shares)), np.arange(len(turns)), turns)
 
 
-def dealt(shares: Proportions, turns: int, key: int, sources: range | None = None) -> list[int]:
-    """Return how many of the first `turns` go to each source."""
+def dealt(shares: Proportions, turns: Ids, fork: Fork, sources: range | None = None) -> list[Ids]:
+    """Return, for each source, how many of the turns before each of `turns` are its own."""
     sources = range(len(shares)) if sources is None else sources
-    if len(sources) == 1 or not turns:
+    if len(sources) == 1 or not turns.any():
         return [turns] * len(sources)
     rare, common = _halves(shares, sources)
-    before = int(_fork(shares, rare, sources, np.array([turns]), key)[1][0])
-    few, many = dealt(shares, before, key, rare), dealt(shares, turns - before, key, common)
+    before = fork(*_parts(shares, rare, sources), sources, turns, np.arange(len(turns)))[1]
+    few, many = dealt(shares, before, fork, rare), dealt(shares, turns - before, fork, common)
     return few + many if rare.start < common.start else many + few
 
 
@@ -138,21 +151,43 @@ def _halves(shares: Proportions, sources: range) -> list[range]:
     return sorted(halves, key=lambda half: sum(shares[half.start : half.stop]))
 
 
-def _fork(
-    shares: Proportions, rare: range, both: range, turns: Ids, key: int
-) -> tuple[NDArray[np.bool_], Ids]:
-    """Tell which turns go to the rarer half of some sources, and how many have before each.
+def _parts(shares: Proportions, rare: range, both: range) -> tuple[int, int]:
+    return sum(shares[rare.start : rare.stop]), sum(shares[both.start : both.stop])
 
-    That half gets one turn out of every `total / part`. It is a random one: a fixed pattern would
-    fall in step with the ranks, and give each of them a single source.
+
+def fork_at_random(key: int) -> Fork:
+    """Give the rarer half one turn out of every `total / part`.
+
+    It is a random one: a fixed pattern would fall in step with the ranks, and give each of them a
+    single source.
     """
-    part, total = (sum(shares[half.start : half.stop]) for half in (rare, both))
-    if not part:
-        return np.zeros(len(turns), bool), np.zeros_like(turns)
-    periods, turns = np.divmod(turns, total)
-    stretch = turns * part // total
-    start, stop = -(-stretch * total // part), -(-(stretch + 1) * total // part)
-    stretch += periods * part
-    chance = derive_many(derive(key, both.start, both.stop), stretch)
-    chosen = start + below(chance, stop - start)
-    return turns == chosen, stretch + (turns > chosen)
+
+    def fork(part: int, total: int, both: range, turns: Ids, rows: Ids) -> tuple[Mask, Ids]:
+        if not part:
+            return np.zeros(len(turns), bool), np.zeros_like(turns)
+        periods, turns = np.divmod(turns, total)
+        stretch = turns * part // total
+        start, stop = -(-stretch * total // part), -(-(stretch + 1) * total // part)
+        stretch += periods * part
+        chance = derive_many(derive(key, both.start, both.stop), stretch)
+        chosen = start + below(chance, stop - start)
+        return turns == chosen, stretch + (turns > chosen)
+
+    return fork
+
+
+def fork_in_stripes(key: int, stripes: Ids, count: int) -> Fork:
+    """Give the rarer half evenly spaced turns of each stripe. `stripes` has that of each turn.
+
+    The stripes begin at evenly spread phases. So each stripe keeps the proportions by itself, and
+    so does one turn of every stripe.
+    """
+
+    def fork(part: int, total: int, both: range, turns: Ids, rows: Ids) -> tuple[Mask, Ids]:
+        own = derive(key, both.start, both.stop)
+        phases = (permute(stripes[rows], count, own) * total + derive(own, 1) % total) // count
+        periods, turns = np.divmod(turns, total)
+        before, over = np.divmod(turns * part + phases, total)
+        return over + part >= total, before + periods * part
+
+    return fork

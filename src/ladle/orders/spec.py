@@ -1,11 +1,12 @@
 """The contract between an order and the plan.
 
 `order_spec` describes any order, Ladle's or a user's, and the plan uses nothing else of it but
-`ids`, `length` and its repr. An order is of one of three kinds:
+`ids`, `length` and its repr. An order is of one of four kinds:
 
 - A plain order maps positions to ids, as `protocol.Order` describes.
 - A grouped order decides whole batches. It has a `Grouping`.
 - A feedback order follows the losses in a ledger. It has a `Feedback`.
+- `Stripes` follows the blocks of the source. It has a `Striping`.
 """
 
 from abc import ABC, abstractmethod
@@ -84,6 +85,15 @@ class Feedback(NamedTuple):
     refreshes_in_mid_pass: bool = False  # an epoch, and so a new snapshot, may begin in mid-pass
 
 
+class Striping(NamedTuple):
+    """The checked arguments of `Stripes`."""
+
+    stripes: int | None
+    shuffle: bool
+    deals_anew: bool  # each pass gives a stripe other blocks
+    mixes_anew: bool  # each pass puts a stripe's samples in another order
+
+
 class OrderSpec(NamedTuple):
     """What the plan knows about an order."""
 
@@ -91,6 +101,7 @@ class OrderSpec(NamedTuple):
     check: Callable[[int], None] | None = None
     grouping: Grouping | None = None
     feedback: Feedback | None = None
+    striping: Striping | None = None
 
     @property
     def plain(self) -> bool:

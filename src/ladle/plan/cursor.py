@@ -245,6 +245,7 @@ class Cursor:
     def resume(self, plan: Plan) -> None:
         if self._pinned:
             plan.shares = self._bounded(plan.shares, plan.shard.world_size)
+            plan.timeline = plan.timeline.for_ranks(plan.shard.world_size)
         if plan.grouped:
             self._fit(plan)
         plan.check_size()
@@ -284,6 +285,7 @@ class Cursor:
                 "without a process group. Start one first, as torch's init_process_group does."
             )
         plan.shares = self._bounded(plan.shares, shard.world_size)
+        plan.timeline = plan.timeline.for_ranks(shard.world_size)
         self._fit(plan, shard)
         self._move_to(plan)
         self._pinned = True

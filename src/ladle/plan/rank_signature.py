@@ -47,7 +47,8 @@ class RankSigner:
     def __call__(self, plan: Plan) -> RankSignature:
         timeline, place = plan.timeline, plan.place
         if timeline is not self._timeline:
-            self._timeline, self._order = timeline, _crc(timeline.fingerprint, timeline.weights)
+            self._timeline = timeline
+            self._order = _crc(timeline.fingerprint, timeline.weights, timeline.stripes)
             self._rules = _crc(plan.epoch_length, plan.last)
         return RankSignature(
             plan.shard.world_size,

@@ -82,7 +82,8 @@ class LoaderClones:
             draw._replace(drawing=draw.drawing._replace(ledger=None)) for draw in view.draws
         ]
         timeline = cursor.plan.timeline.without_echo()
-        self._timeline = timeline if timeline.foreseeable else None
+        # A single rank would have to hold the blocks of all the stripes.
+        self._timeline = timeline if timeline.foreseeable and not timeline.stripes else None
         self._latest: Cursor | None = None
 
     def whole(self, workers: Workers | None) -> LoaderClone:

@@ -15,7 +15,6 @@ from ladle._errors import LadleError, WorkerError
 from ladle.fetch.pipeline.context import ALL_ROWS, Heartbeat, WorkerContext
 from ladle.fetch.pipeline.global_seeds import GlobalSeeds
 from ladle.fetch.pipeline.pipeline import Pipeline
-from ladle.fetch.pipeline.tasks import perform_seeded
 from ladle.fetch.samples.failure import Failure, describe
 from ladle.fetch.transport import pickling
 from ladle.fetch.transport.arena import Bytes, Mappings
@@ -85,10 +84,9 @@ class LadleWorker:
         self._in_step.turn += 1
         pipeline.context.heartbeat = cast(Heartbeat, self._in_step) if in_step else self._heartbeat
         # With no arena, a message holds no address to look up.
-        task, _ = messages.read_task(cast(bytearray, message), cast(Mappings, None))
-        outcome = perform_seeded(task, pipeline)
+        reply = messages.answer(cast(bytearray, message), pipeline, cast(Mappings, None))
         # Ray hands over an array without the copy that it makes of bytes.
-        return np.frombuffer(messages.write_outcome(task, outcome, None), np.uint8)
+        return np.frombuffer(reply, np.uint8)
 
     @ray.method(concurrency_group="watch")  # type: ignore[untyped-decorator]
     def where(self, heard: ActorProgress) -> ActorProgress:

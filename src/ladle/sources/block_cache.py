@@ -1,12 +1,10 @@
-"""Describes and caches blocks: runs of samples that can only be decoded together.
+"""Describes blocks: runs of samples that can only be decoded together.
 
 A window is the set of blocks whose samples `shuffle=True` mixes at one time.
 """
 
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +12,7 @@ from ladle._checks import byte_budget, whole
 from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle._warnings import warn
-from ladle.orders.blocks import Blocks, Stretches
-from ladle.sources.waiting import wait_briefly
-
-T = TypeVar("T")
+from ladle.orders.blocks import Blocks
 
 # The default of every reader's `shuffle_window`. It decides ids, in every release.
 WINDOW = "256MiB"
@@ -73,7 +68,7 @@ def budget(blocks: Blocks) -> int:
 class ThrashDetector:
     """Warns, once, when blocks are decoded again and again for a few samples each.
 
-    `BlockCache` and `WindowCache` each own one. It is a counter, and not a `Warning` class.
+    Each `BlockStore` owns one. It is a counter, and not a `Warning` class.
     """
 
     def __init__(self, blocks: Blocks) -> None:
@@ -97,74 +92,6 @@ class ThrashDetector:
             )
 
 
-class BlockCache(Generic[T]):
-    """A least-recently-used cache of decoded blocks, which `RecordFiles` reads through.
-
-    Threads share it, and it is pickled empty. `decode(number)` runs on the thread that first needs
-    the block, while others wait. A `FormatError` from it is cached like a block, so that asking
-    again is cheap.
-    """
-
-    def __init__(self, blocks: Blocks) -> None:
-        self._blocks, self._room = blocks, budget(blocks)
-        self._runs = Stretches(np.diff(blocks.starts))
-        self._kept: OrderedDict[int, T | FormatError] = OrderedDict()
-        self._busy: set[int] = set()
-        self._changed = threading.Condition()
-        self._thrash_detector = ThrashDetector(blocks)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return BlockCache, (self._blocks,)
-
-    def divide(self, ids: Ids, decode: Callable[[int], T]) -> Iterator[tuple[T, Ids, Ids]]:
-        """Yield each block that `ids` touch, its rows in the batch, and those rows in the block."""
-        self._thrash_detector.asked += len(ids)
-        # Serve cached blocks first, before newly decoded ones evict them.
-        wanted = sorted(self._runs.divide(ids), key=lambda one: one[0] not in self._kept)
-        later = []
-        for number, rows, own in wanted:
-            if number in self._busy:
-                later.append((number, rows, own))
-            else:
-                yield self._get(number, decode), rows, own
-        for number, rows, own in later:
-            yield self._get(number, decode), rows, own
-
-    def _get(self, number: int, decode: Callable[[int], T]) -> T:
-        with self._changed:
-            while number in self._busy:
-                wait_briefly(self._changed)
-            if number in self._kept:
-                self._kept.move_to_end(number)
-                return _unwrapped(self._kept[number])
-            self._busy.add(number)
-            self._room -= int(self._blocks.nbytes[number])
-            while self._room < 0 and self._kept:
-                self._room += int(self._blocks.nbytes[self._kept.popitem(last=False)[0]])
-        decoded: list[T | FormatError] = []
-        try:
-            self._thrash_detector.count(number)
-            decoded.append(decode(number))
-        except FormatError as error:
-            decoded.append(without_traceback(error))
-            raise
-        finally:
-            with self._changed:
-                self._busy.remove(number)
-                if decoded:
-                    self._kept[number] = decoded[0]
-                else:
-                    self._room += int(self._blocks.nbytes[number])
-                self._changed.notify_all()
-        return _unwrapped(decoded[0])
-
-
 def without_traceback(error: FormatError) -> FormatError:
     """Copy an error without its traceback, which would keep buffers alive and grow."""
     return type(error)(str(error), error.path, error.offset)
-
-
-def _unwrapped(block: T | FormatError) -> T:
-    if isinstance(block, FormatError):
-        raise without_traceback(block)
-    return block

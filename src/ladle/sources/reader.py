@@ -5,20 +5,23 @@ import operator
 import os
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 
 from ladle._keys import Ids
 from ladle.orders.basic import Shuffle
-from ladle.orders.blocks import BlockShuffle
+from ladle.orders.blocks import Blocks, BlockShuffle
 from ladle.orders.protocol import Order
 from ladle.sources.parts import Part, combined
 from ladle.sources.schema.forms import Forms
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
+
+if TYPE_CHECKING:
+    from ladle.sources.block_store import BlockRead, BlockStore
 
 Gather = Callable[[Ids], Any]
 
@@ -89,6 +92,25 @@ class Reader(ABC):
         blocks = self.traits.blocks
         return BlockShuffle(blocks) if blocks and blocks.windows > 1 else Shuffle()
 
+    def stored_blocks(self) -> Blocks | None:
+        """Return the blocks that `Stripes` deals: also those of files that are read by sample.
+
+        So a local copy of remote files gives the same ids.
+        """
+        return self.traits.blocks
+
+    def mixed_parts(self) -> Sequence["Reader"]:
+        """Return the sources that take turns, each in its own order: those of a mix, or itself."""
+        return [self]
+
+    def block_stores(self) -> Iterable["BlockStore"]:
+        """Return what keeps this reader's decoded blocks, in an order that pickling preserves."""
+        return ()
+
+    def block_reads(self, ids: Ids) -> Iterable["BlockRead"]:
+        """Return what a read of `ids` would take from each of those stores."""
+        return ()
+
     def segments(self) -> Ids:
         """Return the first id of each unbroken series, and then the number of samples."""
         return np.array([0, len(self)], np.int64)
@@ -144,6 +166,9 @@ class Wrapper(Reader):
     def leaves(self) -> Iterator[Reader]:
         for child in self.children:
             yield from child.leaves()
+
+    def block_stores(self) -> Iterable["BlockStore"]:
+        return [store for child in self.children for store in child.block_stores()]
 
     def pads_by_column(self) -> bool:
         return all(child.pads_by_column() for child in self.children)

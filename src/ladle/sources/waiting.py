@@ -7,7 +7,7 @@ begins. Python then handles it when the wait is over, so no single wait may be l
 from __future__ import annotations
 
 from threading import Condition
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -20,7 +20,7 @@ def wait_briefly(condition: Condition) -> None:
     condition.wait(_SECONDS)
 
 
-def error_of(future: Future[None]) -> BaseException | None:
+def error_of(future: Future[Any]) -> BaseException | None:
     """Wait for a future, and return its error if it has one."""
     from concurrent.futures import wait  # Imported here, to keep `import ladle` quick.
 

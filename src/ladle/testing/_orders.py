@@ -48,7 +48,7 @@ def check_order(
     if (order := make()) is None:
         raise TypeError("order is None. Pass an order, or a function that returns one.")
     plain, spec = loader(), order_spec(order)
-    if spec.plain:
+    if spec.plain and spec.striping is None:
         for seed in (0, 2**64 - 1):
             _check_pure(make, samples, seed)
     passes = [_steps(plain) for _ in range(_PASSES)]

@@ -61,6 +61,10 @@ class Store:
         except Exception:
             return MISS
 
+    def holds(self, index: int) -> bool:
+        """Tell whether `get` would find a sample, without decoding it."""
+        return bool(self._buckets or self._read_header()) and self._find(index) is not None
+
     def put(self, index: int, sample: Any) -> str | None:
         """Keep a sample if it fits. Return a warning if the cache serves less than was meant."""
         from ladle.fetch.cache.codec import encode, outline

@@ -47,6 +47,9 @@ class Hints:
 
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
+        self._rows = max(
+            [reader.traits.lookahead, *(own.lookahead for own in reader.block_stores())]
+        )
         # The announced stretches. The first ones hold on to their ids, because a timeline does not
         # recompute ids that are still referenced.
         self._announced: deque[tuple[Step, Ids | None]] = deque()
@@ -77,7 +80,7 @@ class Hints:
         announced, lookahead = self._announced, self._lookahead
         assert lookahead is not None
         # Go one stretch further, since a `StepBuffer` may deliver a whole one before the next call.
-        until = step.number + most_steps(step) + self.reader.traits.lookahead // step.width
+        until = step.number + most_steps(step) + self._rows // step.width
         for _ in range(min(stretches, _MOST_STRETCHES - len(announced))):
             reached = _end(announced[-1][0]) if announced else step.number
             if (

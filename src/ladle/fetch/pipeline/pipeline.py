@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -36,6 +36,9 @@ from ladle.fetch.samples.on_error import filled, split_repair, with_repair
 from ladle.fetch.samples.spec import PipelineSpec
 from ladle.plan.span import Span
 from ladle.sources.reader import Reader
+
+if TYPE_CHECKING:
+    from ladle.sources.block_store import BlockStore
 
 _SUBSTITUTES = 32
 
@@ -67,6 +70,10 @@ class Pipeline:
         )
         self._augments_loads = spec.augment is not None and not spec.echoes
         self._draw_pipelines = [Pipeline(own, worker, context, self) for own in spec.draw_specs]
+
+    @cached_property
+    def block_stores(self) -> list[BlockStore]:
+        return self.spec.block_stores()
 
     def for_source(self, number: int) -> Pipeline:
         """Return the pipeline of a source: 0 is the loader's own, and from 1 those of draws."""

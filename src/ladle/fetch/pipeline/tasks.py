@@ -60,6 +60,11 @@ class Task(ABC):
     @abstractmethod
     def run(self, pipeline: Pipeline) -> Any: ...
 
+    @property
+    def reads(self) -> bool:
+        """Whether it reads its ids from the source."""
+        return self.returns_samples
+
     def with_inputs(self, results: Sequence[Any]) -> Task:
         """Return the task with the results of the jobs that it has waited for."""
         return self
@@ -198,6 +203,10 @@ class AssembleDraws(Task):
     # What was read, and the row there of each id. Without them the ids are gathered.
     parts: Sequence[Part] = ()
     picks: Any = None
+
+    @property
+    def reads(self) -> bool:
+        return not self.parts
 
     def with_inputs(self, results: Sequence[Any]) -> AssembleDraws:
         parts = _holding(self.parts, results)

@@ -13,6 +13,7 @@ from ladle.sources.schema.forms import Forms, is_natural, loosened
 
 if TYPE_CHECKING:
     from ladle.fetch.samples.pad import Padding
+    from ladle.sources.block_store import BlockStore
 
 
 class PipelineSpec(NamedTuple):
@@ -96,6 +97,11 @@ class PipelineSpec(NamedTuple):
             return self.source.gatherer()
         gather = self.source.keeping_offsets().gatherer()
         return lambda ids: pad.of_columns(gather(ids))
+
+    def block_stores(self) -> list[BlockStore]:
+        """Return the stores of the source and of the draws, in the same order in every process."""
+        sources = (own.source for own in (self, *self.draw_specs) if own.source.traits.blocks)
+        return list(dict.fromkeys(store for source in sources for store in source.block_stores()))
 
     @property
     def uses_sample_buffer(self) -> bool:

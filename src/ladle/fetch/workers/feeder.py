@@ -10,9 +10,12 @@ from ladle.fetch.pipeline.tasks import Task
 from ladle.fetch.samples.failure import Failure, describe
 from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.transport.arena import Arena, Bytes
+from ladle.fetch.workers import pool
 from ladle.fetch.workers.job_queue import Job, JobQueue
 from ladle.fetch.workers.messages import TaskCodec
 from ladle.fetch.workers.pool import CLOSING_SECONDS, Worker, WorkerPool, closing_seconds
+from ladle.fetch.workers.supplier import Supplier, Supplies
+from ladle.sources.traffic import carried
 
 # A worker holds its next task while it runs one, and so never waits for the feeder.
 TASKS_PER_WORKER = 2
@@ -52,7 +55,12 @@ class FedPool(WorkerPool[W]):
         self._arena, self._codec = arena, TaskCodec(arena, spec)
         self._waiting_for_jobs = False  # a worker has room, and the queue had no job for it
         self._patience = CLOSING_SECONDS
-        self._feeder = threading.Thread(target=self._feed, name="ladle-feeder", daemon=True)
+        self._supplier, self._warned_of_supplier = Supplier(spec, queue, self._wake_feeder), False
+        if spec.source.traits.blocks:
+            self.reader = spec.source
+        self._feeder = threading.Thread(
+            target=carried(self._feed), name="ladle-feeder", daemon=True
+        )
 
     def close(self) -> None:
         with self.queue.lock:
@@ -117,6 +125,7 @@ class FedPool(WorkerPool[W]):
             message = f"The {self._noun} could not be fed: {describe(error)}."
             self.queue.fail(Failure(WorkerError(message), error))
         finally:
+            self._supplier.close()
             self._shut_down()
 
     def _dispatch_one(self) -> bool:
@@ -126,14 +135,34 @@ class FedPool(WorkerPool[W]):
             worker = min(self._workers, key=self._backlog)
             if self._backlog(worker) >= TASKS_PER_WORKER:
                 return False
-            taken = self.queue.take()
-            self._waiting_for_jobs = taken is None
-            if taken is None:
-                return False
-            worker.assign(taken)
-        job, task = taken
-        self._send_task(worker, job, *self._codec.write(task))
+            supplies: Supplies = []
+            if (ready := self._supplier.ready(self.timeout)) is not None:
+                job, task, supplies = ready
+            else:
+                room = sum(TASKS_PER_WORKER - self._backlog(one) for one in self._workers)
+                if len(self._supplier) >= room:
+                    return False
+                taken = self.queue.take()
+                self._waiting_for_jobs = taken is None
+                if taken is None:
+                    return False
+                job, task = taken
+                if self._supplier.takes(job, task):
+                    return True
+            if job.task is None:
+                return True  # It was released while its rows were being read.
+            worker.assign((job, task))
+        self._send_task(worker, job, *self._codec.write(task, supplies))
         return True
+
+    def _look_for_stuck_workers(self) -> None:
+        super()._look_for_stuck_workers()
+        if self._supplier.busy_for() > pool.PATIENCE and not self._warned_of_supplier:
+            self._warned_of_supplier = True
+            self._warnings.append(
+                f"Reading blocks for the {self._noun} has taken over {pool.PATIENCE:g} s. "
+                "Pass timeout= to the workers to make this an error."
+            )
 
     def _accept(self, worker: W, message: bytearray, result_buffer: Bytes | None) -> None:
         if worker.ready:

@@ -103,6 +103,11 @@ class JobQueue:
             if job is self._awaited:
                 self._wake()
 
+    def count(self, counters: Counters) -> None:
+        """Record work that was done for the workers, and is in no job's outcome."""
+        with self.lock:
+            self._counters.add(counters)
+
     def release(self, job: Job) -> None:
         """Cancel a job if it has not run, and drop its outcome if it has."""
         with self.lock:

@@ -13,13 +13,15 @@ import pickle
 from functools import lru_cache
 from typing import Any
 
-from ladle.fetch.pipeline.tasks import Outcome, ReadSamples, Task
+from ladle.fetch.pipeline.pipeline import Pipeline
+from ladle.fetch.pipeline.tasks import Outcome, ReadSamples, Task, perform_seeded
 from ladle.fetch.samples.columnar import ColumnarSamples, Layout, Slab
 from ladle.fetch.samples.failure import Failure
 from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.samples.stats import Counters
 from ladle.fetch.transport import pickling
 from ladle.fetch.transport.arena import Address, Arena, Bytes, Mappings
+from ladle.fetch.workers.supplier import Supplies, supplied
 
 # Headroom in a result buffer, while the size of the results varies.
 _BUFFER_SLACK = 1.25
@@ -48,7 +50,7 @@ class ResultBuffers:
 class TaskCodec:
     """Turns tasks into messages and replies into outcomes, on the loader's feeder thread.
 
-    The worker's side is `read_task` and `write_outcome`.
+    The worker's side is `answer`.
     """
 
     def __init__(self, arena: Arena, spec: PipelineSpec) -> None:
@@ -59,7 +61,7 @@ class TaskCodec:
         self._layout: Layout | None = None
         self._pickled_layout = pickle.dumps(None)
 
-    def write(self, task: Task) -> tuple[bytes, Bytes | None]:
+    def write(self, task: Task, supplies: Supplies) -> tuple[bytes, Bytes | None]:
         """Return the message for a task, and the result buffer to keep until it is answered."""
         arena = self._arena
         result_buffer, address = self._result_buffers.take(
@@ -73,7 +75,7 @@ class TaskCodec:
             body = *plain, self._pickled_layout, slab
         else:
             body = pickling.dumps(task, arena)
-        return pickle.dumps((body, address)), result_buffer
+        return pickle.dumps((body, address, supplies), 5), result_buffer
 
     def read(self, message: bytearray, task: Task, result_buffer: Bytes | None) -> Outcome:
         frames, wanted, in_slab, nbytes, seconds, counters = pickle.loads(message)
@@ -94,11 +96,19 @@ class TaskCodec:
         return Outcome(value, nbytes, seconds, Counters.from_plain(counters))
 
 
-def read_task(message: bytearray, mappings: Mappings) -> tuple[Task, Bytes | None]:
-    body, place = pickle.loads(message)
-    result_buffer = None if place is None else mappings.view(place)
+def answer(message: bytearray, pipeline: Pipeline, mappings: Mappings) -> bytes:
+    """Run the task that a message holds, and return the reply."""
+    body, place, supplies = pickle.loads(message)
+    task = _read_task(body, mappings)
+    with supplied(pipeline.block_stores, supplies):
+        outcome = perform_seeded(task, pipeline)
+    return _write_outcome(task, outcome, None if place is None else mappings.view(place))
+
+
+def _read_task(body: Any, mappings: Mappings) -> Task:
     if isinstance(body, bytes):
-        return pickle.loads(body), result_buffer
+        task: Task = pickle.loads(body)
+        return task
     pass_index, positions, ids, pickled_layout, places = body
     layout = _layout(pickled_layout)
     slab: Slab = [None] * len(places)
@@ -106,10 +116,10 @@ def read_task(message: bytearray, mappings: Mappings) -> tuple[Task, Bytes | Non
         if place is not None:
             dtype, shape = layout.leaf_types[number]
             slab[number] = mappings.view(place).view(dtype).reshape(len(ids), *shape)
-    return ReadSamples(pass_index, positions, ids, layout, slab), result_buffer
+    return ReadSamples(pass_index, positions, ids, layout, slab)
 
 
-def write_outcome(task: Task, outcome: Outcome, result_buffer: Bytes | None) -> bytes:
+def _write_outcome(task: Task, outcome: Outcome, result_buffer: Bytes | None) -> bytes:
     value, nbytes, seconds, counters = outcome
     in_slab = isinstance(value, ColumnarSamples) and value.in_slab
     loose = value

@@ -15,7 +15,6 @@ from ladle.fetch.pipeline.context import Heartbeat, WorkerContext
 from ladle.fetch.pipeline.global_seeds import GlobalSeeds
 from ladle.fetch.pipeline.pipeline import Pipeline
 from ladle.fetch.pipeline.read_threads import stay_on_one_core
-from ladle.fetch.pipeline.tasks import perform_seeded
 from ladle.fetch.samples.failure import Failure, describe
 from ladle.fetch.transport import pickling
 from ladle.fetch.transport.arena import Address, Bytes, Mappings
@@ -69,10 +68,7 @@ def _serve(number: int, channel: Channel, mappings: Mappings) -> None:
         seeds.start()
         channel.send(pickling.dumps(None))
         while True:
-            task, result_buffer = messages.read_task(receive(channel), mappings)
-            outcome = perform_seeded(task, pipeline)
-            channel.send(messages.write_outcome(task, outcome, result_buffer))
-            del task, result_buffer, outcome
+            channel.send(messages.answer(receive(channel), pipeline, mappings))
 
 
 @contextmanager

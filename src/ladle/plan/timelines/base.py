@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from ladle._checks import whole
 from ladle._keys import Ids
+from ladle.orders.basic import Shuffle
+from ladle.orders.blocks import BlockShuffle
 from ladle.orders.protocol import PassInfo
 from ladle.plan.echo import Buffer
 from ladle.plan.epochs import Passes, Steps
@@ -37,6 +39,8 @@ class Timeline:
     stripes = 0
     factor = 0  # how often echo uses each new load, times `echo.SCALE`. It is 0 without echo
     buffer = Buffer(0)  # how many loads may be kept for a later use
+    # Position p reads stripe `p % stripes`, and a rank should read only its own. 0 without stripes.
+    stripes = 0
 
     def __init__(self, order: Any, samples: int, seed: int) -> None:
         self.order, self.samples, self.seed = order, samples, seed
@@ -54,6 +58,11 @@ class Timeline:
     def weights(self) -> object:
         """The present weights of a mix."""
         return None
+
+    @property
+    def shuffles_source(self) -> bool:
+        """Whether the order is the one that `shuffle=True` stands for."""
+        return isinstance(self.order, (Shuffle, BlockShuffle))
 
     @property
     def first_equal_pass(self) -> int | None:
@@ -101,6 +110,14 @@ class Timeline:
     def from_the_start(self) -> "Timeline":
         """Return the timeline of a run that had the present weights and factor all along."""
         return self
+
+    def for_ranks(self, ranks: int) -> "Timeline":
+        """Return the timeline of a run that first starts on that many ranks."""
+        return self
+
+    def stripe_windows(self) -> list[int]:
+        """Under `Stripes`, return for each source the bytes of blocks that one stripe mixes."""
+        return []
 
     def synced(self, epoch: int, pass_index: int, position: int) -> "Timeline":
         """Return the timeline from this place on, given a mix's weights and the epoch."""

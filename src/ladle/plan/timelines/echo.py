@@ -15,6 +15,7 @@ from math import gcd
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ladle._checks import whole
 from ladle._keys import ECHO, Ids, derive, derive_many
@@ -57,7 +58,9 @@ class EchoTimeline(Timeline):
         self.loads, self.buffer, self.shape, self.changes = loads, buffer, shape, changes
         self.sized, self._uniform = loads.sized, False
         self.steady, self.version = loads.steady, (shape, loads.version)
-        self.factor = changes[-1].factor
+        self.factor, self.stripes = changes[-1].factor, loads.stripes
+        # Where it can be, a load is used at positions that equal its own modulo this.
+        self._stride = gcd(shape.queues, loads.stripes or 1)
         unchanged = changes == (FactorChange(0, 0, 0, self.factor),)
         self.remembers_past = loads.remembers_past and unchanged
 
@@ -72,6 +75,10 @@ class EchoTimeline(Timeline):
     @property
     def fingerprint(self) -> int:
         return self.loads.fingerprint
+
+    @property
+    def shuffles_source(self) -> bool:
+        return self.loads.shuffles_source
 
     @property
     def first_equal_pass(self) -> int | None:
@@ -161,6 +168,12 @@ class EchoTimeline(Timeline):
     def synced(self, epoch: int, pass_index: int, position: int) -> Timeline:
         # The loads of a pass that has begun may be in the buffer, and must stay what they are.
         return self._over(self.loads.synced(epoch, pass_index + (position > 0), 0))
+
+    def for_ranks(self, ranks: int) -> Timeline:
+        return self._over(self.loads.for_ranks(ranks))
+
+    def stripe_windows(self) -> list[int]:
+        return self.loads.stripe_windows()
 
     def save_layout(self) -> dict[str, Any] | None:
         return self.loads.save_layout()
@@ -297,8 +310,10 @@ class EchoTimeline(Timeline):
         body = self._uses_before(pass_index, tail.start)
         in_body = positions[: bisect_left(wanted, body)]
         in_tail = positions[len(in_body) :]
-        loads = [tail.start + (in_tail - body) % len(tail)]
-        last = [(in_tail + len(tail) >= self.length(pass_index)).astype(np.int64)]
+        in_cycle, again = _cycled(
+            in_tail, body, len(tail), self._stride if len(tail) >= width else 1
+        )
+        loads, last = [tail.start + in_cycle], [(again >= self.length(pass_index)).astype(np.int64)]
         if len(in_body):
             stride = gcd(wanted.step, width)
             rows, queues = np.divmod(in_body, width)
@@ -320,6 +335,31 @@ class EchoTimeline(Timeline):
         if early.size:
             head = self.loads.at(pass_index, np.arange(self.shape.queues + len(tail)))
             recent = np.isin(head, self.loads.at(pass_index - 1, np.arange(tail.start, tail.stop)))
+            turn = _delayed(recent, self._stride)
+            if recent[turn[: self.shape.queues]].any():
+                turn = _delayed(recent, 1)
             ids = ids.copy()
-            ids[early] = head[np.argsort(recent, kind="stable")][loads[early]]
+            ids[early] = head[turn][loads[early]]
         return ids
+
+
+def _cycled(positions: Ids, start: int, loads: int, stride: int) -> tuple[Ids, Ids]:
+    """Return which of a tail's loads each position uses, and the position of that load's next use.
+
+    The tail's cycles begin at `start`. Within each, every run of `stride` loads is rotated, so that
+    a load's positions equal it modulo `stride`. Only the loads after the last whole run stray.
+    """
+    places = (positions - start) % loads
+    first, in_runs = positions - places, places < loads - loads % stride
+    run = places - places % stride
+    found = np.where(in_runs, run + positions % stride, places)
+    following = first + loads
+    return found, following + np.where(in_runs, run + (found - following) % stride, places)
+
+
+def _delayed(recent: NDArray[np.bool_], stride: int) -> Ids:
+    """Return the order that puts the recent loads last, among those equal modulo `stride`."""
+    turn, whole_runs = np.arange(len(recent)), len(recent) - len(recent) % stride
+    rows = np.argsort(recent[:whole_runs].reshape(-1, stride), axis=0, kind="stable")
+    turn[:whole_runs] = (rows * stride + np.arange(stride)).ravel()
+    return turn

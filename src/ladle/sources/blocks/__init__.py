@@ -2,5 +2,5 @@
 
 A block is a run of samples that can only be decoded together. A window is the set of blocks that
 `shuffle=True` mixes at one time. Tables read through `WindowCache`, and tar and TFRecord files
-through `RecordFiles`.
+through `RecordFiles` and its `RecordCache`.
 """

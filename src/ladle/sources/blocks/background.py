@@ -6,6 +6,9 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from time import monotonic
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 from ladle.sources.traffic import carried
 
@@ -18,7 +21,7 @@ _exiting = threading.Event()
 
 
 class Background:
-    """A small thread pool on which `WindowCache` decodes blocks.
+    """A small thread pool on which blocks are decoded.
 
     Functions start in the order submitted, on daemon threads that end when the queue is empty. A
     `ThreadPoolExecutor` would hold up the interpreter's exit for as long as a request stalls.
@@ -26,14 +29,14 @@ class Background:
 
     def __init__(self, threads: int, name: str) -> None:
         self._unstarted, self._name = threads, name
-        self._waiting: deque[tuple[Callable[[], None], Future[None]]] = deque()
+        self._waiting: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._lock = threading.Lock()
 
-    def submit(self, work: Callable[[], None]) -> Future[None]:
+    def submit(self, work: Callable[[], T]) -> Future[T]:
         """Queue `work`. Raise `RuntimeError` if no thread can be started for it."""
         if _exiting.is_set():
             raise RuntimeError("Python is shutting down, so nothing more can be decoded.")
-        future: Future[None] = Future()
+        future: Future[T] = Future()
         with self._lock:
             if self._unstarted > 0:
                 threading.Thread(target=self._run, name=self._name, daemon=True).start()
@@ -53,10 +56,10 @@ class Background:
                 future.cancel()
             if future.set_running_or_notify_cancel():
                 try:
-                    work()
-                    future.set_result(None)
+                    future.set_result(work())
                 except BaseException as error:
                     future.set_exception(error)
+            del work, future  # or an evicted block would stay alive
         _threads.discard(threading.current_thread())
 
 

@@ -19,7 +19,7 @@ _LINE_BYTES = 64
 class BlockRing:
     """The ring buffer of a `WindowCache`. The newest block overwrites the oldest.
 
-    A `BlockCache` costs Python work for each block that a batch touches, and each column. Here the
+    A `RecordCache` costs Python work for each block that a batch touches, and each column. Here the
     cost is the same for any number of blocks. Numbers of one type share a row of one array, a
     *store*, so that a sample is a few cache lines and not one for each column.
 

@@ -10,10 +10,15 @@ import numpy as np
 
 from ladle._keys import Ids
 from ladle.orders.blocks import Blocks, Stretches
-from ladle.sources.upcoming import Upcoming
+from ladle.sources.block_cache import budget
+from ladle.sources.upcoming import Reply, Upcoming
 
 _UNLISTED = np.iinfo(np.int64).min
 _LEAST_PIECE = 1024
+_MOST_LOOKAHEAD = 2**24
+# Prefetch waits until no thread can still be in the previous window: `_LAG` gathers for each thread
+# beyond the first, and at most `_MOST_LAG`.
+_LAG, _MOST_LAG = 8, 32
 
 
 @dataclass(slots=True)
@@ -28,7 +33,7 @@ class _Entry:
 class Forecast:
     """Lists the coming blocks in order of first use, and says when each is due for prefetch.
 
-    A `WindowCache` owns one. The training thread adds hints while other threads gather, so it is
+    A `BlockStore` owns one. The training thread adds hints while other threads gather, so it is
     thread-safe. A read does not say which hint it belongs to. Instead the cache reports each
     block's first use, which shows how far along the list the reads have come.
 
@@ -36,11 +41,22 @@ class Forecast:
         sender: the loader whose hints these are, or None before the first.
         rows: how many have been announced since the hints last began anew.
         due_at: the count of gathers after which `due` should be called.
+        room: the bytes that the store needs, for the window in use and the next.
+        lookahead: how many rows ahead the hints should reach.
     """
 
-    def __init__(self, blocks: Blocks, runs: Stretches, ahead: int, behind: int) -> None:
-        """Blocks are due up to `ahead` bytes early, and stay for `behind` bytes after first use."""
+    def __init__(self, blocks: Blocks, runs: Stretches, window: int) -> None:
+        """`window` is the bytes of blocks that are mixed at a time."""
+        total, largest = int(blocks.nbytes.sum()), int(blocks.nbytes.max(initial=0))
+        # A shuffle makes its windows equal, and each may exceed that size by part of a block.
+        mixed = total // max(1, blocks.windows) if window == blocks.window else min(window, total)
+        # Blocks are due up to `ahead` bytes early, and stay for `behind` bytes after first use.
+        ahead, behind = mixed + largest, window + 2 * largest
         self._nbytes, self._runs, self._ahead, self._behind = blocks.nbytes, runs, ahead, behind
+        self.room = max(ahead + behind, budget(blocks._replace(window=window)))
+        self._all_fit = total <= self.room
+        rows = runs.total * (ahead + largest) // max(1, total)
+        self.lookahead = min(rows, _MOST_LOOKAHEAD) if largest < total else 0
         # Hints are taken in pieces of half a window, so that a block's return is not overlooked.
         self._piece = max(_LEAST_PIECE, runs.total * ahead // max(1, 2 * int(self._nbytes.sum())))
         self._lock = threading.Lock()
@@ -60,13 +76,20 @@ class Forecast:
         # After which gather to act, and how far the reads had come. None marks a new start.
         self._events: deque[tuple[int, int | None]] = deque()
 
-    @property
-    def is_complete(self) -> bool:
-        """Whether every block that has rows is among those listed last."""
-        return bool((self._marks[self._nbytes > 0] == 0).all())
+    def expect(self, upcoming: Upcoming, gathers: int, held: int) -> Reply:
+        """Take a hint that arrives after that many gathers, while the store has `held` blocks."""
+        if not upcoming.anew and upcoming.sender is not self.sender:
+            return Reply.AGAIN
+        self._add(upcoming, gathers)
+        if self._all_fit and (
+            (self._marks[self._nbytes > 0] == 0).all()
+            or self.rows >= self._runs.total
+            or held == np.count_nonzero(self._nbytes)
+        ):
+            return Reply.ENOUGH
+        return Reply.MORE
 
-    def add(self, upcoming: Upcoming, gathers: int) -> None:
-        """List the blocks of a hint that arrives after that many gathers."""
+    def _add(self, upcoming: Upcoming, gathers: int) -> None:
         ids = upcoming.ids
         with self._lock:
             if upcoming.anew:
@@ -87,8 +110,8 @@ class Forecast:
         ends = (entry.end for entry in self._entries.get(number, ()))
         return next((end for end in ends if end > self._reached), math.inf)
 
-    def used(self, numbers: list[int], gather: int) -> None:
-        """Record the first use of some blocks. Later ones become due from gather `gather` on."""
+    def used(self, numbers: list[int], gathers: int, threads: int) -> None:
+        """Record the first use of some blocks, after that many gathers on that many threads."""
         with self._lock:
             before = self._reached
             for end in sorted(map(self.place, numbers)):
@@ -96,7 +119,7 @@ class Forecast:
                 if end <= self._reached + 2 * self._ahead:
                     self._reached = int(end)
             if self._reached > before:
-                self._schedule(gather, self._reached)
+                self._schedule(gathers + min(_LAG * (threads - 1), _MOST_LAG), self._reached)
 
     def due(self, gathers: int, in_use: Callable[[int], bool]) -> list[int]:
         """Return the blocks that have become due after that many gathers, in their order."""

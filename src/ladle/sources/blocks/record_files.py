@@ -16,8 +16,10 @@ from numpy.typing import NDArray
 from ladle._checks import byte_count, whole
 from ladle._errors import FormatError
 from ladle._keys import Ids
-from ladle.orders.blocks import Stretches
-from ladle.sources.block_cache import BlockCache, blocks_of
+from ladle.orders.blocks import Blocks, Stretches
+from ladle.sources.block_cache import blocks_of
+from ladle.sources.block_store import BlockRead, BlockStore
+from ladle.sources.blocks.record_cache import RecordCache
 from ladle.sources.io import unpacked, zstd
 from ladle.sources.io.compression import compression_of
 from ladle.sources.io.deflate import HEAD, Broken, Point, Points, inflatable, inflate
@@ -25,6 +27,7 @@ from ladle.sources.io.files import MOST_MAPS, File, file_parts, identities
 from ladle.sources.io.indexes import Index
 from ladle.sources.parts import Part
 from ladle.sources.reader import cores
+from ladle.sources.upcoming import Reply, Upcoming
 
 # A block holds the samples that start within one stretch of this many bytes. It decides ids, in
 # every release. In zstd, a block holds those that start within one frame, or one run of frames.
@@ -37,7 +40,7 @@ Buffers = list[bytes | memoryview] | dict[int, memoryview]
 REMEDY = 'Mend or replace the file, or pass on_error="skip" to the loader.'
 MOVED = f"this sample is not as it was when the file was indexed, or cannot be read. {REMEDY}"
 
-_THREADS = 8
+_THREADS, _REQUESTS = 8, 32
 _CHUNK, _SLACK = 2**22, 2**12
 
 
@@ -130,7 +133,7 @@ class RecordFiles:
     """Gives the bytes of each sample, by id, to the tar and TFRecord readers.
 
     Threads share it. Samples of plain local files are *loose*: each is read on its own. The others
-    are read a block at a time, through a `BlockCache`.
+    are read a block at a time, through a `RecordCache`.
     """
 
     def __init__(self, files: Sequence[File], found: Sequence[Index], window: Any) -> None:
@@ -161,7 +164,10 @@ class RecordFiles:
         self._histories = np.concatenate([np.empty(0, np.uint8), *histories])
         blocks = blocks_of(self._table[:, 1], self._table[:, 3], window)
         self.blocks = blocks if blocks.nbytes.any() else None
-        self._cache = BlockCache[tuple[int, bytes | unpacked.Copy]](blocks)
+        remote = any(file.remote for file in files)
+        at_once = _REQUESTS if remote else min(_THREADS, cores())
+        self._cache = RecordCache[tuple[int, bytes | unpacked.Copy]](blocks, at_once, remote)
+        self.lookahead = self._cache.lookahead
         self._loose = np.array(
             [not (f.remote or c) for f, c in zip(files, self._compressions, strict=True)]
         )
@@ -196,6 +202,34 @@ class RecordFiles:
             return _THREADS
         inflates = self.blocks is not None and self.blocks.windows > 1
         return min(_THREADS, cores()) if decodes or inflates else 0
+
+    def stored_blocks(self) -> Blocks | None:
+        """Return the blocks that the files would have if they were all remote."""
+        if not self._loose.any() or not len(self.extents):
+            return self.blocks
+        starts, own = self.extents["start"], self._cache.blocks
+        cuts = np.flatnonzero(np.diff(starts // BLOCK)) + 1
+        cuts = np.union1d(cuts[self._loose[self.runs.find(cuts)]], own.starts)
+        lasts = cuts[1:] - 1
+        sizes = starts[lasts] + self.extents["size"][lasts] - starts[cuts[:-1]]
+        return Blocks(cuts, sizes.clip(1), own.window)
+
+    def expect(self, upcoming: Upcoming) -> Reply:
+        if self._loose.any():
+            held = ~self._loose[self.runs.find(upcoming.ids)]
+            ends = np.flatnonzero(held).searchsorted(upcoming.ends)
+            upcoming = upcoming._replace(ids=upcoming.ids[held], ends=ends)
+        return self._cache.expect(upcoming)
+
+    def block_stores(self) -> list[BlockStore]:
+        return [] if self.blocks is None else [self._cache]
+
+    def block_reads(self, ids: Ids) -> list[BlockRead]:
+        held = ids[~self._loose[self.runs.find(ids)]]
+        return [BlockRead(self._cache, held, self._as_column)] if len(held) else []
+
+    def _as_column(self, ids: Ids) -> list[NDArray[Any]]:
+        return [np.fromiter(self.read(ids), object, len(ids))]
 
     def read(self, ids: Ids) -> list[bytes]:
         """Return the bytes of samples. They are short if a file is not as its index says."""
@@ -259,6 +293,11 @@ class RecordFiles:
     def _from_blocks(self, ids: Ids, extents: Extents, owners: Ids) -> list[bytes]:
         """Copy out the samples that lie in blocks, so that a batch keeps no block alive."""
         found, held = [b""] * len(ids), np.flatnonzero(~self._loose[owners])
+        supplied = self._cache.supplied and self._cache.supplied.take(ids[held])
+        if supplied:
+            for row, data in zip(held.tolist(), supplied[0], strict=True):
+                found[row] = data
+            return found
         starts = extents["start"].tolist()
         sizes = extents["size"].tolist()
         for (lead, block), rows, _ in (

@@ -16,6 +16,7 @@ from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.orders.blocks import Blocks, Stretches
 from ladle.sources.block_cache import ThrashDetector, budget, without_traceback
+from ladle.sources.block_store import BlockStore
 from ladle.sources.blocks.background import Background
 from ladle.sources.blocks.block_ring import ABSENT, BlockRing
 from ladle.sources.blocks.forecast import Forecast
@@ -26,13 +27,8 @@ from ladle.sources.waiting import error_of
 # Decodes the block of that number, and returns its columns.
 Decode = Callable[[int], Sequence[NDArray[Any]]]
 
-# Prefetch waits until no thread can still be in the previous window: `_LAG` gathers for each thread
-# beyond the first, and at most `_MOST_LAG`.
-_LAG, _MOST_LAG = 8, 32
-_MOST_LOOKAHEAD = 2**24
 
-
-class WindowCache:
+class WindowCache(BlockStore):
     """Caches and prefetches the decoded blocks of a table, for `Tabular` and `NpyReader`.
 
     Threads share it, and it is pickled empty. `gather` runs under a lock on any thread that reads,
@@ -44,51 +40,37 @@ class WindowCache:
 
     Attributes:
         runs: the ids of each block.
-        lookahead: how many rows ahead it wants hints.
     """
 
-    def __init__(self, blocks: Blocks, column_types: Sequence[ColumnType], threads: int) -> None:
-        self._blocks, self._column_types, self._threads = blocks, column_types, threads
+    def __init__(
+        self, blocks: Blocks, column_types: Sequence[ColumnType], threads: int, remote: bool = False
+    ) -> None:
+        super().__init__(blocks, remote=remote)
+        self._column_types, self._threads = column_types, threads
         self._ring = BlockRing(blocks, column_types, budget(blocks))
         self.runs = Stretches(np.diff(blocks.starts))
         # For each column, its group in the ring and its place there.
         groups = enumerate(self._ring.groups)
         places = {own: (group, at) for group, members in groups for at, own in enumerate(members)}
         self._places = [places[column] for column in range(len(places))]
-        total, largest = int(blocks.nbytes.sum()), int(blocks.nbytes.max(initial=0))
-        # A shuffle makes its windows equal, and each may exceed that size by part of a block.
-        ahead, behind = total // max(1, blocks.windows) + largest, blocks.window + 2 * largest
-        self._forecast = Forecast(blocks, self.runs, ahead, behind)
-        self._hinted_room = max(ahead + behind, self._ring.room)
-        self._fits = total <= self._hinted_room
-        rows = int(blocks.starts[-1]) * (ahead + largest) // max(1, total)
-        self.lookahead = min(rows, _MOST_LOOKAHEAD) if largest < total else 0
+        self._forecast_for(blocks.window)
         self._gathers = 0
         self._reading_threads: set[int] = set()  # the threads that have gathered
-        self._copy_budget = self._hinted_room
         self._damage: dict[int, FormatError] = {}
         self._thrash_detector, self._lock = ThrashDetector(blocks), threading.Lock()
         self._forget_jobs()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WindowCache, (self._blocks, self._column_types, self._threads)
+        return WindowCache, (self.blocks, self._column_types, self._threads, self.remote)
 
     def expect(self, upcoming: Upcoming) -> Reply:
         """Take a hint. It does not wait for a gather, which may be held up by a slow read."""
-        forecast = self._forecast
-        if not upcoming.anew and upcoming.sender is not forecast.sender:
-            return Reply.AGAIN
-        forecast.add(upcoming, self._gathers)
-        if self._fits and (
-            forecast.is_complete
-            or forecast.rows >= self._blocks.starts[-1]
-            or len(self._ring.places) == np.count_nonzero(self._blocks.nbytes)
-        ):
-            return Reply.ENOUGH
-        return Reply.MORE
+        return self._forecast.expect(upcoming, self._gathers, len(self._ring.places))
 
     def gather(self, ids: Ids, decode: Decode) -> list[NDArray[Any]]:
         """Return the columns of `ids` in new memory."""
+        if self.supplied is not None and (columns := self.supplied.take(ids)) is not None:
+            return columns
         with self._lock:
             self._thrash_detector.asked += len(ids)
             self._gathers += 1
@@ -102,6 +84,20 @@ class WindowCache:
                     self._prefetch(decode)
         # To index an array is quicker than to iterate over it, which ends in an exception.
         return [taken[group][place] for group, place in self._places]
+
+    def _resize(self, window: int) -> None:
+        with self._lock:
+            self._forget_jobs()
+            self._forecast_for(window)
+            room = self._forecast.room
+            if room < self._ring.room:
+                self._ring = BlockRing(self.blocks, self._column_types, room)
+            else:
+                self._ring = self._ring.widened(room)
+
+    def _forecast_for(self, window: int) -> None:
+        self._window, self._forecast = window, Forecast(self.blocks, self.runs, window)
+        self.lookahead, self._copy_budget = self._forecast.lookahead, self._forecast.room
 
     def _fetch(self, ids: Ids, decode: Decode) -> list[NDArray[Any]]:
         """Take the cached rows, and then decode the rest, as many blocks at a time as fit."""
@@ -121,8 +117,8 @@ class WindowCache:
             # Load reserved blocks first, before new reservations evict them.
             numbers = [number for number in missing.tolist() if number in ring.places]
             if not numbers:
-                nbytes = self._blocks.nbytes[missing]
-                numbers = missing[np.cumsum(nbytes) - nbytes < self._blocks.window].tolist()
+                nbytes = self.blocks.nbytes[missing]
+                numbers = missing[np.cumsum(nbytes) - nbytes < self._window].tolist()
                 self._reserve(sorted(numbers, key=self._forecast.place))
             self._load(numbers, decode)
         if len(parts) == 1:
@@ -155,8 +151,7 @@ class WindowCache:
                 raise error
 
     def _publish(self, numbers: list[int]) -> None:
-        lag = min(_LAG * (len(self._reading_threads) - 1), _MOST_LAG)
-        self._forecast.used(numbers, self._gathers + lag)
+        self._forecast.used(numbers, self._gathers, len(self._reading_threads))
         sound = [number for number in numbers if number not in self._damage]
         for number in sound:
             self._ring.publish(number)
@@ -177,7 +172,7 @@ class WindowCache:
         A block that is left from an earlier pass is old, and may yet be wanted. It is copied to
         the newest place. Over time, no more bytes are copied than decoded.
         """
-        ring, (starts, sizes, _) = self._ring, self._blocks
+        ring, (starts, sizes, _) = self._ring, self.blocks
         rows = sum(int(starts[number + 1] - starts[number]) for number in numbers)
         nbytes, renewed = int(sizes[numbers].sum()), set()
         self._copy_budget = min(self._copy_budget + nbytes, ring.room)
@@ -209,9 +204,9 @@ class WindowCache:
         """Return the ring, first dropping jobs after a fork and widening it after a hint."""
         if self._pid != os.getpid():
             self._forget_jobs()
-        if self._forecast.sender is not None and self._ring.room < self._hinted_room:
+        if self._forecast.sender is not None and self._ring.room < self._forecast.room:
             self._forget_jobs()
-            self._ring = self._ring.widened(self._hinted_room)
+            self._ring = self._ring.widened(self._forecast.room)
         return self._ring
 
     def _forget_jobs(self) -> None:

@@ -1,6 +1,6 @@
 """Joins sources end to end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial, reduce
 from itertools import chain
@@ -11,8 +11,10 @@ import numpy as np
 
 from ladle import _trees
 from ladle._keys import Ids
-from ladle.orders.blocks import Stretches
+from ladle.orders.blocks import Blocks, Stretches
 from ladle.sources.adapt import as_reader
+from ladle.sources.block_cache import end_to_end
+from ladle.sources.block_store import BlockRead, BlockStore
 from ladle.sources.parts import Part
 from ladle.sources.reader import Gather, Reader, Source, Wrapper, as_parts
 from ladle.sources.schema.forms import Forms, joined
@@ -54,7 +56,7 @@ class ConcatReader(Wrapper):
         """With `take_turns`, each part is read in an order of its own, and keeps its own blocks."""
         self.children = parts = [part for part in parts if len(part)]
         lengths = list(map(len, parts))
-        self.runs = Stretches(lengths)
+        self.runs, self._take_turns = Stretches(lengths), take_turns
         self.traits = Traits.end_to_end([part.traits for part in parts], lengths)
         self._merged = parts[0] if len(parts) == 1 else None
         # Do not merge a repeated part: its blocks would be decoded once for each repeat.
@@ -133,6 +135,23 @@ class ConcatReader(Wrapper):
         replies = {number: self.children[number].expect(hint) for number, hint in hints.items()}
         self._listening -= {number for number, reply in replies.items() if reply is Reply.ENOUGH}
         return max([Reply.MORE, *replies.values()]) if self._listening else Reply.ENOUGH
+
+    def stored_blocks(self) -> Blocks | None:
+        return end_to_end([(len(part), part.stored_blocks()) for part in self.children])
+
+    def mixed_parts(self) -> Sequence[Reader]:
+        return self.children if self._take_turns else [self]
+
+    def block_stores(self) -> Iterable[BlockStore]:
+        return super().block_stores() if self._merged is None else self._merged.block_stores()
+
+    def block_reads(self, ids: Ids) -> Iterable[BlockRead]:
+        if self._merged is not None:
+            return self._merged.block_reads(ids)
+        pieces = self.runs.divide(ids)
+        return [
+            read for number, _, own in pieces for read in self.children[number].block_reads(own)
+        ]
 
     def segments(self) -> Ids:
         pairs = zip(self.children, self.runs.starts, strict=True)

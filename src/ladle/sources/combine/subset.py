@@ -1,12 +1,13 @@
 """Reads a chosen part of a source, for `split`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ladle._keys import Ids
 from ladle.orders.permutation import permute
+from ladle.sources.block_store import BlockRead
 from ladle.sources.memory.native_gather import picker
 from ladle.sources.parts import Part, combined
 from ladle.sources.reader import Gather, Reader, Source, Wrapper, spread_ids
@@ -72,6 +73,9 @@ class SubsetReader(Wrapper):
 
     def expect(self, upcoming: Upcoming) -> Reply:
         return self.whole.expect(upcoming._replace(ids=self._translator()(upcoming.ids)))
+
+    def block_reads(self, ids: Ids) -> Iterable[BlockRead]:
+        return self.whole.block_reads(self._ids.take(ids))
 
     def _translator(self) -> Gather:
         """Return a function from this part's ids to those of the whole."""

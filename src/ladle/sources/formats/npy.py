@@ -15,8 +15,9 @@ from ladle._cache import Cache
 from ladle._casts import first_changed
 from ladle._errors import FormatError
 from ladle._keys import Ids
-from ladle.orders.blocks import Stretches
+from ladle.orders.blocks import Blocks, Stretches
 from ladle.sources.block_cache import WINDOW, blocks_of
+from ladle.sources.block_store import BlockRead, BlockStore
 from ladle.sources.blocks.window_cache import WindowCache
 from ladle.sources.formats.file_reader import Field, FileReader, field_of
 from ladle.sources.formats.npy_headers import KIND, Stored, build, contents, read_header
@@ -117,12 +118,14 @@ class NpyReader(FileReader):
             step = max(1, length if whole else _BLOCK_BYTES // row_bytes)
             cuts += [(owner, row, min(step, length - row)) for row in range(0, length, step)]
         self._cuts = np.array(cuts, np.int64).reshape(-1, 3)
-        blocks = blocks_of(self._cuts[:, 2], self._cuts[:, 2] * row_bytes, shuffle_window)
+        blocks = self._blocks = blocks_of(
+            self._cuts[:, 2], self._cuts[:, 2] * row_bytes, shuffle_window
+        )
         self._window_cache, self.traits = None, Traits(layout=layout, bulk=True)
         compressed = any(array.member for arrays in self._stored for array in arrays)
-        if compressed or any(file.remote for file in files):
+        if (remote := any(file.remote for file in files)) or compressed:
             check_blocks_fit(blocks, files, self._cuts[:, 0], "Save smaller files, or .npy files.")
-            self._window_cache = WindowCache(blocks, self._column_types, threads_for(files))
+            self._window_cache = WindowCache(blocks, self._column_types, threads_for(files), remote)
             self.traits = self.traits._replace(
                 blocks=blocks, lookahead=self._window_cache.lookahead
             )
@@ -142,6 +145,15 @@ class NpyReader(FileReader):
 
     def expect(self, upcoming: Upcoming) -> Reply:
         return Reply.ENOUGH if self._window_cache is None else self._window_cache.expect(upcoming)
+
+    def stored_blocks(self) -> Blocks:
+        return self._blocks
+
+    def block_stores(self) -> Iterable[BlockStore]:
+        return [] if self._window_cache is None else [self._window_cache]
+
+    def block_reads(self, ids: Ids) -> Iterable[BlockRead]:
+        return [BlockRead(store, ids, self._columns) for store in self.block_stores()]
 
     def _shaped(self, values: Sequence[Any]) -> Any:
         return values[0] if self._names == [""] else dict(zip(self._names, values, strict=True))

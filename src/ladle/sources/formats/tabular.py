@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ladle._keys import Ids
 from ladle.orders.blocks import Blocks, Stretches
 from ladle.sources.block_cache import budget, end_to_end
+from ladle.sources.block_store import BlockRead, BlockStore, Columns
 from ladle.sources.blocks.window_cache import WindowCache
 from ladle.sources.formats.file_reader import Field, FileReader, field_of
 from ladle.sources.io.files import File, file_parts, identities
@@ -49,7 +50,8 @@ class Tabular(FileReader):
         self._ragged = {name: own.dtype for name, own in pairs if own.shape == "ragged"}
         stored = [own for name, own in pairs if name not in self._ragged]
         stored += _RAGGED_TYPES * len(self._ragged)
-        self._window_cache = WindowCache(blocks, stored, threads_for(files))
+        remote = any(file.remote for file in files)
+        self._window_cache = WindowCache(blocks, stored, threads_for(files), remote)
         self._plain = [name for name in column_types if name not in self._ragged]
         self._blank = dict.fromkeys(column_types)  # gives a batch the order of its columns
         self._objects = [name for name, own in pairs if own in (TEXT, PYTHON)]
@@ -94,6 +96,18 @@ class Tabular(FileReader):
 
     def expect(self, upcoming: Upcoming) -> Reply:
         return self._window_cache.expect(upcoming)
+
+    def block_stores(self) -> Iterable[BlockStore]:
+        return [self._window_cache]
+
+    def block_reads(self, ids: Ids) -> Iterable[BlockRead]:
+        return [BlockRead(self._window_cache, ids, self._stored_rows)]
+
+    def _stored_rows(self, ids: Ids) -> Columns:
+        """Return rows as they are stored, but each ragged column as one, so that it pickles."""
+        columns, plain = self._window_cache.gather(ids, self._stored_block), len(self._plain)
+        places = zip(self._ragged.values(), range(plain, len(columns), 3), strict=True)
+        return [*columns[:plain], *(Ragged(dtype, *columns[at : at + 3]) for dtype, at in places)]
 
     def merged(self, parts: Sequence[Reader]) -> Reader | None:
         tables = [part for part in parts if isinstance(part, Tabular) and part.can_merge()]

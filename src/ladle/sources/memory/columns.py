@@ -1,18 +1,22 @@
 """Reads sources side by side, in a tuple, a dict or any nesting of them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ladle import _trees
 from ladle._keys import Ids
+from ladle.orders.blocks import Blocks
 from ladle.sources.memory.native_gather import together
 from ladle.sources.parts import Part, combined
 from ladle.sources.reader import Gather, Reader, Wrapper, as_parts
 from ladle.sources.schema.forms import Fields, Forms
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
+
+if TYPE_CHECKING:
+    from ladle.sources.block_store import BlockRead
 
 
 class Columns(Wrapper):
@@ -59,6 +63,14 @@ class Columns(Wrapper):
     def expect(self, upcoming: Upcoming) -> Reply:
         replies = [column.expect(upcoming) for column in self.children if column.traits.lookahead]
         return max(replies, default=Reply.ENOUGH)
+
+    def stored_blocks(self) -> Blocks | None:
+        from ladle.sources.block_cache import side_by_side
+
+        return side_by_side([column.stored_blocks() for column in self.children])
+
+    def block_reads(self, ids: Ids) -> Iterable["BlockRead"]:
+        return [read for column in self.children for read in column.block_reads(ids)]
 
     def segments(self) -> Ids:
         return np.unique(np.concatenate([column.segments() for column in self.children]))

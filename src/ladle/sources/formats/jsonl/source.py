@@ -3,7 +3,7 @@
 import copy
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, Self
@@ -11,20 +11,19 @@ from typing import Any, Self
 import numpy as np
 
 from ladle._cache import Cache
-from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle._warnings import warn
 from ladle.sources.block_cache import WINDOW
 from ladle.sources.blocks.record_files import MOVED, RecordFiles, size_limit
-from ladle.sources.formats.file_reader import Field, FileReader, field_of
+from ladle.sources.formats.file_reader import Field, field_of
 from ladle.sources.formats.jsonl import indexing, lines
 from ladle.sources.formats.jsonl.survey import MOST_COLUMNS, Tally, column_of
+from ladle.sources.formats.record_reader import RecordReader
 from ladle.sources.formats.storage import Storage
 from ladle.sources.formats.tabular import listed, name_list
 from ladle.sources.io.deflate import starts_as
 from ladle.sources.io.files import File
 from ladle.sources.io.paths import Options, Path, Paths
-from ladle.sources.parts import Part
 from ladle.sources.reader import Gather, Source
 from ladle.sources.schema.column_type import ColumnType
 from ladle.sources.schema.forms import Fields, Forms
@@ -69,7 +68,7 @@ class Jsonl(Source["JsonlReader"]):
         super().__init__(JsonlReader(paths, columns, max_line_size, shuffle_window, storage))
 
 
-class JsonlReader(FileReader):
+class JsonlReader(RecordReader):
     """The reader behind `Jsonl`. It gets each line from `RecordFiles`, and parses it."""
 
     keeps_offsets = False
@@ -108,7 +107,13 @@ class JsonlReader(FileReader):
         types = tuple(self._types.values())
         layout = (dict, tuple(chosen), types) if all(own.gathers for own in types) else None
         threads = self.shards.threads(decodes=False)
-        self.traits = Traits(layout, bulk=True, threads=threads, blocks=self.shards.blocks)
+        self.traits = Traits(
+            layout,
+            bulk=True,
+            threads=threads,
+            blocks=self.shards.blocks,
+            lookahead=self.shards.lookahead,
+        )
 
     def _chosen(self, wanted: list[str] | None, survey: Tally) -> list[str]:
         if len(self) and not survey.fields:
@@ -119,9 +124,6 @@ class JsonlReader(FileReader):
                 f"No line has the key {absent[0]!r}. They have {listed(survey.fields)}."
             )
         return wanted or list(survey.fields)
-
-    def __len__(self) -> int:
-        return len(self.shards.extents)
 
     def read(self, index: int) -> Any:
         return self.read_many([index])[0]
@@ -167,23 +169,11 @@ class JsonlReader(FileReader):
         reader.keeps_offsets = True
         return reader
 
-    def all_files(self) -> Iterable[File]:
-        return self.shards.files
-
     def schema(self) -> Mapping[str, Field | None]:
         return {name: field_of(name, own) for name, own in self._types.items()}
 
-    def known_damage(self) -> dict[int, FormatError]:
-        return self.shards.errors()
-
     def cache_identity(self) -> list[Any]:
         return ["Jsonl", self.shards.made_of(), list(self._types), self._limit]
-
-    def probe(self, index: int) -> bytes:
-        return self.shards.probe(index)
-
-    def listed_parts(self) -> list[Part]:
-        return self.shards.parts()
 
     def __repr__(self) -> str:
         return f"Jsonl({self.shards})"

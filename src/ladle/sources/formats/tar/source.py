@@ -1,6 +1,6 @@
 """The source that reads WebDataset shards."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,13 +8,12 @@ import numpy as np
 
 from ladle._cache import Cache
 from ladle._checks import flag, whole
-from ladle._errors import FormatError
 from ladle._warnings import warn
 from ladle.sources.block_cache import WINDOW
 from ladle.sources.blocks.record_files import MOVED, REMEDY, RecordFiles, size_limit
-from ladle.sources.formats.file_reader import FileReader
 from ladle.sources.formats.images import decoding as images
 from ladle.sources.formats.images.losses import reset_warnings, warn_once
+from ladle.sources.formats.record_reader import RecordReader
 from ladle.sources.formats.storage import Storage
 from ladle.sources.formats.tar import indexing as tar_index
 from ladle.sources.formats.tar.fields import IMAGES, FieldDecoder, LimitError
@@ -22,7 +21,6 @@ from ladle.sources.formats.tar.members import BytesReader, Member, is_header, me
 from ladle.sources.io.deflate import starts_as
 from ladle.sources.io.files import File
 from ladle.sources.io.paths import Options, Path, Paths
-from ladle.sources.parts import Part
 from ladle.sources.reader import Source
 from ladle.sources.traits import Traits
 
@@ -87,7 +85,7 @@ class Tar(Source["TarReader"]):
         )
 
 
-class TarReader(FileReader):
+class TarReader(RecordReader):
     """The reader behind `Tar`. It gets a sample's bytes from `RecordFiles`, and decodes them."""
 
     def __init__(
@@ -112,7 +110,7 @@ class TarReader(FileReader):
         found = storage.indexes(
             files, tar_index.KIND, partial(tar_index.build, self._limit), self._limit
         )
-        self._shards = RecordFiles(files, found, shuffle_window)
+        self.shards = RecordFiles(files, found, shuffle_window)
         held = {field for index in found for field in index.facts["fields"]}
         for choices in (self._fields or {}).values():
             if held and _KEY not in choices and held.isdisjoint(choices):
@@ -134,17 +132,16 @@ class TarReader(FileReader):
         has_images = not self._extensions.isdisjoint(IMAGES)
         if has_images:
             images.libraries()
-        blocks, threads = self._shards.blocks, self._shards.threads(decodes=has_images)
-        self.traits = Traits(bulk=blocks is not None, threads=threads, blocks=blocks)
-
-    def __len__(self) -> int:
-        return len(self._shards.extents)
+        blocks, threads = self.shards.blocks, self.shards.threads(decodes=has_images)
+        self.traits = Traits(
+            bulk=blocks is not None, threads=threads, blocks=blocks, lookahead=self.shards.lookahead
+        )
 
     def read(self, index: int) -> Any:
         return self.read_many([index])[0]
 
     def read_many(self, ids: list[int]) -> Sequence[Any]:
-        return list(map(self._unpacked, ids, self._shards.read(np.array(ids, np.int64))))
+        return list(map(self._unpacked, ids, self.shards.read(np.array(ids, np.int64))))
 
     def _unpacked(self, index: int, data: bytes) -> dict[str, Any]:
         reader, mark, raw = BytesReader(data), 0, dict[str, Any]()
@@ -153,15 +150,15 @@ class TarReader(FileReader):
                 raw[_KEY], field = parts
                 raw[field] = data[reader.place : reader.place + member.size]
                 mark = tar_index.marked(mark, member, raw[field][-tar_index.TAIL :])
-        if not raw or mark != self._shards.extents["mark"][index]:
-            raise self._shards.error(index, MOVED)
+        if not raw or mark != self.shards.extents["mark"][index]:
+            raise self.shards.error(index, MOVED)
         sample = {}
         decoder = FieldDecoder(len(data), self._limit, self._channels, self._max_pixels)
         for name, choices in (self._fields or {field: (field,) for field in raw}).items():
             field = next(filter(raw.__contains__, choices), "")
             if field not in raw:
                 problem = f"the sample {raw[_KEY]} has no field {';'.join(choices)!r}. {REMEDY}"
-                raise self._shards.error(index, problem)
+                raise self.shards.error(index, problem)
             try:
                 value = raw[field]
                 if self._decompresses and _extension(field) == "gz":
@@ -170,12 +167,12 @@ class TarReader(FileReader):
                     decoder.decode(self._content(field), value) if self._decodes else value
                 )
             except LimitError as error:
-                raise self._shards.error(index, f"at {raw[_KEY]}.{field}, {error}") from None
+                raise self.shards.error(index, f"at {raw[_KEY]}.{field}, {error}") from None
             except Exception as error:
                 problem = f"{raw[_KEY]}.{field} cannot be decoded: {error}. {REMEDY}"
-                raise self._shards.error(index, problem) from error
+                raise self.shards.error(index, problem) from error
             if decoder.losses:
-                warn_once(self._shards.files[0].path, f"{raw[_KEY]}.{field}", decoder.losses)
+                warn_once(self.shards.files[0].path, f"{raw[_KEY]}.{field}", decoder.losses)
                 decoder.losses.clear()
         return sample
 
@@ -183,15 +180,9 @@ class TarReader(FileReader):
         """Return the extension that decides how a field is decoded."""
         return (field.removesuffix(".gz") if self._decompresses else field).rpartition(".")[2]
 
-    def all_files(self) -> Iterable[File]:
-        return self._shards.files
-
-    def known_damage(self) -> dict[int, FormatError]:
-        return self._shards.errors()
-
     def cache_identity(self) -> list[Any]:
         options = self._fields, self._decodes, self._channels, self._limit, self._max_pixels
-        parts: list[Any] = ["Tar", self._shards.made_of(), options]
+        parts: list[Any] = ["Tar", self.shards.made_of(), options]
         if self._decompresses:
             parts.append("decompressed")
         if self._channels is None and not self._extensions.isdisjoint(_PALETTE_FORMATS):
@@ -199,14 +190,8 @@ class TarReader(FileReader):
             parts.append("class numbers")
         return parts
 
-    def probe(self, index: int) -> bytes:
-        return self._shards.probe(index)
-
-    def listed_parts(self) -> list[Part]:
-        return self._shards.parts()
-
     def __repr__(self) -> str:
-        return f"Tar({self._shards})"
+        return f"Tar({self.shards})"
 
 
 def looks_like_tar(file: File) -> bool:

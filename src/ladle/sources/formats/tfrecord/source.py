@@ -2,7 +2,7 @@
 
 import copy
 import pickle
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -15,15 +15,14 @@ from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.sources.block_cache import WINDOW
 from ladle.sources.blocks.record_files import MOVED, REMEDY, RecordFiles, size_limit
-from ladle.sources.formats.file_reader import Field, FileReader
+from ladle.sources.formats.file_reader import Field
 from ladle.sources.formats.images import decoding as images
+from ladle.sources.formats.record_reader import RecordReader
 from ladle.sources.formats.storage import Storage
 from ladle.sources.formats.tfrecord import fallback, indexing, kernel, schema
 from ladle.sources.formats.tfrecord.columns import Column, Misfit
 from ladle.sources.formats.tfrecord.prefetch import LOOKAHEAD, ParsePrefetcher
-from ladle.sources.io.files import File
 from ladle.sources.io.paths import Options, Path, Paths
-from ladle.sources.parts import Part
 from ladle.sources.reader import Gather, Reader, Source, cores
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
@@ -79,7 +78,7 @@ class TFRecords(Source["TFRecordsReader"]):
         )
 
 
-class TFRecordsReader(FileReader):
+class TFRecordsReader(RecordReader):
     """The reader behind `TFRecords`. It has the kernel parse bytes from `RecordFiles`."""
 
     def __init__(
@@ -121,13 +120,16 @@ class TFRecordsReader(FileReader):
             named = ((name, *form._replace(fill=())) for name, form in self._forms.items())
             layout = (TFRecords, *named)
         threads = self.shards.threads(decodes=bool(decodes))
-        self.traits = Traits(layout=layout, bulk=True, threads=threads, blocks=self.shards.blocks)
+        self.traits = Traits(
+            layout=layout,
+            bulk=True,
+            threads=threads,
+            blocks=self.shards.blocks,
+            lookahead=self.shards.lookahead,
+        )
         self._prefetcher: ParsePrefetcher | None = None  # once it is opened
         if kernel.chosen is not fallback and not self.shards.blocks and cores() > 1:
             self.traits = self.traits._replace(lookahead=LOOKAHEAD)
-
-    def __len__(self) -> int:
-        return len(self.shards.extents)
 
     def read(self, index: int) -> Any:
         return self.read_many([index])[0]
@@ -142,13 +144,15 @@ class TFRecordsReader(FileReader):
         return self._gather
 
     def open(self, worker: int, closing: ExitStack) -> Reader:
-        if not self.traits.lookahead or kernel.chosen is fallback:
+        if self.shards.blocks or not self.traits.lookahead or kernel.chosen is fallback:
             return self
         opened: TFRecordsReader = copy.copy(self)
         opened._prefetcher = ParsePrefetcher(lambda ids: kernel.chosen.begin(*self._request(ids)))
         return opened
 
     def expect(self, upcoming: Upcoming) -> Reply:
+        if self.shards.blocks:
+            return super().expect(upcoming)
         return Reply.ENOUGH if self._prefetcher is None else self._prefetcher.expect(upcoming)
 
     def merged(self, parts: Sequence[Reader]) -> Reader | None:
@@ -197,12 +201,6 @@ class TFRecordsReader(FileReader):
             f"records. {REMEDY}",
         )
 
-    def all_files(self) -> Iterable[File]:
-        return self.shards.files
-
-    def known_damage(self) -> dict[int, FormatError]:
-        return self.shards.errors()
-
     def schema(self) -> dict[str, Field | None]:
         return {name: _field(name or "record", form) for name, form in self._forms.items()}
 
@@ -213,12 +211,6 @@ class TFRecordsReader(FileReader):
             for name, form in self._forms.items()
         ]
         return ["TFRecords", self.shards.made_of(), forms, self._verify, self._limits]
-
-    def probe(self, index: int) -> bytes:
-        return self.shards.probe(index)
-
-    def listed_parts(self) -> list[Part]:
-        return self.shards.parts()
 
     def __repr__(self) -> str:
         slow = ", without the C kernel" if kernel.chosen is fallback else ""

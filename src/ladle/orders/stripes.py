@@ -1,0 +1,282 @@
+"""An order that gives each rank blocks of its own, so that no rank reads another's."""
+
+import zlib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ladle._checks import flag, whole
+from ladle._errors import StateError
+from ladle._keys import ORDER, Ids, derive, derive_many
+from ladle.orders.basic import Shuffle
+from ladle.orders.blocks import Blocks, Numbering, Stretches
+from ladle.orders.permutation import permute, shuffled
+from ladle.orders.protocol import Order, PassInfo
+from ladle.orders.spec import BuiltinOrder, OrderSpec, Striping
+
+MOST_STRIPES = 2**20
+# A stripe mixes at least this many blocks at a time, if it has them. It decides ids.
+FEWEST_BLOCKS = 4
+# What a key of a pass is for. Saved states rely on these.
+_BLOCKS, _WINDOW, _LOOSE, _PIECES = 1, 2, 3, 4
+
+
+class Stripes(BuiltinOrder):
+    """An order for many ranks, under which each rank fetches and decodes only its share.
+
+        ladle.Loader(ladle.Parquet("s3://corpus/"), 32, order=ladle.Stripes(64))
+
+    It shuffles the source's blocks, cuts the result into `count` stripes of equal length, and mixes
+    each stripe within a window. Position `p` reads stripe `p % count`. The ids never depend on the
+    number of ranks. Any number that divides `count` reads each block about once. Others read more.
+
+    Args:
+        count: the number of stripes. By default the number of ranks when the run first starts,
+            which its states then keep.
+        shuffle: False leaves each stripe in stored order.
+        reshuffle: True deals the blocks anew each pass, and False repeats the first pass. With
+            "within", each stripe keeps its blocks and mixes them anew, which suits a `local_cache`.
+    """
+
+    def __init__(
+        self,
+        count: int | None = None,
+        *,
+        shuffle: bool = True,
+        reshuffle: bool | Literal["within"] = True,
+    ) -> None:
+        if isinstance(reshuffle, str) and reshuffle != "within":
+            raise ValueError(f"reshuffle is {reshuffle!r}. Use True, False or 'within'.")
+        within = isinstance(reshuffle, str)
+        super().__init__(within or flag("reshuffle", reshuffle))
+        self._striping = Striping(
+            None if count is None else whole("count", count, most=MOST_STRIPES),
+            flag("shuffle", shuffle),
+            deals_anew=self._reshuffle and not within,
+            mixes_anew=self._reshuffle,
+        )
+
+    def _describe(self) -> OrderSpec:
+        return OrderSpec(striping=self._striping)
+
+    def __repr__(self) -> str:
+        return _spelled(self._striping)
+
+
+def _spelled(striping: Striping) -> str:
+    count, shuffle, deals_anew, mixes_anew = striping
+    options = [str(count)] * (count is not None) + ["shuffle=False"] * (not shuffle)
+    options += [f"reshuffle={'within' if mixes_anew else False!r}"] * (not deals_anew)
+    return f"Stripes({', '.join(options)})"
+
+
+class StripedSources:
+    """The stripes of a loader's one source, or of each source of its mix.
+
+    Attributes:
+        count: the number of stripes, or None until the number of ranks is known.
+        orders: the order of each source.
+    """
+
+    def __init__(
+        self,
+        striping: Striping,
+        sources: Sequence[tuple[int, Blocks | None]],
+        count: int | None,
+        *,
+        in_mix: bool,
+    ) -> None:
+        """`sources` has the length and the blocks of each."""
+        self._striping, self._sources, self.count, self._in_mix = striping, sources, count, in_mix
+        self.orders: list[Order] = [
+            # Any shuffle of samples that are read one by one is striped already.
+            Shuffle()
+            if blocks is None and striping.shuffle and striping.deals_anew
+            else StripedOrder(striping._replace(stripes=count), samples, blocks, runs_on=in_mix)
+            for samples, blocks in sources
+        ]
+
+    def with_count(self, count: int | None) -> "StripedSources":
+        return StripedSources(self._striping, self._sources, count, in_mix=self._in_mix)
+
+    def loaded(self, saved: Any) -> "StripedSources":
+        """Return the stripes of a state whose count is `saved`."""
+        asked = self._striping.stripes
+        count = asked if saved is None else whole("the count of stripes", saved)
+        if asked not in (None, count):
+            raise StateError(
+                f"The state was saved with {count} stripes, and this loader has {asked}. The count "
+                f"decides the ids, so use Stripes({count}) or Stripes(). It need not equal the "
+                "number of ranks."
+            )
+        return self if count == self.count else self.with_count(count)
+
+    def windows(self, seed: int) -> list[int]:
+        """Return, for each source, the bytes of blocks that one stripe mixes at a time."""
+        return [
+            order.window(seed) if isinstance(order, StripedOrder) else 0 for order in self.orders
+        ]
+
+    @cached_property
+    def fingerprint(self) -> int:
+        """Identify all that decides the ids, other than the count and the seed."""
+        if not self._striping.shuffle:
+            return 0
+        numbers: list[Any] = [self._striping[1:]]
+        for _, blocks in self._sources:
+            if blocks is not None:
+                lengths = np.diff(blocks.starts)
+                numbers += [[blocks.window], lengths[lengths > 0], blocks.nbytes[lengths > 0]]
+        return zlib.crc32(np.concatenate(numbers).astype("<i8").tobytes())
+
+    def __repr__(self) -> str:
+        return _spelled(self._striping._replace(stripes=self.count))
+
+
+class Pieces(NamedTuple):
+    """The stripes of one pass end to end, as runs of ids. Each is a block, or a part of one.
+
+    Ids from the source's length on stand for loose samples, which lie in no block.
+    """
+
+    firsts: Ids
+    lengths: Ids
+    blocks: Ids  # the number of each one's block, or -1
+    stripes: Ids  # the remainder of the positions that read it, when divided by the count
+
+
+class _Arrangement(NamedTuple):
+    """A pass. A *place* counts through its stripes end to end, before they are mixed."""
+
+    starts: Ids  # the first place of each stripe
+    numbering: Numbering  # from places to ids
+    windows: Stretches
+    most_bytes: int  # of any window
+
+
+class StripedOrder:
+    """Maps positions to ids for one source, as `Stripes` describes.
+
+    Loose samples are spread evenly between the blocks. With `runs_on`, positions are counted on
+    through all passes, as the turns of a mix are, so that each stripe stays with its turns.
+    """
+
+    def __init__(
+        self, striping: Striping, samples: int, blocks: Blocks | None, *, runs_on: bool = False
+    ) -> None:
+        blocks = blocks or Blocks(np.array([0, samples]), np.zeros(1, np.int64), 1)
+        self._striping, self._count = striping, striping.stripes or 1
+        self._samples, self._blocks, self._runs_on = samples, blocks, runs_on
+        lengths, loose = np.diff(blocks.starts), blocks.nbytes == 0
+        self._held = np.flatnonzero((lengths > 0) & ~loose)
+        self._loose = Numbering(blocks.starts[:-1][loose], lengths[loose])
+        self._loose_count = int(lengths[loose].sum())
+        # The latest two, since read-ahead is in the next pass before the cursor is.
+        self._arranged: dict[tuple[int, int, int], _Arrangement] = {}
+
+    def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
+        """Return the ids at `positions` of a pass."""
+        deal_key, mix_key, _ = keys = self._keys(this_pass)
+        rows, stripes = np.divmod(positions, self._count)
+        arranged = self._arrangement(keys)
+        places: Ids = arranged.starts[stripes] + rows
+        if not self._striping.shuffle:
+            return places
+        windows = arranged.windows
+        for window, rows, own in windows.divide(places):
+            start, stop = windows.starts.item(window), windows.ends.item(window)
+            places[rows] = permute(own, stop - start, derive(mix_key, _WINDOW, window)) + start
+        ids = arranged.numbering.at(places)
+        if self._loose_count:
+            loose = ids >= self._samples
+            mixed = permute(ids[loose] - self._samples, self._loose_count, derive(deal_key, _LOOSE))
+            ids[loose] = self._loose.at(mixed)
+        return ids
+
+    def window(self, seed: int) -> int:
+        """Return the most bytes of blocks that a stripe mixes at a time, in the first pass."""
+        return self._arrangement(self._keys(PassInfo(self._samples, seed, 0))).most_bytes
+
+    def pieces(self, this_pass: PassInfo) -> Pieces:
+        return self._pieces(*self._keys(this_pass))
+
+    def _keys(self, this_pass: PassInfo) -> tuple[int, int, int]:
+        """Return the keys that deal the blocks and mix them, and how far the stripes are turned."""
+        first, striping = derive(this_pass.seed, ORDER, 0), self._striping
+        return (
+            this_pass.key if striping.shuffle and striping.deals_anew else first,
+            this_pass.key if striping.shuffle and striping.mixes_anew else first,
+            this_pass.index * self._samples % self._count if self._runs_on else 0,
+        )
+
+    def _arrangement(self, keys: tuple[int, int, int]) -> _Arrangement:
+        arranged = self._arranged
+        if keys not in arranged:
+            arranged = self._arranged = dict([*arranged.items()][-1:]) | {keys: self._arrange(keys)}
+        return arranged[keys]
+
+    def _arrange(self, keys: tuple[int, int, int]) -> _Arrangement:
+        firsts, lengths, blocks, stripes = self._pieces(*keys)
+        nbytes = np.where(blocks < 0, 0, self._blocks.nbytes[blocks])
+        heads = np.flatnonzero(np.diff(stripes, prepend=-1))  # the first piece of each stripe
+        starts = np.zeros(self._count, np.int64)
+        starts[stripes[heads]] = (np.cumsum(lengths) - lengths)[heads]
+        # Each stripe has equal windows, so that its last is not a poorly mixed remnant.
+        totals, share = np.add.reduceat(nbytes, heads), max(1, self._blocks.window // self._count)
+        most = np.add.reduceat(blocks >= 0, heads, dtype=np.int64) // FEWEST_BLOCKS
+        counts = np.minimum(-(-totals // share), most).clip(1)
+        owners = np.repeat(np.arange(len(heads)), np.diff(heads, append=len(lengths)))
+        before = np.cumsum(nbytes) - nbytes
+        within = (before - before[heads][owners]) // (-(-totals // counts)).clip(1)[owners]
+        numbers = np.minimum(within, counts[owners] - 1) + (np.cumsum(counts) - counts)[owners]
+        cuts = np.flatnonzero(np.diff(numbers, prepend=-1))
+        windows = Stretches(np.add.reduceat(lengths, cuts))
+        most_bytes = int(np.add.reduceat(nbytes, cuts).max())
+        return _Arrangement(starts, Numbering(firsts, lengths), windows, most_bytes)
+
+    def _pieces(self, deal_key: int, mix_key: int, turned: int) -> Pieces:
+        firsts, lengths, blocks = self._dealt(deal_key)
+        slots = _side_by_side(self._count) if self._striping.shuffle else np.arange(self._count)
+        slots = (slots - turned) % self._count
+        each, longer = divmod(self._samples, self._count)
+        runs, stripes = Stretches(lengths), Stretches(each + (slots < longer))
+        cuts = np.union1d(runs.ends, np.append(0, stripes.ends))
+        run, slot = runs.find(cuts[:-1]), stripes.find(cuts[:-1])
+        firsts, own = firsts[run] + cuts[:-1] - runs.starts[run], np.diff(cuts)
+        turn: Any = np.s_[:]
+        if self._striping.shuffle and self._striping.deals_anew:
+            # A block that two stripes share comes first in both, so one reading can serve them.
+            turn = np.lexsort((own == lengths[run], slot))
+        elif self._striping.shuffle:
+            turn = np.lexsort((derive_many(derive(mix_key, _PIECES), np.arange(len(run))), slot))
+        return Pieces(firsts[turn], own[turn], blocks[run][turn], slots[slot][turn])
+
+    def _dealt(self, key: int) -> tuple[Ids, Ids, Ids]:
+        """Return the runs of ids that are cut into stripes: their firsts, lengths and blocks."""
+        starts, nbytes, _ = self._blocks
+        if not self._striping.shuffle:
+            return starts[:-1], np.diff(starts), np.where(nbytes > 0, np.arange(len(nbytes)), -1)
+        blocks = self._held[shuffled(len(self._held), derive(key, _BLOCKS))]
+        firsts, lengths = starts[blocks], starts[blocks + 1] - starts[blocks]
+        if not self._loose_count:
+            return firsts, lengths, blocks
+        gaps = np.arange(len(blocks) + 1)  # before, between and after the blocks
+        each, longer = divmod(self._loose_count, len(gaps))
+        loose = Stretches(each + (gaps < longer))
+        return (
+            np.insert(firsts, gaps, self._samples + loose.starts),
+            np.insert(lengths, gaps, loose.ends - loose.starts),
+            np.insert(blocks, gaps, -1),
+        )
+
+
+def _side_by_side(count: int) -> Ids:
+    """Return the stripes, sorted by their numbers with the bits reversed.
+
+    The stripes of one rank then lie side by side, if the number of ranks is a power of two. So the
+    blocks that are cut between them stay on that rank.
+    """
+    stripes = np.arange(count)
+    return np.lexsort([stripes >> bit & 1 for bit in reversed(range(count.bit_length()))])

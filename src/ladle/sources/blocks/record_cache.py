@@ -1,0 +1,164 @@
+"""Keeps the blocks of record files, and fetches the coming ones in the background."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from ladle._errors import FormatError
+from ladle._keys import Ids
+from ladle.orders.blocks import Blocks, Stretches
+from ladle.sources.block_cache import ThrashDetector, budget, without_traceback
+from ladle.sources.block_store import BlockStore
+from ladle.sources.blocks.background import Background
+from ladle.sources.blocks.forecast import Forecast
+from ladle.sources.upcoming import Reply, Upcoming
+from ladle.sources.waiting import error_of
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class _Kept(Generic[T]):
+    """A block that has been decoded, or soon will be."""
+
+    job: Future[T | FormatError]
+    used: bool
+
+    @property
+    def failed(self) -> bool:
+        return self.job.done() and (self.job.cancelled() or self.job.exception() is not None)
+
+
+class RecordCache(BlockStore, Generic[T]):
+    """A least-recently-used cache of decoded blocks, which `RecordFiles` reads through.
+
+    Threads share it, and it is pickled empty. `decode(number)` runs on background threads, several
+    at a time. A `FormatError` from it is cached like a block, so that asking again is cheap.
+
+    Without hints of the coming ids it holds one window. With them it holds two, and prefetches.
+    """
+
+    def __init__(self, blocks: Blocks, threads: int, remote: bool = False) -> None:
+        super().__init__(blocks, remote=remote)
+        self._threads, self._runs = threads, Stretches(np.diff(blocks.starts))
+        self._kept: OrderedDict[int, _Kept[T]] = OrderedDict()
+        self._kept_bytes = self._gathers = self._pid = 0
+        self._reading_threads: set[int] = set()
+        self._thrash_detector, self._lock = ThrashDetector(blocks), threading.Lock()
+        self._resize(blocks.window)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RecordCache, (self.blocks, self._threads, self.remote)
+
+    def expect(self, upcoming: Upcoming) -> Reply:
+        return self._forecast.expect(upcoming, self._gathers, len(self._kept))
+
+    def divide(self, ids: Ids, decode: Callable[[int], T]) -> Iterator[tuple[T, Ids, Ids]]:
+        """Yield each block that `ids` touch, its rows in the batch, and those rows in the block."""
+        with self._lock:
+            self._begin(len(ids))
+            # Serve cached blocks first, before newly decoded ones evict them.
+            wanted = sorted(self._runs.divide(ids), key=lambda one: one[0] not in self._kept)
+        while wanted:
+            jobs = self._jobs_for([number for number, _, _ in wanted], decode)
+            for job, (_, rows, own) in zip(jobs, wanted, strict=False):
+                if not job.done():
+                    error_of(job)
+                if isinstance(block := job.result(), FormatError):
+                    raise without_traceback(block)
+                yield block, rows, own
+            del wanted[: len(jobs)]
+
+    def _begin(self, rows: int) -> None:
+        """Count a read. After a fork, drop the jobs whose threads are gone."""
+        self._thrash_detector.asked += rows
+        self._gathers += 1
+        self._reading_threads.add(threading.get_ident())
+        if self._pid != os.getpid():
+            self._pid = os.getpid()
+            # Blocks that a read needs have their own threads, so they never wait for a prefetch.
+            self._urgent = Background(self._threads, "ladle-decode")
+            self._ahead = Background(self._threads, "ladle-prefetch")
+            for number in [number for number, kept in self._kept.items() if not kept.job.done()]:
+                self._drop(number)
+
+    def _jobs_for(
+        self, numbers: list[int], decode: Callable[[int], T]
+    ) -> list[Future[T | FormatError]]:
+        """Return the jobs of the first of some blocks: as many as fit in a window."""
+        jobs, first_used, room = [], [], self._window
+        with self._lock:
+            for number in numbers:
+                kept = self._kept.get(number)
+                if kept is None and room <= 0:
+                    break
+                if kept is None or not kept.used:
+                    first_used.append(number)
+                if kept is None or kept.failed or (not kept.used and kept.job.cancel()):
+                    kept = self._start(number, decode, self._urgent)
+                kept.used = True
+                self._kept.move_to_end(number)
+                jobs.append(kept.job)
+                room -= self.blocks.nbytes.item(number)
+            if first_used:
+                self._forecast.used(first_used, self._gathers, len(self._reading_threads))
+            if self._gathers >= self._forecast.due_at:
+                # Ignore a failure here: it comes up again when the block is needed.
+                with suppress(RuntimeError):
+                    self._prefetch(decode)
+            self._evict(numbers[: len(jobs)])
+            for number in first_used:
+                self._thrash_detector.count(number)
+        return jobs
+
+    def _prefetch(self, decode: Callable[[int], T]) -> None:
+        kept = self._kept
+        for number in self._forecast.due(self._gathers, lambda one: one in kept and kept[one].used):
+            if number not in kept and self.blocks.nbytes[number]:
+                self._start(number, decode, self._ahead)
+
+    def _start(self, number: int, decode: Callable[[int], T], threads: Background) -> _Kept[T]:
+        kept = _Kept(threads.submit(partial(_decoded, decode, number)), used=False)
+        if number not in self._kept:
+            self._kept_bytes += self.blocks.nbytes.item(number)
+        self._kept[number] = kept
+        return kept
+
+    def _evict(self, in_use: list[int]) -> None:
+        """Drop the least recently used blocks, and those that the hints still name only last."""
+        forecast = self._forecast
+        room = self._unhinted_room if forecast.sender is None else forecast.room
+        if self._kept_bytes <= room:
+            return
+        needed = set(in_use)
+        for number in sorted((one for one in self._kept if one not in needed), key=forecast.wants):
+            if not self._kept[number].used:
+                self._kept[number].job.cancel()
+            self._drop(number)
+            if self._kept_bytes <= room:
+                return
+
+    def _drop(self, number: int) -> None:
+        del self._kept[number]
+        self._kept_bytes -= self.blocks.nbytes.item(number)
+
+    def _resize(self, window: int) -> None:
+        with self._lock:
+            self._window, self._forecast = window, Forecast(self.blocks, self._runs, window)
+            self._unhinted_room = budget(self.blocks._replace(window=window))
+            self.lookahead = self._forecast.lookahead
+
+
+def _decoded(decode: Callable[[int], T], number: int) -> T | FormatError:
+    try:
+        return decode(number)
+    except FormatError as error:
+        return without_traceback(error)

@@ -1,0 +1,46 @@
+"""The base of the readers whose samples are ranges of bytes."""
+
+from collections.abc import Iterable
+
+from ladle._errors import FormatError
+from ladle._keys import Ids
+from ladle.orders.blocks import Blocks
+from ladle.sources.block_store import BlockRead, BlockStore
+from ladle.sources.blocks.record_files import RecordFiles
+from ladle.sources.formats.file_reader import FileReader
+from ladle.sources.io.files import File
+from ladle.sources.parts import Part
+from ladle.sources.upcoming import Reply, Upcoming
+
+
+class RecordReader(FileReader):
+    """Leaves to its `RecordFiles` all that does not depend on what a record holds."""
+
+    shards: RecordFiles
+
+    def __len__(self) -> int:
+        return len(self.shards.extents)
+
+    def expect(self, upcoming: Upcoming) -> Reply:
+        return self.shards.expect(upcoming)
+
+    def stored_blocks(self) -> Blocks | None:
+        return self.shards.stored_blocks()
+
+    def block_stores(self) -> Iterable[BlockStore]:
+        return self.shards.block_stores()
+
+    def block_reads(self, ids: Ids) -> Iterable[BlockRead]:
+        return self.shards.block_reads(ids)
+
+    def all_files(self) -> Iterable[File]:
+        return self.shards.files
+
+    def known_damage(self) -> dict[int, FormatError]:
+        return self.shards.errors()
+
+    def probe(self, index: int) -> bytes:
+        return self.shards.probe(index)
+
+    def listed_parts(self) -> list[Part]:
+        return self.shards.parts()
