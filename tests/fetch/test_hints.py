@@ -80,7 +80,8 @@ def test_hints_reach_a_reader_on_threads_and_under_echo(options):
     source = Listening(600)
     source.gatherer = lambda: source.array.take
     with Loader(source, 4, shuffle=True, **options) as loader:
-        assert flat(ids_of(loader)) == flat(source.expected)
+        # Under echo, only the first use of a sample reads it.
+        assert list(dict.fromkeys(flat(ids_of(loader)))) == flat(source.expected)
 
 
 @pytest.mark.parametrize("shard", [None, Shard(1, 2)])

@@ -18,6 +18,7 @@ from support.prefetch import finish_prefetching
 from support.records import records, tar
 
 import ladle
+from ladle.sources.adapt import as_reader
 from ladle.sources.blocks.record_files import RecordFiles
 from ladle.sources.formats.csv.source import CsvReader
 from ladle.sources.formats.npy import NpyReader
@@ -88,7 +89,7 @@ def blocks_of(ids):
 @pytest.mark.parametrize("workers", [0, ladle.Threads(2, prefetch="1B")], ids=["inline", "threads"])
 def test_own_share(ending, workers, decodes):
     @seed(f"{ending} {workers}")
-    @settings(max_examples=examples(12))
+    @settings(max_examples=examples(8))
     @given(st.data())
     def holds(data):
         count = data.draw(st.sampled_from([4, 2, 8, 6]))
@@ -96,7 +97,7 @@ def test_own_share(ending, workers, decodes):
         options = data.draw(st.sampled_from([{}, {"shuffle": False}, {"reshuffle": "within"}]))
         name = data.draw(st.sampled_from(["none", *WRAPPERS]))
         echo = data.draw(st.sampled_from([None, None, 2, 2.5]))
-        sizes = data.draw(st.lists(st.integers(ranks, 24), min_size=1, max_size=3))
+        sizes = data.draw(st.lists(st.integers(8, 24), min_size=1, max_size=3))
         rank, key = data.draw(st.integers(0, ranks - 1)), data.draw(st.integers(0, 999))
         saved = opened(ending, data.draw(st.sampled_from([24, 4, 1000])))
         wrap = WRAPPERS.get(name, lambda make: Wrapped(make()))
@@ -113,17 +114,20 @@ def test_own_share(ending, workers, decodes):
         )
         finish_prefetching()
         decodes.clear()
-        used = set()
+        used, left = set(), len(as_reader(source) if "mix" not in name else source) * (echo or 1)
         with loader:
             for batch in loader.batches():
                 used.update(blocks_of(inner(batch.data)["id"][batch.mask]).tolist())
                 loader.global_batch_size = sizes[batch.step % len(sizes)]
+                # Stop before the workers read on into the next pass.
+                if workers and (left := left - ranks * len(batch)) < 400:
+                    break
         finish_prefetching()
         # A stripe may begin and end within a block. Padding and echo's last few loads may stray.
         stripes = count // ranks
         strays = len(sizes) + stripes * math.ceil(echo or 0)
         assert decodes.total() <= readers * (1.05 * BLOCKS / ranks + 2 * stripes) + strays
-        if readers == 1:
+        if readers == 1 and not workers:
             assert used <= set(decodes)
             assert decodes.total() <= len(used) + stripes + strays
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from ladle._keys import Ids
 from ladle.fetch.engines.lookahead import Lookahead
+from ladle.plan.echo import SCALE
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
 from ladle.plan.step_buffer import most_steps
@@ -80,7 +81,8 @@ class Hints:
         announced, lookahead = self._announced, self._lookahead
         assert lookahead is not None
         # Go one stretch further, since a `StepBuffer` may deliver a whole one before the next call.
-        until = step.number + most_steps(step) + self._rows // step.width
+        uses = self._rows * (step.timeline.factor or SCALE) // SCALE
+        until = step.number + most_steps(step) + uses // step.width
         for _ in range(min(stretches, _MOST_STRETCHES - len(announced))):
             reached = _end(announced[-1][0]) if announced else step.number
             if (
@@ -91,11 +93,14 @@ class Hints:
                 break
 
     def _announce(self, steps: Step) -> None:
-        ids = (
-            steps.ids() if steps.repeats == 1 else steps.timeline.ids(steps.stretch(steps.repeats))
-        )
-        ends = np.arange(1, steps.repeats + 1) * (len(ids) // steps.repeats)
-        self._reply = self.reader.expect(Upcoming(ids, ends, not self._announced, self._sender))
+        timeline = steps.timeline
+        spans = steps.spans if steps.repeats == 1 else (steps.stretch(steps.repeats),)
+        ids = steps.ids() if steps.repeats == 1 else timeline.ids(spans[0])
+        read, ends = ids, np.arange(1, steps.repeats + 1) * (len(ids) // steps.repeats)
+        if firsts := [own for span in spans if (own := timeline.first_uses(span)) is not None]:
+            rows = np.flatnonzero(np.concatenate(firsts))
+            read, ends = ids[rows], rows.searchsorted(ends)
+        self._reply = self.reader.expect(Upcoming(read, ends, not self._announced, self._sender))
         self._announced.append((steps, ids if len(self._announced) < _MOST_HELD else None))
         if self._reply is Reply.ENOUGH:
             self._announced.clear()

@@ -36,7 +36,6 @@ class Timeline:
     steady = True  # only a call on the loader can change the ids of this epoch
     # Two timelines of one loader with equal versions have the same ids at the same positions.
     version: Hashable = None
-    stripes = 0
     factor = 0  # how often echo uses each new load, times `echo.SCALE`. It is 0 without echo
     buffer = Buffer(0)  # how many loads may be kept for a later use
     # Position p reads stripe `p % stripes`, and a rank should read only its own. 0 without stripes.
@@ -192,6 +191,10 @@ class Timeline:
     def uses(self, span: Span) -> tuple[Ids, Ids, Ids]:
         """Return, for each position, its id, its load, and 1 if it is that load's last use."""
         return self.ids(span), span.array(), np.ones(len(span.positions), np.int64)
+
+    def first_uses(self, span: Span) -> NDArray[np.bool_] | None:
+        """Under echo, tell which positions are the first use of their load, and so read it."""
+        return None
 
     def oldest_load(self, pass_index: int, position: int) -> int:
         """Return a load such that no earlier one is used from `position` on."""

@@ -121,8 +121,11 @@ class EchoTimeline(Timeline):
         return self.uses(span)[0]
 
     def uses(self, span: Span) -> tuple[Ids, Ids, Ids]:
-        ids, loads, last = self._cached(span)
+        ids, loads, last, _ = self._cached(span)
         return ids, loads, last
+
+    def first_uses(self, span: Span) -> NDArray[np.bool_]:
+        return self._cached(span)[3].astype(bool)
 
     def oldest_load(self, pass_index: int, position: int) -> int:
         queues, depth = self.shape
@@ -314,6 +317,7 @@ class EchoTimeline(Timeline):
             in_tail, body, len(tail), self._stride if len(tail) >= width else 1
         )
         loads, last = [tail.start + in_cycle], [(again >= self.length(pass_index)).astype(np.int64)]
+        firsts = [in_tail < body + len(tail)]
         if len(in_body):
             stride = gcd(wanted.step, width)
             rows, queues = np.divmod(in_body, width)
@@ -322,8 +326,10 @@ class EchoTimeline(Timeline):
             keys = keys[queues // stride, rows - rows[0]]
             loads.insert(0, (first + (keys >> _USE_BITS + 1 & 2**_LAYER_BITS - 1)) * width + queues)
             last.insert(0, keys & 1)
+            firsts.insert(0, keys >> 1 & 2**_USE_BITS - 1 == 0)
         all_loads = np.concatenate(loads)
-        return np.stack([self._ids_of(pass_index, all_loads), all_loads, np.concatenate(last)])
+        ids = self._ids_of(pass_index, all_loads)
+        return np.stack([ids, all_loads, np.concatenate(last), np.concatenate(firsts)])
 
     def _ids_of(self, pass_index: int, loads: Ids) -> Ids:
         ids = self.loads.at(pass_index, loads)

@@ -8,9 +8,9 @@ from concurrent.futures import Future
 from time import monotonic
 from typing import Any, TypeVar
 
-T = TypeVar("T")
-
 from ladle.sources.traffic import carried
+
+T = TypeVar("T")
 
 # A thread that comes back from Arrow while Python shuts down can abort the process. So exit waits
 # this long for work in progress, which is enough for a block unless a request has stalled.

@@ -16,6 +16,8 @@ from ladle.sources.upcoming import Reply, Upcoming
 _UNLISTED = np.iinfo(np.int64).min
 _LEAST_PIECE = 1024
 _MOST_LOOKAHEAD = 2**24
+# Workers read somewhat out of order, which a window of a few small blocks would not absorb.
+_LEAST_BEHIND = 2**24
 # Prefetch waits until no thread can still be in the previous window: `_LAG` gathers for each thread
 # beyond the first, and at most `_MOST_LAG`.
 _LAG, _MOST_LAG = 8, 32
@@ -51,7 +53,8 @@ class Forecast:
         # A shuffle makes its windows equal, and each may exceed that size by part of a block.
         mixed = total // max(1, blocks.windows) if window == blocks.window else min(window, total)
         # Blocks are due up to `ahead` bytes early, and stay for `behind` bytes after first use.
-        ahead, behind = mixed + largest, window + 2 * largest
+        ahead = mixed + largest
+        behind = max(window, min(blocks.window, _LEAST_BEHIND)) + 2 * largest
         self._nbytes, self._runs, self._ahead, self._behind = blocks.nbytes, runs, ahead, behind
         self.room = max(ahead + behind, budget(blocks._replace(window=window)))
         self._all_fit = total <= self.room

@@ -65,8 +65,10 @@ class RecordCache(BlockStore, Generic[T]):
         """Yield each block that `ids` touch, its rows in the batch, and those rows in the block."""
         with self._lock:
             self._begin(len(ids))
-            # Serve cached blocks first, before newly decoded ones evict them.
-            wanted = sorted(self._runs.divide(ids), key=lambda one: one[0] not in self._kept)
+            # Cached blocks come first, before new ones evict them. The rest come in order of use.
+            wanted = sorted(
+                self._runs.divide(ids), key=lambda one: (one[0] not in self._kept, one[1][0])
+            )
         while wanted:
             jobs = self._jobs_for([number for number, _, _ in wanted], decode)
             for job, (_, rows, own) in zip(jobs, wanted, strict=False):

@@ -111,9 +111,10 @@ class WindowCache(BlockStore):
                 waiting[rows] = False
             if not waiting.any():
                 break
-            missing = np.array(sorted(set(owners[waiting].tolist())))
+            # In order of first use, so that those which the next gather needs are the newest.
+            missing = np.array(list(dict.fromkeys(owners[waiting].tolist())))
             if damaged := [number for number in missing.tolist() if number in self._damage]:
-                raise without_traceback(self._damage[damaged[0]])
+                raise without_traceback(self._damage[min(damaged)])
             # Load reserved blocks first, before new reservations evict them.
             numbers = [number for number in missing.tolist() if number in ring.places]
             if not numbers:
