@@ -125,7 +125,7 @@ class EchoTimeline(Timeline):
         return ids, loads, last
 
     def first_uses(self, span: Span) -> NDArray[np.bool_]:
-        return self._cached(span)[3].astype(bool)
+        return np.asarray(self._cached(span)[3], bool)
 
     def oldest_load(self, pass_index: int, position: int) -> int:
         queues, depth = self.shape

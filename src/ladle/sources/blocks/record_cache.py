@@ -140,13 +140,17 @@ class RecordCache(BlockStore, Generic[T]):
         room = self._unhinted_room if forecast.sender is None else forecast.room
         if self._kept_bytes <= room:
             return
+        # A read that crosses into the next window is the last to use some blocks. The next read
+        # drops those, so they must not push out the blocks that have been prefetched.
+        if forecast.sender is not None:
+            room += sum(self.blocks.nbytes.item(one) for one in in_use if not forecast.wants(one))
         needed = set(in_use)
         for number in sorted((one for one in self._kept if one not in needed), key=forecast.wants):
+            if self._kept_bytes <= room:
+                return
             if not self._kept[number].used:
                 self._kept[number].job.cancel()
             self._drop(number)
-            if self._kept_bytes <= room:
-                return
 
     def _drop(self, number: int) -> None:
         del self._kept[number]
