@@ -15,7 +15,7 @@ from support.prefetch import Decodes, patiently
 
 import ladle
 import ladle.testing
-from ladle.sources.block_cache import blocks_of
+from ladle.sources.block_layout import blocks_of
 from ladle.sources.reader import Reader
 from ladle.sources.traits import Traits
 

@@ -15,7 +15,7 @@ from support.effort import examples
 import ladle
 from ladle.orders.blocks import BlockShuffle, Stretches
 from ladle.orders.protocol import PassInfo
-from ladle.sources.block_cache import blocks_of
+from ladle.sources.block_layout import blocks_of
 from ladle.sources.blocks.record_cache import RecordCache
 from ladle.sources.reader import Reader
 from ladle.sources.traits import Traits

@@ -19,7 +19,7 @@ import numpy as np
 from support import ROOT, TESTS
 from support.records import entry, field, record, varint
 
-from ladle.sources.blocks.record_files import EXTENT
+from ladle.sources.blocks.extents import EXTENT
 from ladle.sources.formats.tfrecord import fallback
 
 NAMES = ["", "a", "ab", "abcd", "abcdefgh", "a long name, 1 of 2", "a long name, 2 of 2"]

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from numpy.typing import NDArray
 
+from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.orders.blocks import Blocks
 from ladle.sources.schema.ragged import Ragged
@@ -75,3 +76,13 @@ class SuppliedRows:
         if (self._ids.take(places, mode="clip") != ids).any():
             return None
         return [column[self._turn[places]] for column in self._columns]
+
+
+def budget(blocks: Blocks) -> int:
+    """Return a cache's size in bytes: one window, and some slack for workers that lag behind."""
+    return blocks.window + blocks.window // 4 + 2 * int(blocks.nbytes.max(initial=0))
+
+
+def without_traceback(error: FormatError) -> FormatError:
+    """Copy an error without its traceback, which would keep buffers alive and grow."""
+    return type(error)(str(error), error.path, error.offset)

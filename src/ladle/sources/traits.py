@@ -40,9 +40,9 @@ class Traits(NamedTuple):
         gathers = all(layout is not None for layout in layouts)
         blocks = None
         if any(column.blocks for column in columns):
-            from ladle.sources import block_cache
+            from ladle.sources import block_layout
 
-            blocks = block_cache.side_by_side([column.blocks for column in columns])
+            blocks = block_layout.side_by_side([column.blocks for column in columns])
         return cls.around(columns, (*structure, layouts) if gathers else None, blocks)
 
     @classmethod
@@ -51,9 +51,9 @@ class Traits(NamedTuple):
         layouts = {part.layout for part in parts}
         pairs = [(length, part.blocks) for length, part in zip(lengths, parts, strict=True)]
         layout = layouts.pop() if len(layouts) == 1 else None
-        from ladle.sources import block_cache
+        from ladle.sources import block_layout
 
-        return cls.around(parts, layout, block_cache.end_to_end(pairs))
+        return cls.around(parts, layout, block_layout.end_to_end(pairs))
 
     @classmethod
     def around(cls, parts: Sequence["Traits"], layout: object, blocks: Blocks | None) -> "Traits":

@@ -23,7 +23,8 @@ from support.prefetch import Decodes, finish_prefetching
 
 import ladle
 from ladle.sources.adapt import as_reader
-from ladle.sources.block_cache import blocks_of, budget
+from ladle.sources.block_layout import blocks_of
+from ladle.sources.block_store import budget
 from ladle.sources.blocks import rows_kernel
 from ladle.sources.blocks.window_cache import WindowCache
 from ladle.sources.formats import npy

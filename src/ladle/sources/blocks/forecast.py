@@ -10,7 +10,7 @@ import numpy as np
 
 from ladle._keys import Ids
 from ladle.orders.blocks import Blocks, Stretches
-from ladle.sources.block_cache import budget
+from ladle.sources.block_store import budget
 from ladle.sources.upcoming import Reply, Upcoming
 
 _UNLISTED = np.iinfo(np.int64).min

@@ -15,10 +15,10 @@ import numpy as np
 from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.orders.blocks import Blocks, Stretches
-from ladle.sources.block_cache import ThrashDetector, budget, without_traceback
-from ladle.sources.block_store import BlockStore
+from ladle.sources.block_store import BlockStore, budget, without_traceback
 from ladle.sources.blocks.background import Background
 from ladle.sources.blocks.forecast import Forecast
+from ladle.sources.blocks.thrashing import ThrashDetector
 from ladle.sources.upcoming import Reply, Upcoming
 from ladle.sources.waiting import error_of
 

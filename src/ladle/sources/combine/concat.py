@@ -13,7 +13,7 @@ from ladle import _trees
 from ladle._keys import Ids
 from ladle.orders.blocks import Blocks, Stretches
 from ladle.sources.adapt import as_reader
-from ladle.sources.block_cache import end_to_end
+from ladle.sources.block_layout import end_to_end
 from ladle.sources.block_store import BlockRead, BlockStore
 from ladle.sources.parts import Part
 from ladle.sources.reader import Gather, Reader, Source, Wrapper, as_parts

@@ -16,7 +16,7 @@ from ladle._casts import first_changed
 from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.orders.blocks import Blocks, Stretches
-from ladle.sources.block_cache import WINDOW, blocks_of
+from ladle.sources.block_layout import WINDOW, blocks_of
 from ladle.sources.block_store import BlockRead, BlockStore
 from ladle.sources.blocks.window_cache import WindowCache
 from ladle.sources.formats.file_reader import Field, FileReader, field_of

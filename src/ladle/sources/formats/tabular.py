@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from ladle._keys import Ids
 from ladle.orders.blocks import Blocks, Stretches
-from ladle.sources.block_cache import budget, end_to_end
-from ladle.sources.block_store import BlockRead, BlockStore, Columns
+from ladle.sources.block_layout import end_to_end
+from ladle.sources.block_store import BlockRead, BlockStore, Columns, budget
 from ladle.sources.blocks.window_cache import WindowCache
 from ladle.sources.formats.file_reader import Field, FileReader, field_of
 from ladle.sources.io.files import File, file_parts, identities

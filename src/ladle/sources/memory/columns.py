@@ -65,7 +65,7 @@ class Columns(Wrapper):
         return max(replies, default=Reply.ENOUGH)
 
     def stored_blocks(self) -> Blocks | None:
-        from ladle.sources.block_cache import side_by_side
+        from ladle.sources.block_layout import side_by_side
 
         return side_by_side([column.stored_blocks() for column in self.children])
 

@@ -17,7 +17,7 @@ from support.records import rest, written
 
 import ladle
 from ladle.sources.adapt import as_reader
-from ladle.sources.blocks import record_files
+from ladle.sources.blocks import record_blocks, record_files, scan
 from ladle.sources.io import unpacked
 
 BLOCK = 2**18
@@ -65,7 +65,8 @@ def copies(tmp_path, monkeypatch):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(record_files, "BLOCK", BLOCK)
+    for module in (record_blocks, record_files, scan):
+        monkeypatch.setattr(module, "BLOCK", BLOCK)
     monkeypatch.setattr(unpacked, "LARGE", 2 * BLOCK)
 
 

@@ -12,7 +12,7 @@ from ladle._cache import Cache
 from ladle._checks import one_of, whole
 from ladle._keys import Ids
 from ladle._warnings import warn
-from ladle.sources.block_cache import WINDOW, blocks_of
+from ladle.sources.block_layout import WINDOW, blocks_of
 from ladle.sources.formats.csv import indexing, inference, quotes, values
 from ladle.sources.formats.csv.header import Layout
 from ladle.sources.formats.csv.text import Dialect, Text, parse_cells

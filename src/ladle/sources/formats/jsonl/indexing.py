@@ -8,7 +8,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from ladle.sources.blocks.record_files import EXTENT, REMEDY, Scan
+from ladle.sources.blocks.extents import EXTENT, REMEDY
+from ladle.sources.blocks.scan import Scan
 from ladle.sources.formats.jsonl import lines as json_lines
 from ladle.sources.formats.jsonl.survey import MOST_COLUMNS, Tally, TooDeep
 from ladle.sources.io.files import File

@@ -13,7 +13,7 @@ import numpy as np
 from ladle._cache import Cache
 from ladle._keys import Ids
 from ladle._warnings import warn
-from ladle.sources.block_cache import WINDOW
+from ladle.sources.block_layout import WINDOW
 from ladle.sources.blocks.record_files import MOVED, RecordFiles, size_limit
 from ladle.sources.formats.file_reader import Field, field_of
 from ladle.sources.formats.jsonl import indexing, lines

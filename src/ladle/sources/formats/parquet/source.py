@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ladle._cache import Cache
 from ladle._warnings import warn
-from ladle.sources.block_cache import WINDOW, blocks_of
+from ladle.sources.block_layout import WINDOW, blocks_of
 from ladle.sources.formats.parquet import columns as parquet_columns
 from ladle.sources.formats.parquet import indexing, surveys
 from ladle.sources.formats.parquet.footer import Footer, read_footers

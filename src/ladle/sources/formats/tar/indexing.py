@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ladle.sources.blocks.record_files import EXTENT, REMEDY, Scan
+from ladle.sources.blocks.extents import EXTENT, REMEDY
+from ladle.sources.blocks.scan import Scan
 from ladle.sources.formats.tar.members import BLOCK, Damage, Member, is_header, members
 from ladle.sources.io.deflate import describe_start
 from ladle.sources.io.files import File

@@ -9,8 +9,9 @@ import numpy as np
 from ladle._cache import Cache
 from ladle._checks import flag, whole
 from ladle._warnings import warn
-from ladle.sources.block_cache import WINDOW
-from ladle.sources.blocks.record_files import MOVED, REMEDY, RecordFiles, size_limit
+from ladle.sources.block_layout import WINDOW
+from ladle.sources.blocks.extents import REMEDY
+from ladle.sources.blocks.record_files import MOVED, RecordFiles, size_limit
 from ladle.sources.formats.images import decoding as images
 from ladle.sources.formats.images.losses import reset_warnings, warn_once
 from ladle.sources.formats.record_reader import RecordReader

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle._keys import Ids
-from ladle.sources.blocks.record_files import EXTENT, Buffers, Extents
+from ladle.sources.blocks.extents import EXTENT, Extents
+from ladle.sources.blocks.record_files import Buffers
 
 # The kinds of a Feature. RAW joins its bytes into one buffer. PAYLOAD is a whole record.
 NO_KIND, BYTES, FLOATS, INTS, RAW, PAYLOAD = range(6)

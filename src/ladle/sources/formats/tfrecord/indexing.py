@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ladle.sources.blocks.record_files import EXTENT, REMEDY, Extents, Scan
+from ladle.sources.blocks.extents import EXTENT, REMEDY, Extents
+from ladle.sources.blocks.scan import Scan
 from ladle.sources.formats.tfrecord import fallback, kernel
 from ladle.sources.formats.tfrecord.fallback import FRAMING, HEADER
 from ladle.sources.io.deflate import describe_start, starts_as

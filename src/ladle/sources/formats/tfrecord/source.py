@@ -13,8 +13,9 @@ from ladle._cache import Cache
 from ladle._checks import flag, whole
 from ladle._errors import FormatError
 from ladle._keys import Ids
-from ladle.sources.block_cache import WINDOW
-from ladle.sources.blocks.record_files import MOVED, REMEDY, RecordFiles, size_limit
+from ladle.sources.block_layout import WINDOW
+from ladle.sources.blocks.extents import REMEDY
+from ladle.sources.blocks.record_files import MOVED, RecordFiles, size_limit
 from ladle.sources.formats.file_reader import Field
 from ladle.sources.formats.images import decoding as images
 from ladle.sources.formats.record_reader import RecordReader
