@@ -270,6 +270,16 @@ def test_foreign_state_is_refused(changes, message):
     assert loader.state_dict() == before
 
 
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_mix_cannot_resume_into_or_out_of_stripes(count):
+    mix = ladle.Mix([np.arange(20), np.arange(10)])
+    plain, striped = Loader(mix, 4), Loader(mix, 4, order=ladle.Stripes(count))
+    with pytest.raises(StateError, match="was Mixture and is now Mixture in Stripes"):
+        striped.load_state_dict(plain.state_dict())
+    with pytest.raises(StateError, match=r"was Mixture in Stripes and is now Mixture\."):
+        plain.load_state_dict(striped.state_dict())
+
+
 def test_the_same_data_in_another_form_is_accepted():
     values = np.arange(40.0).reshape(20, 2)
     saved = Loader(values, 4).state_dict()

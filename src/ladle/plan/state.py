@@ -117,11 +117,13 @@ def _from_version_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _refuse_foreign(saved: Mapping[str, Any], plan: Plan, data: Data) -> None:
-    timeline, order = plan.timeline, plan.timeline.stored_name
+    timeline = plan.timeline
+    order = _order_name(timeline.stored_name, striped=bool(timeline.stripes))
+    was_striped = "stripes" in (saved["order"].get("layout") or ())
     refuse_differences(
         [
             ("the number of samples", saved["data"]["samples"], _samples(plan)),
-            ("the order", saved["order"]["name"], order),
+            ("the order", _order_name(saved["order"]["name"], striped=was_striped), order),
             ("the seed", saved["seed"], timeline.seed),
             ("epoch_length", saved["epoch_length"], repr(plan.epoch_length)),
             ("the echo buffer", _echo_buffer(saved["echo"]), _echo_buffer(_save_echo(plan))),
@@ -133,6 +135,11 @@ def _refuse_foreign(saved: Mapping[str, Any], plan: Plan, data: Data) -> None:
             f"The order {order} gives other ids than when the state was saved. Build the loader "
             "as it was. If the change is deliberate, set state['order']['fingerprint'] = None."
         )
+
+
+def _order_name(stored: Any, *, striped: bool) -> Any:
+    """Tell a mix in stripes from any other mix. States store one name for both."""
+    return "Mixture in Stripes" if striped and stored == "Mixture" else stored
 
 
 def _samples(plan: Plan) -> int | None:
