@@ -18,7 +18,7 @@ from ladle.keras import _parts as parts
 from ladle.keras._backend import backend
 from ladle.keras._parts import Feeder
 from ladle.keras._reports import Reports
-from ladle.keras._runner import Runner, build, check_model
+from ladle.keras._runner import Runner, build, check_model, epoch_logs
 from ladle.loader import Loader
 from ladle.steering.ledger.ledger import Ledger
 from ladle.steering.loader_view import view_of
@@ -271,7 +271,7 @@ def _epoch(
             end(number, logs := result.logs)
             if model.stop_training if training else model.stop_evaluating:
                 break
-    return dict(pythonify_logs(model._get_metrics_result_or_logs(logs)))
+    return dict(pythonify_logs(epoch_logs(model, logs, view_of(loader).group)))
 
 
 def _numbered(

@@ -15,12 +15,14 @@ from keras import ops
 from keras.src.trainers.trainer import BaseTrainer
 
 from ladle import backends
+from ladle.backends.rank_group import RankGroup
 from ladle.batch import Batch
 from ladle.keras import _parts as parts
 from ladle.keras._backend import NAME, backend
 from ladle.keras._parts import Feeder, Part
 from ladle.keras._steps import CompiledSteps, Done, overrides, steps_of
 from ladle.steering import agreement
+from ladle.steering.rows import group_of
 from ladle.training.batches import (
     facts_of,
     host_mask,
@@ -56,13 +58,22 @@ def build(model: Any, data: Any, *, training: bool) -> None:
     model._symbolic_build(data_batch=parts.placed(_supervised(model, data())))
 
 
+def epoch_logs(model: Any, last_logs: Any, group: RankGroup) -> Any:
+    """Return an epoch's metrics over the loader's ranks. Keras itself would ask all processes."""
+    if NAME != "torch" or group.own is None:
+        return model._get_metrics_result_or_logs(last_logs)
+    from ladle.keras._torch import metrics_over
+
+    with patched(model, get_metrics_result=partial(metrics_over, model, group.process_group())):
+        return model._get_metrics_result_or_logs(last_logs)
+
+
 class Runner:
     """A built model, for one epoch of training, testing or predicting."""
 
     def __init__(self, model: Any, feeder: Feeder, *, training: bool, reports: bool) -> None:
         self._model, self._feeder, self._steps = model, feeder, steps_of(model)
         self._training, self._reports = training, reports
-        self._ranks = backends.ranks() if NAME == "torch" else 1
         self._own_step = overrides(model, "train_step" if training else "test_step")
         self._own_loss = self._own_step or overrides(model, "compute_loss")
 
@@ -89,12 +100,14 @@ class Runner:
     def step(self, batch: Batch) -> Trained:
         """Train or test on one batch."""
         micros = self._prepare(batch, trim=self._own_loss or self._model._compile_loss is None)
-        whole, rows = len(micros) == self._ranks == 1, rows_of(batch).real
+        ranks, signature = group_of(batch), facts_of(batch).signature
+        group = ranks if NAME == "torch" and ranks.size > 1 else None
+        whole, rows = len(micros) == 1 and group is None, rows_of(batch).real
         if self._training and not whole:
-            self._before_accumulating(len(micros))
-        if self._ranks > 1:
-            rows = round(agreement.exchange(facts_of(batch).signature, [rows]).sum())
-        elif facts_of(batch).signature and backends.ranks() > 1:
+            self._before_accumulating(len(micros), group)
+        if group is not None:
+            rows = round(agreement.exchange(signature, [rows], group.gather_numbers).sum())
+        elif signature and ranks.size > 1:
             raise ValueError(
                 f"This loader is sharded over several processes, which on {NAME} only the model's "
                 "own loops keep in step. Pass ladle.keras.data_and_steps(...) to those."
@@ -102,7 +115,7 @@ class Runner:
         sums: list[Any] = []
         counts, reports = [], []
         with ExitStack() as stack:
-            if self._ranks > 1:
+            if NAME == "torch" and backends.ranks() > 1:
                 # Keras would ask all ranks after each part, and they may have unequally many.
                 own_results = partial(BaseTrainer.get_metrics_result, self._model)
                 stack.enter_context(patched(self._model, get_metrics_result=own_results))
@@ -118,7 +131,7 @@ class Runner:
                 logs = done.logs
                 del done  # lest its gradients live through the next part
         if sums:
-            self._apply(sums, counts)
+            self._apply(sums, counts, group)
         if not self._reports:
             return Trained(logs)
         return Trained(logs, *keras.tree.map_structure(partial(_joined, len(batch)), *reports))
@@ -178,7 +191,7 @@ class Runner:
         weights = parts.importance(micro) * len(micro) / rows_of(micro).real
         return x, y, parts.with_sample_weight((x, None, own), weights)[2]
 
-    def _before_accumulating(self, count: int) -> None:
+    def _before_accumulating(self, count: int, group: RankGroup | None) -> None:
         steps = self._steps
         if self._own_step:
             raise ValueError(
@@ -188,18 +201,19 @@ class Runner:
         if steps.norms and count > 1:
             steps.norms = False
             warnings.warn(BATCH_NORM_WARNING, stacklevel=4)
-        if self._ranks > 1 and not steps.shared:
+        if group is not None and steps.shared_over != group:
             from ladle.keras._torch import broadcast
 
-            broadcast(self._model.weights)
-            steps.shared = True
+            broadcast(self._model.weights, group.process_group())
+            steps.shared_over = group
 
-    def _apply(self, sums: list[Any], counts: list[list[Any]]) -> None:
+    def _apply(self, sums: list[Any], counts: list[list[Any]], group: RankGroup | None) -> None:
         totals = [sum(column[1:], column[0]) for column in zip(*counts, strict=True)]
-        if self._ranks > 1:
+        if group is not None:
             from ladle.backends._torch import sum_over_ranks
 
-            found = iter(sum_over_ranks([one for one in (*totals, *sums) if one is not None]))
+            own = [one for one in (*totals, *sums) if one is not None]
+            found = iter(sum_over_ranks(own, group.process_group()))
             totals = [next(found) for _ in totals]
             sums = [None if one is None else next(found) for one in sums]
         if len(totals) > 1:

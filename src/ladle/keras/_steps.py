@@ -12,6 +12,7 @@ import keras
 from keras import ops
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
+from ladle.backends.rank_group import RankGroup
 from ladle.keras._backend import backend
 from ladle.keras._losses import LossRecorder
 from ladle.keras._parts import Part, unpack
@@ -62,7 +63,7 @@ class CompiledSteps:
             isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
             for layer in layers
         )
-        self.shared = False  # whether all ranks have been given the same weights
+        self.shared_over: RankGroup | None = None  # the ranks that were given the same weights
         variables = [
             *self.trainable,
             *model.non_trainable_variables,

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import torch
+from keras.src.trainers.trainer import BaseTrainer
 
 from ladle.backends import Destination
 
@@ -76,7 +77,17 @@ def mode(model: Any, training: bool) -> Iterator[None]:
             vars(module)["training"] = flag
 
 
-def broadcast(variables: list[Any]) -> None:
-    """Give every rank the values of rank 0, as `DistributedDataParallel` does at its start."""
+def broadcast(variables: list[Any], group: Any) -> None:
+    """Give a group the values of its first rank, as `DistributedDataParallel` does at its start."""
+    first = 0 if group is None else torch.distributed.get_global_rank(group, 0)
     for variable in variables:
-        torch.distributed.broadcast(variable.value.data, 0)
+        torch.distributed.broadcast(variable.value.data, first, group=group)
+
+
+def metrics_over(model: Any, group: Any) -> Any:
+    """Return the model's metrics, as if it had seen the batches of all the group's ranks."""
+    sums = [(variable, variable.value.detach().clone()) for variable in model.metrics_variables]
+    for _, value in sums:
+        torch.distributed.all_reduce(value, group=group)
+    with keras.StatelessScope(state_mapping=sums):
+        return BaseTrainer.get_metrics_result(model)

@@ -29,32 +29,43 @@ import ladle
 from ladle import Loader
 from ladle.keras import data_and_steps, evaluate, fit, predict, train_on_batch
 
+# By the number of ranks. The groups of one job take unequally many steps.
+SIZES = {1: 5, 2: 19}
 
-def one_rank(rank, folder):
+
+def one_rank(rank, groups, folder):
     store = f"file://{folder}/store"
-    torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
+    ranks = sum(map(len, groups))
+    torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks)
+    shard = (
+        "auto" if len(groups) == 1 else torch.distributed.new_subgroups_by_enumeration(groups)[0]
+    )
+    [own] = [group for group in groups if rank in group]
     model = linear()
-    model.set_weights([np.zeros(N), START + rank])
-    # The ranks make 4 and 3 micro-batches, and then one has only padding.
-    loader = Loader((X, Y), global_batch_size=19, shuffle=True)
+    model.set_weights([np.zeros(N), START + own.index(rank)])
+    # Two ranks make 4 and 3 micro-batches, and then one has only padding.
+    loader = Loader((X, Y), global_batch_size=SIZES[len(own)], shuffle=True, shard=shard)
     fit(model, loader, micro_batch_size=3, verbose=0)
     logs, outputs = evaluate(model, loader, verbose=0), predict(model, loader, verbose=0)
     np.savez(folder / f"{rank}.npz", kernel=kernel(model), outputs=outputs, **logs)
 
 
-def test_two_ranks_equal_one(tmp_path, monkeypatch):
+@pytest.mark.parametrize("groups", [[[0, 1]], [[0], [1, 2]]], ids=["the world", "groups"])
+def test_two_ranks_equal_one(groups, tmp_path, monkeypatch):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
     fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=one_rank, args=(rank, tmp_path), daemon=True) for rank in (0, 1)]
+    sizes = {rank: SIZES[len(group)] for group in groups for rank in group}
+    ranks = [
+        fork.Process(target=one_rank, args=(rank, groups, tmp_path), daemon=True) for rank in sizes
+    ]
     for process in ranks:
         process.start()
     for process in ranks:
         process.join(120)
         assert process.exitcode == 0
-    wanted = descended(shuffled(19))
-    for rank in (0, 1):
-        found = np.load(tmp_path / f"{rank}.npz")
+    for rank, size in sizes.items():
+        found, wanted = np.load(tmp_path / f"{rank}.npz"), descended(shuffled(size))
         close(found["kernel"], wanted)
         close(found["outputs"], X @ wanted)
         close(found["loss"], ((X @ wanted - Y) ** 2).mean())
