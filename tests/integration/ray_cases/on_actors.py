@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections import namedtuple
+from collections import Counter, namedtuple
 from itertools import islice
 
 import numpy as np
@@ -17,6 +17,8 @@ import psutil
 import pytest
 import ray
 from support import BulkCalls, Calls, Log, assert_same, flat, script, until
+from support.range_server import range_server
+from support.served import parquet
 
 import ladle
 from ladle import Loader, SampleError, WorkerError
@@ -97,6 +99,39 @@ def test_large_samples_pass_through_the_object_store_and_are_the_callers():
         assert type(batch.data) is Row and batch.data.shared.all()
         assert_same(batch.data.pixels, images[batch.ids])
         batch.data.pixels[:] = 0
+
+
+@recycled
+def test_under_stripes_a_rank_fetches_its_blocks_once_for_all_its_actors():
+    def prepare(row):
+        return row["id"], os.getpid()
+
+    def build(workers):
+        source, order = (
+            ladle.Parquet(f"{web.url}/{{00..23}}"),
+            ladle.Stripes(12, reshuffle="within"),
+        )
+        web.ranges.clear()
+        return Loader(
+            source, 10, order=order, shard=ladle.Shard(1, 4), prepare=prepare, workers=workers
+        )
+
+    with range_server() as web:
+        for number, ids in enumerate(np.arange(1200).reshape(24, 50)):
+            web.files[f"/{number:02}"] = parquet({"id": ids})
+        with build(0) as loader:
+            expected = [batch.ids.tolist() for batch in loader.batches()]
+        with build(actors(2)) as loader:
+            readers = set()
+            # The second actor may be the slower to start.
+            while len(readers) < 2:
+                loader.set_epoch(0)
+                batches = list(loader)
+                assert [ids.tolist() for ids, _ in batches] == expected
+                readers |= set(flat(pids for _, pids in batches))
+    assert os.getpid() not in readers
+    own = {f"/{index // 50:02}" for index in flat(expected)}
+    assert len(own) == 6 and Counter(path for path, _, _ in web.ranges) == dict.fromkeys(own, 1)
 
 
 @recycled
