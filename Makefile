@@ -20,7 +20,7 @@ OR_NONE := $(if $(ARGS),|| test $$? = 5)
 SIDE_BY_SIDE := --jobs=2 --keep-going --no-print-directory --old-file=.venv-test/ready \
 	$(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
 
-.PHONY: demo check test test-quick test-main test-ray $(KERAS) test-core lint soak ship bench clean
+.PHONY: demo check test test-quick test-main test-ray $(KERAS) test-core test-hosts lint soak ship bench clean
 
 demo: .venv-demo/ready
 	@mkdir -p build
@@ -56,6 +56,10 @@ $(KERAS): test-keras-%: .venv-test/ready
 # All the tests that need no framework, as in: make test-core PYTHON=python3.13
 test-core: $(CORE)/ready
 	$(CORE)/bin/python $(PYTEST) -p auto_skip $(ARGS)
+
+# Four hosts and an S3 server, as network namespaces. It needs Linux, root and iproute2.
+test-hosts: .venv-test/ready
+	.venv-test/bin/python tests/tools/hosts $(ARGS)
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .
