@@ -227,13 +227,17 @@ class StripedOrder:
         totals, share = np.add.reduceat(nbytes, heads), max(1, self._blocks.window // self._count)
         most = np.add.reduceat(blocks >= 0, heads, dtype=np.int64) // FEWEST_BLOCKS
         counts = np.minimum(-(-totals // share), most).clip(1)
-        owners = np.repeat(np.arange(len(heads)), np.diff(heads, append=len(lengths)))
-        before = np.cumsum(nbytes) - nbytes
-        within = (before - before[heads][owners]) // (-(-totals // counts)).clip(1)[owners]
-        numbers = np.minimum(within, counts[owners] - 1) + (np.cumsum(counts) - counts)[owners]
-        cuts = np.flatnonzero(np.diff(numbers, prepend=-1))
+        # The number of each piece's window is worked out in place: there may be millions.
+        del blocks, stripes
+        pieces, numbers = np.diff(heads, append=len(lengths)), np.cumsum(nbytes) - nbytes
+        numbers -= numbers[heads].repeat(pieces)
+        numbers //= (-(-totals // counts)).clip(1).repeat(pieces)
+        np.minimum(numbers, (counts - 1).repeat(pieces), out=numbers)
+        numbers += (np.cumsum(counts) - counts).repeat(pieces)
+        cuts = np.flatnonzero(np.append(True, numbers[1:] != numbers[:-1]))
         windows = Stretches(np.add.reduceat(lengths, cuts))
         most_bytes = int(np.add.reduceat(nbytes, cuts).max())
+        del nbytes, numbers
         return _Arrangement(starts, Numbering(firsts, lengths), windows, most_bytes)
 
     def _pieces(self, deal_key: int, mix_key: int, turned: int) -> Pieces:
@@ -242,16 +246,19 @@ class StripedOrder:
         slots = (slots - turned) % self._count
         each, longer = divmod(self._samples, self._count)
         runs, stripes = Stretches(lengths), Stretches(each + (slots < longer))
-        cuts = np.union1d(runs.ends, np.append(0, stripes.ends))
+        # A stable sort merges these rising runs at once. `union1d` would hash every block's end.
+        cuts = np.sort(np.concatenate([[0], runs.ends, stripes.ends]), kind="stable")
+        cuts = cuts[np.append(True, cuts[1:] != cuts[:-1])]
         run, slot = runs.find(cuts[:-1]), stripes.find(cuts[:-1])
         firsts, own = firsts[run] + cuts[:-1] - runs.starts[run], np.diff(cuts)
         turn: Any = np.s_[:]
         if self._striping.shuffle and self._striping.deals_anew:
             # A block that two stripes share comes first in both, so one reading can serve them.
-            turn = np.lexsort((own == lengths[run], slot))
+            turn = np.argsort(2 * slot + (own == lengths[run]), kind="stable")
         elif self._striping.shuffle:
             turn = np.lexsort((derive_many(derive(mix_key, _PIECES), np.arange(len(run))), slot))
-        return Pieces(firsts[turn], own[turn], blocks[run][turn], slots[slot][turn])
+        del runs, cuts, lengths  # Each takes memory for every block.
+        return Pieces(firsts[turn], own[turn], blocks[run[turn]], slots[slot])
 
     def _dealt(self, key: int) -> tuple[Ids, Ids, Ids]:
         """Return the runs of ids that are cut into stripes: their firsts, lengths and blocks."""
@@ -259,7 +266,7 @@ class StripedOrder:
         if not self._striping.shuffle:
             return starts[:-1], np.diff(starts), np.where(nbytes > 0, np.arange(len(nbytes)), -1)
         blocks = self._held[shuffled(len(self._held), derive(key, _BLOCKS))]
-        firsts, lengths = starts[blocks], starts[blocks + 1] - starts[blocks]
+        firsts, lengths = starts[blocks], np.diff(starts)[blocks]
         if not self._loose_count:
             return firsts, lengths, blocks
         gaps = np.arange(len(blocks) + 1)  # before, between and after the blocks

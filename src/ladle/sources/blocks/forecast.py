@@ -146,14 +146,19 @@ class Forecast:
 
     def _list(self, ids: Ids) -> None:
         numbers, rows = self._runs.find(ids), np.arange(len(ids))
-        firsts, lasts = np.full(len(self._marks), len(ids)), np.full(len(self._marks), -1)
+        # Work on the blocks of these ids alone, where the source has many more.
+        if len(self._marks) > len(ids):
+            blocks, numbers = np.unique(numbers, return_inverse=True)
+        else:
+            blocks = np.arange(len(self._marks))
+        firsts, lasts = np.full(len(blocks), len(ids)), np.full(len(blocks), -1)
         np.minimum.at(firsts, numbers, rows)
         np.maximum.at(lasts, numbers, rows)
         touched = np.flatnonzero(lasts >= 0)
-        new = touched[self._marks[touched] < 0]
+        new = touched[self._marks[blocks[touched]] < 0]
         new = new[np.argsort(firsts[new])]
-        ends = np.cumsum(np.append(self._listed, self._nbytes[new]))
-        for number, end in zip(new.tolist(), ends[1:].tolist(), strict=True):
+        ends = np.cumsum(np.append(self._listed, self._nbytes[blocks[new]]))
+        for number, end in zip(blocks[new].tolist(), ends[1:].tolist(), strict=True):
             entry = _Entry(number, end, end)
             earlier = [
                 own for own in self._entries.get(number, [])[-2:] if own.last_use >= self._settled
@@ -162,7 +167,7 @@ class Forecast:
             self._not_due.append(entry)
             self._recent.append(entry)
         last_uses = ends[firsts[new].searchsorted(lasts[touched], "right")]
-        for number, last_use in zip(touched.tolist(), last_uses.tolist(), strict=True):
+        for number, last_use in zip(blocks[touched].tolist(), last_uses.tolist(), strict=True):
             entry = self._entries[number][-1]
             entry.last_use = min(last_use, entry.end + self._behind)
         while self._recent[0].end < self._listed - self._behind:
