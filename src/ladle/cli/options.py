@@ -10,6 +10,8 @@ from typing import Any
 import click
 import numpy as np
 
+from ladle._checks import byte_count
+
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?"
 _MILLISECONDS = {"ms": 1, "s": 1000, "m": 60_000, "min": 60_000, "h": 3_600_000, "d": 86_400_000}
 # Types that training uses and NumPy lacks.
@@ -22,7 +24,7 @@ def _written(name: str, parse: Callable[[str], Any], remedy: str) -> Callable[[A
     def convert(value: Any) -> Any:
         try:
             return parse(value) if isinstance(value, str) else value
-        except (ValueError, TypeError, KeyError, SyntaxError, ZeroDivisionError):
+        except (ValueError, TypeError, KeyError, SyntaxError, ArithmeticError):
             raise click.BadParameter(f"{value!r}. Give {remedy}.") from None
 
     convert.__name__ = name  # which the help shows
@@ -71,6 +73,19 @@ def _time(text: str) -> Fraction:
     return _positive(str(sum(parts))) / 1000
 
 
+def _size(text: str) -> int:
+    if not 0 < (nbytes := byte_count("size", text)) <= 2**62:
+        raise ValueError(text)
+    return nbytes
+
+
+def _order(text: str) -> tuple[str, int | None]:
+    name, colon, count = text.lower().partition(":")
+    if name not in ("stored", "shuffle", "stripes") or (colon and name != "stripes"):
+        raise ValueError(text)
+    return name, _count(count) if colon else None
+
+
 def _setting(text: str) -> tuple[str, Any]:
     name, value = text.split("=", 1)
     try:
@@ -84,6 +99,8 @@ RATIO = _written("ratio", _ratio, "a number above 0, such as 3, 0.5 or 1/4")
 SHAPE = _written("shape", _shape, "the sizes of one sample's axes, such as 256,256,3")
 DTYPE = _written("type", _dtype, "a type of number, such as float32, bfloat16 or uint8")
 TIME = _written("time", _time, "a time above 0, such as 0.4, 250ms, 1h30m or 09:00:00")
+SIZE = _written("size", _size, "a number of bytes above 0, such as 8MiB or 100TB")
+ORDER = _written("order", _order, "stored, shuffle, stripes, or stripes with a count: stripes:64")
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead.")
 reader_settings = click.option(

@@ -1,22 +1,26 @@
 """`ladle plan`: its options."""
 
 import math
+import textwrap
 from fractions import Fraction
 from typing import Any
 
 import click
 
 from ladle.cli import options, plan_figures
-from ladle.cli.options import COUNT, DTYPE, RATIO, SHAPE, TIME
-from ladle.cli.output import print_json
+from ladle.cli.options import COUNT, DTYPE, ORDER, RATIO, SHAPE, SIZE, TIME
+from ladle.cli.output import Output, print_json
 from ladle.report.formatting import count
 
+_ADVICE_WIDTH = 100
 _EXAMPLES = """\b
 Examples:
   ladle plan --samples 560000 --batch-size 32 --replicas 8 --passes-per-epoch 1/4
   ladle plan --batch-size 16 --shape 256,256,3 --dtype float32
   ladle plan 'train-*.tfrecord' --global-batch-size 1024 --micro-batch-size 64 --epochs 90
   ladle plan --samples 1e6 --batch-size 64 --seconds-per-step 0.4 --time-limit 9h
+  ladle plan s3://bucket/train --replicas 48 --order stripes:64
+  ladle plan --size 100TB --block-size 128MB --replicas 1024 --order stripes
 """
 
 
@@ -42,6 +46,13 @@ Examples:
 @click.option("--dtype", type=DTYPE, help="Of the values in --shape. Default: float32.")
 @click.option("--seconds-per-step", type=TIME, help="How long one optimiser step takes.")
 @click.option("--time-limit", type=TIME, help="Says what fits, with --seconds-per-step.")
+@click.option(
+    "--order",
+    type=ORDER,
+    help="stored, shuffle, stripes or stripes:COUNT, for what a rank fetches. Default: stored.",
+)
+@click.option("--size", type=SIZE, help="The bytes of the data, in place of files.")
+@click.option("--block-size", type=SIZE, help="The bytes of one block or row group, with --size.")
 @options.reader_options
 @options.as_json
 def command(
@@ -51,24 +62,35 @@ def command(
     dtype: tuple[str, int] | None,
     seconds_per_step: Fraction | None,
     time_limit: Fraction | None,
+    order: tuple[str, int | None] | None,
+    size: int | None,
+    block_size: int | None,
     settings: tuple[tuple[str, Any], ...],
     as_json: bool,
     **asked: Any,
 ) -> None:
-    """Count a run's steps, memory and time, with the working.
+    """Count a run's steps, memory and time, and what each rank fetches and holds.
 
-    The data is --samples, or the files at PATH. The counts come from a real loader's plan.
+    The data is the files at PATH, or --samples, or --size and --block-size. The figures come from
+    the loader's own code, and each is shown with its working.
     """
-    question = plan_figures.Question(**asked)
-    has_data = bool(paths or samples)
+    question, reader_options = plan_figures.Question(**asked), dict(settings)
+    has_data, has_bytes = bool(paths or samples), bool(paths or size)
+    sizes = bool(question.batch_size) + bool(question.global_batch_size)
+    # Where only the bytes are asked about, the batch size makes no difference.
+    defaults = plan_figures.Question(None, None, question.replicas, 1, 1, None, None, "keep")
+    only_bytes = has_bytes and question == defaults and not (shape or seconds_per_step)
     rules = {
-        "Give one of --batch-size and --global-batch-size.": (
-            bool(question.batch_size) != bool(question.global_batch_size)
-        ),
+        "Give one of --batch-size and --global-batch-size.": sizes == 1 or only_bytes,
         "Give --samples or a PATH, not both.": not (samples and paths),
-        "Give --samples or a PATH, or --shape for the memory alone.": has_data or shape,
+        "Give --size or a PATH, not both.": not (size and paths),
+        "Give --size and --block-size together.": bool(size) == bool(block_size),
+        "Give --samples or a PATH, or --shape for the memory alone.": has_data or shape or size,
+        "--order needs a PATH, or --size and --block-size.": has_bytes or not order,
         "--dtype needs --shape.": shape or not dtype,
-        "--option is for the reader of a PATH.": paths or not settings,
+        "--option is for the reader of a PATH. With --size it takes only shuffle_window.": (
+            paths or reader_options.keys() <= ({"shuffle_window"} if size else set())
+        ),
         "--time-limit needs --seconds-per-step.": seconds_per_step or not time_limit,
         "--seconds-per-step needs --samples or a PATH.": has_data or not seconds_per_step,
     }
@@ -76,26 +98,45 @@ def command(
         if not kept:
             raise click.UsageError(rule)
 
-    origin, weight = "", None
+    origin, weight, data = "", None, None
     if shape:
         name, item_bytes = dtype or ("float32", 4)
-        sizes = " x ".join(f"{size:,}" for size in shape)
-        weight = math.prod(shape) * item_bytes, f"{sizes} x {count(item_bytes, 'byte')} ({name})"
+        axes = " x ".join(f"{length:,}" for length in shape)
+        weight = math.prod(shape) * item_bytes, f"{axes} x {count(item_bytes, 'byte')} ({name})"
     if paths:
+        from ladle.cli import rank_costs
         from ladle.cli.contents import Contents
 
-        contents = Contents(paths, dict(settings))
+        contents = Contents(paths, reader_options)
         samples, origin = len(contents.source), contents.origin()
         if not samples:
             raise click.ClickException(f"There are no samples in {origin}. Check the path.")
-        weight = weight or contents.weight()
+        data = rank_costs.of_files(contents.reader)
+        if not only_bytes:
+            weight = weight or contents.weight()
+    elif size and block_size:
+        from ladle.cli import rank_costs
 
-    answer = plan_figures.Answer(question, samples, origin)
-    if weight:
-        answer.add_memory(*weight)
-    if seconds_per_step:
-        answer.add_time(seconds_per_step, time_limit)
-    if as_json:
-        print_json(answer.output.facts)
+        data = rank_costs.of_size(size, block_size, samples, **reader_options)
+
+    if only_bytes:
+        output = Output(plan_figures.KEYS)
+        if samples:
+            output.add("Samples", f"{samples:,}", origin, samples=samples)
     else:
-        answer.output.print_lines()
+        answer = plan_figures.Answer(question, samples, origin)
+        if weight:
+            answer.add_memory(*weight)
+        if seconds_per_step:
+            answer.add_time(seconds_per_step, time_limit)
+        output = answer.output
+    if data:
+        from ladle.cli.plan_ranks import add_rank_costs
+
+        add_rank_costs(output, data, question.replicas, *(order or ("stored", None)))
+    if as_json:
+        print_json(output.facts)
+        return
+    output.print_lines()
+    for advice in output.facts["advice"] or ():
+        click.echo(f"\n{textwrap.fill(advice, _ADVICE_WIDTH)}")

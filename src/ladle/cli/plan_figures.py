@@ -12,11 +12,14 @@ from ladle.plan.shard import Shard
 from ladle.report.formatting import count, duration, size
 from ladle.steering.loader_view import view_of
 
-_KEYS = (
+KEYS = (
     *("samples", "replicas", "batch_size", "global_batch_size", "epochs", "steps_per_epoch"),
     *("last_batch", "dropped", "padded", "total_steps", "passes", "micro_batches"),
     *("sample_bytes", "batch_bytes", "micro_batch_bytes", "read_ahead_bytes", "echo_buffer_bytes"),
     *("seconds", "steps_that_fit", "epochs_that_fit"),
+    *("order", "stripes", "stored_bytes", "blocks", "share_bytes", "fetch_bytes"),
+    *("least_fetch_bytes", "most_fetch_bytes", "job_fetch_bytes"),
+    *("window_bytes", "index_bytes", "order_bytes", "advice"),
 )
 # Stands for the data where only memory is asked about.
 _PLENTY = 2**50
@@ -37,7 +40,7 @@ class Answer:
     """The figures for one question. The plan counts them, and the working only explains them."""
 
     def __init__(self, asked: Question, samples: int | None, origin: str) -> None:
-        self.output, self._asked = Output(_KEYS), asked
+        self.output, self._asked = Output(KEYS), asked
         length = Passes(asked.passes_per_epoch)
         passes = epoch_spec(length).passes
         assert passes is not None

@@ -35,7 +35,17 @@ def make_room(source: Reader, plan: Plan, loader: object) -> dict[str, str]:
 def stripes_read(plan: Plan) -> int:
     """Count the stripes that each rank reads from."""
     count = plan.timeline.stripes
-    return count if plan.shares is not None else count // gcd(count, plan.shard.world_size)
+    return count if plan.shares is not None else stripes_of_a_rank(count, plan.shard.world_size)
+
+
+def stripes_of_a_rank(count: int, ranks: int) -> int:
+    """Count the stripes that each of some ranks with equal shares reads from."""
+    return count // gcd(count, ranks)
+
+
+def is_too_large(window: int, blocks: list[Blocks]) -> bool:
+    """Tell whether a rank mixes many bytes at a time, and far more than `shuffle_window` asks."""
+    return window > max([_LARGE_BYTES, *(4 * own.window for own in blocks)])
 
 
 def _of_shuffling(plan: Plan, blocks: list[Blocks], remote: bool) -> dict[str, str]:
@@ -70,7 +80,7 @@ def _of_ranks(plan: Plan) -> dict[str, str]:
 
 
 def _of_memory(plan: Plan, window: int, blocks: list[Blocks]) -> dict[str, str]:
-    if window <= max(_LARGE_BYTES, *(4 * own.window for own in blocks)):
+    if not is_too_large(window, blocks):
         return {}
     message = (
         f"This rank will hold about {2 * window / 2**30:,.1f} GiB of blocks, since it reads "

@@ -51,23 +51,39 @@ class RecordBlocks:
 
     def pieces(self, block: int) -> Iterator[bytes]:
         """Yield a block's bytes. They end early if the file is broken."""
-        number, _, start, size, bits, inflated, low, high = self._table[block].tolist()
+        number, _, start, size, bits, inflated = self._table[block, :6].tolist()
         file, compression = self._files[number], self._compressions[number]
         if compression is None:
             yield file.read(start, size)
             return
-        point = Point(bits // 8, inflated, self._histories[low:high].tobytes(), bits % 8)
-        later = takewhile(lambda row: row[0] == number, self._table[block + 1 :])
-        following = next((row[4:6].tolist() for row in later if row[4] > bits), None)
-        end = start + size
-        if compression == "zstd" and following and end > following[1]:
-            end += zstd.PIECE  # It gives none of a piece until it has all.
-        chunks = read_chunks(file, point.stored, following and _end(point, end, *following))
+        point, likely_end = self._stored_range(block)
+        chunks = read_chunks(file, point.stored, likely_end)
         if compression == "zstd":
             pieces = zstd.unpack(chunks)
         else:
             pieces = inflate(chunks, compression, point if bits else None)
         yield from _cut(pieces, start - inflated, size)
+
+    def stored_bytes(self) -> Ids:
+        """Return the bytes that are read for each block. A plain local file gives its size."""
+        sizes: Ids = self.sizes.copy()
+        for block, number in enumerate(self.owners.tolist()):
+            file = self._files[number]
+            if self._compressions[number] or not file.remote:
+                point, likely_end = self._stored_range(block)
+                sizes[block] = min(likely_end or file.size, file.size) - point.stored
+        return sizes
+
+    def _stored_range(self, block: int) -> tuple[Point, int | None]:
+        """Return where inflating a block begins, and its likely end, unless that is the file's."""
+        number, _, start, size, bits, inflated, low, high = self._table[block].tolist()
+        point = Point(bits // 8, inflated, self._histories[low:high].tobytes(), bits % 8)
+        later = takewhile(lambda row: row[0] == number, self._table[block + 1 :])
+        following = next((row[4:6].tolist() for row in later if row[4] > bits), None)
+        end = start + size
+        if self._compressions[number] == "zstd" and following and end > following[1]:
+            end += zstd.PIECE  # It gives none of a piece until it has all.
+        return point, following and _end(point, end, *following)
 
 
 def _blocks(extents: Extents, points: Ids, held: int) -> Iterator[tuple[int, ...]]:

@@ -114,6 +114,9 @@ class RecordFiles:
         sizes = starts[lasts] + self.extents["size"][lasts] - starts[cuts[:-1]]
         return Blocks(cuts, sizes.clip(1), own.window)
 
+    def stored_bytes(self) -> Ids:
+        return self._stored.stored_bytes()
+
     def expect(self, upcoming: Upcoming) -> Reply:
         if self._loose.any():
             held = ~self._loose[self.runs.find(upcoming.ids)]

@@ -4,7 +4,10 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ladle._errors import FormatError
+from ladle._keys import Ids
 from ladle.sources.io.files import File
 from ladle.sources.reader import Reader
 from ladle.sources.schema.column_type import ColumnType
@@ -23,6 +26,16 @@ class FileReader(Reader):
 
     @abstractmethod
     def all_files(self) -> Iterable[File]: ...
+
+    def stored_bytes(self) -> Ids:
+        """Return the bytes that are read from the files for each of `traits.blocks`.
+
+        A reader that has no blocks gives one number, for all its samples. By default the files'
+        bytes are spread over the blocks by their decoded sizes.
+        """
+        total, blocks = sum(file.size for file in self.all_files()), self.traits.blocks
+        weights = np.ones(1) if blocks is None else blocks.nbytes / max(1, blocks.nbytes.sum())
+        return np.rint(total * weights).astype(np.int64)
 
     def schema(self) -> Mapping[str, Field | None]:
         """Return the fields that the files declare. None is one that only its values can tell."""

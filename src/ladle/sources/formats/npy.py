@@ -149,6 +149,19 @@ class NpyReader(FileReader):
     def stored_blocks(self) -> Blocks:
         return self._blocks
 
+    def stored_bytes(self) -> Ids:
+        def of_block(owner: int, _: int, rows: int) -> int:
+            arrays = self._stored[owner]
+            packed = reached = 0
+            for start, stop in sorted(span for array in arrays for span in array.ranges):
+                packed, reached = packed + max(0, stop - max(start, reached)), max(stop, reached)
+            plain = (array for array in arrays if array.member is None)
+            width = sum(array.dtype.itemsize * math.prod(array.shape[1:]) for array in plain)
+            return rows * width + packed
+
+        sizes = np.array([of_block(*cut) for cut in self._cuts.tolist()], np.int64)
+        return sizes if self.traits.blocks else sizes.sum(keepdims=True)
+
     def block_stores(self) -> Iterable[BlockStore]:
         return [] if self._window_cache is None else [self._window_cache]
 

@@ -27,6 +27,9 @@ class RecordReader(FileReader):
     def stored_blocks(self) -> Blocks | None:
         return self.shards.stored_blocks()
 
+    def stored_bytes(self) -> Ids:
+        return self.shards.stored_bytes() if self.shards.blocks else super().stored_bytes()
+
     def block_stores(self) -> Iterable[BlockStore]:
         return self.shards.block_stores()
 

@@ -188,6 +188,13 @@ class CsvReader(Tabular):
                 )
                 break
 
+    def stored_bytes(self) -> Ids:
+        # A compressed file is one block, whose range counts bytes after decompression.
+        sizes = np.array([file.size for file in self._files])[self._owners]
+        whole = np.bincount(self._owners)[self._owners] == 1
+        stored: Ids = np.where(whole, sizes, self._ranges[:, 1] - self._ranges[:, 0])
+        return stored
+
     def can_merge(self) -> bool:
         return not len(self._bad)
 

@@ -195,6 +195,9 @@ class ParquetReader(Tabular):
             return to_ragged(array, column.column_type.dtype, lose)
         return to_numpy(array, column.column_type, lose)
 
+    def stored_bytes(self) -> NDArray[np.int64]:
+        return self._spans[:, 2]
+
     def forms(self) -> Forms:
         return Fields({name: column.form for name, column in self._columns.items()})
 
