@@ -22,8 +22,8 @@ pytestmark = [
 
 
 @pytest.fixture(scope="module")
-def outcomes(request, tmp_path_factory):
-    """What each selected check printed on each rank: "ok", a traceback, or nothing."""
+def failures(request, tmp_path_factory):
+    """For each selected check, the traceback of the first rank that failed, or None."""
     folder = tmp_path_factory.mktemp("meshes")
     selected = [
         item.callspec.params["check"] for item in request.session.items if item.path == request.path
@@ -38,6 +38,5 @@ def outcomes(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("check", CHECKS)
-def test_on_four_ranks(outcomes, check):
-    failures = [f"rank {rank}: {text}" for rank, text in enumerate(outcomes[check]) if text != "ok"]
-    assert not failures, "\n".join(failures)
+def test_on_four_ranks(failures, check):
+    assert failures[check] is None, failures[check]

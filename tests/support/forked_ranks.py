@@ -10,13 +10,13 @@ from support import TESTS, run
 
 
 def run_case(folder, name, **environment):
-    """Run a program of `integration/mesh_cases` in a fresh interpreter."""
+    """Run a program of `integration/rank_programs` in a fresh interpreter."""
     program = f"""
         import runpy, sys
         sys.path.insert(0, {str(TESTS)!r})
         runpy.run_path(sys.argv[1], run_name="__main__")
     """
-    path = TESTS / "integration" / "mesh_cases" / f"{name}.py"
+    path = TESTS / "integration" / "rank_programs" / f"{name}.py"
     assert run(folder, program, path, **environment).endswith("passed")
 
 

@@ -14,12 +14,14 @@ import random
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import warnings
 import zlib
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -62,6 +64,14 @@ def setups(flaky):
     def noisy(row, rng):
         return row | {"x": row["x"] + np.float32(rng.random())}
 
+    def striped():
+        source = ladle.Jsonl(f"{os.environ['SOAK_FOLDER']}/*.jsonl", shuffle_window="16KiB")
+        shard = ladle.Shard(1, 2)
+        return {"source": source, "order": ladle.Stripes(4), "shard": shard, "prepare": as_array}
+
+    def as_array(row):
+        return {"x": np.array(row["x"], np.float32)}
+
     rows = {"shuffle": True, "augment": noisy}
     lengths, table = 1 + np.arange(SAMPLES) % 37, np.arange(SAMPLES * 64.0).reshape(-1, 64)
     texts = [np.arange(length) for length in lengths]
@@ -76,6 +86,7 @@ def setups(flaky):
             rows | {"source": Rows(), "on_error": "skip", "echo": ladle.Echo(2, buffer=256)}
         ),
         "stream": lambda: {"source": ladle.Stream(Counting, shuffle_buffer=64), "augment": noisy},
+        "stripes": lambda: striped() | {"augment": noisy},
         "buckets": lambda: {
             "source": texts,
             "order": ladle.Buckets(lengths),
@@ -87,6 +98,12 @@ def setups(flaky):
             "epoch_length": ladle.Steps(70),
         },
     }
+
+
+def write_shards(folder):
+    for shard in range(50):
+        rows = ({"x": [shard, row]} for row in range(20 + shard % 21))
+        Path(folder, f"{shard:02}.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
 
 def build(name, workers):
@@ -257,7 +274,10 @@ def main():
     getattr(LIBC, "mallopt", max)(M_ARENA_MAX, 1)
     end = time.monotonic() + args.seconds
     rounds = range(args.rounds) if args.rounds else iter(lambda: time.monotonic() < end, False)
-    print("Passed:", json.dumps(soak(args.seed, rounds, args.events)))
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(SOAK_FOLDER=folder, LADLE_CACHE_DIR=folder)
+        write_shards(folder)
+        print("Passed:", json.dumps(soak(args.seed, rounds, args.events)))
 
 
 if __name__ == "__main__":

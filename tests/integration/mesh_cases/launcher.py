@@ -2,17 +2,17 @@
 
 import datetime
 import json
-import multiprocessing
 import os
 import tempfile
-import traceback
 import warnings
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 import torch
 import torch._dynamo  # or each rank would import it for itself
 import torch.distributed as dist
+from support.forked_ranks import on_forked_ranks
 
 RANKS = 4
 
@@ -23,33 +23,26 @@ def join(rank, ranks, name="store"):
     dist.init_process_group("gloo", store, datetime.timedelta(seconds=60), ranks, rank)
 
 
-def on_rank(check, rank, folder):
+def on_rank(check, folder, rank):
     os.chdir(folder)
     torch.set_num_threads(1)
     warnings.filterwarnings("error", category=UserWarning, module=r"ladle|on_")
-    try:
-        join(rank, RANKS)
-        check(rank)
-        if dist.is_initialized():
-            dist.barrier()
-        outcome = "ok"
-    except BaseException:
-        outcome = traceback.format_exc()
-    Path(f"outcome{rank}").write_text(outcome)
+    join(rank, RANKS)
+    check(rank)
+    if dist.is_initialized():
+        dist.barrier()
 
 
-def outcomes(name):
+def failure_of(name):
     module, function = name.split(".")
-    check, fork = getattr(import_module(module), function), multiprocessing.get_context("fork")
+    check = getattr(import_module(module), function)
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:
-        ranks = [fork.Process(target=on_rank, args=(check, rank, folder)) for rank in range(RANKS)]
-        for process in ranks:
-            process.start()
-        for process in ranks:
-            process.join()
-        files = [Path(folder, f"outcome{rank}") for rank in range(RANKS)]
-        return [file.read_text() if file.exists() else "died" for file in files]
+        try:
+            on_forked_ranks(RANKS, partial(on_rank, check, folder))
+        except (AssertionError, EOFError) as error:
+            return str(error) or "A rank died."
+    return None
 
 
 def main(names):
-    print(json.dumps({name: outcomes(name) for name in names}))
+    print(json.dumps({name: failure_of(name) for name in names}))
