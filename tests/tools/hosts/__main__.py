@@ -16,7 +16,7 @@ from pathlib import Path
 import checks
 from launch import Run, Server
 from network import network, require_support
-from train import CHECKPOINT_EVERY
+from schedule import CHECKPOINT_EVERY
 
 # Not the last, so that the others' ranks change.
 KILLED_RANK, KILL_AFTER = 1, CHECKPOINT_EVERY + 7

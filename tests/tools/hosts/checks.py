@@ -7,13 +7,13 @@ from collections import Counter
 
 import numpy as np
 from dataset import ROWS, SAMPLES
-from train import CHECKPOINT_EVERY, EPOCHS, GLOBAL_BATCH_SIZE
+from schedule import CHECKPOINT_EVERY, EPOCHS, GLOBAL_BATCH_SIZE
 
 STEPS_AN_EPOCH = SAMPLES // GLOBAL_BATCH_SIZE
 TOLERANCE = 1e-10
 # A rank also fetches the blocks that its stripes share with others, and reads ahead of its last
-# step by an amount that depends on timing. Fetching every block once would make 1.8 or 2 shares.
-MOST_SHARES = 1.35
+# step. Fetching every block once would make 1.8 or 2 shares.
+MOST_SHARES = 1.2
 
 
 def _ranks(run):

@@ -12,10 +12,14 @@ import time
 
 import fsspec
 import numpy as np
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from schedule import CHECKPOINT_EVERY, EPOCHS, GLOBAL_BATCH_SIZE
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import ladle
-
-EPOCHS, GLOBAL_BATCH_SIZE, CHECKPOINT_EVERY = 2, 144, 20
+import ladle.torch
 
 
 def prepare(row):
@@ -44,12 +48,6 @@ def open_data(url):
 
 
 def train(data_url, checkpoints_url, record_file):
-    # Here, since each worker process imports this file and needs no torch.
-    import torch
-    import torch.distributed as dist
-    import torch.distributed.checkpoint as dcp
-    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-
     def record(event, **facts):
         with open(record_file, "a") as file:
             print(json.dumps({"event": event, "time": time.monotonic(), **facts}), file=file)
@@ -66,7 +64,8 @@ def train(data_url, checkpoints_url, record_file):
         global_batch_size=GLOBAL_BATCH_SIZE,
         order=ladle.Stripes(12),
         prepare=prepare,
-        workers=ladle.Processes(2),
+        # About ten steps. By default, workers would read whole epochs of so little data ahead.
+        workers=ladle.Processes(2, prefetch="64KiB"),
         to="torch",
     )
     torch.manual_seed(0)
