@@ -140,7 +140,8 @@ class Forecast:
 
     def wants(self, number: int) -> bool:
         """Tell whether a block is due, or is still being read."""
-        limit = max(self._settled, 0) + self._ahead
+        # The foremost thread may be over a window ahead of the place that all have reached.
+        limit = max(max(self._settled, 0) + self._ahead, self._reached)
         entries = self._entries.get(number, ())
         return any(entry.end <= limit and entry.last_use >= self._settled for entry in entries)
 

@@ -24,6 +24,10 @@ from ladle.sources.waiting import error_of
 
 T = TypeVar("T")
 
+# For each of its threads, a loader has up to this many reads under way or waiting to be delivered.
+# So the other threads can get that far ahead of one that is held up.
+_READS_A_THREAD = 3
+
 
 @dataclass(slots=True)
 class _Kept(Generic[T]):
@@ -44,13 +48,17 @@ class RecordCache(BlockStore, Generic[T]):
     at a time. A `FormatError` from it is cached like a block, so that asking again is cheap.
 
     Without hints of the coming ids it holds one window. With them it holds two, and prefetches.
+    Threads read out of order, so it also counts the announced rows that each block has yet to give,
+    and keeps a block for a thread that lags.
     """
 
     def __init__(self, blocks: Blocks, threads: int, remote: bool = False) -> None:
         super().__init__(blocks, remote=remote)
         self._threads, self._runs = threads, Stretches(np.diff(blocks.starts))
         self._kept: OrderedDict[int, _Kept[T]] = OrderedDict()
-        self._kept_bytes = self._gathers = self._pid = 0
+        self._kept_bytes = self._gathers = self._pid = self._largest_read = 0
+        self._unread = np.zeros(len(blocks.nbytes), np.int64)
+        self._row_bytes = int(blocks.nbytes.sum()) // max(1, self._runs.total)
         self._reading_threads: set[int] = set()
         self._thrash_detector, self._lock = ThrashDetector(blocks), threading.Lock()
         self._resize(blocks.window)
@@ -59,7 +67,14 @@ class RecordCache(BlockStore, Generic[T]):
         return RecordCache, (self.blocks, self._threads, self.remote)
 
     def expect(self, upcoming: Upcoming) -> Reply:
-        return self._forecast.expect(upcoming, self._gathers, len(self._kept))
+        reply = self._forecast.expect(upcoming, self._gathers, len(self._kept))
+        if reply is not Reply.AGAIN:
+            numbers = self._runs.find(upcoming.ids)
+            with self._lock:
+                if upcoming.anew:
+                    self._unread[:] = 0
+                np.add.at(self._unread, numbers, 1)
+        return reply
 
     def divide(self, ids: Ids, decode: Callable[[int], T]) -> Iterator[tuple[T, Ids, Ids]]:
         """Yield each block that `ids` touch, its rows in the batch, and those rows in the block."""
@@ -70,7 +85,7 @@ class RecordCache(BlockStore, Generic[T]):
                 self._runs.divide(ids), key=lambda one: (one[0] not in self._kept, one[1][0])
             )
         while wanted:
-            jobs = self._jobs_for([number for number, _, _ in wanted], decode)
+            jobs = self._jobs_for({number: len(rows) for number, rows, _ in wanted}, decode)
             for job, (_, rows, own) in zip(jobs, wanted, strict=False):
                 if not job.done():
                     error_of(job)
@@ -83,6 +98,7 @@ class RecordCache(BlockStore, Generic[T]):
         """Count a read. After a fork, drop the jobs whose threads are gone."""
         self._thrash_detector.asked += rows
         self._gathers += 1
+        self._largest_read = max(self._largest_read, rows * self._row_bytes)
         self._reading_threads.add(threading.get_ident())
         if self._pid != os.getpid():
             self._pid = os.getpid()
@@ -93,12 +109,15 @@ class RecordCache(BlockStore, Generic[T]):
                 self._drop(number)
 
     def _jobs_for(
-        self, numbers: list[int], decode: Callable[[int], T]
+        self, wanted: dict[int, int], decode: Callable[[int], T]
     ) -> list[Future[T | FormatError]]:
-        """Return the jobs of the first of some blocks: as many as fit in a window."""
+        """Return the jobs of the first of some blocks: as many as fit in a window.
+
+        `wanted` has the number of rows to be read from each block.
+        """
         jobs, first_used, room = [], [], self._window
         with self._lock:
-            for number in numbers:
+            for number, rows in wanted.items():
                 kept = self._kept.get(number)
                 if kept is None and room <= 0:
                     break
@@ -107,6 +126,7 @@ class RecordCache(BlockStore, Generic[T]):
                 if kept is None or kept.failed or (not kept.used and kept.job.cancel()):
                     kept = self._start(number, decode, self._urgent)
                 kept.used = True
+                self._unread[number] -= rows
                 self._kept.move_to_end(number)
                 jobs.append(kept.job)
                 room -= self.blocks.nbytes.item(number)
@@ -116,7 +136,7 @@ class RecordCache(BlockStore, Generic[T]):
                 # Ignore a failure here: it comes up again when the block is needed.
                 with suppress(RuntimeError):
                     self._prefetch(decode)
-            self._evict(numbers[: len(jobs)])
+            self._evict(list(wanted)[: len(jobs)])
             for number in first_used:
                 self._thrash_detector.count(number)
         return jobs
@@ -135,7 +155,10 @@ class RecordCache(BlockStore, Generic[T]):
         return kept
 
     def _evict(self, in_use: list[int]) -> None:
-        """Drop the least recently used blocks, and those that the hints still name only last."""
+        """Drop blocks until the rest fit, least recently used first.
+
+        Those that have given all their announced rows go first, and those that are due go last.
+        """
         forecast = self._forecast
         room = self._unhinted_room if forecast.sender is None else forecast.room
         if self._kept_bytes <= room:
@@ -144,9 +167,12 @@ class RecordCache(BlockStore, Generic[T]):
         # drops those, so they must not push out the blocks that have been prefetched.
         if forecast.sender is not None:
             room += sum(self.blocks.nbytes.item(one) for one in in_use if not forecast.wants(one))
-        needed = set(in_use)
-        for number in sorted((one for one in self._kept if one not in needed), key=forecast.wants):
-            if self._kept_bytes <= room:
+        threads = min(len(self._reading_threads), threading.active_count())
+        lag = _READS_A_THREAD * threads * self._largest_read if threads > 1 else 0
+        needed, unread = set(in_use), self._unread
+        others = (one for one in self._kept if one not in needed)
+        for number in sorted(others, key=lambda one: (unread.item(one) != 0, forecast.wants(one))):
+            if self._kept_bytes <= room + (lag if unread.item(number) > 0 else 0):
                 return
             if not self._kept[number].used:
                 self._kept[number].job.cancel()
