@@ -15,6 +15,7 @@ from support.records import records, tar
 from support.remote_formats import serve
 
 import ladle
+from ladle.fetch.workers.job_queue import JobQueue
 
 FILES, ROWS = 24, 50
 
@@ -78,6 +79,19 @@ def test_a_rank_fetches_each_block_once_for_all_its_processes(web, options, file
         assert_same(list(loader), expected)
     assert list(fetches(web).values()) == [1] * files * len(WRITERS)
     assert loader.stats.bytes_fetched == web.sent()
+
+
+def test_workers_read_no_remote_block_of_the_next_epoch_until_it_begins(web, monkeypatch):
+    passes, post = set(), JobQueue.post
+    monkeypatch.setattr(
+        JobQueue, "post", lambda queue, job: (passes.add(job.position[0]), post(queue, job))
+    )
+    source = ladle.open(f"{web.url}/{{00..23}}.jsonl")
+    options = {"order": ladle.Stripes(), "shard": ladle.Shard(1, 4), "workers": ladle.Threads(2)}
+    with ladle.Loader(source, 25, **options) as loader:
+        for epoch in range(2):
+            assert sum(len(batch["id"]) for batch in loader) == FILES * ROWS // 4
+            assert passes == set(range(epoch + 1))
 
 
 def test_wrappers_echo_and_draws_are_supplied_too(web):

@@ -46,6 +46,7 @@ class PrefetchEngine(PooledEngine):
     ) -> None:
         super().__init__(pool, policy, collector)
         self._needs_assembly, self._reads_by_column = spec.needs_assembly, spec.reads_by_column
+        self._fetches_blocks = any(store.remote for store in spec.block_stores())
         self._layout: Layout | None = None
         self._reset()
 
@@ -57,6 +58,16 @@ class PrefetchEngine(PooledEngine):
 
     def position(self, step: Step) -> Position:
         return first(step.spans[0])
+
+    def _read_lookahead(self, plan: Plan) -> Lookahead:
+        """Return the steps to read ahead. With remote blocks they end with the epoch's last pass.
+
+        The run may end there, and a few rows of a later pass would cost a whole window of blocks.
+        """
+        last_pass = plan.last_pass if self._fetches_blocks else math.inf
+        if last_pass == math.inf:
+            return self.lookahead(plan)
+        return Lookahead(plan, lambda ahead: ahead.place.pass_index <= last_pass).skip()
 
     def _reset(self) -> None:
         self._lookahead: Lookahead | None = None
@@ -108,7 +119,7 @@ class PrefetchEngine(PooledEngine):
             self._policy.rows_since_jump = 0
         if not self._policy.measured:
             self._probe(plan.timeline, step)
-        self._lookahead = self.lookahead(plan)
+        self._lookahead = self._read_lookahead(plan)
         self._schedule(step)
 
     def _probe(self, timeline: Timeline, step: Step) -> None:
