@@ -80,6 +80,10 @@ class File:
             stream.seek(offset)
             return stream.read(length)
 
+    def view(self, offset: int, length: int) -> bytes | memoryview:
+        """Return what `read` does, but without a copy if those bytes are in memory."""
+        return self.read(offset, length)
+
     def uncached(self) -> "File":
         """Return this file without its local cache, for a scan whose ranges nobody reads again."""
         return self if self.cache is None else replace(self, cache=None)

@@ -33,6 +33,12 @@ class _Held(File):
             parts.append(File.read(self, offset, stop - offset))
         return b"".join(parts)
 
+    def view(self, offset: int, length: int) -> bytes | memoryview:
+        for start, data in self.pieces:
+            if start <= offset and offset + length <= start + len(data):
+                return memoryview(data)[offset - start : offset - start + length]
+        return self.read(offset, length)
+
 
 def holding(file: File, ranges: Collection[tuple[int, int]]) -> File:
     """Return a remote file with some `(start, stop)` ranges fetched, side by side."""

@@ -1,5 +1,6 @@
 """Opens a Parquet file for one row group, fetching no more than the wanted columns of it."""
 
+import io
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,25 @@ class Tail(NamedTuple):
 
     length: int = 0
     packed: bytes = b""  # by zlib. It is empty if the footer is to be fetched
+
+
+class _Views(io.IOBase):
+    """A remote file as pyarrow reads it. Arrow decodes straight from the bytes that were fetched."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._place = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._place = max(0, offset + (0, self._place, self._file.size)[whence])
+        return self._place
+
+    def read(self, length: int) -> bytes | memoryview:
+        data = self._file.view(self._place, length)
+        self._place += len(data)
+        return data
 
 
 @contextmanager
@@ -64,7 +84,7 @@ def parsed(tail: bytes) -> Any:
 
 def _reader(file: File, **options: Any) -> Any:
     file.check()
-    source = file.open(1) if file.remote else file.path
+    source = _Views(file) if file.remote else file.path
     return arrow("parquet").ParquetFile(
         source, memory_map=True, pre_buffer=False, page_checksum_verification=True, **options
     )
