@@ -24,7 +24,7 @@ class Tail(NamedTuple):
 
 
 class _Views(io.IOBase):
-    """A remote file as pyarrow reads it. Arrow decodes straight from the bytes that were fetched."""
+    """A remote file as pyarrow reads it. Arrow decodes straight from the fetched bytes."""
 
     def __init__(self, file: File) -> None:
         self._file, self._place = file, 0
