@@ -2,7 +2,9 @@
 
 import os
 import random
+import signal
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -113,6 +115,26 @@ def test_open_and_close_hooks(workers, tmp_path):
     expected = [f"{hook} {worker}" for hook in ("close", "open") for worker in range(count)]
     assert sorted(table.log.lines()) == expected
     assert not hasattr(table, "file")
+
+
+class StoppedWhileOpening(Table):
+    def open_worker(self, worker):
+        self.log("open")
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def close_worker(self):
+        self.log("close")
+
+
+def test_a_worker_that_is_stopped_while_it_opens_still_closes(tmp_path):
+    table = StoppedWhileOpening(None, Log(tmp_path / "hooks"))
+    with (
+        warnings.catch_warnings(action="ignore"),
+        Loader(table, 8, workers=ladle.Processes(1)) as loader,
+        pytest.raises(ladle.WorkerError),
+    ):
+        next(iter(loader))
+    assert table.log.lines() == ["open", "close"] * 3
 
 
 def global_draws(index):

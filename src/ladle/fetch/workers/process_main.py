@@ -54,17 +54,22 @@ def _serve(number: int, channel: Channel, mappings: Mappings) -> None:
     address: Address | None = pickle.loads(receive(channel))
     pickled_spec = pickle.loads(receive(channel))
     heartbeat = as_heartbeat(address and mappings.view(address))
+    stops: list[int] = []
     try:
         spec, _classes = spec_pickling.unpack(pickled_spec, mappings)
         if spec.read_threads is not None and spec.can_use_read_threads:
             stay_on_one_core(number, spec.read_threads[1])
         seeds = GlobalSeeds(spec.seed)
+        # A stop waits for the open hooks, so that whatever they open is closed.
+        signal.signal(signal.SIGTERM, lambda number, _: stops.append(number))
         pipeline = Pipeline(spec, number, WorkerContext(heartbeat, seeds))
     except Exception as error:
         channel.send(pickling.dumps(_start_failure(number, error)))
         return
     del pickled_spec
     with _closed_at_exit(pipeline):
+        if stops:
+            return
         seeds.start()
         channel.send(pickling.dumps(None))
         while True:
