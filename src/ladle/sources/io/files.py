@@ -11,7 +11,6 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, BinaryIO, Protocol
 
 import numpy as np
@@ -22,7 +21,7 @@ from ladle.sources.io.maps import Bytes, map_file
 from ladle.sources.parts import Part
 from ladle.sources.remote.file_system import Remote
 from ladle.sources.remote.urls import is_web, shown, unsigned
-from ladle.sources.remote.versions import ChangedError, Version
+from ladle.sources.remote.versions import ChangedError, Fetched, Version
 
 # Linux allows a process 65,530 maps by default.
 MOST_MAPS = 16_384
@@ -74,14 +73,20 @@ class File:
         if length <= 0:
             return b""
         if self.remote is not None:
-            fetch = partial(self._fetch, self.remote, offset, length)
+            remote = self.remote
+
+            def fetch() -> bytes:
+                return bytes(self._fetch(remote, offset, length))
+
             return fetch() if self.cache is None else self.cache.read(self, offset, length, fetch)
         with self._opened() as stream:
             stream.seek(offset)
             return stream.read(length)
 
-    def view(self, offset: int, length: int) -> bytes | memoryview:
-        """Return what `read` does, but without a copy if those bytes are in memory."""
+    def view(self, offset: int, length: int) -> Fetched:
+        """Return what `read` does, but as a read-only view where that saves a copy."""
+        if self.remote is not None and self.cache is None and 0 < length <= self.size - offset:
+            return self._fetch(self.remote, offset, length)
         return self.read(offset, length)
 
     def uncached(self) -> "File":
@@ -132,7 +137,7 @@ class File:
         place = "" if offset is None else f", at byte {offset}"
         return FormatError(f"In {self.path}{place}: {problem}", self.path, offset)
 
-    def _fetch(self, remote: Remote, offset: int, length: int) -> bytes:
+    def _fetch(self, remote: Remote, offset: int, length: int) -> Fetched:
         try:
             data = remote.read(self.key, self.path, Version(self.size, self.stamp), offset, length)
         except ChangedError:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 
 from ladle.sources.io.files import File
 from ladle.sources.io.threads import map_on_threads
+from ladle.sources.remote.versions import Fetched
 from ladle.sources.traffic import carried
 
 # `File.checksum` reads a file of up to the first size whole, and else pieces of the second.
@@ -18,11 +19,11 @@ LARGEST_REQUEST = 2**26
 class _Held(File):
     """A file of which some pieces are in memory. The rest is fetched when it is read."""
 
-    pieces: tuple[tuple[int, bytes], ...] = field(default=(), compare=False, repr=False)
+    pieces: tuple[tuple[int, Fetched], ...] = field(default=(), compare=False, repr=False)
 
     def read(self, offset: int = 0, length: int | None = None) -> bytes:
         stop = self.size if length is None else min(self.size, offset + length)
-        parts = []
+        parts: list[Fetched] = []
         for start, data in self.pieces:
             if start < stop and offset < min(stop, start + len(data)):
                 if offset < start:
@@ -33,7 +34,7 @@ class _Held(File):
             parts.append(File.read(self, offset, stop - offset))
         return b"".join(parts)
 
-    def view(self, offset: int, length: int) -> bytes | memoryview:
+    def view(self, offset: int, length: int) -> Fetched:
         for start, data in self.pieces:
             if start <= offset and offset + length <= start + len(data):
                 return memoryview(data)[offset - start : offset - start + length]
@@ -45,8 +46,8 @@ def holding(file: File, ranges: Collection[tuple[int, int]]) -> File:
     if file.remote is None or not ranges:
         return file
 
-    def fetch(span: tuple[int, int]) -> tuple[int, bytes]:
-        return span[0], file.read(span[0], span[1] - span[0])
+    def fetch(span: tuple[int, int]) -> tuple[int, Fetched]:
+        return span[0], file.view(span[0], span[1] - span[0])
 
     spans: list[tuple[int, int]] = []
     for start, stop in sorted(ranges):

@@ -9,7 +9,14 @@ from ladle._retries import TriedError, pause, retried
 from ladle.sources.remote.causes import explained
 from ladle.sources.remote.connections import S3, SHARED_REQUESTS, WEB, Connections, connections
 from ladle.sources.remote.urls import scrubbed, shown
-from ladle.sources.remote.versions import ChangedError, NoRangesError, Version, read_s3, read_web
+from ladle.sources.remote.versions import (
+    ChangedError,
+    Fetched,
+    NoRangesError,
+    Version,
+    read_s3,
+    read_web,
+)
 
 T = TypeVar("T")
 
@@ -71,19 +78,19 @@ class Remote:
         what = f"{doing} {shown(self.url)}"
         return self._retried(lambda: self.connections().call(work, what, _LISTING_STALLS), what)
 
-    def read(self, key: str, path: str, version: Version, offset: int, length: int) -> bytes:
+    def read(self, key: str, path: str, version: Version, offset: int, length: int) -> Fetched:
         """Return a range of one version of the file `key`, whose name in messages is `path`.
 
         Raises `ChangedError` or `FileNotFoundError` if that version is gone.
         """
         what = f"Reading {path} at byte {offset}"
 
-        def read(system: Any) -> bytes:
+        def read(system: Any) -> Fetched:
             protocol = self.connections().protocol
             way = read_web if protocol in WEB else read_s3 if protocol in S3 else self._read_other
             return way(system, key, version, offset, length)
 
-        def attempt() -> bytes:
+        def attempt() -> Fetched:
             data = self.connections().call(read, what, 1 + length / _BYTES_A_STALL)
             if len(data) > length:
                 raise NoRangesError

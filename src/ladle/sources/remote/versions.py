@@ -2,9 +2,11 @@
 
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ladle.sources.remote.causes import status_of
 
@@ -21,6 +23,9 @@ _WEB_STAMP = re.compile(
     r"(?P<tag>.*?)(?:(?:^|/)[A-Za-z0-9+/]{22}==)?(?:(?:^|/)(?P<date>[A-Z][a-z]{2,8},? [^/\"]+))?"
 )
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-\d+/(\d+)?")
+_PIECE_BYTES = 2**20
+
+Fetched = bytes | memoryview
 
 
 class ChangedError(Exception):
@@ -61,7 +66,7 @@ class Version(NamedTuple):
             raise ChangedError
 
 
-def read_web(system: Any, key: str, version: Version, offset: int, length: int) -> bytes:
+def read_web(system: Any, key: str, version: Version, offset: int, length: int) -> Fetched:
     """Read with one request. fsspec's `cat_file` would drop the headers, which tell the version."""
     from fsspec.asyn import sync  # type: ignore[import-untyped]
 
@@ -73,7 +78,7 @@ def read_web(system: Any, key: str, version: Version, offset: int, length: int) 
         ours["If-Match"] = tag
     options = system.kwargs | {"headers": {**system.kwargs.get("headers", {}), **ours}}
 
-    async def read() -> bytes:
+    async def read() -> Fetched:
         session = await system.set_session()
         async with session.get(system.encode_url(key), **options) as answer:
             if answer.status in (412, 416):
@@ -88,12 +93,13 @@ def read_web(system: Any, key: str, version: Version, offset: int, length: int) 
             _check_range(answer.headers.get("Content-Range"), version, offset)
             if answer.status == 200 and (answer.content_length or 0) > length:
                 raise NoRangesError if answer.content_length == version.size else ChangedError
-            return bytes(await answer.read())
+            return await _received(answer.content.read, length)
 
-    return bytes(sync(system.loop, read))
+    data: Fetched = sync(system.loop, read)
+    return data
 
 
-def read_s3(system: Any, key: str, version: Version, offset: int, length: int) -> bytes:
+def read_s3(system: Any, key: str, version: Version, offset: int, length: int) -> Fetched:
     """Read with one request. s3fs's `cat_file` would drop the ETag."""
     from fsspec.asyn import sync
 
@@ -110,18 +116,34 @@ def read_s3(system: Any, key: str, version: Version, offset: int, length: int) -
     if answer is None:
         raise ChangedError
 
-    async def read() -> bytes:
+    async def read() -> Fetched:
         try:
             # The stamp ends in the time of the upload, and an ETag before it.
             tag = _bare(version.stamp.rpartition("/")[0])
             if tag and _bare(answer.get("ETag") or tag) != tag:
                 raise ChangedError
             _check_range(answer.get("ContentRange"), version, offset)
-            return bytes(await answer["Body"].read())
+            return await _received(answer["Body"].read, length)
         finally:
             answer["Body"].close()
 
-    return bytes(sync(system.loop, read))
+    data: Fetched = sync(system.loop, read)
+    return data
+
+
+async def _received(read: Callable[[int], Awaitable[bytes]], length: int) -> Fetched:
+    """Read an answer of at most `length` bytes.
+
+    Fresh pages cost more than the transfer. So each piece is copied and freed at once, and the
+    buffer is NumPy's, which asks for huge pages.
+    """
+    buffer, filled = np.empty(length, np.uint8).data, 0
+    while piece := await read(_PIECE_BYTES):
+        if filled + len(piece) > length:
+            raise NoRangesError
+        buffer[filled : filled + len(piece)] = piece
+        filled += len(piece)
+    return buffer[:filled].toreadonly()
 
 
 def _bare(tag: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ladle.sources.io.files import File
 from ladle.sources.io.held import LARGEST_REQUEST, holding
+from ladle.sources.remote.versions import Fetched
 from ladle.sources.schema.arrow_types import arrow
 
 # Requests for neighbouring columns are joined while that adds less than this to their bytes.
@@ -36,7 +37,7 @@ class _Views(io.IOBase):
         self._place = max(0, offset + (0, self._place, self._file.size)[whence])
         return self._place
 
-    def read(self, length: int) -> bytes | memoryview:
+    def read(self, length: int) -> Fetched:
         data = self._file.view(self._place, length)
         self._place += len(data)
         return data
