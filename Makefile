@@ -81,6 +81,7 @@ clean:
 
 .venv-test/ready: GROUP = --group test
 .venv-bench/ready: GROUP = --group bench
+.venv-bench/ready: BARE = --group bench-bare
 $(CORE)/ready: GROUP = --group core
 
 .venv-%/ready: pyproject.toml setup.py $(wildcard kernel/*.[ch] kernel/*/*.h)
@@ -88,4 +89,5 @@ $(CORE)/ready: GROUP = --group core
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install --quiet 'pip>=25.1'
 	.venv-$*/bin/python -m pip install --quiet --editable . $(GROUP)
+	$(if $(BARE),.venv-$*/bin/python -m pip install --quiet --no-deps $(BARE))
 	touch $@

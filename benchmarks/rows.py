@@ -21,6 +21,7 @@ from . import (
     training,
     workers,
 )
+from .fetching import remote, share
 
 # The rows that run by default, and that fill the manual's table.
 HEADLINES = {
@@ -43,6 +44,8 @@ HEADLINES = {
     "balance": [balance.BALANCE, balance.EVEN],
     "prune": [training.PRUNE],
     "ranks": [ranks.SCALE],
+    "share": [share.SHARES],
+    "remote": [remote.REMOTE],
     "auto": auto.TABLES,
     "growth": [growth.GROWTH],
 }

@@ -48,7 +48,7 @@ def run_table(table, names, repeats):
     with tempfile.TemporaryDirectory(prefix="ladle-benchmarks-") as path:
         folder = Path(path)
         settings = table.prepare(folder)
-        for turn, action in enumerate(["check"] + ["measure"] * repeats):
+        for turn, action in enumerate(["check"] + ["measure"] * (1 if table.exact else repeats)):
             # A different contender leads each round, so none always meets the same drift.
             lead = turn % len(names)
             for name in names[lead:] + names[:lead]:

@@ -29,6 +29,7 @@ from http.client import HTTPConnection
 from urllib.parse import parse_qsl, quote, unquote
 
 PAGE = 1000  # keys in one answer to a listing, as on S3
+LARGE = 2**16  # bytes from which a body is sent as a `Span`
 COUNTS = "/.counts"
 
 
@@ -63,6 +64,23 @@ def serving(folder, delay=0.0, refuse=()):
             yield Server(process.stdout.readline().decode().strip())
         finally:
             process.kill()
+
+
+class Span:
+    """A body that is a range of an open file. The kernel sends it, which costs no copy."""
+
+    def __init__(self, file, start, stop):
+        self.file, self.start, self.stop = open(os.dup(file.fileno()), "rb"), start, stop  # noqa: SIM115
+
+    def __len__(self):
+        return self.stop - self.start
+
+    async def send(self, writer):
+        with self.file:
+            if writer.is_closing():
+                raise ConnectionResetError
+            loop = asyncio.get_running_loop()
+            await loop.sendfile(writer.transport, self.file, self.start, len(self))
 
 
 class Files:
@@ -121,7 +139,11 @@ class Files:
                     return error(416, "InvalidRange")
                 ours["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
             self.sent[name] += stop - start
-            return 206 if asked else 200, ours, os.pread(file.fileno(), stop - start, start)
+            large = stop - start > LARGE
+            body = (
+                Span(file, start, stop) if large else os.pread(file.fileno(), stop - start, start)
+            )
+            return 206 if asked else 200, ours, body
 
     def write(self, path, headers, body):
         if headers.get("if-none-match") == "*" and os.path.exists(path):
@@ -198,7 +220,9 @@ async def converse(files, delay, reader, writer):
             writer.write(
                 f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{''.join(lines)}\r\n".encode()
             )
-            if method != "HEAD":
+            if isinstance(body, Span):
+                await body.send(writer)
+            elif method != "HEAD":
                 writer.write(body)
             await writer.drain()
     writer.close()

@@ -35,6 +35,7 @@ class Table:
     targets: Callable
     prepare: Callable = lambda folder: {}
     vary: Callable = lambda turn: {}  # settings that differ from round to round, such as a seed
+    exact: bool = False  # its figures are counts that do not vary, so it is measured once
 
 
 @dataclass(frozen=True)
