@@ -37,8 +37,8 @@ class _Views(io.IOBase):
         self._place = max(0, offset + (0, self._place, self._file.size)[whence])
         return self._place
 
-    def read(self, length: int) -> Fetched:
-        data = self._file.view(self._place, length)
+    def read(self, length: int = -1) -> Fetched:
+        data = self._file.view(self._place, self._file.size if length < 0 else length)
         self._place += len(data)
         return data
 
