@@ -79,9 +79,8 @@ class WindowCache(BlockStore):
             absent = places.item(places.argmin()) < 0  # `min` is slower
             taken = self._fetch(ids, decode) if absent else self._ring.take(places)
             if self._gathers >= self._forecast.due_at:
-                # Ignore a failure here: it comes up again when the block is needed.
-                with suppress(RuntimeError, MemoryError):
-                    self._prefetch(decode)
+                with suppress(MemoryError):  # from widening the ring, which the next miss repeats
+                    self._prefetch(self._current_ring(), decode)
         # To index an array is quicker than to iterate over it, which ends in an exception.
         return [taken[group][place] for group, place in self._places]
 
@@ -103,7 +102,7 @@ class WindowCache(BlockStore):
         """Take the cached rows, and then decode the rest, as many blocks at a time as fit."""
         ring, owners = self._current_ring(), self.runs.find(ids)
         parts: list[tuple[Ids, list[NDArray[Any]]]] = []
-        waiting = np.ones(len(ids), bool)
+        waiting, reported = np.ones(len(ids), bool), set[int]()
         while True:
             shifts = ring.shifts[owners]
             if (rows := np.flatnonzero(waiting & (shifts != ABSENT))).size:
@@ -121,14 +120,21 @@ class WindowCache(BlockStore):
                 nbytes = self.blocks.nbytes[missing]
                 numbers = missing[np.cumsum(nbytes) - nbytes < self._window].tolist()
                 self._reserve(sorted(numbers, key=self._forecast.place))
-            self._load(numbers, decode)
+            elif self.remote and (new := [one for one in numbers if one not in reported]):
+                # The previous window is done with, so fetch the one after this during the wait.
+                reported.update(new)
+                self._forecast.used(new, self._gathers, len(self._reading_threads))
+                if self._gathers >= self._forecast.due_at:
+                    self._prefetch(ring, decode)
+                continue
+            self._load(numbers, decode, reported)
         if len(parts) == 1:
             return parts[0][1]
         order = np.argsort(np.concatenate([rows for rows, _ in parts]))
         groups = zip(*(taken for _, taken in parts), strict=True)
         return [np.concatenate(group, axis=1).take(order, axis=1) for group in groups]
 
-    def _load(self, numbers: list[int], decode: Decode) -> None:
+    def _load(self, numbers: list[int], decode: Decode, reported: set[int]) -> None:
         """Decode or await reserved blocks, and publish them. `_fetch` retries failed prefetches."""
         ring, jobs = self._ring, self._jobs
         # A needed prefetch stays queued, unless it waits behind a block that is not needed yet.
@@ -139,33 +145,36 @@ class WindowCache(BlockStore):
         if len(unbegun) == len(numbers) == 1:
             jobs.pop(numbers[0], None)
             self._write(ring, decode, numbers[0])
-            self._publish(numbers)
+            self._publish(numbers, reported)
             return
         for number in sorted(unbegun):
             jobs[number] = self._urgent.submit(partial(self._write, ring, decode, number))
         errors = {number: error_of(jobs[number]) for number in numbers}
         for number in numbers:
             del jobs[number]
-        self._publish([number for number, error in errors.items() if error is None])
+        self._publish([number for number, error in errors.items() if error is None], reported)
         for number, error in errors.items():
             if error is not None and number in unbegun:
                 raise error
 
-    def _publish(self, numbers: list[int]) -> None:
-        self._forecast.used(numbers, self._gathers, len(self._reading_threads))
+    def _publish(self, numbers: list[int], reported: set[int]) -> None:
+        """Make blocks readable. The forecast has been told of those that are `reported`."""
+        new = [number for number in numbers if number not in reported]
+        self._forecast.used(new, self._gathers, len(self._reading_threads))
         sound = [number for number in numbers if number not in self._damage]
         for number in sound:
             self._ring.publish(number)
         for number in sound:
             self._thrash_detector.count(number)
 
-    def _prefetch(self, decode: Decode) -> None:
-        ring = self._current_ring()
+    def _prefetch(self, ring: BlockRing, decode: Decode) -> None:
         due = dict.fromkeys(self._forecast.due(self._gathers, ring.is_published))
         numbers = [one for one in due if one not in ring.places and one not in self._damage]
-        self._reserve(numbers)
-        for number in numbers:
-            self._jobs[number] = self._ahead.submit(partial(self._write, ring, decode, number))
+        # Ignore a failure here: it comes up again when the block is needed.
+        with suppress(RuntimeError, MemoryError):
+            self._reserve(numbers)
+            for number in numbers:
+                self._jobs[number] = self._ahead.submit(partial(self._write, ring, decode, number))
 
     def _reserve(self, numbers: list[int]) -> None:
         """Reserve room in the ring for some blocks, evicting the oldest that are not wanted.
