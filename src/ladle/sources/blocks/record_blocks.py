@@ -49,12 +49,12 @@ class RecordBlocks:
         self._histories = np.concatenate([np.empty(0, np.uint8), *histories])
         self.owners, self.lengths, self.starts, self.sizes = self._table[:, :4].T
 
-    def pieces(self, block: int) -> Iterator[bytes]:
+    def pieces(self, block: int) -> Iterator[bytes | memoryview]:
         """Yield a block's bytes. They end early if the file is broken."""
         number, _, start, size, bits, inflated = self._table[block, :6].tolist()
         file, compression = self._files[number], self._compressions[number]
         if compression is None:
-            yield file.read(start, size)
+            yield file.view(start, size)
             return
         point, likely_end = self._stored_range(block)
         chunks = read_chunks(file, point.stored, likely_end)

@@ -29,6 +29,8 @@ from ladle.sources.reader import cores
 from ladle.sources.upcoming import Reply, Upcoming
 
 Buffers = list[bytes | memoryview] | dict[int, memoryview]
+# The offset at which a block starts, and its bytes.
+_Block = tuple[int, bytes | memoryview | unpacked.Copy]
 
 MOVED = f"this sample is not as it was when the file was indexed, or cannot be read. {REMEDY}"
 
@@ -66,7 +68,7 @@ class RecordFiles:
         self.blocks = blocks if blocks.nbytes.any() else None
         remote = any(file.remote for file in files)
         at_once = _REQUESTS if remote else min(_THREADS, cores())
-        self._cache = RecordCache[tuple[int, bytes | unpacked.Copy]](blocks, at_once, remote)
+        self._cache = RecordCache[_Block](blocks, at_once, remote)
         self.lookahead = self._cache.lookahead
         self._loose = np.array(
             [not (f.remote or c) for f, c in zip(files, self._compressions, strict=True)]
@@ -97,10 +99,11 @@ class RecordFiles:
         return merged
 
     def threads(self, *, decodes: bool) -> int:
-        """Return the threads that are worth having: to wait, to inflate, or to decode images."""
-        if any(file.remote for file in self.files):
-            return _THREADS
-        inflates = self.blocks is not None and self.blocks.windows > 1
+        """Return the threads that are worth having: to inflate, or to decode images.
+
+        None are needed to wait for a server, since the cache fetches ahead on its own threads.
+        """
+        inflates = any(self._compressions) and self.blocks is not None and self.blocks.windows > 1
         return min(_THREADS, cores()) if decodes or inflates else 0
 
     def stored_blocks(self) -> Blocks | None:
@@ -137,7 +140,8 @@ class RecordFiles:
     def read(self, ids: Ids) -> list[bytes]:
         """Return the bytes of samples. They are short if a file is not as its index says."""
         extents, owners = self.extents.take(ids), self.runs.find(ids)
-        found = self._from_blocks(ids, extents, owners)
+        # Copies, so that a batch keeps no block alive.
+        found = list(map(bytes, self._from_blocks(ids, extents, owners)))
         for row in np.flatnonzero(self._loose[owners]).tolist():
             start, size, _ = extents[row].item()
             found[row] = self.files[owners[row]].read(start, size)
@@ -193,9 +197,10 @@ class RecordFiles:
         damaged = f", {len(self.damage):,} damaged" if self.damage else ""
         return f"{self.files[0].path!r}{more}, {len(self.extents):,} samples{damaged}"
 
-    def _from_blocks(self, ids: Ids, extents: Extents, owners: Ids) -> list[bytes]:
-        """Copy out the samples that lie in blocks, so that a batch keeps no block alive."""
-        found, held = [b""] * len(ids), np.flatnonzero(~self._loose[owners])
+    def _from_blocks(self, ids: Ids, extents: Extents, owners: Ids) -> list[bytes | memoryview]:
+        """Return the samples that lie in blocks, as views where that saves a copy."""
+        found: list[bytes | memoryview] = [b""] * len(ids)
+        held = np.flatnonzero(~self._loose[owners])
         supplied = self._cache.supplied and self._cache.supplied.take(ids[held])
         if supplied:
             for row, data in zip(held.tolist(), supplied[0], strict=True):
@@ -211,14 +216,14 @@ class RecordFiles:
                 found[row] = block[start : start + sizes[row]]
         return found
 
-    def _decode(self, block: int) -> tuple[int, bytes | unpacked.Copy]:
-        """Return the offset at which a block starts, and its bytes."""
+    def _decode(self, block: int) -> _Block:
         stored = self._stored
         start, pieces = int(stored.starts[block]), stored.pieces(block)
         if self._on_disk:
             file = self.files[stored.owners[block]]
             return start, unpacked.unpacked(file, start, int(stored.sizes[block]), pieces)
-        return start, b"".join(pieces)
+        parts = list(pieces)
+        return start, parts[0] if len(parts) == 1 else b"".join(parts)
 
 
 class _Maps(dict[int, memoryview]):

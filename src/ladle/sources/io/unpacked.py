@@ -52,7 +52,7 @@ class PrivateCopy:
 Copy = SharedCopy | PrivateCopy
 
 
-def unpacked(file: File, start: int, size: int, pieces: Iterable[bytes]) -> Copy:
+def unpacked(file: File, start: int, size: int, pieces: Iterable[bytes | memoryview]) -> Copy:
     """Return a block of a file. Its `pieces` are read only if no other process has the block."""
     # Some shared file systems do not show one machine's locks to another.
     folder = os.path.join(cache_folder(), "unpacked", platform.node())
