@@ -65,16 +65,25 @@ def _collate(rows):
     return {"id": [row["id"] for row in rows], "text": [row["text"] for row in rows]}
 
 
-def ladle(rank):
+def _striped(rank, reader, bucket, *arguments):
     import ladle
 
-    source = ladle.Parquet(
-        "s3://parquet/*.parquet",
+    source = getattr(ladle, reader)(
+        f"s3://{bucket}/*.{bucket}",
+        *arguments,
         shuffle_window="512MiB",
-        index_dir="s3://parquet/indexes",
+        index_dir=f"s3://{bucket}/indexes",
         storage_options=rank.server.s3_options,
     )
     return ladle.Loader(source, BATCH, order=ladle.Stripes(), shard=ladle.Shard(rank.number, RANKS))
+
+
+def ladle_tfrecords(rank):
+    return _striped(rank, "TFRecords", "tfrecord", {"id": {}, "text": {"dtype": str}})
+
+
+def ladle_parquet(rank):
+    return _striped(rank, "Parquet", "parquet")
 
 
 def import_streaming():
@@ -192,6 +201,7 @@ WRITERS = {
     "tar": partial(_write_shards, documents.write_tar),
     "chunks": _write_chunks,
     "mds": _write_mds,
+    "tfrecord": partial(_write_shards, documents.write_tfrecord),
     "parquet": partial(_write_shards, documents.write_parquet),
     "arrow": partial(_write_shards, _write_arrow),
 }

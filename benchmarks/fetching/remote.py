@@ -53,7 +53,8 @@ def prepare(folder):
         list(pool.map(write, [folder / name for name in peers.WRITERS]))
     settings = {"folder": str(folder)}
     with as_rank(0, settings, 0) as rank:
-        peers.ladle(rank).close()
+        peers.ladle_tfrecords(rank).close()
+        peers.ladle_parquet(rank).close()
     return settings
 
 
@@ -97,15 +98,16 @@ def measure(contender, settings):
 
 
 def targets(medians):
-    rates = [figure(medians, "rate", name) for name in CONTENDERS]
+    rates = [figure(medians, "rate", name) for name in CONTENDERS if name != "ladle-parquet"]
     value = None if None in rates else rates[0] / max(rates[1:])
     return [Target("rate, ladle / best peer", value, ">=", 1.5)]
 
 
 CONTENDERS = {
-    library: Contender("numpy", setup, (library, read))
-    for library, setup, read in [
-        ("ladle", "Parquet under `Stripes()`", peers.ladle),
+    name: Contender("numpy", setup, (name.partition("-")[0], read))
+    for name, setup, read in [
+        ("ladle", "TFRecords under `Stripes()`", peers.ladle_tfrecords),
+        ("ladle-parquet", "Parquet under `Stripes()`", peers.ladle_parquet),
         ("datasets", "Hugging Face streaming: Arrow files, 4 at a time", peers.hugging_face),
         ("litdata", "chunks of 16 MB, 4 downloads at a time", peers.litdata),
         ("webdataset", "tar, 4 workers", peers.webdataset),
