@@ -27,7 +27,9 @@ ACTS = {
     "iterate": lambda twin, n, _: list(islice(twin.batches(), n)),
     "run epochs": lambda twin, n, _: [list(twin.batches()) for _ in range(1 + (n > 2))],
     "peek": lambda twin, n, _: twin.peek(),
-    "resize": lambda twin, n, _: setattr(twin, "batch_size", n),
+    "resize": lambda twin, n, _: setattr(
+        twin, "batch_size", ladle.Tokens(5 * n) if isinstance(twin.batch_size, ladle.Tokens) else n
+    ),
     "set_epoch": lambda twin, n, _: twin.set_epoch(n - 1),
     "load": lambda twin, n, states: twin.load_state_dict(states[n % len(states)]),
     "echo": lambda twin, n, _: setattr(twin, "echo_factor", n),
@@ -161,6 +163,19 @@ def test_a_run_on_a_copy_resumes_with_its_ledger(tmp_path):
     resumed = hardest(ladle.Ledger.load(tmp_path / "ledger"))
     resumed.load_state_dict(twin.state_dict())
     assert flat(b.ids for b in resumed.batches()) == flat(b.ids for b in twin.batches())
+
+
+def test_a_copy_that_draws_by_loss_leaves_the_originals_snapshot_alone():
+    def drawn(meddle):
+        ledger = ladle.Ledger(20)
+        loader = ladle.Loader(range(20), 4, draws=ladle.Draws(3, hard=ledger), on_break="continue")
+        batch = next(loader.batches())
+        ledger.record(batch, 9**batch.ids)
+        meddle(loader.copy())
+        loader.load_state_dict(loader.state_dict())
+        return [batch.draw_ids.tolist() for batch in loader.batches()]
+
+    assert drawn(lambda twin: (list(twin), list(twin))) == drawn(lambda twin: None)
 
 
 class NeverShrinks:

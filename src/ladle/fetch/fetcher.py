@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import weakref
 from functools import cached_property
@@ -180,15 +179,15 @@ class Fetcher:
 
     def apart(self) -> Fetcher:
         """Return a fetcher for a copy of the loader. Using it does not affect this one."""
-        other = copy.copy(self)
-        other.stream_state = self.stream_state and self.stream_state.apart()
-        other.draws = [
+        draws = [
             draw._replace(drawing=draw.drawing._replace(ledger=ledger.for_copy()))
             if (ledger := draw.drawing.ledger) is not None
             else draw
             for draw in self.draws
         ]
-        return other
+        stream_state = self.stream_state and self.stream_state.apart()
+        workers = None if self.choose else self.workers
+        return Fetcher(self.spec, workers, self.cache, stream_state, draws, self.choose)
 
     def _started(self) -> Engine:
         engine = self._running()
