@@ -8,7 +8,7 @@ import lzma
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import GOLDEN
 from support.columnar import assert_same, whole
@@ -341,6 +341,8 @@ def test_wrong_arguments(options, save):
     st.sampled_from(",;\t"),
     st.sampled_from([32, 1000]),
 )
+@example(rows=[(0, ",\r,;")] * 3, delimiter=";", block=32)
+@example(rows=[(0, "a, b\nc, d\ne, f")] * 3, delimiter=";", block=1000)
 def test_whatever_pythons_writer_writes_comes_back(tmp_path_factory, rows, delimiter, block):
     stream, path = io.StringIO(), tmp_path_factory.mktemp("csv") / "a.csv"
     rows = [(0, "x"), *rows]

@@ -133,7 +133,7 @@ def _delimiter(
     text: Text, tries: dict[str, list[_Row]], sure: bool, names: list[str] | None
 ) -> tuple[str, int]:
     """Return the delimiter under which the most rows agree, and the fields that they have."""
-    scores = {}
+    scores, end = {}, max((rows[-1].stop for rows in tries.values() if rows), default=0)
     for delimiter, rows in tries.items():
         widths = [len(row.fields) for row in rows]
         for width, count in Counter(widths).most_common():
@@ -143,7 +143,10 @@ def _delimiter(
             else:
                 fits = first == 0 or (count > 1 and 2 * count > len(rows) - first)
             if width > 1 and fits:
-                scores[delimiter, width] = count, -first
+                # A wrong delimiter cuts a quoted text of several lines into more rows than the
+                # true one has. So a delimiter that fits the whole sample comes first.
+                whole_sample = count == len(rows) and rows[-1].stop == end
+                scores[delimiter, width] = whole_sample, count, -first
                 break
     if not scores:
         # One column. A delimiter that splits no value will do.
