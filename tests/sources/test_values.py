@@ -8,7 +8,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from hypothesis import given, seed, settings
+from hypothesis import example, given, seed, settings
 from hypothesis import strategies as st
 from support import Calls, assert_same, every_worker, records
 from support.effort import examples
@@ -120,6 +120,7 @@ cells += [st.sampled_from([np.ones(1, ">f4"), np.ones(1, "<f4"), np.array([BIG],
     ),
     st.integers(1, 4),
 )
+@example([([0.5, 2**70], 1), ([1, 1], 1)], 2)
 def test_every_route_gives_the_stored_values(stretches, size):
     rows = [value for value, count in stretches for _ in range(count)]
 
@@ -140,8 +141,7 @@ def test_every_route_gives_the_stored_values(stretches, size):
     inline, fault = batches()
     echoed = batches(echo=ladle.Echo(2, buffer=32))[0] if len(rows) >= size else []
     for batch in inline + echoed:
-        if isinstance(batch.data, np.ndarray):  # and not a list of fields, such as [2**70, 0.5]
-            assert batch.data.tolist() == [plain(rows[index]) for index in batch.ids]
+        assert batch.data.tolist() == [plain(rows[index]) for index in batch.ids]
     for options in ({"workers": ladle.Threads(2)}, {"cache": ladle.Cache("1MB")}):
         other, other_fault = batches(**options)
         assert other_fault == fault

@@ -71,7 +71,9 @@ def as_array(value: Any) -> NDArray[Any] | None:
             return None
         if array.dtype.kind in "biufc":
             return array
-        return array if array.dtype.hasobject and set(map(type, array.flat)) == {int} else None
+        # A whole number beyond 64 bits makes an array of objects.
+        numeric = array.dtype.hasobject and all(isinstance(one, _NUMBERS) for one in array.flat)
+        return array if numeric else None
     return backends.to_numpy(value) if backends.is_tensor(value) else None
 
 
