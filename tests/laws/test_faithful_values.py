@@ -121,7 +121,10 @@ def as_polars(tables, folder):
     import polars
 
     # Polars has types of its own, so what it holds is what must arrive.
-    frame = polars.from_arrow(pa.concat_tables(tables))
+    try:
+        frame = polars.from_arrow(pa.concat_tables(tables))
+    except polars.exceptions.PanicException:  # It cannot take in every table.
+        return None
     tables[:] = [frame.to_arrow()]
     return frame
 

@@ -101,8 +101,9 @@ def test_own_share(ending, workers, decodes):
         rank, key = data.draw(st.integers(0, ranks - 1)), data.draw(st.integers(0, 999))
         saved = opened(ending, data.draw(st.sampled_from([24, 4, 1000])))
         wrap = WRAPPERS.get(name, lambda make: Wrapped(make()))
-        source, inner, _ = wrap(lambda: pickle.loads(saved))
-        readers = 2 if "concat" in name.replace("concat of one", "") or "mix" in name else 1
+        made = []
+        source, inner, _ = wrap(lambda: made.append(pickle.loads(saved)) or made[-1])
+        readers = len(made)
         loader = ladle.Loader(
             source,
             global_batch_size=24,

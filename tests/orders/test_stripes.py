@@ -196,7 +196,8 @@ def test_a_mix_keeps_its_shares_and_each_source_its_passes(weights, count, optio
         mix.weights = own
         stage = flat(epoch(loader))
         found = np.bincount(mix.locate(stage)[0], minlength=3)
-        assert np.abs(found - len(stage) * np.divide(own, sum(own))).max() <= count
+        # The turns are halved twice for three sources, and each time may be off by under `count`.
+        assert np.abs(found - len(stage) * np.divide(own, sum(own))).max() < 2 * count
         assert not found[np.equal(own, 0)].any()
         ids += stage
     owners, own_ids = mix.locate(ids)
