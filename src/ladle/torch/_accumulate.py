@@ -157,9 +157,9 @@ class _Torch(Accumulation):
                 measured = number == 0 and self.noise_scale is not None
                 if last and self.ddp_reduces:
                     unsynced.close()
-                with ExitStack() as reducing:
-                    for unit in self.parallel.units if last or measured else ():
-                        reducing.enter_context(unit.reducing())
+                if self.parallel.units and (last or measured):
+                    parts.append(self.reducing_backward(part))
+                else:
                     parts.append(self.backward(part))
                 if measured:
                     first_square = self.square(self.gradients(), undivide=True)
@@ -170,14 +170,24 @@ class _Torch(Accumulation):
 
     def micro_batches(self) -> Iterator[micro.MicroBatch]:
         """Yield a part for each pass. A rank with too few rows repeats its last one as padding."""
-        part = self.whole
-        for start, stop in pairwise(self.bounds):
-            if self.is_cut():
-                part = micro.select(self.whole, slice(start, stop), self.cut, self.flat)
+        part, parts = self.whole, map(self.part, pairwise(self.bounds))
+        # Views cost no memory, and are quicker to make together than between the passes.
+        for part in list(parts) if self.cut is None else parts:
             yield part
         for _ in range(len(self.bounds) - 1, self.passes):
             mask = part.mask if self.reduction in micro.SCALARS else torch.zeros_like(part.mask)
             yield part._replace(mask=mask, loss_weights=torch.zeros_like(part.loss_weights))
+
+    def part(self, span: tuple[int, int]) -> micro.MicroBatch:
+        if not self.is_cut():
+            return self.whole
+        return micro.select(self.whole, slice(*span), self.cut, self.flat)
+
+    def reducing_backward(self, part: micro.MicroBatch) -> tuple[Any, ...]:
+        with ExitStack() as reducing:
+            for unit in self.parallel.units:
+                reducing.enter_context(unit.reducing())
+            return self.backward(part)
 
     def backward(self, part: micro.MicroBatch) -> tuple[Any, ...]:
         returned = self.loss_fn(self.model, part, *self.args)
