@@ -6,7 +6,7 @@ import numpy as np
 
 from ladle.cli.output import Output
 from ladle.cli.rank_costs import Costs, Data, costs
-from ladle.fetch.engines.windows import is_too_large, stripes_of_a_rank
+from ladle.fetch.engines.windows import is_costly, is_too_large, stripes_of_a_rank
 from ladle.report.formatting import count, number, size
 
 # Up to this many ranks are listed one by one.
@@ -92,8 +92,7 @@ def _add_held(output: Output, data: Data, found: Costs, stripes: int | None) -> 
 
 def _advice(data: Data, found: Costs, ranks: int, order: str, stripes: int | None) -> Iterator[str]:
     blocks = data.blocks
-    # Local blocks that fit in one window are decoded once, and then cost nothing.
-    if blocks and (data.remote or blocks.windows > 1):
+    if blocks and is_costly(blocks, data.remote):
         times = float(found.fetched.mean()) * ranks / max(1, int(data.stored.sum()))
         if times >= _WASTEFUL:
             yield from _against_waste(data, times, ranks, order, stripes)

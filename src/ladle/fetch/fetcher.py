@@ -173,9 +173,12 @@ class Fetcher:
         return engine is None or engine.all_started
 
     def __reduce__(self) -> tuple[Any, ...]:
+        return Fetcher, self._arguments(self.stream_state, self.draws)
+
+    def _arguments(self, stream_state: StreamState | None, draws: list[Draw]) -> tuple[Any, ...]:
         # Under "auto", a copy chooses its own workers, since it may be on another machine.
         workers = None if self.choose else self.workers
-        return Fetcher, (self.spec, workers, self.cache, self.stream_state, self.draws, self.choose)
+        return self.spec, workers, self.cache, stream_state, draws, self.choose
 
     def apart(self) -> Fetcher:
         """Return a fetcher for a copy of the loader. Using it does not affect this one."""
@@ -185,9 +188,7 @@ class Fetcher:
             else draw
             for draw in self.draws
         ]
-        stream_state = self.stream_state and self.stream_state.apart()
-        workers = None if self.choose else self.workers
-        return Fetcher(self.spec, workers, self.cache, stream_state, draws, self.choose)
+        return Fetcher(*self._arguments(self.stream_state and self.stream_state.apart(), draws))
 
     def _started(self) -> Engine:
         engine = self._running()

@@ -48,9 +48,13 @@ def is_too_large(window: int, blocks: list[Blocks]) -> bool:
     return window > max([_LARGE_BYTES, *(4 * own.window for own in blocks)])
 
 
+def is_costly(blocks: Blocks, remote: bool) -> bool:
+    """Tell whether reading beyond a share matters. Local blocks in one window are decoded once."""
+    return remote or blocks.windows > 1
+
+
 def _of_shuffling(plan: Plan, blocks: list[Blocks], remote: bool) -> dict[str, str]:
-    # Local blocks that fit in one window are decoded once, and then cost nothing.
-    costly = [own for own in blocks if remote or own.windows > 1]
+    costly = [own for own in blocks if is_costly(own, remote)]
     if not costly or not plan.timeline.shuffles_source:
         return {}
     rows = max(int(own.starts[-1]) // len(own.nbytes) for own in costly)

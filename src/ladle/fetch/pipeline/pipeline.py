@@ -59,7 +59,7 @@ class Pipeline:
         self.closing: ExitStack = ExitStack() if main is None else main.closing
         if main is not None and main.spec.source is spec.source:
             self.source: Reader = main.source
-            if main.spec.prepare is spec.prepare and not spec.reads_by_column:
+            if spec.shares_cache_of(main.spec):
                 spec = spec._replace(cache=main.spec.cache)
         else:
             self.source = self._open(worker)

@@ -98,6 +98,12 @@ class PipelineSpec(NamedTuple):
         gather = self.source.keeping_offsets().gatherer()
         return lambda ids: pad.of_columns(gather(ids))
 
+    def shares_cache_of(self, main: PipelineSpec) -> bool:
+        """Tell whether this prepares the samples that the cache of the loader's own spec holds."""
+        return (
+            self.source is main.source and self.prepare is main.prepare and not self.reads_by_column
+        )
+
     def block_stores(self) -> list[BlockStore]:
         """Return the stores of the source and of the draws, in the same order in every process."""
         sources = (own.source for own in (self, *self.draw_specs) if own.source.traits.blocks)

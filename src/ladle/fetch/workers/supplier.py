@@ -85,7 +85,7 @@ class Supplier:
 
     def _read(self, job: Job, task: Task) -> Supplies:
         spec, ids = self._specs[task.source_index], list(task.ids)
-        if self._cache is not None and self._uses_cache(spec):
+        if self._cache is not None and spec.shares_cache_of(self._specs[0]):
             ids = [index for index in ids if not self._cache.holds(index)]
         reads: dict[BlockStore, BlockRead] = {}
         for read in spec.source.block_reads(np.array(ids, np.int64)) if ids and job.task else ():
@@ -99,12 +99,6 @@ class Supplier:
             with suppress(Exception):
                 supplies.append((self._numbers[store], own, read_rows(own)))
         return supplies
-
-    def _uses_cache(self, spec: PipelineSpec) -> bool:
-        main = self._specs[0]
-        return (
-            spec.source is main.source and spec.prepare is main.prepare and not spec.reads_by_column
-        )
 
 
 @contextmanager

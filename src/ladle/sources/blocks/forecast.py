@@ -61,7 +61,7 @@ class Forecast:
         rows = runs.total * (ahead + largest) // max(1, total)
         self.lookahead = min(rows, _MOST_LOOKAHEAD) if largest < total else 0
         # Hints are taken in pieces of half a window, so that a block's return is not overlooked.
-        self._piece = max(_LEAST_PIECE, runs.total * ahead // max(1, 2 * int(self._nbytes.sum())))
+        self._piece = max(_LEAST_PIECE, runs.total * ahead // max(1, 2 * total))
         self._lock = threading.Lock()
         self.sender: object = None
         self._clear()
