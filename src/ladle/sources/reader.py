@@ -7,7 +7,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,13 @@ if TYPE_CHECKING:
 Gather = Callable[[Ids], Any]
 
 _PROBES = 16
+
+
+class Location(NamedTuple):
+    """The result of `locate`: each sample's file, as a path or URL, and its row there, from 0."""
+
+    files: Any
+    rows: Any
 
 
 class Reader(ABC):
@@ -119,6 +126,10 @@ class Reader(ABC):
         """Yield the innermost readers. One that wraps nothing yields itself."""
         yield self
 
+    def locate(self, ids: Ids) -> Location | None:
+        """Return the file and the row of each id, or None if the samples are not all in files."""
+        return None
+
     def forms(self) -> Forms:
         """Return the form (array, list, ...) of each column in a batch. None if not a table."""
         return None
@@ -209,6 +220,31 @@ class Source(Generic[R]):
 
 def reader_of(source: Source[R]) -> R:
     return source._reader  # noqa: SLF001
+
+
+def checked_ids(ids: Any, samples: int) -> Ids:
+    """Return a user's ids as a new array of their shape. A negative one counts from the end."""
+    wanted = np.asarray(ids)
+    if wanted.dtype.kind not in "iu" and wanted.size:
+        raise TypeError(f"ids holds {wanted.dtype}. Give an int, or an array such as batch.ids.")
+    if (outside := wanted[(wanted < -samples) | (wanted >= samples)]).size:
+        raise IndexError(f"Index {outside[0]} is outside a source of {samples} samples.")
+    own = wanted.astype(np.int64)
+    own[own < 0] += samples
+    return own
+
+
+def locate(reader: Reader, ids: Any) -> Location:
+    """Do the work of a public source's `locate`. The result has the shape of `ids`."""
+    wanted = checked_ids(ids, len(reader))
+    if (found := reader.locate(wanted.ravel())) is None:
+        raise TypeError(
+            f"The samples of {reader!r:.200} are not all read from files by Ladle, so they have "
+            "no file and row. Use locate on a source such as ladle.Parquet."
+        )
+    if wanted.ndim == 0:
+        return Location(found.files[0], int(found.rows[0]))
+    return Location(*(own.reshape(wanted.shape) for own in found))
 
 
 def cores() -> int:

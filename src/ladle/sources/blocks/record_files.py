@@ -55,10 +55,10 @@ class RecordFiles:
         self.files = files
         self._compressions = [index.facts["compression"] for index in found]
         self.runs = Stretches([len(index.arrays["start"]) for index in found])
-        self._firsts = np.append(0, self.runs.ends)
+        self.firsts = np.append(0, self.runs.ends)
         self.extents = np.empty(self.runs.total, EXTENT)
         self.damage: dict[int, str] = {}
-        extents = [self.extents[first:end] for first, end in pairwise(self._firsts.tolist())]
+        extents = [self.extents[first:end] for first, end in pairwise(self.firsts.tolist())]
         for first, own, index in zip(self.runs.starts.tolist(), extents, found, strict=True):
             for name in ("start", "size", "mark"):
                 own[name] = index.arrays[name]
@@ -93,7 +93,7 @@ class RecordFiles:
             for start, part in zip(starts, parts, strict=True)
             for index, problem in part.damage.items()
         }
-        merged._firsts, merged._maps = np.append(0, merged.runs.ends), _Maps(merged.files)
+        merged.firsts, merged._maps = np.append(0, merged.runs.ends), _Maps(merged.files)
         merged._compressions = [None] * len(merged.files)
         merged._loose = np.ones(len(merged.files), bool)
         return merged
@@ -154,7 +154,7 @@ class RecordFiles:
         """
         maps = _Maps(self.files) if checked else self._maps
         if self.blocks is None:
-            return maps, self._firsts, self.extents, ids
+            return maps, self.firsts, self.extents, ids
         extents, owners, rows = self.extents.take(ids), self.runs.find(ids), np.arange(len(ids))
         found: list[Any] = self._from_blocks(ids, extents, owners)
         loose = self._loose[owners]
@@ -185,7 +185,7 @@ class RecordFiles:
     def parts(self) -> list[Part]:
         """Identify each file by the size and the mark of all its samples."""
         words = self.extents.view("<u8")[1::2]
-        spans = pairwise(self._firsts.tolist())
+        spans = pairwise(self.firsts.tolist())
         return file_parts(self.files, (zlib.crc32(words[a:b].tobytes()) for a, b in spans))
 
     def made_of(self) -> list[Any]:

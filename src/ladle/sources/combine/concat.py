@@ -16,7 +16,7 @@ from ladle.sources.adapt import as_reader
 from ladle.sources.block_layout import end_to_end
 from ladle.sources.block_store import BlockRead, BlockStore
 from ladle.sources.parts import Part
-from ladle.sources.reader import Gather, Reader, Source, Wrapper, as_parts
+from ladle.sources.reader import Gather, Location, Reader, Source, Wrapper, as_parts, locate
 from ladle.sources.schema.forms import Forms, joined
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
@@ -38,6 +38,10 @@ class Concat(Source["ConcatReader"]):
             raise ValueError("Concat was given an empty list. Give it at least one source.")
         parts = [as_reader(source, f"sources[{index}]") for index, source in enumerate(sources)]
         super().__init__(ConcatReader(parts))
+
+    def locate(self, ids: Any) -> Location:
+        """Return `(files, rows)` for ids whose sources read files."""
+        return locate(self._reader, ids)
 
 
 class ConcatReader(Wrapper):
@@ -156,6 +160,14 @@ class ConcatReader(Wrapper):
     def segments(self) -> Ids:
         pairs = zip(self.children, self.runs.starts, strict=True)
         return np.concatenate([[0], *(part.segments()[1:] + start for part, start in pairs)])
+
+    def locate(self, ids: Ids) -> Location | None:
+        found = Location(np.empty(len(ids), object), np.empty_like(ids))
+        for number, places, own in self.runs.divide(ids):
+            if (of_part := self.children[number].locate(own)) is None:
+                return None
+            found.files[places], found.rows[places] = of_part
+        return found
 
     def forms(self) -> Forms:
         return reduce(joined, (part.forms() for part in self.children)) if self.children else None

@@ -10,7 +10,7 @@ from ladle.orders.permutation import permute
 from ladle.sources.block_store import BlockRead
 from ladle.sources.memory.native_gather import picker
 from ladle.sources.parts import Part, combined
-from ladle.sources.reader import Gather, Reader, Source, Wrapper, spread_ids
+from ladle.sources.reader import Gather, Location, Reader, Source, Wrapper, locate, spread_ids
 from ladle.sources.schema.forms import Forms
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
@@ -36,6 +36,10 @@ class Subset(Source["SubsetReader"]):
     def ids(self) -> Ids:
         """The id in the whole source of each sample of this part, as a new array."""
         return self._reader.ids
+
+    def locate(self, ids: Any) -> Location:
+        """Return `(files, rows)` for ids of this part, if the whole source reads files."""
+        return locate(self._reader, ids)
 
 
 class SubsetReader(Wrapper):
@@ -82,6 +86,9 @@ class SubsetReader(Wrapper):
         # Shuffled lookups miss the processor's cache, and the kernel prefetches them.
         stored = isinstance(self._ids, np.ndarray) and picker(self._ids, ())
         return stored or self._ids.take
+
+    def locate(self, ids: Ids) -> Location | None:
+        return self.whole.locate(self._ids.take(ids))
 
     def forms(self) -> Forms:
         return self.whole.forms()

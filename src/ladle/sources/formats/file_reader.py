@@ -1,15 +1,15 @@
-"""Defines what the readers of files tell the `ladle` command about them."""
+"""The bases of all readers of files, and of their public sources."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.sources.io.files import File
-from ladle.sources.reader import Reader
+from ladle.sources.reader import Location, Reader, Source, locate
 from ladle.sources.schema.column_type import ColumnType
 
 
@@ -26,6 +26,20 @@ class FileReader(Reader):
 
     @abstractmethod
     def all_files(self) -> Iterable[File]: ...
+
+    def file_starts(self) -> Ids:
+        """Return the first id of each of `all_files()`, and then the number of samples.
+
+        A file without samples starts where the next does. By default each file is one sample.
+        """
+        return np.arange(len(self) + 1)
+
+    def locate(self, ids: Ids) -> Location:
+        starts, files = self.file_starts(), list(self.all_files())
+        numbers = starts.searchsorted(ids, "right") - 1
+        distinct, places = np.unique(numbers, return_inverse=True)
+        paths = np.array([files[number].path for number in distinct.tolist()], object)
+        return Location(paths[places], ids - starts[numbers])
 
     def stored_bytes(self) -> Ids:
         """Return the bytes that are read from the files for each of `traits.blocks`.
@@ -52,6 +66,20 @@ class FileReader(Reader):
     def unread_damage(self) -> Iterator[tuple[range, FormatError]]:
         """Check the checksums that reading passes over, and yield the ids that fail them."""
         return iter(())
+
+
+F = TypeVar("F", bound=FileReader, covariant=True)
+
+
+class FileSource(Source[F]):
+    """The base of the public sources that read files."""
+
+    def locate(self, ids: Any) -> Location:
+        """Return `(files, rows)`: the file of each id, and its row in that file, from 0.
+
+        One id gives a path and an int. An array of ids, such as `batch.ids`, gives two arrays.
+        """
+        return locate(self._reader, ids)
 
 
 def field_of(name: str, column_type: ColumnType) -> Field | None:

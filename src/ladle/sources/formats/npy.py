@@ -19,7 +19,7 @@ from ladle.orders.blocks import Blocks, Stretches
 from ladle.sources.block_layout import WINDOW, blocks_of
 from ladle.sources.block_store import BlockRead, BlockStore
 from ladle.sources.blocks.window_cache import WindowCache
-from ladle.sources.formats.file_reader import Field, FileReader, field_of
+from ladle.sources.formats.file_reader import Field, FileReader, FileSource, field_of
 from ladle.sources.formats.npy_headers import KIND, Stored, build, contents, read_header
 from ladle.sources.formats.storage import Storage
 from ladle.sources.formats.tabular import (
@@ -33,7 +33,7 @@ from ladle.sources.io.held import holding
 from ladle.sources.io.paths import Options, Path, Paths
 from ladle.sources.memory.array import Array
 from ladle.sources.parts import Part
-from ladle.sources.reader import Gather, Source
+from ladle.sources.reader import Gather
 from ladle.sources.schema.column_type import ColumnType
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
@@ -47,7 +47,7 @@ def is_npy(name: str) -> bool:
     return name.lower().endswith((".npy", ".npz"))
 
 
-class Npy(Source["NpyReader"]):
+class Npy(FileSource["NpyReader"]):
     """The rows of .npy files, or of the arrays in .npz files as a dict, end to end.
 
     Args:
@@ -266,13 +266,16 @@ class NpyReader(FileReader):
     def all_files(self) -> Iterable[File]:
         return self._files
 
+    def file_starts(self) -> Ids:
+        return np.append(0, self._runs.ends)
+
     def schema(self) -> dict[str, Field | None]:
         pairs = zip(self._names, self._column_types, strict=True)
         return {name: field_of(name or "array", column_type) for name, column_type in pairs}
 
     def unread_damage(self) -> Iterator[tuple[range, FormatError]]:
         # An .npz file that is not compressed is only mapped.
-        starts = [0, *self._runs.ends.tolist()]
+        starts = self.file_starts().tolist()
         for owner, (file, arrays) in enumerate(zip(self._files, self._stored, strict=True)):
             if self._names == [""] or any(array.member for array in arrays):
                 continue

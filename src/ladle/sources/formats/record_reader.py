@@ -39,6 +39,9 @@ class RecordReader(FileReader):
     def all_files(self) -> Iterable[File]:
         return self.shards.files
 
+    def file_starts(self) -> Ids:
+        return self.shards.firsts
+
     def known_damage(self) -> dict[int, FormatError]:
         return self.shards.errors()
 

@@ -43,9 +43,12 @@ class Tabular(FileReader):
     _file_checksums: list[int]  # taken at opening
 
     def __init__(
-        self, files: list[File], column_types: dict[str, ColumnType], blocks: Blocks
+        self, files: list[File], column_types: dict[str, ColumnType], blocks: Blocks, owners: Ids
     ) -> None:
+        """`owners` has the number of each block's file."""
         self._files, self.column_types, self.blocks = files, column_types, blocks
+        self.owners = owners
+        self._file_starts = blocks.starts[owners.searchsorted(range(len(files) + 1))]
         pairs = column_types.items()
         self._ragged = {name: own.dtype for name, own in pairs if own.shape == "ragged"}
         stored = [own for name, own in pairs if name not in self._ragged]
@@ -149,6 +152,9 @@ class Tabular(FileReader):
     def all_files(self) -> Iterable[File]:
         return self._files
 
+    def file_starts(self) -> Ids:
+        return self._file_starts
+
     def schema(self) -> Mapping[str, Field | None]:
         return {name: field_of(name, own) for name, own in self.column_types.items()}
 
@@ -171,8 +177,11 @@ class _Merged(Tabular):
     """Tables with the same columns, end to end, whose blocks share one cache."""
 
     def __init__(self, tables: list[Tabular], blocks: Blocks) -> None:
-        files = [file for table in tables for file in table.all_files()]
-        super().__init__(files, tables[0].column_types, blocks)
+        files, owners = list[File](), []
+        for table in tables:
+            owners.append(table.owners + len(files))
+            files += table.all_files()
+        super().__init__(files, tables[0].column_types, blocks, np.concatenate(owners))
         self._tables = tables
         self._numbers = Stretches([len(table.blocks.nbytes) for table in tables])
 

@@ -10,7 +10,7 @@ from ladle._keys import Ids
 from ladle.orders.blocks import Blocks
 from ladle.sources.memory.native_gather import together
 from ladle.sources.parts import Part, combined
-from ladle.sources.reader import Gather, Reader, Wrapper, as_parts
+from ladle.sources.reader import Gather, Location, Reader, Wrapper, as_parts
 from ladle.sources.schema.forms import Fields, Forms
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
@@ -74,6 +74,10 @@ class Columns(Wrapper):
 
     def segments(self) -> Ids:
         return np.unique(np.concatenate([column.segments() for column in self.children]))
+
+    def locate(self, ids: Ids) -> Location | None:
+        """Return the files and rows of the first column that has them."""
+        return next(filter(None, (column.locate(ids) for column in self.children)), None)
 
     def forms(self) -> Forms:
         forms = dict(zip(self._names, (column.forms() for column in self.children), strict=True))

@@ -16,12 +16,12 @@ from ladle.sources.block_layout import WINDOW, blocks_of
 from ladle.sources.formats.csv import indexing, inference, quotes, values
 from ladle.sources.formats.csv.header import Layout
 from ladle.sources.formats.csv.text import Dialect, Text, parse_cells
+from ladle.sources.formats.file_reader import FileSource
 from ladle.sources.formats.storage import Storage
 from ladle.sources.formats.tabular import Tabular, asked_dtypes, chosen_columns, name_list
 from ladle.sources.io.held import holding
 from ladle.sources.io.paths import Options, Path, Paths
 from ladle.sources.parts import combined
-from ladle.sources.reader import Source
 from ladle.sources.schema.column_type import TEXT, arrow, to_numpy
 
 _ENDINGS = tuple(
@@ -33,7 +33,7 @@ def is_csv(name: str) -> bool:
     return name.lower().endswith(_ENDINGS)
 
 
-class Csv(Source["CsvReader"]):
+class Csv(FileSource["CsvReader"]):
     """The rows of CSV files, as dicts of columns.
 
     What is not given is worked out for each file, and an error says so where that is in doubt.
@@ -159,17 +159,16 @@ class CsvReader(Tabular):
         self._warned: set[str] = set()
         self._truncated = {name for name, choice in settled.items() if choice.truncated}
         self._ranges = np.concatenate([index.arrays["blocks"] for index in found])
-        self._owners = np.repeat(range(len(files)), [len(i.arrays["blocks"]) for i in found])
+        owners = np.repeat(range(len(files)), [len(i.arrays["blocks"]) for i in found])
         self._file_checksums = [combined(index.arrays["blocks"][:, 2:].flat) for index in found]
         starts, stops, rows, _ = self._ranges.T
         nbytes = rows * sum(column_type.nbytes for column_type in chosen_types.values())
         nbytes += (stops - starts) * (TEXT in chosen_types.values())
-        super().__init__(files, chosen_types, blocks_of(rows, nbytes, shuffle_window))
-        firsts = self.blocks.starts[self._owners.searchsorted(range(len(files)))]
+        super().__init__(files, chosen_types, blocks_of(rows, nbytes, shuffle_window), owners)
         self._bad = np.concatenate(
             [
                 index.arrays["bad"] + [first, 0, 0]
-                for index, first in zip(found, firsts, strict=True)
+                for index, first in zip(found, self.file_starts()[:-1], strict=True)
             ]
         )
         # This names disk caches, so each addition is made only where it changes the samples.
@@ -190,8 +189,8 @@ class CsvReader(Tabular):
 
     def stored_bytes(self) -> Ids:
         # A compressed file is one block, whose range counts bytes after decompression.
-        sizes = np.array([file.size for file in self._files])[self._owners]
-        whole = np.bincount(self._owners)[self._owners] == 1
+        sizes = np.array([file.size for file in self._files])[self.owners]
+        whole = np.bincount(self.owners)[self.owners] == 1
         stored: Ids = np.where(whole, sizes, self._ranges[:, 1] - self._ranges[:, 0])
         return stored
 
@@ -202,8 +201,8 @@ class CsvReader(Tabular):
         if len(self._bad):
             nearest = self._bad.take(self._bad[:, 0].searchsorted(ids), axis=0, mode="clip")
             for index, offset, fields in nearest[nearest[:, 0] == ids][:1].tolist():
-                owner = self._owners[self._window_cache.runs.locate(index)[0]]
-                row = index - self.blocks.starts[self._owners.searchsorted(owner)]
+                owner = self.owners[self._window_cache.runs.locate(index)[0]]
+                row = index - self.file_starts()[owner]
                 raise self._files[owner].damage(
                     None if offset < 0 else offset,
                     f"row {row + 1} below the header has {fields} field(s) instead of "
@@ -218,11 +217,11 @@ class CsvReader(Tabular):
         return " If quotation marks are part of the text, give quoting=False."
 
     def decode(self, number: int) -> Sequence[NDArray[Any]]:
-        owner, (start, stop, rows, _) = self._owners[number], self._ranges[number].tolist()
+        owner, (start, stop, rows, _) = self.owners[number], self._ranges[number].tolist()
         file, dialect = self._files[owner], self._dialects[owner]
         damage: Callable[[int, str], Exception]
         blocks: Iterable[bytes]
-        if number and self._owners[number - 1] == owner:
+        if number and self.owners[number - 1] == owner:
             # Text that is held whole has only one block, so this file is read by ranges.
             damage, blocks = file.damage, [file.read(start, stop - start)]
         else:

@@ -12,7 +12,7 @@ from ladle._cache import Cache
 from ladle._checks import flag, whole
 from ladle._keys import Ids
 from ladle._warnings import warn
-from ladle.sources.formats.file_reader import FileReader
+from ladle.sources.formats.file_reader import FileReader, FileSource
 from ladle.sources.formats.images import decoding as images
 from ladle.sources.formats.images.class_folders import class_names, listed, places, subfolders
 from ladle.sources.formats.images.crops import EncodedImage, Size, framed, middle, pair
@@ -22,7 +22,7 @@ from ladle.sources.formats.storage import Storage
 from ladle.sources.io.files import File
 from ladle.sources.io.paths import Options, Path
 from ladle.sources.parts import Part, combined
-from ladle.sources.reader import Gather, Source, cores
+from ladle.sources.reader import Gather, Location, cores
 from ladle.sources.remote.urls import shown
 from ladle.sources.traits import Traits
 
@@ -48,7 +48,7 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(_ENDINGS)
 
 
-class ImageFolder(Source["ImageFolderReader"]):
+class ImageFolder(FileSource["ImageFolderReader"]):
     """The images under `root`, as `(pixels, label)`. Each subfolder is a class.
 
     Args:
@@ -199,6 +199,11 @@ class ImageFolderReader(FileReader):
 
     def all_files(self) -> Iterable[File]:
         return map(self.files.__getitem__, range(len(self)))
+
+    def locate(self, ids: Ids) -> Location:
+        # The default would list all the files, of which there may be millions.
+        paths = [self.files[index].path for index in ids.tolist()]
+        return Location(np.array(paths, object), np.zeros_like(ids))
 
     def named(self, sample: Any) -> dict[str, Any]:
         return dict(zip(("image", "label"), sample, strict=True))

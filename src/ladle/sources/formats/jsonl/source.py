@@ -15,7 +15,7 @@ from ladle._keys import Ids
 from ladle._warnings import warn
 from ladle.sources.block_layout import WINDOW
 from ladle.sources.blocks.record_files import MOVED, RecordFiles, size_limit
-from ladle.sources.formats.file_reader import Field, field_of
+from ladle.sources.formats.file_reader import Field, FileSource, field_of
 from ladle.sources.formats.jsonl import indexing, lines
 from ladle.sources.formats.jsonl.survey import MOST_COLUMNS, Tally, column_of
 from ladle.sources.formats.record_reader import RecordReader
@@ -24,7 +24,7 @@ from ladle.sources.formats.tabular import listed, name_list
 from ladle.sources.io.deflate import starts_as
 from ladle.sources.io.files import File
 from ladle.sources.io.paths import Options, Path, Paths
-from ladle.sources.reader import Gather, Source
+from ladle.sources.reader import Gather
 from ladle.sources.schema.column_type import ColumnType
 from ladle.sources.schema.forms import Fields, Forms
 from ladle.sources.schema.ragged import Ragged
@@ -35,7 +35,7 @@ _NAME = re.compile(r"\.(jsonl|ndjson)$|\.(jsonl?|ndjson)\.(gz|zstd?)$", re.IGNOR
 _ANY_JSON = re.compile(r"\.json(\.(gz|zstd?))?$", re.IGNORECASE)
 
 
-class Jsonl(Source["JsonlReader"]):
+class Jsonl(FileSource["JsonlReader"]):
     """JSON Lines: files with one JSON object in each line, plain, gzip or zstd.
 
         ladle.Jsonl("corpus/*.jsonl.zst", ["text"])

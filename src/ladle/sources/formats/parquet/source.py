@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ladle._cache import Cache
 from ladle._warnings import warn
 from ladle.sources.block_layout import WINDOW, blocks_of
+from ladle.sources.formats.file_reader import FileSource
 from ladle.sources.formats.parquet import columns as parquet_columns
 from ladle.sources.formats.parquet import indexing, surveys
 from ladle.sources.formats.parquet.footer import Footer, read_footers
@@ -28,7 +29,6 @@ from ladle.sources.formats.tabular import (
 )
 from ladle.sources.io.files import File
 from ladle.sources.io.paths import Options, Path, Paths
-from ladle.sources.reader import Source
 from ladle.sources.schema.arrow_types import arrow
 from ladle.sources.schema.column_type import ColumnType, to_numpy, to_ragged
 from ladle.sources.schema.forms import Fields, Forms
@@ -46,7 +46,7 @@ def _is_part(name: str) -> bool:
     return bool(ENDING.search(name)) or ("." not in name and any(map(str.isdigit, name)))
 
 
-class Parquet(Source["ParquetReader"]):
+class Parquet(FileSource["ParquetReader"]):
     """The rows of Parquet files, as dicts of columns.
 
     Args:
@@ -118,7 +118,7 @@ class ParquetReader(Tabular):
             name for name, column_type in asked.items() if column_type.dtype.kind == "f"
         }
         counts = [len(footer.rows) for footer in footers]
-        self._owners = np.repeat(np.arange(len(files)), counts)
+        owners = np.repeat(np.arange(len(files)), counts)
         self._groups = np.concatenate([np.arange(count) for count in counts])
         self._spans = np.concatenate([footer.spans for footer in footers])
         rows = np.concatenate([footer.rows for footer in footers])
@@ -126,8 +126,8 @@ class ParquetReader(Tabular):
         nbytes = _weights(footers, weighed)
         column_types = {name: column.column_type for name, column in self._columns.items()}
         blocks = blocks_of(rows, nbytes, shuffle_window)
-        check_blocks_fit(blocks, files, self._owners, "Write smaller row groups.")
-        super().__init__(files, column_types, blocks)
+        check_blocks_fit(blocks, files, owners, "Write smaller row groups.")
+        super().__init__(files, column_types, blocks, owners)
         self._try_casts(surveyor)
 
     def _try_casts(self, surveyor: surveys.Surveyor) -> None:
@@ -149,7 +149,7 @@ class ParquetReader(Tabular):
             self._warn_of_loss(name, loss)
 
     def decode(self, number: int) -> Sequence[NDArray[Any] | Ragged]:
-        owner, group = int(self._owners[number]), int(self._groups[number])
+        owner, group = int(self.owners[number]), int(self._groups[number])
         file, offset = self._files[owner], int(self._spans[number, 0])
         rows = int(self.blocks.starts[number + 1] - self.blocks.starts[number])
         stored = [name for name in self.column_types if name not in self._keys]
@@ -208,7 +208,7 @@ class ParquetReader(Tabular):
 
     def _mark(self, number: int) -> bytes:
         offset, length, _ = self._spans[number].tolist()
-        file = self._files[self._owners[number]]
+        file = self._files[self.owners[number]]
         return b"%d:%s" % (length, file.read(offset, min(length, _MARK_BYTES)))
 
 

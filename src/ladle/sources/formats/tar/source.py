@@ -12,6 +12,7 @@ from ladle._warnings import warn
 from ladle.sources.block_layout import WINDOW
 from ladle.sources.blocks.extents import REMEDY
 from ladle.sources.blocks.record_files import MOVED, RecordFiles, size_limit
+from ladle.sources.formats.file_reader import FileSource
 from ladle.sources.formats.images import decoding as images
 from ladle.sources.formats.images.losses import reset_warnings, warn_once
 from ladle.sources.formats.record_reader import RecordReader
@@ -22,7 +23,6 @@ from ladle.sources.formats.tar.members import BytesReader, Member, is_header, me
 from ladle.sources.io.deflate import starts_as
 from ladle.sources.io.files import File
 from ladle.sources.io.paths import Options, Path, Paths
-from ladle.sources.reader import Source
 from ladle.sources.traits import Traits
 
 _KEY = "__key__"
@@ -30,7 +30,7 @@ _NAMES = (".tar", ".tar.gz", ".tgz")
 _PALETTE_FORMATS = ("png", "gif", "bmp", "tif", "tiff")
 
 
-class Tar(Source["TarReader"]):
+class Tar(FileSource["TarReader"]):
     """WebDataset shards: tar files, plain or gzip, in which files of one name make a sample.
 
         ladle.Tar("train-{000..099}.tar", {"image": "jpg;png", "label": "cls"})

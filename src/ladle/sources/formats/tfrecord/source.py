@@ -16,7 +16,7 @@ from ladle._keys import Ids
 from ladle.sources.block_layout import WINDOW
 from ladle.sources.blocks.extents import REMEDY
 from ladle.sources.blocks.record_files import MOVED, RecordFiles, size_limit
-from ladle.sources.formats.file_reader import Field
+from ladle.sources.formats.file_reader import Field, FileSource
 from ladle.sources.formats.images import decoding as images
 from ladle.sources.formats.record_reader import RecordReader
 from ladle.sources.formats.storage import Storage
@@ -24,7 +24,7 @@ from ladle.sources.formats.tfrecord import fallback, indexing, kernel, schema
 from ladle.sources.formats.tfrecord.columns import Column, Misfit
 from ladle.sources.formats.tfrecord.prefetch import LOOKAHEAD, ParsePrefetcher
 from ladle.sources.io.paths import Options, Path, Paths
-from ladle.sources.reader import Gather, Reader, Source, cores
+from ladle.sources.reader import Gather, Reader, cores
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
 
@@ -38,7 +38,7 @@ _PROBLEMS = {
 }
 
 
-class TFRecords(Source["TFRecordsReader"]):
+class TFRecords(FileSource["TFRecordsReader"]):
     """Records of `Example` or `SequenceExample`, in files that are plain, gzip or zlib.
 
         ladle.TFRecords("train-*", {"image": {"decode": "raw", "shape": (28, 28)}, "label": {}})
