@@ -50,6 +50,9 @@ OPTIONS = [
     {"collate": ladle.Pad(mask=True)},
     {"collate": ladle.Pad(1, side="left", multiple_of=4), "last": "pad"},
     {"collate": ladle.Pad(), "workers": ladle.Threads(2), "draws": ladle.Draws(2)},
+    {"collate": ladle.Pad(length=9, multiple_of=2, mask=True, lengths=True)},
+    {"collate": ladle.Pad(1, axis=-1, length=8, side="left", mask=True, lengths=True)},
+    {"collate": ladle.Pad(axis=(0,), lengths=True), "draws": ladle.Draws(2)},
 ]
 
 
@@ -67,7 +70,7 @@ def forbid_samples(monkeypatch):
         monkeypatch.setattr(kind, "read_many", None)
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=range(3))
+@pytest.mark.parametrize("options", OPTIONS, ids=range(len(OPTIONS)))
 @pytest.mark.parametrize("kind", SOURCES)
 def test_columns_pad_as_their_rows_do(kind, options, tmp_path, monkeypatch):
     source = SOURCES[kind](tmp_path)

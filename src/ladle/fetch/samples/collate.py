@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from itertools import repeat
 from typing import Any
 
@@ -20,6 +21,11 @@ _MOST_AXES = 63  # NumPy has 64, and one is for the rows
 _NUMERIC = (*_NUMBERS, np.ndarray)
 # Scalars that NumPy may change even beside others of their class.
 _CHANGEABLE = (int, np.datetime64, np.timedelta64, np.flexible)
+
+# While a loader runs a `collate`, the warnings that the loader is to give, by topic. A worker's own
+# would be printed once for each worker, or on another machine.
+pending_warnings: ContextVar[dict[str, str] | None] = ContextVar("pending_warnings", default=None)
+PADDED_LABELS = "padded labels"
 
 
 class OwnCollate:

@@ -1,30 +1,25 @@
-"""The collator for sequences of unequal length."""
+"""The collator for samples of unequal size: its arguments, and what it adds to a padded batch."""
 
 import numbers
-import struct
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from contextlib import suppress
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ladle import _trees, backends
+from ladle import _warnings
 from ladle._assignments import Settings
-from ladle._casts import Loss, exact_array, exact_type, unmasked
 from ladle._checks import one_of, whole
-from ladle._errors import SampleError
-from ladle.fetch.samples.collate import OwnCollate
-from ladle.fetch.samples.collate_by_form import applying, arrays_of, collate_by_form, completed
-from ladle.sources.schema.forms import Fields, Form, Forms
-from ladle.sources.schema.ragged import Ragged
+from ladle.fetch.samples.collate import PADDED_LABELS, OwnCollate, pending_warnings
+from ladle.fetch.samples.pad_columns import pad_columns
+from ladle.fetch.samples.pad_rule import MASK, Padded, Rule, Sizes, spell
+from ladle.fetch.samples.pad_samples import pad_samples
+from ladle.sources.schema.forms import Forms
 
-_MASK = "attention_mask"
 _VALUES = (numbers.Number, np.generic, str)
-
-_Sizes = list[int] | NDArray[np.int64]
-# For the path of each padded field, the length of each row.
-_Lengths = dict[tuple[Any, ...], _Sizes]
+_MOST_LENGTH = 100_000_000
+_MOST_AXES = 63  # NumPy has 64, and one is for the rows
 
 
 class Padding(NamedTuple):
@@ -35,216 +30,140 @@ class Padding(NamedTuple):
 
 
 class Pad(Settings, OwnCollate):
-    """A `collate` that pads each sequence along its first axis, to the longest in its field.
+    """A `collate` that pads each sequence to the longest in its field, or to a fixed length.
 
         ladle.Loader(texts, 32, collate=ladle.Pad({"input_ids": 1, "labels": -100}, mask=True))
 
     Sequences are arrays, tensors and lists of numbers. All else is collated as by default.
+    `value`, `length` and `axis` may each be a dict by field, and a field that is left out gets the
+    default. A tuple's fields are 0, 1 and so on.
 
     Args:
-        value: what to pad with; or a dict of that by field, in which None leaves a field
-            unpadded, and fields that are left out get 0. A tuple's fields are 0, 1 and so on.
+        value: what to pad with. In a dict, None leaves a field unpadded.
+        length: the length to pad to, or one for each axis. A longer sample is an error.
+        axis: the axis of a sample to pad along, or a tuple of them.
         side: where the padding goes.
         multiple_of: rounds the padded length up.
         mask: True for a mask of the real steps, or a list of the fields that are to have one.
             A nested field is spelled as in errors: "sample[1]['boxes']".
+        lengths: True for each row's length before padding, or a list of fields as for `mask`.
     """
+
+    # Also for a `Pad` that was pickled before it had these.
+    _length: Any = None
+    _axis: Any = 0
+    _lengths: bool | list[Any] = False
+    # Whether it has warned of its labels, and whether it has left that warning to a loader.
+    _warned = _told_loader = False
 
     def __init__(
         self,
         value: Any = 0,
         *,
+        length: int | Sequence[int | None] | Mapping[Any, Any] | None = None,
+        axis: int | Sequence[int] | Mapping[Any, Any] = 0,
         side: Literal["right", "left"] = "right",
         multiple_of: int = 1,
         mask: bool | Sequence[Any] = False,
+        lengths: bool | Sequence[Any] = False,
     ) -> None:
-        self._value = _checked(value)
+        self._value = _by_field(value, _checked_value, 0)
         if self._value is None:
             raise TypeError("value is None, which would pad nothing. Give a number.")
+        self._length = _by_field(length, _checked_length, None)
+        self._axis = _by_field(axis, _checked_axis, 0)
         self._side = one_of("side", side, ("right", "left"))
-        self._multiple_of = whole("multiple_of", multiple_of, most=100_000_000)
-        if not isinstance(mask, (bool, list, tuple)):
-            raise TypeError(f"mask is {mask!r}. Use True, False or a list of fields.")
-        self._mask = mask if isinstance(mask, bool) else list(mask)
+        self._multiple_of = whole("multiple_of", multiple_of, most=_MOST_LENGTH)
+        self._mask, self._lengths = (
+            _checked_fields("mask", mask),
+            _checked_fields("lengths", lengths),
+        )
+        if not isinstance(self._length, dict) and not isinstance(self._axis, dict):
+            _ = self._rule.fixed  # Refuses lengths that do not pair up with the axes.
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         return self._of_rows(None, samples)
+
+    @cached_property
+    def _rule(self) -> Rule:
+        return Rule(self._value, self._length, self._axis, self._side == "left", self._multiple_of)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: own for name, own in vars(self).items() if name != "_rule"}
 
     @property
     def _padding(self) -> Padding:
         return Padding(self._of_rows, self._of_columns)
 
     def _of_rows(self, forms: Forms, samples: Sequence[Any]) -> Any:
-        """Pad samples. For those of a table, `forms` say which fields are sequences."""
         if len(samples) == 0:
             raise ValueError("Pad was given no samples. Pass at least one.")
-        lengths: _Lengths = {}
-        return self._with_masks(self._collate(samples, forms, self._value, (), lengths), lengths)
+        padded: Padded = {}
+        return self._finished(pad_samples(samples, forms, self._rule, padded), padded)
 
     def _of_columns(self, data: Any) -> Any:
-        """Pad the columns that were gathered from tables, as `_of_rows` would pad their rows."""
-        lengths: _Lengths = {}
-        return self._with_masks(self._columns(data, self._value, (), lengths), lengths)
+        padded: Padded = {}
+        return self._finished(pad_columns(data, self._rule, padded), padded)
 
-    def _columns(self, data: Any, value: Any, path: tuple[Any, ...], lengths: _Lengths) -> Any:
-        # A batch takes microseconds, so the commonest cases are told without a call.
-        kind = type(data)
-        if type(value) is dict:
-            _check_names(value, _fields(data), path)
-        if value is None:
-            return _trees.map_leaves(lambda c: c.objects() if isinstance(c, Ragged) else c, data)
-        if kind is Ragged:
-            sizes = lengths[path] = data.lengths
-            width = self._width(sizes)
-            batch = _filled((len(sizes), width), data.dtype, value, path)
-            if width:
-                places = np.arange(0, batch.size, width, dtype=np.int64)
-                data.copy_to(batch, places + (width - sizes) if self._side == "left" else places)
+    def _finished(self, batch: Any, padded: Padded) -> Any:
+        """Check the labels, and add the masks and the lengths."""
+        for rule in padded:
+            if rule.trains_on_padding and not self._warned:
+                self._check_labels(rule, *padded[rule])
+        if not (self._mask or self._lengths):
             return batch
-        if kind is dict and type(value) is not dict:
-            batch = data.copy()
-            for name, column in data.items():
-                if type(column) is not np.ndarray or column.ndim > 1:
-                    own = _value_for(name, value)
-                    batch[name] = self._columns(column, own, (*path, name), lengths)
-            return batch
-        if kind is not np.ndarray and (names := _fields(data)) is not None:
-            fields = [
-                self._columns(column, _value_for(name, value), (*path, name), lengths)
-                for name, column in zip(names, _trees.children(data, names), strict=True)
-            ]
-            return _trees.rebuild(data, names, fields)
-        if isinstance(data, list) or data.ndim == 1:
-            return data
-        rows, size, *step = data.shape
-        lengths[path], width = np.full(rows, size), self._width([size])
-        batch = _filled((rows if width > size else 0, width, *step), data.dtype, value, path)
-        if width == size:
-            return data
-        batch[:, slice(width - size, None) if self._side == "left" else slice(size)] = data
-        return batch
-
-    def _with_masks(self, batch: Any, lengths: _Lengths) -> Any:
-        if not self._mask:
-            return batch
-        masks = {name: self._real(lengths[path]) for name, path in self._masked(lengths).items()}
-        if isinstance(batch, MutableMapping):
+        chosen = _chosen("mask", self._mask, MASK, padded)
+        masks = {name: _mask(rule, *padded[rule]) for name, rule in chosen.items()}
+        lengths = {}
+        if self._lengths:
+            chosen = _chosen("lengths", self._lengths, "lengths", padded)
+            lengths = {name: _lengths(rule, padded[rule][1]) for name, rule in chosen.items()}
+        if not isinstance(batch, MutableMapping):
+            own = batch if type(batch) is tuple else [batch]
+            return (*own, *masks.values(), *lengths.values())
+        for name, mask in masks.items():
             # A tokenizer's own mask stays, since it may hide more than the padding.
-            batch.update({name: masks[name] for name in masks if name not in batch})
-            return batch
-        return (*(batch if type(batch) is tuple else [batch]), *masks.values())
-
-    def _collate(
-        self,
-        rows: Sequence[Any],
-        forms: Forms,
-        value: Any,
-        path: tuple[Any, ...],
-        lengths: _Lengths,
-    ) -> Any:
-        """Collate one field, and note the lengths of each that is padded."""
-        forms = applying(forms, rows)
-        rows = completed(forms, rows) if isinstance(forms, Fields) else rows
-        first = rows[0]
-        names = _fields(first)
-        _check_names(value, names, path)
-        form = forms if isinstance(forms, Form) and not forms.natural else None
-        pads = form.is_sequence if form else names is not None or _are_sequences(rows)
-        if value is None or not pads:
-            return _by_default(collate_by_form, forms, rows, path)
-        if form and form.dtype is not None:
-            empty = np.empty((0, *form.shape), form.dtype)
-            rows = [empty if r is None else r for r in _by_default(arrays_of, form, rows, path)]
-        if names is None:
-            rows = _plain(rows, path)
-            sizes = lengths[path] = list(map(len, rows))
-            return self._pad(rows, sizes, value, path)
-        for row, other in enumerate(rows):
-            if (own := _fields(other)) != names and (own is None or set(own) != set(names)):
-                have = "no fields" if own is None else f"the fields {list(own)}"
+            batch.setdefault(name, mask)
+        for name, sizes in lengths.items():
+            if batch.setdefault(name, sizes) is not sizes:
                 raise ValueError(
-                    f"{_spell(path)} has the fields {list(names)} in row 0, and {have} in row "
-                    f"{row}. Give all samples the same fields, and sequences as lists or arrays."
+                    f"lengths would add the key {name!r}, which the samples have already. Rename "
+                    "it in `prepare`, or change lengths=."
                 )
-        columns = zip(*(_trees.children(row, names) for row in rows), strict=True)
-        # A named tuple's forms go by position.
-        known = forms.forms if isinstance(forms, Fields) else {}
-        fields = [
-            self._collate(column, known.get(key), _value_for(name, value), (*path, name), lengths)
-            for key, name, column in zip(_trees.labels(first) or (), names, columns, strict=True)
-        ]
-        return _trees.rebuild(first, names, fields)
-
-    def _pad(self, rows: Sequence[Any], sizes: list[int], value: Any, path: tuple[Any, ...]) -> Any:
-        width = self._width(sizes)
-        leads = [width - size for size in sizes] if self._side == "left" else [0] * len(sizes)
-        longest = rows[sizes.index(max(sizes))]
-        if type(longest) is list and longest and type(longest[0]) is int:
-            # Tokens. `struct` reads them three times as fast as NumPy, and refuses all but ints.
-            with suppress(struct.error, ValueError, TypeError):
-                batch = _filled((len(rows), width), np.dtype(np.int64), value, path)
-                memory = batch.data
-                for number, (row, size, lead) in enumerate(zip(rows, sizes, leads, strict=True)):
-                    struct.pack_into(f"{size}q", memory, 8 * (number * width + lead), *row)
-                return batch
-        arrays = [row if type(row) is np.ndarray else _as_array(row, path) for row in rows]
-        # An empty list has no say in the dtype or the shape, and an empty array only at need.
-        telling = [number for number, size in enumerate(sizes) if size] or [
-            number for number, row in enumerate(rows) if isinstance(row, np.ndarray)
-        ][:1]
-        step = arrays[telling[0]].shape[1:] if telling else ()
-        dtypes = {arrays[number].dtype for number in telling} or {np.asarray(value).dtype}
-        if len(dtypes) > 1 and len({dtype.kind in "US" for dtype in dtypes}) > 1:
-            raise ValueError(f"{_spell(path)} holds both text and numbers. Give it one of them.")
-        try:
-            told = [arrays[number] for number in telling] if len(dtypes) > 1 else ()
-            dtype = exact_type(told) if told else np.result_type(*dtypes)
-        except Loss as loss:
-            raise ValueError(f"{_spell(path)} cannot be padded. {loss}") from None
-        batch = _filled((len(rows), width, *step), dtype, value, path)
-        for number in telling:
-            array, lead = arrays[number], leads[number]
-            if array.shape[1:] != step:
-                raise ValueError(
-                    f"{_spell(path)} has the shape {arrays[telling[0]].shape} in row {telling[0]}, "
-                    f"and {array.shape} in row {number}. Pad fills only the first axis, so put "
-                    "the one that varies there."
-                )
-            batch[number, lead : lead + len(array)] = array
         return batch
 
-    def _width(self, sizes: _Sizes) -> int:
-        # On a few hundred values, `argmax` takes a fraction of the time of `max`.
-        longest: int = max(sizes) if isinstance(sizes, list) else sizes.item(sizes.argmax())
-        return -(-longest // self._multiple_of) * self._multiple_of
-
-    def _real(self, sizes: _Sizes) -> NDArray[np.bool_]:
-        steps = np.arange(self._width(sizes), dtype=np.int32)
-        steps = steps[::-1].copy() if self._side == "left" else steps
-        return steps < np.array(sizes, np.int32)[:, None]
-
-    def _masked(self, padded: Mapping[tuple[Any, ...], Any]) -> dict[str, tuple[Any, ...]]:
-        """Return the name of each mask, and the path of its field."""
-        if isinstance(self._mask, list):
-            chosen = [(field,) for field in self._mask]
-            if not all(path in padded for path in chosen):
-                spelled = {(_spell(path),): path for path in padded}
-                chosen = [path if path in padded else spelled.get(path, path) for path in chosen]
-            paths = {".".join(map(str, path)) + "_mask": path for path in chosen}
+    def _check_labels(self, rule: Rule, batch: NDArray[Any], sizes: Sequence[Sizes]) -> None:
+        pending = pending_warnings.get()
+        if batch.dtype.kind not in "iu" or (pending is None and self._told_loader):
+            return
+        if pending is not None and PADDED_LABELS in pending:
+            return
+        for axis, own in zip(rule.axes, sizes, strict=True):
+            shortest = min(own) if isinstance(own, list) else own.item(own.argmin())
+            if batch.size and shortest < batch.shape[1:][axis]:
+                break
         else:
-            paths = {_MASK: ("input_ids",) if ("input_ids",) in padded else next(iter(padded), ())}
-        for path in paths.values():
-            if path not in padded:
-                raise ValueError(
-                    f"mask is {self._mask!r}, and {_spell(path)} is not a padded sequence. Those "
-                    f"are: {', '.join(map(_spell, padded)) or 'none'}."
-                )
-        return paths
+            return
+        remedy: Any = -100
+        for name in reversed(rule.path):
+            remedy = {name: remedy}
+        message = (
+            f"Pad fills {rule} with {rule.value!r}, which a loss takes for a real token or class, "
+            f"so the model would learn to predict padding. Give the labels the ignore index, as "
+            f"in Pad({remedy}). Fields that the dict leaves out are padded with 0."
+        )
+        if pending is None:
+            _warnings.warn(message)
+            self._warned = True
+        else:
+            pending[PADDED_LABELS], self._told_loader = message, True
 
     def __repr__(self) -> str:
+        given = {"length": self._length, "axis": self._axis, "lengths": self._lengths}
+        more = "".join(f", {name}={own!r}" for name, own in given.items() if own)
         return (
             f"Pad({self._value!r}, side={self._side!r}, multiple_of={self._multiple_of}, "
-            f"mask={self._mask!r})"
+            f"mask={self._mask!r}{more})"
         )
 
 
@@ -252,9 +171,67 @@ def padding_of(pad: Pad) -> Padding:
     return pad._padding  # noqa: SLF001
 
 
-def _checked(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {field: _checked(own) for field, own in value.items()} or 0
+def varying_axes(pad: Pad) -> int:
+    """Count the leading axes of a sample, up to the last one that `pad` may lengthen."""
+
+    def count(axis: Any) -> int:
+        if isinstance(axis, (dict, tuple)):
+            return max(map(count, axis.values() if isinstance(axis, dict) else axis))
+        return _MOST_AXES if axis < 0 else int(axis) + 1
+
+    return count(pad._axis)  # noqa: SLF001
+
+
+def _chosen(argument: str, fields: bool | list[Any], key: str, padded: Padded) -> dict[str, Rule]:
+    """Return the name of each mask, or of each array of lengths, and the rule of its field."""
+    rules = {rule.path: rule for rule in padded}
+    if fields is True:
+        paths = {key: ("input_ids",) if ("input_ids",) in rules else next(iter(rules), ())}
+    else:
+        named = [(field,) for field in fields or ()]
+        if not all(path in rules for path in named):
+            spelled = {(spell(path),): path for path in rules}
+            named = [path if path in rules else spelled.get(path, path) for path in named]
+        paths = {f"{'.'.join(map(str, path))}_{argument}": path for path in named}
+    try:
+        return {name: rules[path] for name, path in paths.items()}
+    except KeyError as error:
+        raise ValueError(
+            f"{argument} is {fields!r}, and {spell(error.args[0])} is not a padded sequence. Those "
+            f"are: {', '.join(map(spell, rules)) or 'none'}."
+        ) from None
+
+
+def _mask(rule: Rule, batch: NDArray[Any], sizes: Sequence[Sizes]) -> NDArray[np.bool_]:
+    """Return where the real values lie. It has the rows and the padded axes, in their order."""
+    if rule.first_axis:
+        return _real(sizes[0], batch.shape[1], rule.left)
+    along = dict(zip(rule.axes_in(batch.shape[1:]), sizes, strict=True))
+    mask = np.ones(len(batch), bool)
+    for axis in sorted(along):
+        real = _real(along[axis], batch.shape[axis + 1], rule.left)
+        mask = mask[..., None] & np.expand_dims(real, tuple(range(1, mask.ndim)))
+    return mask
+
+
+def _real(sizes: Sizes, width: int, left: bool) -> NDArray[np.bool_]:
+    steps = np.arange(width, dtype=np.int32)
+    return (steps[::-1].copy() if left else steps) < np.array(sizes, np.int32)[:, None]
+
+
+def _lengths(rule: Rule, sizes: Sequence[Sizes]) -> NDArray[np.int64]:
+    if isinstance(rule.axis, tuple):
+        return np.array(sizes, np.int64).T.copy()
+    return np.array(sizes[0], np.int64)
+
+
+def _by_field(given: Any, checked: Callable[[Any], Any], default: Any) -> Any:
+    if isinstance(given, Mapping):
+        return {field: _by_field(own, checked, default) for field, own in given.items()} or default
+    return checked(given)
+
+
+def _checked_value(value: Any) -> Any:
     if value is not None and not isinstance(value, _VALUES):
         raise TypeError(
             f"value is {value!r}. Give a number, or a dict of them by field, such as "
@@ -263,106 +240,24 @@ def _checked(value: Any) -> Any:
     return value
 
 
-def _check_names(value: Any, names: Sequence[Any] | None, path: tuple[Any, ...]) -> None:
-    if isinstance(value, dict) and (unknown := [key for key in value if key not in (names or ())]):
-        have = f"the fields {list(names)}" if names else "no fields"
-        raise ValueError(
-            f"value names the field {unknown[0]!r}, and {_spell(path)} has {have}. "
-            "Name only fields that the samples have."
-        )
+def _checked_length(length: Any) -> Any:
+    def one(own: Any) -> int | None:
+        return None if own is None else whole("length", own, most=_MOST_LENGTH)
+
+    return tuple(map(one, length)) if isinstance(length, (tuple, list)) else one(length)
 
 
-def _fields(node: Any) -> Sequence[Any] | None:
-    return getattr(node, "_fields", None) if hasattr(node, "_make") else _trees.labels(node)
+def _checked_axis(axis: Any) -> int | tuple[int, ...]:
+    if not isinstance(axis, (tuple, list)):
+        return whole("axis", axis, -_MOST_AXES, _MOST_AXES - 1)
+    axes = tuple(whole("axis", own, -_MOST_AXES, _MOST_AXES - 1) for own in axis)
+    if not axes or len(set(axes)) < len(axes):
+        raise ValueError(f"axis is {axis!r:.80}. Name at least one axis, and each once.")
+    return axes
 
 
-def _value_for(field: Any, value: Any) -> Any:
-    if isinstance(value, dict):
-        return value.get(field, 0)
-    # Padded with a token's number, a mask would let the model attend to the padding.
-    return 0 if isinstance(field, str) and field.endswith(_MASK) else value
-
-
-def _are_sequences(rows: Sequence[Any]) -> bool:
-    """Tell by the first row that is neither None nor an empty list."""
-    for row in rows:
-        if row is None:
-            continue
-        if not isinstance(row, list):
-            return len(row.shape) > 0 if _is_array(row) else isinstance(row, range)
-        while isinstance(row, (list, tuple)) and row:
-            row = row[0]
-        if not isinstance(row, list):
-            return isinstance(row, (numbers.Number, np.bool_)) or _is_array(row)
-    return any(row is not None for row in rows)
-
-
-def _is_array(value: Any) -> bool:
-    """Tell an array, a tensor, or the series of a data frame."""
-    return hasattr(value, "shape") and hasattr(value, "__array__")
-
-
-def _plain(rows: Sequence[Any], path: tuple[Any, ...]) -> list[Any]:
-    """Return the sequences of a field as lists and NumPy arrays."""
-    plain = []
-    for number, row in enumerate(rows):
-        if row is None:
-            row = []
-        elif not isinstance(row, (list, np.ndarray)) and _is_array(row):
-            row = backends.to_numpy(row) if backends.is_tensor(row) else np.asarray(row)
-        if not (row.ndim if isinstance(row, np.ndarray) else isinstance(row, (list, range))):
-            raise ValueError(
-                f"{_spell(path)} is a sequence in some rows, and {row!r:.40} in row {number}. "
-                "Give an empty list where there is nothing."
-            )
-        plain.append(row)
-    return plain
-
-
-def _as_array(row: Sequence[Any], path: tuple[Any, ...]) -> NDArray[Any]:
-    try:
-        if isinstance(row, np.ndarray):
-            return unmasked(row)
-        if (array := exact_array(row)).dtype.kind not in "OUS":
-            return array
-    except Loss as loss:
-        raise ValueError(f"{_spell(path)} cannot be padded. {loss}") from None
-    except ValueError:
-        pass
-    raise ValueError(
-        f"{_spell(path)} is the list {row!r:.80}, which makes no array of numbers. Pad takes a "
-        "list for a sequence, so give a sample's fields as a tuple or a dict."
-    )
-
-
-def _filled(shape: tuple[int, ...], dtype: Any, value: Any, path: tuple[Any, ...]) -> NDArray[Any]:
-    if dtype.kind == "U" and isinstance(value, str):
-        dtype = np.promote_types(dtype, f"U{len(value)}")
-    if type(value) is int and value == 0 and dtype.kind in "biuf":
-        return np.zeros(shape, dtype)
-    with (
-        suppress(OverflowError, TypeError, ValueError, FloatingPointError),
-        np.errstate(all="raise"),
-    ):
-        cast = np.array(value).astype(dtype)
-        if dtype.kind not in "biuUS" or cast.item() == value:
-            return np.full(shape, cast)
-    raise ValueError(
-        f"{_spell(path)} holds {dtype}, which cannot hold the pad value {value!r}. Give this "
-        "field another value, or convert it in `prepare`."
-    )
-
-
-def _by_default(
-    join: Callable[..., Any], forms: Forms, rows: Sequence[Any], path: tuple[Any, ...]
-) -> Any:
-    # A collator is not told the ids, so its errors count rows.
-    places: Any = [f"{row} of the batch" for row in range(len(rows))]
-    try:
-        return join(forms, rows, places, _spell(path))
-    except SampleError as error:
-        raise ValueError(str(error)) from error.__cause__
-
-
-def _spell(path: tuple[Any, ...]) -> str:
-    return "sample" + "".join(f"[{name!r}]" for name in path)
+def _checked_fields(argument: str, fields: Any) -> bool | list[Any]:
+    if not isinstance(fields, (bool, list, tuple)):
+        hint = " For a fixed length, use length=." if argument == "lengths" else ""
+        raise TypeError(f"{argument} is {fields!r:.80}. Use True, False or a list of fields.{hint}")
+    return fields if isinstance(fields, bool) else list(fields)
