@@ -12,6 +12,34 @@ from ladle._keys import Ids
 from ladle.batch import Batch
 from ladle.loader import Loader
 from ladle.transformers._inputs import Inputs
+from ladle.transformers._objective import Objective
+
+
+class TokenMean:
+    """The mean loss of all the tokens of an evaluation. The parent weighs batches by their rows."""
+
+    def __init__(self, objective: Objective, *, finite_only: bool) -> None:
+        self._objective, self._finite_only = objective, finite_only
+        self._sum, self._tokens, self._applies = 0.0, 0, True
+        objective.tokens = None
+
+    def add(self, inputs: Inputs, loss: Any) -> None:
+        """Take in the loss that has just been computed from `inputs`."""
+        head, self._objective.tokens = self._objective.tokens, None
+        if not inputs.real:
+            return
+        if loss is None or head is None:
+            self._applies = False
+        elif (tokens := inputs.tokens(head)) and (loss.isfinite() or not self._finite_only):
+            self._sum += float(loss) * tokens
+            self._tokens += tokens
+
+    def over_ranks(self) -> float | None:
+        """Return the mean, or None if the loss is no mean over tokens. All ranks must call this."""
+        # Processes that split one model add the same tokens, which leaves the mean alone.
+        found = backends.gather_over_ranks((self._sum, self._tokens, self._applies))
+        sums, tokens, applies = zip(*found, strict=True)
+        return float(sum(sums) / sum(tokens)) if all(applies) and sum(tokens) else None
 
 
 class EvaluationFeed:
@@ -32,6 +60,7 @@ class EvaluationFeed:
         # and which sample each of those is.
         self._places = self._all_places = self._samples = np.empty(0, np.int64)
         self._loss_comes = False
+        self._latest: Inputs
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -44,6 +73,7 @@ class EvaluationFeed:
             for inputs in map(self._inputs, self.loader.batches()):
                 self.end_of_dataloader, self._rows = self.loader.epoch > 0, len(inputs.batch)
                 self._lay_out(backends.gather_over_ranks(inputs.batch.ids[: inputs.real]))
+                self._latest = inputs
                 yield inputs.arguments
         finally:
             state._remove_dataloader(self)  # noqa: SLF001
@@ -60,12 +90,13 @@ class EvaluationFeed:
         self._places, self._all_places, self._samples = places[first], places, samples
         self._ids.append(ids)
 
-    def watching(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap `prediction_step`, to learn whether the next value to be gathered is a loss."""
+    def watching(self, step: Callable[..., Any], mean: TokenMean) -> Callable[..., Any]:
+        """Wrap `prediction_step`, to add each loss to `mean` and know that it is gathered next."""
 
         def watched(*arguments: Any, **options: Any) -> Any:
             result = step(*arguments, **options)
             self._loss_comes = result[0] is not None
+            mean.add(self._latest, result[0])
             return result
 
         return watched

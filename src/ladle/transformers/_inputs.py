@@ -15,6 +15,7 @@ from ladle.training.batches import (
     with_data,
     with_rows,
 )
+from ladle.transformers._heads import IGNORED, TokenHead
 
 
 class Inputs(NamedTuple):
@@ -26,6 +27,18 @@ class Inputs(NamedTuple):
     @property
     def real(self) -> int:
         return rows_of(self.batch).real
+
+    def tokens(self, head: TokenHead) -> int:
+        """Count the tokens of the real rows that the loss is a mean over."""
+        return int(head.counts(self.arguments).sum()) if self.real else 0
+
+    @property
+    def counted(self) -> dict[str, Any]:
+        """The arguments as the parent is to count their labels: a padding row's, not at all."""
+        if self.real:
+            return self.arguments
+        names = self.arguments.keys() & {"labels", "shift_labels"}
+        return {name: torch.full(self.arguments[name].shape, IGNORED) for name in names}
 
 
 def as_inputs(batch: Batch, columns: Collection[str] | None) -> Inputs:

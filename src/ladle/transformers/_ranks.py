@@ -1,4 +1,4 @@
-"""Asks Accelerate and Transformers which processes take the same rows."""
+"""Asks Accelerate and Transformers which processes take the same rows, and share gradients."""
 
 from typing import Any
 
@@ -11,6 +11,23 @@ def follow_accelerator(loader: Loader, accelerator: Any, model: Any = None) -> N
     sharing = _processes_a_rank(accelerator, model)
     rank, ranks = accelerator.process_index // sharing, accelerator.num_processes // sharing
     follow_trainer(loader, rank, ranks, accelerator.device)
+
+
+def forget_evaluation(trainer: Any) -> None:
+    """Let a model that has only been evaluated be wrapped in `DistributedDataParallel`.
+
+    Evaluation marks it as prepared without that wrapper. Accelerate would then leave it so, and
+    each rank would train a model of its own in silence.
+    """
+    accelerator, model = trainer.accelerator, trainer.model
+    replicates = accelerator.distributed_type.name.startswith("MULTI_")
+    if not replicates or trainer.is_distributed_loading_by_transformers:
+        return
+    # Evaluation may have compiled it, which `prepare` will do again.
+    bare = getattr(trainer.model_wrapped, "_orig_mod", trainer.model_wrapped)
+    if bare is model and accelerator.unwrap_model(model, keep_torch_compile=False) is model:
+        vars(model).pop("_is_accelerate_prepared", None)
+        trainer.model_wrapped = model
 
 
 def _processes_a_rank(accelerator: Any, model: Any) -> int:

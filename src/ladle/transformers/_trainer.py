@@ -1,10 +1,9 @@
 """A `Trainer` that takes loaders in place of datasets."""
 
-import math
 import sys
 import warnings
-from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +15,15 @@ from ladle.loader import Loader
 from ladle.steering.ledger.ledger import Ledger
 from ladle.steering.loader_view import view_of
 from ladle.training.accumulation_groups import AccumulationGroups
-from ladle.training.batches import (
-    facts_of,
-    rows_of,
-)
+from ladle.training.batches import facts_of
 from ladle.training.patching import patched
-from ladle.transformers._evaluation import EvaluationFeed
+from ladle.transformers._evaluation import EvaluationFeed, TokenMean
+from ladle.transformers._heads import TokenHead
 from ladle.transformers._inputs import Inputs, as_inputs
-from ladle.transformers._ranks import follow_accelerator
+from ladle.transformers._objective import PASS_ROW_LOSSES, Objective
+from ladle.transformers._packed import is_packed, keep_apart, parameters_of
+from ladle.transformers._ranks import follow_accelerator, forget_evaluation
 from ladle.transformers._run import STATE, Run
-
-_IGNORED = -100
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -39,8 +36,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     Args:
         row_losses: `f(outputs, inputs)` returns one loss a row, or `(losses, predictions)`, in
-            place of the model's own loss. The ledger and importance weights need it.
-        ledger: records what `row_losses` returns in training, and is saved with checkpoints.
+            place of the model's own loss. Beside a ledger, one that only repeats a language
+            model's loss is recorded, and the objective stays the mean over tokens.
+        ledger: records each row's loss in training, and is saved with checkpoints. Any model but
+            Transformers' language models and classifiers needs `row_losses` for that.
     """
 
     def __init__(
@@ -52,12 +51,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     ) -> None:
         if row_losses is not None and not callable(row_losses):
             raise TypeError(f"row_losses is {row_losses!r:.80}. Pass a function(outputs, inputs).")
-        if ledger is not None and row_losses is None:
-            raise ValueError(
-                "A ledger needs each row's loss, and a model returns only their mean. Pass "
-                "row_losses=lambda outputs, inputs: ..."
-            )
         super().__init__(*arguments, **options)
+        self._objective = Objective(self, row_losses, ledger)
+        if ledger is not None and row_losses is None and self._objective.head is None:
+            raise ValueError(
+                f"A ledger needs each row's loss, and a {type(self._objective.model).__name__} "
+                f"returns only their mean. {PASS_ROW_LOSSES}"
+            )
         if row_losses is not None and self.compute_loss_func is not None:
             raise ValueError("Both row_losses and compute_loss_func were given. Keep one.")
         loader = self.train_dataset
@@ -76,8 +76,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 "data_collator is not applied to a loader. Pass it as Loader(..., collate=...).",
                 stacklevel=2,
             )
-        self._row_losses, self._ledger = row_losses, ledger
-        self._follow = _Follow(self)
+        self._ledger, self._follow = ledger, _Follow(self, self._objective)
         # First, so that the default flow sees the right `max_steps`.
         self.callback_handler.callbacks.insert(0, self._follow)
 
@@ -94,6 +93,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._follow.run = None
         if not isinstance(self.train_dataset, Loader):
             return super().get_train_dataloader()
+        forget_evaluation(self)
         groups = AccumulationGroups(self._sharded(self.train_dataset), self._ledger)
         self._follow.run = Run(groups, self.args)
         return self._follow.run
@@ -130,7 +130,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         try:
             return super()._inner_training_loop(*arguments, **options)
         finally:
-            self._follow.group.clear()
+            self._objective.step.clear()
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         if not isinstance(run := dataloader, Run):
@@ -174,60 +174,37 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         run.groups.take(num_batches if self.state.global_step < self.state.max_steps else 0)
         members = [(self._inputs(batch), share) for batch, share in run.groups.queue]
         run.groups.queue.clear()
-        self._follow.group = deque((inputs.batch, share) for inputs, share in members)
+        self._objective.begin_step(members)
         self.control.should_epoch_stop = not members
-        counted = [_counted(inputs) for inputs, _ in members]
-        items = self._get_num_items_in_batch(counted, device)
+        with self._counting():
+            items = self._get_num_items_in_batch([inputs.counted for inputs, _ in members], device)
         return [inputs.arguments for inputs, _ in members], items
 
-    def training_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
-        if not self._follow.group:
-            return super().training_step(model, inputs, *arguments, **options)
-        batch, share = self._follow.group[0]
-        if rows_of(batch).importance is not None and self._row_losses is None:
-            raise ValueError(
-                "The loader's order gives the rows unequal weights, which the model's mean loss "
-                "cannot follow. Pass row_losses=lambda outputs, inputs: ... to the Trainer."
-            )
-        # A mean loss is divided by this. One that counts tokens over the step is left alone.
-        divisor = 1 / (batch.weight * share) if batch.weight else math.inf
-        scaled = self.loss_is_scaled_for_ga if batch.weight else False
-        with patched(
-            self,
-            current_gradient_accumulation_steps=divisor,
-            loss_is_scaled_for_ga=self._row_losses is not None or scaled,
-        ):
-            return super().training_step(model, inputs, *arguments, **options)
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        if not self._objective.step:
+            return super().training_step(model, inputs, num_items_in_batch)
+        with self._objective.training(num_items_in_batch):
+            return super().training_step(model, inputs, num_items_in_batch)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        if self._row_losses is None:
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        outputs = model(**inputs)
-        returned = self._row_losses(outputs, inputs)
-        losses, predictions = returned if isinstance(returned, tuple) else (returned, None)
-        batch, share = self._follow.group[0] if self._follow.group and model.training else (None, 0)
-        shape = tuple(getattr(losses, "shape", ()))
-        if len(shape) != 1 or (batch is not None and shape != (len(batch),)):
-            raise ValueError(
-                f"row_losses returned a {type(losses).__name__} of shape {shape}. Return one loss "
-                "for each row: reduce over the other axes, and not over the rows."
-            )
-        if batch is None:
-            loss = losses.mean()
-            loss = loss / self.current_gradient_accumulation_steps if model.training else loss
-        else:
-            if self._ledger is not None:
-                self._ledger.record(batch, losses, predictions)
-            losses = losses.to(torch.promote_types(losses.dtype, torch.float32))
-            loss = (losses * losses.new_tensor(batch.loss_weights * share)).sum()
-        return (loss, outputs) if return_outputs else loss
+        result = self._objective.loss(super().compute_loss, model, inputs, num_items_in_batch)
+        return result if return_outputs else result[0]
 
-    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        arguments = description, prediction_loss_only, ignore_keys, metric_key_prefix
         if not isinstance(feed := dataloader, EvaluationFeed):
-            return super().evaluation_loop(dataloader, *arguments, **options)
-        step, count = feed.watching(self.prediction_step), self._get_num_items_in_batch
+            return super().evaluation_loop(dataloader, *arguments)
+        mean = TokenMean(self._objective, finite_only=self.args.logging_nan_inf_filter)
+        step, count = feed.watching(self.prediction_step, mean), self._get_num_items_in_batch
 
         def own_items(*arguments: Any) -> Any:
             # The parent divides by this, as if it had summed the count over all processes.
@@ -237,12 +214,24 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         with (
             patched(self, prediction_step=step, gather_function=feed.gather),
             patched(self, _get_num_items_in_batch=own_items),
-            # So that each rank's loss is a mean over its own rows, by which it is then weighed.
+            # So that each rank's loss is a mean over its own batch, by which it is then weighed.
             patched(self.args, average_tokens_across_devices=False),
+            self._counting(),
         ):
-            output = super().evaluation_loop(feed, *arguments, **options)
+            output = super().evaluation_loop(feed, *arguments)
+        if (loss := mean.over_ranks()) is not None:
+            output.metrics[f"{metric_key_prefix}_loss"] = loss
         output = output._replace(num_samples=feed.samples)
         return feed.in_order(output) if self.args.eval_do_concat_batches else output
+
+    def _counting(self) -> AbstractContextManager[None]:
+        """Have the parent count the labels that the model scores, which it misjudges for some."""
+        head = self._objective.head
+        return (
+            patched(self, _loss_shifts_labels=head.shifts)
+            if isinstance(head, TokenHead)
+            else nullcontext()
+        )
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self._follow.run is not None:
@@ -259,11 +248,16 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return loader
 
     def _inputs(self, batch: Batch) -> Inputs:
-        if not self.args.remove_unused_columns:
-            return as_inputs(batch, None)
-        self._set_signature_columns_if_needed()
+        model, columns = self._objective.model, None
         # A collator may add what the model takes as `**kwargs`.
-        return as_inputs(batch, None if facts_of(batch).custom_collate else self._signature_columns)
+        if self.args.remove_unused_columns and not facts_of(batch).custom_collate:
+            self._set_signature_columns_if_needed()
+            columns = self._signature_columns
+            if is_packed(batch.data) and parameters_of(type(model))[1]:
+                columns = [*columns, "position_ids"]
+        inputs = as_inputs(batch, columns)
+        keep_apart(inputs.arguments, is_packed(batch.data), model, self)
+        return inputs
 
 
 class _Follow(transformers.TrainerCallback):  # type: ignore[misc]
@@ -271,13 +265,11 @@ class _Follow(transformers.TrainerCallback):  # type: ignore[misc]
 
     Attributes:
         run: the present call of `train`, if it is on a loader.
-        group: what is left of the present optimiser step, with each batch's share of it.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Trainer, objective: Objective) -> None:
+        self._trainer, self._objective = trainer, objective
         self.run: Run | None = None
-        self.group: deque[tuple[Batch, float]] = deque()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         run, scheduler = self.run, self._trainer.lr_scheduler
@@ -287,11 +279,11 @@ class _Follow(transformers.TrainerCallback):  # type: ignore[misc]
             scheduler.lr_lambdas = list(map(run.paced, scheduler.lr_lambdas))
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self.group:
-            self.group.popleft()
+        if self._objective.step:
+            self._objective.step.popleft()
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.group.clear()
+        self._objective.step.clear()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if (run := self.run) is not None:
@@ -305,11 +297,3 @@ class _Follow(transformers.TrainerCallback):  # type: ignore[misc]
             # A callback has ended the epoch.
             run.groups.stepped()
             run.loader.set_epoch(run.groups.view.plan.epoch + 1)
-
-
-def _counted(inputs: Inputs) -> dict[str, Any]:
-    """Return the inputs as their labels are to be counted: those of a padding row, not at all."""
-    if inputs.real:
-        return inputs.arguments
-    names = inputs.arguments.keys() & {"labels", "shift_labels"}
-    return {name: torch.full(inputs.arguments[name].shape, _IGNORED) for name in names}

@@ -232,7 +232,8 @@ def check_transformers(rank):
         parts = [texts(shard=Shard(one, 2), to="torch").batches() for one in (0, 1)]
         parts = [batch for batch in flat(parts) if batch.weight]
         outputs = [alone(**arguments(batch)) for batch in parts]
-    loss = np.average([one.loss for one in outputs], weights=list(map(len, parts)))
+    tokens = [(batch.data["labels"][:, 1:] != -100).sum() for batch in parts]
+    loss = np.average([one.loss for one in outputs], weights=tokens)
     order = np.concatenate([batch.ids for batch in parts]).argsort()
     logits = torch.cat([one.logits for one in outputs])[order]
 
