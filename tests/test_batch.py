@@ -14,7 +14,7 @@ def test_facts():
         (batch.data, batch.ids, batch.mask, batch.loss_weights),
         (np.array([16, 18]), np.array([8, 9], np.int64), np.ones(2, bool), np.full(2, 0.5)),
     )
-    assert repr(batch) == "Batch(rows=2, step=5, epoch=1)"
+    assert repr(batch) == "Batch(rows=2, step=5, epoch=1, data=int64(2,))"
 
 
 def test_a_short_last_window():

@@ -182,9 +182,15 @@ class Batch:
         return flags if self._converter is None else self._converter.data(flags)
 
     def __repr__(self) -> str:
+        from ladle._outline import outline  # Imported here, to keep `import ladle` quick.
+
         padding = len(self) - self._rows.real
         note = f", padding={padding}" if padding else ""
-        return f"Batch(rows={len(self)}{note}, step={self.step}, epoch={self.epoch})"
+        draws = "" if self.draws is None else f", draws={outline(self.draws)}"
+        return (
+            f"Batch(rows={len(self)}{note}, step={self.step}, epoch={self.epoch}, "
+            f"data={outline(self.data)}{draws})"
+        )
 
 
 def internals_of(batch: Batch) -> Internals:
