@@ -1,7 +1,6 @@
 """A loader for a model's own `fit`, `evaluate` and `predict`."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
 from typing import Any
 
 from keras.src.trainers.data_adapters import data_adapter_utils
@@ -10,9 +9,9 @@ from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from ladle._checks import instance
 from ladle.batch import Batch
 from ladle.keras import _parts as parts
+from ladle.keras._building import build, check_model
 from ladle.keras._loops import length
 from ladle.keras._parts import Feeder
-from ladle.keras._runner import build, check_model
 from ladle.loader import Loader
 from ladle.steering.loader_view import view_of
 from ladle.training.batches import (
@@ -47,8 +46,7 @@ def data_and_steps(
     data = feeder.data(first.data, first.draws)
     if model.compiled and parts.unpack(data)[1] is not None:
         # Now, so that Keras has no need to take a batch for it.
-        with nullcontext() if strategy is None else strategy.scope():
-            build(model, lambda: data, training=True)
+        build(model, lambda: data, training=True)
     # Decided once, since all batches must have the same fields.
     weighted = strategy is not None or _may_be_uneven(loader, first)
     return _Adapter(

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib import import_module
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import keras
 
 from ladle.backends import FRAMEWORKS
+
+if TYPE_CHECKING:
+    from ladle.keras._replicas import Replicas
 
 Function = Callable[..., Any]
 
@@ -15,8 +18,14 @@ Function = Callable[..., Any]
 class Backend(Protocol):
     """What each of `_torch`, `_jax` and `_tensorflow` defines."""
 
-    def check(self, model: Any) -> None:
-        """Refuse a way of distributing the model that these steps do not follow."""
+    def check(self, model: Any, compiled: bool) -> None:
+        """Refuse a way of distributing the model that these steps do not follow.
+
+        With `compiled`, the steps will also use its losses, metrics and optimiser.
+        """
+
+    def replicas(self, model: Any) -> "Replicas | None":
+        """Return the devices that each run a step on their own rows, if Ladle must deal those."""
 
     def placed(self, column: Any) -> Any:
         """Return an array or a tensor as a compiled function takes it."""

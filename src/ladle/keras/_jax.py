@@ -16,12 +16,16 @@ from ladle import backends
 from ladle.backends._jax import unwrapped
 
 
-def check(model: Any) -> None:
+def check(model: Any, compiled: bool) -> None:
     if keras.distribution.distribution() is not None and jax.process_count() > 1:
         raise ValueError(
             "Only the model's own loops follow a distribution over several processes. Pass "
             "ladle.keras.data_and_steps(model, loader) to model.fit or model.evaluate."
         )
+
+
+def replicas(model: Any) -> None:
+    return None
 
 
 def placed(column: Any) -> Any:
@@ -31,7 +35,7 @@ def placed(column: Any) -> Any:
     if distribution is None or not np.ndim(column):
         return column
     layout = distribution.get_data_layout(column.shape).backend_layout
-    # Rows that cannot be dealt out evenly go whole to every device.
+    # Rows that do not divide go whole to every device, and `_dealt` divides the work on them.
     if len(column) % layout.mesh.shape[distribution.batch_dim_name]:
         layout = jax.sharding.NamedSharding(layout.mesh, jax.sharding.PartitionSpec())
     return jax.device_put(column, layout)
@@ -56,7 +60,8 @@ def compiled(function: Any, model: Any, variables: list[Any]) -> Any:
 
 
 def caller(model: Any) -> Any:
-    return type(model).__call__
+    call = type(model).__call__
+    return lambda model, x, **options: call(model, _dealt(x), **options)
 
 
 def gradients(forward: Any, trainable: list[Any]) -> tuple[list[Any], Any]:
@@ -91,7 +96,7 @@ def own_step(model: Any, data: Any, training: bool) -> Any:
     groups = [model.trainable_variables, model.non_trainable_variables]
     groups += [model.optimizer.variables] * training + [model.metrics_variables]
     step = model.train_step if training else model.test_step
-    logs, state = step(tuple(map(_values, groups)), data)
+    logs, state = step(tuple(map(_values, groups)), _dealt(data))
     for variables, values in zip(groups, state, strict=True):
         _assign(variables, values)
     return logs
@@ -100,7 +105,7 @@ def own_step(model: Any, data: Any, training: bool) -> Any:
 def own_prediction(model: Any, x: Any) -> Any:
     others = model.non_trainable_variables
     state = _values(model.trainable_variables), _values(others)
-    outputs, values = model.predict_step(state, (x,))
+    outputs, values = model.predict_step(state, (_dealt(x),))
     _assign(others, values)
     return outputs
 
@@ -112,6 +117,21 @@ def detached(tensor: Any) -> Any:
 
 def mode(model: Any, training: bool) -> Any:
     return nullcontext()
+
+
+def _dealt(data: Any) -> Any:
+    """Deal out the rows over the devices. Within a compiled function, they need not divide."""
+    distribution = keras.distribution.distribution()
+    if distribution is None:
+        return data
+
+    def dealt(column: Any) -> Any:
+        if not isinstance(column, jax.core.Tracer) or not column.ndim:
+            return column
+        layout = distribution.get_data_layout(column.shape).backend_layout
+        return jax.lax.with_sharding_constraint(column, layout)
+
+    return keras.tree.map_structure(dealt, data)
 
 
 def _values(variables: list[Any]) -> list[Any]:

@@ -16,9 +16,10 @@ from ladle._checks import instance, whole
 from ladle.batch import Batch
 from ladle.keras import _parts as parts
 from ladle.keras._backend import backend
+from ladle.keras._building import build, check_model, scope
 from ladle.keras._parts import Feeder
 from ladle.keras._reports import Reports
-from ladle.keras._runner import Runner, build, check_model, epoch_logs
+from ladle.keras._runner import Runner, epoch_logs
 from ladle.loader import Loader
 from ladle.steering.ledger.ledger import Ledger
 from ladle.steering.loader_view import view_of
@@ -68,7 +69,7 @@ def fit(
         cut: `f(data, rows)`, to make micro-batches after a custom `collate`.
         class_weight: the weight of each class in the training loss.
     """
-    check_model(model, compiled=True)
+    _check(model, compiled=True)
     feeder = _for(loader, Feeder(feed, micro_batch_size, cut, class_weight))
     epochs = loader.epoch + 1 if epochs is None else whole("epochs", epochs, 0)
     validation_freq = whole("validation_freq", validation_freq)
@@ -121,7 +122,7 @@ def evaluate(
     verbose: Verbose = "auto",
 ) -> dict[str, float]:
     """Return the loss and the metrics over one epoch, by name. Arguments are as for `fit`."""
-    check_model(model, compiled=True)
+    _check(model, compiled=True)
     feeder = _for(loader, Feeder(feed, micro_batch_size, cut))
     hooks = _callbacks(model, loader, callbacks, verbose)
     reports = Reports(ledger, keep, hooks.callbacks, "on_test_samples")
@@ -143,12 +144,13 @@ def predict(
 
     With `return_ids`, return `(ids, outputs)`. The other arguments are as for `fit`.
     """
-    check_model(model, compiled=False)
+    _check(model, compiled=False)
     feeder = _for(loader, Feeder(feed, micro_batch_size, cut))
     hooks, evaluation = _callbacks(model, loader, callbacks, verbose), Evaluation()
     if not all(layer.built for layer in model._flatten_layers()):
-        with keras.StatelessScope():
-            model(parts.placed(parts.unpack(feeder.peek(loader))[0]))
+        x = parts.placed(parts.unpack(feeder.peek(loader))[0])
+        with scope(model), keras.StatelessScope():
+            model(x)
     runner = Runner(model, feeder, training=False, reports=False)
     model.stop_predicting = False
     hooks.on_predict_begin()
@@ -185,7 +187,7 @@ def train_on_batch(
     class_weight: Mapping[int, float] | None = None,
 ) -> BatchResult:
     """Make one update, and return `(logs, losses, predictions)`. Arguments are as for `fit`."""
-    check_model(model, compiled=True)
+    _check(model, compiled=True)
     if not isinstance(batch, Batch):
         raise TypeError(f"batch is a {type(batch).__name__}. Iterate over loader.batches().")
     feeder, reports = (
@@ -205,6 +207,11 @@ def length(loader: Loader) -> int | None:
     return len(loader) if view_of(loader).has_length else None
 
 
+def _check(model: Any, *, compiled: bool) -> None:
+    check_model(model, compiled=compiled)
+    backend.check(model, compiled)
+
+
 def _for(loader: Loader, feeder: Feeder, name: str = "loader") -> Feeder:
     instance(name, loader, Loader)
     return replace(feeder, pads=view_of(loader).plan.last == "pad")
@@ -213,7 +220,6 @@ def _for(loader: Loader, feeder: Feeder, name: str = "loader") -> Feeder:
 def _callbacks(
     model: Any, loader: Loader, given: Any, verbose: Verbose, epochs: int = 1, history: bool = False
 ) -> Any:
-    backend.check(model)
     if verbose not in ("auto", 0, 1, 2):
         raise ValueError(f"verbose is {verbose!r}. Use 'auto', 0, 1 or 2.")
     given = getattr(given, "callbacks", given)

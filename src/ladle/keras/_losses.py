@@ -6,7 +6,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 from keras import ops
@@ -14,7 +14,10 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.losses.loss import apply_mask, squeeze_or_expand_to_same_rank
 
 from ladle.keras._parts import Part
-from ladle.training.patching import patched
+from ladle.training.patching import wrapped_in_thread
+
+if TYPE_CHECKING:
+    from ladle.keras._replicas import Replicas
 
 _SUMS = ("sum", "none", None)
 
@@ -26,7 +29,10 @@ class LossRecorder:
         counts: for each loss, what it is a mean over: rows, unmasked tokens or sample weights.
     """
 
-    def __init__(self, model: Any, part: Part, *, reports: bool) -> None:
+    def __init__(
+        self, model: Any, part: Part, replicas: "Replicas | None", *, reports: bool
+    ) -> None:
+        self._replicas = replicas
         self._compiled, self._part, self._reports = model._compile_loss, part, reports
         self._rows: list[Any] = []
         self.counts: list[Any] = []
@@ -37,12 +43,12 @@ class LossRecorder:
         compiled = self._compiled
         with ExitStack() as stack:
             if compiled is not None:
-                call = partial(self._all_losses, compiled.call)
-                one = partial(self._one_loss, compiled._call_loss)
-                stack.enter_context(patched(compiled, call=call, _call_loss=one))
+                calls = wrapped_in_thread(
+                    compiled, call=self._all_losses, _call_loss=self._one_loss
+                )
+                stack.enter_context(calls)
                 for tracker in compiled.metrics:
-                    update = partial(self._track, tracker.update_state)
-                    stack.enter_context(patched(tracker, update_state=update))
+                    stack.enter_context(wrapped_in_thread(tracker, update_state=self._track))
             yield
         if self._part.weights is not None and not self.counts:
             raise ValueError(
@@ -74,17 +80,22 @@ class LossRecorder:
         self, call: Any, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any, name: str
     ) -> Any:
         heard = len(self.counts)
-        unreduced = partial(self._values, loss, loss.call, get_keras_mask(y_pred), sample_weight)
-        with patched(loss, call=unreduced):
+        unreduced = partial(self._values, loss, get_keras_mask(y_pred), sample_weight)
+        with wrapped_in_thread(loss, call=unreduced):
             value = call(loss, y_true, y_pred, sample_weight, name)
         if len(self.counts) == heard:
             self._note_scalar(loss)
         if loss.reduction in _SUMS:
             # The parts are averaged, so each must stand for the whole step.
             return value * ops.cast(self._part.scale, value.dtype)
+        if self._replicas is not None and self.counts[-1] is not self._part.rows:
+            # Replicas are averaged by rows, and this loss is a mean over tokens or weights.
+            own = self.counts[-1] * ops.sign(self._part.share)
+            self.counts[-1] = self._replicas.summed([own])[0] * self._part.share
+            return value * ops.cast(ops.divide_no_nan(own, self.counts[-1]), value.dtype)
         return value
 
-    def _values(self, loss: Any, call: Any, mask: Any, weight: Any, *pair: Any) -> Any:
+    def _values(self, loss: Any, mask: Any, weight: Any, call: Any, *pair: Any) -> Any:
         """Stand in for `Loss.call`. Keras reduces the result, and leaves out what it masks."""
         values, part = call(*pair), self._part
         if not len(values.shape):

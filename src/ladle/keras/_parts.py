@@ -24,13 +24,17 @@ from ladle.training.micro import Cut
 
 
 class Part(NamedTuple):
-    """A micro-batch as tensors. `real` and `weights` are None if all rows count alike."""
+    """A micro-batch, or one replica's rows of it, as tensors.
+
+    `real` and `weights` are None if all rows count alike.
+    """
 
     data: Any
     rows: Any  # how many are real
     scale: Any  # the real rows of the step, over those of this part
     real: Any = None
     weights: Any = None
+    share: Any = None  # under a strategy, this replica's fraction of the micro-batch's real rows
 
 
 @dataclass

@@ -5,7 +5,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,22 +15,25 @@ from keras import ops
 from keras.src.trainers.trainer import BaseTrainer
 
 from ladle import backends
+from ladle._warnings import warn
 from ladle.backends.rank_group import RankGroup
 from ladle.batch import Batch
 from ladle.keras import _parts as parts
 from ladle.keras._backend import NAME, backend
+from ladle.keras._building import supervised
 from ladle.keras._parts import Feeder, Part
 from ladle.keras._steps import CompiledSteps, Done, overrides, steps_of
 from ladle.steering import agreement
 from ladle.steering.rows import group_of
-from ladle.training.batches import (
-    facts_of,
-    host_mask,
-    is_even,
-    rows_of,
-)
+from ladle.training.batches import among_replicas, facts_of, host_mask, is_even, rows_of
 from ladle.training.micro import BATCH_NORM_WARNING
 from ladle.training.patching import patched
+
+NO_LANES_WARNING = (
+    "The model has a stateful layer, and the loader's order has no lanes. So a row does not go on "
+    "where the same row of the last batch ended, and the state is never reset. Build the loader "
+    "with order=ladle.Lanes()."
+)
 
 
 class Trained(NamedTuple):
@@ -40,22 +43,6 @@ class Trained(NamedTuple):
     losses: Any = None
     predictions: Any = None
     labels: Any = None
-
-
-def check_model(model: Any, *, compiled: bool) -> None:
-    if not isinstance(model, keras.Model):
-        raise TypeError(f"model is a {type(model).__name__}. Pass a keras.Model.")
-    if compiled and not model.compiled:
-        raise ValueError("The model has no loss and no optimiser. Call model.compile(...) first.")
-
-
-def build(model: Any, data: Any, *, training: bool) -> None:
-    """Make the variables of the model, its losses, metrics and optimiser. `data()` is a batch."""
-    # On TensorFlow such a model need not even have a `call`, and is built by its first trace.
-    lazy = NAME == "tensorflow" and overrides(model, "train_step" if training else "test_step")
-    if lazy or not any(model._get_unbuilt_components()):
-        return
-    model._symbolic_build(data_batch=parts.placed(_supervised(model, data())))
 
 
 def epoch_logs(model: Any, last_logs: Any, group: RankGroup) -> Any:
@@ -76,6 +63,10 @@ class Runner:
         self._training, self._reports = training, reports
         self._own_step = overrides(model, "train_step" if training else "test_step")
         self._own_loss = self._own_step or overrides(model, "compute_loss")
+        self._replicas = 1 if self._steps.replicas is None else self._steps.replicas.count
+        self._warned_of_lanes = False
+        if self._steps.replicas is not None:
+            self._steps.replicas.check(model, training=training, stateful=bool(self._steps.states))
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -93,8 +84,12 @@ class Runner:
         """Return the outputs for one batch, as NumPy arrays."""
         outputs = []
         for micro in self._prepare(batch):
-            x = parts.unpack(self._feeder.data(micro.data, micro.draws))[0]
-            outputs.append(self._steps.run(CompiledSteps.predict, parts.placed(x)))
+            data = [self._feeder.data(run.data, run.draws) for run in self._dealt(micro)]
+            inputs = [(parts.placed(parts.unpack(one)[0]),) for one in data]
+            results = self._steps.run_each(
+                CompiledSteps.predict, self._filled(inputs), self._ones()
+            )
+            outputs += results[: len(inputs)]
         return keras.tree.map_structure(partial(_joined, 0), *outputs)
 
     def step(self, batch: Batch) -> Trained:
@@ -112,7 +107,7 @@ class Runner:
                 f"This loader is sharded over several processes, which on {NAME} only the model's "
                 "own loops keep in step. Pass ladle.keras.data_and_steps(...) to those."
             )
-        sums: list[Any] = []
+        sums: list[list[Any]] = []  # for each replica
         counts, reports = [], []
         with ExitStack() as stack:
             if NAME == "torch" and backends.ranks() > 1:
@@ -120,15 +115,19 @@ class Runner:
                 own_results = partial(BaseTrainer.get_metrics_result, self._model)
                 stack.enter_context(patched(self._model, get_metrics_result=own_results))
             for micro in micros:
-                data = self._feeder.data(micro.data, micro.draws)
-                labels = _supervised(self._model, data)[1]
-                done = self._part(micro, data, rows, whole)
-                if done.gradients is not None:
-                    sums = list(map(_add, sums, done.gradients)) if sums else done.gradients
-                    counts.append(done.counts)
+                runs = self._dealt(micro)
+                data = [self._feeder.data(run.data, run.draws) for run in runs]
+                labels = [supervised(self._model, one)[1] for one in data]
+                done = self._parts(runs, data, rows, whole)
+                if done[0].gradients is not None:
+                    sums = self._added(sums, [one.gradients for one in done])
+                    counts += [one.counts for one in done]
                 if self._reports:
-                    reports.append((done.losses, done.outputs, labels))
-                logs = done.logs
+                    reports += [
+                        (one.losses, one.outputs, own)
+                        for one, own in zip(done, labels, strict=False)
+                    ]
+                logs = done[0].logs
                 del done  # lest its gradients live through the next part
         if sums:
             self._apply(sums, counts, group)
@@ -153,33 +152,81 @@ class Runner:
                 "order=ladle.Lanes()), and no micro-batches."
             )
         resets = rows_of(batch).resets
+        if resets is None and not self._warned_of_lanes:
+            self._warned_of_lanes = True
+            warn(NO_LANES_WARNING)
         if resets is not None and resets.any():
             for state in states:
                 where = resets.reshape(-1, *[1] * (len(state.shape) - 1))
                 state.assign(ops.where(where, ops.zeros_like(state.value), state.value))
         return [batch]
 
-    def _part(self, micro: Batch, data: Any, step_rows: int, whole: bool) -> Done:
-        steps, rows, mask = self._steps, rows_of(micro).real, None
-        part = Part(data, *(np.array(n, np.float32) for n in (rows, step_rows / max(rows, 1))))
+    def _dealt(self, micro: Batch) -> list[Batch]:
+        """Return the rows of each replica that has any."""
+        return among_replicas(micro, min(self._replicas, len(micro)), self._feeder.cut)
+
+    def _filled(self, values: list[Any]) -> list[Any]:
+        """Give each replica without rows those of the first, since not all layers can take none."""
+        return values + values[:1] * (self._replicas - len(values))
+
+    def _ones(self) -> list[Any]:
+        if self._steps.replicas is None:
+            return []
+        return [backend.placed(np.ones((), np.float32))] * self._replicas
+
+    def _parts(self, runs: list[Batch], data: list[Any], step_rows: int, whole: bool) -> list[Done]:
+        """Take the replicas' rows of one micro-batch through the model."""
+        steps, even, masks = self._steps, all(map(is_even, runs)), None
+        rows = [rows_of(run).real for run in runs] + [0] * (self._replicas - len(runs))
+        runs, data = self._filled(runs), self._filled(data)
         if self._model._compile_loss is None:
-            if rows and not is_even(micro):
-                part = part._replace(data=self._weighted(micro, data))
-        elif not is_even(micro) or (self._feeder.pads and not self._own_loss):
-            mask = host_mask(micro)
-            part = part._replace(real=mask, weights=parts.importance(micro).astype(np.float32))
-        part, options = parts.placed(part), {"training": self._training, "reports": self._reports}
+            if any(rows) and not even:
+                data = list(map(self._weighted, runs, data))
+        elif not even or (self._feeder.pads and not self._own_loss):
+            masks = list(map(host_mask, runs))
+        placed = []
+        for replica, own in enumerate(rows):
+            numbers = own, step_rows / max(own, 1), own / max(sum(rows), 1)
+            count, scale, share = (np.array(number, np.float32) for number in numbers)
+            part = Part(
+                data[replica], count, scale, share=None if steps.replicas is None else share
+            )
+            if masks is not None:
+                weights = parts.importance(runs[replica]).astype(np.float32)
+                part = part._replace(real=masks[replica], weights=weights)
+            placed.append(parts.placed(part))
+        arguments, shares = [(part,) for part in placed], [part.share for part in placed]
+        options = {"training": self._training, "reports": self._reports}
         if self._own_step:
-            return steps.run(CompiledSteps.own_step, part, **options)
-        done = steps.run(CompiledSteps.step, part, whole=whole, **options)
-        if mask is None:
+            return steps.run_each(CompiledSteps.own_step, arguments, shares, **options)
+        done = steps.run_each(CompiledSteps.step, arguments, shares, whole=whole, **options)
+        if masks is None:
             return done
-        if not rows:
-            return done._replace(logs=self._model.get_metrics_result())
-        # On their own, so that the step keeps one shape, and yet no metric sees the padding.
-        real = parts.placed((parts.real_rows(data, mask), np.flatnonzero(mask)))
-        logs = steps.run(CompiledSteps.metrics, real[0], done.outputs, done.masks, real[1])
-        return done._replace(logs=logs)
+        if any(rows):
+            logs = self._metrics_without_padding(data, masks, done, shares)
+        else:
+            logs = self._model.get_metrics_result()
+        return [done[0]._replace(logs=logs), *done[1:]]
+
+    def _metrics_without_padding(
+        self, data: list[Any], masks: list[Any], done: list[Done], shares: list[Any]
+    ) -> Any:
+        """Update the metrics apart from the step, so that the step keeps one shape."""
+        arguments = []
+        for own, mask, result in zip(data, masks, done, strict=True):
+            # A replica with only padding has a share of 0, so its one row is not counted.
+            mask = mask if mask.any() else np.arange(len(mask)) == 0
+            real, rows = parts.placed((parts.real_rows(own, mask), np.flatnonzero(mask)))
+            arguments.append((real, result.outputs, result.masks, rows))
+        return self._steps.run_each(CompiledSteps.metrics, arguments, shares)[0].logs
+
+    def _added(self, sums: list[list[Any]], gradients: list[list[Any]]) -> list[list[Any]]:
+        """Add each replica's gradients to its sums, on its own device."""
+        replicas, added = self._steps.replicas, []
+        for replica, own in enumerate(sums):
+            with nullcontext() if replicas is None else replicas.device(replica):
+                added.append(list(map(_add, own, gradients[replica])))
+        return added or gradients
 
     def _weighted(self, micro: Batch, data: Any) -> Any:
         if not self._own_loss:
@@ -188,7 +235,7 @@ class Runner:
                 "Compile with a loss, or define compute_loss and use its sample_weight."
             )
         x, y, own = parts.unpack(data)
-        weights = parts.importance(micro) * len(micro) / rows_of(micro).real
+        weights = parts.importance(micro) * len(micro) / max(rows_of(micro).real, 1)
         return x, y, parts.with_sample_weight((x, None, own), weights)[2]
 
     def _before_accumulating(self, count: int, group: RankGroup | None) -> None:
@@ -207,15 +254,17 @@ class Runner:
             broadcast(self._model.weights, group.process_group())
             steps.shared_over = group
 
-    def _apply(self, sums: list[Any], counts: list[list[Any]], group: RankGroup | None) -> None:
+    def _apply(
+        self, sums: list[list[Any]], counts: list[list[Any]], group: RankGroup | None
+    ) -> None:
         totals = [sum(column[1:], column[0]) for column in zip(*counts, strict=True)]
         if group is not None:
             from ladle.backends._torch import sum_over_ranks
 
-            own = [one for one in (*totals, *sums) if one is not None]
+            own = [one for one in (*totals, *sums[0]) if one is not None]
             found = iter(sum_over_ranks(own, group.process_group()))
             totals = [next(found) for _ in totals]
-            sums = [None if one is None else next(found) for one in sums]
+            sums = [[None if one is None else next(found) for one in sums[0]]]
         if len(totals) > 1:
             table = np.array([list(map(float, row)) for row in (totals, *counts)])
             shares = table[1:] / np.where(table[0] == 0, 1, table[0])
@@ -225,20 +274,7 @@ class Runner:
                     "rows or unmasked tokens, so no one weight suits a part of the batch. Train on "
                     "whole batches, or join the losses into one."
                 )
-        self._steps.run(CompiledSteps.apply, sums, totals[0])
-
-
-def _supervised(model: Any, data: Any) -> tuple[Any, Any, Any]:
-    if (
-        isinstance(data, dict)
-        and model._compile_loss is not None
-        and not any(overrides(model, name) for name in ("train_step", "compute_loss"))
-    ):
-        raise ValueError(
-            f"A batch is a dict of {list(data)}, which gives the loss no targets. Pass "
-            "feed=lambda data: (inputs, targets)."
-        )
-    return parts.unpack(data)
+        self._steps.run_each(CompiledSteps.apply, [(own, totals[0]) for own in sums], self._ones())
 
 
 def _add(total: Any, gradient: Any) -> Any:

@@ -51,18 +51,20 @@ class CompiledSteps:
     """Compiles each of its methods at first need, once for each set of options."""
 
     def __init__(self, model: Any) -> None:
-        backend.check(model)
-        self._model = weakref.ref(model)
+        self.replicas = backend.replicas(model)
+        self._model: Callable[[], Any] = weakref.ref(model)
         self._functions: dict[Any, Any] = {}
+        self._stepped: set[bool] = set()  # the values of `training` for which an own step has run
         layers, optimizer = model._flatten_layers(), getattr(model, "optimizer", None)
         stateful = [layer for layer in layers if getattr(layer, "stateful", False)]
         states = keras.tree.flatten([getattr(layer, "states", None) for layer in stateful])
         self.states = [state for state in states if state is not None]
         self.trainable = model.trainable_variables
-        self.norms = any(
-            isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
-            for layer in layers
-        )
+        norms = [one for one in layers if isinstance(one, keras.layers.BatchNormalization)]
+        self._statistics = [
+            variable for one in norms if one.trainable for variable in one.non_trainable_weights
+        ]
+        self.norms = any(one.trainable for one in norms)
         self.shared_over: RankGroup | None = None  # the ranks that were given the same weights
         variables = [
             *self.trainable,
@@ -77,7 +79,7 @@ class CompiledSteps:
         how = model.run_eagerly, model.jit_compile, id(model.train_function)
         self.key = how, len(self.trainable), list(map(id, self._variables))
 
-    def run(self, method: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    def run(self, method: Callable[..., T], /, *arguments: Any, **options: Any) -> T:
         """Call `method(self, model, *arguments, **options)`, where only arguments hold tensors."""
         key = method, *options.items()
         if key not in self._functions:
@@ -87,6 +89,42 @@ class CompiledSteps:
 
             self._functions[key] = backend.compiled(function, self._model(), self._variables)
         return cast(T, self._functions[key](*arguments))
+
+    def run_each(
+        self,
+        method: Callable[..., T],
+        arguments: list[tuple[Any, ...]],
+        shares: list[Any],
+        **options: Any,
+    ) -> list[T]:
+        """Like `run`, with arguments and a result for each replica. One device counts as one.
+
+        `shares` are the replicas' weights in the gradient. The first result has the logs of all.
+        """
+        if self.replicas is None:
+            return [self.run(method, *arguments[0], **options)]
+        if method is CompiledSteps.own_step and options["training"] not in self._stepped:
+            self._stepped.add(options["training"])
+            if any((model := self._model())._get_unbuilt_components()):
+                # It may make variables, which Keras cannot mirror from within a graph.
+                return self._on_replicas(model, arguments, shares, each=method, **options)
+        return self.run(CompiledSteps._on_replicas, arguments, shares, each=method, **options)
+
+    def _on_replicas(
+        self, model: Any, arguments: Any, shares: list[Any], *, each: Any, **options: Any
+    ) -> list[Any]:
+        assert self.replicas is not None
+        averaged = self._statistics if options.get("training") else []
+        function = partial(each, self, model, **options)
+        first, *rest = results = self.replicas.run(model, function, arguments, shares, averaged)
+        if not isinstance(first, Done) or first.logs is None:
+            return results
+        logs = keras.tree.map_structure(partial(_mean, shares), *(one.logs for one in results))
+        if each is not CompiledSteps.own_step:
+            # Here, outside the replicas, a metric reads the sum of their variables.
+            joint = model.get_metrics_result()
+            logs = {name: joint.get(name, value) for name, value in logs.items()}
+        return [first._replace(logs=logs), *(one._replace(logs=None) for one in rest)]
 
     def step(self, model: Any, part: Part, *, training: bool, whole: bool, reports: bool) -> Done:
         """Train or test on a part. Unless it is the `whole` step, the update is left to `apply`."""
@@ -103,18 +141,18 @@ class CompiledSteps:
             done = done._replace(gradients=[_times(one, done.counts[0]) for one in gradients])
         if part.real is not None:
             return done
-        logs = self.metrics(model, part.data, done.outputs, done.masks, None)
+        logs = self.metrics(model, part.data, done.outputs, done.masks, None).logs
         return done._replace(logs=logs, outputs=done.outputs if reports else None, masks=None)
 
     def own_step(self, model: Any, part: Part, *, training: bool, reports: bool) -> Done:
-        recorder = LossRecorder(model, part, reports=reports)
+        recorder = LossRecorder(model, part, self.replicas, reports=reports)
         with recorder.recording():
             logs = backend.own_step(model, part.data, training)
         if not reports:
             return Done(logs)
         return Done(logs, *recorder.recorded(backend.detached))
 
-    def metrics(self, model: Any, data: Any, outputs: Any, masks: list[Any], rows: Any) -> Any:
+    def metrics(self, model: Any, data: Any, outputs: Any, masks: list[Any], rows: Any) -> Done:
         """Update the metrics with some `rows` of the outputs, to which `data` is already cut."""
         if rows is not None:
 
@@ -126,7 +164,7 @@ class CompiledSteps:
             if mask is not None:
                 set_keras_mask(output, mask)
         x, y, weight = unpack(data)
-        return model.compute_metrics(x, y, outputs, sample_weight=weight)
+        return Done(model.compute_metrics(x, y, outputs, sample_weight=weight))
 
     def apply(self, model: Any, sums: list[Any], count: Any) -> None:
         share = ops.divide_no_nan(1.0, count)
@@ -149,7 +187,7 @@ class CompiledSteps:
         x, y, weight = unpack(part.data)
         outputs, recorder = (
             self._call(model, x, training),
-            LossRecorder(model, part, reports=reports),
+            LossRecorder(model, part, self.replicas, reports=reports),
         )
         with recorder.recording():
             loss = model._compute_loss(x, y, outputs, sample_weight=weight, training=training)
@@ -159,6 +197,15 @@ class CompiledSteps:
         losses = recorder.recorded(lambda tensor: tensor)[0] if reports else None
         done = Done(losses=losses, outputs=outputs, masks=masks, counts=counts)
         return model.optimizer.scale_loss(loss) if training else loss, (loss, done)
+
+
+def _mean(shares: list[Any], *values: Any) -> Any:
+    """Average the replicas' values of one log. Of anything but a fraction, keep the first's."""
+    first = values[0]
+    if not (ops.is_tensor(first) and keras.backend.is_float_dtype(first.dtype)) or first.shape.rank:
+        return first
+    pairs = zip(values, shares, strict=True)
+    return sum(value * ops.cast(share, value.dtype) for value, share in pairs)
 
 
 def _times(gradient: Any, factor: Any) -> Any:

@@ -7,14 +7,46 @@ from typing import Any
 import tensorflow as tf
 
 from ladle import backends
+from ladle.keras._replicas import Replicas
+
+_FOLLOWED = (tf.distribute.MirroredStrategy, tf.distribute.OneDeviceStrategy)
 
 
-def check(model: Any) -> None:
-    if model._distribute_strategy is not None:  # noqa: SLF001
+def check(model: Any, compiled: bool) -> None:
+    if model._distribute_strategy is None and not (compiled and tf.distribute.has_strategy()):  # noqa: SLF001
+        return
+    strategy = model.distribute_strategy
+    name = type(strategy).__name__
+    if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
         raise ValueError(
-            "This model was built under a tf.distribute strategy, which only its own loops follow. "
-            "Pass ladle.keras.data_and_steps(model, loader) to model.fit or model.evaluate."
+            "Only the model's own loops follow a MultiWorkerMirroredStrategy. Pass "
+            "ladle.keras.data_and_steps(model, loader) to model.fit or model.evaluate, or use "
+            "MirroredStrategy on one machine."
         )
+    if not isinstance(strategy, _FOLLOWED):
+        raise ValueError(
+            f"Ladle cannot run a model under {name}. Build it under MirroredStrategy or "
+            "OneDeviceStrategy, or feed the model's own loops with tf.data."
+        )
+    if isinstance(strategy, tf.distribute.OneDeviceStrategy):
+        return
+    variables = model.weights
+    if compiled:
+        variables += [*model.metrics_variables, *getattr(model.optimizer, "variables", ())]
+    outside = [
+        one for one in variables if not strategy.extended.variable_created_in_scope(one.value)
+    ]
+    if outside:
+        raise ValueError(
+            f"The variable {outside[0].path!r} was made outside the scope of the {name}, so the "
+            "replicas do not share it. Make the model, its optimiser and its metrics, and call "
+            "compile, within `with strategy.scope():`."
+        )
+
+
+def replicas(model: Any) -> Replicas | None:
+    strategy = model._distribute_strategy  # noqa: SLF001
+    return None if strategy is None else Replicas(strategy)
 
 
 def placed(column: Any) -> Any:

@@ -13,12 +13,16 @@ from ladle.backends import Destination
 _TO_TORCH = Destination("torch")
 
 
-def check(model: Any) -> None:
+def check(model: Any, compiled: bool) -> None:
     if isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel):
         raise ValueError(
             "On torch, only the model's own loops follow ModelParallel. Pass "
             "ladle.keras.data_and_steps(model, loader) to model.fit or model.evaluate."
         )
+
+
+def replicas(model: Any) -> None:
+    return None
 
 
 def placed(column: Any) -> Any:

@@ -1,7 +1,6 @@
 """A loader as a `tf.data.Dataset`."""
 
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,15 +10,11 @@ from ladle import _arguments as arguments
 from ladle import _trees, backends
 from ladle._casts import first_changed, warn_of_rounding
 from ladle._checks import flag, instance
-from ladle.batch import Batch, slice_batch
+from ladle.batch import Batch
 from ladle.fetch.samples.pad import Pad
 from ladle.loader import Loader
 from ladle.steering.loader_view import view_of
-from ladle.training.batches import (
-    facts_of,
-    is_even,
-    with_scaled_weights,
-)
+from ladle.training.batches import among_replicas, is_even
 from ladle.training.micro import Cut
 from ladle.training.rewindable import RewindableLoader
 
@@ -57,12 +52,12 @@ def dataset(
     def make(replicas: int) -> Any:
         specs = signature
         if specs is None:
-            first = _shares(rewindable.peek_batch(), replicas, cut)[0]
+            first = among_replicas(rewindable.peek_batch(), replicas, cut)[0]
             specs = tf.nest.map_structure(_spec_maker(loader), value(first))
 
         def generate() -> Iterator[Any]:
             for batch in rewindable.batches(repeat=repeat):
-                for share in _shares(batch, replicas, cut):
+                for share in among_replicas(batch, replicas, cut):
                     yield _checked(value(share), specs, batch)
 
         made = tf.data.Dataset.from_generator(generate, output_signature=specs)
@@ -93,20 +88,6 @@ def _local_replicas(loader: Loader, context: Any) -> int:
             f"{shard}. Build it with shard=ladle.Shard({context.input_pipeline_id}, {workers})."
         )
     return int(context.num_replicas_in_sync // workers)
-
-
-def _shares(batch: Batch, replicas: int, cut: Cut | None) -> list[Batch]:
-    """Cut a batch into even runs of rows, weighted as if the replicas were ranks."""
-    if replicas == 1:
-        return [batch]
-    if cut is None and facts_of(batch).custom_collate:
-        raise TypeError(
-            "The batches come from a custom collate, and Ladle does not guess how to cut them "
-            "among replicas. Pass cut=lambda data, rows: ..., where rows is a slice."
-        )
-    edges = [-(-len(batch) * replica // replicas) for replica in range(replicas + 1)]
-    batch = with_scaled_weights(batch, replicas)
-    return [slice_batch(batch, slice(*rows), cut) for rows in pairwise(edges)]
 
 
 def _plain(loader: Loader, batch: Batch) -> Any:

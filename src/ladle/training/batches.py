@@ -1,12 +1,13 @@
 """What adapters need of a batch beyond its public members. No function here changes a batch."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ladle._keys import Ids
-from ladle.batch import Batch, Converter, Facts, Rows, internals_of
+from ladle.batch import Batch, Converter, Cut, Facts, Rows, internals_of, slice_batch
 
 
 def facts_of(batch: Batch) -> Facts:
@@ -40,6 +41,23 @@ def with_scaled_weights(batch: Batch, factor: float) -> Batch:
     return Batch(
         batch.data, batch.ids, batch.draws, batch.draw_ids, rows, facts, converter, batch.is_last
     )
+
+
+def among_replicas(batch: Batch, replicas: int, cut: Cut | None) -> list[Batch]:
+    """Cut a batch into even runs of rows, weighted as if the replicas were ranks.
+
+    If there are fewer rows than replicas, some of the runs are empty. The first never is.
+    """
+    if replicas == 1:
+        return [batch]
+    if cut is None and facts_of(batch).custom_collate:
+        raise TypeError(
+            "The batches come from a custom collate, and Ladle does not guess how to cut them "
+            "among replicas. Pass cut=lambda data, rows: ..., where rows is a slice."
+        )
+    edges = [-(-len(batch) * replica // replicas) for replica in range(replicas + 1)]
+    batch = with_scaled_weights(batch, replicas)
+    return [slice_batch(batch, slice(*rows), cut) for rows in pairwise(edges)]
 
 
 def with_data(batch: Batch, data: Any, draws: Any, converter: Converter | None) -> Batch:

@@ -228,6 +228,11 @@ def test_lanes_are_reset_one_by_one():
     assert predict(model, lanes(), verbose=0)[:, 1, 0].tolist() == [3, 10, 21, 3, 3]
     with pytest.raises(ValueError, match="keeps 2 lanes"):
         fit(model, lanes(), micro_batch_size=1, verbose=0)
+    unordered = Loader((np.ones((4, 2, 1)),) * 2, 2)
+    for call in (fit, evaluate, predict):
+        with pytest.warns(UserWarning, match="order has no lanes") as caught:
+            call(model, unordered, verbose=0)
+        assert [one.filename for one in caught if "lanes" in str(one.message)] == [__file__]
 
 
 def test_a_step_of_the_models_own():

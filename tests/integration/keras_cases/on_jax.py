@@ -1,11 +1,13 @@
 """Keras on JAX."""
 
+import devices
+import jax
 import keras
 import pytest
-from models import close, descended, kernel, linear, run_example, shuffled
+from models import X, close, descended, kernel, linear, run_example, shuffled
 
-from ladle import Shard
-from ladle.keras import fit
+from ladle import Loader, Shard
+from ladle.keras import fit, predict
 
 
 def test_padding_keeps_the_step_to_one_compilation():
@@ -25,6 +27,29 @@ def test_data_parallel_with_a_batch_that_does_not_divide():
         fit(model, shuffled(20), verbose=0)
     assert len(model.trainable_weights[0].value.devices()) == 2
     close(kernel(model), descended(shuffled(17), shuffled(20)))
+
+
+def test_two_devices_train_as_one_does(tmp_path):
+    model = devices.check_training(keras.distribution.DataParallel().scope, tmp_path)
+    assert all(len(weight.value.devices()) == 2 for weight in model.weights)
+
+
+def test_means_over_tokens_on_two_devices():
+    devices.check_tokens(keras.distribution.DataParallel().scope)
+
+
+def test_the_work_on_rows_that_do_not_divide_is_still_divided():
+    layouts = []
+
+    def note(x):
+        if isinstance(x, jax.core.Tracer):
+            jax.debug.inspect_array_sharding(x, callback=layouts.append)
+        return x
+
+    with keras.distribution.DataParallel().scope():
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Lambda(note, (3,))])
+        close(predict(model, Loader(X[:7], 7), verbose=0), X[:7])
+    assert layouts and not any(layout.is_fully_replicated for layout in layouts)
 
 
 def test_processes_that_would_train_apart_are_refused(monkeypatch):

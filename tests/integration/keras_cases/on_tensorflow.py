@@ -1,17 +1,21 @@
 """A loader as a tf.data.Dataset, and Keras under MirroredStrategy."""
 
+import re
+from contextlib import nullcontext
 from dataclasses import dataclass
 
+import devices
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from models import N, Watch, X, Y, close, descended, kernel, linear, planned, run_example, shuffled
-from support import problems
+from support import ROOT, problems
 
 import ladle
 import ladle.keras
 from ladle import Loader
+from ladle.keras import evaluate, fit, predict
 from ladle.tensorflow import dataset
 
 [CPU] = tf.config.list_physical_devices("CPU")
@@ -61,12 +65,130 @@ def test_keras_under_the_strategy():
     with STRATEGY.scope():
         model = linear(metrics=(), replicas=2)
     watch = Watch(shuffled(4), resize={1: 5})
-    with pytest.raises(ValueError, match="data_and_steps"):
-        ladle.keras.fit(model, watch.loader)
     data, steps = ladle.keras.data_and_steps(model, watch.loader)
     model.fit(data, steps_per_epoch=steps, callbacks=[watch], verbose=0)
     assert watch.ids == planned(4, 1, {1: 5})
     close(kernel(model), descended(shuffled(ladle.Milestones({0: 4, 4: 5}))))
+
+
+def test_two_replicas_train_as_one_device_does(tmp_path):
+    model = devices.check_training(STRATEGY.scope, tmp_path)
+    for weight in model.weights:
+        np.testing.assert_array_equal(*STRATEGY.experimental_local_results(weight.value))
+
+
+def test_means_over_tokens_on_two_replicas():
+    devices.check_tokens(STRATEGY.scope)
+
+
+def test_each_row_reaches_one_replica_of_a_model_that_is_used_outside_the_scope():
+    with STRATEGY.scope():
+        model = linear(replicas=2)
+    watch = Watch(shuffled(4), resize={1: 7})
+    fit(model, watch.loader, callbacks=[watch], verbose=0)
+    assert watch.ids == planned(4, 1, {1: 7})
+    close(kernel(model), descended(shuffled(ladle.Milestones({0: 4, 4: 7}))))
+
+
+class TwoOptimizers(keras.Model):
+    """It has no `call`, so its first step makes its variables."""
+
+    def __init__(self):
+        super().__init__()
+        self.parts = [keras.layers.Dense(1, kernel_initializer=one) for one in ("ones", "zeros")]
+        self.optimizers = [keras.optimizers.SGD(0.1, 0.5, clipnorm=0.5) for _ in self.parts]
+
+    def train_step(self, data):
+        for part, optimizer in zip(self.parts, self.optimizers, strict=True):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((part(data[0]) - data[1]) ** 2)
+            gradients = tape.gradient(loss, part.trainable_weights)
+            optimizer.apply_gradients(zip(gradients, part.trainable_weights, strict=True))
+        return {"error": loss}
+
+
+class Inherits(keras.Sequential):
+    def train_step(self, data):
+        return super().train_step(data)
+
+
+def built(kind):
+    if kind == "two optimisers":
+        model = TwoOptimizers()
+        model.compile()
+        return model
+    layers = [keras.layers.Dense(1, kernel_initializer="ones")]
+    optimizer = keras.optimizers.SGD(0.1, use_ema=kind == "unbuilt and eager")
+    if kind == "normalised":
+        layers.insert(0, keras.layers.BatchNormalization(momentum=0.5, synchronized=True))
+    if kind == "loss scale":
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer, dynamic_growth_steps=2)
+    model = (Inherits if kind == "own step" else keras.Sequential)(layers)
+    model.compile(optimizer, "mse", run_eagerly=kind == "unbuilt and eager")
+    return model
+
+
+@pytest.mark.parametrize(
+    "kind", ["two optimisers", "own step", "normalised", "loss scale", "unbuilt and eager"]
+)
+def test_other_models_on_two_replicas(kind):
+    def trained(scope):
+        with scope():
+            model = built(kind)
+        ledger = None if kind == "two optimisers" else ladle.Ledger(6)
+        loader = Loader((devices.FEATURES[:6], Y[:6]), 5)
+        outputs = predict(model, loader, verbose=0) if kind == "unbuilt and eager" else 0
+        history = fit(model, loader, ledger=ledger, verbose=0).history
+        return model, (model.get_weights(), history, outputs, ledger.last_loss if ledger else 0)
+
+    model, found = trained(STRATEGY.scope)
+    devices.same(found, trained(nullcontext)[1], kind)
+    for weight in model.weights:
+        np.testing.assert_array_equal(*STRATEGY.experimental_local_results(weight.value))
+
+
+def test_replicas_agree_on_their_moving_statistics():
+    with STRATEGY.scope():
+        norm = keras.layers.BatchNormalization(momentum=0.5)
+        model = keras.Sequential([keras.Input((3,)), norm])
+        model.compile("sgd", "mse")
+    fit(model, Loader((X[:5], X[:5]), 5), verbose=0)
+    for mean in STRATEGY.experimental_local_results(norm.moving_mean.value):
+        close(mean.numpy(), X[:5].mean(0) / 2)
+
+
+def test_a_strategy_of_one_device():
+    with tf.distribute.OneDeviceStrategy("CPU:1").scope():
+        model = linear()
+    fit(model, shuffled(10), micro_batch_size=5, verbose=0)
+    close(kernel(model), descended(shuffled(10)))
+
+
+def test_what_replicas_cannot_do_is_refused():
+    with tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"]).scope():
+        central = keras.Sequential()
+    with pytest.raises(ValueError, match="under CentralStorageStrategy"):
+        predict(central, shuffled(4))
+    with STRATEGY.scope():
+        late = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        rnn = keras.layers.SimpleRNN(1, stateful=True)
+        stateful = keras.Sequential([keras.Input((1, 1), batch_size=2), rnn])
+    late.compile("sgd", "mse")
+    with pytest.raises(ValueError, match="outside the scope"):
+        fit(late, shuffled(4))
+    with STRATEGY.scope():
+        late.compile(keras.optimizers.SGD(gradient_accumulation_steps=2), "mse")
+    with pytest.raises(ValueError, match="2 times as large"):
+        fit(late, shuffled(4))
+    alone = linear()
+    with STRATEGY.scope(), pytest.raises(ValueError, match="outside the scope"):
+        evaluate(alone, shuffled(4))
+    with pytest.raises(ValueError, match="2 replicas cannot divide"):
+        predict(stateful, Loader(np.ones((4, 1, 1)), 2, order=ladle.Lanes()))
+    with pytest.raises(TypeError, match="Pass cut="):
+        predict(late, Loader(X, 4, collate=np.stack))
+    cut = {"cut": lambda data, rows: data[rows], "verbose": 0}
+    close(predict(late, Loader(X, 4, collate=np.stack), **cut), late(X).numpy())
 
 
 def test_the_signature():
@@ -140,6 +262,16 @@ def test_accumulation_under_the_strategy():
     tf.function(lambda parts: STRATEGY.run(train, (parts,)))(parts)
     descent = problems.START - problem.model.w.numpy()
     assert np.abs(descent - problems.truth(data, "tokens")[1]).max() < 1e-10
+
+
+def test_the_recipe_on_two_replicas(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    section = (
+        (ROOT / "docs/keras.md").read_text(encoding="utf-8").partition("## Several devices")[2]
+    )
+    code, names = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], {}
+    exec(code, names)
+    assert code.count("\n") < 25 and names["network"].distribute_strategy.num_replicas_in_sync == 2
 
 
 def test_the_example(capsys):
