@@ -5,9 +5,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from support.arrow_files import write_arrow
 
 import ladle
 from ladle.sources.adapt import as_reader
+from ladle.sources.combine.subset import subset
 from ladle.sources.reader import Reader
 from laws.rows import WIDTH, arrays, folder, sample
 
@@ -35,6 +37,39 @@ def parquet_file(n):
 
 def parquet(n):
     return ladle.Parquet(parquet_file(n), shuffle_window=9 * ROW_BYTES)
+
+
+@functools.cache
+def arrow_files(n):
+    """A stream that can be mapped, and a compressed file."""
+    root, most = new_folder(), n - n // 3
+    write_arrow(root / "0.arrow", table(most), rows=3)
+    write_arrow(root / "1.arrow", table(n - most, most), rows=2, footer=True, compression="lz4")
+    return root
+
+
+def arrow(n):
+    root = arrow_files(n)
+    return ladle.Concat(
+        [ladle.open(root / f"{at}.arrow", shuffle_window=4 * ROW_BYTES) for at in "01"]
+    )
+
+
+@functools.cache
+def interleaved_file(n):
+    """Each sample twice. The column "kept" marks the first of the two."""
+    import pyarrow.parquet as pq
+
+    twice = table(n).take(np.arange(2 * n) // 2).append_column("kept", [np.arange(2 * n) % 2 == 0])
+    pq.write_table(twice, path := new_folder() / "twice.parquet", row_group_size=5)
+    return path
+
+
+def chosen_rows(n):
+    """A `where`, within two subsets that turn its order round and back again."""
+    options = {"columns": ["id", "x"], "where": {"kept": True}, "shuffle_window": 9 * ROW_BYTES}
+    backwards = np.arange(n)[::-1]
+    return subset(subset(ladle.Parquet(interleaved_file(n), **options), backwards), backwards)
 
 
 @functools.cache
@@ -97,4 +132,10 @@ def csv_and_images(n):
     return ladle.Concat([rows, images])
 
 
-SOURCES = {"parquet": parquet, "npz and a table": npz_and_table, "csv and images": csv_and_images}
+SOURCES = {
+    "parquet": parquet,
+    "arrow": arrow,
+    "chosen rows": chosen_rows,
+    "npz and a table": npz_and_table,
+    "csv and images": csv_and_images,
+}

@@ -15,6 +15,7 @@ from support.records import records
 
 import ladle
 from ladle.sources.adapt import as_reader
+from ladle.sources.combine.subset import subset
 from ladle.sources.formats.tfrecord import fallback, kernel
 from ladle.sources.reader import cores
 from laws.kit import INDEXED
@@ -43,6 +44,12 @@ def in_split(make):
     return Wrapped(part, ids=part.ids.take)
 
 
+def in_subset(make):
+    source = make()
+    ids = np.flatnonzero(np.arange(len(as_reader(source))) % 10)
+    return Wrapped(subset(source, ids), ids=ids.take)
+
+
 def twice(join):
     def wrap(make):
         first, second = make(), make()
@@ -69,6 +76,7 @@ SIMPLE = {
     "tuple": in_tuple,
     "dict": in_dict,
     "split": in_split,
+    "subset": in_subset,
     "concat of one": lambda make: Wrapped(ladle.Concat([make()])),
     "concat": twice(ladle.Concat),
 }

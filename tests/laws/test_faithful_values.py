@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
+from support.arrow_files import write_arrow
 from support.effort import examples
 
 import ladle
@@ -111,6 +112,13 @@ def as_parquet(tables, folder, statistics=True):
     return ladle.Parquet(folder)
 
 
+def as_arrow_files(tables, folder, window="1B"):
+    """With the default window, the files are mapped wherever their types allow it."""
+    for number, table in enumerate(tables):
+        write_arrow(folder / f"{number}.arrow", table, rows=2, footer=number == 1)
+    return ladle.open(folder, shuffle_window=window)
+
+
 def as_pandas(tables, folder):
     import pandas as pd
 
@@ -144,6 +152,8 @@ def as_hugging_face(tables, folder):
 KINDS = {
     "parquet": (as_parquet, True),
     "parquet without statistics": (functools.partial(as_parquet, statistics=False), True),
+    "arrow files": (functools.partial(as_arrow_files, window="1MiB"), True),
+    "mapped arrow files": (as_arrow_files, False),
     "arrow": (lambda tables, folder: pa.concat_tables(tables), False),
     "concat": (lambda tables, folder: ladle.Concat([pa.table(own) for own in tables]), True),
     "pandas": (as_pandas, False),

@@ -13,13 +13,16 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
+from support.arrow_files import write_arrow
 from support.effort import examples
+from support.json_lines import lines, zstd
 from support.prefetch import finish_prefetching
 from support.records import records, tar
 
 import ladle
 from ladle.sources.adapt import as_reader
 from ladle.sources.blocks.record_files import RecordFiles
+from ladle.sources.formats.arrow.source import ArrowReader
 from ladle.sources.formats.csv.source import CsvReader
 from ladle.sources.formats.npy import NpyReader
 from ladle.sources.formats.parquet.source import ParquetReader
@@ -32,6 +35,8 @@ STARTS = np.append(0, LENGTHS.cumsum())
 # For each ending, the bytes of a decoded row, the method that decodes a block, and some options.
 FORMATS = {
     "parquet": (8, ParquetReader, "decode", {}),
+    "arrow": (8, ArrowReader, "decode", {}),
+    "jsonl.zst": (13, RecordFiles, "_decode", {}),
     "csv": (8, CsvReader, "decode", {}),
     "npz": (8, NpyReader, "decode", {}),
     "tfrecord.gz": (32, RecordFiles, "_decode", {}),
@@ -45,6 +50,8 @@ def files():
     for number, ids in enumerate(np.split(np.arange(STARTS[-1]), STARTS[1:-1])):
         name, listed = root / f"{number:02}", ids.tolist()
         pq.write_table(pa.table({"id": ids}), f"{name}.parquet")
+        write_arrow(f"{name}.arrow", pa.table({"id": ids}), compression="zstd")
+        name.with_suffix(".jsonl.zst").write_bytes(zstd(lines({"id": own} for own in listed)))
         np.savez_compressed(f"{name}.npz", id=ids)
         name.with_suffix(".csv").write_text("\n".join(["id", *map(str, listed)]))
         packed = {

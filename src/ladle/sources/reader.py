@@ -14,14 +14,17 @@ import numpy as np
 from ladle._keys import Ids
 from ladle.orders.basic import Shuffle
 from ladle.orders.blocks import Blocks, BlockShuffle
-from ladle.orders.protocol import Order
+from ladle.orders.protocol import Order, PassInfo
 from ladle.sources.parts import Part, combined
 from ladle.sources.schema.forms import Forms
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from ladle.sources.block_store import BlockRead, BlockStore
+    from ladle.sources.schema.whole_column import ColumnRequest
 
 Gather = Callable[[Ids], Any]
 
@@ -97,7 +100,10 @@ class Reader(ABC):
     def shuffle_order(self) -> Order:
         """Return the order that `shuffle=True` stands for."""
         blocks = self.traits.blocks
-        return BlockShuffle(blocks) if blocks and blocks.windows > 1 else Shuffle()
+        if not blocks or blocks.windows <= 1:
+            return Shuffle()
+        order = self.stored_order()
+        return BlockShuffle(blocks) if order is None else SubsetShuffle(blocks, order)
 
     def stored_blocks(self) -> Blocks | None:
         """Return the blocks that `Stripes` deals: also those of files that are read by sample.
@@ -105,6 +111,14 @@ class Reader(ABC):
         So a local copy of remote files gives the same ids.
         """
         return self.traits.blocks
+
+    def stored_order(self) -> Ids | None:
+        """Return the ids in the order in which they lie in their blocks, unless that is rising.
+
+        Only a `subset` of unsorted ids makes it otherwise. The starts of blocks then count places
+        in this array, so an order that goes block by block must look its results up in it.
+        """
+        return None
 
     def mixed_parts(self) -> Sequence["Reader"]:
         """Return the sources that take turns, each in its own order: those of a mix, or itself."""
@@ -129,6 +143,19 @@ class Reader(ABC):
     def locate(self, ids: Ids) -> Location | None:
         """Return the file and the row of each id, or None if the samples are not all in files."""
         return None
+
+    def shown_columns(self) -> dict[Any, str] | None:
+        """Return the type of each named column of the samples, as text. None if not a table."""
+        return None
+
+    def column(self, request: "ColumnRequest", ids: Ids) -> "NDArray[Any]":
+        """Return one named column for some ids, or raise `MissingColumn`. Call `column_of`."""
+        from ladle.sources.schema.whole_column import MissingColumn
+
+        raise MissingColumn(
+            f"{self!r:.200} has no named columns, so {request.name!r} names none. Use an array "
+            "with a value for each sample instead."
+        )
 
     def forms(self) -> Forms:
         """Return the form (array, list, ...) of each column in a batch. None if not a table."""
@@ -164,6 +191,17 @@ class Reader(ABC):
     def checksum(self) -> int:
         """Return this reader's checksum as a part of another, if it lists no parts itself."""
         return fingerprint(self)
+
+
+class SubsetShuffle(BlockShuffle):
+    """Shuffles the blocks of a reader that has a `stored_order`. States hold this name."""
+
+    def __init__(self, blocks: Blocks, stored_order: Ids) -> None:
+        super().__init__(blocks)
+        self._stored_order = stored_order
+
+    def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
+        return self._stored_order.take(super().ids(positions, this_pass))
 
 
 class Wrapper(Reader):
@@ -229,7 +267,7 @@ def checked_ids(ids: Any, samples: int) -> Ids:
         raise TypeError(f"ids holds {wanted.dtype}. Give an int, or an array such as batch.ids.")
     if (outside := wanted[(wanted < -samples) | (wanted >= samples)]).size:
         raise IndexError(f"Index {outside[0]} is outside a source of {samples} samples.")
-    own = wanted.astype(np.int64)
+    own = wanted.astype(np.int64, order="C")
     own[own < 0] += samples
     return own
 

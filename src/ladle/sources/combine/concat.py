@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ladle import _trees
 from ladle._keys import Ids
@@ -15,14 +16,16 @@ from ladle.orders.blocks import Blocks, Stretches
 from ladle.sources.adapt import as_reader
 from ladle.sources.block_layout import end_to_end
 from ladle.sources.block_store import BlockRead, BlockStore
+from ladle.sources.memory.named_columns import TableSource
 from ladle.sources.parts import Part
-from ladle.sources.reader import Gather, Location, Reader, Source, Wrapper, as_parts, locate
+from ladle.sources.reader import Gather, Location, Reader, Wrapper, as_parts, locate
 from ladle.sources.schema.forms import Forms, joined
+from ladle.sources.schema.whole_column import ColumnRequest, assembled
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
 
 
-class Concat(Source["ConcatReader"]):
+class Concat(TableSource["ConcatReader"]):
     """Several sources as one: `Concat([(x1, y1), (x2, y2)])`. Nothing is copied.
 
     Ids run through the first source, then the second, and so on.
@@ -143,6 +146,13 @@ class ConcatReader(Wrapper):
     def stored_blocks(self) -> Blocks | None:
         return end_to_end([(len(part), part.stored_blocks()) for part in self.children])
 
+    def stored_order(self) -> Ids | None:
+        orders = [part.stored_order() for part in self.children]
+        if all(order is None for order in orders):
+            return None
+        runs = zip(orders, self.runs.starts, self.runs.ends, strict=True)
+        return np.concatenate([np.arange(a, b) if own is None else own + a for own, a, b in runs])
+
     def mixed_parts(self) -> Sequence[Reader]:
         return self.children if self._take_turns else [self]
 
@@ -168,6 +178,18 @@ class ConcatReader(Wrapper):
                 return None
             found.files[places], found.rows[places] = of_part
         return found
+
+    def shown_columns(self) -> dict[Any, str] | None:
+        """Return the columns that all the parts have. A type that differs lists each part's."""
+        each = [part.shown_columns() or {} for part in dict.fromkeys(self.children)]
+        names = [name for name in (each[0] if each else ()) if all(name in own for own in each)]
+        shown = {name: " or ".join(dict.fromkeys(own[name] for own in each)) for name in names}
+        return shown or None
+
+    def column(self, request: ColumnRequest, ids: Ids) -> NDArray[Any]:
+        parts = self.runs.divide(ids)
+        pieces = [self.children[number].column(request, own) for number, _, own in parts]
+        return assembled(pieces, np.concatenate([ids[:0], *(rows for _, rows, _ in parts)]))
 
     def forms(self) -> Forms:
         return reduce(joined, (part.forms() for part in self.children)) if self.children else None

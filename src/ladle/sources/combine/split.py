@@ -15,6 +15,8 @@ from ladle.orders.per_sample import as_array, classes
 from ladle.orders.permutation import shuffled
 from ladle.sources.adapt import as_whole_reader
 from ladle.sources.combine.subset import PermutedRange, Subset, SubsetReader
+from ladle.sources.memory.named_columns import column_of
+from ladle.sources.reader import Reader
 
 # Up to here a plain split stores its ids, at 8 bytes each, since looking up beats computing.
 _STORED_UP_TO = 2**24
@@ -36,9 +38,9 @@ def split(
         source: anything that a `Loader` takes.
         sizes: fractions that add up to 1, or counts that add up to the length of the source.
         seed: decides the parts, the same on every platform and in every release.
-        stratify: one label a sample. Each part gets its share of each label.
-        groups: one key a sample. Samples with equal keys stay together, so `sizes` are met
-            as nearly as whole groups allow.
+        stratify: one label a sample, or a column's name. Each part gets its share of each label.
+        groups: one key a sample, or a column's name. Samples with equal keys stay together, so
+            `sizes` are met as nearly as whole groups allow.
     """
     whole = as_whole_reader(source)
     total = len(whole)
@@ -52,15 +54,16 @@ def split(
     if stratify is None and groups is None:
         bounds = pairwise(accumulate(counts, initial=0))
         parts = [SubsetReader(whole, PermutedRange(range(*ends), total, key)) for ends in bounds]
-        stored = total <= _STORED_UP_TO
-        return tuple(Subset(SubsetReader(whole, part.ids) if stored else part) for part in parts)
+        if total <= _STORED_UP_TO:
+            parts = [SubsetReader(whole, part.ids) for part in parts]
+        return tuple(Subset(part, source) for part in parts)
     mixed = shuffled(total, key)
     if groups is None:
-        owners = _by_label(_codes("stratify", stratify, total)[mixed], counts)
+        owners = _by_label(_codes("stratify", stratify, whole)[mixed], counts)
     else:
-        owners = _by_group(_codes("groups", groups, total), counts, key)[mixed]
+        owners = _by_group(_codes("groups", groups, whole), counts, key)[mixed]
     chosen = (mixed[owners == part] for part in range(len(counts)))
-    return tuple(Subset(SubsetReader(whole, ids)) for ids in chosen)
+    return tuple(Subset(SubsetReader(whole, ids), source) for ids in chosen)
 
 
 def _counts(sizes: Any, total: int) -> list[int]:
@@ -90,9 +93,10 @@ def _counts(sizes: Any, total: int) -> list[int]:
     return counts
 
 
-def _codes(name: str, values: Any, total: int) -> Ids:
-    """Number the distinct values from 0."""
-    array = as_array(name, values)
+def _codes(name: str, values: Any, whole: Reader) -> Ids:
+    """Number the distinct values of an array, or of a named column, from 0."""
+    total = len(whole)
+    array = column_of(whole, values) if isinstance(values, str) else as_array(name, values)
     if array.shape != (total,):
         raise ValueError(
             f"{name} has the shape {array.shape}. Give one value for each of the {total} samples."

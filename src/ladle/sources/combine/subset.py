@@ -1,19 +1,66 @@
-"""Reads a chosen part of a source, for `split`."""
+"""Reads chosen samples of a source, for `subset` and `split`."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ladle._keys import Ids
+from ladle.orders.blocks import Blocks
+from ladle.orders.per_sample import as_array, checksum
 from ladle.orders.permutation import permute
+from ladle.sources.adapt import as_reader
 from ladle.sources.block_store import BlockRead
+from ladle.sources.combine import attributes
+from ladle.sources.memory.dataset import Dataset
+from ladle.sources.memory.named_columns import TableSource
 from ladle.sources.memory.native_gather import picker
 from ladle.sources.parts import Part, combined
-from ladle.sources.reader import Gather, Location, Reader, Source, Wrapper, locate, spread_ids
+from ladle.sources.reader import (
+    Gather,
+    Location,
+    Reader,
+    Source,
+    Wrapper,
+    as_parts,
+    checked_ids,
+    locate,
+    spread_ids,
+)
 from ladle.sources.schema.forms import Forms
+from ladle.sources.schema.whole_column import ColumnRequest
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
+
+
+def subset(source: Any, ids_or_mask: Any) -> "Subset":
+    """Return a source of some samples of another, which copies none of them.
+
+        adults = ladle.subset(people, people.column("age") >= 18)
+
+    Args:
+        source: anything that a `Loader` takes, other than a stream or a mix.
+        ids_or_mask: a boolean for each sample, or ids. Sample `i` is then `source[ids[i]]`, so ids
+            may repeat and come in any order.
+    """
+    whole, given = as_reader(source), as_array("ids_or_mask", ids_or_mask)
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "biu"):
+        raise TypeError(
+            f"ids_or_mask is {given.dtype}{list(given.shape)}. Give a list or an array of whole "
+            "numbers, or of True and False with none missing."
+        )
+    if given.dtype != bool:
+        ids = checked_ids(given, len(whole))
+    elif len(given) == len(whole):
+        ids = np.flatnonzero(given)
+    else:
+        raise ValueError(
+            f"The mask has {len(given)} entries, and the source has {len(whole)} samples. Give "
+            "True or False for each sample."
+        )
+    return Subset(SubsetReader(whole, ids, as_given=True), source)
 
 
 class PermutedRange:
@@ -29,8 +76,21 @@ class PermutedRange:
         return permute(indices + self._positions.start, self._samples, self._key)
 
 
-class Subset(Source["SubsetReader"]):
-    """One part of a `split`. It reads from the whole source, and copies nothing."""
+class Subset(TableSource["SubsetReader"]):
+    """What `subset` returns, and each part of a `split`. It reads from the whole source.
+
+    It has the whole's `labels`, `lengths` and `path(index)` for its own samples, and its `classes`.
+    """
+
+    _whole: Any = None
+
+    def __init__(self, reader: "SubsetReader", whole: Any = None) -> None:
+        """`whole` is the source as the user gave it."""
+        super().__init__(reader)
+        if isinstance(reader.whole, Dataset):
+            self._whole = reader.whole.dataset
+        elif isinstance(whole, Source):
+            self._whole = whole
 
     @property
     def ids(self) -> Ids:
@@ -41,17 +101,31 @@ class Subset(Source["SubsetReader"]):
         """Return `(files, rows)` for ids of this part, if the whole source reads files."""
         return locate(self._reader, ids)
 
+    def __getattr__(self, name: str) -> Any:
+        if name in attributes.NAMES and self._whole is not None:
+            return attributes.kept(self._whole, name, self._in_whole, len(self))
+        return object.__getattribute__(self, name)  # for its error
+
+    def _in_whole(self, ids: Any) -> Ids:
+        own = checked_ids(ids, len(self))
+        return self._reader.whole_ids(own.ravel()).reshape(own.shape)
+
 
 class SubsetReader(Wrapper):
     """The reader behind `Subset`. It maps its own ids to those of the whole source."""
 
-    def __init__(self, whole: Reader, ids: Ids | PermutedRange) -> None:
-        self.children, self._ids = [whole], ids
-        if blocks := whole.traits.blocks:
-            # Sort the ids, or even an unshuffled pass would jump from block to block.
-            self._ids = np.sort(self.ids)
-            blocks = blocks._replace(starts=self._ids.searchsorted(blocks.starts).astype(np.int64))
-        self.traits = Traits.around([whole.traits], whole.traits.layout, blocks)
+    def __init__(self, whole: Reader, ids: Ids | PermutedRange, *, as_given: bool = False) -> None:
+        """With `as_given`, the ids are a user's: their order stays, and states check them all.
+
+        Otherwise they are sorted where the whole has blocks, or even an unshuffled pass would jump
+        from block to block.
+        """
+        self.children, self._ids, self._as_given = [whole], ids, as_given
+        blocks = whole.traits.blocks
+        if blocks and not as_given:
+            places, order = np.sort(self._places()), whole.stored_order()
+            self._ids = places if order is None else order[places]
+        self.traits = Traits.around([whole.traits], whole.traits.layout, self._own(blocks))
 
     @property
     def whole(self) -> Reader:
@@ -87,8 +161,39 @@ class SubsetReader(Wrapper):
         stored = isinstance(self._ids, np.ndarray) and picker(self._ids, ())
         return stored or self._ids.take
 
+    def stored_blocks(self) -> Blocks | None:
+        # The parts of a split are dealt only in blocks that are decoded whole. That decides ids.
+        return self._own(self.whole.stored_blocks()) if self._as_given else self.traits.blocks
+
+    def stored_order(self) -> Ids | None:
+        if not self._as_given or self.whole.stored_blocks() is None:
+            return None
+        places = self._places()
+        return None if (places[1:] >= places[:-1]).all() else places.argsort(kind="stable")
+
+    def _places(self) -> Ids:
+        """Return the place of each sample in the stored order of the whole."""
+        if (order := self.whole.stored_order()) is None:
+            return self.ids
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        return places[self.ids]
+
+    def _own(self, blocks: Blocks | None) -> Blocks | None:
+        """Return the blocks of the whole, each with only the chosen samples."""
+        if blocks is None:
+            return None
+        places = np.sort(self._places(), kind="stable")
+        return blocks._replace(starts=places.searchsorted(blocks.starts).astype(np.int64))
+
     def locate(self, ids: Ids) -> Location | None:
         return self.whole.locate(self._ids.take(ids))
+
+    def shown_columns(self) -> dict[Any, str] | None:
+        return self.whole.shown_columns()
+
+    def column(self, request: ColumnRequest, ids: Ids) -> NDArray[Any]:
+        return self.whole.column(request, self._ids.take(ids))
 
     def forms(self) -> Forms:
         return self.whole.forms()
@@ -100,12 +205,21 @@ class SubsetReader(Wrapper):
         return self.whole.probe(self.in_whole([index])[0])
 
     def listed_parts(self) -> list[Part]:
+        if self._as_given:
+            return [*as_parts(self.whole), Part("the subset's ids", self._choice, is_file=False)]
         of_whole = self.whole.listed_parts()
         choice = combined([len(self), *self.in_whole(spread_ids(len(self)))])
         return of_whole and [*of_whole, Part("the samples that split chose", choice, is_file=False)]
 
+    @cached_property
+    def _choice(self) -> int:
+        return checksum(self.ids)
+
     def checksum(self) -> int:
         return combined([self.whole.checksum(), *self.in_whole(spread_ids(len(self)))])
+
+    def whole_ids(self, ids: Ids) -> Ids:
+        return self._ids.take(ids)
 
     def in_whole(self, ids: list[int]) -> list[int]:
         found: list[int] = self._ids.take(np.array(ids, np.int64)).tolist()

@@ -5,12 +5,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.sources.io.files import File
+from ladle.sources.memory.named_columns import ROWS_AT_ONCE, TableSource, in_pieces
 from ladle.sources.reader import Location, Reader, Source, locate
 from ladle.sources.schema.column_type import ColumnType
+from ladle.sources.schema.whole_column import ColumnRequest
+from ladle.sources.upcoming import Upcoming
 
 
 class Field(NamedTuple):
@@ -40,6 +44,28 @@ class FileReader(Reader):
         distinct, places = np.unique(numbers, return_inverse=True)
         paths = np.array([files[number].path for number in distinct.tolist()], object)
         return Location(paths[places], ids - starts[numbers])
+
+    def with_columns(self, names: list[str]) -> "FileReader | None":
+        """Return a new reader of the same rows, with only these columns of the files.
+
+        It raises `MissingColumn` if the files lack one. None means that they are no tables.
+        """
+        return None
+
+    def column(self, request: ColumnRequest, ids: Ids) -> NDArray[Any]:
+        name = request.name
+        if not isinstance(name, str):
+            raise TypeError(f"The name of a column is {name!r:.80}. Give a string.")
+        if (narrow := self.with_columns([name])) is None:
+            return super().column(request, ids)
+        if request.stand_ins and 0 < len(damaged := narrow.known_damage()) < len(self):
+            sound = np.delete(np.arange(len(self)), list(damaged))
+            ids = sound.take(sound.searchsorted(ids), mode="clip")
+        if narrow.traits.lookahead and len(ids) > ROWS_AT_ONCE:
+            ends = np.append(np.arange(ROWS_AT_ONCE, len(ids), ROWS_AT_ONCE), len(ids))
+            narrow.expect(Upcoming(np.sort(ids, kind="stable"), ends, anew=True, sender=request))
+        gather = narrow.keeping_offsets().gatherer()
+        return in_pieces(lambda own: gather(own)[name], request, ids)
 
     def stored_bytes(self) -> Ids:
         """Return the bytes that are read from the files for each of `traits.blocks`.
@@ -80,6 +106,10 @@ class FileSource(Source[F]):
         One id gives a path and an int. An array of ids, such as `batch.ids`, gives two arrays.
         """
         return locate(self._reader, ids)
+
+
+class TableFiles(FileSource[F], TableSource[F]):
+    """The base of the public sources that read files with named columns."""
 
 
 def field_of(name: str, column_type: ColumnType) -> Field | None:

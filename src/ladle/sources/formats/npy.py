@@ -19,7 +19,7 @@ from ladle.orders.blocks import Blocks, Stretches
 from ladle.sources.block_layout import WINDOW, blocks_of
 from ladle.sources.block_store import BlockRead, BlockStore
 from ladle.sources.blocks.window_cache import WindowCache
-from ladle.sources.formats.file_reader import Field, FileReader, FileSource, field_of
+from ladle.sources.formats.file_reader import Field, FileReader, TableFiles, field_of
 from ladle.sources.formats.npy_headers import KIND, Stored, build, contents, read_header
 from ladle.sources.formats.storage import Storage
 from ladle.sources.formats.tabular import (
@@ -35,6 +35,7 @@ from ladle.sources.memory.array import Array
 from ladle.sources.parts import Part
 from ladle.sources.reader import Gather
 from ladle.sources.schema.column_type import ColumnType
+from ladle.sources.schema.whole_column import spelled
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
 
@@ -47,7 +48,7 @@ def is_npy(name: str) -> bool:
     return name.lower().endswith((".npy", ".npz"))
 
 
-class Npy(FileSource["NpyReader"]):
+class Npy(TableFiles["NpyReader"]):
     """The rows of .npy files, or of the arrays in .npz files as a dict, end to end.
 
     Args:
@@ -86,6 +87,7 @@ class NpyReader(FileReader):
     ) -> None:
         wanted = name_list("columns", columns)
         files = self._files = storage.find(paths, wanted=is_npy, what=".npy or .npz files")
+        self._options = shuffle_window, storage
         settings = sorted(wanted) if wanted else None
         indexes = storage.indexes(files, KIND, partial(build, wanted), settings, scans=False)
         found = list(map(contents, indexes))
@@ -272,6 +274,22 @@ class NpyReader(FileReader):
     def schema(self) -> dict[str, Field | None]:
         pairs = zip(self._names, self._column_types, strict=True)
         return {name: field_of(name or "array", column_type) for name, column_type in pairs}
+
+    def shown_columns(self) -> dict[Any, str] | None:
+        pairs = zip(self._names, self._column_types, strict=True)
+        return None if self._names == [""] else {name: spelled(*own) for name, own in pairs}
+
+    def with_columns(self, names: list[str]) -> FileReader | None:
+        if self._names == [""]:
+            return None
+        files: Any = self._files
+        narrow = NpyReader(files, names, *self._options)
+        if not np.array_equal(narrow.file_starts(), self.file_starts()):
+            raise ValueError(
+                f"The array {names[0]!r} does not have a row for each sample of each file. Read it "
+                "with numpy.load."
+            )
+        return narrow
 
     def unread_damage(self) -> Iterator[tuple[range, FormatError]]:
         # An .npz file that is not compressed is only mapped.

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ladle.sources.formats import npy, npy_headers
+from ladle.sources.formats.arrow import folders as arrow_folders
+from ladle.sources.formats.arrow.messages import looks_like_arrow
+from ladle.sources.formats.arrow.source import Arrow
 from ladle.sources.formats.csv import Csv, is_csv
 from ladle.sources.formats.images.source import HIDDEN, ImageFolder, is_image
 from ladle.sources.formats.jsonl.source import Jsonl, is_jsonl, looks_like_jsonl
@@ -23,6 +26,7 @@ Opener = Callable[..., Source[Any]]
 
 _BY_NAME: dict[Opener, Callable[[str], Any]] = {
     parquet.Parquet: parquet.ENDING.search,
+    Arrow: arrow_folders.ENDING.search,
     npy.Npy: npy.is_npy,
     Csv: is_csv,
     ImageFolder: is_image,
@@ -32,7 +36,6 @@ _BY_NAME: dict[Opener, Callable[[str], Any]] = {
 _PLAIN_TEXT = (".txt", ".dat", ".data")
 _ELSEWHERE = {
     (".h5", ".hdf5"): "h5py.File(path)",
-    (".arrow", ".feather"): "pyarrow.feather.read_table(path)",
     (".xls", ".xlsx", ".ods"): "pandas.read_excel(path)",
 }
 # Of files whose names say nothing, this many are looked into.
@@ -43,8 +46,8 @@ _LOOKED_AT_BYTES = 2**16
 def open(paths: Paths, **options: Any) -> Any:
     """Return the source that reads a path, glob, folder or URL, or a list of them.
 
-    It is a `Parquet`, `Csv`, `Jsonl`, `Npy`, `ImageFolder`, `Tar` or `TFRecords`, made with
-    `options`.
+    It is a `Parquet`, `Arrow`, `Csv`, `Jsonl`, `Npy`, `ImageFolder`, `Tar` or `TFRecords`, made
+    with `options`.
     """
     if not isinstance(paths, (str, bytes, os.PathLike, set, frozenset)) and hasattr(
         paths, "__iter__"
@@ -70,6 +73,8 @@ def _reader_of(paths: Paths, options: dict[str, Any]) -> Opener:
     for file in named.values() or sorted(files, key=lambda file: -file.size)[:_TRIED]:
         if reader := _by_content(file) or next(iter(named), None):
             return reader
+    if arrow_folders.is_description(files[0]):
+        return Arrow
     # Last, since folders of other formats often hold a "metadata.jsonl" too.
     if any(is_jsonl(_name(file)) for file in files) or looks_like_jsonl(files[0]):
         return Jsonl
@@ -86,8 +91,9 @@ def _reader_of(paths: Paths, options: dict[str, Any]) -> Opener:
             raise ValueError(f"Ladle has no reader for {name}. Give a Loader {call}.")
     raise files[0].damage(
         0,
-        "neither the name nor the contents are those of Parquet, CSV, JSON Lines, .npy, .npz, "
-        "images, tar or TFRecord. If it is one of them, call its reader, as in ladle.Csv(path).",
+        "neither the name nor the contents are those of Parquet, Arrow, CSV, JSON Lines, .npy, "
+        ".npz, images, tar or TFRecord. If it is one of them, call its reader, as in "
+        "ladle.Csv(path).",
     )
 
 
@@ -101,6 +107,8 @@ def _by_content(file: File) -> Opener | None:
     head = file.read(0, 256)
     if head.startswith(PARQUET_MAGIC):
         return parquet.Parquet
+    if looks_like_arrow(file):
+        return Arrow
     if head.startswith(npy_headers.MAGIC) or (
         head.startswith(npy_headers.ZIP_MAGIC) and b".npy" in head
     ):

@@ -46,7 +46,7 @@ def under(command: Command) -> Iterator[Command]:
 
 
 class Storage:
-    """Finds a reader's files and their indexes. A reader uses it only while it is built."""
+    """Finds a reader's files and their indexes. A reader uses it only to open them."""
 
     def __init__(
         self,

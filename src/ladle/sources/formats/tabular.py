@@ -23,6 +23,7 @@ from ladle.sources.schema.arrow_types import repeated
 from ladle.sources.schema.column_type import PYTHON, TEXT, ColumnType
 from ladle.sources.schema.forms import Fields, Forms
 from ladle.sources.schema.ragged import Ragged
+from ladle.sources.schema.whole_column import listed, missing, spelled
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
 
@@ -158,6 +159,9 @@ class Tabular(FileReader):
     def schema(self) -> Mapping[str, Field | None]:
         return {name: field_of(name, own) for name, own in self.column_types.items()}
 
+    def shown_columns(self) -> dict[Any, str]:
+        return {name: spelled(*own) for name, own in self.column_types.items()}
+
     def cache_identity(self) -> list[Any]:
         types = [(name, str(own.dtype), own.shape) for name, own in self.column_types.items()]
         return [identities(self._files), repr(types)]
@@ -170,7 +174,8 @@ class Tabular(FileReader):
         return file_parts(self._files, self._file_checksums)
 
     def __repr__(self) -> str:
-        return f"{self.stored_name}({len(self)} rows of {listed(self.column_types)})"
+        columns = listed(self.shown_columns().items(), lambda pair: "{!r}: {}".format(*pair))
+        return f"{self.stored_name}({len(self)} rows of {columns})"
 
 
 class _Merged(Tabular):
@@ -211,11 +216,6 @@ def threads_for(files: Sequence[File]) -> int:
     return _MOST_THREADS if any(file.remote for file in files) else min(_MOST_THREADS, cores())
 
 
-def listed(names: Iterable[Any]) -> str:
-    shown = list(map(repr, names))
-    return ", ".join(shown[:12]) + f" and {len(shown) - 12} more" * (len(shown) > 12)
-
-
 def name_list(option: str, names: Any) -> list[str] | None:
     """Check an argument that lists distinct names."""
     if names is None:
@@ -244,7 +244,7 @@ def chosen_columns(
             name = min(absent)
             other = next((files[at] for at in range(len(files)) if name in names[at]), None)
             if other is None:
-                raise ValueError(f"{file.path} has no column {name!r}. It has {listed(own)}.")
+                raise missing(file.path, name, own)
             raise file.damage(
                 None,
                 f"there is no column {name!r}, which {other.path} has. Give `columns` that all "
@@ -256,6 +256,11 @@ def chosen_columns(
                 None, f"two columns are called {twice[0]!r}. Rename one, or leave both out."
             )
     return chosen
+
+
+def dtypes_of(names: Sequence[str], dtypes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the part of the argument `dtypes` that is for some columns."""
+    return {name: dtypes[name] for name in names if name in dtypes}
 
 
 def asked_dtypes(dtypes: Any, names: Sequence[str]) -> dict[str, ColumnType]:

@@ -1,6 +1,7 @@
 """Reads sources side by side, in a tuple, a dict or any nesting of them."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +17,10 @@ from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from ladle.sources.block_store import BlockRead
+    from ladle.sources.schema.whole_column import ColumnRequest
 
 
 class Columns(Wrapper):
@@ -69,6 +73,10 @@ class Columns(Wrapper):
 
         return side_by_side([column.stored_blocks() for column in self.children])
 
+    def stored_order(self) -> Ids | None:
+        orders = (column.stored_order() for column in self.children)
+        return next((order for order in orders if order is not None), None)
+
     def block_reads(self, ids: Ids) -> Iterable["BlockRead"]:
         return [read for column in self.children for read in column.block_reads(ids)]
 
@@ -78,6 +86,33 @@ class Columns(Wrapper):
     def locate(self, ids: Ids) -> Location | None:
         """Return the files and rows of the first column that has them."""
         return next(filter(None, (column.locate(ids) for column in self.children)), None)
+
+    def shown_columns(self) -> dict[Any, str] | None:
+        """Return its own named columns, and those of the tables among them."""
+        from ladle.sources.memory.named_columns import type_of
+
+        shown: dict[Any, str] = {}
+        for name, column in zip(self._names, self.children, strict=True):
+            if (inner := column.shown_columns()) is not None:
+                shown |= {key: own for key, own in inner.items() if key not in shown}
+            elif not self._is_tuple:
+                shown[name] = type_of(column)
+        return shown or None
+
+    def column(self, request: "ColumnRequest", ids: Ids) -> "NDArray[Any]":
+        from ladle.sources.memory.named_columns import as_column
+        from ladle.sources.schema.whole_column import MissingColumn, missing
+
+        if not self._is_tuple and request.name in self._names:
+            return as_column(self.children[self._names.index(request.name)], request, ids)
+        if (shown := self.shown_columns()) is None:
+            return super().column(request, ids)
+        # A table that shows the column comes before one that may only have it in its files.
+        tables = [(own, table) for table in self.children if (own := table.shown_columns())]
+        for _, table in sorted(tables, key=lambda pair: request.name not in pair[0]):
+            with suppress(MissingColumn):
+                return table.column(request, ids)
+        raise missing("The source", request.name, shown)
 
     def forms(self) -> Forms:
         forms = dict(zip(self._names, (column.forms() for column in self.children), strict=True))

@@ -4,14 +4,20 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from ladle._keys import Ids
 from ladle.sources.memory.array import plain_bytes
 from ladle.sources.memory.library_readers import LibraryReader
 from ladle.sources.memory.stored_samples import dataset_checksum
 from ladle.sources.reader import Gather, Reader
 from ladle.sources.schema.forms import Forms
 from ladle.sources.traits import Traits
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from ladle.sources.schema.whole_column import ColumnRequest
 
 
 class Dataset(Reader):
@@ -40,6 +46,17 @@ class Dataset(Reader):
 
     def forms(self) -> Forms:
         return self._library_reader.forms(self.dataset) if self._library_reader else self._forms
+
+    def shown_columns(self) -> dict[Any, str] | None:
+        tables = self._library_reader and self._library_reader.tables()
+        return tables.shown_columns(self.dataset) if tables else None
+
+    def column(self, request: "ColumnRequest", ids: Ids) -> "NDArray[Any]":
+        tables = self._library_reader and self._library_reader.tables()
+        if not tables:
+            return super().column(request, ids)
+        values: NDArray[Any] = tables.named_column(self.dataset, request, ids)
+        return values
 
     def __len__(self) -> int:
         return self._length

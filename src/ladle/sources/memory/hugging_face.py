@@ -5,15 +5,18 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ladle import backends
 from ladle._keys import Ids
 from ladle.sources.memory.frame_columns import arrow_column
+from ladle.sources.memory.named_columns import as_column
 from ladle.sources.reader import Gather
 from ladle.sources.schema.arrow_forms import form_of_column, number_paths
 from ladle.sources.schema.arrow_types import arrow, check_nesting, field_at, survey
 from ladle.sources.schema.column_type import TEXT, ColumnType, column_type_of
 from ladle.sources.schema.forms import RECORDS, Fields, Form, Forms
+from ladle.sources.schema.whole_column import ColumnRequest, missing, spelled
 
 # Of a Hugging Face dataset, each worker copies at most this much for quicker reading.
 _COPIED_BYTES = 2**23
@@ -76,6 +79,26 @@ def forms_of(dataset: Any) -> Forms:
             formatted = form["type"] if name in shown else None
             forms[name] = _feature_form(feature, dataset.data[name], chosen, formatted)
     return Fields(forms)
+
+
+def shown_columns(dataset: Any) -> dict[Any, str]:
+    """Spell the type of each stored column, whatever the dataset's format makes of it."""
+    shown = {}
+    for name in dataset.column_names:
+        values = dataset.data[name]
+        seen = survey(values)
+        shown[name] = spelled(*column_type_of(values.type, seen.gaps, seen.shape()))
+    return shown
+
+
+def named_column(dataset: Any, request: ColumnRequest, ids: Ids) -> NDArray[Any]:
+    """Read a column as it is stored, with no format or transform."""
+    if request.name not in dataset.column_names:
+        raise missing("The dataset", request.name, dataset.column_names)
+    if (chosen := dataset._indices) is not None:  # noqa: SLF001
+        ids = chosen.column(0).to_numpy()[ids].astype(np.int64)
+    reader = arrow_column(dataset.data[request.name], f"The column {request.name!r}")
+    return as_column(reader, request, ids)
 
 
 def _feature_form(feature: Any, column: Any, chosen: Any, formatted: str | None) -> Forms:

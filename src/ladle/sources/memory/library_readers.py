@@ -63,6 +63,10 @@ class LibraryReader:
             self._formed = now, _hugging_face().forms_of(dataset)
         return self._formed[1]
 
+    def tables(self) -> Any:
+        """Return the module that reads the library's named columns, or None if it has none."""
+        return _hugging_face() if self._library == "datasets" else None
+
     def gather(self, dataset: Any, ids: Ids) -> Any:
         if self.layout(dataset) is None or self._plan is None:
             raise StateError(

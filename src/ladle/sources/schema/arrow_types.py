@@ -43,6 +43,15 @@ class Survey(NamedTuple):
         lengths = tuple(frozenset({min(own), max(own)} if own else ()) for own in joined)
         return Survey(self.gaps or other.gaps, lengths, self.large or other.large)
 
+    def saved(self) -> list[Any]:
+        """Return it as JSON values, for an index."""
+        return [self.gaps, [sorted(level) for level in self.lengths], self.large]
+
+    @classmethod
+    def loaded(cls, saved: list[Any]) -> "Survey":
+        gaps, lengths, large = saved
+        return cls(gaps, tuple(map(frozenset, lengths)), large)
+
     def shape(self, level: int = 0) -> tuple[int, ...] | None:
         """Return the shape of the lists from `level` inwards, if they all have one."""
         levels = self.lengths[level:]

@@ -87,7 +87,9 @@ def column_type_of(kind: Any, gaps: bool, shape: tuple[int, ...] | None) -> Colu
     if getattr(kind, "permutation", None):
         # A tensor whose axes are to be read in another order stays flat, rather than be scrambled.
         kind = kind.storage_type if kind.permutation != sorted(kind.permutation) else kind
-    return ColumnType(dtype, tuple(getattr(kind, "shape", shape or ())) if depth else ())
+    # The first axis of a Hugging Face array may be of any length.
+    declared = tuple(getattr(kind, "shape", [None]))
+    return ColumnType(dtype, (shape or () if None in declared else declared) if depth else ())
 
 
 def _warn(loss: str) -> None:

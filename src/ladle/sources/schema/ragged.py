@@ -56,7 +56,7 @@ class Ragged:
 
     def objects(self) -> NDArray[Any]:
         """Return an object array with an array in new memory for each row, or None."""
-        values, ends = self._values(), np.cumsum(self.lengths).tolist()
+        values, ends = self.values(), np.cumsum(self.lengths).tolist()
         rows = (values[start:stop] for start, stop in zip([0, *ends], ends, strict=False))
         column = np.fromiter(rows, object, len(self))
         column[self.starts == MISSING] = None
@@ -77,7 +77,12 @@ class Ragged:
             taken = values.take(np.repeat(self.starts[rows], lengths) + steps)
             out.reshape(-1)[np.repeat(places[rows], lengths) + steps] = taken
 
-    def _values(self) -> NDArray[Any]:
+    def copy(self) -> "Ragged":
+        """Return the same rows in a buffer that holds nothing else."""
+        return Ragged.of(self.values(), self.lengths, self.starts == MISSING)
+
+    def values(self) -> NDArray[Any]:
+        """Return the values of all the rows, end to end in new memory."""
         values = np.empty(int(self.lengths.sum()), self.dtype)
         self.copy_to(values, _starts(self.lengths))
         return values
@@ -95,7 +100,7 @@ class Ragged:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickle only these rows' values, and not the blocks that they lie in.
-        return Ragged.of, (self._values(), self.lengths.copy(), self.starts == MISSING)
+        return Ragged.of, (self.values(), self.lengths.copy(), self.starts == MISSING)
 
 
 def _starts(lengths: Ids) -> Ids:

@@ -10,15 +10,22 @@ from numpy.typing import NDArray
 
 from ladle._cache import Cache
 from ladle._checks import one_of, whole
+from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle._warnings import warn
 from ladle.sources.block_layout import WINDOW, blocks_of
 from ladle.sources.formats.csv import indexing, inference, quotes, values
 from ladle.sources.formats.csv.header import Layout
 from ladle.sources.formats.csv.text import Dialect, Text, parse_cells
-from ladle.sources.formats.file_reader import FileSource
+from ladle.sources.formats.file_reader import FileReader, TableFiles
 from ladle.sources.formats.storage import Storage
-from ladle.sources.formats.tabular import Tabular, asked_dtypes, chosen_columns, name_list
+from ladle.sources.formats.tabular import (
+    Tabular,
+    asked_dtypes,
+    chosen_columns,
+    dtypes_of,
+    name_list,
+)
 from ladle.sources.io.held import holding
 from ladle.sources.io.paths import Options, Path, Paths
 from ladle.sources.parts import combined
@@ -33,7 +40,7 @@ def is_csv(name: str) -> bool:
     return name.lower().endswith(_ENDINGS)
 
 
-class Csv(FileSource["CsvReader"]):
+class Csv(TableFiles["CsvReader"]):
     """The rows of CSV files, as dicts of columns.
 
     What is not given is worked out for each file, and an error says so where that is in doubt.
@@ -175,6 +182,9 @@ class CsvReader(Tabular):
         self._settings = repr([settings, decimal, order]) + ("" if quoted else " unquoted")
         if any(dialect.quotes_decide_padding for dialect in self._dialects):
             self._settings += " padding outside quotes"
+        reading = layout.delimiter, quoting, decimal, order, self._encoding, self._missing
+        self._options = *reading, skip_lines, layout.names, shuffle_window, storage
+        self._dtypes = dict(dtypes or {})
         if doubts := [choice.warning for choice in settled.values() if choice.warning]:
             more = [f"{len(doubts) - 5} more columns are in doubt."] * (len(doubts) > 5)
             warn("\n".join(doubts[:5] + more))
@@ -186,6 +196,10 @@ class CsvReader(Tabular):
                     "otherwise the right one, such as 'cp1250'."
                 )
                 break
+
+    def with_columns(self, names: list[str]) -> FileReader:
+        files: Any = self._files
+        return CsvReader(files, names, dtypes_of(names, self._dtypes), *self._options)
 
     def stored_bytes(self) -> Ids:
         # A compressed file is one block, whose range counts bytes after decompression.
@@ -200,16 +214,22 @@ class CsvReader(Tabular):
     def _gather(self, ids: Ids) -> dict[str, Any]:
         if len(self._bad):
             nearest = self._bad.take(self._bad[:, 0].searchsorted(ids), axis=0, mode="clip")
-            for index, offset, fields in nearest[nearest[:, 0] == ids][:1].tolist():
-                owner = self.owners[self._window_cache.runs.locate(index)[0]]
-                row = index - self.file_starts()[owner]
-                raise self._files[owner].damage(
-                    None if offset < 0 else offset,
-                    f"row {row + 1} below the header has {fields} field(s) instead of "
-                    f'{len(self._dialects[owner].names)}. Mend it, or use on_error="skip".'
-                    + self._quoting_hint(owner),
-                )
+            for bad in nearest[nearest[:, 0] == ids][:1].tolist():
+                raise self._bad_row(*bad)
         return super()._gather(ids)
+
+    def known_damage(self) -> dict[int, FormatError]:
+        return {bad[0]: self._bad_row(*bad) for bad in self._bad.tolist()}
+
+    def _bad_row(self, index: int, offset: int, fields: int) -> FormatError:
+        owner = int(self.owners[self._window_cache.runs.locate(index)[0]])
+        row = index - self.file_starts()[owner]
+        return self._files[owner].damage(
+            None if offset < 0 else offset,
+            f"row {row + 1} below the header has {fields} field(s) instead of "
+            f'{len(self._dialects[owner].names)}. Mend it, or use on_error="skip".'
+            + self._quoting_hint(owner),
+        )
 
     def _quoting_hint(self, owner: int) -> str:
         if not self._has_quotes[owner]:

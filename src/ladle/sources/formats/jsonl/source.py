@@ -15,12 +15,12 @@ from ladle._keys import Ids
 from ladle._warnings import warn
 from ladle.sources.block_layout import WINDOW
 from ladle.sources.blocks.record_files import MOVED, RecordFiles, size_limit
-from ladle.sources.formats.file_reader import Field, FileSource, field_of
+from ladle.sources.formats.file_reader import Field, FileReader, TableFiles, field_of
 from ladle.sources.formats.jsonl import indexing, lines
 from ladle.sources.formats.jsonl.survey import MOST_COLUMNS, Tally, column_of
 from ladle.sources.formats.record_reader import RecordReader
 from ladle.sources.formats.storage import Storage
-from ladle.sources.formats.tabular import listed, name_list
+from ladle.sources.formats.tabular import name_list
 from ladle.sources.io.deflate import starts_as
 from ladle.sources.io.files import File
 from ladle.sources.io.paths import Options, Path, Paths
@@ -28,6 +28,7 @@ from ladle.sources.reader import Gather
 from ladle.sources.schema.column_type import ColumnType
 from ladle.sources.schema.forms import Fields, Forms
 from ladle.sources.schema.ragged import Ragged
+from ladle.sources.schema.whole_column import MissingColumn, listed, spelled
 from ladle.sources.traits import Traits
 
 # Not a plain ".json", which beside shards is usually their description.
@@ -35,7 +36,7 @@ _NAME = re.compile(r"\.(jsonl|ndjson)$|\.(jsonl?|ndjson)\.(gz|zstd?)$", re.IGNOR
 _ANY_JSON = re.compile(r"\.json(\.(gz|zstd?))?$", re.IGNORECASE)
 
 
-class Jsonl(FileSource["JsonlReader"]):
+class Jsonl(TableFiles["JsonlReader"]):
     """JSON Lines: files with one JSON object in each line, plain, gzip or zstd.
 
         ladle.Jsonl("corpus/*.jsonl.zst", ["text"])
@@ -85,6 +86,7 @@ class JsonlReader(RecordReader):
         wanted = name_list("columns", columns)
         self._limit = size_limit("max_line_size", max_line_size)
         files = _find(storage, paths)
+        self._options = self._limit, shuffle_window, storage
         build = partial(indexing.build, self._limit)
         found = storage.indexes(files, indexing.KIND, build, self._limit)
         self.shards, survey = RecordFiles(files, found, shuffle_window), Tally()
@@ -120,7 +122,7 @@ class JsonlReader(RecordReader):
             raise self.shards.error(0, "no line has a key. Check the path.")
         absent = [name for name in wanted or () if name not in survey.fields]
         if absent and survey.fields:
-            raise ValueError(
+            raise MissingColumn(
                 f"No line has the key {absent[0]!r}. They have {listed(survey.fields)}."
             )
         return wanted or list(survey.fields)
@@ -171,6 +173,13 @@ class JsonlReader(RecordReader):
 
     def schema(self) -> Mapping[str, Field | None]:
         return {name: field_of(name, own) for name, own in self._types.items()}
+
+    def shown_columns(self) -> dict[Any, str]:
+        return {name: spelled(*own) for name, own in self._types.items()}
+
+    def with_columns(self, names: list[str]) -> FileReader:
+        files: Any = self.shards.files
+        return JsonlReader(files, names, *self._options)
 
     def cache_identity(self) -> list[Any]:
         return ["Jsonl", self.shards.made_of(), list(self._types), self._limit]

@@ -5,21 +5,17 @@ columns at once, so that the cost stays linear in the columns.
 """
 
 import math
-import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ladle._errors import FormatError
-from ladle._warnings import warn
+from ladle.sources.formats.columnar.columns import Column, as_asked, common_type, is_python, settled
 from ladle.sources.formats.parquet.footer import Footer
 from ladle.sources.formats.parquet.surveys import Remember, Surveyor
 from ladle.sources.schema.arrow_forms import (
-    form_of_column,
-    form_of_type,
-    form_of_values,
     number_paths,
 )
 from ladle.sources.schema.arrow_types import (
@@ -31,27 +27,11 @@ from ladle.sources.schema.arrow_types import (
     is_exact,
     is_list,
 )
-from ladle.sources.schema.casts import FLOAT_DIGITS, has_nanoseconds
 from ladle.sources.schema.column_type import PYTHON, TEXT, ColumnType, column_type_of
-from ladle.sources.schema.forms import LIST, Forms
 
 # Row groups are surveyed until they hold this many bytes of the columns in question.
 SURVEYED_BYTES = 2**26
 _VARIES = Survey(lengths=(frozenset({0}),))
-
-
-class Column(NamedTuple):
-    """How one column is read and batched."""
-
-    column_type: ColumnType
-    form: Forms
-    # The column type for estimating its bytes. That decides ids, so no survey may change it.
-    weighed: ColumnType
-    # The type to cast each file's values to first, where the files count time in different units.
-    unit: Any = None
-    may_round: bool = False
-    # Set where version 1 read other values into the same column type.
-    renames_cache: bool = False
 
 
 def surveyor_of(footers: list[Footer], remember: Remember) -> Surveyor:
@@ -67,7 +47,7 @@ def stored(
     kinds: dict[str, Any] = {}
     for name in names:
         try:
-            kinds[name] = _common_type(name, schemas or every_schema)
+            kinds[name] = type_in(name, schemas or every_schema)
         except FormatError:
             if name not in asked:
                 raise
@@ -75,7 +55,7 @@ def stored(
     lists = [name for name, kind in typed.items() if _holds_lists(kind)]
     heads = surveyor.first_rows(lists) if filled and lists else None
     guesses = {name: _guess(name, kind, filled, heads) for name, kind in typed.items()}
-    column_types = {name: _as_asked(guesses.get(name), asked.get(name)) for name in names}
+    column_types = {name: as_asked(guesses.get(name), asked.get(name)) for name in names}
     surveys = _surveys(kinds, column_types, filled, asked, surveyor)
     columns = {}
     for name in names:
@@ -84,42 +64,15 @@ def stored(
         if name in typed and len(filled) < len(footers):
             # Files without rows have a say in the estimate, and so in the ids.
             with suppress(FormatError, KeyError):
-                every = _common_type(name, every_schema)
-                weighed = _as_asked(_guess(name, every, footers, heads), wish)
-        if name in typed and (seen := surveys.get((name,))) and not _is_python(kind):
+                every = type_in(name, every_schema)
+                weighed = as_asked(_guess(name, every, footers, heads), wish)
+        if name in typed and (seen := surveys.get((name,))) and not is_python(kind):
             surveyed = column_type_of(kind, seen.gaps, seen.shape())
-            column_type = _as_asked(surveyed, wish)
-        form: Forms = LIST
-        if column_type != PYTHON:
-            form = form_of_type(column_type, kind)
-        elif kind is not None:
-            form = form_of_values(kind, (name,), surveys, nans=wish != PYTHON)
+            column_type = as_asked(surveyed, wish)
         types = {footer.types[name] for footer in schemas}
-        counted = column_type.dtype.kind in "biuf" and kind is not None and len(types) > 1
-        unit = kind if counted and arrow().types.is_temporal(kind) else None
-        rounds = any(_may_round(own, column_type) for own in types)
-        columns[name] = Column(column_type, form, weighed, unit, rounds, unit is not None)
+        column = settled(name, kind, types, column_type, wish, surveys)
+        columns[name] = column._replace(weighed=weighed)
     return columns
-
-
-def of_folders(name: str, texts: list[str | None], asked: ColumnType | None) -> tuple[Any, Column]:
-    """Settle a column that folders such as `year=2024` stand for. Return each file's value too."""
-    values = arrow().array(texts, arrow().string())
-    present = [text for text in texts if text is not None]
-    whole = all(re.fullmatch(r"-?\d{1,15}", text) for text in present)
-    codes = [text for text in present if text != str(int(text))] if whole else []
-    as_text = bool(codes) and asked in (TEXT, PYTHON)
-    if whole and not as_text:
-        values = values.cast("int64")
-    if codes and asked is None:
-        warn(
-            f"The folders of {name!r} are read as numbers, so {codes[0]} becomes {int(codes[0])}. "
-            f"Pass dtypes={{{name!r}: str}} to keep the text, or 'int64' to confirm the numbers."
-        )
-    column_type = _as_asked(column_type_of(values.type, values.null_count > 0, ()), asked)
-    form = form_of_type(column_type) if column_type != PYTHON else form_of_column(values)
-    form = LIST if column_type == PYTHON and values.null_count else form
-    return values, Column(column_type, form, column_type, renames_cache=as_text)
 
 
 def _surveys(
@@ -134,7 +87,7 @@ def _surveys(
     doubts: dict[bool, dict[Path, int]] = {False: {}, True: {}}
     for name, kind in kinds.items():
         column_type = column_types[name]
-        if column_type == TEXT or (column_type != PYTHON and _is_python(kind)):
+        if column_type == TEXT or (column_type != PYTHON and is_python(kind)):
             continue
         for path, own in (
             number_paths(kind, (name,)).items() if column_type == PYTHON else [((name,), kind)]
@@ -171,27 +124,9 @@ def _one_a_schema(footers: list[Footer]) -> list[Footer]:
     return list({id(footer.types): footer for footer in footers}.values())
 
 
-def _common_type(name: str, footers: list[Footer]) -> Any:
-    pa = arrow()
-    (kind, first), *others = {footer.types[name]: footer.file for footer in footers}.items()
-    for other, file in others:
-        try:
-            pair = [pa.schema({name: _comparable(one)}) for one in (kind, other)]
-            kind = pa.unify_schemas(pair, promote_options="permissive").types[0]
-        except pa.ArrowException:
-            raise file.damage(
-                None,
-                f"column {name!r} is {other}, and in {first.path} it is {kind}. Give it one type "
-                "in `dtypes`, or leave it out of `columns`.",
-            ) from None
-    return kind
-
-
-def _comparable(kind: Any) -> Any:
-    pa = arrow()
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    views = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-    return views.get(kind, kind)
+def type_in(name: str, footers: list[Footer]) -> Any:
+    """Return the Arrow type that holds a column's values in all these files."""
+    return common_type(name, {footer.types[name]: footer.file for footer in footers})
 
 
 def _guess(
@@ -220,39 +155,12 @@ def _counts_fit(path: Path, shape: tuple[int, ...], footers: list[Footer]) -> bo
     return np.array_equal(counts, np.concatenate([own.rows for own in footers]) * math.prod(shape))
 
 
-def _as_asked(own: ColumnType | None, asked: ColumnType | None) -> ColumnType:
-    """Return a column type with the dtype that `dtypes` gives it."""
-    if asked is None:
-        assert own is not None
-        return own
-    if own is None or own.dtype.hasobject or asked.dtype.hasobject:
-        return asked
-    return own._replace(dtype=asked.dtype)
-
-
-def _is_python(kind: Any) -> bool:
-    return column_type_of(kind, False, ()) == PYTHON
-
-
 def _holds_lists(kind: Any) -> bool:
     """Tell lists of numbers, whose column type depends on their lengths."""
-    return innermost(kind)[1] > 0 and not _is_python(kind)
+    return innermost(kind)[1] > 0 and not is_python(kind)
 
 
 def _has_fixed_size(kind: Any) -> bool:
     while arrow().types.is_fixed_size_list(kind := bare(kind)):
         kind = kind.value_type
     return not is_list(kind)
-
-
-def _may_round(kind: Any, column_type: ColumnType) -> bool:
-    """Tell whether a cast to a column type can round values, as opposed to refusing them."""
-    inner, types = innermost(kind)[0], arrow().types
-    if column_type == PYTHON:
-        return has_nanoseconds(kind)
-    if column_type.dtype.kind in "Mm":
-        own = column_type_of(inner, False, ()).dtype
-        return not types.is_integer(inner) and not np.can_cast(own, column_type.dtype, "safe")
-    return (
-        column_type.dtype.kind == "f" and types.is_decimal(inner) and inner.precision > FLOAT_DIGITS
-    )

@@ -42,10 +42,10 @@ class Surveyor:
 
         def answer() -> Any:
             table = _first_rows(self._footers[0], names)
-            return [_plain(survey(table[name])) for name in names]
+            return [survey(table[name]).saved() for name in names]
 
         return dict(
-            zip(names, map(_restored, self._remember(["first", names], answer)), strict=True)
+            zip(names, map(Survey.loaded, self._remember(["first", names], answer)), strict=True)
         )
 
     def fields(self, depths: Mapping[Path, int], *, every: bool) -> dict[Path, Survey]:
@@ -58,11 +58,11 @@ class Surveyor:
                 for path, depth in depths.items():
                     column = table[path[0]] if path[0] in present else arrow().nulls(1)
                     seen[path] |= survey(field_at(column, path[1:]), depth, magnitudes=True)
-            return list(map(_plain, seen.values()))
+            return list(map(Survey.saved, seen.values()))
 
         question = ["fields", list(depths.items()), None if every else self._room]
         found = self._remember(question, answer) if depths else []
-        return dict(zip(depths, map(_restored, found), strict=True))
+        return dict(zip(depths, map(Survey.loaded, found), strict=True))
 
     def losses(
         self, casts: Mapping[str, str], loss_of: Callable[[str, Any], str]
@@ -142,12 +142,3 @@ def _first_rows(footer: Footer, names: list[str]) -> Any:
         if not (wanted := wanted - len(batches[-1])):
             break
     return arrow().Table.from_batches(batches)
-
-
-def _plain(seen: Survey) -> list[Any]:
-    return [seen.gaps, [sorted(level) for level in seen.lengths], seen.large]
-
-
-def _restored(plain: list[Any]) -> Survey:
-    gaps, lengths, large = plain
-    return Survey(gaps, tuple(map(frozenset, lengths)), large)

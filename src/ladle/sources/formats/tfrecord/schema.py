@@ -18,6 +18,7 @@ from ladle.sources.formats.tfrecord.fallback import (
     SEQUENCE,
 )
 from ladle.sources.formats.tfrecord.indexing import MOST_FEATURES, FeatureCounts, Survey
+from ladle.sources.schema.whole_column import MissingColumn
 
 Shape = tuple[int | None, ...]
 
@@ -90,7 +91,7 @@ def forms(asked: dict[str, Mapping[str, Any]] | None, survey: Survey) -> dict[st
     chosen = {}
     for name, options in (asked or {name: {} for name in found}).items():
         if name not in found and survey.records and "default" not in options:
-            raise ValueError(
+            raise MissingColumn(
                 f"No record has the feature {name!r}. Use one of {_listed(found)}, "
                 "or give it a default."
             )

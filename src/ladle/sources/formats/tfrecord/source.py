@@ -16,7 +16,7 @@ from ladle._keys import Ids
 from ladle.sources.block_layout import WINDOW
 from ladle.sources.blocks.extents import REMEDY
 from ladle.sources.blocks.record_files import MOVED, RecordFiles, size_limit
-from ladle.sources.formats.file_reader import Field, FileSource
+from ladle.sources.formats.file_reader import Field, FileReader, TableFiles
 from ladle.sources.formats.images import decoding as images
 from ladle.sources.formats.record_reader import RecordReader
 from ladle.sources.formats.storage import Storage
@@ -25,6 +25,7 @@ from ladle.sources.formats.tfrecord.columns import Column, Misfit
 from ladle.sources.formats.tfrecord.prefetch import LOOKAHEAD, ParsePrefetcher
 from ladle.sources.io.paths import Options, Path, Paths
 from ladle.sources.reader import Gather, Reader, cores
+from ladle.sources.schema.whole_column import spelled
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
 
@@ -38,7 +39,7 @@ _PROBLEMS = {
 }
 
 
-class TFRecords(FileSource["TFRecordsReader"]):
+class TFRecords(TableFiles["TFRecordsReader"]):
     """Records of `Example` or `SequenceExample`, in files that are plain, gzip or zlib.
 
         ladle.TFRecords("train-*", {"image": {"decode": "raw", "shape": (28, 28)}, "label": {}})
@@ -100,6 +101,8 @@ class TFRecordsReader(RecordReader):
             whole("max_pixels", max_pixels),
         )
         files = storage.find(paths, wanted=_may_be_shard, what="TFRecord files")
+        self._asked = {name: dict(options) for name, options in (asked or {}).items()}
+        self._options = self._verify, *self._limits, shuffle_window, storage
         settings = self._limits[0], self._verify
         found = storage.indexes(files, indexing.KIND, partial(indexing.build, *settings), settings)
         self.shards = RecordFiles(files, found, shuffle_window)
@@ -204,6 +207,15 @@ class TFRecordsReader(RecordReader):
 
     def schema(self) -> dict[str, Field | None]:
         return {name: _field(name or "record", form) for name, form in self._forms.items()}
+
+    def shown_columns(self) -> dict[Any, str] | None:
+        fields = (_field(name, form) for name, form in self._forms.items())
+        return {name: spelled(*rest) for name, *rest in fields} if self._parses else None
+
+    def with_columns(self, names: list[str]) -> FileReader:
+        files: Any = self.shards.files
+        features = {name: self._asked.get(name, {}) for name in names}
+        return TFRecordsReader(files, features, *self._options)
 
     def cache_identity(self) -> list[Any]:
         # Without an unset `pixel_type`, which the names of stored caches do not count.

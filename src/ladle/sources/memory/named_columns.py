@@ -1,0 +1,85 @@
+"""Reads one whole column of any table by its name: of files, frames, dicts and their wrappers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._keys import Ids
+from ladle.sources.reader import R, Reader, Source
+from ladle.sources.schema.whole_column import (
+    ColumnRequest,
+    Piece,
+    as_lengths,
+    as_values,
+    assembled,
+    spelled,
+)
+
+# The rows that are read at one time, which bounds the memory for what `convert` drops.
+ROWS_AT_ONCE = 2**13
+
+
+class TableSource(Source[R]):
+    """The base of the public sources whose samples may have named columns."""
+
+    @property
+    def columns(self) -> dict[Any, str]:
+        """The type of each column by its name, such as "int64", "float32[3]" or "text"."""
+        if (shown := self._reader.shown_columns()) is None:
+            raise AttributeError(f"{self!r:.200} has no named columns.")
+        return shown
+
+    def column(self, name: Any) -> NDArray[Any]:
+        """Return one whole column as a new array, with an entry for each sample.
+
+        A file's column is found even if `columns` leaves it out of the samples.
+        """
+        return _answer(self._reader, ColumnRequest(name, as_values, stand_ins=False))
+
+
+def column_of(reader: Reader, name: Any) -> NDArray[Any]:
+    """Return a column for an argument that names one, or raise `MissingColumn`.
+
+    A sample that is known to be damaged gets a neighbour's value. It is never delivered, and must
+    not keep a loader with `on_error="skip"` from being built.
+    """
+    return _answer(reader, ColumnRequest(name, as_values, stand_ins=True))
+
+
+def lengths_of(reader: Reader, name: Any) -> NDArray[Any]:
+    """Do as `column_of` does, but keep only the length of each list or text.
+
+    A column of single numbers is taken to hold the lengths themselves.
+    """
+    return _answer(reader, ColumnRequest(name, as_lengths, stand_ins=True))
+
+
+def _answer(reader: Reader, request: ColumnRequest) -> NDArray[Any]:
+    return reader.column(request, np.arange(len(reader)))
+
+
+def in_pieces(read: Callable[[Ids], Piece], request: ColumnRequest, ids: Ids) -> NDArray[Any]:
+    """Read some ids in rising order, a piece at a time. Return their rows in the order given."""
+    turn = None if (ids[1:] >= ids[:-1]).all() else ids.argsort()
+    rising = ids if turn is None else ids[turn]
+    starts = range(0, len(ids), ROWS_AT_ONCE)
+    return assembled([request.convert(read(rising[at : at + ROWS_AT_ONCE])) for at in starts], turn)
+
+
+def as_column(reader: Reader, request: ColumnRequest, ids: Ids) -> NDArray[Any]:
+    """Answer a request with the samples of a reader that is itself one column."""
+    if _row_type(reader) is None:
+        return in_pieces(lambda own: list(reader.read_many(own.tolist())), request, ids)
+    return in_pieces(reader.keeping_offsets().gatherer(), request, ids)
+
+
+def type_of(reader: Reader) -> str:
+    """Spell the type of a reader that is itself one column."""
+    return spelled(*(_row_type(reader) or (object, "python")))
+
+
+def _row_type(reader: Reader) -> tuple[Any, ...] | None:
+    layout = reader.traits.layout
+    return layout if isinstance(layout, tuple) and isinstance(layout[0], np.dtype) else None
