@@ -1,0 +1,1 @@
+"""Audio files: their headers, their decoding, and the source that reads them."""

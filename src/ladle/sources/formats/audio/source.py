@@ -1,0 +1,249 @@
+"""The source that reads one audio file for each sample."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._cache import Cache
+from ladle._checks import flag
+from ladle._errors import FormatError
+from ladle._keys import Ids
+from ladle._warnings import warn
+from ladle.sources.formats.audio import decoding, indexing, listing
+from ladle.sources.formats.audio.data import Data
+from ladle.sources.formats.audio.decoding import MAX_SECONDS, STORED, Output
+from ladle.sources.formats.audio.encoded import EncodedAudio, damage, encoded_file
+from ladle.sources.formats.audio.track import AudioError, Header, Waveform
+from ladle.sources.formats.file_reader import Field, FileReader, FileSource
+from ladle.sources.formats.images.class_folders import class_names
+from ladle.sources.formats.storage import Storage
+from ladle.sources.io.files import File
+from ladle.sources.io.paths import Options, Path, Paths
+from ladle.sources.parts import Part, combined
+from ladle.sources.reader import Location, Reader, cores
+from ladle.sources.traits import Traits
+
+_MOST_THREADS = 32
+
+
+class Audio(FileSource["AudioReader"]):
+    """WAV, FLAC, Ogg and MP3 files, as `(waveform, label)`, or as the waveform without labels.
+
+        clips = ladle.Audio("speech", rate=16_000)
+        ladle.Loader(clips, 32, order=ladle.Buckets(clips.lengths), collate=ladle.Pad())
+
+    A waveform is float32, with time on its first axis. The headers are read once for an index,
+    which is kept.
+
+    Args:
+        files: a folder, whose subfolders are the classes; or a path, glob or URL, a list of them,
+            or a table's column.
+        labels: one for each file, such as a number, an array or a transcript.
+        rate: the rate to resample to, in Hz. Without it, the files must all have one rate.
+            "stored" keeps each file's own.
+        channels: 1 for the mean of a file's channels, as `(frames,)`. A larger number, or "stored"
+            for each file's own, gives `(frames, channels)`.
+        classes: the names of the classes in the order of their labels, as for `ImageFolder`.
+            It turns `labels` that are names into numbers.
+        decode: False gives an `EncodedAudio` for the waveform, so `augment` can take an excerpt.
+        max_seconds: a longer file counts as damaged.
+        storage_options: for fsspec.
+        index_dir: a folder or URL in which indexes are looked for first, and kept.
+        local_cache: a `Cache` with a path, which keeps remote files on a local disk.
+
+    Attributes:
+        classes: as given, or the sorted names of a folder's subfolders, or else None.
+        rate: the rate of all the waveforms, or None if they differ.
+    """
+
+    def __init__(
+        self,
+        files: Paths,
+        labels: Any = None,
+        *,
+        rate: int | Literal["stored"] | None = None,
+        channels: int | Literal["stored"] = 1,
+        classes: Sequence[str] | None = None,
+        decode: bool = True,
+        max_seconds: float = MAX_SECONDS,
+        storage_options: Options = None,
+        index_dir: Path | None = None,
+        local_cache: Cache | None = None,
+    ) -> None:
+        output = Output.checked(STORED if rate is None else rate, channels, max_seconds)
+        storage = Storage(storage_options, index_dir, local_cache)
+        super().__init__(AudioReader(files, labels, classes, output, rate is None, decode, storage))
+        self.classes, self.rate = self._reader.classes, self._reader.rate
+
+    @property
+    def labels(self) -> NDArray[Any] | None:
+        """The label of each sample, as a new array. None if there are none."""
+        return None if self._reader.labels is None else self._reader.labels.copy()
+
+    @property
+    def lengths(self) -> Ids:
+        """The frames of each waveform, as a new array. 0 for a file that is known to be damaged."""
+        return self._reader.lengths.copy()
+
+    @property
+    def rates(self) -> Ids:
+        """The rate at which each file is stored, as a new array. 0 where that is not known."""
+        return self._reader.headers[:, 1].copy()
+
+    def path(self, index: int) -> str:
+        """Return the file of a sample."""
+        return self._reader.files[range(len(self))[index]].path
+
+
+class AudioReader(FileReader):
+    """The reader behind `Audio`.
+
+    Attributes:
+        headers: a row for each file, with the fields of `Header`. All 0 if it has none to trust.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        labels: Any,
+        classes: Sequence[str] | None,
+        output: Output,
+        infers_rate: bool,
+        decode: bool,
+        storage: Storage,
+    ) -> None:
+        decoding.libraries()
+        self._output, self._decodes, self._infers_rate = output, flag("decode", decode), infers_rate
+        self.classes = None if classes is None else class_names(classes)
+        self.labels: NDArray[Any] | None = None
+        files = listing.audio_files(paths, storage, warns_of_order=labels is not None)
+        if labels is not None:
+            self.labels = listing.label_array(labels, len(files), self.classes)
+        elif listing.is_folder(paths, files[0]):
+            files, self.classes, self.labels = listing.by_class_folder(paths, files, self.classes)
+        elif classes is not None:
+            raise ValueError("classes is given, and there are no labels. Give labels, or a folder.")
+        self.files = listing.FileList(files)
+        self._checksum = combined([self.files.checksum, listing.label_checksum(self.labels)])
+        self.headers, self._damage, self._indexed = indexing.headers(
+            files, output.max_seconds, storage
+        )
+        self.lengths = np.fromiter(map(self._length, range(len(files))), np.int64, len(files))
+        self.rate = output.rate or self._common_rate()
+        threads = _MOST_THREADS if any(self.files.remotes) else min(_MOST_THREADS, cores())
+        self.traits = Traits(threads=threads)
+
+    def _length(self, index: int) -> int:
+        """Return a waveform's length, or note why the file cannot give one."""
+        if index in self._damage:
+            return 0
+        header = self._header(index)
+        try:
+            self._output.check(header)
+            if self._decodes:
+                decoding.check_size(self._output.values(header))
+        except AudioError as error:
+            self._damage[index] = str(error)
+            return 0
+        return self._output.length(header)
+
+    def _common_rate(self) -> int | None:
+        rates, firsts, counts = np.unique(self.headers[:, 1], return_index=True, return_counts=True)
+        known = [place for place in np.argsort(-counts, kind="stable") if rates[place]]
+        if len(known) > 1 and self._infers_rate:
+            found = "; ".join(
+                f"{counts[at]:,} at {rates[at]:,} Hz, such as {self.files[firsts[at]].path}"
+                for at in known[:3]
+            )
+            raise ValueError(
+                f"The files have {len(known)} different rates: {found}. Pass a rate to resample "
+                'them, as in rate=16_000, or rate="stored" to keep each file\'s own.'
+            )
+        return int(rates[known[0]]) if len(known) == 1 else None
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def _header(self, index: int) -> Header:
+        return Header(*self.headers[index].tolist())
+
+    def read(self, index: int) -> Any:
+        audio = self._decoded(index) if self._decodes else self.encoded(index)
+        if self.labels is None:
+            return audio
+        label = self.labels[index]
+        return audio, int(label) if type(label) is np.int64 else label
+
+    def encoded(self, index: int) -> EncodedAudio:
+        return encoded_file(self._sound_file(index), self._header(index), self._output)
+
+    def _decoded(self, index: int) -> Waveform:
+        file, header = self._sound_file(index), self._header(index)
+        try:
+            track = decoding.track_of(Data(file.read()))
+            return decoding.decode(track, header, self._output, 0, self.lengths.item(index))
+        except AudioError as error:
+            raise damage(file.path, error) from error.__cause__
+
+    def _sound_file(self, index: int) -> File:
+        """Return a sample's file, unless it is known to be damaged."""
+        file = self.files[index]
+        if index in self._damage:
+            raise damage(file.path, self._damage[index])
+        return file
+
+    def merged(self, parts: Sequence[Reader]) -> None:
+        # Nothing is merged, but this is where a `Concat` or a `Mix` shows its parts.
+        readers = [
+            leaf for part in parts for leaf in part.leaves() if isinstance(leaf, AudioReader)
+        ]
+        rates = sorted({reader.rate for reader in readers if reader.rate})
+        if len(rates) > 1 and any(reader._infers_rate for reader in readers):  # noqa: SLF001
+            warn(
+                f"Audio at {rates[0]:,} Hz is joined with audio at {rates[-1]:,} Hz. Give each "
+                "source the same rate=."
+            )
+
+    def all_files(self) -> Iterable[File]:
+        return map(self.files.__getitem__, range(len(self)))
+
+    def files_indexed(self, indexes: int) -> int:
+        return self._indexed
+
+    def locate(self, ids: Ids) -> Location:
+        # The default would list all the files, of which there may be millions.
+        paths = [self.files[index].path for index in ids.tolist()]
+        return Location(np.array(paths, object), np.zeros_like(ids))
+
+    def schema(self) -> Mapping[str, Field | None]:
+        if not self._decodes:
+            return {}
+        shape = (None,) if self._output.channels == 1 else (None, self._output.channels)
+        labels = {} if self.labels is None else {"label": None}
+        return {"audio": Field("audio", "float32", shape), **labels}
+
+    def named(self, sample: Any) -> dict[str, Any]:
+        if self.labels is None:
+            return {"audio": sample}
+        return dict(zip(("audio", "label"), sample, strict=True))
+
+    def known_damage(self) -> dict[int, FormatError]:
+        return {index: damage(self.files[index].path, own) for index, own in self._damage.items()}
+
+    def cache_identity(self) -> list[Any]:
+        return [self.files.versions(), self.labels, tuple(self._output), self._decodes]
+
+    def probe(self, index: int) -> bytes:
+        return b"%s:%d" % (os.fsencode(self.files.name(index)), self.files[index].size)
+
+    def listed_parts(self) -> list[Part]:
+        # One for all the files, of which there may be millions.
+        return [Part("the names, sizes or labels of the audio files", self._checksum, is_file=True)]
+
+    def __repr__(self) -> str:
+        rate = f"{self.rate:,} Hz" if self.rate else "at their stored rates"
+        classes = f", {len(self.classes)} classes" if self.classes else ""
+        return f"Audio({len(self)} files, {rate}{classes})"
