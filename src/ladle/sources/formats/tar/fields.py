@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ladle.sources.formats.audio import decoding as audio
+from ladle.sources.formats.audio.data import Data
 from ladle.sources.formats.images import decoding as images
 from ladle.sources.formats.images.losses import Loss
 from ladle.sources.io.deflate import inflate
@@ -32,18 +34,22 @@ class FieldDecoder:
         losses: what decoding its images has lost so far.
     """
 
-    __slots__ = ("_channels", "_image_bytes", "_limit", "_max_pixels", "_size", "losses")
+    __slots__ = ("_channels", "_image_bytes", "_limit", "_max_pixels", "_rate", "_size", "losses")
 
-    def __init__(self, size: int, limit: int, channels: images.Channels, max_pixels: int) -> None:
+    def __init__(
+        self, size: int, limit: int, channels: images.Channels, max_pixels: int, rate: int | None
+    ) -> None:
         """`size` is the bytes of the sample in its shard, and `limit` is `max_sample_size`."""
         self._size, self._limit, self._image_bytes = size, limit, 0
-        self._channels, self._max_pixels = channels, max_pixels
+        self._channels, self._max_pixels, self._rate = channels, max_pixels, rate
         self.losses: list[Loss] = []
 
     def decode(self, extension: str, data: bytes) -> Any:
         """Return the value of a field. An unknown extension leaves it as bytes."""
         if extension in IMAGES:
             return self._image(data)
+        if self._rate and extension in audio.EXTENSIONS:
+            return self._audio(data, self._rate)
         if extension in _NUMBERS:
             return int(data)
         if extension in _TEXTS:
@@ -66,10 +72,13 @@ class FieldDecoder:
     def _grow(self, size: int) -> None:
         self._size += size
         if self._size > self._limit:
-            raise LimitError(
-                f"the sample unpacks to {self._size:,} bytes or more, and max_sample_size is "
-                f"{self._limit:,}. If the file is sound, raise that limit."
-            )
+            raise self._too_large(self._size)
+
+    def _too_large(self, size: int) -> LimitError:
+        return LimitError(
+            f"the sample unpacks to {size:,} bytes or more, and max_sample_size is "
+            f"{self._limit:,}. If the file is sound, raise that limit."
+        )
 
     def _image(self, data: bytes) -> Any:
         # `max_pixels` bounds each image. This bounds a sample of many, such as a video's frames.
@@ -83,6 +92,19 @@ class FieldDecoder:
         )
         self._image_bytes += pixels.nbytes
         return pixels
+
+    def _audio(self, data: bytes, rate: int) -> Any:
+        output, track = audio.Output(rate, 1, self._limit / 4 / rate), audio.track_of(Data(data))
+        try:
+            header = audio.header_of(track, output.max_seconds)
+        except audio.TooLongError:
+            raise self._too_large(self._limit + 1) from None
+        output.check(header)
+        # The values at the stored rate must fit too, though only the result stays.
+        if (most := self._size + 4 * output.values(header)) > self._limit:
+            raise self._too_large(most)
+        self._grow(4 * (length := output.length(header)))
+        return audio.decode(track, header, output, 0, length)
 
     def _npz(self, data: bytes) -> dict[str, Any]:
         arrays = {}

@@ -12,6 +12,8 @@ from ladle._warnings import warn
 from ladle.sources.block_layout import WINDOW
 from ladle.sources.blocks.extents import REMEDY
 from ladle.sources.blocks.record_files import MOVED, RecordFiles, size_limit
+from ladle.sources.formats.audio import decoding as audio
+from ladle.sources.formats.audio.track import AudioError
 from ladle.sources.formats.file_reader import FileSource
 from ladle.sources.formats.images import decoding as images
 from ladle.sources.formats.images.losses import reset_warnings, warn_once
@@ -47,6 +49,7 @@ class Tar(FileSource["TarReader"]):
             does. False leaves them as compressed bytes. None does too, with a warning.
         channels: of images: 1, 3 or 4, or None for each image's own, all as uint8. "stored" also
             keeps each image's own type and values, such as 16-bit depths.
+        rate: decodes audio fields to mono float32 at this rate, in Hz. Without it they stay bytes.
         max_sample_size: a sample that is larger, or unpacks to more, counts as damage.
         max_pixels: likewise for an image.
         shuffle_window: the bytes of compressed or remote shards that `shuffle=True` mixes at once.
@@ -63,6 +66,7 @@ class Tar(FileSource["TarReader"]):
         decode: bool = True,
         decompress: bool | None = None,
         channels: images.Channels = 3,
+        rate: int | None = None,
         max_sample_size: int | str = "256MiB",
         max_pixels: int = images.MAX_PIXELS,
         shuffle_window: int | str = WINDOW,
@@ -78,6 +82,7 @@ class Tar(FileSource["TarReader"]):
                 decode,
                 decompress,
                 channels,
+                rate,
                 max_sample_size,
                 max_pixels,
                 shuffle_window,
@@ -96,6 +101,7 @@ class TarReader(RecordReader):
         decode: bool,
         decompress: bool | None,
         channels: images.Channels,
+        rate: int | None,
         max_sample_size: int | str,
         max_pixels: int,
         shuffle_window: int | str,
@@ -106,6 +112,9 @@ class TarReader(RecordReader):
         if channels not in (1, 3, 4, None, images.STORED):
             raise ValueError(f'channels is {channels!r}. Use 1, 3, 4, None or "stored".')
         self._channels, self._max_pixels = channels, whole("max_pixels", max_pixels)
+        self.rate = None if rate is None else whole("rate", rate, most=audio.MAX_RATE)
+        if self.rate and not decode:
+            raise ValueError("With decode=False, give the rate to ladle.EncodedAudio instead.")
         self._limit = size_limit("max_sample_size", max_sample_size)
         files = storage.find(paths, wanted=is_tar, what="tar files")
         found = storage.indexes(
@@ -133,7 +142,15 @@ class TarReader(RecordReader):
         has_images = not self._extensions.isdisjoint(IMAGES)
         if has_images:
             images.libraries()
-        blocks, threads = self.shards.blocks, self.shards.threads(decodes=has_images)
+        if self.rate:
+            audio.libraries()
+            if held and self._extensions.isdisjoint(audio.EXTENSIONS):
+                raise ValueError(
+                    f"rate is {rate}, and none of the fields {sorted(used)[:100]} is audio that "
+                    f"Ladle decodes: {', '.join(audio.EXTENSIONS)}. Leave rate out."
+                )
+        blocks = self.shards.blocks
+        threads = self.shards.threads(decodes=has_images or bool(self.rate))
         self.traits = Traits(
             bulk=blocks is not None, threads=threads, blocks=blocks, lookahead=self.shards.lookahead
         )
@@ -154,7 +171,7 @@ class TarReader(RecordReader):
         if not raw or mark != self.shards.extents["mark"][index]:
             raise self.shards.error(index, MOVED)
         sample = {}
-        decoder = FieldDecoder(len(data), self._limit, self._channels, self._max_pixels)
+        decoder = FieldDecoder(len(data), self._limit, self._channels, self._max_pixels, self.rate)
         for name, choices in (self._fields or {field: (field,) for field in raw}).items():
             field = next(filter(raw.__contains__, choices), "")
             if field not in raw:
@@ -167,7 +184,7 @@ class TarReader(RecordReader):
                 sample[name] = (
                     decoder.decode(self._content(field), value) if self._decodes else value
                 )
-            except LimitError as error:
+            except (LimitError, AudioError) as error:
                 raise self.shards.error(index, f"at {raw[_KEY]}.{field}, {error}") from None
             except Exception as error:
                 problem = f"{raw[_KEY]}.{field} cannot be decoded: {error}. {REMEDY}"
@@ -186,6 +203,8 @@ class TarReader(RecordReader):
         parts: list[Any] = ["Tar", self.shards.made_of(), options]
         if self._decompresses:
             parts.append("decompressed")
+        if self.rate:
+            parts.append(("rate", self.rate))
         if self._channels is None and not self._extensions.isdisjoint(_PALETTE_FORMATS):
             # A cache under the name without this holds a palette's colours.
             parts.append("class numbers")
