@@ -66,7 +66,7 @@ with tempfile.TemporaryDirectory() as folder:
                 optimizer.step()
 
     # A batch holds at most 10 seconds, with its padding.
-    options = {"order": ladle.Buckets(whole.lengths[test.ids]), "collate": ladle.Pad()}
+    options = {"order": ladle.Buckets(test.lengths), "collate": ladle.Pad()}
     with ladle.Loader(test, ladle.Tokens(10 * RATE), to="torch", **options) as loader:
         right = sum(int((model(spectrum(x)).argmax(dim=1) == y).sum()) for x, y in loader)
 

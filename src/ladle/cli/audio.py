@@ -16,9 +16,14 @@ def describe_audio(reader: AudioReader, output: Output) -> None:
         output.facts |= {"rates": {}, "channels": {}, "seconds": None}
         return
     by_rate, by_channels = _counted(rates), _counted(channels)
-    advice = "the files differ, so Audio needs rate=" * (len(by_rate) > 1)
-    output.add("Rates", _listed(by_rate, " Hz"), advice, rates=by_rate)
-    output.add("Channels", _listed(by_channels, ""), channels=by_channels)
+    if len(by_rate) == 1:
+        output.add("Rate", f"{rates[0]:,} Hz", rates=by_rate)
+    else:
+        output.add("Rates", "mixed", f"{_listed(by_rate, ' Hz')}: Audio needs rate=", rates=by_rate)
+    if len(by_channels) == 1:
+        output.add("Channels", f"{channels[0]:,}", channels=by_channels)
+    else:
+        output.add("Channels", "mixed", _listed(by_channels, ""), channels=by_channels)
     each = frames / rates
     seconds = {
         "total": float(each.sum()),

@@ -50,6 +50,21 @@ def test_a_folder_of_classes(root, paths):
         ladle.Audio(root, rate=8000, classes=["yes"])
 
 
+def test_a_subset_keeps_what_is_known_of_its_clips(root, paths):
+    whole = ladle.Audio(root, rate=8000)
+    part, _ = ladle.split(whole, [3, 1])
+    for name in ("lengths", "rates", "labels"):
+        assert_same(getattr(part, name), getattr(whole, name)[part.ids])
+    assert (part.classes, part.rate) == (["no", "yes"], 8000)
+    assert ladle.split(ladle.Audio(paths, rate=8000), [3, 1])[0].labels is None
+
+
+@pytest.mark.parametrize("decode", [True, False])
+def test_it_passes_the_checks_of_a_source(root, decode):
+    source = ladle.Audio(root, rate=8000, decode=decode)
+    ladle.testing.check_source(source, workers=ladle.Threads(2))
+
+
 def test_what_a_folder_leaves_out(root):
     folder(root, {"maybe/4.m4a": b""})
     with pytest.warns(UserWarning) as caught:

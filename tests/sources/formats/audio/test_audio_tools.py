@@ -75,7 +75,8 @@ def test_inspect(root):
     assert found["schema"][0] == {"name": "audio", "dtype": "float32", "shape": [None]}
     text = " ".join(ladle_command(f"inspect {root}/cat/a.wav {root}/cat/b.flac").out.split())
     assert (
-        "Rates 16,000 Hz (1), 48,000 Hz (1) the files differ" in text and "Duration 438 ms" in text
+        "Rates mixed 16,000 Hz (1), 48,000 Hz (1): Audio needs" in text
+        and "Duration 438 ms" in text
     )
 
 

@@ -245,5 +245,6 @@ class AudioReader(FileReader):
 
     def __repr__(self) -> str:
         rate = f"{self.rate:,} Hz" if self.rate else "at their stored rates"
-        classes = f", {len(self.classes)} classes" if self.classes else ""
+        count = len(self.classes or ())
+        classes = f", {count} classes" * (count > 1)
         return f"Audio({len(self)} files, {rate}{classes})"
