@@ -16,6 +16,7 @@ from ladle.backends import Destination
 from ladle.backends.rank_group import RankGroup
 from ladle.batch import Batch, Facts, Rows
 from ladle.fetch.fetcher import Fetched, Fetcher
+from ladle.fetch.samples.collate import PADDED_LABELS
 from ladle.fetch.samples.stats import StatsCollector
 from ladle.plan.cursor import Cursor
 from ladle.plan.rank_signature import RankSignature, RankSigner
@@ -50,7 +51,11 @@ class LoaderCore:
             plan.end_epoch()
             plan.sync_timeline()
             self.fetcher.read_stream_ahead(plan, moved=False)
-        return self.plain(self.fetcher.fetch(plan, step, peek=True))
+        fetched, collector = self.fetcher.fetch(plan, step, peek=True), self.fetcher.collector
+        pending = collector.in_loop.warnings | collector.in_workers.warnings
+        if PADDED_LABELS in pending:
+            self.warn({PADDED_LABELS: pending[PADDED_LABELS]})
+        return self.plain(fetched)
 
     def plain(self, fetched: Fetched) -> Any:
         """Return what `for batch in loader` yields: the data, or the pair `(data, draws)`."""

@@ -63,7 +63,7 @@ class GlobalPlacement:
             raise ValueError(
                 f"A global array needs rows of one shape and dtype, and at step {batch.step} the "
                 f"ranks have {found!s:.400}. Pad sequences to one length, as "
-                "Pad(multiple_of=longest) does."
+                "Pad(length=longest) does."
             )
         self._compared = True
         return int(needed.max())

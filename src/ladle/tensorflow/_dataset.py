@@ -11,7 +11,7 @@ from ladle import _trees, backends
 from ladle._casts import first_changed, warn_of_rounding
 from ladle._checks import flag, instance
 from ladle.batch import Batch
-from ladle.fetch.samples.pad import Pad
+from ladle.fetch.samples.pad import Pad, varying_axes
 from ladle.loader import Loader
 from ladle.steering.loader_view import view_of
 from ladle.training.batches import among_replicas, is_even
@@ -135,8 +135,8 @@ def _spec_maker(loader: Loader) -> Callable[[Any], Any]:
     view = view_of(loader)
     collate, free = view.spec.collate, 1
     if collate is not None:
-        # `Pad` changes the axis after the rows, or in a draw the next. Others may change any.
-        free = 2 + bool(view.draws) if isinstance(collate, Pad) else 64
+        # `Pad` changes axes after the rows, of which a draw has two. Others may change any.
+        free = 1 + bool(view.draws) + varying_axes(collate) if isinstance(collate, Pad) else 64
 
     def spec(column: Any) -> Any:
         if column is None:

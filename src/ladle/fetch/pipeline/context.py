@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ladle._retries import may_pass
 from ladle.fetch.copying import private_copy
+from ladle.fetch.samples.collate import pending_warnings
 from ladle.fetch.samples.failure import Failure
 from ladle.fetch.samples.stats import Counters
 
@@ -68,12 +69,14 @@ class WorkerContext:
     def on_batch(
         self, stage: str, ids: Sequence[int], callback: Callable[..., Any], *arguments: Any
     ) -> Any:
-        started = perf_counter()
+        started, outer = perf_counter(), pending_warnings.set(self.counters.warnings)
         try:
             data = callback(*arguments)
             if data is None:
                 raise TypeError("it returned None, and must return the batch")
         except self.caught as error:
             Failure.of_batch(ids, stage, error, inline=self.inline).throw()
+        finally:
+            pending_warnings.reset(outer)
         self.counters.seconds[stage] += perf_counter() - started
         return data
