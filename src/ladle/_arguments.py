@@ -5,13 +5,13 @@ The timelines of rarer orders are imported at first use, to keep `import ladle` 
 
 import inspect
 import sys
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from ladle._checks import flag, one_of, whole
 from ladle.backends.rank_group import WORLD, RankGroup
 from ladle.fetch.samples.spec import PipelineSpec
 from ladle.orders.basic import Sequential
-from ladle.orders.protocol import Order
+from ladle.orders.blocks import Blocks
 from ladle.orders.spec import Striping, order_spec
 from ladle.plan.echo import Echo, echo_spec
 from ladle.plan.epochs import Passes, Steps
@@ -20,11 +20,11 @@ from ladle.plan.row_plan import RowPlan
 from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
 from ladle.plan.timelines.base import Timeline
-from ladle.sources.combine.mix import Mix, mix_spec
+from ladle.sources.adapt import as_reader, as_whole_reader
+from ladle.sources.combine.mix import Mix, MixSpec, mix_spec
+from ladle.sources.contents import Contents
 from ladle.sources.reader import Reader
-
-if TYPE_CHECKING:
-    from ladle.orders.mixture import Mixture
+from ladle.sources.stream import Stream, stream_spec
 
 T = TypeVar("T")
 # By default this many samples may fail, or one in this many if that is more.
@@ -49,21 +49,22 @@ def sizing(batch_size: Any, global_batch_size: Any) -> Sizing:
 
 def timeline(given: Any, source: Reader, shuffle: bool, order: Any, seed: int) -> Timeline:
     """Return the timeline of an order. `given` is the source as the user gave it."""
-    shuffle = flag("shuffle", shuffle)
+    shuffle, striping = flag("shuffle", shuffle), order_spec(order).striping
     if shuffle and order is not None:
         raise ValueError(f"shuffle=True and order={order!r} both choose the order. Keep one.")
-    if (striping := order_spec(order).striping) is not None:
-        return _striped_timeline(given, source, striping, seed)
     if isinstance(given, Mix):
-        if order is not None:
+        if order is not None and striping is None:
             raise ValueError(
                 f"A Mix has its own order, not {order!r}. Use shuffle=True or False, or Stripes."
             )
-        from ladle.orders.mixture import IN_ORDER, SHUFFLED
-        from ladle.plan.timelines.mix import MixTimeline
+        return _mix_timeline(mix_spec(given), shuffle, striping, seed)
+    if striping is not None:
+        from ladle.orders.stripes import StripedSources
+        from ladle.plan.timelines.stripes import StripedTimeline
 
-        orders = [one.shuffle_order() if shuffle else Sequential() for one in mix_spec(given).parts]
-        return MixTimeline(_mixture(given, orders, SHUFFLED if shuffle else IN_ORDER), seed)
+        blocks = [(len(source), source.stored_blocks())]
+        striped = StripedSources(striping, blocks, striping.stripes, in_mix=False)
+        return StripedTimeline(striped, len(source), seed)
     if order is None:
         order = source.shuffle_order() if shuffle else Sequential()
     spec = order_spec(order)
@@ -85,24 +86,60 @@ def timeline(given: Any, source: Reader, shuffle: bool, order: Any, seed: int) -
     return Timeline(order, len(source), seed)
 
 
-def _striped_timeline(given: Any, source: Reader, striping: Striping, seed: int) -> Timeline:
+def _mix_timeline(mix: MixSpec, shuffle: bool, striping: Striping | None, seed: int) -> Timeline:
+    from ladle.orders.mixture import IN_ORDER, SHUFFLED, Mixture
     from ladle.orders.stripes import StripedSources
-    from ladle.plan.timelines.stripes import StripedMixTimeline, StripedTimeline
+    from ladle.plan.timelines.mix.listed import MixTimeline
 
-    in_mix = isinstance(given, Mix)
-    parts = mix_spec(given).parts if in_mix else [source]
-    blocks = [(len(part), part.stored_blocks()) for part in parts]
-    sources = StripedSources(striping, blocks, striping.stripes, in_mix=in_mix)
-    if in_mix:
-        return StripedMixTimeline(_mixture(given, sources.orders, ""), sources, seed)
-    return StripedTimeline(sources, len(source), seed)
+    orders = [part.shuffle_order() if shuffle else Sequential() for part in mix.parts]
+    name, striped = SHUFFLED if shuffle else IN_ORDER, None
+    order = Mixture(mix.weights, mix.length, mix.ids, mix.names, orders, name)
+    if striping is not None:
+        blocks = [(len(part), part.stored_blocks()) for part in mix.parts]
+        striped = StripedSources(striping, blocks, striping.stripes, in_mix=True)
+    if mix.stored_names is None:
+        return MixTimeline(order, seed, striped)
+    from ladle.plan.timelines.mix.named import NamedMixTimeline, StreamShape
+
+    def shape(source: Reader | Stream) -> Blocks | StreamShape | None:
+        if isinstance(source, Stream):
+            return StreamShape(stream_spec(source).parts, stream_spec(source).shuffle_buffer)
+        if striping is not None:
+            return source.stored_blocks() if striping.shuffle else None
+        blocks = source.traits.blocks
+        return blocks if shuffle and blocks and blocks.windows > 1 else None
+
+    shapes = dict(zip(mix.stored_names, map(shape, mix.sources), strict=True))
+    return NamedMixTimeline(order, seed, striped, shapes)
 
 
-def _mixture(mix: Mix, orders: list[Order], name: str) -> "Mixture":
-    from ladle.orders.mixture import Mixture
+def stream_timeline(stream: Stream, seed: int, lengths: dict[int, int]) -> Timeline:
+    """Return the timeline of a stream, whose reader fills in the `lengths` of its passes."""
+    from ladle.plan.timelines.stream import StreamTimeline
 
-    parts, _, weights = mix_spec(mix)
-    return Mixture(weights, len(mix), list(map(len, parts)), orders, name)
+    spec = stream_spec(stream)
+    if spec.parts is None:
+        return StreamTimeline(spec.shuffle_buffer, seed, lengths)
+    from ladle.plan.timelines.parts import PartsTimeline
+
+    return PartsTimeline(spec.parts, spec.shuffle_buffer, seed)
+
+
+def contents(given: Any) -> Contents | None:
+    """Return what recognises the sources of a mix by name, if states know them so."""
+    if not isinstance(given, Mix) or mix_spec(given).stored_names is None:
+        return None
+    from ladle.sources.combine.mix_contents import MixContents
+
+    return MixContents(mix_spec(given))
+
+
+def reader(given: Any) -> Reader:
+    """Return the reader of the samples that have ids. That of a stream is empty."""
+    if isinstance(given, Mix):
+        mix = mix_spec(given)
+        return mix.joined if mix.streams else as_whole_reader(mix.joined)
+    return as_reader([]) if isinstance(given, Stream) else as_whole_reader(given)
 
 
 def plan(timeline: Timeline, sizing: Sizing, length: Any, last: Any) -> Plan:

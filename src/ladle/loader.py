@@ -24,22 +24,19 @@ from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.workers.kinds import Workers, as_workers, is_auto
 from ladle.orders.protocol import Order
 from ladle.orders.spec import BuiltinOrder
-from ladle.plan import state
 from ladle.plan.cursor import Cursor
 from ladle.plan.echo import Echo, echo_spec, scaled
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.schedules import Schedule, Sizing, Tokens
 from ladle.plan.shard import Shard
 from ladle.plan.shares import Shares
-from ladle.sources.adapt import as_reader, as_whole_reader
-from ladle.sources.combine.mix import Mix, mix_spec
+from ladle.sources.combine.mix import streams_in
 from ladle.sources.stream import Stream
 from ladle.steering.loader_view import LoaderBase, LoaderView
 
 if TYPE_CHECKING:
     from ladle.fetch.draws.draws import Draws
     from ladle.fetch.samples.stats_snapshot import Stats
-    from ladle.plan.plan import Plan
 
 _ONE_PASS = Passes(1)
 
@@ -112,13 +109,12 @@ class Loader(LoaderBase):
         draws: Draws | Mapping[str, Draws] | None = None,
     ) -> None:
         stream_state = None
-        if isinstance(source, Stream):
+        if streams_in(source):
             from ladle.fetch.streams.states import state_for
 
             stream_state = state_for(source)
-        rows = mix_spec(source).joined if isinstance(source, Mix) else source
         spec = PipelineSpec(
-            as_reader([]) if stream_state else as_whole_reader(rows),
+            arguments.reader(source),
             seed_number(seed),
             arguments.callback("prepare", prepare),
             arguments.callback("augment", augment),
@@ -137,13 +133,17 @@ class Loader(LoaderBase):
 
             choose = chooser(spec)
             workers = 0 if choose else None
-        self._fetcher = Fetcher(spec, as_workers(workers, spec), cache, stream_state, drawn, choose)
+        pool, contents = as_workers(workers, spec), arguments.contents(source)
+        self._fetcher = Fetcher(spec, pool, cache, stream_state, drawn, choose, contents)
         self._first_sizing = arguments.sizing(batch_size, global_batch_size)
-        if stream_state is None:
-            timeline = arguments.timeline(source, spec.source, shuffle, order, spec.seed)
-        else:
+        if stream_state is not None and isinstance(source, Stream):
             arguments.refuse_for_stream(shuffle, order, echo, cache)
-            timeline = stream_state.timeline(spec.seed)
+            timeline = arguments.stream_timeline(source, spec.seed, stream_state.lengths)
+        else:
+            if stream_state is not None:
+                # A mix with streams takes an order, for its other sources.
+                arguments.refuse_for_stream(False, None, echo, cache)
+            timeline = arguments.timeline(source, spec.source, shuffle, order, spec.seed)
         if echo is not None:
             arguments.refuse_for_echo(order)
             buffer = echo_spec(echo).buffer(lambda: largest_sample(spec, self._fetcher.collector))
@@ -252,29 +252,16 @@ class Loader(LoaderBase):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch handed over, as plain JSON values."""
-        plan, stream_state = self._plan_for_state().copy(), self._fetcher.stream_state
-        plan.sync_timeline()
-        return state.save(plan, self._fetcher.contents, stream_state and stream_state.save(plan))
+        return self._view().save()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a saved place and size, under any number of ranks and workers."""
-        plan = self._plan_for_state()
-        known = (plan.sizing, self._first_sizing)
-        loaded, stream = state.load(plan, self._fetcher.contents, state_dict, known)
-        self._fetcher.forget()
-        if self._fetcher.stream_state is not None:
-            self._fetcher.stream_state.load(loaded, stream)
-        self._cursor.resume(loaded)
-
-    def _plan_for_state(self) -> Plan:
-        stream_state = self._fetcher.stream_state
-        by_rank = stream_state is not None and stream_state.differs_by_rank
-        return self._cursor.likely_plan() if by_rank else self._cursor.plan
+        """Go on from a saved place, size and weights, under any number of ranks and workers."""
+        self._view().load(state_dict)
 
     @property
     def stats(self) -> Stats:
         """What this loader has done so far, and where the time went."""
-        return self._fetcher.collector.snapshot()
+        return self._fetcher.stats(self._cursor.plan)
 
     def copy(self) -> Self:
         """Return a loader at the same place, which can do nothing that changes this one."""

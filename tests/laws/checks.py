@@ -38,6 +38,11 @@ def assert_same_batches(left, right):
             assert_same(getattr(one, fact), getattr(other, fact))
 
 
+def in_parts(run):
+    """Tell whether each rank's state holds only its own parts of a stream."""
+    return run.order in ARRANGED and ARRANGED[run.order].in_parts
+
+
 def plain(batch):
     return batch.data if batch.draws is None else (batch.data, batch.draws)
 
@@ -237,9 +242,12 @@ def test_resume(run, data):
     whole = list(run.batches(run.loader(rank, workers=0), epochs=3))
     stop = data.draw(st.integers(0, len(whole)))
     first, second = data.draw(st.permutations([run.workers, 0]))
-    with run.loader(run.ranks - 1 - rank, workers=first) as loader:
-        assert len(list(islice(run.batches(loader, epochs=3), stop))) == stop
-        saved = json.dumps(loader.state_dict())
+    states = []
+    for saver in range(run.ranks) if in_parts(run) else [run.ranks - 1 - rank]:
+        with run.loader(saver, workers=first) as loader:
+            assert len(list(islice(run.batches(loader, epochs=3), stop))) == stop
+            states.append(loader.state_dict())
+    saved = json.dumps(ladle.merge_states(states) if in_parts(run) else states[0])
     with run.loader(rank, workers=second) as loader:
         loader.load_state_dict(json.loads(saved))
         assert_same_batches(run.batches(loader, epochs=3), whole[stop:])
@@ -248,6 +256,7 @@ def test_resume(run, data):
             and run.source in INDEXED
             and "cached" not in run.source
             and run.order != "draws"
+            and not run.streams
         ):
             assert loader.stats.reads <= sum(map(len, whole[stop:]))
 
@@ -270,7 +279,10 @@ def test_lockstep(run, data):
             elif run.order != "lanes":
                 assert list(map(len, step)) == [max(rows, 1) for rows in real]
             assert all(set(batch.ids.tolist()) <= set(real_ids(step)) for batch in step)
-            assert len({json.dumps(loader.state_dict()) for loader in loaders}) == 1
+            states = [loader.state_dict() for loader in loaders]
+            if in_parts(run):
+                states = [ladle.merge_states(states), ladle.merge_states(states[::-1])]
+            assert len(set(map(json.dumps, states))) == 1
             assert run.streams or len(set(map(len, loaders))) == 1
             shares = loaders[0].shares if loaders[0].state_dict()["shares"] else None
 
@@ -326,7 +338,8 @@ def test_ownership(run, data):
                 kept.append(batch)
     for batch in kept:
         assert all((array == -batch.step).all() for array in arrays_in((plain(batch), batch.ids)))
-    for batch in ladle.Loader(source, 1).batches():
+    epoch_length = ladle.Steps(run.samples) if in_parts(run) else ladle.Passes(1)
+    for batch in ladle.Loader(source, 1, epoch_length=epoch_length).batches():
         assert (batch.data["x"][0] == sample(batch.ids[0])["x"]).all()
 
 

@@ -310,7 +310,7 @@ def test_the_other_half_of_a_split_is_refused_unless_the_check_is_waived():
     [
         (lambda state: None, "not a Ladle state"),
         (lambda state: {"loader": state}, r"not a Ladle state.*\['loader'\]"),
-        (lambda state: state | {"version": 3}, "version 3"),
+        (lambda state: state | {"version": 4}, "version 4"),
         (lambda state: {"version": 1}, "damaged: it has no 'data'"),
         (lambda state: state | {"epoch": -1}, "damaged: epoch is -1"),
         (lambda state: state | {"mark": 4}, "damaged.*contradict"),

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ladle.fetch.draws.scheduler import DrawScheduler
     from ladle.fetch.engines.hints import Hints
     from ladle.fetch.samples.failure import Failure
+    from ladle.fetch.samples.stats_snapshot import Stats
     from ladle.fetch.streams.stream_state import StreamState
 
 _MOST_ROWS = 2**31
@@ -64,11 +65,16 @@ class Fetcher:
         stream_state: StreamState | None,
         draws: list[Draw],
         choose: Choose | None = None,
+        contents: Contents | None = None,
     ) -> None:
-        """`choose` is set for `workers="auto"`. Reading then starts inline."""
+        """`choose` is set for `workers="auto"`. Reading then starts inline.
+
+        `contents` is set for a source that is not recognised by its reader alone.
+        """
         self.spec, self.cache, self.collector = spec, cache, StatsCollector()
         self.stream_state, self.draws, self.choose = stream_state, draws, choose
-        self.contents = Contents(None if spec.streams else spec.source)
+        self._given_contents = contents
+        self.contents = contents or Contents(None if spec.streams else spec.source)
         self._choice = WorkerChoice(workers, choose)
         self._hints: Hints | None = None
         self._start_afresh()
@@ -145,6 +151,17 @@ class Fetcher:
         if self.spec.streams:
             traffic.metered(self.collector.meter, lambda: self._started().prepare(plan, moved))()
 
+    def stats(self, plan: Plan) -> Stats:
+        """Return the counts so far. `plan` stands after the last batch handed over."""
+        if plan.timeline.weights is None:
+            return self.collector.snapshot()
+        from ladle.fetch.samples.stats_of_mix import source_stats
+
+        mix: Any = self.stream_state  # It is asked only about a mix's streams.
+        lap = plan.place.pass_index
+        sources = source_stats(plan, lambda source, items: mix.streams[source].passes(lap, items))
+        return self.collector.snapshot(sources)
+
     def describe_workers(self) -> str:
         workers = str(self.workers or 0)
         return workers if self.choose is None else f"'auto' (now {workers})"
@@ -178,7 +195,15 @@ class Fetcher:
     def _arguments(self, stream_state: StreamState | None, draws: list[Draw]) -> tuple[Any, ...]:
         # Under "auto", a copy chooses its own workers, since it may be on another machine.
         workers = None if self.choose else self.workers
-        return self.spec, workers, self.cache, stream_state, draws, self.choose
+        return (
+            self.spec,
+            workers,
+            self.cache,
+            stream_state,
+            draws,
+            self.choose,
+            self._given_contents,
+        )
 
     def apart(self) -> Fetcher:
         """Return a fetcher for a copy of the loader. Using it does not affect this one."""

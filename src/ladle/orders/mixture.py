@@ -1,5 +1,6 @@
 """Decides which source of a mix has each turn, so that every stretch keeps the proportions."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
@@ -7,8 +8,9 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from ladle._keys import MIX, Ids, below, derive, derive_many
+from ladle._keys import Ids, below, derive, derive_many
 from ladle.orders.basic import Sequential, Shuffle
+from ladle.orders.blocks import Stretches
 from ladle.orders.permutation import permute, reshuffled
 from ladle.orders.protocol import Order, PassInfo
 
@@ -27,8 +29,8 @@ Fork = Callable[[int, int, range, Ids, Ids], tuple[Mask, Ids]]
 class MixWeights:
     """The present weights of a `Mix`, which the mix and its loaders share."""
 
-    def __init__(self) -> None:
-        self._shares: Proportions = ()
+    def __init__(self, sources: int) -> None:
+        self._shares: Proportions = (1,) * sources
         # How often the user has set the weights, and to what. Loading a state leaves this alone.
         self._chosen: tuple[int, Proportions] = (0, ())
 
@@ -69,36 +71,82 @@ class _WeightsOfCopy(MixWeights):
         self._shares, self._times = shares, self.chosen[0]
 
 
+class MixIds:
+    """Numbers the samples of a mix. The sources with ids come first, end to end.
+
+    The items of the streams follow in turn: the first item of each stream, then the second.
+
+    Attributes:
+        sizes: of each source, and 0 for a stream.
+        indexed: the numbers of the sources with ids.
+    """
+
+    def __init__(self, sizes: list[int]) -> None:
+        self.sizes, self._runs = sizes, Stretches(sizes)
+        self.indexed = [source for source, size in enumerate(sizes) if size]
+        self._streams = [source for source, size in enumerate(sizes) if not size]
+
+    def of(self, source: int, own: Ids) -> Ids:
+        """Return the ids in the mix of some samples of one source."""
+        if self.sizes[source]:
+            return own + self._runs.starts.item(source)
+        return own * len(self._streams) + (self._runs.total + self._streams.index(source))
+
+    def locate(self, ids: Ids) -> tuple[Ids, Ids]:
+        """Return the number of each id's source, and its id there."""
+        runs = self._runs
+        if not self._streams:
+            sources = runs.find(ids)
+            return sources, ids - runs.starts[sources]
+        items, streams = np.divmod(ids - runs.total, len(self._streams))
+        sources = np.where(
+            items < 0, runs.ends.searchsorted(ids, "right"), np.take(self._streams, streams)
+        )
+        return sources, np.where(items < 0, ids - runs.starts[sources], items)
+
+
 class Mixture:
-    """The order of a mix. Each source goes through its own passes, one after another."""
+    """The order of a mix. Each source goes through its own passes, one after another.
+
+    Attributes:
+        length: of a pass of the mix, or None if it holds streams.
+        names: of the sources, or None for a list.
+    """
 
     def __init__(
-        self, weights: MixWeights, length: int, sizes: list[int], orders: list[Order], name: str
+        self,
+        weights: MixWeights,
+        length: int | None,
+        ids: MixIds,
+        names: tuple[str, ...] | None,
+        orders: list[Order],
+        name: str,
     ) -> None:
-        """`name` is its repr, whose checksum states hold."""
-        self.weights, self.length, self.sizes = weights, length, sizes
-        self._orders, self._name = orders, name
+        """`orders` has one for each source with ids. `name` is its repr, which states rely on."""
+        self.weights, self.length, self.ids, self.names = weights, length, ids, names
+        self.sizes, self._name = ids.sizes, name
+        self._orders = dict(zip(ids.indexed, orders, strict=True))
 
     def for_copy(self) -> "Mixture":
         """Return the order for a copy of the loader."""
-        weights = _WeightsOfCopy(self.weights)
-        return Mixture(weights, self.length, self.sizes, self._orders, self._name)
+        other = copy.copy(self)
+        other.weights = _WeightsOfCopy(self.weights)
+        return other
 
     def with_orders(self, orders: list[Order], name: str) -> "Mixture":
-        return Mixture(self.weights, self.length, self.sizes, orders, name)
+        return Mixture(self.weights, self.length, self.ids, self.names, orders, name)
 
-    def ids(self, source: int, turns: Ids, seed: int) -> Ids:
-        """Return the ids in the mix of the samples that a source gives at some of its turns."""
-        order, size, seed = self._orders[source], self.sizes[source], derive(seed, MIX, 1, source)
+    def own_ids(self, source: int, turns: Ids, seed: int) -> Ids:
+        """Return the samples that a source with ids gives at some of its turns."""
+        order, size = self._orders[source], self.sizes[source]
         if isinstance(order, Sequential):
-            own = turns % size
-        elif isinstance(order, Shuffle):
-            own = reshuffled(turns, size, seed)
-        else:
-            passes, own = np.divmod(turns, size)
-            for index in np.unique(passes).tolist():
-                own[passes == index] = order.ids(own[passes == index], PassInfo(size, seed, index))
-        return own + sum(self.sizes[:source])
+            return turns % size
+        if isinstance(order, Shuffle):
+            return reshuffled(turns, size, seed)
+        passes, own = np.divmod(turns, size)
+        for index in np.unique(passes).tolist():
+            own[passes == index] = order.ids(own[passes == index], PassInfo(size, seed, index))
+        return own
 
     def __repr__(self) -> str:
         return self._name

@@ -119,20 +119,30 @@ class StripedSources:
             order.window(seed) if isinstance(order, StripedOrder) else 0 for order in self.orders
         ]
 
+    @property
+    def arguments(self) -> tuple[bool, ...]:
+        """Those of the order's arguments that decide the ids, other than the count."""
+        return self._striping[1:] if self._striping.shuffle else ()
+
     @cached_property
     def fingerprint(self) -> int:
         """Identify all that decides the ids, other than the count and the seed."""
         if not self._striping.shuffle:
             return 0
-        numbers: list[Any] = [self._striping[1:]]
+        numbers: list[Any] = [self.arguments]
         for _, blocks in self._sources:
             if blocks is not None:
-                lengths = np.diff(blocks.starts)
-                numbers += [[blocks.window], lengths[lengths > 0], blocks.nbytes[lengths > 0]]
+                numbers += block_facts(blocks)
         return zlib.crc32(np.concatenate(numbers).astype("<i8").tobytes())
 
     def __repr__(self) -> str:
         return _spelled(self._striping._replace(stripes=self.count))
+
+
+def block_facts(blocks: Blocks) -> list[Any]:
+    """Return, as runs of numbers, all about some blocks that decides a shuffle of them."""
+    lengths = np.diff(blocks.starts)
+    return [[blocks.window], lengths[lengths > 0], blocks.nbytes[lengths > 0]]
 
 
 class Pieces(NamedTuple):

@@ -238,9 +238,11 @@ class Cursor:
             return False
         plan = self.sharded().copy() if epoch != before.epoch else before.copy()
         plan.set_epoch(epoch)
+        # After a `break`, a peek may have taken a stream on to the restart that this cancels.
+        moved = plan.place != before.place or self._will_restart()
         self._move_to(plan)
         self._unfinished = self._resumed = False
-        return plan.place != before.place
+        return moved
 
     def resume(self, plan: Plan) -> None:
         if self._pinned:
@@ -263,6 +265,10 @@ class Cursor:
     @property
     def detects_shard(self) -> bool:
         return self._auto
+
+    @property
+    def knows_shard(self) -> bool:
+        return self._pinned
 
     @property
     def restarts_on_break(self) -> bool:

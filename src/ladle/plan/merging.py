@@ -18,9 +18,9 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
         torch.distributed.all_gather_object(states, loader.state_dict())
         state = ladle.merge_states(states)
 
-    Each rank knows only its own parts of a `Stream(parts=)`. Any other loader has the same state
-    on every rank, and that is returned. `StateError` is raised if a part is missing, or if the
-    states are from different steps or loaders.
+    Each rank knows only its own parts of a `Stream(parts=)`, alone or in a `Mix`. Any other loader
+    has the same state on every rank, and that is returned. `StateError` is raised if a part is
+    missing, or if the states are from different steps or loaders.
     """
     if isinstance(states, (Mapping, str)) or not isinstance(states, Iterable):
         raise TypeError(
@@ -34,9 +34,16 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
         first = _shared(states[0])
         for index, state in enumerate(states[1:], 1):
             _refuse_difference(first, _shared(state), index)
-        if not _is_in_parts(states[0]):
+        if not differs_by_rank(states[0]):
             return dict(states[0])
-        return {**states[0], "stream": _joined([state["stream"] for state in states])}
+        streams = [state["stream"] for state in states]
+        if "parts" in streams[0]:
+            return {**states[0], "stream": _joined(streams, "The stream")}
+        by_name = {
+            name: _joined([own["streams"][name] for own in streams], f"The stream {name!r}")
+            for name in streams[0]["streams"]
+        }
+        return {**states[0], "stream": {"streams": by_name}}
     except (KeyError, TypeError, ValueError) as error:
         raise StateError(
             f"A state is damaged, or is not that of a ladle.Loader: {error!r}. Pass what "
@@ -50,15 +57,24 @@ def listed(parts: list[int]) -> str:
     return f"part{'s' * (len(parts) > 1)} {', '.join(map(str, parts[:_MOST_LISTED]))}{more}"
 
 
-def _is_in_parts(state: Mapping[str, Any]) -> bool:
-    return isinstance(stream := state.get("stream"), Mapping) and "parts" in stream
+def differs_by_rank(state: Mapping[str, Any]) -> bool:
+    """Tell whether a state holds a stream in parts, alone or in a mix."""
+    if _has(state, "streams"):
+        return any(place["part_count"] > 1 for place in state["stream"]["streams"].values())
+    return _has(state, "parts")
+
+
+def _has(state: Mapping[str, Any], key: str) -> bool:
+    return isinstance(stream := state.get("stream"), Mapping) and key in stream
 
 
 def _shared(state: Mapping[str, Any]) -> dict[str, str]:
     """Return as text all that must be equal on every rank, with causes before their effects."""
     stream = state.get("stream")
-    if _is_in_parts(state):
+    if _has(state, "parts"):
         stream = state["stream"]["part_count"]
+    elif _has(state, "streams"):
+        stream = {name: place["part_count"] for name, place in state["stream"]["streams"].items()}
     elif stream is not None:
         # A stream's own state may hold anything, so go by the checksums of its items.
         place = dict(from_leaf(stream))
@@ -79,13 +95,15 @@ def _refuse_difference(first: Mapping[str, str], other: Mapping[str, str], index
             )
 
 
-def _joined(streams: list[Mapping[str, Any]]) -> dict[str, Any]:
+def _joined(streams: list[Mapping[str, Any]], label: str) -> dict[str, Any]:
     # Where several ranks read a part, the entry of any of them leads to the same item.
     found = {key: entry for stream in streams for key, entry in dict(stream["parts"]).items()}
     count = streams[0]["part_count"]
-    if missing := [index for index in range(count) if str(index) not in found]:
+    missing = [index for index in range(count) if str(index) not in found]
+    # A stream that has left a mix must not keep the rest from being saved.
+    if missing and not streams[0].get("removed"):
         raise StateError(
-            f"The stream has {count} parts, and the {len(streams)} state(s) lack "
+            f"{label} has {count} parts, and the {len(streams)} state(s) lack "
             f"{listed(missing)}. Pass the state of every rank."
         )
-    return {"part_count": count, "parts": {key: found[key] for key in map(str, range(count))}}
+    return {**streams[0], "parts": {key: found.get(key) for key in map(str, range(count))}}

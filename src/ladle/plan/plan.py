@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ladle._keys import Ids
 from ladle.plan.epochs import Passes, Steps, epoch_spec
@@ -13,6 +13,9 @@ from ladle.plan.shares import Shares
 from ladle.plan.span import RunPosition
 from ladle.plan.step import Step
 from ladle.plan.timelines.base import Timeline
+
+if TYPE_CHECKING:
+    from ladle.plan.timelines.mix.leavers import Leavers
 
 # Epochs of unequal lengths are skipped one by one, and no more than this many in one call.
 _MOST_COUNTED_EPOCHS = 100_000
@@ -36,6 +39,8 @@ class Plan(ABC):
 
     # Whether the order decides whole batches, which then depend on the number of ranks.
     grouped = False
+    # What a loaded state held of the sources that are no longer in the mix.
+    leavers: "Leavers | None" = None
 
     def __init__(
         self, timeline: Timeline, sizing: Sizing, epoch_length: Passes | Steps, last: str
@@ -93,7 +98,7 @@ class Plan(ABC):
                 f"{self.timeline.order!r} gives each rank whole batches, so ranks cannot have "
                 "unequal shares. Use an order of single samples, such as Shuffle()."
             )
-        if self.timeline.stripes and not self.timeline.sized:
+        if self.timeline.in_parts:
             raise ValueError(
                 "A stream in parts keeps each part on its own ranks, so ranks cannot have unequal "
                 "shares. Use equal shares, or a stream without parts."
@@ -121,6 +126,10 @@ class Plan(ABC):
     def set_echo(self, factor: int) -> None:
         """Set the scaled echo factor of the loads that have not been used yet."""
         if factor != self.timeline.factor:
+            if not self.timeline.sized:
+                # Where new weights of a mix begin depends on the factor, and a state may have been
+                # saved since they were set.
+                self.sync_timeline()
             self.timeline = self.timeline.with_factor(factor, *self.place.on_timeline)
             self.refresh()
 
@@ -262,7 +271,7 @@ class Plan(ABC):
 
     def _start_is_lost(self) -> bool:
         """Tell whether a change of settings has made `start` point at other samples."""
-        return self.timeline.sized and not self.timeline.remembers_past
+        return not self.timeline.remembers(*self.start.on_timeline)
 
     def _go_back(self, epoch: int, tick: int, start: RunPosition) -> None:
         self.seek(epoch, tick, start, start)

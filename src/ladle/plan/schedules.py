@@ -21,6 +21,7 @@ class ScheduleSpec(NamedTuple):
     saved: dict[str, Any]  # its form in a saved state
     # From a count of samples to the largest size that is known to come later, or 0.
     largest_after: Callable[[int], int] = lambda samples: 0
+    state_version: int = 2  # the first version of the state's format that can hold `saved`
 
 
 class BuiltinSchedule(Settings, ABC):
@@ -37,35 +38,56 @@ def schedule_spec(schedule: Schedule) -> ScheduleSpec:
         return ScheduleSpec(by_name)
     spec = schedule._describe()  # noqa: SLF001
     # The arguments alone would not rebuild a user's subclass.
-    return spec if type(schedule) in (Ramp, Milestones) else spec._replace(saved=by_name)
+    return (
+        spec if type(schedule) in (Ramp, Milestones) else ScheduleSpec(by_name, spec.largest_after)
+    )
 
 
 class Ramp(BuiltinSchedule):
-    """A size that moves in a straight line from `start` to `stop` over `samples` samples."""
+    """A size that moves in a straight line from `start` to `stop` over `samples` samples.
 
-    def __init__(self, start: int, stop: int, *, samples: int) -> None:
+    It moves in steps of `multiple_of`, which must divide both ends.
+    """
+
+    _unit = 1  # for a ramp that an earlier release pickled
+
+    def __init__(self, start: int, stop: int, *, samples: int, multiple_of: int = 1) -> None:
         self._start = whole("Ramp's start", start)
         self._stop = whole("Ramp's stop", stop)
         self._samples = whole("Ramp's samples", samples)
+        self._unit = unit = whole("Ramp's multiple_of", multiple_of)
+        for name, size in (("start", self._start), ("stop", self._stop)):
+            if size % unit:
+                below = size - size % unit
+                near = f"{below} or {below + unit}" if below else unit
+                raise ValueError(
+                    f"Ramp's {name} is {size}, which is not a multiple of {unit}. Use {near}."
+                )
+
+    @property
+    def _moves(self) -> int:
+        return abs(self._stop - self._start) // self._unit
 
     def __call__(self, samples: int) -> int:
-        moved = self._moved(samples)
+        moved = self._moved(samples) * self._unit
         return self._start + (moved if self._stop > self._start else -moved)
 
     def next_change(self, samples: int) -> int | None:
         """Return the next count of samples at which the size changes, or None."""
-        distance, moved = abs(self._stop - self._start), self._moved(samples)
-        return None if moved == distance else -(-(moved + 1) * self._samples // distance)
+        moved = self._moved(samples)
+        return None if moved == self._moves else -(-(moved + 1) * self._samples // self._moves)
 
     def _moved(self, samples: int) -> int:
-        return abs(self._stop - self._start) * min(samples, self._samples) // self._samples
+        return self._moves * min(samples, self._samples) // self._samples
 
     def _describe(self) -> ScheduleSpec:
-        saved = {"ramp": [self._start, self._stop, self._samples]}
-        return ScheduleSpec(saved, lambda samples: self._stop)
+        units = [self._unit] * (self._unit > 1)
+        saved = {"ramp": [self._start, self._stop, self._samples, *units]}
+        return ScheduleSpec(saved, lambda samples: self._stop, 3 if units else 2)
 
     def __repr__(self) -> str:
-        return f"Ramp({self._start}, {self._stop}, samples={self._samples})"
+        unit = f", multiple_of={self._unit}" * (self._unit > 1)
+        return f"Ramp({self._start}, {self._stop}, samples={self._samples}{unit})"
 
 
 class Milestones(BuiltinSchedule):

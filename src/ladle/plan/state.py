@@ -11,7 +11,8 @@ from ladle.plan.schedules import Milestones, Ramp, Schedule, Sizing, Tokens, sch
 from ladle.plan.shares import Shares
 from ladle.plan.span import RunPosition
 
-VERSION = 2
+# The latest version. A state has the lowest one that can hold it, so that more releases read it.
+VERSION = 3
 
 
 class Data(Protocol):
@@ -27,14 +28,13 @@ def save(plan: Plan, data: Data, stream: Any) -> dict[str, Any]:
     A loader's state has the same keys throughout a run, because `torch.distributed.checkpoint`
     loads into the keys of a new loader's state. A value whose form varies is a list or text.
     """
-    timeline, counters = plan.timeline, _counters(plan)
-    order = {"name": timeline.stored_name, "fingerprint": timeline.fingerprint}
-    layout, size = plan.save_layout(), counters["size"]["value"]
-    return {
-        "version": VERSION,
+    counters = _counters(plan)
+    size = counters["size"]["value"]
+    state = {
+        "version": _version(plan),
         "data": {"samples": _samples(plan), **data.save()},
-        "order": order if layout is None else order | {"layout": layout},
-        "seed": timeline.seed,
+        "order": _save_order(plan),
+        "seed": plan.timeline.seed,
         "epoch_length": repr(plan.epoch_length),
         **counters,
         "size": counters["size"] | {"value": _as_pair(size)},
@@ -42,6 +42,9 @@ def save(plan: Plan, data: Data, stream: Any) -> dict[str, Any]:
         "history": [],
         "checksum": _checksum(counters),
     }
+    if plan.leavers is not None:
+        plan.leavers.add_to(state)
+    return state
 
 
 def load(plan: Plan, data: Data, state: Any, known: Iterable[Sizing]) -> tuple[Plan, Any]:
@@ -61,7 +64,8 @@ def load(plan: Plan, data: Data, state: Any, known: Iterable[Sizing]) -> tuple[P
             loaded.timeline, loaded.auto_echo = plan.timeline.with_echo(echo), bool(echo["auto"])
         loaded.shares = None
         if state.get("shares") is not None:
-            loaded.check_unequal_shares()
+            if not plan.timeline.in_parts:
+                loaded.check_unequal_shares()
             loaded.shares = Shares.checked(state["shares"])
         loaded.load_layout(state["order"].get("layout"))
         loaded.seek(
@@ -78,6 +82,10 @@ def load(plan: Plan, data: Data, state: Any, known: Iterable[Sizing]) -> tuple[P
                 "The state is damaged: its counters do not match its checksum. Load an earlier "
                 "checkpoint. If you changed them on purpose, set state['checksum'] = None."
             )
+        if plan.timeline.without_echo().knows_names:
+            from ladle.plan.timelines.mix.edits import follow_edits
+
+            follow_edits(loaded, state)
     except (KeyError, TypeError, ValueError) as error:
         reason = f"it has no {error}." if isinstance(error, KeyError) else error
         raise StateError(f"The state is damaged: {reason} Load an earlier checkpoint.") from error
@@ -117,15 +125,18 @@ def _from_version_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _refuse_foreign(saved: Mapping[str, Any], plan: Plan, data: Data) -> None:
-    timeline = plan.timeline
-    order = _order_name(timeline.stored_name, striped=bool(timeline.stripes))
-    was_striped = "stripes" in (saved["order"].get("layout") or ())
+    timeline, loads = plan.timeline, plan.timeline.without_echo()
+    own = {"name": loads.stored_name, "layout": loads.save_layout()}
+    order, epochs = loads.name_in(own), repr(plan.epoch_length)
+    was = loads.name_in(saved["order"])
+    # A mix that gains its first stream can no longer have epochs of passes.
+    ends_passes = was == order and loads.ends_passes(saved["order"].get("layout"))
     refuse_differences(
         [
             ("the number of samples", saved["data"]["samples"], _samples(plan)),
-            ("the order", _order_name(saved["order"]["name"], striped=was_striped), order),
+            ("the order", was, order),
             ("the seed", saved["seed"], timeline.seed),
-            ("epoch_length", saved["epoch_length"], repr(plan.epoch_length)),
+            ("epoch_length", epochs if ends_passes else saved["epoch_length"], epochs),
             ("the echo buffer", _echo_buffer(saved["echo"]), _echo_buffer(_save_echo(plan))),
         ]
     )
@@ -137,13 +148,21 @@ def _refuse_foreign(saved: Mapping[str, Any], plan: Plan, data: Data) -> None:
         )
 
 
-def _order_name(stored: Any, *, striped: bool) -> Any:
-    """Tell a mix in stripes from any other mix. States store one name for both."""
-    return "Mixture in Stripes" if striped and stored == "Mixture" else stored
+def _version(plan: Plan) -> int:
+    size, version = plan.sizing.size, plan.timeline.without_echo().state_version
+    return version if isinstance(size, int) else max(version, schedule_spec(size).state_version)
+
+
+def _save_order(plan: Plan) -> dict[str, Any]:
+    order = {"name": plan.timeline.stored_name, "fingerprint": plan.timeline.fingerprint}
+    layout = plan.save_layout()
+    return order if layout is None else order | {"layout": layout}
 
 
 def _samples(plan: Plan) -> int | None:
-    return plan.timeline.samples if plan.timeline.sized else None
+    """Return the length of the source. A mix that knows names compares each source instead."""
+    timeline = plan.timeline.without_echo()
+    return timeline.samples if timeline.sized and not timeline.knows_names else None
 
 
 def _counters(plan: Plan) -> dict[str, Any]:
@@ -202,8 +221,8 @@ def _load_size(saved: Any, known: Iterable[Sizing]) -> Any:
     if "tokens" in saved:
         return Tokens(saved["tokens"])
     if "ramp" in saved:
-        start, stop, samples = saved["ramp"]
-        return Ramp(start, stop, samples=samples)
+        start, stop, samples, *unit = saved["ramp"]
+        return Ramp(start, stop, samples=samples, multiple_of=unit[0] if unit else 1)
     if "milestones" in saved:
         return Milestones(dict(saved["milestones"]))
     for sizing in known:

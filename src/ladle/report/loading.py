@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import TypeVar
 
-from ladle.fetch.samples.stats_snapshot import Stats
+from ladle.fetch.samples.stats_snapshot import SourceStats, Stats
 from ladle.report import charts
 from ladle.report.charts import PERCENT, Axis
 from ladle.report.formatting import count, duration, number, size
@@ -46,6 +46,24 @@ def over_time(points: list[Point], stats: Stats, first: Stats) -> Content:
         notes.append("There are no rank shares: one rank took every batch whole.")
     cards.append(_stages(stats, first))
     return tag("div", cards, class_="cards"), tag("p", " ".join(notes)) if notes else None
+
+
+def sources(by_name: dict[str | int, SourceStats]) -> Markup:
+    """Return a table of the sources of a mix."""
+    titles = ("source", "wanted", "delivered", "samples", "passes")
+    rows = [
+        tag(
+            "tr",
+            tag("th", tag("bdi", name if isinstance(name, str) else f"source {name}")),
+            tag("td", f"{number(100 * one.weight)}%"),
+            tag("td", f"{number(100 * one.share)}%"),
+            tag("td", f"{one.samples:,}"),
+            tag("td", "unknown" if one.passes is None else number(one.passes)),
+        )
+        for name, one in by_name.items()
+    ]
+    table = tag("table", tag("tr", (tag("th", title) for title in titles)), rows)
+    return card("sources", "Sources", "over all ranks, since the start of the run", table)
 
 
 def _rates(x: Axis, points: list[Point]) -> list[Markup]:

@@ -40,6 +40,8 @@ def page(
         ]
     else:
         body.append(_section("Loading", tag("p", "No step was recorded. Call record() at each.")))
+    if stats.sources:
+        body.append(_section("The mix", loading.sources(stats.sources)))
     if ledger is not None:
         body.append(_section("Losses", _losses(ledger)))
         if cards := samples.hardest(ledger, hardest, view_of(loader).spec, show):

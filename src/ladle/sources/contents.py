@@ -37,7 +37,7 @@ class Contents:
             "parts": list(self._checksums),
         }
 
-    def check(self, saved: Mapping[str, Any]) -> None:
+    def check(self, saved: Mapping[str, Any], label: str = "The source") -> None:
         """Raise `StateError` unless a state's `data` is of this source. The lengths must match."""
         if saved["fingerprint"] is None or self._source is None:
             return
@@ -49,7 +49,7 @@ class Contents:
             difference = "" if same else "has the same length, but other contents than"
         if difference:
             raise StateError(
-                f"The source {difference} when the state was saved. Build the loader as it was. "
+                f"{label} {difference} when the state was saved. Build the loader as it was. "
                 "If the change is deliberate, set state['data']['fingerprint'] = None."
             )
 

@@ -62,7 +62,8 @@ class Stream(Settings):
         if isinstance(make, _Part):
             return f"part {make.number} of {make.stream!r}"
         name = getattr(make, "__name__", type(make).__name__)
-        return f"Stream({name})" if parts is None else f"Stream({name}, parts={parts})"
+        text = f"Stream({name})" if parts is None else f"Stream({name}, parts={parts})"
+        return text if self._spec.label is None else f"{self._spec.label} ({text})"
 
 
 class StreamSpec(NamedTuple):
@@ -72,6 +73,7 @@ class StreamSpec(NamedTuple):
     keep: Callable[[Any], bool] | None
     shuffle_buffer: int
     parts: int | None
+    label: str | None = None  # what messages call it, as one source of a mix
 
     def iterable(self) -> Any:
         """Return the iterable of one pass. A stream in parts has one for each `part_of` it."""
@@ -86,6 +88,13 @@ class StreamSpec(NamedTuple):
 
 def stream_spec(stream: Stream) -> StreamSpec:
     return stream._spec  # noqa: SLF001
+
+
+def labelled(stream: Stream, label: str | None) -> Stream:
+    """Return the same stream, which messages then call by `label`."""
+    other = copy.copy(stream)
+    other._spec = stream_spec(stream)._replace(label=label)  # noqa: SLF001
+    return other
 
 
 def part_of(stream: Stream, number: int) -> Stream:

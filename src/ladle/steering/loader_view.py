@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ladle._assignments import Settings
 from ladle.backends.rank_group import RankGroup
 from ladle.orders.spec import order_spec
+from ladle.plan import state
 
 if TYPE_CHECKING:
     from ladle.backends import Destination
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from ladle.plan.shard import Shard
     from ladle.plan.shares import Numbers, Shares
     from ladle.plan.step import Step
+    from ladle.sources.combine.mix import Mix
     from ladle.sources.stream import Stream
 
     # A loader's state, and what its cursor knows beyond that.
@@ -36,8 +38,6 @@ class LoaderBase(Settings):
     if TYPE_CHECKING:
         global_batch_size: Any
 
-        def state_dict(self) -> dict[str, Any]: ...
-        def load_state_dict(self, state_dict: Mapping[str, Any]) -> None: ...
         def _view(self) -> LoaderView: ...
 
 
@@ -66,9 +66,10 @@ class LoaderView:
         return self._fetcher.spec
 
     @property
-    def stream(self) -> Stream | None:
-        state = self._fetcher.stream_state
-        return None if state is None else state.stream
+    def stream(self) -> Stream | Mix | None:
+        """The loader's source, if that is a stream or a mix with streams."""
+        stream_state = self._fetcher.stream_state
+        return None if stream_state is None else stream_state.stream
 
     @property
     def draws(self) -> list[Draw]:
@@ -188,8 +189,28 @@ class LoaderView:
         """End any loop over the loader. What `on_break` says happens now, so a state shows it."""
         self._cursor.begin_step(self._cursor.new_loop())
 
+    def save(self) -> dict[str, Any]:
+        plan, stream_state = self._plan_for_state().copy(), self._fetcher.stream_state
+        plan.sync_timeline()
+        return state.save(plan, self._fetcher.contents, stream_state and stream_state.save(plan))
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        """Load a state, and warn of nothing. That suits one that Ladle itself took a moment ago."""
+        plan = self._plan_for_state()
+        known = (plan.sizing, self.first_sizing)
+        loaded, stream = state.load(plan, self._fetcher.contents, saved, known)
+        self._fetcher.forget()
+        if self._fetcher.stream_state is not None:
+            self._fetcher.stream_state.load(loaded, stream)
+        self._cursor.resume(loaded)
+
+    def _plan_for_state(self) -> Plan:
+        stream_state = self._fetcher.stream_state
+        by_rank = stream_state is not None and stream_state.differs_by_rank
+        return self._cursor.likely_plan() if by_rank else self._cursor.plan
+
     def checkpoint(self) -> LoaderCheckpoint:
-        return self._loader.state_dict(), self._cursor.checkpoint()
+        return self.save(), self._cursor.checkpoint()
 
     @property
     def just_resumed(self) -> bool:
@@ -198,9 +219,9 @@ class LoaderView:
 
     def rewind(self, checkpoint: LoaderCheckpoint) -> None:
         """Go back as if no batch had been taken since `checkpoint`. A newer batch size stays."""
-        state, of_cursor = checkpoint
-        sizing, resized = self.plan.sizing, self._loader.state_dict()["size"] != state["size"]
-        self._loader.load_state_dict(state)
+        saved, of_cursor = checkpoint
+        sizing, resized = self.plan.sizing, self.save()["size"] != saved["size"]
+        self.load(saved)
         self._cursor.rewind(of_cursor)
         if resized:
             self._cursor.resize(sizing)

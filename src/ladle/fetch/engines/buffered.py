@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,12 +19,15 @@ from ladle.fetch.pipeline.tasks import AssembleFromBuffer
 from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.samples.stats import StatsCollector
 from ladle.fetch.streams.stream_reader import StreamReader
-from ladle.fetch.streams.stream_state import StreamState
+from ladle.fetch.streams.stream_state import SingleStream, StreamState
 from ladle.fetch.workers.job_queue import Job, Position
 from ladle.fetch.workers.pool import Pool
 from ladle.plan.plan import Plan
 from ladle.plan.step import Step
 from ladle.plan.timelines.base import Timeline
+
+if TYPE_CHECKING:
+    from ladle.fetch.streams.mix_reader import MixReader
 
 _SWEEP_STEPS = 16
 _RUN_STEPS = 16
@@ -56,7 +59,7 @@ class BufferedEngine(PooledEngine):
     A load is one read of a sample, which echo may use in several batches. One lookahead requests
     the loads of the coming positions, and those stay valid if the batch size changes. A second one
     schedules the assembly of each coming batch. Only assemblies are discarded when a predicted step
-    turns out wrong. For a stream, the engine also owns the `StreamReader`.
+    turns out wrong. For a stream, the engine also owns the `StreamReader`, or a mix's `MixReader`.
     """
 
     def __init__(
@@ -73,21 +76,14 @@ class BufferedEngine(PooledEngine):
             spec.needs_assembly,
             stream_state,
         )
-        self._stream_reader: StreamReader | None = None
+        self._stream_reader: StreamReader | MixReader | None = None
         self._reset()
 
     def prepare(self, plan: Plan, moved: bool) -> None:
         if (stream_state := self._stream_state) is None:
             return
         if self._stream_reader is None:
-            ahead, timeout = (
-                self._policy.gives_stream_a_thread(stream_state.stream),
-                self._pool.timeout,
-            )
-            self._stream_reader = StreamReader(
-                stream_state, plan, self._collector.in_stream, ahead=ahead, timeout=timeout
-            )
-            self._loads.stream_reader = self._stream_reader
+            self._loads.stream_reader = self._stream_reader = self._reader_for(stream_state, plan)
         try:
             if moved:
                 self._stream_reader.release(plan)
@@ -95,6 +91,24 @@ class BufferedEngine(PooledEngine):
         except BaseException:
             self.forget()
             raise
+
+    def _reader_for(self, state: StreamState, plan: Plan) -> StreamReader | MixReader:
+        policy, collector, timeout = self._policy, self._collector, self._pool.timeout
+
+        def start(stream: SingleStream, plan: Plan, source: int) -> StreamReader:
+            ahead, counters = (
+                policy.gives_stream_a_thread(stream.stream),
+                collector.in_streams[source],
+            )
+            return StreamReader(stream, plan, counters, ahead=ahead, timeout=timeout)
+
+        if isinstance(state, SingleStream):
+            return start(state, plan, 0)
+        from ladle.fetch.streams.mix_reader import MixReader
+        from ladle.fetch.streams.mix_state import MixState
+
+        assert isinstance(state, MixState)
+        return MixReader(state, start)
 
     def _reset(self) -> None:
         if self._stream_reader is not None:

@@ -6,7 +6,7 @@ A load is one read of a sample into the sample buffer. Loads are numbered within
 from __future__ import annotations
 
 from collections import deque
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.streams.stream_reader import StreamReader
 from ladle.fetch.workers.job_queue import Job
 from ladle.fetch.workers.pool import Pool
+
+if TYPE_CHECKING:
+    from ladle.fetch.streams.mix_reader import MixReader
 
 _NONE = -1
 
@@ -70,10 +73,10 @@ class LoadTracker:
 
     def __init__(self, spec: PipelineSpec, pool: Pool, policy: PrefetchPolicy) -> None:
         self._pool, self._queue, self._policy = pool, pool.queue, policy
-        self.stream_reader: StreamReader | None = None
+        self.stream_reader: StreamReader | MixReader | None = None
         self.buffer = SampleBuffer()
         # If no callback runs at load time, a stream's items go into the buffer without a worker.
-        self._as_read = spec.streams and spec.prepare is None
+        self._as_read = spec.streams and spec.prepare is None and not len(spec.source)
         self._as_read &= spec.echoes or spec.augment is None
         self._indexes: dict[int, _Index] = {}
         self._chunks: deque[_Chunk] = deque()  # not yet in the buffer, in order of number

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,7 +11,7 @@ from ladle.fetch.samples.failure import Failure
 from ladle.sources.traffic import Meter
 
 if TYPE_CHECKING:
-    from ladle.fetch.samples.stats_snapshot import Stats
+    from ladle.fetch.samples.stats_snapshot import SourceStats, Stats
 
 STAGES = ("read", "prepare", "cache", "augment", "collate", "batch_transform", "to")
 
@@ -63,11 +64,12 @@ class StatsCollector:
     """Holds all of one loader's counts, and sums them into `Stats`.
 
     `in_loop` counts work on the training thread, `in_workers` that of a pool's tasks, and
-    `in_stream` that of the stream reader. `meter` counts what any of their threads fetches.
+    `in_streams` that of each stream's reader. `meter` counts what any of their threads fetches.
     """
 
     def __init__(self) -> None:
-        self.in_loop, self.in_workers, self.in_stream = Counters(), Counters(), Counters()
+        self.in_loop, self.in_workers = Counters(), Counters()
+        self.in_streams = defaultdict[int, Counters](Counters)  # by the number of the source
         self.meter = Meter()
         self.samples = 0
         self.waited = 0.0
@@ -101,9 +103,9 @@ class StatsCollector:
             "skipped", f"{failure.error} The loader goes on, and lists such ids in stats.skipped."
         )
 
-    def snapshot(self) -> Stats:
+    def snapshot(self, sources: dict[str | int, SourceStats] | None = None) -> Stats:
         total = Counters()
-        for counters in (self.in_loop, self.in_workers, self.in_stream):
+        for counters in (self.in_loop, self.in_workers, *self.in_streams.values()):
             total.add(counters)
         total.seconds["read"] += self.gathered_seconds
         errors = {index: error for (source, index), error in self._errors.items() if not source}
@@ -118,4 +120,5 @@ class StatsCollector:
             skipped=list(errors),
             errors=errors,
             bytes_fetched=total.bytes_fetched + self.meter.nbytes,
+            sources=sources or {},
         )

@@ -10,6 +10,8 @@ from ladle._errors import SampleError, StateError
 from ladle.fetch.streams.pass_records import Notices, PassRecords
 from ladle.fetch.streams.stream_pass import SKIPPED, Skipping, read_pass
 
+_PASSES_KEPT = 256
+
 
 class Part:
     """One part of a stream, whose own passes are laid end to end.
@@ -61,9 +63,9 @@ class Part:
                 yield item
         if not length:
             raise SampleError(
-                f"Pass {pass_index} of {records.stream!r} has no items, and every part must take "
-                "its turn. Use fewer parts, check `keep`, and check that make_iterator starts a "
-                "new iterator each time that it is called."
+                f"Pass {pass_index} of {records.stream!r} has no items, and it must take its "
+                "turn. Check `keep`, and that make_iterator starts a new iterator each time that "
+                "it is called. If there are parts, use fewer."
             )
         if length < least:
             raise StateError(
@@ -82,6 +84,12 @@ class Part:
         begins = self._begins.get(lap, {})
         for passed in [one for one in list(begins) if one < pass_index and one != kept]:
             del begins[passed]
+        # A short stream in a long run goes through millions of passes.
+        if len(self._seen) > _PASSES_KEPT:
+            for passed in [one for one in list(self._seen) if lap < one < pass_index - 1]:
+                if passed != kept:
+                    del self._seen[passed]
+                    self._records.forget(passed)
 
     def save(self, lap: int, number: int, epoch_start: int) -> dict[str, Any]:
         """Return what leads back to item `number`, and to the pass in which the epoch began."""
@@ -100,6 +108,11 @@ class Part:
         self._records.load(pass_index, saved)
         self._begins[lap] = {earlier: earlier_begin, pass_index: begin}
         self._seen[pass_index] = whole("seen", saved["seen"], 0)
+
+    def passes(self, lap: int, items: float) -> float | None:
+        """Return the passes that some items make, or None until a pass has been seen to end."""
+        pass_index, begin = max(self._begins.get(lap, {}).copy().items(), default=(lap, 0))
+        return items * (pass_index - lap) / begin if begin else None
 
     def _pass_of(self, lap: int, number: int) -> tuple[int, int]:
         """Return the last own pass known to begin before item `number`, and where it begins.

@@ -10,17 +10,15 @@ from ladle._errors import StateError
 from ladle.fetch.streams.part import Part
 from ladle.fetch.streams.pass_records import PassRecords, refusing_damage
 from ladle.fetch.streams.stream_pass import SKIPPED, Skipping
-from ladle.fetch.streams.stream_state import OwnIds, StreamState
+from ladle.fetch.streams.stream_state import OwnIds, SingleStream
 from ladle.plan.leaves import as_leaf, from_leaf
 from ladle.plan.merging import listed
 from ladle.plan.plan import Plan
-from ladle.plan.timelines.base import Timeline
 from ladle.plan.timelines.echo import EchoTimeline
-from ladle.plan.timelines.parts import PartsTimeline
 from ladle.sources.stream import SNAPSHOT_EVERY, Stream, part_of, stream_spec
 
 
-class PartsState(StreamState):
+class PartsState(SingleStream):
     """The state of a stream in `count` parts. Item `n` of part `k` has the id `n * count + k`.
 
     So the parts make one endless stream, of which a rank reads evenly spaced ids. Each `Part` is
@@ -45,16 +43,16 @@ class PartsState(StreamState):
         # A copy shares the stream's function, and whatever that returns.
         return vars(self) | {"_parts": self._parts.copy(), "_borrows": True}
 
-    def timeline(self, seed: int) -> Timeline:
-        return PartsTimeline(self._count, stream_spec(self.stream).shuffle_buffer, seed)
-
     def own_ids(self, plan: Plan) -> OwnIds:
         if self._loaded:
             self._require(plan, self._parts)
         own, ranks = self._own_parts(plan), plan.shard.world_size
-        if own.step < ranks:
-            remedy = f"Use a number of parts that is a multiple of {ranks}."
-            if not self._count % ranks:
+        if own.step < ranks and stream_spec(self.stream).parts is not None:
+            if self._count % ranks:
+                remedy = f"Use a number of parts that is a multiple of {ranks}."
+            elif (stripes := plan.timeline.stripes) % ranks:
+                remedy = f"That is because the Mix deals its turns in {stripes} stripe(s)."
+            else:
                 remedy = "That is because the echo buffer was laid out for other ranks."
             self.notices.tell(
                 "share",
@@ -110,6 +108,12 @@ class PartsState(StreamState):
         self._require(plan, parts)
         self._parts, self._loaded = parts, True
 
+    def passes(self, lap: int, items: int) -> float | None:
+        """Return the passes that `items` of all parts make, in the mean of the parts known here."""
+        each = [part.passes(lap, items / self._count) for part in self._parts.copy().values()]
+        known = [passes for passes in each if passes is not None]
+        return sum(known) / len(known) if known else None if items else 0.0
+
     def _require(self, plan: Plan, parts: Container[int]) -> None:
         """Raise unless the loaded `parts` include all those of the plan's rank."""
         if missing := [index for index in self._own_parts(plan) if index not in parts]:
@@ -122,7 +126,7 @@ class PartsState(StreamState):
 
     def _own_parts(self, plan: Plan) -> range:
         """Return the parts that the positions of the plan's rank touch."""
-        stride = gcd(self._count, plan.shard.world_size)
+        stride = gcd(self._count, plan.timeline.stripes, plan.shard.world_size)
         if isinstance(plan.timeline, EchoTimeline):
             # Echo serves a position with any load of the same queue.
             stride = gcd(stride, plan.timeline.shape.queues)

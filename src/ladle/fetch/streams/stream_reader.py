@@ -14,7 +14,7 @@ from ladle.fetch.copying import private_copy
 from ladle.fetch.samples.failure import Failure, describe
 from ladle.fetch.samples.stats import Counters
 from ladle.fetch.streams.stream_pass import SKIPPED
-from ladle.fetch.streams.stream_state import StreamState
+from ladle.fetch.streams.stream_state import SingleStream
 from ladle.fetch.workers import pool
 from ladle.plan.plan import Plan
 from ladle.sources.traffic import carried
@@ -33,7 +33,7 @@ class StreamReader:
 
     def __init__(
         self,
-        stream_state: StreamState,
+        stream_state: SingleStream,
         plan: Plan,
         counters: Counters,
         *,
@@ -88,6 +88,9 @@ class StreamReader:
     def items(self, pass_index: int, numbers: list[int]) -> list[Any]:
         items = self._items[pass_index]
         return [items[number] for number in numbers]
+
+    def item(self, pass_index: int, number: int) -> Any:
+        return self._items[pass_index][number]
 
     def release(self, plan: Plan) -> None:
         """Drop the items and the snapshots that the cursor has left behind."""
@@ -155,7 +158,8 @@ class StreamReader:
         message = f"The stream has given nothing for {limit:g} s, at {item}."
         if self._timeout is not None:
             self._thread = None  # The thread cannot be stopped, so `close` must not join it.
-            raise WorkerError(f"{message} Find what it waits for, or raise the timeout.", number)
+            index = self._stream_state.id_of(number)
+            raise WorkerError(f"{message} Find what it waits for, or raise the timeout.", index)
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _serve(self) -> None:
@@ -197,7 +201,7 @@ class StreamReader:
                 f"The stream failed at {self._stream_state.name_of(number)}: {describe(error)}. "
                 "Another try reads it again from its last saved state, or from its start."
             )
-            self._failure = Failure(SampleError(message, number), error)
+            self._failure = Failure(SampleError(message, self._stream_state.id_of(number)), error)
         self._counters.seconds["read"] += perf_counter() - started
 
     def _keep(self, pass_index: int, number: int, item: Any) -> None:

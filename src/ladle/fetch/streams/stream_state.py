@@ -8,9 +8,8 @@ from ladle.fetch.streams.pass_records import Notices, PassRecords, refusing_dama
 from ladle.fetch.streams.stream_pass import Skipping, read_pass
 from ladle.plan.leaves import as_leaf, from_leaf
 from ladle.plan.plan import Plan
-from ladle.plan.timelines.base import Timeline
-from ladle.plan.timelines.stream import StreamTimeline
-from ladle.sources.stream import Stream, stream_spec
+from ladle.sources.combine.mix import Mix
+from ladle.sources.stream import Stream
 
 
 class OwnIds(NamedTuple):
@@ -24,10 +23,9 @@ class OwnIds(NamedTuple):
 
 
 class StreamState(ABC):
-    """One loader's knowledge of its stream. `states.state_for` picks the subclass.
+    """One loader's knowledge of its stream, or of its mix with streams. See `states.state_for`.
 
-    It survives `set_epoch`, which discards the `StreamReader`. What `read` returns runs on the
-    thread that reads the stream, and all else on the training thread.
+    It survives `set_epoch`, which discards the `StreamReader`.
 
     Attributes:
         lengths: the number of items in each pass of the timeline that has been read to its end.
@@ -35,12 +33,37 @@ class StreamState(ABC):
 
     differs_by_rank = False  # whether `save` returns something else on each rank
 
-    def __init__(self, stream: Stream) -> None:
-        self.stream, self.notices = stream, Notices()
+    def __init__(self, stream: Stream | Mix) -> None:
+        self.stream = stream
         self.lengths: dict[int, int] = {}
 
+    @abstractmethod
     def apart(self) -> Self:
         """Return a copy for a copy of the loader, which borrows the stream."""
+
+    @abstractmethod
+    def save(self, plan: Plan) -> Any:
+        """Return the stream's entry in a checkpoint at the plan's position."""
+
+    @abstractmethod
+    def load(self, plan: Plan, saved: Any) -> None:
+        """Take over what `save` returned, or raise `StateError` and change nothing."""
+
+
+class SingleStream(StreamState):
+    """The state of one stream, which a `StreamReader` can read from any item on.
+
+    What `read` returns runs on the thread that reads the stream, and all else on the training
+    thread.
+    """
+
+    stream: Stream
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream)
+        self.notices = Notices()
+
+    def apart(self) -> Self:
         other = copy.copy(self)
         other.notices = copy.copy(self.notices)
         return other
@@ -53,8 +76,9 @@ class StreamState(ABC):
         """Name the item with an id, for a message."""
         return f"item {number}"
 
-    @abstractmethod
-    def timeline(self, seed: int) -> Timeline: ...
+    def id_of(self, number: int) -> int:
+        """Return the id that the loader's batches give an item."""
+        return number
 
     @abstractmethod
     def read(self, pass_index: int, number: int, stride: int, resumed: bool) -> Skipping[int]:
@@ -64,16 +88,8 @@ class StreamState(ABC):
     def release(self, plan: Plan, oldest: int) -> None:
         """Forget what leads only to ids before `oldest`, the first that the plan still needs."""
 
-    @abstractmethod
-    def save(self, plan: Plan) -> Any:
-        """Return the stream's entry in a checkpoint at the plan's position."""
 
-    @abstractmethod
-    def load(self, plan: Plan, saved: Any) -> None:
-        """Take over what `save` returned, or raise `StateError` and change nothing."""
-
-
-class WholeState(StreamState):
+class WholeState(SingleStream):
     """The state of a stream that every rank reads whole. Its passes are those of the timeline."""
 
     def __init__(self, stream: Stream, *, borrows: bool) -> None:
@@ -86,9 +102,6 @@ class WholeState(StreamState):
         other.records = self.records.apart(other.notices)
         other.lengths = other.records.lengths
         return other
-
-    def timeline(self, seed: int) -> Timeline:
-        return StreamTimeline(stream_spec(self.stream).shuffle_buffer, seed, self.lengths)
 
     def read(self, pass_index: int, number: int, stride: int, resumed: bool) -> Skipping[int]:
         return read_pass(self.records, pass_index, number, resumed)

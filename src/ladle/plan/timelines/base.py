@@ -40,6 +40,9 @@ class Timeline:
     buffer = Buffer(0)  # how many loads may be kept for a later use
     # Position p reads stripe `p % stripes`, and a rank should read only its own. 0 without stripes.
     stripes = 0
+    in_parts = False  # a stream in parts is read, each part by its own ranks alone
+    knows_names = False  # it is a mix whose states know each source by a name
+    state_version = 2  # the first version of the state's format that can hold `save_layout`
 
     def __init__(self, order: Any, samples: int, seed: int) -> None:
         self.order, self.samples, self.seed = order, samples, seed
@@ -53,9 +56,13 @@ class Timeline:
         """The name of the order in saved states, which must never change."""
         return type(self.order).__name__
 
+    def name_in(self, saved: Mapping[str, Any]) -> str:
+        """Name the order of a state's entry `order`, to tell the user how it differs."""
+        return str(saved["name"])
+
     @property
     def weights(self) -> object:
-        """The present weights of a mix."""
+        """The present weights of a mix, and whatever else a resume may change of it."""
         return None
 
     @property
@@ -106,6 +113,10 @@ class Timeline:
     def check_batch(self, pass_index: int, size: int) -> None:
         """Refuse a global batch size that cannot be served in this pass."""
 
+    def remembers(self, pass_index: int, position: int) -> bool:
+        """Tell whether the cursor can go back to a position, and find the same samples."""
+        return self.remembers_past or not self.sized
+
     def from_the_start(self) -> "Timeline":
         """Return the timeline of a run that had the present weights and factor all along."""
         return self
@@ -122,6 +133,10 @@ class Timeline:
         """Return the timeline from this place on, given a mix's weights and the epoch."""
         return self
 
+    def synced_after(self, pass_index: int, fixed: range) -> "Timeline":
+        """As `synced`, in a pass without end. The `fixed` positions are to keep their ids."""
+        return self
+
     def save_layout(self) -> dict[str, Any] | None:
         """Return what `with_layout` needs, as plain JSON values."""
         return None
@@ -129,6 +144,10 @@ class Timeline:
     def with_layout(self, saved: Any) -> "Timeline":
         """Return the timeline that a state describes, from what `save_layout` returned."""
         return self
+
+    def ends_passes(self, saved: Any) -> bool:
+        """Tell whether this is a mix with streams, and the saved layout is that of one without."""
+        return False
 
     def resume(self) -> None:
         """Give a mix the weights of a loaded state, once that state has been accepted."""
@@ -145,6 +164,10 @@ class Timeline:
     def without_echo(self) -> "Timeline":
         """Return the timeline of the loads alone."""
         return self
+
+    def with_loads(self, loads: "Timeline") -> "Timeline":
+        """Undo `without_echo`: return `loads` under this timeline's echo, if it has any."""
+        return loads
 
     def with_factor(self, factor: int, pass_index: int, position: int) -> "Timeline":
         """Return the timeline in which loads not yet used by `position` have another factor."""

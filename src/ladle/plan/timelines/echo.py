@@ -58,7 +58,7 @@ class EchoTimeline(Timeline):
         self.loads, self.buffer, self.shape, self.changes = loads, buffer, shape, changes
         self.sized, self._uniform = loads.sized, False
         self.steady, self.version = loads.steady, (shape, loads.version)
-        self.factor, self.stripes = changes[-1].factor, loads.stripes
+        self.factor, self.stripes, self.in_parts = changes[-1].factor, loads.stripes, loads.in_parts
         # Where it can be, a load is used at positions that equal its own modulo this.
         self._stride = gcd(shape.queues, loads.stripes or 1)
         unchanged = changes == (FactorChange(0, 0, 0, self.factor),)
@@ -138,9 +138,12 @@ class EchoTimeline(Timeline):
         return self.loads.oldest_id(pass_index, self.oldest_load(pass_index, position))
 
     def horizon(self, pass_index: int, position: int) -> int:
-        queues, depth = self.shape
-        layers = self._layers_served(pass_index, position // queues + 1) + depth + 2
-        return self.loads.horizon(pass_index, layers * queues)
+        return self.loads.horizon(pass_index, self._unused_load(pass_index, position))
+
+    def remembers(self, pass_index: int, position: int) -> bool:
+        if self.sized:
+            return self.remembers_past
+        return self.loads.remembers(pass_index, self.oldest_load(pass_index, position))
 
     def with_factor(self, factor: int, pass_index: int, position: int) -> "EchoTimeline":
         queues, depth = self.shape
@@ -169,11 +172,16 @@ class EchoTimeline(Timeline):
         return EchoTimeline(self.loads.from_the_start(), self.buffer, self.shape, changes)
 
     def synced(self, epoch: int, pass_index: int, position: int) -> Timeline:
+        if not (self.sized or self.steady):
+            # A mix with streams has no next pass, so new weights wait for the buffer instead.
+            stop = position and self._unused_load(pass_index, position)
+            fixed = range(self.oldest_load(pass_index, position), stop)
+            return self.with_loads(self.loads.synced_after(pass_index, fixed))
         # The loads of a pass that has begun may be in the buffer, and must stay what they are.
-        return self._over(self.loads.synced(epoch, pass_index + (position > 0), 0))
+        return self.with_loads(self.loads.synced(epoch, pass_index + (position > 0), 0))
 
     def for_ranks(self, ranks: int) -> Timeline:
-        return self._over(self.loads.for_ranks(ranks))
+        return self.with_loads(self.loads.for_ranks(ranks))
 
     def stripe_windows(self) -> list[int]:
         return self.loads.stripe_windows()
@@ -182,7 +190,7 @@ class EchoTimeline(Timeline):
         return self.loads.save_layout()
 
     def with_layout(self, saved: Any) -> Timeline:
-        return self._over(self.loads.with_layout(saved))
+        return self.with_loads(self.loads.with_layout(saved))
 
     def resume(self) -> None:
         self.loads.resume()
@@ -195,6 +203,10 @@ class EchoTimeline(Timeline):
 
     def without_echo(self) -> Timeline:
         return self.loads
+
+    def with_loads(self, loads: Timeline) -> "EchoTimeline":
+        same = loads is self.loads
+        return self if same else EchoTimeline(loads, self.buffer, self.shape, self.changes)
 
     def fitted(
         self, place: RunPosition, sizing: Sizing, ranks: int, epoch_length: Passes | Steps
@@ -240,9 +252,10 @@ class EchoTimeline(Timeline):
         # is needed to fill the buffer.
         return self.shape.queues * (max(2, self.shape.depth + 1) if factor_may_rise else 2)
 
-    def _over(self, loads: Timeline) -> "EchoTimeline":
-        same = loads is self.loads
-        return self if same else EchoTimeline(loads, self.buffer, self.shape, self.changes)
+    def _unused_load(self, pass_index: int, position: int) -> int:
+        """Return a load such that neither it nor a later one is used up to `position`."""
+        queues, depth = self.shape
+        return (self._layers_served(pass_index, position // queues + 1) + depth + 2) * queues
 
     def _reshaped(self, shape: BufferShape, pass_index: int) -> "EchoTimeline":
         if shape == self.shape:

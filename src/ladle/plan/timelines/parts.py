@@ -26,6 +26,7 @@ class PartsTimeline(Timeline):
     """
 
     sized = remembers_past = False
+    in_parts = True
 
     def __init__(self, count: int, shuffle_buffer: int, seed: int) -> None:
         super().__init__(BufferShuffle(max(1, shuffle_buffer)), UNKNOWN, seed)

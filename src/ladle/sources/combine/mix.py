@@ -1,9 +1,9 @@
-"""Mixes sources by weight."""
+"""Mixes sources by weight. The rest is imported at first use, to keep `import ladle` quick."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -11,80 +11,109 @@ import numpy as np
 from ladle._assignments import Settings
 from ladle._checks import whole
 from ladle._keys import Ids
-from ladle.sources.adapt import as_reader
 from ladle.sources.reader import Reader
+from ladle.sources.stream import Stream, labelled
 
 if TYPE_CHECKING:
-    from ladle.orders.mixture import MixWeights
-    from ladle.sources.combine.concat import ConcatReader
+    from ladle.orders.mixture import MixIds, MixWeights
 
 
 class MixSpec(NamedTuple):
-    """The readers and weights of a `Mix`. The loader gets them with `mix_spec`."""
+    """The checked arguments of a `Mix`. The loader gets them with `mix_spec`."""
 
-    parts: list[Reader]
-    joined: ConcatReader  # the parts end to end, from which the loader reads
+    names: tuple[str, ...] | None  # None for a list
+    sources: list[Reader | Stream]
+    joined: Reader  # the sources with ids end to end, from which the loader reads
+    ids: MixIds
     weights: MixWeights
+    length: int | None  # None with streams
+
+    @property
+    def parts(self) -> list[Reader]:
+        """The sources with ids."""
+        return [source for source in self.sources if isinstance(source, Reader)]
+
+    @property
+    def streams(self) -> dict[int, Stream]:
+        """The streams, by their numbers among all the sources."""
+        return {n: source for n, source in enumerate(self.sources) if isinstance(source, Stream)}
+
+    @property
+    def stored_names(self) -> tuple[str, ...] | None:
+        """What a state calls each source. That of a list without streams calls them nothing."""
+        numbers = tuple(map(str, range(len(self.sources))))
+        return self.names or (numbers if self.length is None else None)
 
 
 class Mix(Settings):
-    """Several sources in exact shares: `Mix([new, memory], [0.75, 0.25])`.
+    """Several sources in exact shares: `Mix({"web": web, "code": code}, {"web": 7, "code": 3})`.
 
     Each source goes on through passes of its own, from one epoch into the next. With
-    `shuffle=True` each of those passes is shuffled. Ids are as for `Concat`.
+    `shuffle=True` each of those passes is shuffled. Named sources can be added, removed and
+    reordered at a resume, and the others go on where they were.
 
     Args:
-        sources: what a loader takes, other than streams. Their samples must batch together.
-        weights: a number of 0 or more for each source. By default they weigh the same.
-        length: the number of samples in a pass of the mix. By default, that of all sources.
+        sources: a dict by name, or a list, of what a loader takes. Their samples must batch
+            together.
+        weights: a number of 0 or more for each source, in a dict or a list as `sources` is. By
+            default they weigh the same.
+        length: the number of samples in a pass of the mix. By default, that of all sources. A mix
+            with streams has none.
     """
 
     def __init__(
-        self, sources: Sequence[Any], weights: Any = None, *, length: int | None = None
+        self,
+        sources: Mapping[str, Any] | Sequence[Any],
+        weights: Any = None,
+        *,
+        length: int | None = None,
     ) -> None:
-        if not isinstance(sources, (list, tuple)) or not sources:
-            raise TypeError(f"Mix takes a list of sources, not {sources!r:.80}.")
-        parts = [as_reader(one, f"sources[{number}]") for number, one in enumerate(sources)]
-        sizes = np.array(list(map(len, parts)), np.int64)
-        if not sizes.all():
-            raise ValueError(f"sources[{sizes.argmin()}] is empty. Leave it out of the Mix.")
-        from ladle.orders.mixture import MixWeights
+        from ladle.orders.mixture import MixIds, MixWeights
+        from ladle.sources.combine.beside_streams import BesideStreams
         from ladle.sources.combine.concat import ConcatReader
+        from ladle.sources.combine.mix_arguments import checked_sources
 
-        self._spec = MixSpec(parts, ConcatReader(parts, take_turns=True), MixWeights())
-        self._length = len(self._spec.joined) if length is None else whole("length", length)
-        self.weights = [1] * len(sources) if weights is None else weights
+        names, own = checked_sources(sources)
+        parts = [source for source in own if isinstance(source, Reader)]
+        joined: Reader
+        if len(parts) == len(own):
+            joined = ConcatReader(parts, take_turns=True)
+            length = len(joined) if length is None else whole("length", length)
+        elif length is None:
+            joined = BesideStreams(parts)
+        else:
+            raise ValueError(
+                f"length is {length!r}, and a Mix with streams has no passes of its own. Leave "
+                "length out, and give the Loader epoch_length=Steps(n)."
+            )
+        ids = MixIds([len(source) if isinstance(source, Reader) else 0 for source in own])
+        self._spec = MixSpec(names, own, joined, ids, MixWeights(len(own)), length)
+        if weights is not None:
+            self.weights = weights
 
     @property
-    def weights(self) -> tuple[float, ...]:
-        """Each source's share. Set them at any step: they hold for the next batch."""
-        shares = self._spec.weights.shares
-        return tuple(share / sum(shares) for share in shares)
+    def weights(self) -> Any:
+        """Each source's share, by name or in a tuple. New ones hold for the next batch."""
+        from ladle.sources.combine.mix_arguments import spelled_weights
+
+        return spelled_weights(self._spec.names, self._spec.weights.shares)
 
     @weights.setter
     def weights(self, weights: Any) -> None:
-        if np.shape(weights) != (len(self._spec.parts),):
-            raise ValueError(
-                f"weights is {weights!r}. Give one number for each of the {len(self._spec.parts)} "
-                "sources."
-            )
-        from ladle.orders import per_sample
+        from ladle.sources.combine.mix_arguments import checked_weights
 
-        checked = per_sample.numbers("weights", weights, least=0)
-        if not checked.any():
-            raise ValueError("All the weights are 0. Give at least one source a weight above 0.")
-        from ladle.orders.mixture import as_proportions
-
-        self._spec.weights.choose(as_proportions(checked.tolist()))
+        spec = self._spec
+        spec.weights.choose(checked_weights(weights, spec.names, len(spec.sources)))
 
     def locate(self, ids: Any) -> tuple[Ids, Ids]:
-        """Return the number of the source of each id, and the sample's own id there."""
-        ids = np.asarray(ids)
-        if ids.dtype.kind not in "iu" or ((ids < 0) | (ids >= len(self._spec.joined))).any():
-            raise IndexError(f"The ids of this Mix run from 0 to {len(self._spec.joined) - 1}.")
-        runs, ids = self._spec.joined.runs, ids.astype(np.int64)
-        sources = runs.find(ids)
-        return sources, ids - runs.starts[sources]
+        """Return the number of the source of each id, and the sample's own id there.
+
+        Named sources are numbered in the order of their dict, as `list(mix.weights)` has them.
+        """
+        ids, end = np.asarray(ids), 2**63 if self._spec.length is None else len(self._spec.joined)
+        if ids.dtype.kind not in "iu" or ((ids < 0) | (ids > end - 1)).any():
+            raise IndexError(f"The ids of this Mix run from 0 to {end - 1}.")
+        return self._spec.ids.locate(ids.astype(np.int64))
 
     def __copy__(self) -> Self:
         other: Self = object.__new__(type(self))
@@ -93,12 +122,30 @@ class Mix(Settings):
         return other
 
     def __len__(self) -> int:
-        return self._length
+        if self._spec.length is None:
+            raise TypeError("A Mix with streams has no length. Give the Loader Steps(n).")
+        return self._spec.length
+
+    def __bool__(self) -> bool:
+        return True
 
     def __repr__(self) -> str:
-        weights = ", ".join(f"{weight:.3g}" for weight in self.weights)
-        return f"Mix({self._spec.parts!r}, [{weights}])"
+        from ladle.sources.combine.mix_arguments import weights_as_text
+
+        names = self._spec.names
+        sources = [
+            labelled(one, None) if isinstance(one, Stream) else one for one in self._spec.sources
+        ]
+        shown = sources if names is None else dict(zip(names, sources, strict=True))
+        return f"Mix({shown!r}, {weights_as_text(names, self._spec.weights.shares)})"
 
 
 def mix_spec(mix: Mix) -> MixSpec:
     return mix._spec  # noqa: SLF001
+
+
+def streams_in(source: Any) -> list[Stream]:
+    """Return the streams that a loader's source is or holds."""
+    if isinstance(source, Mix):
+        return list(mix_spec(source).streams.values())
+    return [source] if isinstance(source, Stream) else []

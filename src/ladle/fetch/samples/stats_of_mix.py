@@ -1,0 +1,27 @@
+"""Works out each source's share and passes from the plan, so that no batch has to count them."""
+
+from collections.abc import Callable
+
+from ladle.fetch.samples.stats_snapshot import SourceStats
+from ladle.plan.plan import Plan
+from ladle.plan.timelines.mix.listed import MixTimeline
+
+
+def source_stats(
+    plan: Plan, stream_passes: Callable[[int, int], float | None]
+) -> dict[str | int, SourceStats]:
+    """Describe a mix's sources. `stream_passes` takes a stream's number and its items so far."""
+    mix, (pass_index, position) = plan.timeline.without_echo(), plan.place.on_timeline
+    assert isinstance(mix, MixTimeline)
+    counts = mix.turns_had(pass_index, plan.timeline.oldest_load(pass_index, position))
+    shares, sizes, names = mix.order.weights.shares, mix.order.sizes, mix.order.names
+    weight, total = sum(shares), sum(counts)
+    return {
+        names[source] if names else source: SourceStats(
+            weight=shares[source] / weight,
+            share=count / (total or 1),
+            samples=count,
+            passes=count / sizes[source] if sizes[source] else stream_passes(source, count),
+        )
+        for source, count in enumerate(counts)
+    }

@@ -1,0 +1,96 @@
+"""Fits a loaded plan to a named mix that has gained or lost sources, or has another length."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ladle._errors import StateError
+from ladle.plan.plan import Plan
+from ladle.plan.span import RunPosition
+from ladle.plan.timelines.mix.leavers import Leavers
+from ladle.plan.timelines.mix.named import NamedMixTimeline, PassLength
+
+
+def follow_edits(plan: Plan, state: Mapping[str, Any]) -> None:
+    """Change `plan`, which stands as `state` was saved, so that it goes on with today's mix."""
+    mix = _mix_of(plan)
+    if state["order"]["fingerprint"] is not None:
+        _refuse_other_orders(mix)
+    had = {member.name for member in mix.members if member.present}
+    edited = had != set(mix.sources)
+    if edited and not mix.order.names:
+        raise StateError(
+            f"The Mix had {len(had)} sources and now has {len(mix.sources)}. Build it as it was. "
+            "Only a Mix with names, as in Mix({'web': web}), can gain or lose sources at a resume."
+        )
+    members = [mix.sources.get(one.name, one._replace(present=False)) for one in mix.members]
+    mix = mix.replaced(members=tuple(members))
+    if plan.timeline.factor and mix.sized != (mix.order.length is not None):
+        raise StateError(
+            "Under echo, a Mix cannot gain its first stream or lose its last at a resume, since "
+            "the buffer is laid out otherwise for streams. Build the Mix as it was. To stop "
+            "reading a stream, give it a weight of 0."
+        )
+    if mix.order.length is not None:
+        mix = _with_length(mix, mix.order.length, plan.place)
+    elif mix.sized:
+        start = plan.start if state["epoch_length"] == repr(plan.epoch_length) else plan.place
+        plan.seek(plan.epoch, 0, _in_lap(mix, start), _in_lap(mix, plan.place))
+        mix = mix.replaced(passes=())
+    plan.timeline = plan.timeline.with_loads(mix)
+    plan.leavers = Leavers.of(state, mix.sources)
+    plan.shares = None if mix.in_parts else plan.shares
+    plan.refresh()
+    if edited:
+        # The saved weights are those of other sources, so the weights of the `Mix` take over.
+        plan.sync_timeline()
+        _refuse_buffered_leavers(plan)
+
+
+def _mix_of(plan: Plan) -> NamedMixTimeline:
+    mix = plan.timeline.without_echo()
+    assert isinstance(mix, NamedMixTimeline)
+    return mix
+
+
+def _refuse_other_orders(mix: NamedMixTimeline) -> None:
+    for name, fingerprint, _ in mix.members:
+        if name in mix.sources and mix.sources[name].fingerprint != fingerprint:
+            raise StateError(
+                f"The source {name!r} gives other ids than when the state was saved, since its "
+                "blocks, shuffle_window or shuffle_buffer differ. Build it as it was. If the "
+                "change is deliberate, set state['order']['fingerprint'] = None."
+            )
+
+
+def _with_length(mix: NamedMixTimeline, length: int, place: RunPosition) -> NamedMixTimeline:
+    """Give `length` to the passes that have not begun."""
+    passes, first = mix.passes, place.pass_index + (place.position > 0)
+    if not passes:
+        # The last stream has left, so the pass that had no end needs one.
+        passes = (PassLength(place.pass_index, 0, (place.position // length + 1) * length),)
+    turn = mix.replaced(passes=passes).turn(first, 0)
+    passes = tuple(one for one in passes if one.pass_index < first)
+    if not passes or passes[-1].length != length:
+        passes += (PassLength(first, turn, length),)
+    return mix.replaced(passes=passes)
+
+
+def _in_lap(mix: NamedMixTimeline, place: RunPosition) -> RunPosition:
+    """Return a place as a mix with streams counts it: by its turn, within one endless pass."""
+    turn = max(0, mix.turn(*place.on_timeline))
+    return RunPosition(place.step, place.samples, mix.lap, turn)
+
+
+def _refuse_buffered_leavers(plan: Plan) -> None:
+    """Refuse to remove a source whose samples echo has yet to use."""
+    mix, (pass_index, position) = _mix_of(plan), plan.place.on_timeline
+    oldest = mix.turn(pass_index, plan.timeline.oldest_load(pass_index, position))
+    for change in mix.changes_from(oldest):
+        for member, share in zip(mix.members, change.shares, strict=True):
+            if share and not member.present:
+                when = "the next pass has begun" if mix.sized else "the buffer has turned over"
+                raise StateError(
+                    f"The source {member.name!r} has left the Mix, and echo has yet to use some "
+                    "of its samples. Resume with it, set its weight to 0, and remove it once "
+                    f"{when}."
+                )
