@@ -256,7 +256,9 @@ class Loader(LoaderBase):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved place, size and weights, under any number of ranks and workers."""
-        self._view().load(state_dict)
+        view, given = self._view(), self._cursor.plan.sizing
+        view.load(state_dict)
+        view.warn_of_overrides(given)
 
     @property
     def stats(self) -> Stats:

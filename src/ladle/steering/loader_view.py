@@ -10,6 +10,7 @@ from ladle._assignments import Settings
 from ladle.backends.rank_group import RankGroup
 from ladle.orders.spec import order_spec
 from ladle.plan import state
+from ladle.plan.shard import likely_shard
 
 if TYPE_CHECKING:
     from ladle.backends import Destination
@@ -203,6 +204,13 @@ class LoaderView:
         if self._fetcher.stream_state is not None:
             self._fetcher.stream_state.load(loaded, stream)
         self._cursor.resume(loaded)
+
+    def warn_of_overrides(self, given: Sizing) -> None:
+        """After a load, say once if it has replaced the size `given`, or the mix's weights."""
+        from ladle.steering.overrides import overrides
+
+        shard = self.plan.shard if self._cursor.knows_shard else likely_shard()
+        self._core.warn(overrides(given, self.plan, shard.world_size))
 
     def _plan_for_state(self) -> Plan:
         stream_state = self._fetcher.stream_state
