@@ -25,6 +25,11 @@ from ladle.fetch.workers import spec_pickling
 from ladle.sources.adapt import as_reader
 from ladle.sources.reader import fingerprint
 
+# Many of these cases have a series that is too short. test_forecasting.py checks the warnings.
+pytestmark = pytest.mark.filterwarnings(
+    r"ignore:\d+ of \d+ series are lost", "ignore:The last part of the split lacks"
+)
+
 HOUR = datetime.timedelta(hours=1)
 Pair = namedtuple("Pair", "left right")
 

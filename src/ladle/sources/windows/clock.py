@@ -20,10 +20,12 @@ class Clock(NamedTuple):
     """The time of each row, from the `time` argument of `Windows`."""
 
     times: NDArray[Any]  # by row
-    zoned: bool  # they had a time zone, and are now in UTC
+    # They had a time zone, and are now in UTC. None if they are from a reader, which does not say.
+    zoned: bool | None
+    local: NDArray[Any] | None = None  # the same in their own zones, if `workdays` needs them
 
     @classmethod
-    def of(cls, times: NDArray[Any], *, zoned: bool) -> Clock:
+    def of(cls, times: NDArray[Any], *, zoned: bool | None) -> Clock:
         if times.dtype.hasobject and len(times):
             zoned = getattr(times[0], "tzinfo", None) is not None
             times = named_array("time", list(map(_plain, times)))
@@ -37,17 +39,20 @@ class Clock(NamedTuple):
 
     @classmethod
     def joined(cls, clocks: list[Any]) -> Clock:
-        kinds = {clock and (clock.kind, clock.zoned) for clock in clocks}
-        if len(kinds) > 1 or None in kinds:
+        kinds = {clock and clock.kind for clock in clocks}
+        zones = {clock and clock.zoned for clock in clocks} - {None}
+        if len(kinds) > 1 or None in kinds or len(zones) > 1:
             raise TypeError(
                 "The series have times of different kinds. Give them all numbers, or all dates, "
                 "and a time zone to all or to none."
             )
         times = [clock.times for clock in clocks]
         try:
-            return cls(np.concatenate(times, dtype=promoted_type(times)), clocks[0].zoned)
+            joined = np.concatenate(times, dtype=promoted_type(times))
         except Loss as loss:
             raise ValueError(f"The times of the series do not fit together. {loss}") from None
+        local = None if clocks[0].local is None else np.concatenate([one.local for one in clocks])
+        return cls(joined, next(iter(zones), None), local)
 
     @property
     def kind(self) -> str:
@@ -62,7 +67,7 @@ class Clock(NamedTuple):
                 time = datetime.datetime.fromisoformat(time + _FIRST_DAY.get(len(time), ""))
         if isinstance(time, datetime.date):
             aware = getattr(time, "tzinfo", None) is not None
-            if self.kind == "date" and aware != self.zoned:
+            if self.kind == "date" and self.zoned not in (None, aware):
                 raise ValueError(
                     f"Only one of the clock and the time {given!r} has a time zone. Give one to "
                     "both, as in '2024-06-01T00:00+02:00', or to neither."

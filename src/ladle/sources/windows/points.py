@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ladle._keys import Ids
 from ladle._warnings import warn
 from ladle.sources.windows.table import Table
+from ladle.sources.windows.workdays import working_steps
 
 # Rows looked at in one go, so that a long memory map needs little scratch memory.
 _BLOCK = 2**17
@@ -55,24 +56,41 @@ class Points:
             return points - self.bounds[self.series(points)]
         return self.clock.times[self.row(points)]
 
-    def stretches(self, max_step: Any) -> Ids:
+    def cut(self, time: Any) -> Ids:
+        """Return, for each series, its first point from a time on, or else its end.
+
+        With no clock, `time` has an index for each series.
+        """
+        found, ends = self.bounds[:-1], self.bounds[1:]
+        if self.clock is None:
+            found = found + np.clip(time, 0, ends - found)
+            return found
+        for bit in reversed(range(int((ends - found).max()).bit_length())):
+            tried = np.minimum(found + 2**bit, ends)
+            found = np.where(self.time(tried - 1) < time, tried, found)
+        return found
+
+    def stretches(self, max_step: Any, calendar: np.busdaycalendar | None) -> Ids:
         """Return the first point of each unbroken stretch, and the number of all points."""
         if self.clock is None:
-            if max_step is not None:
-                raise ValueError("max_step needs a clock. Pass time= as well.")
+            if max_step is not None or calendar is not None:
+                option = "workdays" if max_step is None else "max_step"
+                raise ValueError(f"{option} needs a clock. Pass time= as well.")
             return np.unique(self.bounds)
+        shortest = self._shortest
         if max_step is not None:
             limit = self.clock.span(max_step)
         else:
-            limit = None if self._shortest is None else self._shortest * _GAP_FROM
+            shortest = shortest if calendar is None else self._shortest_step(calendar)[1]
+            limit = None if shortest is None else shortest * _GAP_FROM
         gaps, steps = [], 0
-        for first, sizes, inner in self._steps() if limit is not None else ():
+        for first, sizes, inner in self._steps(calendar) if limit is not None else ():
             gaps.append(np.flatnonzero((sizes > limit) & inner) + first + 1)
             steps += int(np.count_nonzero(inner))
         if max_step is None and 2 * sum(map(len, gaps)) > steps:
             warn(
                 f"{sum(map(len, gaps))} of the clock's {steps} steps count as gaps, because its "
-                f"shortest step is {_spell(self._shortest)}. Pass max_step to say what a gap is."
+                f"shortest step is {_spell(shortest)}. Pass max_step to say what a gap is."
             )
         return np.unique(np.concatenate([self.bounds, *gaps]))
 
@@ -101,7 +119,7 @@ class Points:
             if not (known := np.isfinite(self.time(slice(first, first + _BLOCK)))).all():
                 point = first + int(known.argmin())
                 raise ValueError(
-                    f"time is {self.time(point)} in row {self.own_row(point)}{self._of(point)}. "
+                    f"time is {self.time(point)} in row {self.own_row(point)}{self.of(point)}. "
                     "Fill it in, or leave that row out."
                 )
         point, shortest = self._shortest_step()
@@ -111,30 +129,40 @@ class Points:
             point, shortest = self._shortest_step()
         if shortest is not None and shortest == shortest * 0:
             raise ValueError(
-                f"The time {self.time(point)}{self._of(point)} is repeated, in rows "
+                f"The time {self.time(point)}{self.of(point)} is repeated, in rows "
                 f"{self.own_row(point)} and {self.own_row(point + 1)}. Merge or drop such rows. "
                 "If they belong to different series, tell those apart with by=."
             )
         return shortest
 
-    def _of(self, point: int) -> str:
+    def of(self, point: int) -> str:
+        """Name the series of a point in a message, if there are several."""
         name = self.names[self.series([point])].tolist()[0]
         return f" of series {name!r}" if len(self.names) > 1 else ""
 
-    def _shortest_step(self) -> tuple[int, Any]:
+    def _shortest_step(self, calendar: np.busdaycalendar | None = None) -> tuple[int, Any]:
         point, shortest = 0, None
-        for first, sizes, inner in self._steps():
+        for first, sizes, inner in self._steps(calendar):
             if (places := np.flatnonzero(inner)).size:
                 place = int(places[sizes[places].argmin()])
                 if shortest is None or sizes[place] < shortest:
                     point, shortest = first + place, sizes[place]
         return point, shortest
 
-    def _steps(self) -> Iterator[tuple[int, NDArray[Any], NDArray[np.bool_]]]:
-        """Yield blocks: a first point, the steps from it on, and which stay within a series."""
+    def _steps(
+        self, calendar: np.busdaycalendar | None
+    ) -> Iterator[tuple[int, NDArray[Any], NDArray[np.bool_]]]:
+        """Yield blocks: a first point, the steps from it on, and which stay within a series.
+
+        The days off of a calendar do not count towards a step.
+        """
         for first in range(0, len(self) - 1, _BLOCK):
-            times = self.time(slice(first, first + _BLOCK + 1))
+            block = slice(first, first + _BLOCK + 1)
+            times = self.time(block)
             sizes = np.diff(times.astype(np.int64) if times.dtype.kind in "iu" else times)
+            if calendar is not None:
+                assert self.clock is not None and self.clock.local is not None
+                sizes = working_steps(sizes, self.clock.local[self.row(block)], calendar)
             inner = np.ones(len(sizes), bool)
             low, high = self.bounds.searchsorted([first, first + len(sizes)], "right")
             inner[self.bounds[low:high] - first - 1] = False

@@ -1,5 +1,6 @@
 """Finds which stretch an id falls in, and where its window starts."""
 
+import zlib
 from typing import Any
 
 import numpy as np
@@ -17,28 +18,38 @@ class WindowsReader(Reader):
     A point is one row of a series, and a stretch is a run of points without a gap.
 
     Attributes:
-        at: gives the sample that starts at each point.
-        firsts: the point at which the first window of each stretch starts.
+        at: gives the sample whose origin is each point. `Shape` says what an origin is.
+        firsts: the origin of the first window of each stretch.
         bounds: the first id of each stretch, and then the number of windows.
         dropped: as `Windows.dropped`. Whoever makes the reader sets it.
     """
 
     dropped = 0
 
-    def __init__(self, at: Reader, points: Points, shift: int, firsts: Ids, counts: Ids) -> None:
-        """Keep, of the stretches that begin at the points `firsts`, those that have windows."""
+    def __init__(
+        self, at: Reader, points: Points, shift: int, firsts: Ids, counts: Ids, *, marked: bool
+    ) -> None:
+        """Keep, of the stretches whose windows begin at `firsts`, those that have any.
+
+        If `marked`, a saved state knows where every window stands, and not only what a few hold.
+        The states that users have of plain windows lack that mark.
+        """
         self.at, self._points, self.shift = at, points, shift
         self.firsts, counts = firsts[counts > 0], counts[counts > 0]
         self.bounds = np.concatenate([[0], np.cumsum(counts)])
         self._offsets = self.firsts - self.bounds[:-1] * shift
         self._length = int(self.bounds[-1])
         self.traits = Traits(layout=at.traits.layout, in_memory=True)
+        self._mark = b""
+        if marked:
+            places = np.concatenate([self.firsts, self.bounds, [shift]]).astype("<i8")
+            self._mark = b"@%d" % zlib.crc32(places.tobytes())
 
     def __len__(self) -> int:
         return self._length
 
     def starts(self, ids: Any) -> Any:
-        """Return the point at which each window starts."""
+        """Return the origin of each window."""
         offsets = self._offsets[self.bounds[1:].searchsorted(ids, "right")]
         return offsets + (ids if self.shift == 1 else ids * self.shift)
 
@@ -75,7 +86,7 @@ class WindowsReader(Reader):
         return [self.at, self.shift, self.firsts, self.bounds]
 
     def probe(self, index: int) -> bytes:
-        return self.at.probe(int(self.starts(index)))
+        return self.at.probe(int(self.starts(index))) + self._mark
 
     def __repr__(self) -> str:
         series = len(np.unique(self._points.series(self.firsts)))

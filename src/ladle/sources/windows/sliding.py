@@ -1,19 +1,17 @@
 """Reads columns of points as the window that begins at each point."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from ladle import _trees
 from ladle._keys import Ids
 from ladle.sources.memory.array import Array
-from ladle.sources.memory.columns import Columns
 from ladle.sources.memory.native_gather import picker
 from ladle.sources.reader import Gather, Reader
 from ladle.sources.traits import Traits
@@ -43,6 +41,9 @@ class Sliding(Reader):
     """Sample `i` is what the comb takes from point `i` on. It must not run out of its array.
 
     Views are made only for a gather, so a pickle holds no more than the arrays themselves.
+
+    Attributes:
+        dtype, shape: those of a sample.
     """
 
     def __init__(
@@ -58,11 +59,12 @@ class Sliding(Reader):
         """
         self._arrays, self._rows, self._comb, self._picked = arrays, rows, comb, picked
         self._bounds = list(accumulate(map(len, arrays), initial=0))
+        self._edges = np.array(self._bounds)  # the same, for searching many points at once
         dtypes = {array.dtype for array in arrays if len(array)}
-        self._dtype = np.result_type(*dtypes) if len(dtypes) > 1 else dtypes.pop()
+        self.dtype = np.result_type(*dtypes) if len(dtypes) > 1 else dtypes.pop()
         point = self._pick(next(filter(len, arrays))[:0]).shape[1:]
-        self._shape = (comb.size, *point)
-        self.traits = Traits(layout=(self._dtype, self._shape), in_memory=True)
+        self.shape = (comb.size, *point)
+        self.traits = Traits(layout=(self.dtype, self.shape), in_memory=True)
 
     def __len__(self) -> int:
         return self._bounds[-1]
@@ -73,12 +75,12 @@ class Sliding(Reader):
             window = array[self._comb.at(index - first)]
         else:
             window = array[self._rows[self._comb.at(index)] - first]
-        return self._pick(window).astype(self._dtype, copy=False)
+        return self._pick(window).astype(self.dtype, copy=False)
 
     def gatherer(self) -> Gather:
         if len(self._arrays) == 1:
             return self._within(0)
-        within, bounds = lru_cache(_VIEWS_KEPT)(self._within), np.array(self._bounds)
+        within, bounds = lru_cache(_VIEWS_KEPT)(self._within), self._edges
         arrays, (lead, size, stride), reach = self._arrays, self._comb, self._comb.reach
         picked: Any = ... if self._picked is None else self._picked
 
@@ -86,13 +88,13 @@ class Sliding(Reader):
             owners = bounds.searchsorted(starts, "right") - 1
             own, numbers = starts - bounds[owners], owners.tolist()
             if len(set(numbers)) == 1:
-                return within(numbers[0])(own).astype(self._dtype, copy=False)
+                return within(numbers[0])(own).astype(self.dtype, copy=False)
             if self._rows is None:
                 spans = zip(numbers, (own + lead).tolist(), (own + reach).tolist(), strict=True)
                 windows = [arrays[n][low:high:stride, picked] for n, low, high in spans]
             else:
                 windows = list(map(self.read, starts.tolist()))
-            batch = np.empty((len(starts), *self._shape), self._dtype)
+            batch = np.empty((len(starts), *self.shape), self.dtype)
             np.concatenate(windows, out=batch.reshape(len(starts) * size, *batch.shape[2:]))
             return batch
 
@@ -104,8 +106,18 @@ class Sliding(Reader):
         if plain and not array.dtype.hasobject and array[self._comb.at(0)].flags.c_contiguous:
             windows = _view(array, self._comb)
             return lambda starts: windows[starts.start : starts.stop : starts.step].copy()
-        gather = self.gatherer()
-        return lambda starts: gather(np.arange(starts.start, starts.stop, starts.step))
+        return by_range(self.gatherer())
+
+    def take(self, points: Ids) -> NDArray[Any]:
+        """Return single points, whatever the comb. Each run within one array is taken at once."""
+        rows = points if self._rows is None else self._rows[points]
+        if len(self._arrays) == 1:
+            return self._pick(self._arrays[0][rows])
+        owners = self._edges.searchsorted(points, "right") - 1
+        own, heads = rows - self._edges[owners], np.flatnonzero(np.diff(owners, prepend=-1))
+        runs = zip(owners[heads].tolist(), pairwise([*heads.tolist(), len(own)]), strict=True)
+        pieces = [self._arrays[number][own[low:high]] for number, (low, high) in runs]
+        return self._pick(np.concatenate(pieces, dtype=self.dtype))
 
     def _within(self, number: int) -> Gather:
         """Return the gather for starts that are counted from the beginning of one array."""
@@ -137,42 +149,12 @@ class Sliding(Reader):
         return b"%d:" % len(window) + window.probe(0) + window.probe(len(window) - 1)
 
     def __repr__(self) -> str:
-        return f"{self._dtype}{list(self._shape)}"
+        return f"{self.dtype}{list(self.shape)}"
 
 
-def slide(columns: Any, rows: Ids | None, comb: Comb) -> Reader:
-    """Return the columns of a `Table` as one source, read by the point where a window starts."""
-    names = _trees.labels(columns)
-    if names is None:
-        return Sliding(columns, rows, comb)
-    slid = [slide(column, rows, comb) for column in _trees.children(columns, names)]
-    return Columns(columns, names, slid)
-
-
-def slide_targets(columns: Any, rows: Ids | None, comb: Comb, targets: Any) -> Reader:
-    """Do as `slide` does, for the columns that `targets` names."""
-    if targets is None:
-        return slide(columns, rows, comb)
-    several = np.ndim(targets) > 0
-    wanted = list(targets) if several else [targets]
-    names = _trees.labels(columns)
-    known: Any = names
-    if not isinstance(columns, Mapping):
-        width = len(names) if names else (*columns[0].shape, 0)[1]
-        known = range(-width, width)
-    if not wanted or any(isinstance(one, (bool, np.bool_)) or one not in known for one in wanted):
-        have = f"the columns {known!r:.300}" if isinstance(known, list) else f"{known.stop} columns"
-        raise ValueError(
-            f"targets is {targets!r:.80}, and a window has {have}. Give a column's name or, where "
-            "they have none, its index; or a list of these."
-        )
-    if names is None:
-        return Sliding(columns, rows, comb, list(map(int, wanted)) if several else int(targets))
-    if not several:
-        return slide(columns[targets], rows, comb)
-    if isinstance(columns, tuple):
-        return slide(tuple(columns[one] for one in wanted), rows, comb)
-    return slide({one: columns[one] for one in wanted}, rows, comb)
+def by_range(gather: Gather) -> Slicer:
+    """Return `gather` for a range of starts, where slices would be no quicker."""
+    return lambda starts: gather(np.arange(starts.start, starts.stop, starts.step))
 
 
 def _view(array: NDArray[Any], comb: Comb) -> NDArray[Any]:

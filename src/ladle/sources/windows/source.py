@@ -1,4 +1,4 @@
-"""Defines `Windows`: its arguments, its splits, and the series and time of each id."""
+"""Defines `Windows`: its arguments, its splits, its last inputs, and the place of each id."""
 
 from __future__ import annotations
 
@@ -7,18 +7,24 @@ import math
 import numbers
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ladle._checks import whole
+from ladle._checks import one_of, whole
 from ladle._keys import Ids
 from ladle.sources.memory.columns import Columns
-from ladle.sources.reader import Source
+from ladle.sources.reader import Reader, Source
+from ladle.sources.windows import losses
+from ladle.sources.windows.grid import Grid, Shape
+from ladle.sources.windows.history import history_ends
 from ladle.sources.windows.points import Points
 from ladle.sources.windows.reader import WindowsReader
-from ladle.sources.windows.sliding import Comb, slide, slide_targets
-from ladle.sources.windows.table import read_table
+from ladle.sources.windows.roles import Roles
+from ladle.sources.windows.sliding import Sliding
+from ladle.sources.windows.table import Wanted, read_table
+from ladle.sources.windows.workdays import calendar_of
 
 # The windows from whose times `split` finds its cuts.
 _SURVEYED = 2**20
@@ -33,7 +39,7 @@ class Place(NamedTuple):
 
 
 class Windows(Source[WindowsReader]):
-    """Every whole window of one series or many. Nothing is copied until a batch is made.
+    """The sliding windows of one series or many. Nothing is copied until a batch is made.
 
         hours = ladle.Windows(frame, 48, horizon=6, by="station", time="hour", targets="rain")
 
@@ -48,8 +54,18 @@ class Windows(Source[WindowsReader]):
         horizon: if not 0, a sample is `(window, the next this many points)`, at the same stride.
         by: the series of each row: a column's name, an array, or a list of either.
         time: the time of each row: a column's name, or an array. Rows may be in any order.
-        targets: the column, or list of columns, that the next points hold. By default, all.
+        targets: the column, or list of columns, that the next points hold. By default, those of
+            the window that are neither static nor future.
+        columns: the columns of a window, besides the static and future ones. By default, all but
+            those that `by` and `time` name. No other column is read.
+        static: columns with one value for each series, which a window holds once.
+        future: columns that are known ahead. In a window they go on through the horizon. Rows at
+            the end of a series that lack all targets are then used only by `latest`.
+        min_size: the fewest real points in a window. Windows near the start of a series are then
+            padded on the left, and every window has a mask.
+        align: "start" or "end": the side of each series from which `shift` counts.
         max_step: a longer step of the clock is a gap. By default, 1.5 times its shortest step.
+        workdays: True for Monday to Friday, or a `numpy.busdaycalendar`. Other days are no gaps.
     """
 
     def __init__(
@@ -63,38 +79,50 @@ class Windows(Source[WindowsReader]):
         time: Any = None,
         *,
         targets: Any = None,
+        columns: Any = None,
+        static: Any = None,
+        future: Any = None,
+        min_size: int | None = None,
+        align: str = "start",
         max_step: Any = None,
+        workdays: bool | np.busdaycalendar = False,
     ) -> None:
         size, stride = whole("size", size), whole("stride", stride)
-        self._shift, horizon = whole("shift", shift), whole("horizon", horizon, 0)
-        if targets is not None and not horizon:
-            raise ValueError(f"targets is {targets!r}, and horizon is 0. Pass a horizon as well.")
-        window = Comb(0, size, stride)
-        # What a split keeps apart: the next points, or without any, the window itself.
-        self._ahead = Comb(size * stride, horizon, stride) if horizon else window
-        reach = self._ahead.reach
-        table = read_table(data, by, time)
-        if (total := sum(table.lengths)) < reach:
-            raise ValueError(
-                f"A sample spans {reach} points, and data has {total} along its first axis. "
-                "Use a smaller size, stride or horizon."
-            )
-        self._points = Points(table)
-        bounds = self._points.stretches(max_step)
-        counts = np.maximum((np.diff(bounds) - reach) // self._shift + 1, 0)
-        if not counts.any():
-            hint = "" if time is None else " If its clock has harmless gaps, pass max_step."
-            raise ValueError(
-                f"A sample spans {reach} points, and the longest unbroken stretch of data has "
-                f"{np.diff(bounds).max()}. Use a smaller size, stride or horizon.{hint}"
-            )
-        rows = self._points.rows
-        at = slide(table.columns, rows, window)
-        if horizon:
-            pair = [at, slide_targets(table.columns, rows, self._ahead, targets)]
-            at = Columns((), range(2), pair)
-        super().__init__(WindowsReader(at, self._points, self._shift, bounds[:-1], counts))
-        self._reader.dropped = max(0, (total - reach) // self._shift + 1 - len(self))
+        shift, horizon = whole("shift", shift), whole("horizon", horizon, 0)
+        least = size if min_size is None else whole("min_size", min_size)
+        if least > size:
+            raise ValueError(f"min_size is {least}, and size is {size}. Use {size} or less.")
+        shape, calendar = Shape(size, least, stride, horizon), calendar_of(workdays)
+        self._align = one_of("align", align, ("start", "end"))
+        roles = Roles.of(columns, static, future, targets, horizon)
+        wanted = Wanted(roles.inputs, roles.target_list, columns is None, calendar is not None)
+        table = read_table(data, by, time, wanted)
+        if (total := sum(table.lengths)) < shape.reach:
+            raise losses.too_short(shape, f"data has {total} along its first axis")
+        points, roles = Points(table), roles.checked(table.columns)
+        ahead = roles.target_reader(table.columns, points.rows, shape) if horizon else None
+        self._targets = cast(list[Sliding], [] if ahead is None else list(ahead.leaves()))
+        # Where this source's rows end in each series. A split moves that.
+        self._cut, self._future = points.bounds[1:], bool(roles.future)
+        ends = self._history_ends(points) if self._future else self._cut
+        self._grid = grid = Grid(points, points.stretches(max_step, calendar), ends, shape)
+        self._inputs = at = roles.input_reader(table.columns, grid, masked=min_size is not None)
+        if ahead is not None:
+            at = Columns((), range(2), [at, ahead])
+        # The points of a sample, for `locate`.
+        self._comb, self._is_latest = shape.whole, False
+        self._marked = bool(
+            roles.static or roles.future or min_size or calendar is not None or align == "end"
+        )
+        self._hold(at, shift, *grid.windows(shift, align, ends))
+        history = int((ends - points.bounds[:-1]).sum())
+        self._reader.dropped = max(0, (history - shape.reach) // shift + 1 - len(self))
+        if len(self):
+            losses.warn_of_short(grid, self.lost)
+        # With `future`, the data may be just what `latest` needs: a window and its horizon.
+        elif not (self._future and np.logical_and(*grid.latest(ends)[1:]).any()):
+            found = f"the longest unbroken stretch of data has {grid.lengths(ends).max()}"
+            raise losses.too_short(shape, found, timed=time is not None)
 
     @property
     def dropped(self) -> int:
@@ -104,30 +132,58 @@ class Windows(Source[WindowsReader]):
         """
         return self._reader.dropped
 
+    @property
+    def lost(self) -> NDArray[Any]:
+        """The names of the series that have rows in the data, and no window in this source."""
+        points = self._grid.points
+        return points.names[(np.diff(points.bounds) > 0) & ~self._holds()]
+
     def locate(self, ids: Any, *, point: int = 0) -> Place:
         """Return `(series, time, row)` for one point of a window, or of each of an array of them.
 
-        `point` counts through the window and on through its horizon, as an index does.
+        `point` counts through the window and on through its horizon, as an index does. Padding
+        is located at the first row after it.
         """
-        wanted = np.asarray(ids)
+        wanted, points = np.asarray(ids), self._grid.points
         if wanted.dtype.kind not in "iu" and wanted.size:
             raise TypeError(
                 f"ids holds {wanted.dtype}. Give an int, or an array such as batch.ids."
             )
         if (outside := wanted[(wanted < -len(self)) | (wanted >= len(self))]).size:
             raise IndexError(f"Index {outside[0]} is outside a source of {len(self)} samples.")
-        offsets = range(0, self._ahead.reach, self._ahead.stride)
+        offsets = range(self._comb.lead, self._comb.reach, self._comb.stride)
         if whole("point", point, -len(offsets)) >= len(offsets):
-            raise ValueError(f"point is {point}. Use less than {len(offsets)}, a sample's points.")
-        points = self._reader.starts(wanted.astype(np.int64) % len(self)) + offsets[point]
-        names = self._points.names[self._points.series(points)]
-        return Place(names, self._points.time(points), self._points.own_row(points))
+            hint = " The forecast follows point=-1." * (self._is_latest and not self._future)
+            raise ValueError(
+                f"point is {point}. Use less than {len(offsets)}, a sample's points.{hint}"
+            )
+        origins = self._reader.starts(wanted.astype(np.int64) % len(self))
+        found = self._grid.point(origins, offsets[point])
+        return Place(points.names[points.series(found)], points.time(found), points.own_row(found))
+
+    def latest(self) -> Windows:
+        """Return the last window of each series, without targets: what a forecast is made from.
+
+        It ends at the series' last row that has a target or, in a part of a split, at the last
+        such row before the cut. The `future` columns go on through the rows after that.
+        """
+        grid, points = self._grid, self._grid.points
+        origins, fits, known = grid.latest(self._history_ends(points))
+        kept = fits & known if self._future else fits
+        latest = copy.copy(self)
+        latest._hold(self._inputs, 1, origins, kept.astype(np.int64), latest=True)
+        begun = self._cut > points.bounds[:-1]
+        absent = points.names[begun & ~latest._holds()]
+        latest._reader.dropped = len(absent)
+        losses.check_latest(grid, absent, len(latest), unknown=int((fits & ~kept).sum()))
+        return latest
 
     def split(self, sizes: Sequence[float]) -> tuple[Windows, ...]:
         """Split as `split_at` does, at the times that give about these shares of the windows.
 
         With a clock, one time cuts all series. Without one, each is cut by its own length.
         """
+        self._check_divisible()
         shares = list(sizes) if np.ndim(sizes) == 1 else []
         if not all(isinstance(share, numbers.Real) and share > 0 for share in shares) or (
             not math.isclose(sum(shares), 1, abs_tol=1e-6)
@@ -136,14 +192,14 @@ class Windows(Source[WindowsReader]):
                 f"sizes is {sizes!r}. Give fractions that add up to 1, as in [0.8, 0.2]. "
                 "To cut at given times, use split_at."
             )
-        ends = np.array(list(accumulate(shares[:-1])), float)
-        if self._points.clock is not None:
+        ends, points = np.array(list(accumulate(shares[:-1])), float), self._grid.points
+        if points.clock is not None:
             ids = np.arange(0, len(self), -(-len(self) // _SURVEYED))
             return self._parts(list(np.sort(self._target_times(ids))[_share(ends, len(ids))]))
-        counts = np.diff(self._reader.bounds)
-        return self._parts(
-            [self._target_times(self._reader.bounds[:-1] + _share(e, counts)) for e in ends]
-        )
+        bounds, cuts = self._reader.bounds, np.tile(np.diff(points.bounds), (len(ends), 1))
+        for cut, end in zip(cuts, ends, strict=True):
+            cut[self._holds()] = self._target_times(bounds[:-1] + _share(end, np.diff(bounds)))
+        return self._parts(list(cuts))
 
     def split_at(self, *times: Any) -> tuple[Windows, ...]:
         """Return the windows whose targets lie before the first time, from it to the next, etc.
@@ -151,55 +207,79 @@ class Windows(Source[WindowsReader]):
         No point is a target in two parts. With no horizon, all points of a window are targets.
         Without a clock, a time is an index into each series, so a negative one counts from its end.
         """
-        clock, points = self._points.clock, self._points
+        self._check_divisible()
+        points = self._grid.points
         if not times:
             raise TypeError("split_at was given no time. Pass one for each cut.")
-        if clock is not None:
-            return self._parts(list(map(clock.moment, times)))
+        if points.clock is not None:
+            return self._parts(list(map(points.clock.moment, times)))
         indices = [whole("Without a clock, a time", time, -len(points)) for time in times]
-        lengths = np.diff(points.bounds)[points.series(self._reader.firsts)]
+        lengths = self._grid.ends - points.bounds[:-1]
         return self._parts([index + lengths * (index < 0) for index in indices])
 
-    def _parts(self, cuts: list[Any]) -> tuple[Windows, ...]:
-        """Split at some cuts, each of them one time, or one for each stretch."""
-        if any(np.any(later < earlier) for earlier, later in pairwise(cuts)):
+    def _parts(self, times: list[Any]) -> tuple[Windows, ...]:
+        """Split at some times: each is one on the clock, or without one, an index for each series."""
+        grid, points, reader, holds = self._grid, self._grid.points, self._reader, self._holds()
+        if any(np.any((later < earlier) & holds) for earlier, later in pairwise(times)):
             raise ValueError("A cut comes before the one that it follows. Give them in time order.")
-        first, last, counts = self._ahead.lead, self._ahead.reach - 1, np.diff(self._reader.bounds)
-        begins = [counts * 0, *(self._count_before(cut, first) for cut in cuts), counts]
-        ends = [*(self._count_before(cut, last) for cut in cuts), counts]
-        parts = []
-        for number, ((begin, following), end) in enumerate(
-            zip(pairwise(begins), ends, strict=True)
+        cuts = [np.minimum(points.cut(time), self._cut) for time in times]
+        first, last = grid.shape.targets.lead, grid.shape.reach - 1
+        runs = reader.firsts, np.diff(reader.bounds), reader.shift
+        begins = [runs[1] * 0, *(grid.count_before(*runs, cut, first) for cut in cuts), runs[1]]
+        ends = [*(grid.count_before(*runs, cut, last) for cut in cuts), runs[1]]
+        parts: list[Windows] = []
+        for (begin, following), end, cut in zip(
+            pairwise(begins), ends, [*cuts, self._cut], strict=True
         ):
-            firsts, part = self._reader.firsts + begin * self._shift, copy.copy(self)
-            reader = WindowsReader(self._reader.at, self._points, self._shift, firsts, end - begin)
-            reader.dropped = int((following - begin).sum()) - len(reader)
-            Source.__init__(part, reader)
+            part = copy.copy(self)
+            part._cut = cut
+            part._hold(reader.at, reader.shift, reader.firsts + begin * reader.shift, end - begin)
+            part._reader.dropped = int((following - begin).sum()) - len(part)
             if not len(part):
-                earliest = self._points.time(self._reader.firsts + first).min()
-                latest = self._points.time(
-                    self._reader.starts(self._reader.bounds[1:] - 1) + last
-                ).max()
+                earliest = self._target_times(reader.bounds[:-1]).min()
+                latest = points.time(reader.starts(reader.bounds[1:] - 1) + last).max()
+                counts_back = reader.shift > 1 and self._align == "start"
                 raise ValueError(
-                    f"Part {number + 1} of {len(ends)} would hold no window. Targets lie from "
+                    f"Part {len(parts) + 1} of {len(ends)} would hold no window. Targets lie from "
                     f"{earliest} to {latest}, and each spans {last - first + 1} points. "
-                    "Move the cuts."
+                    f"Move the cuts{losses.OR_ALIGN * counts_back}."
                 )
             parts.append(part)
+        if cuts and reader.shift > 1 and self._align == "start":
+            losses.warn_of_unaligned(grid, reader.shift, cuts[-1], self._cut, parts[-1]._holds())
         return tuple(parts)
 
-    def _count_before(self, cut: Any, offset: int) -> Ids:
-        """Count, in each stretch, the windows whose point at `offset` comes before the cut."""
-        counts = np.diff(self._reader.bounds)
-        found = np.zeros_like(counts)
-        for bit in reversed(range(int(counts.max()).bit_length())):
-            tried = np.minimum(found + 2**bit, counts)
-            times = self._points.time(self._reader.firsts + (tried - 1) * self._shift + offset)
-            found = np.where(times < cut, tried, found)
-        return found
+    def _hold(
+        self, at: Reader, shift: int, firsts: Ids, counts: Ids, *, latest: bool = False
+    ) -> None:
+        """Make this source, which may be a copy of another, that of the given windows."""
+        if latest:
+            self._is_latest = self._marked = True
+            self._comb = self._comb if self._future else self._grid.shape.window
+        points = self._grid.points
+        super().__init__(WindowsReader(at, points, shift, firsts, counts, marked=self._marked))
+
+    def _holds(self) -> NDArray[np.bool_]:
+        """Tell, for each series, whether this source has a window of it."""
+        points = self._grid.points
+        return np.bincount(points.series(self._reader.firsts), minlength=len(points.names)) > 0
+
+    def _history_ends(self, points: Points) -> Ids:
+        if not self._targets:
+            return self._cut
+        return history_ends(self._targets, points.bounds[:-1], self._cut)
+
+    def _check_divisible(self) -> None:
+        if self._is_latest:
+            raise ValueError(
+                "latest() has no targets to split by. Split first, and call latest() on a part."
+            )
+        if not len(self):
+            raise ValueError("There is no window to split. The data is enough only for latest().")
 
     def _target_times(self, ids: Ids) -> Any:
-        return self._points.time(self._reader.starts(ids) + self._ahead.lead)
+        grid = self._grid
+        return grid.points.time(grid.point(self._reader.starts(ids), grid.shape.targets.lead))
 
 
 def _share(fraction: Any, count: Any) -> Any:

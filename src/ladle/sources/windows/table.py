@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ladle import _trees, backends
 from ladle._casts import Loss, exact_array, promoted_type
 from ladle.sources.windows.clock import Clock
+from ladle.sources.windows.workdays import local_times
 
 _VALUES = (numbers.Number, np.generic, str, bytes)
 
@@ -24,9 +25,18 @@ class Table(NamedTuple):
     clock: Clock | None
 
 
-def read_table(data: Any, by: Any, time: Any) -> Table:
+class Wanted(NamedTuple):
+    """Says which columns `read_table` is to read besides `by` and `time`, and how."""
+
+    inputs: dict[Any, str]  # those that are asked for by name, each with the option that does so
+    targets: list[Any]
+    others: bool  # all the rest, too
+    local: bool  # the times in their own zones, too
+
+
+def read_table(data: Any, by: Any, time: Any, wanted: Wanted) -> Table:
     if not isinstance(data, list) or not data or isinstance(data[0], _VALUES):
-        return _read_one(data, "data", by, time)
+        return _read_one(data, "data", by, time, wanted)
     if by is not None:
         raise ValueError(
             "data is a list of series, which are known by their places in it. Leave out by."
@@ -37,7 +47,7 @@ def read_table(data: Any, by: Any, time: Any) -> Table:
             f"time has {len(times)} items, and data has {len(data)} series. Give the name of a "
             "column, or a list with the times of each series."
         )
-    tables = [_read_one(one, f"data[{n}]", None, times[n]) for n, one in enumerate(data)]
+    tables = [_read_one(one, f"data[{n}]", None, times[n], wanted) for n, one in enumerate(data)]
     filled = {f"data[{n}]": table for n, table in enumerate(tables) if table.lengths[0]}
     if not filled:
         return tables[0]
@@ -50,14 +60,14 @@ def read_table(data: Any, by: Any, time: Any) -> Table:
     )
 
 
-def _read_one(data: Any, name: str, by: Any, time: Any) -> Table:
+def _read_one(data: Any, name: str, by: Any, time: Any, wanted: Wanted) -> Table:
     fields = _fields(data, name)
     given = [("by", key) for key in _keys(data, fields, by)]
     given += [] if time is None else [("time", time)]
     found = [_find(data, fields, name, *pair) for pair in given]
     named = [key for _, key in given if isinstance(key, _VALUES)]
-    if named and isinstance(fields, Mapping):
-        fields = {label: column for label, column in fields.items() if label not in named}
+    if isinstance(fields, Mapping) and (named or wanted.inputs):
+        fields = _kept(data, fields, name, named, wanted)
     lengths: dict[str, int] = {}
     columns = _as_arrays(fields, name, lengths)
     (first, length), *others = lengths.items()
@@ -76,7 +86,27 @@ def _read_one(data: Any, name: str, by: Any, time: Any) -> Table:
                 f"{length} rows of {name}."
             )
     clock = None if time is None else Clock.of(arrays.pop(), zoned=_has_zone(found[-1]))
+    if clock is not None and wanted.local and length:
+        clock = clock._replace(local=local_times(found[-1], clock))
     return Table(columns, [length], arrays, clock)
+
+
+def _kept(data: Any, fields: Any, name: str, keys: list[Any], wanted: Wanted) -> dict[Any, Any]:
+    """Return the columns of samples. Those of `by` and `time`, the `keys`, must be asked for."""
+    options = ({} if wanted.others else dict.fromkeys(wanted.targets, "targets")) | wanted.inputs
+    for label, option in options.items():
+        if label not in fields and label not in _levels(data):
+            raise ValueError(
+                f"{option} names {label!r}, and {name} has the columns {list(fields)!r:.300}. "
+                "Give the name of one of them."
+            )
+    labels = [
+        label for label in fields if wanted.others and (label in options or label not in keys)
+    ]
+    return {
+        label: fields[label] if label in fields else data.index.get_level_values(label)
+        for label in (*labels, *options)
+    }
 
 
 def _fields(data: Any, name: str) -> Any:
