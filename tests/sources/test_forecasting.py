@@ -96,7 +96,7 @@ class Case(NamedTuple):
         return row.day if self.timed else self.series[row.series].index(row)
 
     def window(self, stretch, last):
-        """The rows of the window that ends at a place, None for padding, and then of its horizon."""
+        """The rows of the window that ends at a place, and of its horizon. None is padding."""
         places = [last + self.stride * k for k in range(1 - self.size, self.horizon + 1)]
         rows = [stretch[place] if 0 <= place < len(stretch) else None for place in places]
         real = sum(row is not None for row in rows[: self.size])
@@ -159,8 +159,8 @@ def without_unknown_end(rows):
 
 @st.composite
 def cases(draw):
-    timed, days = draw(st.booleans()), st.integers(0, 35)
-    holidays = draw(st.none() | st.lists(days, max_size=2)) if timed else None
+    timed, days = draw(st.sampled_from([True, True, False])), st.integers(0, 35)
+    holidays = draw(st.lists(days, max_size=2) | st.none()) if timed else None
     series = []
     for number in range(draw(st.integers(1, 4))):
         start, length = draw(st.integers(0, 9)), draw(st.integers(1, 26))
@@ -172,14 +172,14 @@ def cases(draw):
         series.append(
             [Row(number, day, n < known and day not in blank) for n, day in enumerate(own)]
         )
-    size, horizon = draw(st.integers(1, 5)), draw(st.integers(0, 3))
+    size, horizon = draw(st.sampled_from([3, 4, 2, 5, 1])), draw(st.sampled_from([2, 1, 0, 3]))
     return Case(
         series,
         size,
         shift=draw(st.integers(1, 4)),
         stride=draw(st.integers(1, 2)),
         horizon=horizon,
-        min_size=draw(st.none() | st.integers(1, size)),
+        min_size=draw(st.sampled_from([*range(1, size + 1), None, None])),
         align=draw(st.sampled_from(["start", "end"])),
         static=draw(st.booleans()),
         future=bool(horizon) and draw(st.booleans()),
@@ -494,7 +494,9 @@ def test_the_weekday_is_that_of_the_times_own_zone(kind, zone):
 
 def test_opening_hours_need_max_step_for_the_nights():
     hours = pd.date_range("2024-01-01", "2024-01-20", freq="h")
-    hours = hours[(hours.day_of_week < 5) & (hours.hour >= 9) & (hours.hour < 17) & (hours.day != 17)]
+    hours = hours[
+        (hours.day_of_week < 5) & (hours.hour >= 9) & (hours.hour < 17) & (hours.day != 17)
+    ]
     windows = Windows(np.arange(len(hours)), 1, time=hours, max_step=17 * HOUR, workdays=True)
     assert as_reader(windows).segments().tolist() == [0, 12 * 8, 14 * 8]
 
@@ -543,6 +545,17 @@ def test_they_join_other_sources_on_the_fast_path():
     assert everything(both)["shop"] == ["s0", "s0", "s1"]
     assert_same(everything(pickle.loads(pickle.dumps(other))), everything(other))
     assert len(ladle.Loader(ladle.Mix([one, other]), 3).peek()["shop"]) == 3
+
+
+def test_writing_to_a_batch_changes_no_other():
+    data = {"x": np.arange(9), "s": np.ones((9, 2))}
+    windows = Windows(data, 3, static="s", min_size=1)
+    expected = everything(windows)
+    for options in ({}, {"order": ladle.Runs()}, {"prepare": dict}):
+        for batch in ladle.Loader(windows, 2, **options):
+            for column in batch.values():
+                column[...] = 0
+    assert_same(everything(windows), expected)
 
 
 def test_a_batch_costs_no_python_for_each_sample():

@@ -505,7 +505,7 @@ REFUSALS = [
     (lambda: Windows([[], []], 1), "data has 0"),
     (lambda: Windows(panel()[:0], 1, by="shop", time="day"), "data has 0"),
     (lambda: Windows([X, X], 7), "longest unbroken stretch of data has 6"),
-    (lambda: Windows("series.npy", 2), "data is a str"),
+    (lambda: Windows({"x": "series.npy"}, 2), r"data\['x'\] is a str.*ladle.open"),
     (lambda: Windows(iter(X), 2), "Windows reads arrays"),
     (lambda: Windows(np.array(1), 2), "the scalar 1"),
     (lambda: Windows(np.ma.masked_equal(X, 1), 2), "masked array"),

@@ -63,8 +63,8 @@ class Points:
         """
         found, ends = self.bounds[:-1], self.bounds[1:]
         if self.clock is None:
-            found = found + np.clip(time, 0, ends - found)
-            return found
+            index: Ids = np.clip(time, 0, ends - found)
+            return found + index
         for bit in reversed(range(int((ends - found).max()).bit_length())):
             tried = np.minimum(found + 2**bit, ends)
             found = np.where(self.time(tried - 1) < time, tried, found)

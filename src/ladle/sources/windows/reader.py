@@ -4,6 +4,7 @@ import zlib
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ladle._keys import Ids
 from ladle.sources.reader import Gather, Reader
@@ -21,10 +22,12 @@ class WindowsReader(Reader):
         at: gives the sample whose origin is each point. `Shape` says what an origin is.
         firsts: the origin of the first window of each stretch.
         bounds: the first id of each stretch, and then the number of windows.
-        dropped: as `Windows.dropped`. Whoever makes the reader sets it.
+        cut: for each series, the point at which a split has ended it, or else its own end.
+        is_latest: whether it is the reader of `Windows.latest`.
+        dropped: as `Windows.dropped`. Whoever makes the reader sets these last three.
     """
 
-    dropped = 0
+    is_latest, dropped = False, 0
 
     def __init__(
         self, at: Reader, points: Points, shift: int, firsts: Ids, counts: Ids, *, marked: bool
@@ -40,7 +43,7 @@ class WindowsReader(Reader):
         self._offsets = self.firsts - self.bounds[:-1] * shift
         self._length = int(self.bounds[-1])
         self.traits = Traits(layout=at.traits.layout, in_memory=True)
-        self._mark = b""
+        self.cut, self.marked, self._mark = points.bounds[1:], marked, b""
         if marked:
             places = np.concatenate([self.firsts, self.bounds, [shift]]).astype("<i8")
             self._mark = b"@%d" % zlib.crc32(places.tobytes())
@@ -52,6 +55,10 @@ class WindowsReader(Reader):
         """Return the origin of each window."""
         offsets = self._offsets[self.bounds[1:].searchsorted(ids, "right")]
         return offsets + (ids if self.shift == 1 else ids * self.shift)
+
+    def holds(self) -> NDArray[np.bool_]:
+        """Tell, for each series, whether this reader has a window of it."""
+        return np.bincount(self._points.series(self.firsts), minlength=len(self._points.names)) > 0
 
     def segments(self) -> Ids:
         """Return the first id of each unbroken stretch of windows, and then their number."""
@@ -89,5 +96,5 @@ class WindowsReader(Reader):
         return self.at.probe(int(self.starts(index))) + self._mark
 
     def __repr__(self) -> str:
-        series = len(np.unique(self._points.series(self.firsts)))
+        series = np.count_nonzero(self.holds())
         return f"<{len(self)} windows {self.at!r} of {series} series, {self.dropped} dropped>"

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ladle._checks import one_of, whole
 from ladle._keys import Ids
 from ladle.sources.memory.columns import Columns
-from ladle.sources.reader import Reader, Source
+from ladle.sources.reader import Source
 from ladle.sources.windows import losses
 from ladle.sources.windows.grid import Grid, Shape
 from ladle.sources.windows.history import history_ends
@@ -39,7 +39,7 @@ class Place(NamedTuple):
 
 
 class Windows(Source[WindowsReader]):
-    """The sliding windows of one series or many. Nothing is copied until a batch is made.
+    """The sliding windows of one series or many. None is copied until a batch is made.
 
         hours = ladle.Windows(frame, 48, horizon=6, by="station", time="hour", targets="rain")
 
@@ -47,7 +47,8 @@ class Windows(Source[WindowsReader]):
 
     Args:
         data: an array, a memory map or a tensor with time on its first axis; a data frame; a
-            tuple or dict of columns; or a list of series, each of which is one of these.
+            tuple or dict of columns; paths or a reader, which are read into memory; or a list of
+            series, each of which is one of these.
         size: the points in a window.
         shift: the points from the start of one window to the start of the next.
         stride: the points from one point of a window to the next.
@@ -102,19 +103,16 @@ class Windows(Source[WindowsReader]):
         points, roles = Points(table), roles.checked(table.columns)
         ahead = roles.target_reader(table.columns, points.rows, shape) if horizon else None
         self._targets = cast(list[Sliding], [] if ahead is None else list(ahead.leaves()))
-        # Where this source's rows end in each series. A split moves that.
-        self._cut, self._future = points.bounds[1:], bool(roles.future)
-        ends = self._history_ends(points) if self._future else self._cut
+        self._future, ends = bool(roles.future), points.bounds[1:]
+        if self._future:
+            ends = history_ends(self._targets, points.bounds[:-1], ends)
         self._grid = grid = Grid(points, points.stretches(max_step, calendar), ends, shape)
         self._inputs = at = roles.input_reader(table.columns, grid, masked=min_size is not None)
         if ahead is not None:
             at = Columns((), range(2), [at, ahead])
-        # The points of a sample, for `locate`.
-        self._comb, self._is_latest = shape.whole, False
-        self._marked = bool(
-            roles.static or roles.future or min_size or calendar is not None or align == "end"
-        )
-        self._hold(at, shift, *grid.windows(shift, align, ends))
+        marked = any([roles.static, roles.future, min_size, calendar, align == "end"])
+        firsts, counts = grid.windows(shift, align, ends)
+        super().__init__(WindowsReader(at, points, shift, firsts, counts, marked=marked))
         history = int((ends - points.bounds[:-1]).sum())
         self._reader.dropped = max(0, (history - shape.reach) // shift + 1 - len(self))
         if len(self):
@@ -136,7 +134,7 @@ class Windows(Source[WindowsReader]):
     def lost(self) -> NDArray[Any]:
         """The names of the series that have rows in the data, and no window in this source."""
         points = self._grid.points
-        return points.names[(np.diff(points.bounds) > 0) & ~self._holds()]
+        return points.names[(np.diff(points.bounds) > 0) & ~self._reader.holds()]
 
     def locate(self, ids: Any, *, point: int = 0) -> Place:
         """Return `(series, time, row)` for one point of a window, or of each of an array of them.
@@ -151,9 +149,11 @@ class Windows(Source[WindowsReader]):
             )
         if (outside := wanted[(wanted < -len(self)) | (wanted >= len(self))]).size:
             raise IndexError(f"Index {outside[0]} is outside a source of {len(self)} samples.")
-        offsets = range(self._comb.lead, self._comb.reach, self._comb.stride)
+        no_horizon = self._reader.is_latest and not self._future
+        comb = self._grid.shape.window if no_horizon else self._grid.shape.whole
+        offsets = range(comb.lead, comb.reach, comb.stride)
         if whole("point", point, -len(offsets)) >= len(offsets):
-            hint = " The forecast follows point=-1." * (self._is_latest and not self._future)
+            hint = " The forecast follows point=-1." * no_horizon
             raise ValueError(
                 f"point is {point}. Use less than {len(offsets)}, a sample's points.{hint}"
             )
@@ -167,16 +167,15 @@ class Windows(Source[WindowsReader]):
         It ends at the series' last row that has a target or, in a part of a split, at the last
         such row before the cut. The `future` columns go on through the rows after that.
         """
-        grid, points = self._grid, self._grid.points
-        origins, fits, known = grid.latest(self._history_ends(points))
+        grid, points, cut = self._grid, self._grid.points, self._reader.cut
+        ends = history_ends(self._targets, points.bounds[:-1], cut) if self._targets else cut
+        origins, fits, known = grid.latest(ends)
         kept = fits & known if self._future else fits
-        latest = copy.copy(self)
-        latest._hold(self._inputs, 1, origins, kept.astype(np.int64), latest=True)
-        begun = self._cut > points.bounds[:-1]
-        absent = points.names[begun & ~latest._holds()]
-        latest._reader.dropped = len(absent)
-        losses.check_latest(grid, absent, len(latest), unknown=int((fits & ~kept).sum()))
-        return latest
+        reader = WindowsReader(self._inputs, points, 1, origins, kept.astype(np.int64), marked=True)
+        absent = points.names[(cut > points.bounds[:-1]) & ~reader.holds()]
+        reader.cut, reader.is_latest, reader.dropped = cut, True, len(absent)
+        losses.check_latest(grid, absent, len(reader), unknown=int((fits & ~kept).sum()))
+        return self._with(reader)
 
     def split(self, sizes: Sequence[float]) -> tuple[Windows, ...]:
         """Split as `split_at` does, at the times that give about these shares of the windows.
@@ -198,7 +197,8 @@ class Windows(Source[WindowsReader]):
             return self._parts(list(np.sort(self._target_times(ids))[_share(ends, len(ids))]))
         bounds, cuts = self._reader.bounds, np.tile(np.diff(points.bounds), (len(ends), 1))
         for cut, end in zip(cuts, ends, strict=True):
-            cut[self._holds()] = self._target_times(bounds[:-1] + _share(end, np.diff(bounds)))
+            ids = bounds[:-1] + _share(end, np.diff(bounds))
+            cut[self._reader.holds()] = self._target_times(ids)
         return self._parts(list(cuts))
 
     def split_at(self, *times: Any) -> tuple[Windows, ...]:
@@ -218,23 +218,24 @@ class Windows(Source[WindowsReader]):
         return self._parts([index + lengths * (index < 0) for index in indices])
 
     def _parts(self, times: list[Any]) -> tuple[Windows, ...]:
-        """Split at some times: each is one on the clock, or without one, an index for each series."""
-        grid, points, reader, holds = self._grid, self._grid.points, self._reader, self._holds()
-        if any(np.any((later < earlier) & holds) for earlier, later in pairwise(times)):
+        """Split at some times of the clock. With no clock, each has an index for each series."""
+        grid, points, reader = self._grid, self._grid.points, self._reader
+        if any(np.any((later < earlier) & reader.holds()) for earlier, later in pairwise(times)):
             raise ValueError("A cut comes before the one that it follows. Give them in time order.")
-        cuts = [np.minimum(points.cut(time), self._cut) for time in times]
+        cuts = [np.minimum(points.cut(time), reader.cut) for time in times]
         first, last = grid.shape.targets.lead, grid.shape.reach - 1
         runs = reader.firsts, np.diff(reader.bounds), reader.shift
         begins = [runs[1] * 0, *(grid.count_before(*runs, cut, first) for cut in cuts), runs[1]]
         ends = [*(grid.count_before(*runs, cut, last) for cut in cuts), runs[1]]
-        parts: list[Windows] = []
+        parts: list[WindowsReader] = []
         for (begin, following), end, cut in zip(
-            pairwise(begins), ends, [*cuts, self._cut], strict=True
+            pairwise(begins), ends, [*cuts, reader.cut], strict=True
         ):
-            part = copy.copy(self)
-            part._cut = cut
-            part._hold(reader.at, reader.shift, reader.firsts + begin * reader.shift, end - begin)
-            part._reader.dropped = int((following - begin).sum()) - len(part)
+            firsts = reader.firsts + begin * reader.shift
+            part = WindowsReader(
+                reader.at, points, reader.shift, firsts, end - begin, marked=reader.marked
+            )
+            part.cut, part.dropped = cut, int((following - begin).sum()) - len(part)
             if not len(part):
                 earliest = self._target_times(reader.bounds[:-1]).min()
                 latest = points.time(reader.starts(reader.bounds[1:] - 1) + last).max()
@@ -246,31 +247,17 @@ class Windows(Source[WindowsReader]):
                 )
             parts.append(part)
         if cuts and reader.shift > 1 and self._align == "start":
-            losses.warn_of_unaligned(grid, reader.shift, cuts[-1], self._cut, parts[-1]._holds())
-        return tuple(parts)
+            losses.warn_of_unaligned(grid, reader.shift, cuts[-1], reader.cut, parts[-1].holds())
+        return tuple(map(self._with, parts))
 
-    def _hold(
-        self, at: Reader, shift: int, firsts: Ids, counts: Ids, *, latest: bool = False
-    ) -> None:
-        """Make this source, which may be a copy of another, that of the given windows."""
-        if latest:
-            self._is_latest = self._marked = True
-            self._comb = self._comb if self._future else self._grid.shape.window
-        points = self._grid.points
-        super().__init__(WindowsReader(at, points, shift, firsts, counts, marked=self._marked))
-
-    def _holds(self) -> NDArray[np.bool_]:
-        """Tell, for each series, whether this source has a window of it."""
-        points = self._grid.points
-        return np.bincount(points.series(self._reader.firsts), minlength=len(points.names)) > 0
-
-    def _history_ends(self, points: Points) -> Ids:
-        if not self._targets:
-            return self._cut
-        return history_ends(self._targets, points.bounds[:-1], self._cut)
+    def _with(self, reader: WindowsReader) -> Windows:
+        """Return a `Windows` of the same data, which has other samples."""
+        other = copy.copy(self)
+        Source.__init__(other, reader)
+        return other
 
     def _check_divisible(self) -> None:
-        if self._is_latest:
+        if self._reader.is_latest:
             raise ValueError(
                 "latest() has no targets to split by. Split first, and call latest() on a part."
             )

@@ -1,6 +1,7 @@
-"""Takes what a user passes to `Windows` apart into plain arrays, without copying them."""
+"""Takes what a user passes to `Windows` apart into plain arrays, copying none in memory."""
 
 import numbers
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 
 from ladle import _trees, backends
 from ladle._casts import Loss, exact_array, promoted_type
+from ladle._warnings import warn
+from ladle.sources.reader import Source, reader_of
 from ladle.sources.windows.clock import Clock
 from ladle.sources.windows.workdays import local_times
 
@@ -35,7 +38,7 @@ class Wanted(NamedTuple):
 
 
 def read_table(data: Any, by: Any, time: Any, wanted: Wanted) -> Table:
-    if not isinstance(data, list) or not data or isinstance(data[0], _VALUES):
+    if not isinstance(data, list) or not data or isinstance(data[0], (*_VALUES, os.PathLike)):
         return _read_one(data, "data", by, time, wanted)
     if by is not None:
         raise ValueError(
@@ -61,7 +64,8 @@ def read_table(data: Any, by: Any, time: Any, wanted: Wanted) -> Table:
 
 
 def _read_one(data: Any, name: str, by: Any, time: Any, wanted: Wanted) -> Table:
-    fields = _fields(data, name)
+    stored = isinstance(data, Source) or _is_paths(data, by, time, wanted)
+    fields = _stored_fields(data, name, by, time, wanted) if stored else _fields(data, name)
     given = [("by", key) for key in _keys(data, fields, by)]
     given += [] if time is None else [("time", time)]
     found = [_find(data, fields, name, *pair) for pair in given]
@@ -85,10 +89,50 @@ def _read_one(data: Any, name: str, by: Any, time: Any, wanted: Wanted) -> Table
                 f"{option} has the shape {arrays[-1].shape}. Give one value for each of the "
                 f"{length} rows of {name}."
             )
-    clock = None if time is None else Clock.of(arrays.pop(), zoned=_has_zone(found[-1]))
-    if clock is not None and wanted.local and length:
+    if time is None:
+        return Table(columns, [length], arrays, None)
+    # A reader gives times in UTC, and does not say whether they had a zone.
+    read = stored if isinstance(time, _VALUES) else isinstance(time, Source)
+    clock = Clock.of(arrays.pop(), zoned=_has_zone(found[-1]))
+    if wanted.local and length:
         clock = clock._replace(local=local_times(found[-1], clock))
-    return Table(columns, [length], arrays, clock)
+    return Table(columns, [length], arrays, clock._replace(zoned=None) if read else clock)
+
+
+def _is_paths(data: Any, by: Any, time: Any, wanted: Wanted) -> bool:
+    """Tell paths from data. A list of strings is a series of text, unless a column is named."""
+    if not isinstance(data, list):
+        return isinstance(data, (str, os.PathLike))
+    if not data or not isinstance(data[0], str):
+        return bool(data) and isinstance(data[0], os.PathLike)
+    # A list for `by` that is as long as the data has a key for each text.
+    keys = by if isinstance(by, (list, tuple)) and len(by) != len(data) else [by]
+    return any(isinstance(key, str) for key in (*keys, time, *wanted.inputs, *wanted.targets))
+
+
+def _stored_fields(data: Any, name: str, by: Any, time: Any, wanted: Wanted) -> Any:
+    """Read paths or one of Ladle's sources, and of a table only the columns that are wanted."""
+    from ladle.sources.windows import files  # here, since it imports every file format
+
+    keys = [key for key in (by if isinstance(by, (list, tuple)) else [by]) if isinstance(key, str)]
+    # Names are distinct, while the keys of rows repeat.
+    names = [*(keys if len(set(keys)) == len(keys) else ()), *[time] * isinstance(time, str)]
+    names = list(
+        dict.fromkeys([*names, *wanted.inputs, *(() if wanted.others else wanted.targets)])
+    )
+    if isinstance(data, Source):
+        reader = reader_of(data)
+    else:
+        reader = files.opened(data, None if wanted.others else names)
+    if time is None and files.is_shuffled(reader):
+        warn(
+            f"{name} has its rows in another order than their source has, as a split gives them, "
+            "and windows follow that order. Pass time= to put each series in order."
+        )
+    fields = files.read_all(reader, name, names, wanted.others)
+    if wanted.local and isinstance(time, str) and isinstance(fields, dict) and time in fields:
+        fields[time] = files.with_zone(reader, time, fields[time])
+    return fields
 
 
 def _kept(data: Any, fields: Any, name: str, keys: list[Any], wanted: Wanted) -> dict[Any, Any]:
@@ -110,7 +154,11 @@ def _kept(data: Any, fields: Any, name: str, keys: list[Any], wanted: Wanted) ->
 
 
 def _fields(data: Any, name: str) -> Any:
-    """Return a data frame as a dict of its columns, and anything else as it is."""
+    """Return a data frame as a dict of columns, a source as one batch, and all else as it is."""
+    if isinstance(data, Source):
+        from ladle.sources.windows import files
+
+        return files.read_all(reader_of(data), name)
     kind = type(data)
     if hasattr(kind, "columns") and hasattr(kind, "shape"):
         labels = list(data.column_names if hasattr(kind, "column_names") else data.columns)
@@ -136,7 +184,7 @@ def _keys(data: Any, fields: Any, by: Any) -> list[Any]:
 def _find(data: Any, fields: Any, name: str, option: str, key: Any) -> Any:
     """Return the values that `by` or `time` stands for."""
     if not isinstance(key, _VALUES):
-        return key
+        return _fields(key, option) if isinstance(key, Source) else key
     if isinstance(fields, Mapping) and key in fields:
         return fields[key]
     if key in _levels(data):
@@ -173,8 +221,8 @@ def _as_array(column: Any, path: str) -> NDArray[Any]:
     elif not (isinstance(column, (np.ndarray, list, tuple, range)) or hasattr(column, "to_numpy")):
         raise TypeError(
             f"{path} is a {type(column).__name__}. Windows reads arrays, memory maps, tensors, "
-            "data frames, tuples and dicts of columns, and lists of series. For a .npy file, "
-            "pass np.load(path, mmap_mode='r')."
+            "data frames, Ladle's readers, tuples and dicts of columns, and lists of series. "
+            "Within a tuple or a dict, pass a path as ladle.open(path)."
         )
     try:
         array = exact_array(column)
