@@ -14,7 +14,7 @@ import ladle
 
 PAST, AHEAD, DAY = 48, 6, 24
 
-hours = local_data.seattle_temps().astype({"temp": "float32"})
+hours = ladle.Csv(local_data.seattle_temps.filepath, dtypes={"temp": "float32"})
 windows = ladle.Windows(hours, PAST, horizon=AHEAD, time="date", targets="temp")
 train, test = windows.split_at("2010-10-01")
 print(f"{len(windows)} windows; {windows.dropped} dropped at the gap, {train.dropped} at the cut")
@@ -47,3 +47,8 @@ worst = test.locate(batch.ids[errors.argmax()], point=PAST).time
 print(f"Mean error from October on: {errors.mean():.3f} °F. Repeating yesterday: {naive:.3f} °F.")
 print(f"The worst forecast is the one for {worst.astype('datetime64[m]')}.")
 assert errors.mean() < 0.6 * naive
+
+latest = windows.latest()
+(coming,) = forecast(ladle.Loader(latest, 1, to="torch").peek()["temp"]).tolist()
+last = latest.locate(0, point=-1).time.astype("datetime64[m]")
+print(f"The hours after {last}: {', '.join(f'{temp:.1f}' for temp in coming)} °F.")
