@@ -30,6 +30,7 @@ GIVEN = {
     "PassInfo": "orders.protocol",
     "Place": "sources.windows.source",
     "Profile": "profiling.result",
+    "SourceStats": "fetch.samples.stats_snapshot",
     "Stats": "fetch.samples.stats_snapshot",
     "Subset": "sources.combine.subset",
     "Trial": "profiling.result",

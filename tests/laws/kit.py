@@ -17,7 +17,7 @@ from support.effort import QUICK
 
 import ladle
 from laws import record_sources, table_sources, window_sources
-from laws.arrangements import ARRANGED, GROUPED
+from laws.arrangements import ARRANGED, GROUPED, reweigh
 from laws.rows import arrays, augment, collate, folder, sample, transform
 
 
@@ -146,7 +146,7 @@ class Run:
 
     @property
     def streams(self):
-        return "stream" in self.source
+        return "stream" in self.source or (self.order in ARRANGED and ARRANGED[self.order].streams)
 
     @property
     def grouped(self):
@@ -191,8 +191,8 @@ class Run:
         return {} if self.streams else {"order": order, "shuffle": order is None}
 
     def make_source(self):
-        if "mix" in self.order:
-            return ladle.Mix([SOURCES[self.source](5), arrays(self.samples - 5, 5)], [1, 2])
+        if self.order in ARRANGED and (wrap := ARRANGED[self.order].source):
+            return wrap(SOURCES[self.source], self.samples)
         return SOURCES[self.source](self.samples)
 
     @contextmanager
@@ -205,7 +205,7 @@ class Run:
         if size is not None and self.can_resize(loader):
             loader.global_batch_size = self.size(size)
         if size is not None and loader.mix:
-            loader.mix.weights = [size % 3, 2]
+            reweigh(loader.mix, size % 3)
         if (factor := self.factors[step % len(self.factors)]) is not None:
             loader.echo_factor = factor
         if (shares := self.shares[step % len(self.shares)]) is not None:
@@ -298,6 +298,8 @@ def arranged_runs(draw, name, workers, lasts):
     epochs = [ladle.Passes(1), ladle.Passes(2)]
     if not ARRANGED[name].whole_passes:
         epochs += [ladle.Steps(3), ladle.Steps(11), ladle.Passes(0.5), ladle.Passes(1.5)]
+    if ARRANGED[name].streams:
+        epochs = [ladle.Steps(3), ladle.Steps(11)]
     last = draw(st.sampled_from([one for one in lasts if (name, one) != ("tokens", "pad")]))
     size = st.integers(ranks, 8)
     if name in GROUPED and name != "lanes":
@@ -313,7 +315,7 @@ def arranged_runs(draw, name, workers, lasts):
         ranks=ranks,
         sizes=(None, draw(size), *draw(st.lists(st.none() | size, max_size=5))),
         first_size=draw(size),
-        shares=(None,) if name in GROUPED else draw(shares(ranks)),
+        shares=(None,) if name in GROUPED or ARRANGED[name].in_parts else draw(shares(ranks)),
         epoch_length=draw(st.sampled_from(epochs)),
         last=last,
         callbacks=draw(st.sampled_from(sorted(CALLBACKS))),

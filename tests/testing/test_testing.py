@@ -27,7 +27,9 @@ def test_ladles_own_sources_pass(name):
     check_source(partial(SOURCES[name], 70), limit=66, workers=ladle.Threads(2))
 
 
-@pytest.mark.parametrize("name", [name for name in ARRANGED if name not in ("mix", "draws")])
+@pytest.mark.parametrize(
+    "name", [name for name in ARRANGED if "order" in ARRANGED[name].options(40)]
+)
 def test_ladles_own_orders_pass(name):
     one = ARRANGED[name]
     size = ladle.Tokens(10) if name == "tokens" else 4

@@ -1,6 +1,7 @@
 """Loops over a loader's data that share nothing with it that could move."""
 
 import copy
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
 from ladle.plan.timelines.base import Timeline
 from ladle.plan.timelines.stream import StreamTimeline
+from ladle.sources.combine.mix import Mix, streams_in
 from ladle.sources.stream import Stream, part_of, stream_spec
 from ladle.steering.loader_view import view_of
 
@@ -74,8 +76,8 @@ class LoaderClones:
         self.size = cursor.size(per_rank=True)
         self.spec = view.spec._replace(echoes=False)
         self.stream = view.stream
-        if self.stream is not None:
-            _refuse_one_iterator(part_of(self.stream, 0))
+        for stream in streams_in(self.stream):
+            _refuse_one_iterator(part_of(stream, 0))
         self._destination = view.destination
         self._epochs = cursor.plan.epoch_length, cursor.plan.last
         self._draws = [
@@ -119,7 +121,10 @@ class LoaderClones:
         stream_state: StreamState | None,
     ) -> Cursor:
         source, seed = self.spec.source, self.spec.seed
-        if stream_state is not None:
+        if isinstance(self.stream, Mix):
+            timeline = arguments.timeline(self.stream, source, True, None, seed)
+            epochs = Passes(math.inf), "keep"
+        elif stream_state is not None:
             timeline = StreamTimeline(0, seed, stream_state.lengths)
         elif timeline is None:
             timeline = Timeline(source.shuffle_order(), len(source), seed)

@@ -16,6 +16,7 @@ from ladle.profiling.clones import LoaderClones
 from ladle.profiling.diagnosis import LoopTimes
 from ladle.profiling.result import Profile
 from ladle.profiling.trials import Trials
+from ladle.sources.combine.mix import streams_in
 from ladle.steering import auto_workers
 from ladle.steering.loader_view import view_of
 from ladle.steering.machine import Resources, own_resources
@@ -87,7 +88,7 @@ class _Session:
     def __init__(self, loader: Loader, seconds: float) -> None:
         self._view, self._resources = view_of(loader), own_resources()
         self._code, stream = user_code(self._view.spec), self._view.stream
-        code = [*self._code, *(() if stream is None else stream_code(stream))]
+        code = [*self._code, *(own for one in streams_in(stream) for own in stream_code(one))]
         self._undeclared = [name_of(one) for one in code if not is_declared(one)]
         clones = LoaderClones(loader)
         self._spec = clones.spec

@@ -37,6 +37,11 @@ def check_source(source: Any, *, limit: int = 100, workers: Workers | int = _ONE
     if isinstance(first, Stream):
         check_stream(first, second, limit, workers)
         return
+    if isinstance(first, Mix) and (streams := mix_spec(first).streams):
+        for number, stream in streams.items():
+            check_stream(stream, second and mix_spec(second).streams[number], limit, workers)
+        if not mix_spec(first).parts:
+            return
     wrapped = _wrapped(first)
     ids = _spread(len(wrapped), limit)
     loader = loader_on(workers, wrapped, order=_Chosen(ids))

@@ -75,7 +75,7 @@ class AccumulationGroups:
             pass
         except Exception:
             if batches:
-                self.loader.load_state_dict(self._before)
+                self.view.load(self._before)
             self._before = None
             raise
         rows = [1 / facts_of(batch).row_weight for batch in batches]

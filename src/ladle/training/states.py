@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from ladle.plan.merging import merge_states
-from ladle.sources.stream import stream_spec
+from ladle.plan.merging import differs_by_rank, merge_states
 from ladle.steering.loader_view import LoaderView
 
 
 def for_all_ranks(view: LoaderView, state: dict[str, Any]) -> dict[str, Any]:
     """Return a loader's state, merged over the ranks if it has parts. All ranks must then call."""
-    stream = view.stream
-    if stream is None or stream_spec(stream).parts is None or view.shard().world_size == 1:
+    if not differs_by_rank(state) or view.shard().world_size == 1:
         return state
     return merge_states(view.group.gather(state))

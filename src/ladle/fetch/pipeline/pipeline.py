@@ -110,7 +110,7 @@ class Pipeline:
         """Yield samples, `group` at a time, with a `Failure` for each bad one.
 
         They are augmented, unless they are to be echoed. Rows in `known` are taken from there.
-        A stream's `items` are not read, only prepared.
+        A stream's `items` are not read, only prepared. Their ids are those past the source's own.
         """
         context, start, retries = self.context, 0, self.spec.retries
         read = partial(self._samples, pass_index, positions, ids, items=items)
@@ -142,12 +142,16 @@ class Pipeline:
     ) -> Iterator[list[Any]]:
         sample_loader, seeds = self._sample_loader, self.context.seeds
         found: Mapping[int, Any] = {}
-        raw: Mapping[int, Any] = dict(enumerate(items))
+        raw: Mapping[int, Any] = {}
+        if items:
+            stored = len(self.source)
+            streamed = (row for row, index in enumerate(ids) if index >= stored)
+            raw = dict(zip(streamed, items, strict=True))
         if sample_loader.bulk and not (known or one_by_one):
-            found, raw = sample_loader.read_together(pass_index, positions[0], ids)
+            found, raw = sample_loader.read_together(pass_index, positions[0], ids, raw)
         plain = sample_loader.plain and not (known or self._augments_loads)
         if plain and len(raw) == len(ids):
-            yield list(raw.values())
+            yield [raw[row] for row in range(len(ids))] if items else list(raw.values())
             return
         keys = seeds.keys(SAMPLE_GLOBALS, pass_index, positions) if seeds and seeds.needed else None
         for start in range(0, len(ids), group or len(ids)):

@@ -66,19 +66,19 @@ class SampleLoader:
         return samples
 
     def read_together(
-        self, pass_index: int, position: int, ids: list[int]
+        self, pass_index: int, position: int, ids: list[int], items: Mapping[int, Any]
     ) -> tuple[Mapping[int, Any], Mapping[int, Any]]:
         """Return, by row, the samples found in the cache, and those read in one call.
 
-        Rows that are in neither are to be read one by one.
+        A stream's `items` count as read. Rows that are in neither are to be read one by one.
         """
         found = {}
         if self._store is not None:
             cached = enumerate(map(self._cached, ids))
             found = {row: sample for row, sample in cached if sample is not MISS}
-        rows = [row for row in range(len(ids)) if row not in found]
+        rows = [row for row in range(len(ids)) if row not in found and row not in items]
         samples = self._read_bulk(pass_index, position, [ids[row] for row in rows]) if rows else ()
-        return found, dict(zip(rows, samples, strict=False))
+        return found, dict(zip(rows, samples, strict=False)) | dict(items)
 
     def load(self, pass_index: int, ids: list[int], row: int, found: Any, raw: Any) -> Any:
         """Return one prepared sample, given it as `found` in the cache, or `raw`, or neither."""
