@@ -1,6 +1,7 @@
 """Every row that can be named on the command line, with its tables."""
 
 from . import (
+    audio,
     auto,
     balance,
     drop_in,
@@ -40,6 +41,7 @@ HEADLINES = {
     "wrapped": paths.WRAPPED,
     "ragged": [ragged.RAGGED],
     "jpeg": [files.JPEG],
+    "audio": [audio.AUDIO],
     "echo": [echo.TRAINING],
     "balance": [balance.BALANCE, balance.EVEN],
     "prune": [training.PRUNE],

@@ -16,6 +16,7 @@
 
 #include "pick.h"
 
+#include "flac.h"
 #include "ledger.h"
 #include "permute.h"
 #include "rows.h"
@@ -27,6 +28,7 @@ static PyMethodDef functions[] = {
     {"enter", enter, METH_VARARGS, NULL},
 
     {"copy_spans", copy_spans, METH_VARARGS, NULL},
+    {"decode_flac", decode_flac, METH_VARARGS, NULL},
     {"permute", permute, METH_VARARGS, NULL},
     {"pick", (PyCFunction)(void (*)(void))pick, METH_FASTCALL, NULL},
     {"put", put_rows, METH_VARARGS, NULL},
@@ -48,6 +50,7 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__kernel(void) {
     set_up_crc();
+    set_up_flac();
     set_up_helper();
     set_up_permute();
     return PyModule_Create(&definition);

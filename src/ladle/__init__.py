@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from ladle.report import Report
     from ladle.sources.combine.concat import Concat
     from ladle.sources.combine.split import split
+    from ladle.sources.formats.audio.encoded import EncodedAudio
+    from ladle.sources.formats.audio.source import Audio
     from ladle.sources.formats.csv import Csv
     from ladle.sources.formats.images.source import ImageFolder
     from ladle.sources.formats.jsonl.source import Jsonl
@@ -52,12 +54,14 @@ if TYPE_CHECKING:
 
 # Imported at first use, to keep `import ladle` quick.
 _LATE = {
+    "Audio": "sources.formats.audio.source",
     "Buckets": "orders.buckets",
     "ClassBalanced": "orders.class_balanced",
     "Concat": "sources.combine.concat",
     "Csv": "sources.formats.csv",
     "Curriculum": "orders.curriculum",
     "Draws": "fetch.draws.draws",
+    "EncodedAudio": "sources.formats.audio.encoded",
     "Evaluation": "training.evaluation",
     "Hardest": "orders.feedback",
     "ImageFolder": "sources.formats.images.source",
@@ -88,6 +92,7 @@ _MODULES = ("jax", "keras", "lightning", "ray", "tensorflow", "testing", "torch"
 
 # Without `open`, which would hide the built-in one after `from ladle import *`.
 __all__ = [
+    "Audio",
     "Batch",
     "Buckets",
     "Cache",
@@ -97,6 +102,7 @@ __all__ = [
     "Curriculum",
     "Draws",
     "Echo",
+    "EncodedAudio",
     "Evaluation",
     "FormatError",
     "Hardest",

@@ -8,6 +8,7 @@ from support import ROOT
 EXAMPLES = ROOT / "examples"
 # With a line that each prints once it has trained.
 RESULTS = {
+    "audio_sounds": "Test accuracy",
     "forecast": "Mean error",
     "stateful_rnn": "with the state carried over",
     "memory_network": "Test accuracy",

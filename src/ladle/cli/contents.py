@@ -21,7 +21,9 @@ _LOOKED_AT = 32
 
 class Contents:
     def __init__(self, paths: Sequence[str], options: Mapping[str, Any]) -> None:
-        self.source = opening.open(paths[0] if len(paths) == 1 else paths, **options)
+        # The command trains nothing, so it takes audio of mixed rates as it is.
+        given = paths[0] if len(paths) == 1 else paths
+        self.source = opening.opened(given, dict(options), audio_rate="stored")
         self.format = type(self.source).__name__
         self.reader: FileReader = reader_of(self.source)
 

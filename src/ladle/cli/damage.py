@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle.cli.contents import UNREADABLE, Contents
+from ladle.sources.formats.audio.encoded import EncodedAudio
 from ladle.sources.formats.images.crops import EncodedImage
 from ladle.sources.reader import Reader
 
@@ -65,8 +66,9 @@ def _failure(source: Reader, ids: range) -> Exception | None:
     try:
         if source.traits.layout is None:
             for sample in source.read_many(list(ids)):
-                if isinstance(sample, tuple) and isinstance(sample[0], EncodedImage):
-                    sample[0].decode()
+                first = sample[0] if isinstance(sample, tuple) else sample
+                if isinstance(first, (EncodedAudio, EncodedImage)):
+                    first.decode()
         else:
             source.gatherer()(np.arange(ids.start, ids.stop))
     except UNREADABLE as error:

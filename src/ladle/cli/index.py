@@ -47,7 +47,7 @@ def command(
     output.add("Samples", f"{len(contents.source):,}", samples=len(contents.source))
     if run.outcomes:
         built, place = (
-            run.outcomes[0].built,
+            contents.reader.files_indexed(run.outcomes[0].built),
             shown(index_dir or os.path.join(cache_folder(), "indexes")),
         )
         others = f"{len(sizes) - built:,} had an index, or got one from another process"

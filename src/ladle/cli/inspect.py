@@ -10,10 +10,12 @@ import click
 import numpy as np
 
 from ladle.cli import options
+from ladle.cli.audio import describe_audio
 from ladle.cli.contents import Contents
 from ladle.cli.damage import Damage, all_damage, noticed_damage
 from ladle.cli.output import Output, print_json, print_table, progress
 from ladle.report.formatting import count, printable, size
+from ladle.sources.formats.audio.source import AudioReader
 from ladle.sources.formats.file_reader import Field
 from ladle.sources.formats.storage import Command, under
 
@@ -95,7 +97,9 @@ def _overview(contents: Contents) -> Output:
         each, working = contents.weight()
         output.add("Sample memory", size(each), working, sample_bytes=each)
         output.add("All in memory", size(each * len(source)), f"{len(source):,} x {size(each)}")
-    if getattr(source, "classes", [""]) != [""]:
+    if isinstance(contents.reader, AudioReader):
+        describe_audio(contents.reader, output)
+    if getattr(source, "classes", None) not in (None, [""]):
         counts = np.bincount(source.labels, minlength=len(source.classes)).tolist()
         classes = dict(zip(source.classes, counts, strict=True))
         listed = [f"{name} ({images:,})" for name, images in classes.items()][:_LISTED]

@@ -18,7 +18,7 @@ from ladle.steering.ledger.ledger import Ledger
 from ladle.steering.loader_view import view_of
 
 # The browser itself then runs no script and makes no request, whatever the page holds.
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
 _BINS = 40
 _LISTED = 20
 

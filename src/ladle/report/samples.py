@@ -11,6 +11,7 @@ from ladle import _trees, backends
 from ladle.fetch.copying import private_copy
 from ladle.fetch.samples.failure import describe
 from ladle.fetch.samples.spec import PipelineSpec
+from ladle.report import clips
 from ladle.report.formatting import count, number
 from ladle.report.markup import Content, Markup, field, tag
 from ladle.report.pictures import as_pixels, png_address
@@ -39,12 +40,14 @@ def hardest(
             try:
                 if not spec.streams:
                     source = source or spec.source.open(0, closing)
-                    shown = _shown(_parts_of(source, index, spec.prepare, show))
+                    parts = _parts_of(source, index, spec.prepare, show)
+                    shown = _shown(clips.with_clips(parts, source))
             except Exception as error:
                 shown = [tag("p", _cut(f"Cannot be shown. {describe(error)}"), class_="wrong")]
             text, verdict = "", _VERDICTS.get(correct[index : index + 1].tolist()[0])
             if predictions is not None and not np.any(np.ma.getmask(predictions[index])):
-                text = _prediction(predictions.data[index], _folder(spec.source, index)[0])
+                reader = _folder(spec.source, index)[0] or clips.audio_reader(spec.source, index)[0]
+                text = _prediction(predictions.data[index], reader.classes if reader else None)
             if text or verdict:
                 shown.append(field("predicted", text, verdict))
             head = tag(
@@ -58,6 +61,9 @@ def hardest(
 
 
 def _parts_of(source: Reader, index: int, prepare: Any, show: Any) -> Parts:
+    audio, place = clips.audio_reader(source, index)
+    if audio is not None and show is None:
+        return clips.parts_of_file(audio, place)
     sample = private_copy(source.read(index))
     if show is not None:
         return list(_flat("", show(sample)))
@@ -107,6 +113,9 @@ def _shown(parts: Parts) -> list[Content]:
     pictures: list[Content] = []
     fields: list[Content] = []
     for name, value in parts:
+        if isinstance(value, clips.Clip):
+            fields.append(value.shown(_cut(name)))
+            continue
         pixels = as_pixels(value) if len(pictures) < _MOST_PICTURES else None
         if pixels is None:
             fields.append(field(_cut(name), _text(value)))
@@ -120,9 +129,9 @@ def _shown(parts: Parts) -> list[Content]:
     return [tag("div", pictures, class_="pictures") if pictures else None, *fields]
 
 
-def _prediction(value: Any, folder: ImageFolderReader | None) -> str:
-    if folder is not None and np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iu":
-        return dict(enumerate(folder.classes)).get(int(value), str(value))
+def _prediction(value: Any, classes: list[str] | None) -> str:
+    if classes and np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iu":
+        return dict(enumerate(classes)).get(int(value), str(value))
     return _text(value)
 
 

@@ -53,7 +53,7 @@ def test_images_of_other_kinds_are_named(folder):
 @pytest.mark.parametrize(
     ("classes", "error", "message"),
     [
-        (["ant"], ValueError, "images in 'cow', which classes does not name"),
+        (["ant"], ValueError, "files in 'cow', which classes does not name"),
         (["ant", "cow", "ant"], ValueError, "repeats 'ant'"),
         ([], ValueError, "empty"),
         ([0, 1], TypeError, "holds 0"),

@@ -7,6 +7,7 @@ and renamed freely.
 from ladle.fetch.cache.classes import named_class
 from ladle.sources.adapt import _Polars
 from ladle.sources.combine.subset import PermutedRange
+from ladle.sources.formats.audio.encoded import EncodedAudio
 from ladle.sources.formats.images.crops import EncodedImage
 from ladle.sources.formats.images.source import _Listing
 from ladle.sources.memory.frame_columns import NumpyColumn
@@ -16,6 +17,7 @@ from ladle.sources.memory.frame_columns import NumpyColumn
 PICKLED: dict[tuple[str, str], object] = {
     ("ladle.fetch.cache_codec", "named_class"): named_class,
     ("ladle.fetch.cache.classes", "named_class"): named_class,
+    ("ladle.sources.formats.audio.encoded", "EncodedAudio"): EncodedAudio,
     ("ladle.sources.formats.crops", "EncodedImage"): EncodedImage,
     ("ladle.sources.formats.images.crops", "EncodedImage"): EncodedImage,
 }
@@ -25,6 +27,7 @@ PICKLED: dict[tuple[str, str], object] = {
 DIGESTED: dict[type, str] = {
     _Listing: "_Listing",
     _Polars: "_Polars",
+    EncodedAudio: "EncodedAudio",
     EncodedImage: "EncodedImage",
     NumpyColumn: "Array",
     PermutedRange: "PermutedRange",

@@ -130,8 +130,10 @@ def is_auto(workers: Any) -> bool:
 
 def as_workers(workers: Any, spec: PipelineSpec) -> Workers | None:
     """Return the workers that a loader's argument stands for, or None for inline."""
-    if workers is None and spec.source.traits.threads and not spec.has_callbacks:
-        return Threads(spec.source.traits.threads)
+    if workers is None and (threads := spec.source.traits.threads):
+        # `Pad` is no user's code, so it is safe on threads.
+        has_users_code = (spec._replace(collate=None) if spec.pad else spec).has_callbacks
+        return None if has_users_code else Threads(threads)
     if workers is None or isinstance(workers, Workers):
         return workers
     if isinstance(workers, bool) or not isinstance(workers, numbers.Integral):

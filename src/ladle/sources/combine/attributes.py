@@ -12,7 +12,7 @@ import numpy as np
 from ladle._keys import Ids
 
 # With an entry for each sample. `targets` is torchvision's name for the labels.
-_PER_SAMPLE = ("labels", "targets", "lengths")
+_PER_SAMPLE = ("labels", "targets", "lengths", "rates")
 # Methods whose first argument is an id.
 _BY_ID = ("path",)
 _SHARED = ("classes", "class_to_idx", "rate")

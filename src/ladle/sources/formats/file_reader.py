@@ -31,6 +31,10 @@ class FileReader(Reader):
     @abstractmethod
     def all_files(self) -> Iterable[File]: ...
 
+    def files_indexed(self, indexes: int) -> int:
+        """Return how many files were read to build that many of this reader's indexes."""
+        return indexes
+
     def file_starts(self) -> Ids:
         """Return the first id of each of `all_files()`, and then the number of samples.
 

@@ -5,10 +5,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from ladle._warnings import warn
 from ladle.sources.formats import npy, npy_headers
 from ladle.sources.formats.arrow import folders as arrow_folders
 from ladle.sources.formats.arrow.messages import looks_like_arrow
 from ladle.sources.formats.arrow.source import Arrow
+from ladle.sources.formats.audio.listing import is_audio
+from ladle.sources.formats.audio.source import Audio
 from ladle.sources.formats.csv import Csv, is_csv
 from ladle.sources.formats.images.source import HIDDEN, ImageFolder, is_image
 from ladle.sources.formats.jsonl.source import Jsonl, is_jsonl, looks_like_jsonl
@@ -46,19 +49,41 @@ _LOOKED_AT_BYTES = 2**16
 def open(paths: Paths, **options: Any) -> Any:
     """Return the source that reads a path, glob, folder or URL, or a list of them.
 
-    It is a `Parquet`, `Arrow`, `Csv`, `Jsonl`, `Npy`, `ImageFolder`, `Tar` or `TFRecords`, made
-    with `options`.
+    It is a `Parquet`, `Arrow`, `Csv`, `Jsonl`, `Npy`, `ImageFolder`, `Audio`, `Tar` or `TFRecords`,
+    made with `options`.
     """
+    return opened(paths, options)
+
+
+def opened(paths: Paths, options: dict[str, Any], audio_rate: str | None = None) -> Any:
+    """Do the work of `open`. `audio_rate` is for an `Audio` whose `options` have no rate."""
     if not isinstance(paths, (str, bytes, os.PathLike, set, frozenset)) and hasattr(
         paths, "__iter__"
     ):
         paths = list(paths)
     with listing_once():
-        return _reader_of(paths, options)(paths, **options)
+        reader = _reader_of(paths, options)
+        return reader(paths, **({"rate": audio_rate} if reader is Audio else {}) | options)
 
 
 def _reader_of(paths: Paths, options: dict[str, Any]) -> Opener:
     files = find(paths, options.get("storage_options"), deep=True, hidden=HIDDEN, warn=False)
+    others = [file for file in files if not is_audio(_name(file))]
+    if len(others) == len(files):
+        return _reader_of_files(files)
+    # Audio comes last, so that a folder of clips and a table opens as the table, as it always has.
+    named = any(fits(_name(file)) for file in others for fits in (*_BY_NAME.values(), is_jsonl))
+    if not (named or any(map(_by_content, sorted(others, key=lambda file: -file.size)[:_TRIED]))):
+        return Audio
+    reader = _reader_of_files(others)
+    warn(
+        f"ladle.open chose {reader.__name__}, and leaves out {len(files) - len(others):,} audio "
+        f"files. Call ladle.Audio for those, or ladle.{reader.__name__} to avoid this warning."
+    )
+    return reader
+
+
+def _reader_of_files(files: list[File]) -> Opener:
     named: dict[Opener, File] = {}
     for file in files:
         name = _name(file)
@@ -92,7 +117,7 @@ def _reader_of(paths: Paths, options: dict[str, Any]) -> Opener:
     raise files[0].damage(
         0,
         "neither the name nor the contents are those of Parquet, Arrow, CSV, JSON Lines, .npy, "
-        ".npz, images, tar or TFRecord. If it is one of them, call its reader, as in "
+        ".npz, images, audio, tar or TFRecord. If it is one of them, call its reader, as in "
         "ladle.Csv(path).",
     )
 

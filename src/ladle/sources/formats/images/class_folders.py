@@ -34,12 +34,12 @@ def places(found: Sequence[str], classes: Sequence[str], root: str) -> list[int]
     unknown = [name for name in found if name not in labels]
     if unknown == [""]:
         raise ValueError(
-            f"The images in {root} are in no class's folder. Give the folder that holds the "
+            f"The files in {root} are in no class's folder. Give the folder that holds the "
             "classes, or leave classes out."
         )
     if unknown:
         raise ValueError(
-            f"{root} has images in {listed(unknown)}, which classes does not name. Correct the "
+            f"{root} has files in {listed(unknown)}, which classes does not name. Correct the "
             "list or add to its end. To use only some classes, take a subset by the labels."
         )
     return [labels[name] for name in found]
