@@ -191,7 +191,8 @@ def test_npy_version_3_with_an_endless_header(tmp_path):
 
 def test_windows_keep_their_values():
     assert ladle.Windows([HUGE, 1, 2], 2)[0].tolist() == [HUGE, 1]
-    assert len(ladle.Windows(np.arange(4), 2, by=[HUGE, HUGE + 1, 1, 1])) == 1
+    with pytest.warns(UserWarning, match="2 of 3 series are lost"):
+        assert len(ladle.Windows(np.arange(4), 2, by=[HUGE, HUGE + 1, 1, 1])) == 1
     assert len(ladle.Windows(np.arange(4), 2, by=[1, 1, "1", "1"])) == 2
     assert ladle.Windows([np.array([1, 2]), np.array([0.5, 1])], 2)[0].tolist() == [1, 2]
     clock = 2**60 + np.arange(-4, 4)
