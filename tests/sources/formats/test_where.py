@@ -149,6 +149,11 @@ def test_what_is_kept_gets_a_true_shuffle_if_it_fits_the_window(folder):
     assert ids_of(source, shuffle=True) == ids_of({"id": IDS[::5]}, shuffle=True)
 
 
+def test_the_largest_integers_can_be_asked_for(tmp_path):
+    path = write(tmp_path / "t.parquet", pa.table({"id": pa.array([1, 2**64 - 1], pa.uint64())}))
+    assert ladle.Parquet(path, where={"id": 2**64 - 1}).column("id").tolist() == [2**64 - 1]
+
+
 def test_dropped_rows_need_not_fit_a_type(folder):
     source = ladle.open(folder, where=LEVEL.is_valid(), dtypes={"level": "int64"})
     assert source.column("level").tolist() == TABLE["level"].drop_null().to_pylist()

@@ -252,6 +252,32 @@ def test_a_rank_fetches_its_share_and_caches_keep_it(tmp_path):
     )
 
 
+@pytest.mark.parametrize("name", ["stream", "lz4", "legacy"])
+def test_only_the_wanted_columns_of_large_batches_are_fetched(tmp_path, name):
+    noise = pa.array([np.random.default_rng(at).bytes(40_000) for at in range(N)])
+    odd = {
+        "nothing": pa.nulls(N),
+        "view": pa.array([f"a text that is not inlined, {at}" for at in IDS], pa.string_view()),
+        "map": pa.array([[("k", at)] for at in IDS], pa.map_(pa.string(), pa.int8())),
+    }
+    columns = {own: OTHERS[own] for own in OTHERS.column_names} | odd
+    names = [*columns, "id", "tokens"]
+    table = pa.table(columns | {"noise": noise, "id": IDS, "tokens": MAPPABLE["tokens"]})
+    # The last batch has one row, which is too little to divide.
+    path = write_arrow(tmp_path / "t.arrow", table, 11, **FORMATS[name])
+    with range_server() as server:
+        server.files["/t"] = path.read_bytes()
+        ladle.Arrow(f"{server.url}/t")
+        for own in names:
+            source, before = ladle.Arrow(f"{server.url}/t", columns=[own]), server.sent()
+            assert spelled(source) == spelled(ladle.Arrow(path, columns=[own]))
+            assert server.sent() - before < 60_000
+            assert server.sent() - before == pytest.approx(
+                as_reader(source).stored_bytes().sum(), abs=1000
+            )
+        assert ladle.Arrow(f"{server.url}/t").column("noise").tolist() == noise.to_pylist()
+
+
 def test_the_commands_read_arrow(tmp_path):
     path = write_arrow(tmp_path / "t.arrow", MAPPABLE, 4)
     found = facts(f"inspect {path} --verify -o \"where={{'flag': True}}\"")

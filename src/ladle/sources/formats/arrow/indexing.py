@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ladle.sources.formats.arrow import messages
+from ladle.sources.formats.arrow.extents import GAP_BYTES, extents_of
 from ladle.sources.formats.arrow.mapped import ELSEWHERE, places_in
 from ladle.sources.formats.arrow.messages import DICTIONARY, Message, Messages, is_damage
 from ladle.sources.formats.arrow.statistics import bounds_of, content_bytes, surveyed
@@ -65,6 +66,7 @@ class _Indexer:
         self._bounds: list[list[Any]] = []
         self._damage: list[tuple[int, int | None, str]] = []
         self._surveys: dict[Path, Survey] = {}
+        self._extents: dict[int, list[tuple[int, int]]] = {}  # by batch, if large and remote
         # For each column that can still be mapped, where its buffers lie in each batch.
         self._places: dict[int, list[tuple[int, int, int]]] = {}
         if file.remote is None:
@@ -144,6 +146,9 @@ class _Indexer:
         for piece in chain.from_iterable((own.header, own.body) for own in batches):
             mark = zlib.crc32(piece, mark)
         self._blocks.append((len(self._batches), mark))
+        for number, own in enumerate(batches, len(self._batches)):
+            if self._file.remote and own.stop - own.start > GAP_BYTES and not faults:
+                self._extents[number] = extents_of(own, self._schema.types)
         # Damage always takes the place of a sample, so that it is seen.
         self._batches += [(own.start, own.stop, max(own.rows, bool(faults))) for own in batches]
         sizes, bounds = [0] * len(self._schema), list[Any]([None] * len(self._schema))
@@ -174,6 +179,9 @@ class _Indexer:
             "sizes": np.array(self._sizes, "<i8").reshape(len(self._blocks), fields),
             "places": places.reshape(len(self._places), len(self._batches), 3),
         }
+        if self._extents:
+            arrays["divided"] = np.array(list(self._extents), "<i8")
+            arrays["extents"] = np.array(list(self._extents.values()), "<i8")
         facts = {
             "schema": hashlib.sha256(bare).hexdigest()[:32],
             "footer": self._messages.has_footer,

@@ -207,6 +207,12 @@ def _parsed(table: _Table, start: int, header_bytes: int) -> Message:
     return message
 
 
+def buffers_of(batch: Message) -> tuple[list[tuple[int, int]], list[int]]:
+    """Return the offset in the body and the length of each buffer, and the counts of views'."""
+    inner = _Table.at(batch.header, 8 if batch.header.startswith(CONTINUATION) else 4).table(2)
+    return inner.vector(2, "<i8,<i8").tolist(), inner.vector(4, "<i8").tolist()
+
+
 def _as_message(footer: _Table) -> bytes:
     """Put a message's table before a footer, pointing to the schema there.
 

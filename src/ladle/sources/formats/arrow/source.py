@@ -175,8 +175,9 @@ class ArrowReader(ColumnarReader):
         return found | super().damaged_blocks()
 
     def stored_bytes(self) -> Ids:
-        spans = np.concatenate([own.spans for own in self._stored])[self.numbers]
-        sizes: Ids = spans[:, 1] - spans[:, 0]
+        places = map(self.in_file, range(len(self.numbers)))
+        ranges = (self._stored[owner].ranges(block, self.stored_names) for owner, block in places)
+        sizes = np.array([sum(stop - start for start, stop in own) for own in ranges], np.int64)
         return sizes if self._mapped is None else sizes.sum(keepdims=True)
 
     def _mark(self, number: int) -> bytes:

@@ -10,7 +10,9 @@ from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.sources.formats.arrow import messages
 from ladle.sources.formats.arrow.columns import Schema
+from ladle.sources.formats.arrow.extents import requests
 from ladle.sources.io.files import File
+from ladle.sources.io.held import holding
 from ladle.sources.io.indexes import Index
 from ladle.sources.schema.arrow_types import arrow
 
@@ -34,6 +36,9 @@ class StoredFile:
         self._firsts = np.append(firsts, len(self.batches))
         self.rows: Ids = np.diff(np.append(0, self.batches[:, 2].cumsum())[self._firsts])
         self.spans = np.array([self.batches[firsts, 0], self.batches[self._firsts[1:] - 1, 1]]).T
+        # The batches whose columns can be fetched apart, and where those lie.
+        self._divided = np.array(arrays.get("divided", ()), np.int64)
+        self._extents = np.array(arrays.get("extents", ()), np.int64)
         self._has_footer = facts["footer"]
         self._damage: dict[int, dict[int | None, str]] = {}
         for block, field, problem in facts["damage"]:
@@ -69,11 +74,7 @@ class StoredFile:
         if not names:
             return None
         start, stop = self.spans[block].tolist()
-        data = (
-            memoryview(file.view(start, stop - start))
-            if file.remote
-            else file.map()[start:stop].data
-        )
+        data = self._fetched(file, block, names) if file.remote else file.map()[start:stop].data
         pieces = [
             data[low - start : high - start]
             if start <= low < stop
@@ -91,6 +92,28 @@ class StoredFile:
                 raise
             raise self._error(file, block, f"cannot be read ({str(error).strip():.300})") from None
         return table
+
+    def ranges(self, block: int, names: list[str]) -> list[tuple[int, int]]:
+        """Return the ranges of a remote file that are fetched for some columns of a block."""
+        (start, stop), firsts = self.spans[block].tolist(), self._firsts[block : block + 2]
+        low, high = self._divided.searchsorted(firsts)
+        if low == high or not set(names) <= self._fields.keys():
+            return [(start, stop)]
+        wanted = self._extents[low:high, [0, *(1 + self._fields[name] for name in names)]]
+        # All else in the span is needed too: smaller batches, and dictionaries.
+        rest = np.array([start, *self.batches[self._divided[low:high], :2].flat, stop])
+        rest = rest.reshape(-1, 2)
+        return requests(np.concatenate([wanted.reshape(-1, 2), rest[rest[:, 0] < rest[:, 1]]]))
+
+    def _fetched(self, file: File, block: int, names: list[str]) -> memoryview:
+        """Return a block's bytes, with zeros for the columns that are not wanted."""
+        (start, stop), ranges = self.spans[block].tolist(), self.ranges(block, names)
+        if stop - ranges[0][1] < 64:  # the padding of the last buffer
+            return memoryview(file.view(start, stop - start))
+        data, held = np.zeros(stop - start, np.uint8).data, holding(file, ranges)
+        for low, high in ranges:
+            data[low - start : high - start] = held.view(low, high - low)
+        return data
 
     def _messages(self, block: int) -> list[list[int]]:
         """Return the ranges of a block's batches, and of the dictionaries that they use."""
@@ -113,10 +136,10 @@ class StoredFile:
 
 
 def _dictionary(file: File, start: int, stop: int) -> Any:
-    return _fetched(file, start, stop) if file.remote else file.map()[start:stop].data
+    return _remote_dictionary(file, start, stop) if file.remote else file.map()[start:stop].data
 
 
 @lru_cache(64)
-def _fetched(file: File, start: int, stop: int) -> bytes:
+def _remote_dictionary(file: File, start: int, stop: int) -> bytes:
     """Fetch a dictionary once for the many blocks that use it."""
     return file.read(start, stop - start)

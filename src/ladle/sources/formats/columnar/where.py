@@ -103,7 +103,7 @@ def _one_of(field: Any, wanted: Any) -> Any:
     several = isinstance(wanted, Iterable) and not isinstance(wanted, (str, bytes, Mapping))
     column, tests = compute.field(field.name), []
     with _explaining(f"where[{field.name!r}] is {wanted!r:.80}, and the column is {field.type}"):
-        values = _array(wanted if several else [wanted])
+        values = _array(wanted if several else [wanted], field.type)
         if values.null_count:
             tests.append(column.is_null())
         if len(values := values.drop_null()) and not pa.types.is_null(field.type):
@@ -118,7 +118,7 @@ def _one_of(field: Any, wanted: Any) -> Any:
     return reduce(operator.or_, tests or [compute.scalar(False)])
 
 
-def _array(values: Any) -> Any:
+def _array(values: Any, kind: Any) -> Any:
     pa = arrow()
     if isinstance(values, (pa.Array, pa.ChunkedArray)):
         return plain(
@@ -130,7 +130,10 @@ def _array(values: Any) -> Any:
     given = sorted(values, key=repr) if isinstance(values, (set, frozenset)) else list(values)
     if given and all(isinstance(own, np.datetime64) for own in given):
         return pa.array(np.array(given))
-    return pa.array(given)
+    try:
+        return pa.array(given)
+    except OverflowError:  # Pyarrow takes any whole number for an int64.
+        return pa.array(given, kind)
 
 
 def _referred_to(expression: Any, names: Sequence[str], field: Callable[[str], Any]) -> Any:
