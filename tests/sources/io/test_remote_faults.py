@@ -233,7 +233,7 @@ def test_a_stall_on_s3(web, monkeypatch):
     web.faults = ["stall in body", "cut"]
     assert file.read() == b"0123456789" and not web.faults
     web.always = 403
-    for use in (file.read, lambda: find("s3://bucket/*", file.remote._options)):
+    for use in (file.read, lambda: find("s3://bucket/*", file.remote.options)):
         with pytest.raises(PermissionError, match="refused with status 403"):
             use()
 

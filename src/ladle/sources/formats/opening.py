@@ -19,6 +19,7 @@ from ladle.sources.formats.parquet import source as parquet
 from ladle.sources.formats.parquet.indexing import MAGIC as PARQUET_MAGIC
 from ladle.sources.formats.tar.source import Tar, is_tar, looks_like_tar
 from ladle.sources.formats.tfrecord import TFRecords, looks_like_tfrecord
+from ladle.sources.formats.tokens.source import TokenFiles
 from ladle.sources.io.files import File
 from ladle.sources.io.held import holding
 from ladle.sources.io.paths import Paths, find
@@ -49,8 +50,8 @@ _LOOKED_AT_BYTES = 2**16
 def open(paths: Paths, **options: Any) -> Any:
     """Return the source that reads a path, glob, folder or URL, or a list of them.
 
-    It is a `Parquet`, `Arrow`, `Csv`, `Jsonl`, `Npy`, `ImageFolder`, `Audio`, `Tar` or `TFRecords`,
-    made with `options`.
+    It is a `Parquet`, `Arrow`, `Csv`, `Jsonl`, `Npy`, `ImageFolder`, `Audio`, `Tar`, `TFRecords`
+    or `TokenFiles`, made with `options`.
     """
     return opened(paths, options)
 
@@ -68,6 +69,8 @@ def opened(paths: Paths, options: dict[str, Any], audio_rate: str | None = None)
 
 def _reader_of(paths: Paths, options: dict[str, Any]) -> Opener:
     files = find(paths, options.get("storage_options"), deep=True, hidden=HIDDEN, warn=False)
+    if "eos" in options:
+        return TokenFiles
     others = [file for file in files if not is_audio(_name(file))]
     if len(others) == len(files):
         return _reader_of_files(files)
@@ -103,6 +106,8 @@ def _reader_of_files(files: list[File]) -> Opener:
     # Last, since folders of other formats often hold a "metadata.jsonl" too.
     if any(is_jsonl(_name(file)) for file in files) or looks_like_jsonl(files[0]):
         return Jsonl
+    if any(_name(file).endswith((".bin", ".idx")) for file in files):
+        return TokenFiles
     name = files[0].path
     if name.lower().endswith(".json"):
         raise ValueError(

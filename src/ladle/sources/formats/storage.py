@@ -14,7 +14,7 @@ from ladle.sources.io.indexes import Build, Index, Outcome, Request, cache_folde
 from ladle.sources.io.indexes.container import digest
 from ladle.sources.io.indexes.folders import folder_at
 from ladle.sources.io.indexes.names import version
-from ladle.sources.io.paths import Options, Path, Paths, find
+from ladle.sources.io.paths import Options, Path, Paths, find, present
 from ladle.sources.local_cache import through
 
 
@@ -46,7 +46,7 @@ def under(command: Command) -> Iterator[Command]:
 
 
 class Storage:
-    """Finds a reader's files and their indexes. A reader uses it only to open them."""
+    """Finds a reader's files and their indexes."""
 
     def __init__(
         self,
@@ -63,6 +63,11 @@ class Storage:
     def find(self, paths: Paths, **choice: Any) -> list[File]:
         """Return the files that `paths` name. `choice` is as for `paths.find`."""
         return through(find(paths, self._options, **choice), self._local_cache)
+
+    def present(self, paths: Sequence[str]) -> dict[str, File]:
+        """Return, by path, those of some single files that exist."""
+        found = present(paths, self._options)
+        return dict(zip(found, through(list(found.values()), self._local_cache), strict=True))
 
     def indexes(
         self,

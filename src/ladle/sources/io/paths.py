@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -14,6 +14,7 @@ from ladle.sources.io import braces
 from ladle.sources.io.files import File, identities
 from ladle.sources.io.listing import LocalTree
 from ladle.sources.io.remote_files import RemoteFiles
+from ladle.sources.io.threads import map_on_threads
 from ladle.sources.remote.urls import is_web, shown
 
 Path = str | os.PathLike[str]
@@ -25,6 +26,7 @@ Wanted = Callable[[str], bool]
 INDEX_PREFIX = "_ladle-index-"
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
+_REQUESTS = 32
 _DIGITS = re.compile(r"([0-9]+)")
 
 
@@ -102,6 +104,27 @@ def find(
                     "changes the ids. To keep this order with no warning, give a sorted list."
                 )
     return _told_apart(files)
+
+
+def present(paths: Sequence[str], storage_options: Options = None) -> dict[str, File]:
+    """Return, by path, those of some single files that exist. No path is a pattern."""
+    found, urls = {}, list(filter(is_url, paths))
+    for path in paths:
+        if not is_url(path) and os.path.isfile(own := os.path.abspath(os.path.expanduser(path))):
+            found[path] = File.local(own)
+    remote = RemoteFiles(storage_options or {}, lambda name: False, deep=False)
+    remote.look_ahead(urls)
+
+    def at(url: str) -> list[File]:
+        try:
+            return remote.at(url)
+        # To those who may not list it, S3 refuses to say that a name is absent.
+        except (FileNotFoundError, PermissionError):
+            return []
+
+    there = map_on_threads(at, urls, _REQUESTS)
+    found |= {url: files[0] for url, files in zip(urls, there, strict=True) if files}
+    return {path: found[path] for path in paths if path in found}
 
 
 def is_url(path: str) -> bool:

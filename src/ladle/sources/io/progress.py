@@ -13,9 +13,10 @@ DELAY = 0.2
 
 
 class Progress:
-    """Counts bytes on stderr, if that is a terminal or a notebook. Threads may share one."""
+    """Counts work on stderr, if that is a terminal or a notebook. Threads may share one."""
 
-    def __init__(self, title: str, total: int) -> None:
+    def __init__(self, title: str, total: int, *, of_bytes: bool = True) -> None:
+        self._of_bytes = of_bytes
         self._title, self._total, self._done = title, max(total, 1), 0
         terminal = getattr(sys.stderr, "isatty", bool)()
         self._shown = terminal or type(sys.stderr).__module__.startswith("ipykernel")
@@ -28,7 +29,7 @@ class Progress:
             self._done += count
             if self._shown and monotonic() >= self._due:
                 self._due = monotonic() + DELAY
-                self._bar = self._bar or _started(self._title, self._total)
+                self._bar = self._bar or _started(self._title, self._total, self._of_bytes)
                 self._bar.update(self._bar.task_ids[0], completed=self._done, refresh=True)
 
     def close(self) -> None:
@@ -39,7 +40,7 @@ class Progress:
                 self._bar.stop()
 
 
-def _started(title: str, total: int) -> "rich.progress.Progress":
+def _started(title: str, total: int, of_bytes: bool) -> "rich.progress.Progress":
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
 
@@ -47,7 +48,7 @@ def _started(title: str, total: int) -> "rich.progress.Progress":
     console = Console(file=sys.stderr, force_terminal=True, force_jupyter=False)
     bar = Progress(
         *Progress.get_default_columns(),
-        DownloadColumn(),
+        *[DownloadColumn()] * of_bytes,
         console=console,
         auto_refresh=False,
         redirect_stdout=False,

@@ -37,14 +37,14 @@ class Remote:
     def __init__(
         self, url: str, options: Mapping[str, Any], archive: tuple["Remote", Version] | None = None
     ) -> None:
-        self.url, self._options = url, dict(options)
+        self.url, self.options = url, dict(options)
         self._archive = archive  # the file that holds the others, as in "zip://a::s3://b"
         # A fork leaves its parent's connections in place, as to drop them would close them.
         self._by_process: dict[int, Connections] = {}
         self._copied: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Remote, (self.url, self._options, self._archive)
+        return Remote, (self.url, self.options, self._archive)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Remote) and self.url == other.url
@@ -67,7 +67,7 @@ class Remote:
             url = (
                 outer if "://" in outer else f"file://{os.path.abspath(os.path.expanduser(outer))}"
             )
-            remote = Remote(url, self._options.get(protocol, {}))
+            remote = Remote(url, self.options.get(protocol, {}))
             key = remote.connect()[1]
             info = remote.call(lambda system: (system.invalidate_cache(), system.info(key))[1])
             if info.get("size") is not None:
@@ -136,7 +136,7 @@ class Remote:
     def connections(self) -> Connections:
         process = os.getpid()
         if process not in self._by_process:
-            self._by_process.setdefault(process, connections(self.url, self._options))
+            self._by_process.setdefault(process, connections(self.url, self.options))
         return self._by_process[process]
 
     def _retried(self, attempt: Callable[[], T], what: str, *, listed: bool = False) -> T:
@@ -148,7 +148,7 @@ class Remote:
             except Warning:
                 raise
             except Exception as error:
-                scrub = partial(scrubbed, url=self.url, options=self._options)
+                scrub = partial(scrubbed, url=self.url, options=self.options)
                 failure = explained(error, what, scrub, listed=listed)
             # Raised out here, the new error does not get the original as its `__context__`.
             raise failure

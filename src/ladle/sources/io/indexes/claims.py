@@ -65,11 +65,12 @@ class Claims:
         overflowed: whether a result was too large for the store.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, claimant: str | None = None) -> None:
+        """A `claimant` of 16 digits takes over its earlier claims at once. By default it is new."""
         self.problem: Exception | None = None
         self.published: list[str] = []
         self.overflowed = False
-        self._store, self._token = store, os.urandom(8).hex().encode()
+        self._store, self._token = store, (claimant or os.urandom(8).hex()).encode()
         self._held: dict[str, threading.Lock] = {}  # each lock keeps a renewal from a result
         self._watches: dict[str, _Watch] = {}
         self._markers: list[str] = []

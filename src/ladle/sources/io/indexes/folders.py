@@ -7,7 +7,7 @@ from typing import Any
 
 from ladle._files import replacing
 from ladle.sources.io.files import File
-from ladle.sources.io.paths import is_url
+from ladle.sources.io.paths import is_url, present
 from ladle.sources.remote.causes import status_of
 from ladle.sources.remote.file_system import Remote
 from ladle.sources.remote.urls import is_web, shown, unsigned
@@ -34,6 +34,10 @@ class LocalFolder:
                 return stream.read(-1 if stop is None else stop - start)
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return None
+
+    def files(self, names: Sequence[str]) -> dict[str, File]:
+        """Return, by name, those of some objects that exist."""
+        return _present({os.path.join(self.identity, name): name for name in names}, {})
 
     def put(self, name: str, data: bytes) -> None:
         os.makedirs(self.identity, exist_ok=True)
@@ -80,6 +84,10 @@ class RemoteFolder:
         ignores_ranges = stop is not None and len(data) > stop - start
         return data[start:stop] if ignores_ranges else data
 
+    def files(self, names: Sequence[str]) -> dict[str, File]:
+        urls = {_within(self._remote.url, name): name for name in names}
+        return _present(urls, self._remote.options)
+
     def put(self, name: str, data: bytes) -> None:
         self._check_writable()
         self._remote.call(lambda system: self._write(system, name, data), "Writing to")
@@ -116,9 +124,16 @@ class RemoteFolder:
         system.pipe_file(self._key(name), data, **options)
 
     def _key(self, name: str) -> str:
-        key = self._remote.connections().key(self._remote.url)
-        folder, mark, query = key.partition("?") if is_web(key) else (key, "", "")
-        return f"{folder.rstrip('/')}/{name}{mark}{query}"
+        return _within(self._remote.connections().key(self._remote.url), name)
+
+
+def _within(folder: str, name: str) -> str:
+    folder, mark, query = folder.partition("?") if is_web(folder) else (folder, "", "")
+    return f"{folder.rstrip('/')}/{name}{mark}{query}"
+
+
+def _present(names: Mapping[str, str], options: Mapping[str, Any]) -> dict[str, File]:
+    return {names[path]: file for path, file in present(list(names), options).items()}
 
 
 Folder = LocalFolder | RemoteFolder

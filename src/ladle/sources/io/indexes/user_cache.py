@@ -62,6 +62,14 @@ class MachineLocks:
         self._folder = os.path.join(cache_folder(), "index-locks")
         self._held: dict[str, int] = {}
 
+    def machine(self) -> str | None:
+        """Return 16 digits that all who share these locks have, or None if there are no locks."""
+        with suppress(OSError):
+            os.makedirs(self._folder, exist_ok=True)
+            if os.name == "posix" and os.access(self._folder, os.W_OK):
+                return digest([os.uname().nodename, self._folder])[:16]
+        return None
+
     @contextmanager
     def trying(self, name: str) -> Iterator[bool]:
         """Hold a lock for the block, or yield False if another process does.
