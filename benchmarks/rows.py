@@ -23,6 +23,7 @@ from . import (
     workers,
 )
 from .fetching import remote, share
+from .language import fill, memory, text, tokens
 
 # The rows that run by default, and that fill the manual's table.
 HEADLINES = {
@@ -48,6 +49,9 @@ HEADLINES = {
     "ranks": [ranks.SCALE],
     "share": [share.SHARES],
     "remote": [remote.REMOTE],
+    "text": [text.TEXT],
+    "tokens": [tokens.TOKENS],
+    "fill": [fill.FILL],
     "auto": auto.TABLES,
     "growth": [growth.GROWTH],
 }
@@ -61,6 +65,7 @@ ROWS = HEADLINES | {
     "ledger": [step.LEDGER],
     "grow": [training.GROW],
     "flipped": [training.FLIPPED],
+    "text-memory": [memory.MEMORY],
     "open": opening.TABLES,
     "drop-in": drop_in.TABLES,
 }

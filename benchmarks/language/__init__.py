@@ -1,0 +1,1 @@
+"""The rows for language models: text, tokens and fill."""
