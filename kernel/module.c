@@ -22,6 +22,7 @@
 #include "rows.h"
 #include "spans.h"
 #include "stretches.h"
+#include "pack.h"
 #include "tfrecord/records.h"
 
 static PyMethodDef functions[] = {
@@ -34,6 +35,10 @@ static PyMethodDef functions[] = {
     {"put", put_rows, METH_VARARGS, NULL},
     {"shift", shift, METH_VARARGS, NULL},
     {"take", take_rows, METH_VARARGS, NULL},
+
+    {"best_fit", best_fit, METH_VARARGS, NULL},
+    {"row_segments", row_segments, METH_VARARGS, NULL},
+    {"write_segments", write_segments, METH_VARARGS, NULL},
 
     {"begin", begin, METH_VARARGS, NULL},
     {"checksum", checksum_of, METH_VARARGS, NULL},
@@ -52,6 +57,7 @@ PyMODINIT_FUNC PyInit__kernel(void) {
     set_up_crc();
     set_up_flac();
     set_up_helper();
+    set_up_pack();
     set_up_permute();
     return PyModule_Create(&definition);
 }

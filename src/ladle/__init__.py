@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from ladle.orders.runs import Runs, ShuffleBatches
     from ladle.orders.stripes import Stripes
     from ladle.orders.weighted import Weighted
+    from ladle.packing.boundaries import varlen
+    from ladle.packing.pack import Pack
     from ladle.plan.merging import merge_states
     from ladle.profiling import profile
     from ladle.report import Report
@@ -46,6 +48,7 @@ if TYPE_CHECKING:
     from ladle.sources.formats.parquet.source import Parquet
     from ladle.sources.formats.tar.source import Tar
     from ladle.sources.formats.tfrecord import TFRecords
+    from ladle.sources.formats.tokens.source import TokenFiles
     from ladle.sources.windows import Windows
     from ladle.steering.balancer import RankBalancer
     from ladle.steering.ledger.ledger import Ledger
@@ -70,6 +73,7 @@ _LATE = {
     "Ledger": "steering.ledger.ledger",
     "NoiseScale": "steering.noise_scale",
     "Npy": "sources.formats.npy",
+    "Pack": "packing.pack",
     "Pad": "fetch.samples.pad",
     "Parquet": "sources.formats.parquet.source",
     "Prune": "orders.feedback",
@@ -80,6 +84,7 @@ _LATE = {
     "Stripes": "orders.stripes",
     "TFRecords": "sources.formats.tfrecord",
     "Tar": "sources.formats.tar.source",
+    "TokenFiles": "sources.formats.tokens.source",
     "Weighted": "orders.weighted",
     "Windows": "sources.windows",
     "merge_states": "plan.merging",
@@ -87,6 +92,7 @@ _LATE = {
     "profile": "profiling",
     "scale_learning_rate": "steering.noise_scale",
     "split": "sources.combine.split",
+    "varlen": "packing.boundaries",
 }
 _MODULES = ("jax", "keras", "lightning", "ray", "tensorflow", "testing", "torch", "transformers")
 
@@ -116,6 +122,7 @@ __all__ = [
     "Mix",
     "NoiseScale",
     "Npy",
+    "Pack",
     "Pad",
     "Parquet",
     "Passes",
@@ -137,6 +144,7 @@ __all__ = [
     "TFRecords",
     "Tar",
     "Threads",
+    "TokenFiles",
     "Tokens",
     "Weighted",
     "Windows",
@@ -145,6 +153,7 @@ __all__ = [
     "profile",
     "scale_learning_rate",
     "split",
+    "varlen",
 ]
 
 

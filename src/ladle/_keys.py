@@ -12,7 +12,7 @@ Ids = NDArray[np.int64]
 
 # What a key is for. Two uses of one seed must never share a stream.
 ORDER, SPLIT, AUGMENT, BATCH, SAMPLE_GLOBALS, BATCH_GLOBALS, ECHO, USE_GLOBALS = range(1, 9)
-DRAWS, REPLACE, MIX = 9, 10, 11
+DRAWS, REPLACE, MIX, PACK = 9, 10, 11, 12
 
 _MASK = 2**64 - 1
 _GAMMA = 0x9E3779B97F4A7C15

@@ -187,6 +187,39 @@ def test_each_document_of_a_packed_row_has_the_loss_that_it_has_alone(name, atte
     close(kit.weights(model), lm.trained_by_hand(name, [ALONE])[0])
 
 
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_a_pack_gives_each_document_its_own_loss_in_a_trainer_and_in_a_loop(name, tmp_path):
+    pack = ladle.Pack([one["input_ids"] for one in ALONE], 16, method="fit")
+    assert len(pack) < len(ALONE)
+    model, data = lm.model_of(name), ladle.Loader(pack, len(pack), to="torch").peek()
+    close(
+        model(**data, **ladle.varlen(data), use_cache=False).loss.item(), lm.mean_loss(name, ALONE)
+    )
+    lm.trainer_of(tmp_path, model, ladle.Loader(pack, len(pack))).train()
+    close(kit.weights(model), lm.trained_by_hand(name, [ALONE])[0])
+
+
+def test_a_transformers_tokenizer_gives_its_own_tokens_whatever_it_was_last_called_with(tmp_path):
+    import transformers
+    from support.commands import facts
+    from support.tokens import whole_documents
+
+    vocabulary = {
+        word: number for number, word in enumerate(["[UNK]", "[CLS]", "[SEP]", "[PAD]", "a", "b"])
+    }
+    tokenizer, texts = transformers.BertTokenizer(vocabulary), ["a b a b", "B c"]
+    expected = dict(enumerate(tokenizer(texts)["input_ids"]))
+    tokenizer.save_pretrained(tmp_path / "saved")
+    (tmp_path / "a.csv").write_text("\n".join(["n,text", *(f"0,{text}" for text in texts)]))
+    facts(f"tokenize {tmp_path}/a.csv --tokenizer {tmp_path}/saved --token-dir {tmp_path}/t")
+    tokenizer(texts, truncation=True, max_length=3, padding=True)
+    options = {"eos": tokenizer.sep_token_id, "token_dir": tmp_path / "t"}
+    for number, tokenize in enumerate([tokenizer, lambda texts: tokenizer(texts)["input_ids"]], 1):
+        pack = ladle.Pack(ladle.open(tmp_path / "a.csv"), 4, tokenize=tokenize, **options)
+        assert whole_documents(pack) == expected
+        assert len(list((tmp_path / "t").iterdir())) == number
+
+
 def test_a_wrapper_that_passes_keywords_on_gets_the_positions(tmp_path):
     class Wrapper(torch.nn.Module):
         def __init__(self):

@@ -20,6 +20,7 @@ Examples:
   ladle plan --samples 560000 --batch-size 32 --replicas 8
   ladle inspect 'train-*.tfrecord' --verify
   ladle index s3://bucket/train --index-dir s3://bucket/train/indexes
+  ladle tokenize 'corpus/*.parquet' --tokenizer openai-community/gpt2
   ladle profile train:make_loader
   ladle demo --report demo.html
 """
@@ -29,7 +30,7 @@ class _Commands(click.Group):
     """Imports only the command that is asked for, so that `ladle plan` answers at once."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return ["plan", "inspect", "index", "profile", "demo"]
+        return ["plan", "inspect", "index", "tokenize", "profile", "demo"]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
         known = cmd_name in self.list_commands(ctx)

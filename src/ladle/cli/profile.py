@@ -2,20 +2,14 @@
 
 import os
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from fractions import Fraction
-from functools import reduce
-from importlib import import_module
-from pathlib import Path
 from time import perf_counter, sleep
-from typing import Any
 
 import click
 
-from ladle._errors import LadleError
-from ladle.cli import options
+from ladle.cli import options, users_code
 from ladle.cli.output import print_json, progress
 from ladle.loader import Loader
 from ladle.profiling import profile
@@ -27,12 +21,6 @@ Examples:
   ladle profile scripts/train.py:make_loader --seconds-per-step 80ms
   ladle profile train:make_loader --seconds 30 --report loading.html
 """
-# How the names of files begin that are Ladle's, or Python's machinery for imports.
-_OURS = (
-    f"{Path(__file__).parent.parent}{os.sep}",
-    f"{Path(os.__file__).with_name('importlib')}{os.sep}",
-    "<frozen",
-)
 
 
 @click.command("profile", epilog=_EXAMPLES)
@@ -83,45 +71,14 @@ def _prints_on_stderr() -> Iterator[None]:
 
 
 def _made(target: str) -> Loader:
-    module, _, name = target.rpartition(":")
-    if not module or not name:
-        raise click.UsageError(f"{target!r} is not MODULE:FUNCTION, such as train:make_loader.")
-    folder, file = os.getcwd(), None
-    if module.endswith(".py"):
-        file = Path(os.path.abspath(module))
-        if not file.is_file():
-            raise click.ClickException(f"There is no file {module}. Check the path.")
-        folder, module = str(file.parent), file.stem
-    # Worker processes are given the same path.
-    sys.path[:0] = dict.fromkeys([folder, os.getcwd()])
-    imported = _users(f"Importing {module}", import_module, module)
-    if file is not None and getattr(imported, "__file__", None) != str(file):
-        raise click.ClickException(f"The module {module} is not {file}. Rename the file.")
-    try:
-        found: Any = reduce(getattr, name.split("."), imported)
-    except AttributeError:
-        raise click.ClickException(
-            f"The module {module} has no {name!r}. Check the name."
-        ) from None
-    loader = _users(f"{name}()", found) if callable(found) else found
+    found, name = users_code.find(target), target.rpartition(":")[2]
+    loader = users_code.run(f"{name}()", found) if callable(found) else found
     if not isinstance(loader, Loader):
         raise click.ClickException(
             f"{target} gives a {type(loader).__name__}. Make it return a ladle.Loader, as in "
             "ladle.Loader(dataset, batch_size=64)."
         )
     return loader
-
-
-def _users(doing: str, function: Any, *arguments: Any) -> Any:
-    """Run the user's code. If it fails, say in which of its lines."""
-    try:
-        return function(*arguments)
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        theirs = [frame for frame in frames if not frame.filename.startswith(_OURS)]
-        where = f", at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
-        problem = error if isinstance(error, LadleError) else f"{type(error).__name__}: {error}"
-        raise click.ClickException(f"{doing} failed{where}: {problem}") from error
 
 
 def _record(loader: Loader, step: float | None, seconds: float, title: str, path: str) -> None:

@@ -13,6 +13,7 @@ import torch
 import transformers
 from transformers.utils.generic import is_flash_attention_requested
 
+from ladle.packing.boundaries import varlen
 from ladle.transformers._heads import TokenHead, head_of, library_class
 
 # The types of layers that pass something from token to token past any mask.
@@ -49,7 +50,7 @@ def keep_apart(arguments: dict[str, Any], sure: bool, model: Any, trainer: Any) 
     )
     if flash and takes_any and "cu_seq_lens_q" not in arguments:
         if trainer.args.n_gpu <= 1:
-            arguments.update(_boundaries(positions))
+            arguments.update(varlen({"position_ids": positions}))
         elif sure:
             raise ValueError(
                 "DataParallel cannot split the boundaries of packed documents for flash attention. "
@@ -66,19 +67,6 @@ def parameters_of(kind: Any) -> tuple[frozenset[str], bool]:
 def _starts(positions: Any) -> Any:
     """Mark the first token of each document, by Transformers' own rule. A row starts one too."""
     return torch.diff(positions, prepend=positions[:, :1]) != 1
-
-
-def _boundaries(positions: Any) -> dict[str, Any]:
-    """Return flash attention's arguments. It takes the rows of a batch as laid end to end."""
-    starts = _starts(positions).ravel().nonzero().ravel()
-    edges = torch.cat([starts, starts.new_tensor([positions.numel()])]).int()
-    longest = int(edges.diff().max())
-    return {
-        "cu_seq_lens_q": edges,
-        "cu_seq_lens_k": edges,
-        "max_length_q": longest,
-        "max_length_k": longest,
-    }
 
 
 def _check_mask(mask: Any, positions: Any) -> None:

@@ -32,6 +32,21 @@ def actors(count, **options):
     return Actors(count, num_cpus=0, **options)
 
 
+def test_the_command_tokenises_on_actors(tmp_path):
+    from support.commands import facts
+    from support.json_lines import lines
+    from support.tokens import by_byte, texts, whole_documents
+
+    for number, text in enumerate(given := texts(4)):
+        (tmp_path / f"{number}.jsonl").write_bytes(lines([{"text": text}]))
+    folder = tmp_path / "tokens"
+    line = f"tokenize {tmp_path} --tokenizer support.tokens:by_byte --token-dir {folder} --ray 1"
+    assert facts(line)["made"] == 4
+    pack = ladle.Pack(ladle.Jsonl(tmp_path), 8, tokenize=by_byte, token_dir=folder)
+    assert whole_documents(pack) == dict(enumerate(by_byte(given)))
+    assert len(list(folder.iterdir())) == 4
+
+
 def has_ended(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

@@ -1,0 +1,199 @@
+"""Holds the tokens of all the documents of a `Pack`, and writes segments of them into rows."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ladle._keys import Ids
+from ladle._native import kernel
+from ladle.packing import segments as segmenting
+from ladle.packing.fitting import Spans
+from ladle.packing.segments import IGNORED, Segments, spanned
+from ladle.packing.shards import LABELS, TOKENS, TokenShard, Values, joined_damage, joined_fits
+from ladle.sources.formats.tokens.stored import StoredArray
+from ladle.sources.io.files import MOST_MAPS, identities
+
+FIELDS = (TOKENS, LABELS, "position_ids", "document_ids")
+
+
+class Corpus:
+    """Documents as tokens, in the order in which they are stored. Threads share it.
+
+    Attributes:
+        fields: the values of each packed field, for each shard that has tokens.
+        damage: the runs of documents that could not be read.
+        damaged: the id of each such document, and the number of its run.
+    """
+
+    def __init__(
+        self, shards: Sequence[TokenShard], ids: Ids | None, eos: int | None, pad: int
+    ) -> None:
+        """`ids` says which of the shards' documents are packed, in the order of their own ids."""
+        self._eos, self._pad = eos or 0, pad
+        filled = [shard for shard in shards if shard.size]
+        self.fields = {name: [own.fields[name] for own in filled] for name in _packed(shards)}
+        self._shard_starts = np.cumsum([0, *(shard.size for shard in filled)])
+        self._views = {name: _Views(values) for name, values in self.fields.items()}
+        self._dtypes = {name: _widest(values) for name, values in self.fields.items()}
+        bounds = np.concatenate([[0], *(shard.lengths for shard in shards)], dtype=np.int64)
+        np.cumsum(bounds, out=bounds)
+        self._begins, self._ends = bounds[:-1], bounds[1:]
+        # Whether an end-of-document token is added to each.
+        self._closes = np.zeros(len(self._ends), bool)
+        if eos is not None:
+            np.concatenate(
+                [(own.lasts != eos) | (own.lengths == 0) for own in shards], out=self._closes
+            )
+        self.damage = joined_damage(shards)
+        firsts, counts = np.array([run[:2] for run in self.damage], np.int64).reshape(-1, 2).T
+        damaged, runs = spanned(firsts, counts), np.repeat(np.arange(len(counts)), counts)
+        self._closes[damaged] = False
+        self._ids: Ids | None = None
+        if ids is not None:
+            self._ids = ids.argsort(kind="stable")
+            stored = ids[self._ids]
+            self._begins, self._ends = self._begins[stored], self._ends[stored]
+            self._closes = self._closes[stored]
+            own = np.flatnonzero(np.isin(ids, damaged))
+            damaged, runs = own, runs[damaged.searchsorted(ids[own])]
+        self.damaged = np.stack([damaged, runs], axis=1)
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    @property
+    def is_remote(self) -> bool:
+        return any(isinstance(own, StoredArray) and own.file.remote for own in self.fields[TOKENS])
+
+    def identity(self) -> list[Any]:
+        """Return the values that decide the tokens, for the name of a disk cache."""
+        fields = {
+            name: [
+                identities([own.file]) if isinstance(own, StoredArray) else own for own in values
+            ]
+            for name, values in self.fields.items()
+        }
+        return [fields, self._begins, self._ends, self._ids]
+
+    def sizes(self) -> Ids:
+        """Return the places that each document takes in rows, as a new array."""
+        sizes = self._ends - self._begins
+        sizes += self._closes
+        return sizes
+
+    def spans(self, first: int, stop: int) -> Spans:
+        ids = np.arange(first, stop) if self._ids is None else self._ids[first:stop]
+        begins = self._begins[first:stop]
+        stored = self._ends[first:stop] - begins
+        return Spans(ids, begins, stored, stored + self._closes[first:stop])
+
+    def compact_type(self, name: str) -> np.dtype[Any]:
+        """Return the narrowest type for `values` of a field."""
+        closing = max(self._eos, self._pad) if name == TOKENS else 0
+        dtypes = {own.dtype for own in self.fields[name]}
+        return np.result_type(*dtypes, *([np.min_scalar_type(closing)] if closing else []))
+
+    def values(self, name: str, segments: Segments, dtype: np.dtype[Any]) -> NDArray[Any]:
+        """Return one field's stored values for some segments. Remote ones are fetched."""
+        out = np.empty(segments["size"].sum(), dtype)
+        rest = (self._eos, self._pad) if name == TOKENS else (0, 0)
+        if kernel is not None and dtype == np.int64 and self._views[name].suit_the_kernel:
+            kernel.write_segments(
+                segments, self._shard_starts, self._views[name], out, *rest, False
+            )
+        else:
+            read = partial(_read, self.fields[name])
+            segmenting.write_values(segments, self._shard_starts, read, out, *rest)
+        return out
+
+    def rows(
+        self, segments: Segments, shape: tuple[int, int], given: Sequence[NDArray[Any]] = ()
+    ) -> dict[str, NDArray[Any]]:
+        """Return a batch in new memory. `given` has the `values` of all fields, if known."""
+        # One allocation, since malloc would hand several back to the system after each batch.
+        out = np.empty((len(FIELDS), *shape), np.int64)
+        tokens = self._views[TOKENS]
+        if kernel is not None and (given or tokens.suit_the_kernel):
+            source = segments, self._shard_starts, tokens
+            if given:
+                source = _in_place(segments, given[0])
+            kernel.write_segments(*source, out, self._eos, self._pad, True)
+        else:
+            flat = out.reshape(len(FIELDS), -1)
+            flat[0] = given[0].ravel() if given else self.values(TOKENS, segments, out.dtype)
+            segmenting.write_marks(segments, flat)
+        batch = {name: out[number] for number, name in enumerate(FIELDS)}
+        for number, (name, dtype) in enumerate(self._dtypes.items()):
+            if name != TOKENS:
+                own = given[number].astype(dtype) if given else self.values(name, segments, dtype)
+                batch[name] = self._finished(name, own.reshape(-1), segments, out).reshape(shape)
+        return batch
+
+    def _finished(
+        self, name: str, values: NDArray[Any], segments: Segments, out: Ids
+    ) -> NDArray[Any]:
+        """Give a further field its values at the added end-of-document tokens, and mask labels."""
+        counts = segments["count"]
+        added = (segmenting.places_of(segments) + counts)[
+            (segments["size"] > counts) & (counts > 0)
+        ]
+        values[added] = values[added - 1]
+        if name == LABELS:
+            values[added] = np.where(values[added] == IGNORED, IGNORED, self._eos)
+            values[out[1].ravel() == IGNORED] = IGNORED
+        return values
+
+
+class _Views(dict[int, memoryview]):
+    """One field's values in each shard, for the kernel. Files are mapped on first use."""
+
+    def __init__(self, values: list[Values]) -> None:
+        self._values = values
+        self.suit_the_kernel = all(
+            own.dtype.kind in "iu" and not (isinstance(own, StoredArray) and own.file.remote)
+            for own in values
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Views, (self._values,)
+
+    def __missing__(self, shard: int) -> memoryview:
+        if len(self) >= MOST_MAPS:
+            self.clear()
+        view = self[shard] = _read(self._values, shard, 0, self._values[shard].size).data
+        return view
+
+
+def _read(values: list[Values], shard: int, start: int, stop: int) -> NDArray[Any]:
+    own = values[shard]
+    return own.read(start, stop) if isinstance(own, StoredArray) else own[start:stop]
+
+
+def _in_place(segments: Segments, tokens: NDArray[Any]) -> tuple[Segments, Ids, Any]:
+    """Return the kernel's arguments for tokens that lie in their rows already."""
+    moved = segments.copy()
+    moved["source"] = segmenting.places_of(segments)
+    return moved, np.array([0, tokens.size], np.int64), [np.ravel(tokens).data]
+
+
+def _widest(values: list[Values]) -> np.dtype[Any]:
+    dtype = np.result_type(np.bool_, *{own.dtype for own in values})
+    return np.dtype(np.int64) if dtype.kind in "iu" else dtype
+
+
+def _packed(shards: Sequence[TokenShard]) -> list[str]:
+    """Return the fields that have a value for every token. Refuse one that nearly has."""
+    names = [TOKENS]
+    documents = sum(np.count_nonzero(shard.lengths) for shard in shards)
+    for name, (fitting, misfit) in joined_fits(shards).items():
+        if misfit is None:
+            names.append(name)
+        elif name == LABELS or 2 * fitting > documents:
+            raise ValueError(
+                f"The field {name!r} has a value for each token in {fitting:,} of {documents:,} "
+                f"documents, but not in document {misfit:,}. Mend that, or leave the field out."
+            )
+    return names

@@ -1,0 +1,118 @@
+"""Defines `Pack`, and checks its arguments."""
+
+import os
+from typing import Any, Literal
+
+import numpy as np
+
+from ladle._checks import one_of, seed_number, whole
+from ladle._keys import Ids
+from ladle._warnings import warn
+from ladle.packing.converting import Converter
+from ladle.packing.corpus import Corpus
+from ladle.packing.layout import Settings
+from ladle.packing.loading import load
+from ladle.packing.reader import PackReader
+from ladle.packing.stream import PackedStream
+from ladle.packing.tokenizer import as_tokenizer
+from ladle.sources.adapt import as_whole_reader
+from ladle.sources.io.paths import Path
+from ladle.sources.reader import Source
+from ladle.sources.stream import Stream
+
+_LONGEST, _LAST_TOKEN = 2**24, 2**32 - 1
+
+
+class Pack(Source[PackReader]):
+    """Documents packed into rows of `length` tokens, for a language model.
+
+        ladle.Pack(ladle.open(files), 2048, tokenize=tokenizer, eos=tokenizer.eos_token_id)
+
+    A sample has `input_ids`, `labels`, `position_ids` and `document_ids`, and any further field of
+    the documents that has a value for each token. Text is tokenised once, into token files that all
+    ranks and later runs share. A `Stream` is tokenised on the fly, and gives a stream of rows.
+
+    Args:
+        documents: a source or a `Stream` of texts, of tokens, or of dicts that hold either.
+        length: the tokens in a row.
+        tokenize: a Hugging Face tokenizer, or a function from a list of texts to their tokens.
+        field: the key of the text or the tokens. By default it is "text" or "input_ids".
+        eos: a token that is added to each document which does not end with it.
+        pad: the token that fills what is left of a row.
+        method: "join" lays documents end to end, and cuts rows. "fit" packs them by best fit, and
+            cuts only a document that is longer than a row.
+        seed: decides which neighbours share a row.
+        token_dir: a folder or URL for the token files. By default they are in the user's cache.
+    """
+
+    def __new__(cls, documents: Any = None, *arguments: Any, **options: Any) -> Any:
+        if not isinstance(documents, Stream):
+            return super().__new__(cls)
+        if options.pop("token_dir", None) is not None:
+            raise ValueError(
+                "A Stream is tokenised on the fly, and kept nowhere. Leave out token_dir."
+            )
+        return PackedStream(documents, *_checked(*arguments, **options))
+
+    def __init__(
+        self,
+        documents: Any,
+        length: int,
+        *,
+        tokenize: Any = None,
+        field: str | None = None,
+        eos: int | None = None,
+        pad: int = 0,
+        method: Literal["join", "fit"] = "join",
+        seed: int = 0,
+        token_dir: Path | None = None,
+    ) -> None:
+        converter, settings = _checked(
+            length, tokenize=tokenize, field=field, eos=eos, pad=pad, method=method, seed=seed
+        )
+        reader = as_whole_reader(documents)
+        folder = None if token_dir is None else os.fspath(token_dir)
+        corpus = Corpus(
+            *load(reader, converter, folder, settings.eos)[:2], settings.eos, settings.pad
+        )
+        super().__init__(PackReader(reader, corpus, settings))
+        self._documents = documents
+        if damaged := len(corpus.damaged):
+            warn(
+                f"{damaged:,} of {len(corpus):,} documents cannot be packed. A loader will stop at "
+                f"each, unless it has on_error='skip'. {self._reader.damage(0)}"
+            )
+
+    @property
+    def documents(self) -> Any:
+        """The source of the documents, to which `document_ids` refer."""
+        return self._documents
+
+    def documents_in(self, ids: Any) -> Ids:
+        """Return the ids of the documents in some rows, each once and sorted. It reads nothing."""
+        rows = np.ravel(ids)
+        if rows.size and (rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= len(self)):
+            raise IndexError(f"The ids of this Pack run from 0 to {len(self) - 1}.")
+        return self._reader.documents_in(rows.astype(np.int64))
+
+
+def _checked(
+    length: int,
+    *,
+    tokenize: Any = None,
+    field: str | None = None,
+    eos: int | None = None,
+    pad: int = 0,
+    method: str = "join",
+    seed: int = 0,
+) -> tuple[Converter, Settings]:
+    if field is not None and not isinstance(field, str):
+        raise TypeError(f"field is {field!r}. Give the name of one, as in field='text'.")
+    settings = Settings(
+        whole("length", length, 1, _LONGEST),
+        one_of("method", method, ("join", "fit")),
+        seed_number(seed),
+        None if eos is None else whole("eos", eos, 0, _LAST_TOKEN),
+        whole("pad", pad, 0, _LAST_TOKEN),
+    )
+    return Converter(None if tokenize is None else as_tokenizer(tokenize), field), settings

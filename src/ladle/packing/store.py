@@ -1,0 +1,106 @@
+"""Keeps token files in a folder, which is local or remote, under names that say what they hold."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from ladle._files import replacing
+from ladle.packing import token_file
+from ladle.packing.shards import TokenShard
+from ladle.sources.io.files import File
+from ladle.sources.io.indexes import cache_folder
+from ladle.sources.io.indexes.claims import Claims, Turn
+from ladle.sources.io.indexes.folders import LocalFolder, folder_at
+from ladle.sources.io.indexes.user_cache import MachineLocks
+from ladle.sources.io.threads import map_on_threads
+
+_ENDING, _REQUESTS = ".tokens", 32
+
+
+class TokenStore:
+    """The folder of token files. It is reached with the options of the documents' own files."""
+
+    def __init__(self, path: str | None, files: Sequence[File]) -> None:
+        self.is_default = path is None
+        remote = next((file for file in files if file.remote), None)
+        options = remote.remote.options if remote and remote.remote else {}
+        self._local_cache = remote.cache if remote else None
+        self.folder = folder_at(path or os.path.join(cache_folder(), "tokens"), options, files)
+
+    def load(self, documents: Mapping[str, int]) -> dict[str, TokenShard]:
+        """Return the shards that are here and whole, given the documents in each, by name."""
+        files = self.folder.files([name + _ENDING for name in documents])
+
+        def opened(name: str) -> TokenShard | None:
+            file = files.get(name + _ENDING)
+            if file is not None and file.remote:
+                file = replace(file, cache=self._local_cache)
+            return None if file is None else token_file.opened(file, documents[name])
+
+        if isinstance(self.folder, LocalFolder):
+            found = list(map(opened, documents))
+        else:
+            found = map_on_threads(opened, list(documents), _REQUESTS)
+        return {name: shard for name, shard in zip(documents, found, strict=True) if shard}
+
+    def keep(self, shard: TokenShard) -> TokenShard:
+        """Move a shard from memory to a file that is named after its contents."""
+        data = token_file.encoded(shard)
+        wanted = {(name := hashlib.sha256(data).hexdigest()[:32]): len(shard.lengths)}
+        if not (found := self.load(wanted)):
+            self._make_folder()
+            self.save(name, data)
+        return (found or self.load(wanted))[name]
+
+    def save(self, name: str, data: bytes) -> None:
+        if isinstance(self.folder, LocalFolder):
+            # Durable, since the tokens are not read when the file is opened.
+            with replacing(os.path.join(self.folder.identity, name + _ENDING)) as file:
+                file.write(data)
+        else:
+            self.folder.put(name + _ENDING, data)
+
+    @contextmanager
+    def writing(self) -> Iterator["Turns"]:
+        """Get ready to divide work with the other processes that use the folder."""
+        self._make_folder()
+        locks = MachineLocks()
+        # All processes that share the locks claim as one. So a claim of one that was killed is
+        # free at once for the next on its machine, and other machines wait for it to run out.
+        claims = Claims(self.folder, locks.machine())
+        try:
+            yield Turns(locks, claims, self.folder.shown)
+        finally:
+            claims.close()
+            locks.close()
+
+    def _make_folder(self) -> None:
+        if isinstance(self.folder, LocalFolder):
+            # The tokens are as private as the text.
+            os.makedirs(self.folder.identity, 0o700 if self.is_default else 0o777, exist_ok=True)
+
+
+class Turns:
+    """Gives each token file to one process at a time. Threads share it."""
+
+    def __init__(self, locks: MachineLocks, claims: Claims, folder: str) -> None:
+        self._locks, self._claims, self._folder = locks, claims, folder
+
+    @contextmanager
+    def trying(self, name: str) -> Iterator[bool]:
+        """Hold the turn for the block, or yield False if another process has it."""
+        with self._locks.trying(name) as is_free:
+            if not is_free or self._claims.take(f"{name}.claim") is Turn.THEIRS:
+                yield False
+                return
+            if (problem := self._claims.problem) is not None:
+                raise OSError(
+                    f"Token files cannot be written to {self._folder}: {problem}. Give Pack a "
+                    "token_dir that can be written, or make them ahead with `ladle tokenize`."
+                ) from problem
+            try:
+                yield True
+            finally:
+                self._claims.finish(f"{name}.claim", None)
