@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from ladle.report import Report
     from ladle.sources.combine.concat import Concat
     from ladle.sources.combine.split import split
+    from ladle.sources.combine.subset import subset
+    from ladle.sources.formats.arrow.source import Arrow
     from ladle.sources.formats.audio.encoded import EncodedAudio
     from ladle.sources.formats.audio.source import Audio
     from ladle.sources.formats.csv import Csv
@@ -58,6 +60,7 @@ if TYPE_CHECKING:
 # Imported at first use, to keep `import ladle` quick.
 _LATE = {
     "Audio": "sources.formats.audio.source",
+    "Arrow": "sources.formats.arrow.source",
     "Buckets": "orders.buckets",
     "ClassBalanced": "orders.class_balanced",
     "Concat": "sources.combine.concat",
@@ -93,11 +96,13 @@ _LATE = {
     "scale_learning_rate": "steering.noise_scale",
     "split": "sources.combine.split",
     "varlen": "packing.boundaries",
+    "subset": "sources.combine.subset",
 }
 _MODULES = ("jax", "keras", "lightning", "ray", "tensorflow", "testing", "torch", "transformers")
 
 # Without `open`, which would hide the built-in one after `from ladle import *`.
 __all__ = [
+    "Arrow",
     "Audio",
     "Batch",
     "Buckets",
@@ -153,6 +158,7 @@ __all__ = [
     "profile",
     "scale_learning_rate",
     "split",
+    "subset",
     "varlen",
 ]
 

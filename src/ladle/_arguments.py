@@ -62,7 +62,7 @@ def timeline(given: Any, source: Reader, shuffle: bool, order: Any, seed: int) -
         from ladle.orders.stripes import StripedSources
         from ladle.plan.timelines.stripes import StripedTimeline
 
-        blocks = [(len(source), source.stored_blocks())]
+        blocks = [(len(source), source.stored_blocks(), source.stored_order())]
         striped = StripedSources(striping, blocks, striping.stripes, in_mix=False)
         return StripedTimeline(striped, len(source), seed)
     if order is None:
@@ -95,7 +95,7 @@ def _mix_timeline(mix: MixSpec, shuffle: bool, striping: Striping | None, seed: 
     name, striped = SHUFFLED if shuffle else IN_ORDER, None
     order = Mixture(mix.weights, mix.length, mix.ids, mix.names, orders, name)
     if striping is not None:
-        blocks = [(len(part), part.stored_blocks()) for part in mix.parts]
+        blocks = [(len(part), part.stored_blocks(), part.stored_order()) for part in mix.parts]
         striped = StripedSources(striping, blocks, striping.stripes, in_mix=True)
     if mix.stored_names is None:
         return MixTimeline(order, seed, striped)

@@ -26,6 +26,7 @@ GIVEN = {
     "BatchResult": "keras._loops",
     "EncodedImage": "sources.formats.images.crops",
     "Evaluated": "training.evaluation",
+    "Location": "sources.reader",
     "MicroBatch": "training.micro",
     "PassInfo": "orders.protocol",
     "Place": "sources.windows.source",

@@ -356,3 +356,18 @@ def test_ids_and_states_are_stable():
         assert ends_of_pass(loader) == saved[name]["ids"]
         fresh.load_state_dict(saved[name]["state"])
         assert epoch(fresh, 1) == saved[name]["next"]
+
+
+@pytest.mark.parametrize("in_mix", [False, True])
+def test_a_subset_of_unsorted_ids_is_dealt_in_its_blocks(tmp_path, in_mix):
+    pq.write_table(pa.table({"id": range(160)}), tmp_path / "t.parquet", row_group_size=10)
+    mixed = np.random.default_rng(0).permutation(160)
+    part = ladle.subset(ladle.Parquet(tmp_path / "t.parquet"), mixed)
+    source, seen = ladle.Mix([part]) if in_mix else part, []
+    for rank in range(4):
+        loader = ladle.Loader(source, 40, order=ladle.Stripes(4), shard=ladle.Shard(rank, 4))
+        (batch,) = loader.batches()
+        assert batch.data["id"].tolist() == mixed[batch.ids].tolist()
+        assert len(set(batch.data["id"] // 10)) == 4
+        seen += batch.ids.tolist()
+    assert sorted(seen) == list(range(160))

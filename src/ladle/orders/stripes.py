@@ -83,19 +83,25 @@ class StripedSources:
     def __init__(
         self,
         striping: Striping,
-        sources: Sequence[tuple[int, Blocks | None]],
+        sources: Sequence[tuple[int, Blocks | None, Ids | None]],
         count: int | None,
         *,
         in_mix: bool,
     ) -> None:
-        """`sources` has the length and the blocks of each."""
+        """`sources` has the length, the blocks and any `stored_order` of each."""
         self._striping, self._sources, self.count, self._in_mix = striping, sources, count, in_mix
         self.orders: list[Order] = [
             # Any shuffle of samples that are read one by one is striped already.
             Shuffle()
             if blocks is None and striping.shuffle and striping.deals_anew
-            else StripedOrder(striping._replace(stripes=count), samples, blocks, runs_on=in_mix)
-            for samples, blocks in sources
+            else StripedOrder(
+                striping._replace(stripes=count),
+                samples,
+                blocks,
+                runs_on=in_mix,
+                stored_order=stored,
+            )
+            for samples, blocks, stored in sources
         ]
 
     def with_count(self, count: int | None) -> "StripedSources":
@@ -130,7 +136,7 @@ class StripedSources:
         if not self._striping.shuffle:
             return 0
         numbers: list[Any] = [self.arguments]
-        for _, blocks in self._sources:
+        for _, blocks, _ in self._sources:
             if blocks is not None:
                 numbers += block_facts(blocks)
         return zlib.crc32(np.concatenate(numbers).astype("<i8").tobytes())
@@ -171,14 +177,22 @@ class StripedOrder:
 
     Loose samples are spread evenly between the blocks. With `runs_on`, positions are counted on
     through all passes, as the turns of a mix are, so that each stripe stays with its turns.
+    `stored_order` has the id of each sample of the blocks, where those are not numbered in a row.
     """
 
     def __init__(
-        self, striping: Striping, samples: int, blocks: Blocks | None, *, runs_on: bool = False
+        self,
+        striping: Striping,
+        samples: int,
+        blocks: Blocks | None,
+        *,
+        runs_on: bool = False,
+        stored_order: Ids | None = None,
     ) -> None:
         blocks = blocks or Blocks(np.array([0, samples]), np.zeros(1, np.int64), 1)
         self._striping, self._count = striping, striping.stripes or 1
         self._samples, self._blocks, self._runs_on = samples, blocks, runs_on
+        self._stored_order = stored_order
         lengths, loose = np.diff(blocks.starts), blocks.nbytes == 0
         self._held = np.flatnonzero((lengths > 0) & ~loose)
         self._loose = Numbering(blocks.starts[:-1][loose], lengths[loose])
@@ -188,6 +202,10 @@ class StripedOrder:
 
     def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
         """Return the ids at `positions` of a pass."""
+        stored = self._stored_at(positions, this_pass)
+        return stored if self._stored_order is None else self._stored_order.take(stored)
+
+    def _stored_at(self, positions: Ids, this_pass: PassInfo) -> Ids:
         deal_key, mix_key, _ = keys = self._keys(this_pass)
         rows, stripes = np.divmod(positions, self._count)
         arranged = self._arrangement(keys)

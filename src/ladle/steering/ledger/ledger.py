@@ -154,14 +154,14 @@ class Ledger(LossSource):
 
     def subset(self, source: Any, ids: Any) -> Subset:
         """Return a source of the samples `ids`. Its sample `i` has the id `subset.ids[i]` here."""
-        source, (ids, _) = as_reader(source), identify(ids)
-        if len(source) != len(self):
+        reader, (ids, _) = as_reader(source), identify(ids)
+        if len(reader) != len(self):
             raise ValueError(
-                f"The source has {len(source)} samples, and this ledger {len(self)}. Pass the "
+                f"The source has {len(reader)} samples, and this ledger {len(self)}. Pass the "
                 "source whose losses were recorded."
             )
         self._check(ids)
-        return Subset(SubsetReader(source, ids.copy()))
+        return Subset(SubsetReader(reader, ids.copy()), source)
 
     def merge(self) -> None:
         """Give every rank the records of all. Every rank must call it, and may do so often."""
