@@ -20,7 +20,7 @@ from ladle._errors import StateError
 from ladle._extras import require
 from ladle._keys import Ids
 from ladle.backends.rank_group import WORLD, RankGroup
-from ladle.batch import Batch
+from ladle.batch import Batch, internals_of
 from ladle.orders.spec import Losses, LossSnapshots, LossSource
 from ladle.sources.adapt import as_reader
 from ladle.sources.combine.subset import Subset, SubsetReader
@@ -79,6 +79,9 @@ class Ledger(LossSource):
     ) -> None:
         """Note each row's loss. Padding is left out, and a repeated id counts each time.
 
+        A batch from a subset is recorded under the ids of the whole, if this ledger is as long as
+        that. An array of ids is taken as it is.
+
         Args:
             batch: a batch, a micro-batch or an array of ids.
             losses: one unweighted loss a row, as an array or any framework's tensor.
@@ -87,6 +90,8 @@ class Ledger(LossSource):
                 are compared with the whole-number labels of an `(inputs, labels)` batch.
         """
         ids, mask = identify(batch)
+        if isinstance(batch, Batch) and (origin := internals_of(batch).facts.origin) is not None:
+            ids = origin.ids_among(len(self), ids)
         losses, predictions, correct = own_rows(batch, (losses, predictions, correct))
         losses = numbers("losses", losses, len(ids))
         outcomes = None
