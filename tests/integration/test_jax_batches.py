@@ -155,3 +155,12 @@ def test_on_four_devices(tmp_path):
 def test_example(capsys):
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     assert "were compiled as [16, 32, 64, 128]" in capsys.readouterr().out
+
+
+def test_a_look_costs_no_epoch():
+    loader = ladle.Loader(range(10), 4, shuffle=True)
+    wanted = [batch.ids.tolist() for batch in loader.copy().batches()]
+    next(iter(loader))
+    assert next(ladle.jax.batches(loader)).ids.tolist() == wanted[0]
+    assert (loader.epoch, loader.total_steps(2)) == (0, 6)
+    assert [batch.ids[batch.mask].tolist() for batch in ladle.jax.batches(loader)] == wanted

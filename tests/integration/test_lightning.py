@@ -170,6 +170,30 @@ def test_the_search_for_a_learning_rate_moves_nothing(tmp_path):
     assert model.epochs() == [ids_of(loader_of(6))]
 
 
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_looks_cost_nothing(accumulated):
+    class Looks(kit.Model):
+        def look(self, *given):
+            for feed in (data.train_dataloader(), self.trainer.train_dataloader):
+                assert len(next(iter(feed))) > 0
+            assert next(iter(data.val_dataloader())).ids.tolist() == [0, 1]
+
+        on_train_start = on_train_batch_end = on_validation_batch_end = look
+
+        def on_train_epoch_end(self):
+            next(iter(data.train))
+
+    data, model = plain()(), Looks()
+    assert next(iter(data.train_dataloader())).data.tolist() == ids_of(loader_of(6))[0]
+    (alone := kit.Model()).validation_step = None
+    with pytest.raises(ValueError, match="DataModule itself"):
+        kit.quiet_trainer(max_epochs=1).fit(alone, data.train_dataloader())
+    next(iter(data.train))
+    kit.fit(model, data, max_epochs=2, accumulate_grad_batches=accumulated, num_sanity_val_steps=0)
+    assert model.epochs() == by_hand(loader_of(6), 2, {})
+    assert list(model.validations.values()) == [[0, 1, 2, 3]] * 2
+
+
 def test_a_size_that_leaves_no_full_batch_still_ends_in_a_validation():
     model = kit.Model({2: 8})
     kit.fit(model, plain(last="drop")(), max_epochs=1)

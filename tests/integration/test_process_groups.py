@@ -171,6 +171,19 @@ def test_multi_worker_mirrored_strategy(tmp_path):
         close(train(ladle.tensorflow.traceable(batch)), loss)
         with pytest.raises(ValueError, match="within strategy.run"):
             tf.function(train)(ladle.tensorflow.traceable(batch))
+
+        with strategy.scope():
+            model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+        loader = ladle.Loader((tf.ones((8, 1)),) * 2, 2)
+        with pytest.raises(ValueError, match="a loop of your own"):
+            ladle.keras.fit(model, loader)
+        data, steps = ladle.keras.data_and_steps(model, loader)
+        with pytest.raises(ValueError, match="a loop of your own"):
+            model.fit(data, steps_per_epoch=steps)
+        # Should Keras mend this, the refusal can go.
+        with pytest.raises(ValueError, match="PerReplica"):
+            model.fit(tf.data.Dataset.from_tensors((tf.ones((4, 1)),) * 2).repeat(4), shuffle=False)
         assert "torch" not in sys.modules
     """
     on_two_processes(tmp_path, program)

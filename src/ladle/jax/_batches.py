@@ -21,6 +21,7 @@ from ladle.training.batches import (
     host_mask,
     with_rows,
 )
+from ladle.training.looks import AdapterLoop
 from ladle.training.micro import Cut
 
 Placement = LocalPlacement | GlobalPlacement
@@ -101,13 +102,14 @@ class _Epoch:
     def __init__(
         self, loader: Loader, ladder: list[int], placement: Placement | None, cut: Cut | None
     ) -> None:
-        self._loader, self._batches = loader, loader.batches()
+        self._loader, self._batches = loader, AdapterLoop(loader)
         self._ladder, self._placement, self._cut = ladder, placement, cut
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
+        self._batches.begin()
         full = self._loader.batch_size
         batch = next(self._batches)
         # By the full size, so that an epoch's short last batch adds no shape.

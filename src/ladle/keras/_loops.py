@@ -6,7 +6,6 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import keras
@@ -25,6 +24,7 @@ from ladle.steering.ledger.ledger import Ledger
 from ladle.steering.loader_view import view_of
 from ladle.training.epoch import EpochBatches
 from ladle.training.evaluation import Evaluation
+from ladle.training.looks import first_epoch
 from ladle.training.micro import Cut
 
 Verbose = Literal["auto", 0, 1, 2]
@@ -71,12 +71,14 @@ def fit(
     """
     _check(model, compiled=True)
     feeder = _for(loader, Feeder(feed, micro_batch_size, cut, class_weight))
+    view_of(loader).undo_look()
     epochs = loader.epoch + 1 if epochs is None else whole("epochs", epochs, 0)
     validation_freq = whole("validation_freq", validation_freq)
     if validation is not None:
         tester = _for(validation, Feeder(feed, micro_batch_size, cut), "validation")
         if validation is loader:
             raise ValueError("validation is the training loader itself. Pass loader.copy().")
+        view_of(validation).undo_look()
     if 0 < epochs <= loader.epoch:
         warnings.warn(
             f"The loader has done {loader.epoch} epochs, so epochs={epochs} leaves none to run. "
@@ -94,13 +96,14 @@ def fit(
     while loader.epoch < epochs and not model.stop_training:
         epoch = loader.epoch
         model.reset_metrics()
-        _set_steps(hooks, loader)
+        set_steps(hooks, length(loader))
         hooks.on_epoch_begin(epoch)
         # A callback may have compiled the model again, to train more of its layers.
         build(model, lambda: feeder.peek(loader), training=True)
         logs = _epoch(model, loader, feeder, hooks, reports, "train")
         if validation is not None and (epoch + 1) % validation_freq == 0:
-            found = _test(model, validation, tester, hooks, test_reports)
+            with first_epoch(validation) as own:
+                found = _test(model, own, tester, hooks, test_reports)
             logs |= {f"val_{name}": value for name, value in found.items()}
         hooks.on_epoch_end(epoch, logs)
     if logs and isinstance(model.optimizer, keras.Optimizer):
@@ -121,12 +124,16 @@ def evaluate(
     cut: Cut | None = None,
     verbose: Verbose = "auto",
 ) -> dict[str, float]:
-    """Return the loss and the metrics over one epoch, by name. Arguments are as for `fit`."""
+    """Return the loss and the metrics over the loader's epoch 0, by name.
+
+    The loader stays where it stands. The arguments are as for `fit`.
+    """
     _check(model, compiled=True)
     feeder = _for(loader, Feeder(feed, micro_batch_size, cut))
-    hooks = _callbacks(model, loader, callbacks, verbose)
-    reports = Reports(ledger, keep, hooks.callbacks, "on_test_samples")
-    return _test(model, loader, feeder, hooks, reports)
+    with first_epoch(loader) as own:
+        hooks = _callbacks(model, own, callbacks, verbose)
+        reports = Reports(ledger, keep, hooks.callbacks, "on_test_samples")
+        return _test(model, own, feeder, hooks, reports)
 
 
 def predict(
@@ -146,6 +153,7 @@ def predict(
     """
     _check(model, compiled=False)
     feeder = _for(loader, Feeder(feed, micro_batch_size, cut))
+    view_of(loader).undo_look()
     hooks, evaluation = _callbacks(model, loader, callbacks, verbose), Evaluation()
     if not all(layer.built for layer in model._flatten_layers()):
         x = parts.placed(parts.unpack(feeder.peek(loader))[0])
@@ -269,7 +277,7 @@ def _epoch(
     training, logs = kind == "train", {}
     runner = Runner(model, feeder, training=training, reports=reports.wanted)
     begin, end = (getattr(hooks, f"on_{kind}_batch_{edge}") for edge in ("begin", "end"))
-    resized = partial(_set_steps, hooks, loader) if training else None
+    resized = (lambda: set_steps(hooks, length(loader))) if training else None
     with runner.running():
         for number, batch in _numbered(loader, begin, resized):
             result = runner.step(batch)
@@ -291,14 +299,15 @@ def _numbered(
         if resized is not None and sizing is not (sizing := view.plan.sizing):
             resized()
         batch = next(loop, None)
+        view.mark_look(False)
         if batch is not None:
             yield number, batch
             number += 1
 
 
-def _set_steps(hooks: Any, loader: Loader) -> None:
-    """Tell the callbacks how long this epoch is at the present size."""
-    steps = hooks.params["steps"] = length(loader)
+def set_steps(hooks: Any, steps: int | None) -> None:
+    """Tell the callbacks how long this epoch is."""
+    hooks.params["steps"] = steps
     for callback in hooks.callbacks:
         if isinstance(callback, keras.callbacks.ProgbarLogger):
             callback.target = steps

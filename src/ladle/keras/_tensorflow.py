@@ -17,16 +17,10 @@ def check(model: Any, compiled: bool) -> None:
         return
     strategy = model.distribute_strategy
     name = type(strategy).__name__
-    if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
-        raise ValueError(
-            "Only the model's own loops follow a MultiWorkerMirroredStrategy. Pass "
-            "ladle.keras.data_and_steps(model, loader) to model.fit or model.evaluate, or use "
-            "MirroredStrategy on one machine."
-        )
     if not isinstance(strategy, _FOLLOWED):
         raise ValueError(
-            f"Ladle cannot run a model under {name}. Build it under MirroredStrategy or "
-            "OneDeviceStrategy, or feed the model's own loops with tf.data."
+            f"ladle.keras cannot run a model under {name}. Build it under MirroredStrategy, or "
+            "write a loop of your own over ladle.tensorflow.dataset(loader, strategy=strategy)."
         )
     if isinstance(strategy, tf.distribute.OneDeviceStrategy):
         return

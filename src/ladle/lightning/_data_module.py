@@ -63,8 +63,7 @@ class DataModule(LightningDataModule, FeedOwner):  # type: ignore[misc]
             attach(trainer, 0)
 
     def train_dataloader(self) -> Any:
-        self._feed = TrainingFeed(self._training(), self.trainer, attach)
-        return self._feed
+        return TrainingFeed(self._training(), self.trainer, attach)
 
     @property
     def val_dataloader(self) -> Callable[[], Any]:

@@ -1,7 +1,8 @@
 """What Lightning iterates over.
 
 Lightning measures a loader once, ends each epoch at that count, and validates only there. So a
-feed corrects the count as it goes.
+feed corrects the count as it goes. Anyone else who iterates over a feed gets the batches of a copy
+of its loader, and so moves nothing.
 """
 
 # Lightning has no public way to do what this module does.
@@ -9,7 +10,7 @@ feed corrects the count as it goes.
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 from ladle import backends
 from ladle.batch import Batch
@@ -17,6 +18,8 @@ from ladle.loader import Loader
 from ladle.steering.loader_view import view_of
 from ladle.torch._trainer_ranks import follow_trainer
 from ladle.training.accumulation_groups import AccumulationGroups
+from ladle.training.callers import lightning_is_fetching
+from ladle.training.looks import batches_of_a_copy, rewind
 
 
 def follow_strategy(loader: Loader, trainer: Any) -> None:
@@ -29,12 +32,8 @@ def follow_strategy(loader: Loader, trainer: Any) -> None:
 
 class _Feed:
     def __init__(self, loader: Loader, trainer: Any) -> None:
-        if trainer is None:
-            raise ValueError(
-                "This DataModule has no Trainer yet. Pass it to trainer.fit(model, datamodule), or "
-                "iterate over its loader."
-            )
-        follow_strategy(loader, trainer)
+        if trainer is not None:
+            follow_strategy(loader, trainer)
         self.loader, self.trainer = loader, trainer
 
     def __len__(self) -> int:
@@ -43,9 +42,18 @@ class _Feed:
     def __bool__(self) -> bool:
         return True
 
+    def _check_trainer(self) -> None:
+        if self.trainer is None:
+            raise ValueError(
+                "This came from a DataModule that has no Trainer. Pass the DataModule itself, as "
+                "in trainer.fit(model, datamodule)."
+            )
+
     def _converted(self, batch: Batch) -> Batch:
         # Lightning moves a batch to the device, but does not look inside to set the precision.
         batch = batch.to("torch")
+        if self.trainer is None:
+            return batch
         convert = self.trainer.precision_plugin.convert_input
         batch.data, batch.draws = convert((batch.data, batch.draws))
         return batch
@@ -66,13 +74,22 @@ class TrainingFeed(_Feed):
         self._attach = attach
         self.groups, self.first, self.factor = groups, 0, 1.0
 
-    def __iter__(self) -> Self:
+    def __iter__(self) -> Iterator[Batch]:
+        if not lightning_is_fetching():
+            return map(self._converted, batches_of_a_copy(self.loader))
+        if self.trainer is None:
+            # An error from here would be hidden by one of Lightning's own. `__next__` raises it.
+            return self
         if (fetcher := self.trainer.fit_loop._data_fetcher) is not None:
             # It would read ahead in a stream to find the last batch, which the loader knows.
             fetcher.prefetch_batches = 0
+        # Only now, since a feed that was made for a look must not take the place of this one.
+        if isinstance(owner := self.trainer.datamodule, FeedOwner):
+            owner._feed = self
         return self
 
     def __next__(self) -> Batch:
+        self._check_trainer()
         groups, size = self.groups, self.trainer.accumulate_grad_batches
         progress = self.trainer.fit_loop.epoch_loop.batch_progress
         if progress.is_last_batch:
@@ -139,7 +156,13 @@ class EvaluationFeed(_Feed):
         self._index = index
 
     def __iter__(self) -> Iterator[Batch]:
-        self.loader.set_epoch(0)
+        if not lightning_is_fetching():
+            return map(self._converted, batches_of_a_copy(self.loader, from_the_start=True))
+        return self._batches()
+
+    def _batches(self) -> Iterator[Batch]:
+        self._check_trainer()
+        rewind(self.loader)
         batches, view, sizing = self.loader.batches(), view_of(self.loader), None
         while True:
             if view.plan.sizing is not sizing and view.plan.epoch == 0:

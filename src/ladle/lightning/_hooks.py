@@ -13,9 +13,8 @@ from lightning.pytorch import Callback
 from ladle.batch import Batch
 from ladle.lightning._feeds import TrainingFeed, feed_of, follow_strategy, loaders_of
 from ladle.lightning._progress import settle
-from ladle.training.batches import (
-    facts_of,
-)
+from ladle.steering.loader_view import view_of
+from ladle.training.batches import facts_of
 
 
 class Hooks(Callback):  # type: ignore[misc]
@@ -25,6 +24,7 @@ class Hooks(Callback):  # type: ignore[misc]
         # Before the module's hooks, which may measure a loader and so fix its shard.
         for loader in loaders_of(trainer.datamodule):
             follow_strategy(loader, trainer)
+            view_of(loader).undo_look()
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         loop = trainer.fit_loop.epoch_loop

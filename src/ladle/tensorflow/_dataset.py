@@ -1,6 +1,7 @@
 """A loader as a `tf.data.Dataset`."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,9 @@ def dataset(
 ) -> Any:
     """Return a `tf.data.Dataset` whose every iteration is the loader's next epoch.
 
-    It takes no batch before it is asked for one, so a new size and `state_dict()` are exact.
+    It takes no batch before it is asked for one, so a new size and `state_dict()` are exact. An
+    iterator that is dropped after one batch has only looked, and moves nothing. When Keras
+    evaluates or validates on the dataset, it gets epoch 0 each time.
 
     Args:
         element: `f(batch)`, which returns what to yield. By default, as plain iteration does.
@@ -46,19 +49,49 @@ def dataset(
     if not (strategy is None or isinstance(strategy, tf.distribute.Strategy)):
         raise TypeError(f"strategy is {strategy!r:.80}. Pass a tf.distribute strategy, or None.")
 
-    def value(batch: Batch) -> Any:
-        return _nested(_plain(loader, batch) if element is None else element(batch))
+    def deal(batch: Batch, replicas: int) -> list[Batch]:
+        if element is None and rewindable.use == "fit" and len(batch) % replicas:
+            message = (
+                f"Step {batch.step} has {len(batch)} rows for {replicas} replicas, and Keras gives "
+                "each replica the same weight, so the gradient is not that of the batch. Use "
+                "ladle.keras.fit, or ladle.keras.data_and_steps."
+            )
+            view_of(loader).warn_once("dataset replicas", message)
+        return among_replicas(batch, replicas, cut)
+
+    of_batch = partial(_plain, loader) if element is None else element
+    return dataset_of(
+        rewindable, deal, of_batch, repeat=repeat, strategy=strategy, signature=signature
+    )
+
+
+def dataset_of(
+    rewindable: RewindableLoader,
+    deal: Callable[[Batch, int], list[Batch]],
+    element: Callable[[Batch], Any],
+    *,
+    repeat: bool,
+    strategy: Any,
+    signature: Any,
+) -> Any:
+    """Return the dataset, given checked arguments. `deal(batch, replicas)` cuts a batch."""
+    loader = rewindable.loader
 
     def make(replicas: int) -> Any:
         specs = signature
         if specs is None:
-            first = among_replicas(rewindable.peek_batch(), replicas, cut)[0]
-            specs = tf.nest.map_structure(_spec_maker(loader), value(first))
+            first = _nested(element(deal(rewindable.example, replicas)[0]))
+            specs = tf.nest.map_structure(_spec_maker(loader), first)
 
         def generate() -> Iterator[Any]:
             for batch in rewindable.batches(repeat=repeat):
-                for share in among_replicas(batch, replicas, cut):
-                    yield _checked(value(share), specs, batch)
+                runs = deal(batch, replicas)
+                if rewindable.use == "build":
+                    # Keras averages the replicas' batches to learn their shape.
+                    runs = runs[:1] * replicas
+                for run in runs:
+                    value = _nested(element(run))
+                    yield _checked(value if len(run) else _empty(value, specs), specs, batch)
 
         made = tf.data.Dataset.from_generator(generate, output_signature=specs)
         return made.with_options(_no_look_ahead())
@@ -128,6 +161,20 @@ def _tensor(column: Any) -> Any:
     if array.dtype.kind in "Mm":
         return array.astype(np.int64)
     return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _empty(value: Any, specs: Any) -> Any:
+    """Mend the value of no rows, in which a ragged column looks like one of text."""
+
+    def column(found: Any, spec: Any) -> Any:
+        if not isinstance(spec, tf.RaggedTensorSpec) or isinstance(found, tf.RaggedTensor):
+            return found
+        values = tf.zeros([0, *(size or 0 for size in spec.shape[2:])], spec.dtype)
+        return tf.RaggedTensor.from_row_lengths(values, tf.zeros([0], spec.row_splits_dtype))
+
+    return tf.nest.pack_sequence_as(
+        value, list(map(column, tf.nest.flatten(value), tf.nest.flatten(specs)))
+    )
 
 
 def _spec_maker(loader: Loader) -> Callable[[Any], Any]:

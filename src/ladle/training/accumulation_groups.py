@@ -3,7 +3,8 @@
 import math
 import tempfile
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,6 +46,8 @@ class AccumulationGroups:
         self._loop: EpochBatches | None = None
         self._before: dict[str, Any] | None = None
         self._counted: Any = None
+        # Whether this loop has handed nothing over yet, and whether its first batch is out now.
+        self._fresh = self._looking = False
 
     @property
     def over(self) -> bool:
@@ -57,10 +60,11 @@ class AccumulationGroups:
 
     def begin(self) -> None:
         """Start a new loop. What `on_break` says happens at once, so that a state shows it."""
+        self._undo_look()
         if self.view.restarts_on_break or not self.queue:
             self.view.end_loop()
             self._forget()
-            self._loop = EpochBatches(self.loader)
+            self._loop, self._fresh = EpochBatches(self.loader), True
 
     def take(self, count: int) -> None:
         """Queue the next `count` batches, or as many as the epoch has left."""
@@ -78,10 +82,31 @@ class AccumulationGroups:
                 self.view.load(self._before)
             self._before = None
             raise
+        self.view.mark_look(False)
         rows = [1 / facts_of(batch).row_weight for batch in batches]
         self.queue.extend(map(Member, batches, (own / sum(rows) for own in rows)))
         if not batches:
             self.stepped()
+
+    @contextmanager
+    def handing_over(self, trained: Callable[[], bool]) -> Iterator[None]:
+        """Surround a generator's `yield` of a batch.
+
+        If the generator is dropped at its first batch, and has not `trained`, it has only looked.
+        """
+        step, self._looking, self._fresh = self.view.last_step, self._fresh, False
+        if self._looking:
+            self.view.mark_look(True)
+        try:
+            yield
+        except GeneratorExit:
+            if self._looking and self.view.last_step is step and not trained():
+                self._undo_look()
+            raise
+        finally:
+            if self._looking and self.view.last_step is step:
+                self._looking = False
+                self.view.mark_look(False)
 
     def stepped(self) -> None:
         self._before = None
@@ -103,6 +128,9 @@ class AccumulationGroups:
 
     def state_dict(self, *, with_ledger: bool = True) -> dict[str, Any]:
         """Return the place of the last optimiser step. Under ranks, all must call this."""
+        if self._loop is not None and not self._looking:
+            # A hook may have looked at the loader itself since the last step.
+            self.view.undo_look()
         place = for_all_ranks(self.view, self._before or self.loader.state_dict())
         state = {"version": VERSION, "loader": place}
         if self.ledger is not None:
@@ -136,6 +164,12 @@ class AccumulationGroups:
     def _forget(self) -> None:
         self.queue.clear()
         self._loop = self._before = self._counted = None
+        self._fresh = self._looking = False
+
+    def _undo_look(self) -> None:
+        self.view.undo_look()
+        if self._looking:
+            self._forget()
 
     def _next(self) -> Batch:
         assert self._loop is not None

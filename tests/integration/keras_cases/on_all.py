@@ -233,6 +233,8 @@ def test_lanes_are_reset_one_by_one():
         with pytest.warns(UserWarning, match="order has no lanes") as caught:
             call(model, unordered, verbose=0)
         assert [one.filename for one in caught if "lanes" in str(one.message)] == [__file__]
+    with pytest.warns(UserWarning, match="order has no lanes"):
+        data_and_steps(model, unordered)
 
 
 def test_a_step_of_the_models_own():
@@ -270,6 +272,72 @@ def test_keras_own_fit_through_a_resize_a_stop_and_a_resume(model):
     second.loader.load_state_dict(first.loader.state_dict())
     own_fit(second, 3)
     assert first.ids + second.ids == planned(2, 4, {2: 4})[: 3 + 3 * 6]
+
+
+def test_looks_cost_no_epoch(model):
+    watch = Watch(shuffled(10))
+    for _ in range(2):
+        next(iter(watch.loader))
+    fit(model, watch.loader, epochs=2, callbacks=[watch], verbose=0)
+    assert watch.ids == planned(10, 2, {})
+
+    # A single step of training is no look.
+    watch = Watch(shuffled(10, on_break="continue"), stop_after=1)
+    for _ in range(2):
+        fit(model, watch.loader, callbacks=[watch], verbose=0)
+    assert watch.ids == planned(10, 1, {})
+
+    loader = Loader((X, Y), 10, on_break="continue")
+    next(iter(loader))
+    close(predict(rewound(model), loader, verbose=0), X @ START)
+
+
+def test_validation_scores_the_same_rows_and_moves_no_loader(model):
+    def half():
+        return shuffled(10, epoch_length=ladle.Steps(1))
+
+    rows = next(half().batches()).ids
+
+    def right(loss):
+        close(loss, ((X @ kernel(model) - Y)[rows] ** 2).mean())
+
+    check = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: right(logs["val_loss"]))
+    options, tests = {"epochs": 3, "callbacks": [check], "verbose": 0}, half()
+    fit(model, shuffled(10), validation=tests, **options)
+    (data, steps), (scored, count) = (data_and_steps(model, one) for one in (shuffled(10), tests))
+    model.fit(
+        data, steps_per_epoch=steps, validation_data=scored, validation_steps=count, **options
+    )
+    assert tests.state_dict() == half().state_dict()
+
+    list(tests)
+    before = tests.state_dict()
+    right(evaluate(model, tests, verbose=0)["loss"])
+    right(model.evaluate(scored, steps=count, verbose=0)[0])
+    assert tests.state_dict() == before
+
+
+def test_keras_own_fit_follows_epochs_of_unequal_lengths(model):
+    """Thirds of 20 samples have 7, 7 and 6, in some order, so 3, 3 and 2 steps."""
+    watch = Watch(shuffled(3, epoch_length=ladle.Passes(1 / 3)))
+    data, steps = data_and_steps(model, watch.loader)
+    model.fit(data, steps_per_epoch=steps, epochs=3, callbacks=[watch], verbose=0)
+    assert seen(model).tolist() == [1] * N and watch.loader.epoch == 3
+    assert sorted(watch.lengths) == [2] * 2 + [3] * 6
+    assert watch.loader.stats.samples == N
+
+
+def test_keras_own_evaluate_and_predict_leave_padding_out(model):
+    data, steps = data_and_steps(model, Loader((X, Y), 15, last="pad"))
+    close(model.evaluate(data, steps=steps, verbose=0), [(ERRORS**2).mean(), abs(ERRORS).mean()])
+    close(model.predict(data, steps=steps, verbose=0), X @ START)
+
+
+def test_losses_of_a_subset_are_recorded_under_the_ids_of_the_whole(model):
+    ledger = ladle.Ledger(N)
+    evaluate(model, Loader(ledger.subset((X, Y), np.arange(10, N)), 10), ledger=ledger, verbose=0)
+    assert ledger.times_seen.tolist() == [0] * 10 + [1] * 10
+    close(ledger.last_loss[10:], ERRORS[10:] ** 2)
 
 
 def test_refusals(model):

@@ -7,7 +7,7 @@ import pytest
 from models import X, close, descended, kernel, linear, run_example, shuffled
 
 from ladle import Loader, Shard
-from ladle.keras import fit, predict
+from ladle.keras import data_and_steps, fit, predict
 
 
 def test_padding_keeps_the_step_to_one_compilation():
@@ -50,6 +50,20 @@ def test_the_work_on_rows_that_do_not_divide_is_still_divided():
         model = keras.Sequential([keras.Input((3,)), keras.layers.Lambda(note, (3,))])
         close(predict(model, Loader(X[:7], 7), verbose=0), X[:7])
     assert layouts and not any(layout.is_fully_replicated for layout in layouts)
+
+
+def test_keras_own_fit_refuses_a_batch_that_does_not_divide():
+    with keras.distribution.DataParallel().scope():
+        model = linear(metrics=())
+        data, steps = data_and_steps(model, shuffled(5))
+        with pytest.raises(ValueError, match=r"5 rows.*among 2 devices"):
+            model.fit(data, steps_per_epoch=steps, verbose=0)
+
+
+def test_a_model_that_keras_builds_to_predict_loses_no_batch():
+    model = keras.Sequential([keras.layers.Identity()])
+    data, steps = data_and_steps(model, Loader(X, 10, on_break="continue"))
+    close(model.predict(data, steps=steps, verbose=0), X)
 
 
 def test_processes_that_would_train_apart_are_refused(monkeypatch):

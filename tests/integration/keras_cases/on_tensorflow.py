@@ -15,7 +15,7 @@ from support import ROOT, problems
 import ladle
 import ladle.keras
 from ladle import Loader
-from ladle.keras import evaluate, fit, predict
+from ladle.keras import data_and_steps, evaluate, fit, predict
 from ladle.tensorflow import dataset
 
 [CPU] = tf.config.list_physical_devices("CPU")
@@ -69,6 +69,58 @@ def test_keras_under_the_strategy():
     model.fit(data, steps_per_epoch=steps, callbacks=[watch], verbose=0)
     assert watch.ids == planned(4, 1, {1: 5})
     close(kernel(model), descended(shuffled(ladle.Milestones({0: 4, 4: 5}))))
+
+
+def test_keras_own_loops_report_the_right_loss_on_unequal_replicas():
+    x, y = np.zeros((9, 1), np.float32), np.float32([1] * 8 + [10])  # a mean loss of 12
+    with STRATEGY.scope():
+        dense = keras.layers.Dense(1, kernel_initializer="ones", kernel_regularizer="l2")
+        model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization(), dense])
+        model.compile(keras.optimizers.SGD(0.0), "mse")
+    for size, last in [(4, "keep"), (64, "keep"), (6, "pad")]:
+        data, steps = data_and_steps(model, Loader((x, y), size, last=last))
+        tests, count = data_and_steps(model, Loader((x, y), size, last=last))
+        validation = {"validation_data": tests, "validation_steps": count}
+        history = model.fit(data, steps_per_epoch=steps, verbose=0, **validation).history
+        close(history["loss"] + history["val_loss"], [12.01] * 2)
+
+    data = dataset(Loader((x, y), 5), strategy=STRATEGY)
+    close(model.evaluate(data, steps=2, verbose=0), 12.01)
+    with pytest.warns(UserWarning, match="5 rows for 2 replicas"):
+        model.fit(data, steps_per_epoch=2, verbose=0, shuffle=False)
+    model.optimizer.clipnorm = 1.0
+    with pytest.warns(UserWarning, match="clips the gradient on each replica"):
+        model.fit(tests, steps_per_epoch=count, verbose=0)
+
+
+@pytest.mark.parametrize("size", [8, N])
+def test_a_look_at_a_dataset_moves_nothing(size):
+    loader = shuffled(size)
+    data, start = dataset(loader), loader.state_dict()
+    first = next(iter(data))[0]
+    assert loader.state_dict() == start
+    assert [ids_in(x) for x, _ in data.take(1)] == [ids_in(first)]
+    assert loader.state_dict() == start
+    next(iter(loader))
+    assert [sorted(ids_in(x)) for x, _ in data] == planned(size, 1, {})
+
+
+def test_keras_validates_on_the_same_rows_of_a_dataset():
+    model, tests = linear(metrics=()), shuffled(4, epoch_length=ladle.Steps(2))
+    model.optimizer.learning_rate, rows = 0.0, [batch.ids for batch in tests.copy().batches()]
+    wanted = ((X @ kernel(model) - Y)[np.concatenate(rows)] ** 2).mean()
+    train, options = shuffled(N), {"shuffle": False, "verbose": 0, "steps_per_epoch": 1}
+    scored = dataset(tests).map(lambda x, y: (x, y))
+    data = dataset(train, repeat=True)
+    history = model.fit(data, epochs=3, validation_data=scored, **options).history
+    close(history["val_loss"], [wanted] * 3)
+    assert (train.epoch, tests.epoch) == (3, 0)
+
+
+def test_a_replica_without_rows_of_a_ragged_column():
+    rows = np.array([np.arange(1), np.arange(3), np.arange(2)], object)
+    *_, last = dataset(Loader(rows, 2), strategy=STRATEGY)
+    assert [one.to_list() for one in STRATEGY.experimental_local_results(last)] == [[[0, 1]], []]
 
 
 def test_two_replicas_train_as_one_device_does(tmp_path):
