@@ -8,6 +8,7 @@ import pytest
 
 import ladle
 from ladle import Ledger, Loader
+from ladle.sources.combine.subset import subset
 
 WHOLE = np.arange(40)
 TRAIN, TEST = ladle.split(WHOLE, [30, 10])
@@ -29,8 +30,9 @@ def recorded(source, samples, **options):
 SOURCES = {
     "a split": TRAIN,
     "a ledger's": chosen(WHOLE, [39, 7, 7, 20, 1]),
+    "a mask": subset(TRAIN, TRAIN.ids % 3 == 0),
     "nested": chosen(ladle.split(TRAIN, [20, 10])[0], [19, 0, 5]),
-    "resampled": chosen(WHOLE, WHOLE[::-1] // 2),
+    "resampled": subset(WHOLE, WHOLE[::-1] // 2),
     "in a tuple": (TEST, ladle.split(-WHOLE, [30, 10])[1], np.zeros(10)),
     "in a Concat": ladle.Concat([TEST, WHOLE, chosen(WHOLE, [3, 4])]),
     "in a Mix": ladle.Mix([TRAIN, chosen(WHOLE, [3, 4])], [0.5, 0.5]),
