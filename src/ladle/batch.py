@@ -31,6 +31,7 @@ class Facts(NamedTuple):
     # Handed in, because a batch lies below the backends and may not import them.
     find_converter: Callable[[Any], Converter]
     group: Any  # the loader's `RankGroup`, which is of the backends too
+    origin: Any  # an `Origin`, if the source holds subsets. It knows their ids in the whole
     signature: tuple[int, ...] | None  # what all ranks must have in common, if there are several
 
     def check_cut(self, cut: object) -> None:

@@ -257,6 +257,38 @@ def test_accelerate_steers_and_resumes_from_every_batch(tmp_path):
         assert batches != done or (ledger.times_seen == 2).all()
 
 
+@pytest.mark.parametrize("accumulated", [1, 3])
+def test_under_accelerate_a_look_costs_nothing_and_one_step_counts(accumulated):
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=accumulated)
+    loader, wanted = loader_of(on_break="continue"), ids_of(loader_of())
+    batches, start = ladle.transformers.prepare(accelerator, loader), loader.state_dict()
+    next(iter(loader))
+    assert next(iter(batches)).ids.tolist() == wanted[0]
+    assert loader.state_dict() == start
+    held = iter(batches)
+    next(held)
+    for batch in batches:
+        with accelerator.accumulate():
+            assert batch.ids.tolist() == wanted[0]
+        del held
+        break
+    assert [batch.ids.tolist() for batch in batches] == wanted[1:]
+
+
+def test_under_the_trainer_a_look_costs_nothing(tmp_path):
+    class Looks(kit.transformers.TrainerCallback):
+        def on_step_end(self, *given, **named):
+            assert next(iter(trainer.get_train_dataloader())).keys() == {"input_ids", "labels"}
+
+    model, loader = kit.Line(), loader_of()
+    trainer = kit.trainer(tmp_path, model, loader)
+    trainer.add_callback(Looks())
+    first = next(iter(trainer.get_train_dataloader()))["input_ids"][:, 0].tolist()
+    next(iter(loader))
+    trainer.train()
+    assert model.seen == ids_of(loader_of()) and first == model.seen[0]
+
+
 def test_accelerate_gives_the_gradient_of_one_batch():
     small, large = kit.Line(), kit.Line()
     accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=3)

@@ -5,6 +5,7 @@ They are classes and not generators, so that an iterator can retry the failed ba
 
 import warnings
 from collections.abc import Callable, Sized
+from functools import cached_property
 from time import perf_counter
 from typing import Any, Self
 
@@ -43,8 +44,22 @@ class LoaderCore:
         self.steer, self.signer = steer, RankSigner(fetcher.contents)
         self._warned_of: set[str] = set()
 
+    @cached_property
+    def origin(self) -> Any:
+        """The `Origin` of the source's subsets, or None if it has none."""
+        from ladle.sources.combine.origin import origin_of
+
+        follows_ledger = not self.cursor.plan.timeline.foreseeable
+        return origin_of(self.fetcher.spec.source, follows_ledger=follows_ledger)
+
+    def undo_look(self) -> None:
+        if self.cursor.undo_look():
+            self.fetcher.forget()
+
     def peek(self) -> Any:
         """Return the next batch without moving the cursor, even if it is in the next epoch."""
+        if self.cursor.dropped_look():
+            self.undo_look()
         plan = self.cursor.next_plan()
         self.fetcher.read_stream_ahead(plan)
         while (step := plan.next_step()) is None:
@@ -88,6 +103,8 @@ class DataIterator:
     def __init__(self, core: LoaderCore) -> None:
         self._core, self._cursor = core, core.cursor
         self._collector = core.fetcher.collector
+        if core.cursor.dropped_look():
+            core.undo_look()
         self._loop = core.cursor.new_loop()
         self._converts = core.destination is not None
         self._waiting: list[Ids] | list[range] = []
@@ -182,7 +199,7 @@ class BatchIterator(DataIterator):
     # These describe the latest batch. The fast path reuses them for the repeats of its step.
     _number: int
     _rows: Rows
-    _same_facts: tuple[int, float, bool, list[str | None], type[Destination], RankGroup]
+    _same_facts: tuple[int, float, bool, list[str | None], type[Destination], RankGroup, Any]
     _signature: RankSignature | None
 
     def __next__(self) -> Batch:
@@ -223,7 +240,8 @@ class BatchIterator(DataIterator):
         if custom or spec.batch_transform is not None:
             self._check_rows(fetched, custom)
         self._number, self._rows, self._signature = step.number, rows, signature
-        self._same_facts = step.epoch, row_weight, custom, flat, Destination, self._cursor.group
+        group = self._cursor.group
+        self._same_facts = step.epoch, row_weight, custom, flat, Destination, group, core.origin
         facts = Facts(step.number, *self._same_facts, signature)
         data, drawn = core.convert(fetched.data), None
         if draws:

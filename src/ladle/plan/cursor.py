@@ -34,6 +34,15 @@ class Checkpoint(NamedTuple):
     resumed: bool
 
 
+class Look(NamedTuple):
+    """Where loops began that took one batch each and asked for no more, so may only have looked."""
+
+    plan: Plan
+    resumed: bool
+    until: int  # a cursor beyond this step has done more than look
+    marked: bool = False  # an adapter took the batches, and says that they were a look
+
+
 class Cursor:
     """The one place from which a loader's batches are taken.
 
@@ -42,6 +51,7 @@ class Cursor:
     """
 
     group = WORLD  # the ranks on which this loader's collectives run
+    _look: Look | None = None
 
     def __init__(
         self, plan: Plan, shard: Shard | None, on_break: str | None, group: RankGroup = WORLD
@@ -103,7 +113,9 @@ class Cursor:
     def next_plan(self) -> Plan:
         """Return a copy of the plan as the next batch will find it, after any `break`."""
         plan = self.sharded().copy()
-        if self._will_restart():
+        if (look := self.dropped_look()) is not None:
+            plan = self._before(look)
+        elif self._will_restart():
             plan.restart()
         plan.fit_to_batch_size()
         plan.sync_timeline()
@@ -180,7 +192,8 @@ class Cursor:
 
     @property
     def epoch(self) -> int:
-        return self.plan.epoch + self._will_restart()
+        look = self.dropped_look()
+        return self.plan.epoch + self._will_restart() if look is None else look.plan.epoch
 
     def new_loop(self) -> Loop:
         self._loops_made += 1
@@ -189,6 +202,8 @@ class Cursor:
     def begin_step(self, loop: Loop) -> bool:
         """Make sure that `loop` has the cursor. Return False once its epoch is over."""
         if loop.finished:
+            if loop.number == self._owner_number:
+                self.mark_look(False)
             return False
         if loop.number != self._owner_number:
             self._hand_to(loop)
@@ -204,6 +219,7 @@ class Cursor:
             plan = self.plan.copy()
             plan.end_epoch()
             self._move_to(plan)
+            self.mark_look(False)
             loop.finished, self._unfinished = True, False
         return step
 
@@ -241,7 +257,7 @@ class Cursor:
         # After a `break`, a peek may have taken a stream on to the restart that this cancels.
         moved = plan.place != before.place or self._will_restart()
         self._move_to(plan)
-        self._unfinished = self._resumed = False
+        self._unfinished, self._resumed, self._look = False, False, None
         return moved
 
     def resume(self, plan: Plan) -> None:
@@ -253,7 +269,42 @@ class Cursor:
         plan.check_size()
         plan.timeline.resume()
         self._move_to(plan)
-        self._unfinished, self._resumed = False, True
+        self._unfinished, self._resumed, self._look = False, True, None
+
+    def mark_look(self, only_looked: bool) -> None:
+        """Say whether the present loop has only looked so far, however many batches it took."""
+        if self._look is not None:
+            until = self.plan.place.step if only_looked else -1
+            self._look = self._look._replace(until=until, marked=only_looked)
+
+    def dropped_look(self) -> Look | None:
+        """Return an adapter's look whose iterator is gone. Even a plain loop begins before it."""
+        look = self._look
+        gone = look is not None and look.marked and (self._owner is None or self._owner() is None)
+        return self._present_look() if gone else None
+
+    def undo_look(self) -> bool:
+        """If the latest loops only looked, go back to before them. Return whether that moved."""
+        look, self._look = self._present_look(), None
+        if look is None or look.plan.place == self.plan.place:
+            return False
+        self._move_to(self._before(look))
+        self._unfinished, self._resumed = False, look.resumed
+        return True
+
+    def _present_look(self) -> Look | None:
+        look = self._look
+        return look if look is not None and self.plan.place.step <= look.until else None
+
+    def _before(self, look: Look) -> Plan:
+        """Return the plan as a look found it, with the settings that it has now."""
+        plan, now = look.plan.copy(), self.plan
+        if now.sizing is not plan.sizing:
+            plan.resize(now.sizing)
+        plan.shares, plan.auto_echo = now.shares, now.auto_echo
+        plan.set_echo(now.timeline.factor)
+        self._fit(plan, now.shard)
+        return plan
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self._unfinished, self._resumed)
@@ -280,6 +331,7 @@ class Cursor:
             "_steps": StepBuffer(self.plan.copy()),
             "_unfinished": self._will_restart(),
             "_owner": None,
+            "_look": None,
             "last_step": None,
         }
 
@@ -318,6 +370,8 @@ class Cursor:
         if self._restart_on_break and self._unfinished:
             plan.restart()
         plan.fit_to_batch_size()
+        look = self._present_look() or Look(plan.copy(), self._resumed, 0)
+        self._look = look._replace(until=plan.place.step + 1, marked=False)
         self._move_to(plan)
         self._unfinished = self._unfinished and not self._restart_on_break
         self._owner_number, self._owner = loop.number, weakref.ref(loop)

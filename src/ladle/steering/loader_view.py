@@ -186,6 +186,14 @@ class LoaderView:
         """Set the ranks' shares, and perhaps the fewest and the most rows of each rank."""
         self._cursor.share(shares, bounds)
 
+    def mark_look(self, only_looked: bool) -> None:
+        """Say whether the present loop has only looked. Unless told, a single batch is a look."""
+        self._cursor.mark_look(only_looked)
+
+    def undo_look(self) -> None:
+        """If the latest loops only looked, go back to before them. Newer settings stay."""
+        self._core.undo_look()
+
     def end_loop(self) -> None:
         """End any loop over the loader. What `on_break` says happens now, so a state shows it."""
         self._cursor.begin_step(self._cursor.new_loop())

@@ -54,8 +54,10 @@ class _Prepared:
                 return
             batch, share = groups.queue.popleft()
             # `accumulate` adds one, and steps at a multiple of the size.
-            accelerator.step = size - 1 - len(groups.queue)
+            accelerator.step = step = size - 1 - len(groups.queue)
             if not groups.queue:
                 groups.stepped()
             # `backward` divides each loss by the size, however many rows and batches there are.
-            yield with_scaled_weights(batch, share * size).to(accelerator.device)
+            batch = with_scaled_weights(batch, share * size).to(accelerator.device)
+            with groups.handing_over(trained=lambda step=step: accelerator.step != step):  # type: ignore[misc]
+                yield batch

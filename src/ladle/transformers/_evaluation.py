@@ -11,6 +11,7 @@ from ladle import backends
 from ladle._keys import Ids
 from ladle.batch import Batch
 from ladle.loader import Loader
+from ladle.training.looks import rewind
 from ladle.transformers._inputs import Inputs
 from ladle.transformers._objective import Objective
 
@@ -50,7 +51,7 @@ class EvaluationFeed:
     """
 
     def __init__(self, loader: Loader, accelerator: Any, inputs: Callable[[Batch], Inputs]) -> None:
-        loader.set_epoch(0)
+        rewind(loader)
         self.loader, self._accelerator, self._inputs = loader, accelerator, inputs
         # Read by Accelerate, for `batch_eval_metrics`.
         self.end_of_dataloader, self.remainder = False, 0

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from ladle._errors import StateError
 from ladle._files import replacing
+from ladle.batch import Batch
 from ladle.training.accumulation_groups import AccumulationGroups
+from ladle.training.looks import batches_of_a_copy
 
 STATE, LEDGER = "ladle_state.json", "ladle_ledger.npz"
 
@@ -31,8 +33,10 @@ class Run:
         planned: the optimiser steps over which the learning rate's schedule was laid.
     """
 
-    def __init__(self, groups: AccumulationGroups, args: Any) -> None:
-        self.groups, self.loader, self._args = groups, groups.loader, args
+    def __init__(
+        self, groups: AccumulationGroups, args: Any, inputs: Callable[[Batch], Any]
+    ) -> None:
+        self.groups, self.loader, self._args, self._inputs = groups, groups.loader, args, inputs
         self.planned, self.pace = 0, Pace()
         self._counted: Any = None
 
@@ -40,7 +44,8 @@ class Run:
         return len(self.loader)
 
     def __iter__(self) -> Any:
-        return iter(self.groups.queue)
+        """For a user's look. The Trainer takes its batches from `groups`, and never from this."""
+        return (self._inputs(batch).arguments for batch in batches_of_a_copy(self.loader))
 
     @property
     def _goal(self) -> list[float]:

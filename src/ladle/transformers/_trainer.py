@@ -90,12 +90,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         super()._validate_args()
 
     def get_train_dataloader(self) -> Any:
+        if self.is_in_train and self._follow.run is not None:
+            return self._follow.run  # for a callback's look
         self._follow.run = None
         if not isinstance(self.train_dataset, Loader):
             return super().get_train_dataloader()
         forget_evaluation(self)
         groups = AccumulationGroups(self._sharded(self.train_dataset), self._ledger)
-        self._follow.run = Run(groups, self.args)
+        self._follow.run = Run(groups, self.args, self._inputs)
         return self._follow.run
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -126,7 +128,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super().get_total_train_batch_size(args)
 
     def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
-        self._checkpoint = options.get("resume_from_checkpoint")
+        self._checkpoint, self._follow.run = options.get("resume_from_checkpoint"), None
         try:
             return super()._inner_training_loop(*arguments, **options)
         finally:
@@ -139,6 +141,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         saved = None if folder is None else folder / "trainer_state.json"
         state = transformers.TrainerState.load_from_json(saved) if saved else None
         if folder is None or (args.ignore_data_skip and not (folder / STATE).exists()):
+            run.groups.view.undo_look()
             run.loader.set_epoch(int(state.epoch or 0) if state else 0)
         else:
             run.load(folder)
