@@ -25,8 +25,15 @@
 #include "pack.h"
 #include "tfrecord/records.h"
 
+#include "images/jpeg.h"
+#include "images/normalize.h"
+
 static PyMethodDef functions[] = {
     {"enter", enter, METH_VARARGS, NULL},
+
+    {"decode_jpegs", decode_jpegs, METH_VARARGS, NULL},
+    {"normalize", normalize, METH_VARARGS, NULL},
+    {"resize", resize, METH_VARARGS, NULL},
 
     {"copy_spans", copy_spans, METH_VARARGS, NULL},
     {"decode_flac", decode_flac, METH_VARARGS, NULL},

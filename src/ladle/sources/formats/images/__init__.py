@@ -1,1 +1,1 @@
-"""Folders of images, and the decoding of an image for any format."""
+"""Sources of image files, and the decoding and cropping of an image for any format."""

@@ -1,47 +1,94 @@
-"""Holds an image before it is decoded, and chooses the part of it to decode."""
+"""Holds an image before it is decoded, and decodes a part of it."""
 
-import math
+import copy
+import os
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ladle._checks import whole
 from ladle._errors import FormatError
 from ladle.sources.formats.images import decoding as images
-from ladle.sources.formats.images.decoding import Channels, Framing, Pixels, View
+from ladle.sources.formats.images import jpeg, views
+from ladle.sources.formats.images.decoding import Framing
+from ladle.sources.formats.images.framing import (
+    ExifTranspose,
+    Size,
+    anywhere,
+    checked_area,
+    checked_channels,
+    checked_exif,
+    pair,
+)
 from ladle.sources.formats.images.losses import Loss, warn_once
 from ladle.sources.formats.images.modes import UnsupportedError
+from ladle.sources.formats.images.orientation import TURNS, UPRIGHT
+from ladle.sources.formats.images.views import MAX_PIXELS, Pixels, View
+from ladle.sources.io.files import File
 
-Size = int | tuple[int, int]
-
-_WIDEST = math.log(4 / 3)
+# No image takes more than this for each pixel, with this much beside its pixels.
+_BYTES_A_PIXEL, _SPARE_BYTES = 16, 2**24
+# As in Pillow's `thumbnail`. A JPEG that is shrunk further while it is decoded looks blocky.
+_HEADROOM = 2
 
 
 class EncodedImage:
     """An image that has been read but not decoded. Decoding only a part of it is quicker.
 
+    Args:
+        data: the bytes of an image file, or Hugging Face's record of "bytes" and "path".
+        path: names the image in errors and warnings.
+        channels: 1 (grey), 3 (RGB), 4 (RGBA), or "stored" for the file's own values, as of a mask.
+        exif_transpose: True turns the image upright by its EXIF orientation, and `RandomCrop`
+            turns its masks and boxes with it. "image" leaves those as they are.
+        max_pixels: a larger image is refused, whether it is stored so or would be scaled so.
+
     Attributes:
         data: the bytes of the file.
-        path: where they came from.
+        path: where they came from, or None.
     """
 
-    # The folder of the source, for its warnings. An image in an older cache does not have one.
-    _root = ""
+    # Disk caches hold the attributes of an image. Those below are set only where they differ.
+    _root = ""  # the folder of the source, for its warnings
+    _orientation = UPRIGHT
+    _turns_labels = False  # whether masks and boxes lie on the stored pixels, and are turned too
+    _is_mask = False  # if so, a single channel has no axis
 
     def __init__(
-        self, data: bytes, path: str, channels: Channels, max_pixels: int, root: str = ""
+        self,
+        data: Any,
+        path: str | None = None,
+        *,
+        channels: int | Literal["stored"] = 3,
+        exif_transpose: ExifTranspose = False,
+        max_pixels: int = MAX_PIXELS,
+    ) -> None:
+        max_pixels = whole("max_pixels", max_pixels)
+        options = checked_channels(channels), checked_exif(exif_transpose), max_pixels
+        if type(data) is not bytes:
+            data, path = _bytes_of(data, path, max_pixels)
+        self._fill(data, None if path is None else os.fsdecode(path), *options)
+
+    def _fill(
+        self,
+        data: bytes,
+        path: str | None,
+        channels: int | Literal["stored"],
+        exif_transpose: ExifTranspose,
+        max_pixels: int,
     ) -> None:
         self.data, self.path, self._channels, self._max_pixels = data, path, channels, max_pixels
-        self._root = root
+        if exif_transpose:
+            self._orientation = images.exif_orientation(data, max_pixels)
+            self._turns_labels = exif_transpose is True
 
     @property
     def size(self) -> tuple[int, int]:
         """The height and the width."""
-        try:
-            return images.image_size(self.data, self._max_pixels)
-        except ValueError as error:
-            raise self._damage(error) from error.__cause__
+        height, width, _ = self._header()
+        return TURNS[self._orientation].size(height, width)
 
     def decode(
         self, size: Size | None = None, *, box: tuple[int, int, int, int] | None = None
@@ -51,7 +98,7 @@ class EncodedImage:
         top, left, tall, wide = (0, 0, height, width) if box is None else box
         if not (0 <= top < top + tall <= height and 0 <= left < left + wide <= width):
             raise ValueError(
-                f"The box {box} does not lie in the {height} by {width} pixels of {self.path}. "
+                f"The box {box} does not lie in the {height} by {width} pixels of {self._name}. "
                 "Give (top, left, height, width)."
             )
         view = View(top, left, tall, wide, pair("size", (tall, wide) if size is None else size))
@@ -65,15 +112,25 @@ class EncodedImage:
         With `area=(0.08, 1)`, the box covers a random share of the image between those two, has
         sides in a random ratio up to 4:3, and is scaled to `size`.
         """
-        if area is not None and not (np.shape(area) == (2,) and 0 < area[0] <= area[1] <= 1):
-            raise ValueError(f"area is {area!r}. Give two shares of the image, as in (0.08, 1).")
-        return self._pixels(partial(_anywhere, pair("size", size), area, rng))
+        area = checked_area(area)
+        return self._pixels(partial(anywhere, pair("size", size), area, rng))
+
+    @property
+    def _name(self) -> str:
+        return f"an image of {len(self.data):,} bytes" if self.path is None else self.path
+
+    def _header(self) -> images.Header:
+        try:
+            return images.header(self.data, self._max_pixels)
+        except ValueError as error:
+            raise self._damage(error) from error.__cause__
 
     def _pixels(self, framing: Framing) -> Pixels:
         view = self._view(framing)
-        return view if view.base is None or view.base.nbytes == view.nbytes else view.copy()
+        is_all = view.flags.c_contiguous and (view.base is None or view.base.nbytes == view.nbytes)
+        return view if is_all else view.copy()
 
-    def _view(self, framing: Framing) -> Pixels:
+    def _view(self, framing: Framing, **scaling: Any) -> Pixels:
         losses: list[Loss] = []
         try:
             pixels = images.decode_image(
@@ -82,20 +139,63 @@ class EncodedImage:
                 channels=self._channels,
                 framing=framing,
                 losses=losses,
+                orientation=self._orientation,
+                **scaling,
             )
         except ValueError as error:
             raise self._damage(error) from error.__cause__
         if losses:
-            warn_once(self._root, self.path, losses)
-        return pixels
+            warn_once(self._root, self.path or f"of {len(self.data):,} bytes", losses)
+        return pixels[..., 0] if self._is_mask and pixels.shape[2] == 1 else pixels
 
     def _damage(self, error: ValueError) -> FormatError:
         remedy = "Convert the file" if isinstance(error, UnsupportedError) else "Replace the file"
         remedy = "Raise the limit" if "max_pixels" in str(error) else remedy
-        return FormatError(f'In {self.path}: {error}. {remedy}, or use on_error="skip".', self.path)
+        message = f'In {self._name}: {error}. {remedy}, or use on_error="skip".'
+        return FormatError(message, self.path)
 
     def __repr__(self) -> str:
-        return f"<encoded image {self.path}>"
+        return f"<encoded image {self.path or f'of {len(self.data):,} bytes'}>"
+
+
+def of_source(
+    file: File, root: str, channels: Any, exif_transpose: ExifTranspose, max_pixels: int
+) -> EncodedImage:
+    """Read an image for the source of that `root`, which has checked the options."""
+    image = EncodedImage.__new__(EncodedImage)
+    data = read_image_file(file, max_pixels)
+    image._fill(data, file.path, channels, exif_transpose, max_pixels)  # noqa: SLF001
+    image._root = root  # noqa: SLF001
+    return image
+
+
+def as_mask(image: EncodedImage) -> EncodedImage:
+    """Mark a new image as a mask."""
+    image._is_mask = True  # noqa: SLF001
+    return image
+
+
+def is_mask(image: EncodedImage) -> bool:
+    return image._is_mask  # noqa: SLF001
+
+
+def orientation_of_labels(image: EncodedImage) -> int:
+    """Return the orientation by which the masks and boxes of an image are to be turned."""
+    return image._orientation if image._turns_labels else UPRIGHT  # noqa: SLF001
+
+
+def with_labels_turned(image: EncodedImage) -> EncodedImage:
+    """Note that the labels of a new image are upright already."""
+    image._turns_labels = False  # noqa: SLF001
+    return image
+
+
+def turned(image: EncodedImage, orientation: int) -> EncodedImage:
+    """Return an image with `orientation`, unless it has one already."""
+    if orientation != UPRIGHT and image._orientation == UPRIGHT:  # noqa: SLF001
+        image = copy.copy(image)
+        image._orientation = orientation  # noqa: SLF001
+    return image
 
 
 def framed(image: EncodedImage, framing: Framing, *, copy: bool = True) -> Pixels:
@@ -103,44 +203,71 @@ def framed(image: EncodedImage, framing: Framing, *, copy: bool = True) -> Pixel
     return image._pixels(framing) if copy else image._view(framing)  # noqa: SLF001
 
 
-def pair(name: str, size: Any) -> tuple[int, int]:
-    if np.shape(size) not in ((), (2,)):
-        raise ValueError(f"{name} is {size!r}. Give a number of pixels, or (height, width).")
-    height, width = size if np.ndim(size) else (size, size)
-    return whole(name, height), whole(name, width)
+class PendingCrop(NamedTuple):
+    """A crop whose array is not filled yet, so that the kernel can fill several in one call."""
+
+    task: jpeg.Task
+    image: EncodedImage
+    view: View
+    flips: bool
+
+    def fill_slowly(self) -> None:
+        """Fill the array after the kernel has declined to, or raise what is wrong with the file."""
+        self.task[-1][:] = cropped(self.image, lambda *_: (self.view, self.flips), None)
 
 
-def middle(resize: Size | None, crop: tuple[int, int] | None, height: int, width: int) -> View:
-    if isinstance(resize, int):
-        short = min(height, width)
-        resize = height * resize // short, width * resize // short
-    tall, wide = resize or (height, width)
-    size = crop or (tall, wide)
-    rows, columns = _fitted(size, tall, wide)
-    down, across = height / tall, width / wide
-    top, left = (tall - rows) // 2, (wide - columns) // 2
-    return View(top * down, left * across, rows * down, columns * across, size)
+def cropped(
+    image: EncodedImage,
+    choose: Callable[[int, int], tuple[View, bool]],
+    pending: list[PendingCrop] | None,
+) -> Pixels:
+    """Decode a crop into a new array, which is left for `pending` to fill if the kernel can.
+
+    `choose(height, width)` gives the view, and whether to flip it.
+    """
+    data, channels, orientation = image.data, image._channels, image._orientation  # noqa: SLF001
+    height, width, is_jpeg = image._header()  # noqa: SLF001
+    view, flips = choose(*TURNS[orientation].size(height, width))
+    if isinstance(channels, str):
+        return cropped_unblended(image, view, flips)
+    fits = view.size[0] * view.size[1] <= image._max_pixels  # noqa: SLF001
+    is_plain = is_jpeg and fits and channels != 4 and orientation == UPRIGHT
+    if pending is not None and is_plain and jpeg.suits_kernel(data, height, width):
+        out = np.empty((*view.size, channels), np.uint8)
+        window = jpeg.Window.of(data, height, width, channels, view, _HEADROOM)
+        pending.append(PendingCrop(window.task(out, flips), image, view, flips))
+        return out
+    scale = partial(views.quick_bilinear, flips=flips)
+    return image._view(lambda *_: view, scale=scale, headroom=_HEADROOM)  # noqa: SLF001
 
 
-def _anywhere(
-    size: tuple[int, int],
-    area: tuple[float, float] | None,
-    rng: np.random.Generator,
-    height: int,
-    width: int,
-) -> View:
-    wanted: tuple[float, float] = size
-    share, shape, down, across = rng.random(4).tolist()
-    if area is not None:
-        side = math.sqrt(height * width * (area[0] + share * (area[1] - area[0])))
-        stretch = math.exp((shape - 0.5) * _WIDEST)
-        wanted = side / stretch, side * stretch
-    rows, columns = _fitted(wanted, height, width)
-    top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
-    return View(min(top, height - rows), min(left, width - columns), rows, columns, size)
+def cropped_unblended(image: EncodedImage, view: View, flips: bool) -> Pixels:
+    return views.mirrored(views.nearest(framed(image, View.whole, copy=False), view), flips)
 
 
-def _fitted(box: tuple[float, float], height: int, width: int) -> tuple[float, float]:
-    """Shrink a box, keeping its shape, until it fits the image."""
-    excess = max(1, box[0] / height, box[1] / width)
-    return min(height, box[0] / excess), min(width, box[1] / excess)
+def read_image_file(file: File, max_pixels: int) -> bytes:
+    if file.size > _BYTES_A_PIXEL * max_pixels + _SPARE_BYTES:
+        raise file.damage(
+            0, f"{file.size} bytes are too many for max_pixels={max_pixels}. Raise it."
+        )
+    return file.read()
+
+
+def _bytes_of(data: Any, path: Any, max_pixels: int) -> tuple[bytes, Any]:
+    """Return the bytes and the path of what a user has given for an image."""
+    if isinstance(data, Mapping) and "bytes" in data:
+        data, named = data["bytes"], data.get("path")
+        path = named if path is None else path
+        # Hugging Face keeps only the path of an image that is in a folder.
+        if data is None and isinstance(named, str):
+            if not os.path.isfile(named):
+                problem = "is no local file. Give the column of paths to ladle.Images"
+                raise FormatError(f"An image has no bytes, and its path {problem}.", named)
+            return read_image_file(File.local(named), max_pixels), path
+    is_array = isinstance(data, np.ndarray) and data.dtype == np.uint8 and data.ndim == 1
+    if not (is_array or isinstance(data, (bytes, bytearray, memoryview))):
+        raise TypeError(
+            f"data is {'None' if data is None else f'a {type(data).__name__}'}. Give the bytes of "
+            "an image file, as from Path(name).read_bytes(), or read files with ladle.Images."
+        )
+    return bytes(data), path

@@ -2,34 +2,28 @@
 
 import os
 import zlib
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from ladle._cache import Cache
-from ladle._checks import flag, whole
 from ladle._keys import Ids
 from ladle._warnings import warn
-from ladle.sources.formats.file_reader import FileReader, FileSource
-from ladle.sources.formats.images import decoding as images
+from ladle.sources.formats.file_reader import FileSource
 from ladle.sources.formats.images.class_folders import class_names, listed, places, subfolders
-from ladle.sources.formats.images.crops import EncodedImage, Size, framed, middle, pair
-from ladle.sources.formats.images.decoding import MAX_PIXELS, STORED, Channels, Pixels
+from ladle.sources.formats.images.decoding import is_image as is_image
+from ladle.sources.formats.images.framing import ExifTranspose, Size
 from ladle.sources.formats.images.losses import reset_warnings
+from ladle.sources.formats.images.reader import ImageReader, Options
+from ladle.sources.formats.images.views import MAX_PIXELS
 from ladle.sources.formats.storage import Storage
+from ladle.sources.io import paths
 from ladle.sources.io.files import File
-from ladle.sources.io.paths import Options, Path
+from ladle.sources.io.paths import Path
 from ladle.sources.parts import Part, combined
-from ladle.sources.reader import Gather, Location, cores
 from ladle.sources.remote.urls import shown
-from ladle.sources.traits import Traits
 
-_ENDINGS = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
-    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm"),
-)
 # Images that are not read. To leave one out is worth a warning, unlike a note or a table.
 _OTHER_ENDINGS = (
     *(".avif", ".heic", ".heif", ".hif", ".jxl", ".jp2", ".j2k", ".jpf", ".jpx", ".jxr", ".qoi"),
@@ -39,13 +33,6 @@ _OTHER_ENDINGS = (
 )
 # Not "_", with which cameras begin the names of photographs.
 HIDDEN = (".", "__MACOSX")
-_LOCAL_THREADS, _REMOTE_THREADS = 16, 32
-# No image takes more than this for each pixel, with this much beside its pixels.
-_BYTES_A_PIXEL, _SPARE_BYTES = 16, 2**24
-
-
-def is_image(name: str) -> bool:
-    return name.lower().endswith(_ENDINGS)
 
 
 class ImageFolder(FileSource["ImageFolderReader"]):
@@ -60,6 +47,7 @@ class ImageFolder(FileSource["ImageFolderReader"]):
         channels: 1 (grey), 3 (RGB) or 4 (RGBA), whatever the files hold. "stored" keeps each
             file's own channels, type and values, such as 16-bit depths or class numbers.
         decode: False leaves decoding to `augment`, which can then choose the crop.
+        exif_transpose: True turns each image upright by its EXIF orientation.
         max_pixels: a larger image is refused, whether it is stored so or would be scaled so.
         storage_options: for fsspec.
         index_dir: as for the other readers. Images need no index, so nothing is kept there.
@@ -79,15 +67,15 @@ class ImageFolder(FileSource["ImageFolderReader"]):
         crop: Size | None = None,
         channels: int | Literal["stored"] = 3,
         decode: bool = True,
+        exif_transpose: ExifTranspose = False,
         max_pixels: int = MAX_PIXELS,
-        storage_options: Options = None,
+        storage_options: paths.Options = None,
         index_dir: Path | None = None,
         local_cache: Cache | None = None,
     ) -> None:
         storage = Storage(storage_options, index_dir, local_cache)
-        super().__init__(
-            ImageFolderReader(root, classes, resize, crop, channels, decode, max_pixels, storage)
-        )
+        options = Options.checked(resize, crop, channels, decode, exif_transpose, max_pixels)
+        super().__init__(ImageFolderReader(root, classes, options, storage))
         self.classes = self._reader.classes
 
     @property
@@ -100,42 +88,21 @@ class ImageFolder(FileSource["ImageFolderReader"]):
         return self._reader.files[range(len(self))[index]].path
 
 
-class ImageFolderReader(FileReader):
-    """The reader behind `ImageFolder`. Each sample is one file."""
+class ImageFolderReader(ImageReader):
+    """The reader behind `ImageFolder`."""
+
+    files: "_Listing"
+    classes: list[str]
 
     def __init__(
-        self,
-        root: Path,
-        classes: Sequence[str] | None,
-        resize: Size | None,
-        crop: Size | None,
-        channels: int | Literal["stored"],
-        decode: bool,
-        max_pixels: int,
-        storage: Storage,
+        self, root: Path, classes: Sequence[str] | None, options: Options, storage: Storage
     ) -> None:
-        images.libraries()
         if not isinstance(root, (str, os.PathLike)):
             raise TypeError(
                 f"root is a {type(root).__name__}. Give the one folder that holds the classes."
             )
-        self._channels = _channels(channels)
-        given = None if classes is None else class_names(classes)
-        self._decodes = flag("decode", decode)
-        if not decode and (resize is not None or crop is not None):
-            raise ValueError("With decode=False, give the size to each image's decode method.")
-        self._max_pixels = whole("max_pixels", max_pixels)
-        self._resize: Size | None = None
-        if resize is not None:
-            self._resize = pair("resize", resize) if np.ndim(resize) else whole("resize", resize)
-        self._crop = None if crop is None else pair("crop", crop)
-        size = self._crop or self._resize
-        if isinstance(size, tuple) and size[0] * size[1] > self._max_pixels:
-            raise ValueError(
-                f"Each image would have {size[0]} by {size[1]} pixels, more than "
-                f"max_pixels={self._max_pixels}. Use a smaller size, or raise the limit."
-            )
-        files = _image_files(root, storage)
+        self._options, given = options, None if classes is None else class_names(classes)
+        files = image_files(root, storage, "ImageFolder")
         self.files = _Listing(root, files)
         found, self.labels = self.files.classes()
         self.classes = given or found
@@ -145,15 +112,9 @@ class ImageFolderReader(FileReader):
             self._warn_of_empty_folders()
         elif (labels := places(found, given, self.files.folder)) != list(range(len(found))):
             self._relabelled, self.labels = labels, np.array(labels, np.int64)[self.labels]
-        reset_warnings(self.files.folder)
-        local = min(_LOCAL_THREADS, cores())
-        self.traits = Traits(threads=_REMOTE_THREADS if files[0].remote else local)
-        # A gather is one worker's job, and remote files are better asked for side by side.
-        # The type and the channels of stored values are known only once a file is decoded.
-        if isinstance(size, tuple) and not files[0].remote and isinstance(self._channels, int):
-            self._shape = (*size, self._channels)
-            column_types = (np.dtype(np.uint8), self._shape), (np.dtype(np.int64), ())
-            self.traits = self.traits._replace(layout=(tuple, (0, 1), column_types))
+        self._topic = self.files.folder
+        reset_warnings(self._topic)
+        self._set_traits(remote=files[0].remote is not None)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -169,47 +130,17 @@ class ImageFolderReader(FileReader):
                 "Pass classes=, such as the training set's classes, to fix each label."
             )
 
+    def _columns(self) -> list[Any]:
+        return [self.labels]
+
     def read(self, index: int) -> Any:
-        image, label = self._image(index), int(self.labels[index])
-        if not self._decodes:
-            # So that a bad header fails as the source's fault, and is not cached.
-            _ = image.size
-            return image, label
-        return framed(image, partial(middle, self._resize, self._crop)), label
-
-    def gatherer(self) -> Gather:
-        framing = partial(middle, self._resize, self._crop)
-
-        def gather(ids: Ids) -> tuple[Pixels, Ids]:
-            batch = np.empty((len(ids), *self._shape), np.uint8)
-            for row, index in enumerate(ids.tolist()):
-                batch[row] = framed(self._image(index), framing, copy=False)
-            return batch, self.labels.take(ids)
-
-        return gather
-
-    def _image(self, index: int) -> EncodedImage:
-        file = self.files[index]
-        if file.size > _BYTES_A_PIXEL * self._max_pixels + _SPARE_BYTES:
-            raise file.damage(
-                0, f"{file.size} bytes are too many for max_pixels={self._max_pixels}. Raise it."
-            )
-        root = self.files.folder
-        return EncodedImage(file.read(), file.path, self._channels, self._max_pixels, root)
-
-    def all_files(self) -> Iterable[File]:
-        return map(self.files.__getitem__, range(len(self)))
-
-    def locate(self, ids: Ids) -> Location:
-        # The default would list all the files, of which there may be millions.
-        paths = [self.files[index].path for index in ids.tolist()]
-        return Location(np.array(paths, object), np.zeros_like(ids))
+        return self._given(self._image(self.files[index])), int(self.labels[index])
 
     def named(self, sample: Any) -> dict[str, Any]:
         return dict(zip(("image", "label"), sample, strict=True))
 
     def cache_identity(self) -> list[Any]:
-        parts = [self.files, self._resize, self._crop, self._channels, self._decodes]
+        parts = [self.files, *self._options_identity()]
         return parts if self._relabelled is None else [*parts, self._relabelled]
 
     def probe(self, index: int) -> bytes:
@@ -226,27 +157,11 @@ class ImageFolderReader(FileReader):
         return f"ImageFolder({len(self)} images, {len(self.classes)} classes)"
 
 
-def _channels(channels: Any) -> Channels:
-    if isinstance(channels, str) and channels == STORED:
-        return STORED
-    if (
-        channels is None
-        or isinstance(channels, str)
-        or whole("channels", channels) not in (1, 3, 4)
-    ):
-        raise ValueError(
-            f'channels is {channels!r}. Use 1 for grey, 3 for RGB, 4 for RGBA, or "stored" for '
-            "each file's own channels and values."
-        )
-    return int(channels)
-
-
-def _image_files(root: Path, storage: Storage) -> list[File]:
+def image_files(root: Path, storage: Storage, reader: str) -> list[File]:
     """Return the images under `root`, and warn of those that are left out by their endings."""
-    endings = _ENDINGS + _OTHER_ENDINGS
     files = storage.find(
         root,
-        wanted=lambda name: name.lower().endswith(endings),
+        wanted=lambda name: is_image(name) or name.lower().endswith(_OTHER_ENDINGS),
         deep=True,
         hidden=HIDDEN,
         what="images",
@@ -256,7 +171,7 @@ def _image_files(root: Path, storage: Storage) -> list[File]:
         return files
     kinds = sorted({os.path.splitext(path)[1].lower() for path in others})
     problem = (
-        f"ImageFolder does not read files that end in {listed(kinds)}, and leaves out "
+        f"{reader} does not read files that end in {listed(kinds)}, and leaves out "
         f"{len(others):,}, such as {others[0]}. Convert them to PNG or JPEG."
     )
     if len(others) == len(files):
