@@ -23,7 +23,9 @@ class Collation:
 
     def __init__(self, spec: PipelineSpec) -> None:
         self._given = self.spec = spec
-        self.callback: Callable[[Any], Any] | None = spec.collate
+        self.callback: Callable[[Any], Any] | None = (
+            spec.collate if spec.rows_first else spec.in_turn(spec.collate)
+        )
         self._pads_columns = spec.pads_columns
         if spec.collates_by_form:
             self.spec = spec._replace(collate=_WholeSamples())

@@ -38,6 +38,7 @@ from ladle.plan.span import Span
 from ladle.sources.reader import Reader
 
 if TYPE_CHECKING:
+    from ladle.fetch.pipeline.images.crop_group import CropGroup
     from ladle.sources.block_store import BlockStore
 
 _SUBSTITUTES = 32
@@ -54,10 +55,13 @@ class Pipeline:
         self, spec: PipelineSpec, worker: int, context: WorkerContext, main: Pipeline | None = None
     ) -> None:
         """`main` is the loader's own pipeline, if this one reads a source of draws."""
-        self.spec, self.context = spec, context
+        if main is not None:
+            spec = spec._replace(lock=main.spec.lock)
+        self.spec: PipelineSpec = spec
+        self.context = context
         context.throws &= spec.on_error == "raise"
         self.closing: ExitStack = ExitStack() if main is None else main.closing
-        if main is not None and main.spec.source is spec.source:
+        if main is not None and spec.reads_as(main.spec):
             self.source: Reader = main.source
             if spec.shares_cache_of(main.spec):
                 spec = spec._replace(cache=main.spec.cache)
@@ -69,6 +73,14 @@ class Pipeline:
             spec, self.source, context, checks=worker == 0 and main is None
         )
         self._augments_loads = spec.augment is not None and not spec.echoes
+        self._crops = spec.crops
+        transform = spec.batch_transform
+        self._batch_transform = transform if spec.normalizes else spec.in_turn(transform)
+        self.row_writer = None
+        if spec.normalizes_rows:
+            from ladle.fetch.pipeline.images.row_writer import RowWriter
+
+            self.row_writer = RowWriter(transform, context)
         self._draw_pipelines = [Pipeline(own, worker, context, self) for own in spec.draw_specs]
 
     @cached_property
@@ -159,7 +171,7 @@ class Pipeline:
             if plain and not keys and not raw:
                 yield sample_loader.read_rows(ids, rows)
                 continue
-            samples = []
+            samples, crops = [], self._new_crops()
             for row in rows:
                 if row in known:
                     samples.append(known[row])
@@ -175,13 +187,16 @@ class Pipeline:
                     # hit and a miss would otherwise augment differently.
                     if seeds and keys and self.spec.cache:
                         seeds.apply(seeds.keys(USE_GLOBALS, pass_index, [positions[row]])[0])
-                    sample = self._augment(sample, ids[row], pass_index, positions[row])
+                    place = pass_index, positions[row]
+                    sample = self._augment(sample, ids[row], *place, crops, row)
                 samples.append(sample)
+            if crops:
+                crops.finish(samples, start)
             yield samples
 
     def echo(self, samples: list[Any], ids: list[int], spans: Sequence[Span]) -> list[Any]:
         """Augment a step's buffered samples, each seeded by its position in `spans`."""
-        seeds = self.context.seeds
+        seeds, crops = self.context.seeds, self._new_crops()
         used: list[Any] = []
         for pass_index, positions in spans:
             keys = seeds.keys(USE_GLOBALS, pass_index, positions) if seeds and seeds.needed else ()
@@ -189,14 +204,20 @@ class Pipeline:
                 row = self.context.heartbeat[ROW] = len(used)
                 if seeds and keys:
                     seeds.apply(keys[number])
-                sample = self._augment(samples[row], ids[row], pass_index, position)
-                if type(sample) is Failure:
-                    sample = self._tolerate(sample, pass_index, position, row, augment=True)
-                used.append(sample)
+                used.append(self._augment(samples[row], ids[row], pass_index, position, crops, row))
+        if crops:
+            crops.finish(used, 0)
+        if Failure in map(type, used):
+            places = ((span.pass_index, position) for span in spans for position in span.positions)
+            for row, place in enumerate(places):
+                if type(used[row]) is Failure:
+                    used[row] = self._tolerate(used[row], *place, row, augment=True)
         return used
 
     def batch(self, samples: list[Any], ids: list[int], span: Span) -> Any:
         """Make the batch of `ids` from samples, which are repeated as padding and left intact."""
+        if self.row_writer is not None:
+            return self.row_writer.batch(samples, ids)
         started = perf_counter()
         samples, repair = filled(samples, ids)
         rows = self._collation.begin(samples, repair.ids if repair else ids)
@@ -208,21 +229,21 @@ class Pipeline:
 
         They are samples if there is a custom collate, and collated data otherwise.
         """
-        context, spec, (rows, repair) = self.context, self.spec, split_repair(rows)
+        context, (rows, repair) = self.context, split_repair(rows)
         if context.seeds is not None:
             context.seeds.apply(
                 context.seeds.keys(BATCH_GLOBALS, span.pass_index, span.positions[:1])[0]
             )
         if self._collation.callback is not None:
             rows = context.on_batch("collate", ids, self._collation.callback, rows)
-        if spec.batch_transform is not None:
+        if self._batch_transform is not None:
             rng = self._batch_rng.at(span.pass_index, span.positions[0])
-            rows = context.on_batch("batch_transform", ids, spec.batch_transform, rows, rng)
+            rows = context.on_batch("batch_transform", ids, self._batch_transform, rows, rng)
         return with_repair(rows, repair)
 
     def _open(self, worker: int) -> Reader:
         try:
-            return self.spec.source.open(worker, self.closing)
+            return self.spec.source_to_read().open(worker, self.closing)
         except self.context.caught as error:
             self.closing.close()
             raise WorkerError(
@@ -267,8 +288,26 @@ class Pipeline:
     def _batch_rng(self) -> KeyedGenerator:
         return KeyedGenerator(self.spec.seed, BATCH)
 
-    def _augment(self, sample: Any, index: int, pass_index: int, position: int) -> Any:
+    def _new_crops(self) -> CropGroup | None:
+        if not self._crops:
+            return None
+        from ladle.fetch.pipeline.images.crop_group import CropGroup
+
+        return CropGroup(self.spec.augment, self.context)
+
+    def _augment(
+        self,
+        sample: Any,
+        index: int,
+        pass_index: int,
+        position: int,
+        crops: CropGroup | None = None,
+        row: int = 0,
+    ) -> Any:
+        """Run `augment`. With `crops`, the sample is not ready until they have finished."""
         if type(sample) is Failure or self.spec.augment is None:
             return sample
         rng = self._sample_rng.at(pass_index, position)
+        if crops:
+            return crops.begin(sample, index, rng, row)
         return self.context.on_sample("augment", index, self.spec.augment, sample, rng)

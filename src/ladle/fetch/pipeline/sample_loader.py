@@ -11,6 +11,7 @@ from ladle.fetch.cache.options import MISS
 from ladle.fetch.copying import private_copy
 from ladle.fetch.pipeline.context import ROW, WorkerContext
 from ladle.fetch.samples.failure import Failure
+from ladle.sources.memory.dataset import Dataset
 from ladle.sources.reader import Reader
 
 if TYPE_CHECKING:
@@ -27,8 +28,11 @@ class SampleLoader:
     def __init__(
         self, spec: PipelineSpec, source: Reader, context: WorkerContext, *, checks: bool
     ) -> None:
-        self._context, self._source, self._prepare = context, source, spec.prepare
+        self._context, self._prepare = context, spec.in_turn(spec.prepare)
         self.bulk, self._read = source.traits.bulk, source.read_function()
+        self._read_many = source.read_many
+        if spec.lock is not None and any(map(_is_users, source.leaves())):
+            self._read, self._read_many = spec.in_turn(self._read), spec.in_turn(self._read_many)
         self._read_threads = None
         if spec.read_threads is not None and spec.can_use_read_threads:
             from ladle.fetch.pipeline.read_threads import ReadThreads
@@ -136,9 +140,7 @@ class SampleLoader:
         started = perf_counter()
         try:
             samples = (
-                self._source.read_many(ids)
-                if self._read_threads is None
-                else self._read_on_threads(ids)
+                self._read_many(ids) if self._read_threads is None else self._read_on_threads(ids)
             )
         except context.caught as error:
             # Only single reads can tell which sample is at fault.
@@ -163,3 +165,7 @@ class SampleLoader:
         for row, error in errors.items():
             samples[row] = self._context.failed(ids[row], "the source", error)
         return samples
+
+
+def _is_users(leaf: Reader) -> bool:
+    return isinstance(leaf, Dataset) and type(leaf.dataset) not in (list, range)

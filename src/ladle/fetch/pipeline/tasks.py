@@ -138,6 +138,8 @@ class ReadSamples(Task):
             return _for_a_buffer(list(chain(*groups)), as_they_are=spec.needs_assembly)
         if spec.collate is not None:
             return list(chain(*groups))
+        if pipeline.row_writer is not None:
+            return pipeline.row_writer.table(groups, self.ids, self.layout, self.slab)
         return tabulate(groups, len(self.ids), self.layout, self.slab)
 
 

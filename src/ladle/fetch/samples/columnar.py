@@ -9,7 +9,7 @@ their samples straight into it, so that the batch needs no further copy.
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from ladle.fetch.samples.collate import as_array, collate, collate_rows, is_vect
 from ladle.fetch.samples.failure import Failure
 from ladle.fetch.samples.on_error import Repair, Repaired
 from ladle.fetch.transport.basics import LARGE_BYTES
+from ladle.fetch.transport.recycling import recycled
 from ladle.sources.adapt import as_reader
 
 Slab = list[NDArray[Any] | None]  # for each column, the memory to write it to, if any
@@ -84,12 +85,43 @@ class ColumnarSamples(NamedTuple):
         ]
 
 
+class Unwritten:
+    """Stands for an array in a sample. `write(out)` computes its values where they are to be."""
+
+    __slots__ = ("dtype", "shape", "write")
+
+    def __init__(
+        self, dtype: np.dtype[Any], shape: tuple[int, ...], write: Callable[[NDArray[Any]], None]
+    ) -> None:
+        self.dtype, self.shape, self.write = dtype, shape, write
+
+
+_ARRAYS = ({np.ndarray}, {Unwritten})
+
+
+def written(node: Any) -> Any:
+    """Return a sample with a new array in place of each `Unwritten`."""
+    if type(node) is Unwritten:
+        node.write(array := np.empty(node.shape, node.dtype))
+        return array
+    names = _labels(node)
+    if names is None:
+        return node
+    return _trees.rebuild(node, names, list(map(written, _trees.children(node, names))))
+
+
 def tabulate(
-    groups: Iterator[list[Any]], count: int, expected: Layout | None, slab: Slab
+    groups: Iterator[list[Any]],
+    count: int,
+    expected: Layout | None,
+    slab: Slab,
+    *,
+    unwritten: bool = False,
 ) -> ColumnarSamples | list[Any]:
     """Write groups of samples into columns as they come, or list them if they turn out to differ.
 
-    Samples of the `expected` layout go straight into `slab`.
+    Samples of the `expected` layout go straight into `slab`. With `unwritten`, samples may hold
+    `Unwritten` values, and the result does not.
     """
     table, row = None, 0
     for samples in groups:
@@ -101,8 +133,18 @@ def tabulate(
         if table is None and signature is not Failure:
             table = _new_table(samples[0], signature, count, expected, slab)
         if table is None or signature != table.layout.signature:
-            return [*(table.samples(0, row) if table else ()), *samples, *itertools.chain(*groups)]
+            rest = itertools.chain(samples, *groups)
+            return [
+                *(table.samples(0, row) if table else ()),
+                *(map(written, rest) if unwritten else rest),
+            ]
         for column, values in zip(table.columns, leaves, strict=True):
+            if unwritten and isinstance(column, list):
+                values = map(written, values)
+            elif unwritten and type(values[0]) is Unwritten:
+                for own, value in enumerate(values, row):
+                    value.write(column[own])
+                continue
             # Given a tuple, an array of records would take it for the fields of one record.
             column[row : row + len(samples)] = list(values)
         row += len(samples)
@@ -218,7 +260,7 @@ def _new_table(
             columns.append(
                 [None] * count
                 if leaf_type is None
-                else np.empty((count, *leaf_type[1]), leaf_type[0])
+                else recycled((count, *leaf_type[1]), leaf_type[0])
             )
     return ColumnarSamples(layout, columns, in_slab=bool(slab))
 
@@ -239,7 +281,7 @@ def _flatten(values: Sequence[Any], columns: list[Any], depth: int) -> Any:
             if all(_labels(value) == names for value in values):
                 rows = zip(*(_trees.children(value, names) for value in values), strict=True)
                 return [type(first), names, [_flatten(column, columns, below) for column in rows]]
-        elif (arrays := values if kinds == {np.ndarray} else _as_arrays(values)) is not None:
+        elif (arrays := values if kinds in _ARRAYS else _as_arrays(values)) is not None:
             leaf_types = set(map(_DTYPE_AND_SHAPE, arrays))
             dtype = arrays[0].dtype
             if len(leaf_types) == 1 and dtype.kind not in "UST" and not dtype.hasobject:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from ladle.sources.schema.forms import Forms, is_natural, loosened
 if TYPE_CHECKING:
     from ladle.fetch.samples.pad import Padding
     from ladle.sources.block_store import BlockStore
+
+F = TypeVar("F", bound=Callable[..., Any] | None)
 
 
 class PipelineSpec(NamedTuple):
@@ -40,6 +43,8 @@ class PipelineSpec(NamedTuple):
     read_threads: tuple[int, int] | None = None
     # How to read each source that is drawn from. Tasks number them from 1.
     draw_specs: tuple[PipelineSpec, ...] = ()
+    # On threads that the user has not asked for, the lock under which their own code runs.
+    lock: Any = None
 
     def for_draws(self, source: Reader, *, callbacks: bool) -> PipelineSpec:
         """Return the spec for draws. As under echo, a load may be augmented several times."""
@@ -100,9 +105,44 @@ class PipelineSpec(NamedTuple):
 
     def shares_cache_of(self, main: PipelineSpec) -> bool:
         """Tell whether this prepares the samples that the cache of the loader's own spec holds."""
-        return (
-            self.source is main.source and self.prepare is main.prepare and not self.reads_by_column
-        )
+        return self.reads_as(main) and self.prepare is main.prepare and not self.reads_by_column
+
+    def reads_as(self, other: PipelineSpec) -> bool:
+        return self.source is other.source and self._crops_first == other._crops_first
+
+    @property
+    def crops(self) -> bool:
+        """Whether the `augment` is Ladle's own `RandomCrop`, and no subclass of it."""
+        return _is_own(self.augment, "random_crop", "RandomCrop")
+
+    @property
+    def normalizes(self) -> bool:
+        """Whether the `batch_transform` is Ladle's own `Normalize`, and no subclass of it."""
+        return _is_own(self.batch_transform, "normalize", "Normalize")
+
+    @property
+    def normalizes_rows(self) -> bool:
+        """Whether each crop is normalised as it is written into its batch, and not afterwards."""
+        return self.normalizes and self.crops and self.collate is None and not self.collates_by_form
+
+    @property
+    def _crops_first(self) -> bool:
+        return self.crops and self.prepare is None
+
+    def source_to_read(self) -> Reader:
+        """Return the source as workers read it. Images that go straight to a crop stay encoded."""
+        return self.source.undecoded() if self._crops_first else self.source
+
+    def in_turn(self, function: F) -> F:
+        """Return a function of the user's, made to run under the lock if there is one."""
+        if self.lock is None or function is None:
+            return function
+
+        def locked(*arguments: Any) -> Any:
+            with self.lock:
+                return function(*arguments)
+
+        return cast(F, locked)
 
     def block_stores(self) -> list[BlockStore]:
         """Return the stores of the source and of the draws, in the same order in every process."""
@@ -127,6 +167,8 @@ class PipelineSpec(NamedTuple):
     @property
     def needs_assembly(self) -> bool:
         """Whether anything runs after samples have been put together for a batch."""
+        if self.normalizes_rows and not self.uses_sample_buffer:
+            return False
         per_use = self.augment if self.echoes else None
         stages = per_use, self.collate, self.batch_transform
         return any(stage is not None for stage in stages) or self.collates_by_form
@@ -142,3 +184,11 @@ class PipelineSpec(NamedTuple):
             and self.cache is None
             and not self.uses_sample_buffer
         )
+
+
+def _is_own(callback: Any, module: str, name: str) -> bool:
+    # The module is imported at first use, so no object of its class can exist before.
+    loaded = (
+        sys.modules.get(f"ladle.fetch.pipeline.images.{module}") if callback is not None else None
+    )
+    return loaded is not None and type(callback) is getattr(loaded, name, None)

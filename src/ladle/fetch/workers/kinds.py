@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ladle._assignments import Settings
 from ladle._checks import byte_budget, whole
 from ladle.fetch.samples.spec import PipelineSpec
+from ladle.sources.reader import cores
 
 if TYPE_CHECKING:
     from ladle.fetch.workers.job_queue import JobQueue
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 # like bytes. 0 and 1 ask for the least in either unit.
 _COUNTS = range(2, 1025)
 _MOST_WORKERS = 16_384
+# More threads than this would mostly wait for the GIL.
+_MOST_CROP_THREADS = 16
 
 
 class PoolSpec(NamedTuple):
@@ -95,6 +99,16 @@ class Threads(Workers):
         return ThreadPool(queue, spec, self._count, self._timeout)
 
 
+class _CropThreads(Threads):
+    """The default workers of a `RandomCrop`. The user's own code runs on one of them at a time."""
+
+    def _pool(self, queue: JobQueue, spec: PipelineSpec) -> Pool:
+        return super()._pool(queue, spec._replace(lock=threading.Lock()))
+
+    def __repr__(self) -> str:
+        return repr(Threads(self._count))
+
+
 class Processes(Workers):
     """Read ahead in `count` fresh interpreters: for Python code that holds the GIL.
 
@@ -130,11 +144,15 @@ def is_auto(workers: Any) -> bool:
 
 def as_workers(workers: Any, spec: PipelineSpec) -> Workers | None:
     """Return the workers that a loader's argument stands for, or None for inline."""
-    if workers is None and (threads := spec.source.traits.threads):
-        # `Pad` is no user's code, so it is safe on threads.
-        has_users_code = (spec._replace(collate=None) if spec.pad else spec).has_callbacks
-        return None if has_users_code else Threads(threads)
-    if workers is None or isinstance(workers, Workers):
+    if workers is None:
+        threads = spec.source.traits.threads
+        if spec.crops:
+            return _CropThreads(max(threads, min(cores(), _MOST_CROP_THREADS)))
+        # `Pad` and `Normalize` are no user's code, so they are safe on threads.
+        users = spec._replace(collate=None) if spec.pad else spec
+        users = users._replace(batch_transform=None) if spec.normalizes else users
+        return Threads(threads) if threads and not users.has_callbacks else None
+    if isinstance(workers, Workers):
         return workers
     if isinstance(workers, bool) or not isinstance(workers, numbers.Integral):
         raise TypeError(

@@ -1,0 +1,1 @@
+"""`RandomCrop` and `Normalize`, and the quick way in which a pipeline runs them."""
