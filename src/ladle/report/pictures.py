@@ -15,16 +15,17 @@ _LONGEST = 224
 # A table of numbers that is smaller or narrower than this is no image.
 _SHORTEST, _WIDEST = 8, 4
 _PNG_TYPES = {1: 0, 3: 2, 4: 6}  # by channels
-_MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"BM")
+# Steps through red, green and blue that keep neighbouring classes apart.
+_HUES = np.array([157, 97, 211], np.uint8)
 
 
 def as_pixels(value: Any) -> NDArray[Any] | None:
     """Return an image as an array of height, width and channels, and None for anything else."""
     if isinstance(value, EncodedImage):
-        pixels = value.decode()
+        pixels = np.atleast_3d(value.decode())
         # The second of two stored channels is alpha.
         return pixels[..., :1] if pixels.shape[2] == 2 else pixels
-    if isinstance(value, bytes) and value.startswith(_MAGIC):
+    if isinstance(value, bytes) and images.is_image_file(value):
         try:
             return images.decode_image(value)
         except (ValueError, ImportError):
@@ -42,9 +43,19 @@ def as_pixels(value: Any) -> NDArray[Any] | None:
     return value if fits else None
 
 
-def png_address(pixels: NDArray[Any]) -> str:
+def holds_classes(pixels: NDArray[Any]) -> bool:
+    """Tell a mask of class numbers from one of colours or of depths."""
+    return pixels.shape[2] == 1 and pixels.dtype.kind in "biu" and bool(pixels.max() < 256)
+
+
+def coloured(mask: NDArray[Any]) -> NDArray[np.uint8]:
+    """Give each class of a mask a colour, since small numbers would all look black."""
+    return np.asarray(mask.astype(np.uint8) * _HUES)
+
+
+def png_address(pixels: NDArray[Any], longest: int = _LONGEST) -> str:
     """Return a `data:` address that holds the image, shrunk if it is large."""
-    pixels = _shrunk(_as_bytes(pixels))
+    pixels = _shrunk(as_bytes(pixels), longest)
     height, width, channels = pixels.shape
     # Each row begins with its filter: 2 stores the difference from the row above.
     rows = np.diff(pixels.reshape(height, -1), axis=0, prepend=np.uint8(0))
@@ -60,12 +71,15 @@ def png_address(pixels: NDArray[Any]) -> str:
     return f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
 
-def _as_bytes(pixels: NDArray[Any]) -> NDArray[np.uint8]:
-    """Leave uint8 and 0 to 1 as they are, and stretch any other range from black to white."""
+def as_bytes(pixels: NDArray[Any], among: NDArray[Any] | None = None) -> NDArray[np.uint8]:
+    """Leave uint8 and 0 to 1 as they are, and stretch any other range from black to white.
+
+    The range is that of the pixels, or of the values `among`.
+    """
     if pixels.dtype == np.uint8:
         return pixels
     values = pixels.astype(np.float64) / 2  # so that no difference overflows
-    finite = values[np.isfinite(values)]
+    finite = values[np.isfinite(values)] if among is None else among / 2
     low, high = (finite.min(), finite.max()) if finite.size else (0.0, 0.0)
     if low == high or (low >= 0 and high <= 0.5):
         low, high = 0.0, 0.5
@@ -73,8 +87,8 @@ def _as_bytes(pixels: NDArray[Any]) -> NDArray[np.uint8]:
     return np.asarray(np.rint(shares * 255), np.uint8)
 
 
-def _shrunk(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    step = -(-max(pixels.shape[:2]) // _LONGEST)
+def _shrunk(pixels: NDArray[np.uint8], longest: int) -> NDArray[np.uint8]:
+    step = -(-max(pixels.shape[:2]) // longest)
     for axis in (0, 1) if step > 1 else ():
         starts = np.arange(0, pixels.shape[axis], step)
         lengths = np.diff(starts, append=pixels.shape[axis]).reshape(-1, *[1] * (2 - axis))

@@ -14,9 +14,10 @@ from ladle.fetch.samples.spec import PipelineSpec
 from ladle.report import clips
 from ladle.report.formatting import count, number
 from ladle.report.markup import Content, Markup, field, tag
-from ladle.report.pictures import as_pixels, png_address
+from ladle.report.pictures import as_pixels, coloured, holds_classes, png_address
 from ladle.sources.combine.subset import SubsetReader
-from ladle.sources.formats.images.source import ImageFolderReader
+from ladle.sources.formats.images.fields import Role, is_file_record, role_of
+from ladle.sources.formats.images.reader import ImageReader
 from ladle.sources.reader import Reader
 from ladle.steering.ledger.ledger import Ledger
 
@@ -69,8 +70,10 @@ def _parts_of(source: Reader, index: int, prepare: Any, show: Any) -> Parts:
         return list(_flat("", show(sample)))
     folder, place = _folder(source, index)
     if folder is not None:
-        name = os.path.basename(folder.files[place].path)
-        return [("", sample[0]), ("label", folder.classes[sample[1]]), ("file", name)]
+        named = folder.named(sample) | {"file": os.path.basename(folder.files[place].path)}
+        if folder.classes is not None:
+            named["label"] = folder.classes[named["label"]]
+        return [("", named.pop("image")), *_flat("", named)]
     parts = _labelled(sample)
     # A path or a record may only become an image in `prepare`. Text is better read before it.
     if prepare is not None and not _has_picture(parts):
@@ -79,11 +82,11 @@ def _parts_of(source: Reader, index: int, prepare: Any, show: Any) -> Parts:
     return parts
 
 
-def _folder(source: Reader, index: int) -> tuple[ImageFolderReader | None, int]:
+def _folder(source: Reader, index: int) -> tuple[ImageReader | None, int]:
     while isinstance(source, SubsetReader):
         index = source.in_whole([index])[0]
         source = source.whole
-    return source if isinstance(source, ImageFolderReader) else None, index
+    return source if isinstance(source, ImageReader) else None, index
 
 
 def _labelled(sample: Any) -> Parts:
@@ -93,6 +96,8 @@ def _labelled(sample: Any) -> Parts:
 
 
 def _flat(name: str, node: Any) -> Iterator[tuple[str, Any]]:
+    if is_file_record(node) and node["bytes"] is not None:
+        node = {"": node["bytes"]} | ({} if node["path"] is None else {"path": node["path"]})
     names = _trees.labels(node)
     if isinstance(node, list) and _trees.holds_arrays(node):
         names = range(len(node))
@@ -102,7 +107,7 @@ def _flat(name: str, node: Any) -> Iterator[tuple[str, Any]]:
     for label, child in zip(
         getattr(node, "_fields", names), _trees.children(node, names), strict=True
     ):
-        yield from _flat(f"{name}.{label}" if name else str(label), child)
+        yield from _flat(".".join(filter(None, (name, str(label)))), child)
 
 
 def _has_picture(parts: Parts) -> bool:
@@ -121,6 +126,8 @@ def _shown(parts: Parts) -> list[Content]:
             fields.append(field(_cut(name), _text(value)))
             continue
         height, width, _ = pixels.shape
+        if pictures and role_of(name) is Role.MASK and holds_classes(pixels):
+            pixels = coloured(pixels)
         label = f"{name or 'image'}, {height} by {width}"
         kind = "tiny" if max(height, width) <= _TINY else "photo"
         pictures.append(tag("img", src=png_address(pixels), alt=label, title=label, class_=kind))
