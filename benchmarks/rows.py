@@ -2,6 +2,7 @@
 
 from . import (
     audio,
+    augment,
     auto,
     balance,
     drop_in,
@@ -42,6 +43,7 @@ HEADLINES = {
     "wrapped": paths.WRAPPED,
     "ragged": [ragged.RAGGED],
     "jpeg": [files.JPEG],
+    "augment": [augment.AUGMENT],
     "audio": [audio.AUDIO],
     "echo": [echo.TRAINING],
     "balance": [balance.BALANCE, balance.EVEN],

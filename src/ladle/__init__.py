@@ -22,6 +22,8 @@ from ladle.sources.stream import Stream
 
 if TYPE_CHECKING:
     from ladle.fetch.draws.draws import Draws
+    from ladle.fetch.pipeline.images.normalize import Normalize
+    from ladle.fetch.pipeline.images.random_crop import RandomCrop
     from ladle.fetch.samples.pad import Pad
     from ladle.orders.buckets import Buckets
     from ladle.orders.class_balanced import ClassBalanced
@@ -43,6 +45,8 @@ if TYPE_CHECKING:
     from ladle.sources.formats.audio.encoded import EncodedAudio
     from ladle.sources.formats.audio.source import Audio
     from ladle.sources.formats.csv import Csv
+    from ladle.sources.formats.images.crops import EncodedImage
+    from ladle.sources.formats.images.listed import Images
     from ladle.sources.formats.images.source import ImageFolder
     from ladle.sources.formats.jsonl.source import Jsonl
     from ladle.sources.formats.npy import Npy
@@ -68,18 +72,22 @@ _LATE = {
     "Curriculum": "orders.curriculum",
     "Draws": "fetch.draws.draws",
     "EncodedAudio": "sources.formats.audio.encoded",
+    "EncodedImage": "sources.formats.images.crops",
     "Evaluation": "training.evaluation",
     "Hardest": "orders.feedback",
     "ImageFolder": "sources.formats.images.source",
+    "Images": "sources.formats.images.listed",
     "Jsonl": "sources.formats.jsonl.source",
     "Lanes": "orders.lanes",
     "Ledger": "steering.ledger.ledger",
     "NoiseScale": "steering.noise_scale",
+    "Normalize": "fetch.pipeline.images.normalize",
     "Npy": "sources.formats.npy",
     "Pack": "packing.pack",
     "Pad": "fetch.samples.pad",
     "Parquet": "sources.formats.parquet.source",
     "Prune": "orders.feedback",
+    "RandomCrop": "fetch.pipeline.images.random_crop",
     "RankBalancer": "steering.balancer",
     "Report": "report",
     "Runs": "orders.runs",
@@ -114,10 +122,12 @@ __all__ = [
     "Draws",
     "Echo",
     "EncodedAudio",
+    "EncodedImage",
     "Evaluation",
     "FormatError",
     "Hardest",
     "ImageFolder",
+    "Images",
     "Jsonl",
     "LadleError",
     "Lanes",
@@ -126,6 +136,7 @@ __all__ = [
     "Milestones",
     "Mix",
     "NoiseScale",
+    "Normalize",
     "Npy",
     "Pack",
     "Pad",
@@ -134,6 +145,7 @@ __all__ = [
     "Processes",
     "Prune",
     "Ramp",
+    "RandomCrop",
     "RankBalancer",
     "Report",
     "Runs",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
+from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -181,6 +182,12 @@ class Batch:
 
     def _converted(self, flags: NDArray[np.bool_]) -> Any:
         return flags if self._converter is None else self._converter.data(flags)
+
+    def _repr_html_(self) -> str | None:
+        """Show a batch of images as a grid, in a notebook."""
+        # By name, because the report lies above this module.
+        html: str | None = import_module("ladle.report.grid").batch_html(self)
+        return html
 
     def __repr__(self) -> str:
         from ladle._outline import outline  # Imported here, to keep `import ladle` quick.

@@ -9,6 +9,7 @@ EXAMPLES = ROOT / "examples"
 # With a line that each prints once it has trained.
 RESULTS = {
     "audio_sounds": "Test accuracy",
+    "image_shapes": "Test accuracy",
     "forecast": "Mean error",
     "stateful_rnn": "with the state carried over",
     "memory_network": "Test accuracy",

@@ -24,7 +24,6 @@ GIVEN = {
     "Accumulated": "training.accumulation",
     "Batch": "batch",
     "BatchResult": "keras._loops",
-    "EncodedImage": "sources.formats.images.crops",
     "Evaluated": "training.evaluation",
     "Location": "sources.reader",
     "MicroBatch": "training.micro",

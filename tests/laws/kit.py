@@ -16,7 +16,14 @@ from support import BulkCalls, Calls, Counting
 from support.effort import QUICK
 
 import ladle
-from laws import audio_sources, record_sources, table_sources, token_sources, window_sources
+from laws import (
+    audio_sources,
+    image_sources,
+    record_sources,
+    table_sources,
+    token_sources,
+    window_sources,
+)
 from laws.arrangements import ARRANGED, GROUPED, reweigh
 from laws.rows import arrays, augment, collate, folder, sample, transform
 
@@ -76,7 +83,7 @@ def filtered_stream(n):
 
 # These are slower to build, and differ from the rest only in how they read.
 READERS = window_sources.SOURCES | record_sources.SOURCES | table_sources.SOURCES
-READERS |= audio_sources.SOURCES | token_sources.SOURCES
+READERS |= audio_sources.SOURCES | image_sources.SOURCES | token_sources.SOURCES
 INDEXED = {
     "arrays": arrays,
     "memory map": memory_map,

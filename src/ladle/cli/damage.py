@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ladle.cli.contents import UNREADABLE, Contents
+from ladle.cli.images import check_images, encoded_images
 from ladle.sources.formats.audio.encoded import EncodedAudio
+from ladle.sources.formats.file_reader import FileReader
 from ladle.sources.formats.images.crops import EncodedImage
-from ladle.sources.reader import Reader
 
 _CHUNK_BYTES, _CHUNK_ROWS = 2**23, 2**14
 
@@ -38,37 +39,39 @@ def noticed_damage(contents: Contents) -> list[Damage]:
 
 def all_damage(contents: Contents, advance: Callable[[int], None]) -> list[Damage]:
     """Read every sample. `advance` is told how many more are done."""
-    source = contents.reader
+    source, images = contents.reader, set(encoded_images(contents))
     each = contents.weight()[0] if contents.sound else _CHUNK_BYTES // 64
     rows = min(max(1, _CHUNK_BYTES // max(1, each)), _CHUNK_ROWS)
     chunks = [range(len(source))[start : start + rows] for start in range(0, len(source), rows)]
     found = [Damage.of(ids, error) for ids, error in source.unread_damage()]
     with ThreadPoolExecutor(source.traits.threads or 1, "ladle-verify") as pool:
-        results = pool.map(lambda ids: _search(source, ids), chunks)
+        results = pool.map(lambda ids: _search(source, ids, images), chunks)
         for chunk, damage in zip(chunks, results, strict=True):
             found += damage
             advance(len(chunk))
     return _joined(sorted(found, key=lambda damage: damage.id))
 
 
-def _search(source: Reader, ids: range) -> list[Damage]:
-    if (error := _failure(source, ids)) is None:
+def _search(source: FileReader, ids: range, images: set[str]) -> list[Damage]:
+    if (error := _failure(source, ids, images)) is None:
         return []
     # An error names its place, so the same one at both ends is that of a whole block.
-    ends = (_failure(source, end) for end in (ids[:1], ids[-1:]))
+    ends = (_failure(source, end, images) for end in (ids[:1], ids[-1:]))
     if len(ids) == 1 or all(end is not None and str(end) == str(error) for end in ends):
         return [Damage.of(ids, error)]
     half = len(ids) // 2
-    return _search(source, ids[:half]) + _search(source, ids[half:])
+    return _search(source, ids[:half], images) + _search(source, ids[half:], images)
 
 
-def _failure(source: Reader, ids: range) -> Exception | None:
+def _failure(source: FileReader, ids: range, images: set[str]) -> Exception | None:
     try:
-        if source.traits.layout is None:
-            for sample in source.read_many(list(ids)):
+        if source.traits.layout is None or images:
+            for index, sample in zip(ids, source.read_many(list(ids)), strict=True):
                 first = sample[0] if isinstance(sample, tuple) else sample
                 if isinstance(first, (EncodedAudio, EncodedImage)):
                     first.decode()
+                elif images:
+                    check_images(source, index, sample, images)
         else:
             source.gatherer()(np.arange(ids.start, ids.stop))
     except UNREADABLE as error:

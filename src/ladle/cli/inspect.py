@@ -13,6 +13,7 @@ from ladle.cli import options
 from ladle.cli.audio import describe_audio
 from ladle.cli.contents import Contents
 from ladle.cli.damage import Damage, all_damage, noticed_damage
+from ladle.cli.images import describe_images
 from ladle.cli.output import Output, print_json, print_table, progress
 from ladle.report.formatting import count, printable, size
 from ladle.sources.formats.audio.source import AudioReader
@@ -99,6 +100,7 @@ def _overview(contents: Contents) -> Output:
         output.add("All in memory", size(each * len(source)), f"{len(source):,} x {size(each)}")
     if isinstance(contents.reader, AudioReader):
         describe_audio(contents.reader, output)
+    describe_images(contents, output)
     if getattr(source, "classes", None) not in (None, [""]):
         counts = np.bincount(source.labels, minlength=len(source.classes)).tolist()
         classes = dict(zip(source.classes, counts, strict=True))

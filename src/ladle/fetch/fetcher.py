@@ -262,7 +262,7 @@ class Fetcher:
         if self._cache_file is None:
             from ladle.fetch.cache.store import close_file, open_file
 
-            self._cache_file = open_file(folder, self.spec.source, self.spec.prepare)
+            self._cache_file = open_file(folder, self.spec.source_to_read(), self.spec.prepare)
             weakref.finalize(self, close_file, self._cache_file)
         return self.spec._replace(cache=(self._cache_file, budget))
 

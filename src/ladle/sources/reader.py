@@ -169,6 +169,10 @@ class Reader(ABC):
         """Return a reader that gathers each ragged column as a `Ragged`, for `Pad`."""
         return self
 
+    def undecoded(self) -> "Reader":
+        """Return a reader that gives each whole image as an `EncodedImage`, for `RandomCrop`."""
+        return self
+
     @abstractmethod
     def cache_identity(self) -> list[Any]:
         """Return the values that decide the samples. They name disk caches, in every release."""
@@ -224,6 +228,9 @@ class Wrapper(Reader):
 
     def keeping_offsets(self) -> Self:
         return self._around([child.keeping_offsets() for child in self.children])
+
+    def undecoded(self) -> Self:
+        return self._around([child.undecoded() for child in self.children])
 
     def _around(self, children: list[Reader]) -> Self:
         wrapper = copy.copy(self)

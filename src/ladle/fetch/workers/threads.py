@@ -16,6 +16,7 @@ from ladle.fetch.pipeline.read_threads import set_batch_scheduling
 from ladle.fetch.pipeline.tasks import perform
 from ladle.fetch.samples.failure import Failure, describe
 from ladle.fetch.samples.spec import PipelineSpec
+from ladle.fetch.transport.recycling import recycled
 from ladle.fetch.workers.job_queue import JobQueue
 from ladle.fetch.workers.pool import Worker, WorkerPool, closing_seconds
 from ladle.sources.traffic import carried
@@ -46,7 +47,7 @@ class ThreadPool(WorkerPool[_Thread]):
             raise
 
     def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
-        return np.empty(shape, dtype)
+        return recycled(shape, dtype)
 
     def close(self) -> None:
         with self.queue.lock:

@@ -86,6 +86,11 @@ class ConcatReader(Wrapper):
             return super().keeping_offsets()
         return self._through(self._merged.keeping_offsets())
 
+    def undecoded(self) -> Self:
+        if self._merged is None:
+            return super().undecoded()
+        return self._through(self._merged.undecoded())
+
     def _through(self, merged: Reader) -> Self:
         reader: Self = self._around([merged] if len(self.children) == 1 else self.children)
         reader._merged = merged
