@@ -170,7 +170,7 @@ def test_rows_do_not_depend_on_how_documents_are_stored(tmp_path, method):
     expected = everything(ladle.Pack(tokens, 16, eos=EOS, method=method))
     for source in forms(tmp_path, tokens):
         assert_same(everything(ladle.Pack(source, 16, eos=EOS, method=method)), expected)
-    with patch("ladle.packing.loading._KEPT_BYTES", 0):
+    with patch("ladle.packing.tokenizing.loading._KEPT_BYTES", 0):
         spilled = ladle.Pack(tokens, 16, eos=EOS, method=method, token_dir=tmp_path / "t")
     assert_same(everything(spilled), expected)
     assert len(list((tmp_path / "t").glob("*.tokens"))) == 1

@@ -15,7 +15,7 @@ from support.json_lines import PACKERS, lines
 from support.tokens import EOS, Logged, by_byte, rows_of, texts, whole_documents
 
 import ladle
-from ladle.packing import pieces, sharing, token_file
+from ladle.packing.tokenizing import pieces, sharing, token_file
 from ladle.sources.io.files import File
 
 GOLDEN = Path(__file__).parents[1] / "compatibility" / "golden"

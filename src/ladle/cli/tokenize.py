@@ -10,10 +10,10 @@ from ladle._extras import require
 from ladle.cli import options, users_code
 from ladle.cli.contents import Contents
 from ladle.cli.output import Output, print_json
-from ladle.packing.converting import Converter
-from ladle.packing.loading import load
 from ladle.packing.shards import joined_damage
-from ladle.packing.tokenizer import as_tokenizer
+from ladle.packing.tokenizing.converting import Converter
+from ladle.packing.tokenizing.loading import load
+from ladle.packing.tokenizing.tokenizer import as_tokenizer
 
 _EXAMPLES = """\b
 Examples:

@@ -8,13 +8,13 @@ import numpy as np
 from ladle._checks import one_of, seed_number, whole
 from ladle._keys import Ids
 from ladle._warnings import warn
-from ladle.packing.converting import Converter
 from ladle.packing.corpus import Corpus
 from ladle.packing.layout import Settings
-from ladle.packing.loading import load
 from ladle.packing.reader import PackReader
 from ladle.packing.stream import PackedStream
-from ladle.packing.tokenizer import as_tokenizer
+from ladle.packing.tokenizing.converting import Converter
+from ladle.packing.tokenizing.loading import load
+from ladle.packing.tokenizing.tokenizer import as_tokenizer
 from ladle.sources.adapt import as_whole_reader
 from ladle.sources.io.paths import Path
 from ladle.sources.reader import Source

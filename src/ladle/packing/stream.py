@@ -15,12 +15,12 @@ from ladle._errors import SampleError, StateError
 from ladle._keys import PACK, Ids, derive
 from ladle.loader import Loader
 from ladle.packing import fitting
-from ladle.packing.converting import Converter
 from ladle.packing.corpus import Corpus
-from ladle.packing.documents import columns_of, shard_of
 from ladle.packing.layout import Settings
 from ladle.packing.segments import SEGMENT, Segments, places_of
 from ladle.packing.shards import TOKENS, TokenShard
+from ladle.packing.tokenizing.converting import Converter
+from ladle.packing.tokenizing.documents import columns_of, shard_of
 from ladle.sources.blocks.background import Background
 from ladle.sources.stream import Stream, part_of, stream_spec
 from ladle.sources.waiting import error_of

@@ -19,6 +19,8 @@ from ladle.sources.formats.audio.encoded import EncodedAudio, damage, encoded_fi
 from ladle.sources.formats.audio.track import AudioError, Header, Waveform
 from ladle.sources.formats.file_reader import Field, FileReader, FileSource
 from ladle.sources.formats.images.class_folders import class_names
+from ladle.sources.formats.media.file_list import FileList
+from ladle.sources.formats.media.labels import label_array, label_checksum
 from ladle.sources.formats.storage import Storage
 from ladle.sources.io.files import File
 from ladle.sources.io.paths import Options, Path, Paths
@@ -121,13 +123,13 @@ class AudioReader(FileReader):
         self.labels: NDArray[Any] | None = None
         files = listing.audio_files(paths, storage, warns_of_order=labels is not None)
         if labels is not None:
-            self.labels = listing.label_array(labels, len(files), self.classes)
+            self.labels = label_array(labels, len(files), self.classes)
         elif listing.is_folder(paths, files[0]):
             files, self.classes, self.labels = listing.by_class_folder(paths, files, self.classes)
         elif classes is not None:
             raise ValueError("classes is given, and there are no labels. Give labels, or a folder.")
-        self.files = listing.FileList(files)
-        self._checksum = combined([self.files.checksum, listing.label_checksum(self.labels)])
+        self.files = FileList(files)
+        self._checksum = combined([self.files.checksum, label_checksum(self.labels)])
         self.headers, self._damage, self._indexed = indexing.headers(
             files, output.max_seconds, storage
         )

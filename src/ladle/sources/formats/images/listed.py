@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from ladle._cache import Cache
 from ladle._errors import FormatError
-from ladle.sources.formats.audio.listing import FileList, label_array, label_checksum
 from ladle.sources.formats.file_reader import FileSource
 from ladle.sources.formats.images import crops
 from ladle.sources.formats.images.aligning import Cut
@@ -23,6 +22,8 @@ from ladle.sources.formats.images.losses import reset_warnings
 from ladle.sources.formats.images.reader import ImageReader, Options
 from ladle.sources.formats.images.source import HIDDEN, image_files
 from ladle.sources.formats.images.views import MAX_PIXELS
+from ladle.sources.formats.media.file_list import FileList
+from ladle.sources.formats.media.labels import as_list, is_table, label_array, label_checksum
 from ladle.sources.formats.storage import Storage
 from ladle.sources.io import paths
 from ladle.sources.io.files import File
@@ -194,14 +195,12 @@ def _found(name: str, files: Any, storage: Storage) -> list[File]:
     """Return the files of an argument. Those in a list keep its order, whatever their endings."""
     if _is_one_path(files):
         return image_files(files, storage, "Images")
-    if isinstance(files, Mapping) or any(
-        hasattr(type(files), own) for own in ("columns", "column_names")
-    ):
+    if is_table(files):
         raise TypeError(f"{name} is a {type(files).__name__}. Give its column of paths.")
     if isinstance(files, bytes) or not isinstance(files, Iterable):
         files = [files]
     if not isinstance(files, Set):
-        files = files.to_pylist() if hasattr(files, "to_pylist") else list(files)
+        files = as_list(files)
     for row, entry in enumerate(files):
         is_path = _is_one_path(entry) or (isinstance(entry, bytes) and b"\0" not in entry)
         if not is_path:

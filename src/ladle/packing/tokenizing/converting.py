@@ -9,10 +9,10 @@ import numpy as np
 from ladle._errors import FormatError, RemovedError, SampleError
 from ladle.fetch.samples.failure import describe
 from ladle.packing import shards
-from ladle.packing.documents import Columns, chosen_field, columns_of, shard_of
-from ladle.packing.pieces import Piece
 from ladle.packing.shards import TOKENS, Damage, TokenShard
-from ladle.packing.tokenizer import Tokenizer
+from ladle.packing.tokenizing.documents import Columns, chosen_field, columns_of, shard_of
+from ladle.packing.tokenizing.pieces import Piece
+from ladle.packing.tokenizing.tokenizer import Tokenizer
 from ladle.sources.reader import Reader
 from ladle.sources.schema.ragged import MISSING, Ragged
 

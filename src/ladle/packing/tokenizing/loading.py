@@ -7,12 +7,12 @@ import numpy as np
 
 from ladle._keys import Ids
 from ladle.fetch.workers.kinds import Workers
-from ladle.packing import token_file
-from ladle.packing.converting import Converter
-from ladle.packing.pieces import Piece, content_digest, leaves_of, pieces_of
 from ladle.packing.shards import TOKENS, TokenShard
-from ladle.packing.sharing import Tokenizing
-from ladle.packing.store import TokenStore
+from ladle.packing.tokenizing import token_file
+from ladle.packing.tokenizing.converting import Converter
+from ladle.packing.tokenizing.pieces import Piece, content_digest, leaves_of, pieces_of
+from ladle.packing.tokenizing.sharing import Tokenizing
+from ladle.packing.tokenizing.store import TokenStore
 from ladle.sources.formats.file_reader import FileReader
 from ladle.sources.formats.tokens.source import TokenFilesReader
 from ladle.sources.io.indexes.container import digest

@@ -11,8 +11,8 @@ from typing import Any, Self
 import numpy as np
 
 from ladle._extras import require
-from ladle.packing.documents import chosen_field, columns_of, shard_from, shard_of
 from ladle.packing.shards import TOKENS, TokenShard
+from ladle.packing.tokenizing.documents import chosen_field, columns_of, shard_from, shard_of
 from ladle.sources.io.indexes import cache_folder
 from ladle.sources.memory.frames import is_a
 

@@ -10,11 +10,11 @@ from ladle._warnings import warn
 from ladle.fetch.auto.user_code import why_unpicklable
 from ladle.fetch.workers.kinds import Processes, Workers
 from ladle.loader import Loader
-from ladle.packing import token_file
-from ladle.packing.converting import Converter
-from ladle.packing.pieces import Piece
 from ladle.packing.shards import TokenShard
-from ladle.packing.store import TokenStore, Turns
+from ladle.packing.tokenizing import token_file
+from ladle.packing.tokenizing.converting import Converter
+from ladle.packing.tokenizing.pieces import Piece
+from ladle.packing.tokenizing.store import TokenStore, Turns
 from ladle.sources.io.progress import Progress
 from ladle.sources.io.threads import map_on_threads
 from ladle.steering.machine import own_resources

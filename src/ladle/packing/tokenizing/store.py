@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ladle._files import replacing
-from ladle.packing import token_file
 from ladle.packing.shards import TokenShard
+from ladle.packing.tokenizing import token_file
 from ladle.sources.io.files import File
 from ladle.sources.io.indexes import cache_folder
 from ladle.sources.io.indexes.claims import Claims, Turn

@@ -1,0 +1,1 @@
+"""Gets the tokens of documents, and keeps them in token files."""
