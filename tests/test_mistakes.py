@@ -36,7 +36,7 @@ def test_an_epoch_without_a_length_still_iterates():
         (lambda: Loader(range(9), 4), "echo", "Only batch_size, echo_factor"),
         (lambda: Loader(range(9), 4), "drop_last", "new Loader instead"),
         (lambda: ladle.Mix([range(3), range(3)]), "weight", "Did you mean weights"),
-        (lambda: ladle.Weighted([1, 2]), "weights", "new Weighted with weights="),
+        (lambda: ladle.Weighted([1, 2]), "weight", "Did you mean weights"),
         (lambda: ladle.Echo(2), "factor", "new Echo"),
         (lambda: ladle.Threads(2), "prefetch", "new Threads"),
         (lambda: ladle.Stream(range(3)), "shuffle_buffer", "new Stream"),

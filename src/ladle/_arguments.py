@@ -12,7 +12,7 @@ from ladle.backends.rank_group import WORLD, RankGroup
 from ladle.fetch.samples.spec import PipelineSpec
 from ladle.orders.basic import Sequential
 from ladle.orders.blocks import Blocks
-from ladle.orders.spec import Striping, order_spec
+from ladle.orders.spec import OrderSpec, Striping, order_spec
 from ladle.plan.echo import Echo, echo_spec
 from ladle.plan.epochs import Passes, Steps
 from ladle.plan.plan import MOST_EPOCHS, Plan
@@ -29,6 +29,7 @@ from ladle.sources.stream import Stream, stream_spec
 T = TypeVar("T")
 # By default this many samples may fail, or one in this many if that is more.
 _ERRORS = 100
+_MOST_SORTED = 100_000_000  # samples in a pass of a mix, unless its sources have more
 _CALLED_WITH = {
     "prepare": ("sample",),
     "augment": ("sample", "rng"),
@@ -54,9 +55,7 @@ def timeline(given: Any, source: Reader, shuffle: bool, order: Any, seed: int) -
         raise ValueError(f"shuffle=True and order={order!r} both choose the order. Keep one.")
     if isinstance(given, Mix):
         if order is not None and striping is None:
-            raise ValueError(
-                f"A Mix has its own order, not {order!r}. Use shuffle=True or False, or Stripes."
-            )
+            return _bucketed_mix(mix_spec(given), order, seed)
         return _mix_timeline(mix_spec(given), shuffle, striping, seed)
     if striping is not None:
         from ladle.orders.stripes import StripedSources
@@ -67,13 +66,17 @@ def timeline(given: Any, source: Reader, shuffle: bool, order: Any, seed: int) -
         return StripedTimeline(striped, len(source), seed)
     if order is None:
         order = source.shuffle_order() if shuffle else Sequential()
-    spec = order_spec(order)
-    if spec.check is not None:
-        spec.check(len(source))
+    order, spec = _completed(order, source, None)
     if spec.grouping is not None:
+        from ladle.plan.timelines.buckets import BucketTimeline
         from ladle.plan.timelines.group import GroupTimeline
 
-        return GroupTimeline(order, spec.grouping, source.segments(), seed)
+        kind = GroupTimeline if spec.grouping.sorting is None else BucketTimeline
+        return kind(order, spec.grouping, source.segments(), seed)
+    if spec.weighing is not None:
+        from ladle.plan.timelines.weighted import WeightedTimeline
+
+        return WeightedTimeline(spec.weighing, seed, spec.weighing.live.shares)
     if spec.feedback is not None:
         from ladle.plan.timelines.feedback import FeedbackTimeline
 
@@ -84,6 +87,48 @@ def timeline(given: Any, source: Reader, shuffle: bool, order: Any, seed: int) -
             "ids(positions, this_pass)."
         )
     return Timeline(order, len(source), seed)
+
+
+def _completed(order: Any, source: Reader, mix: MixSpec | None) -> tuple[Any, OrderSpec]:
+    """Look up any column that an order names, and check the order against its source."""
+    if (lookup := order_spec(order).lookup) is not None:
+        from ladle.sources.combine.order_values import looked_up
+
+        order = lookup.fill(looked_up(lookup, source, mix))
+    spec = order_spec(order)
+    if spec.check is not None:
+        spec.check(len(source))
+    return order, spec
+
+
+def _bucketed_mix(mix: MixSpec, order: Any, seed: int) -> Timeline:
+    from ladle.plan.timelines.mix.bucketed import BucketedMixTimeline
+
+    grouping = order_spec(order).grouping
+    if grouping is None or grouping.sorting is None:
+        raise ValueError(
+            f"A Mix has its own order, not {order!r}. Use shuffle=True or False, Stripes or "
+            "Buckets."
+        )
+    if mix.length is None:
+        raise ValueError(
+            "Buckets needs the length of every sample, which a Mix with streams cannot tell. Use "
+            "Pack for rows of one length, or a batch size in rows."
+        )
+    if not grouping.sorting.reshuffles:
+        raise ValueError(
+            "The sources of a Mix go on from pass to pass, so Buckets cannot repeat its first. "
+            "Leave out reshuffle=False, or use a Concat."
+        )
+    if mix.length > (most := max(len(mix.joined), _MOST_SORTED)):
+        raise ValueError(
+            f"The Mix has a length of {mix.length:,}, and Buckets sorts passes of up to {most:,}. "
+            "Use a shorter length, and several passes."
+        )
+    order, spec = _completed(order, mix.joined, mix)
+    assert spec.grouping is not None
+    turns = cast(Any, _mix_timeline(mix, True, None, seed))
+    return BucketedMixTimeline(order, spec.grouping, turns)
 
 
 def _mix_timeline(mix: MixSpec, shuffle: bool, striping: Striping | None, seed: int) -> Timeline:
@@ -144,10 +189,12 @@ def reader(given: Any) -> Reader:
 
 def plan(timeline: Timeline, sizing: Sizing, length: Any, last: Any) -> Plan:
     length, last = epoch_length(length), one_of("last", last, ("keep", "drop", "pad"))
-    if order_spec(timeline.order).grouping is not None:
+    if (grouping := order_spec(timeline.order).grouping) is not None:
+        from ladle.plan.bucket_plan import BucketPlan
         from ladle.plan.group_plan import GroupPlan
 
-        return GroupPlan(cast(Any, timeline), sizing, length, last)
+        kind = GroupPlan if grouping.sorting is None else BucketPlan
+        return kind(cast(Any, timeline), sizing, length, last)
     return RowPlan(timeline, sizing, length, last)
 
 

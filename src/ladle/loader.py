@@ -52,7 +52,7 @@ class Loader(LoaderBase):
         source: an array or tensor, a tuple or dict of columns, a Ladle source, or any object
             with `__len__` and `__getitem__`.
         batch_size: rows for each rank, a schedule of them, or `Tokens(n)` under `Buckets`.
-        global_batch_size: rows over all ranks, or a schedule. Give just one of the two sizes.
+        global_batch_size: the same over all ranks. Give just one of the two sizes.
         shuffle: short for `order=Shuffle()`.
         order: which sample stands at each position of a pass.
         seed: decides the order and every `rng`.

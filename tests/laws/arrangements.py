@@ -22,6 +22,8 @@ class Arrangement(NamedTuple):
     source: Callable | None = None
     streams: bool = False  # its passes have no end
     in_parts: bool = False
+    resizes: bool = False  # it is grouped, and yet takes a new size in mid-pass
+    tokens: bool = False
 
 
 def order(make, **traits):
@@ -109,6 +111,7 @@ BY_ROW = {
         lambda n: ladle.Curriculum(spread(n), pacing=lambda turn: 0.7 + turn / 5), covers=False
     ),
     "weighted": order(lambda n: ladle.Weighted(spread(n) - 1, length=n + 5), covers=False),
+    "reweighted": order(lambda n: ladle.Weighted(spread(n)), covers=False),
     "hardest": order(lambda n: ladle.Hardest(ledger(n)), covers=False),
     "prune": order(lambda n: ladle.Prune(ledger(n), 0.3), covers=False, whole_passes=True),
     "mix": Arrangement(shuffled, covers=False, source=listed_mix),
@@ -118,15 +121,23 @@ BY_ROW = {
     "parts": Arrangement(lambda n: {}, source=parts, **ENDLESS),
     "draws": Arrangement(draws),
 }
+TOKENS = {"unit": 5, "resizes": True, "tokens": True}
 GROUPED = {
     "shuffled batches": order(lambda n: ladle.ShuffleBatches()),
     "tiled runs": order(lambda n: ladle.Runs()),
-    "all runs": order(lambda n: ladle.Runs("all"), covers=False),
+    "all runs": order(lambda n: ladle.Runs("all"), covers=False, resizes=True),
     "lanes": order(lambda n: ladle.Lanes([n // 2, 2, 1, n - n // 2 - 3], shuffle=True)),
-    "buckets": order(lambda n: ladle.Buckets(spread(n), pool=10)),
-    "tokens": order(lambda n: ladle.Buckets(spread(n)), unit=5),
+    "buckets": order(lambda n: ladle.Buckets(spread(n), pool=10), resizes=True),
+    "tokens": order(lambda n: ladle.Buckets(spread(n)), **TOKENS),
+    "bucketed mix": order(
+        lambda n: ladle.Buckets(spread(n)), covers=False, source=listed_mix, resizes=True
+    ),
     "class balanced": order(
         lambda n: ladle.ClassBalanced(spread(n), per_class=2), covers=False, unit=2
     ),
 }
-ARRANGED = BY_ROW | GROUPED
+# Its coverage and its budgets are checked in tests/orders/test_bucketed_mixes.py.
+TOKEN_MIX = order(
+    lambda n: ladle.Buckets(spread(n), pool=12), covers=False, source=named_mix, **TOKENS
+)
+ARRANGED = BY_ROW | GROUPED | {"token mix": TOKEN_MIX}

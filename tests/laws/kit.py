@@ -24,7 +24,7 @@ from laws import (
     token_sources,
     window_sources,
 )
-from laws.arrangements import ARRANGED, GROUPED, reweigh
+from laws.arrangements import ARRANGED, BY_ROW, reweigh
 from laws.rows import arrays, augment, collate, folder, sample, transform
 
 
@@ -158,7 +158,7 @@ class Run:
 
     @property
     def grouped(self):
-        return self.order in GROUPED
+        return self.order in ARRANGED and self.order not in BY_ROW
 
     @property
     def covers(self):
@@ -183,6 +183,7 @@ class Run:
         source = options.pop("source") if "source" in options else self.make_source()
         loader = ladle.Loader(source, **defaults | options)
         loader.mix = source if "mix" in self.order else None
+        loader.weighted = (defaults | options)["order"] if self.order == "reweighted" else None
         return loader
 
     def size(self, size):
@@ -190,7 +191,7 @@ class Run:
         if not self.grouped:
             return size
         size *= ARRANGED[self.order].unit * (1 if self.order == "lanes" else self.ranks)
-        return ladle.Tokens(size) if self.order == "tokens" else size
+        return ladle.Tokens(size) if ARRANGED[self.order].tokens else size
 
     def ordering(self):
         if self.order in ARRANGED:
@@ -214,13 +215,15 @@ class Run:
             loader.global_batch_size = self.size(size)
         if size is not None and loader.mix:
             reweigh(loader.mix, size % 3)
+        if size is not None and loader.weighted:
+            loader.weighted.weights = (np.arange(self.samples) + step) % (size + 1)
         if (factor := self.factors[step % len(self.factors)]) is not None:
             loader.echo_factor = factor
         if (shares := self.shares[step % len(self.shares)]) is not None:
             loader.shares = shares[: self.ranks] or None
 
     def can_resize(self, loader):
-        at_once = not self.grouped or self.order == "all runs"
+        at_once = not self.grouped or ARRANGED[self.order].resizes
         return at_once or loader.state_dict()["place"]["position"] == 0
 
     def batches(self, loader, epochs):
@@ -308,9 +311,11 @@ def arranged_runs(draw, name, workers, lasts):
         epochs += [ladle.Steps(3), ladle.Steps(11), ladle.Passes(0.5), ladle.Passes(1.5)]
     if ARRANGED[name].streams:
         epochs = [ladle.Steps(3), ladle.Steps(11)]
-    last = draw(st.sampled_from([one for one in lasts if (name, one) != ("tokens", "pad")]))
+    last = draw(
+        st.sampled_from([one for one in lasts if one != "pad" or not ARRANGED[name].tokens])
+    )
     size = st.integers(ranks, 8)
-    if name in GROUPED and name != "lanes":
+    if name not in BY_ROW and name != "lanes":
         size = st.integers(1, 2 if last == "drop" else 5)
     elif name == "lanes" and last == "drop":
         size = st.integers(ranks, 3)
@@ -323,7 +328,7 @@ def arranged_runs(draw, name, workers, lasts):
         ranks=ranks,
         sizes=(None, draw(size), *draw(st.lists(st.none() | size, max_size=5))),
         first_size=draw(size),
-        shares=(None,) if name in GROUPED or ARRANGED[name].in_parts else draw(shares(ranks)),
+        shares=(None,) if name not in BY_ROW or ARRANGED[name].in_parts else draw(shares(ranks)),
         epoch_length=draw(st.sampled_from(epochs)),
         last=last,
         callbacks=draw(st.sampled_from(sorted(CALLBACKS))),

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sized
 from functools import cached_property
 from time import perf_counter
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from ladle.plan.cursor import Cursor
 from ladle.plan.rank_signature import RankSignature, RankSigner
 from ladle.plan.step import Step
 from ladle.plan.widths import widest
+
+if TYPE_CHECKING:
+    from ladle.fetch.samples.budget import BudgetCheck
 
 
 class LoaderCore:
@@ -84,6 +87,19 @@ class LoaderCore:
         data = self.destination.data(data)
         self.fetcher.collector.in_loop.seconds["to"] += perf_counter() - started
         return data
+
+    @cached_property
+    def budget_check(self) -> "BudgetCheck":
+        """The check of a loader under `Tokens`."""
+        from ladle.fetch.samples.budget import BudgetCheck
+
+        timeline: Any = self.cursor.plan.timeline
+        warnings = self.fetcher.collector.in_loop.warnings
+        return BudgetCheck(self.fetcher.spec, timeline.sorting, warnings)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy's fetcher has a new collector, to which its own check must report.
+        return {name: own for name, own in vars(self).items() if name != "budget_check"}
 
     def warn(self, messages: dict[str, str]) -> None:
         """Issue the warnings, which are keyed by topic. Each topic is reported only once."""
@@ -154,7 +170,13 @@ class DataIterator:
             if step is None:
                 raise StopIteration
             fetched = core.fetcher.fetch(cursor.plan, step)
-            rows = _rows(step, fetched)
+            rows, over, measured = _rows(step, fetched), False, False
+            if cursor.plan.sizing.tokens:
+                budget = cursor.plan.global_size() // cursor.plan.shard.world_size
+                if measured := core.budget_check.must_see(budget):
+                    over = rows.real > 0 and core.budget_check.is_over(
+                        fetched.data, fetched.ids, budget
+                    )
             item = self._wrap(step, fetched, rows)
             if collector.in_loop.warnings or collector.in_workers.warnings:
                 core.warn(collector.in_loop.warnings | collector.in_workers.warnings)
@@ -163,7 +185,9 @@ class DataIterator:
         finally:
             collector.waited += perf_counter() - started
         collector.samples += rows.real
-        if step.repeats > 1 and self._can_repeat(rows):
+        if measured:
+            collector.over_budget += over
+        elif step.repeats > 1 and self._can_repeat(rows):
             self._buffer_repeats(step)
         return item
 

@@ -11,31 +11,36 @@ from ladle.orders import per_sample
 from ladle.orders.groups import Groups, GroupSize, firsts, ragged
 from ladle.orders.permutation import reshuffled, sorted_at_random
 from ladle.orders.protocol import PassInfo
-from ladle.orders.spec import BuiltinOrder, Grouping, OrderSpec
+from ladle.orders.spec import Grouping, OrderSpec, PerSampleOrder
 
 
-class ClassBalanced(BuiltinOrder):
+class ClassBalanced(PerSampleOrder):
     """Each batch holds `batch_size / per_class` classes, with `per_class` samples of each.
 
     A pass has as many batches as a plain one. All classes come equally often, so the samples of
     a small class repeat, and a large class gives a random part of its own.
 
     Args:
-        labels: the class of each sample.
+        labels: the class of each sample, or the name of the source's column that holds it.
         per_class: the rows for one class. They are distinct, if the class is large enough.
         reshuffle: with False, every pass repeats the first.
     """
 
+    _checksum = 0
+
     def __init__(self, labels: Any, *, per_class: int, reshuffle: bool = True) -> None:
         super().__init__(reshuffle)
         self._per_class = whole("per_class", per_class)
-        _, self._codes = per_sample.classes("labels", per_sample.column("labels", labels))
+        self._take(labels)
+
+    def _fill(self, values: Any) -> None:
+        _, self._codes = per_sample.classes("labels", per_sample.column("labels", values))
         self._members = np.argsort(self._codes, kind="stable")
         self._sizes = np.bincount(self._codes)
         self._checksum = per_sample.checksum(self._codes)
 
     def _describe(self) -> OrderSpec:
-        return OrderSpec(self._check, Grouping(self._groups, self._checksum))
+        return OrderSpec(self._check, Grouping(self._groups, self._checksum), lookup=self._lookup())
 
     def _check(self, samples: int) -> None:
         per_sample.check_count("ClassBalanced's labels", len(self._codes), samples)
@@ -65,9 +70,6 @@ class _Balanced(Groups):
 
     def ids(self, groups: Ids) -> Ids:
         return self._table[groups]
-
-    def _short(self) -> tuple[Ids, Ids]:
-        return np.zeros(0, np.int64), np.zeros(0, np.int64)
 
     def _classes(self) -> Ids:
         """Return the class of each slot. Classes come in rounds, and never twice in a batch."""

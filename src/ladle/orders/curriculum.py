@@ -11,16 +11,17 @@ from ladle._keys import Ids
 from ladle.orders import per_sample
 from ladle.orders.permutation import permute, sorted_at_random
 from ladle.orders.protocol import PassInfo
-from ladle.orders.spec import BuiltinOrder, OrderSpec
+from ladle.orders.spec import OrderSpec, PerSampleOrder
 
 _PASSES_KEPT = 2
 
 
-class Curriculum(BuiltinOrder):
+class Curriculum(PerSampleOrder):
     """Each pass goes from easy samples to hard ones, shuffled within each stage.
 
     Args:
-        difficulty: a number for each sample. By default each distinct value is a stage.
+        difficulty: a number for each sample, or the name of the source's column that holds it. By
+            default each distinct value is a stage.
         stages: make this many stages of equal size instead.
         pacing: `f(pass_index)`, the share of the samples that a pass holds: the easiest ones,
             all shuffled together. It takes the place of stages, and must be pure.
@@ -40,11 +41,14 @@ class Curriculum(BuiltinOrder):
             raise ValueError("Curriculum was given both stages and pacing. Keep one.")
         if pacing is not None and not callable(pacing):
             raise TypeError(f"pacing is {pacing!r}. Pass a function from a pass to a share.")
-        difficulty = per_sample.numbers("difficulty", difficulty)
-        self._samples, self._pacing = len(difficulty), pacing
-        self._stages = None if stages is None else whole("stages", stages)
+        self._pacing, self._stages = pacing, None if stages is None else whole("stages", stages)
+        self._take(difficulty)
+
+    def _fill(self, values: Any) -> None:
+        difficulty = per_sample.numbers("difficulty", values)
+        self._samples = len(difficulty)
         self._passes: dict[int, Ids] = {}
-        if stages is None and pacing is None:
+        if self._stages is None and self._pacing is None:
             self._stage_of = per_sample.classes("difficulty", difficulty)[1]
             return
         # Ties fall at random, or data sorted by class would give its first classes first.
@@ -55,6 +59,7 @@ class Curriculum(BuiltinOrder):
 
     def length(self, this_pass: PassInfo) -> int:
         """Return the number of samples in a pass."""
+        self._refuse_unfilled()
         if self._pacing is None:
             return self._samples
         paced = self._pacing(this_pass.index)
@@ -64,6 +69,7 @@ class Curriculum(BuiltinOrder):
 
     def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
         """Return the ids at `positions` of a pass."""
+        self._refuse_unfilled()
         key = self._key(this_pass)
         if self._pacing is not None:
             return self._ranked[permute(positions, self.length(this_pass), key)]
@@ -74,7 +80,7 @@ class Curriculum(BuiltinOrder):
         return ids[positions]
 
     def _describe(self) -> OrderSpec:
-        return OrderSpec(self._check)
+        return OrderSpec(self._check, lookup=self._lookup())
 
     def _check(self, samples: int) -> None:
         per_sample.check_count("Curriculum's difficulty", self._samples, samples)

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from ladle._keys import Ids
 
+_NONE: Ids = np.zeros(0, np.int64)
+
 
 class GroupSize(NamedTuple):
     """The size of the groups of a pass. The names of the fields are keys in saved states."""
@@ -22,20 +24,52 @@ class GroupSize(NamedTuple):
         return f"{kind} of {self.size} {'tokens' if self.tokens else 'rows'}"
 
 
+class Taken:
+    """A set of numbers from 0, such as the samples of a pass that have been given. Never changes.
+
+    Attributes:
+        done: the least number that is not in the set.
+        later: the members above it, rising.
+        count: of all the members.
+    """
+
+    def __init__(self, done: int = 0, later: Ids = _NONE) -> None:
+        lead = int(np.count_nonzero(later - done == np.arange(len(later))))
+        self.done, self.later, self.count = done + lead, later[lead:], done + len(later)
+
+    def left(self, indices: Ids) -> Ids:
+        """Return the numbers that are not in the set, by their indices among all such."""
+        gaps = self.later - self.done - np.arange(len(self.later))
+        return self.done + indices + gaps.searchsorted(indices, "right")
+
+    def then(self, more: "Taken") -> "Taken":
+        """Return the set with more members, which are given by their indices as for `left`."""
+        if not self.count:
+            return more
+        done = self.left(np.array([more.done])).item()
+        later = np.concatenate([self.later[self.later > done], self.left(more.later)])
+        return Taken(done, np.sort(later, kind="stable"))
+
+
 class Groups(ABC):
-    """One pass as `count` batches of up to `width` rows, which hold `rows` rows in all."""
+    """One pass as `count` batches of up to `width` rows, which hold `rows` rows in all.
+
+    Group `g` has the positions from `shift + g * width` on. If the pass has been cut anew on the
+    way, the groups before `first` had another size, and only count.
+    """
 
     count: int
     width: int
     rows: int
+    first = shift = 0
 
     @abstractmethod
     def ids(self, groups: Ids) -> Ids:
         """Return `width` ids for each group. Those beyond a group's rows mean nothing."""
 
-    @abstractmethod
     def _short(self) -> tuple[Ids, Ids]:
         """Return the groups that have fewer than `width` rows, in any order, and their rows."""
+        return _NONE, _NONE
 
     def starts(self, groups: Ids) -> Ids | None:
         """Return the first id of each group, if a group's ids are always consecutive."""
@@ -48,6 +82,14 @@ class Groups(ABC):
     def carry(self, group: int, into: "Groups") -> int:
         """Translate a count of groups taken into `into`, the same pass at another size."""
         raise NotImplementedError
+
+    def taken(self, group: int) -> Taken:
+        """Return what the groups before `group` hold. Only the groups of a `Sorting` tell."""
+        raise NotImplementedError
+
+    def at_share(self, part: int, whole: int) -> int:
+        """Return the group that lies a fraction of the way through the pass."""
+        return self.count * part // whole
 
     def rows_before(self, group: int) -> int:
         if group in (0, self.count):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ladle._keys import Ids, below, derive, derive_many
 from ladle.orders.basic import Sequential, Shuffle
 from ladle.orders.blocks import Stretches
+from ladle.orders.live_weights import LiveWeights
 from ladle.orders.permutation import permute, reshuffled
 from ladle.orders.protocol import Order, PassInfo
 
@@ -26,49 +27,11 @@ Mask = NDArray[np.bool_]
 Fork = Callable[[int, int, range, Ids, Ids], tuple[Mask, Ids]]
 
 
-class MixWeights:
-    """The present weights of a `Mix`, which the mix and its loaders share."""
+class MixWeights(LiveWeights[Proportions]):
+    """The present weights of a `Mix`. They begin equal."""
 
     def __init__(self, sources: int) -> None:
-        self._shares: Proportions = (1,) * sources
-        # How often the user has set the weights, and to what. Loading a state leaves this alone.
-        self._chosen: tuple[int, Proportions] = (0, ())
-
-    @property
-    def shares(self) -> Proportions:
-        return self._shares
-
-    @property
-    def chosen(self) -> tuple[int, Proportions]:
-        return self._chosen
-
-    def choose(self, shares: Proportions) -> None:
-        """Take weights from the user. Copies of a loader follow these."""
-        self._shares, self._chosen = shares, (self._chosen[0] + 1, shares)
-
-    def restore(self, shares: Proportions) -> None:
-        """Take weights from a loaded state. Copies of a loader ignore these."""
-        self._shares = shares
-
-
-class _WeightsOfCopy(MixWeights):
-    """Follows the weights that the user sets, and keeps those of a loaded state to itself."""
-
-    def __init__(self, original: MixWeights) -> None:
-        self._original = original
-        self.restore(original.shares)
-
-    @property
-    def shares(self) -> Proportions:
-        times, shares = self.chosen
-        return self._shares if times == self._times else shares
-
-    @property
-    def chosen(self) -> tuple[int, Proportions]:
-        return self._original.chosen
-
-    def restore(self, shares: Proportions) -> None:
-        self._shares, self._times = shares, self.chosen[0]
+        super().__init__((1,) * sources, ())
 
 
 class MixIds:
@@ -115,7 +78,7 @@ class Mixture:
 
     def __init__(
         self,
-        weights: MixWeights,
+        weights: LiveWeights[Proportions],
         length: int | None,
         ids: MixIds,
         names: tuple[str, ...] | None,
@@ -130,7 +93,7 @@ class Mixture:
     def for_copy(self) -> "Mixture":
         """Return the order for a copy of the loader."""
         other = copy.copy(self)
-        other.weights = _WeightsOfCopy(self.weights)
+        other.weights = self.weights.for_copy()
         return other
 
     def with_orders(self, orders: list[Order], name: str) -> "Mixture":

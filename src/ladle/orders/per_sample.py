@@ -1,5 +1,6 @@
 """Arguments with one value for each sample: lengths, weights, labels."""
 
+import binascii
 import zlib
 from typing import Any
 
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 from ladle import backends
 from ladle._casts import named_array
 from ladle._keys import Ids
+
+_PACKED_AT_ONCE = 2**18
 
 
 def as_array(name: str, values: Any) -> NDArray[Any]:
@@ -73,3 +76,25 @@ def check_count(name: str, count: int, samples: int) -> None:
 
 def checksum(values: Ids) -> int:
     return zlib.crc32(np.ascontiguousarray(values, "<i8").data)
+
+
+def packed(data: bytes, most: float = np.inf) -> str | None:
+    """Return bytes as text for a state, or None if they do not compress to `most` bytes."""
+    packer, pieces = zlib.compressobj(1), bytearray()
+    for start in range(0, len(data), _PACKED_AT_ONCE):
+        pieces += packer.compress(data[start : start + _PACKED_AT_ONCE])
+        if len(pieces) > most:
+            return None
+    return binascii.b2a_base64(pieces + packer.flush(), newline=False).decode()
+
+
+def unpacked(text: str, most: int) -> bytes:
+    """Undo `packed`. Raise `ValueError` if the text is damaged, or holds over `most` bytes."""
+    unpacker = zlib.decompressobj()
+    try:
+        data = unpacker.decompress(binascii.a2b_base64(text), most + 1)
+    except zlib.error as error:
+        raise ValueError(f"its packed values cannot be read ({error}).") from None
+    if len(data) > most or not unpacker.eof:
+        raise ValueError("its packed values are cut short, or are too many.")
+    return data

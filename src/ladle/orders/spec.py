@@ -7,11 +7,13 @@
 - A grouped order decides whole batches. It has a `Grouping`.
 - A feedback order follows the losses in a ledger. It has a `Feedback`.
 - `Stripes` follows the blocks of the source. It has a `Striping`.
+
+An order that was given a column's name also has a `Lookup`, by which the loader completes it.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +28,18 @@ Losses = NDArray[np.float32]  # NaN for a sample that has not been seen
 Weights = NDArray[np.float64]
 
 
+class Sorting(NamedTuple):
+    """The traits of `Buckets`, which takes `Tokens`, and can divide any samples into groups."""
+
+    lengths: Ids
+    column: str | None  # from which the lengths were read
+    pool: int | None
+    reshuffles: bool
+    # Takes a pass, a size, some ids, how many groups came before them, and a pool. With a pool, the
+    # ids are taken that many at a time, in turn. The groups hold indices into the ids.
+    groups: Callable[[PassInfo, GroupSize, Ids, int, int | None], Groups]
+
+
 class Grouping(NamedTuple):
     """The traits of an order that decides whole batches, which the plan calls groups."""
 
@@ -33,8 +47,8 @@ class Grouping(NamedTuple):
     groups: Callable[[PassInfo, GroupSize, Ids], Groups]
     checksum: int = 0  # of the arrays that the order was given
     spans_ranks: bool = False  # a group is a whole step, of which each rank takes some rows
-    resizes_in_mid_pass: bool = False
-    takes_tokens: bool = False
+    resizes_in_mid_pass: bool = False  # the order of the groups does not depend on their size
+    sorting: Sorting | None = None
 
 
 class LossSnapshots(Protocol):
@@ -94,6 +108,14 @@ class Striping(NamedTuple):
     mixes_anew: bool  # each pass puts a stripe's samples in another order
 
 
+class Lookup(NamedTuple):
+    """An argument with a value for each sample, which only the source can supply."""
+
+    given: Any  # a column's name, or a list or dict with a name or an array for each of a mix
+    as_lengths: bool  # a column of lists stands for their lengths
+    fill: Callable[[Any], Any]  # from the values to an order that has them
+
+
 class OrderSpec(NamedTuple):
     """What the plan knows about an order."""
 
@@ -102,6 +124,8 @@ class OrderSpec(NamedTuple):
     grouping: Grouping | None = None
     feedback: Feedback | None = None
     striping: Striping | None = None
+    lookup: Lookup | None = None
+    weighing: Any = None  # the `Weighing` of an order whose weights can be set
 
     @property
     def plain(self) -> bool:
@@ -127,6 +151,44 @@ class BuiltinOrder(Settings):
     def __repr__(self) -> str:
         options = [*self._options(), *["reshuffle=False"] * (not self._reshuffle)]
         return f"{type(self).__name__}({', '.join(options)})"
+
+
+class PerSampleOrder(BuiltinOrder, ABC):
+    """The parent of the orders that take a value for each sample, or a column's name."""
+
+    _wanted: Any = None  # what a `Lookup` is to find, while the values are missing
+    _column: str | None = None
+
+    def _take(self, values: Any) -> None:
+        if isinstance(values, str):
+            self._wanted = self._column = values
+        else:
+            self._fill(values)
+
+    @abstractmethod
+    def _fill(self, values: Any) -> None:
+        """Check the values, and keep what the order needs of them."""
+
+    def _lookup(self, *, as_lengths: bool = False) -> Lookup | None:
+        return None if self._wanted is None else Lookup(self._wanted, as_lengths, self._filled)
+
+    def _filled(self, values: Any) -> Self:
+        """Return a new order, so that one with a name can serve several sources."""
+        other: Self = self._but(_wanted=None)
+        other._fill(values)
+        return other
+
+    def _but(self, **attributes: Any) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), **attributes)
+        return other
+
+    def _refuse_unfilled(self) -> None:
+        if self._wanted is not None:
+            raise ValueError(
+                f"{type(self).__name__} was given the name {self._column!r}, which only a Loader "
+                "can look up in its source. Give an array to use the order by itself."
+            )
 
 
 def order_spec(order: Any) -> OrderSpec:

@@ -20,6 +20,12 @@ class _MidPassError(StateError, ValueError):
     """Callers of a setter expect a `ValueError`, and those of `load_state_dict` a `StateError`."""
 
 
+def saved_size(layout: Any, size: Any) -> GroupSize:
+    """Return the size of the groups of a saved layout."""
+    tokens, full_only = (flag(name, layout[name]) for name in ("tokens", "full_only"))
+    return GroupSize(whole("size", size), tokens, full_only)
+
+
 class GroupPlan(Plan):
     """Each step gives the next group to each rank, and never runs into the next pass.
 
@@ -48,21 +54,21 @@ class GroupPlan(Plan):
 
     def load_layout(self, saved: Any) -> None:
         self._given = whole("given", saved["given"])
-        tokens, full_only = (flag(name, saved[name]) for name in ("tokens", "full_only"))
-        group_size = GroupSize(whole("size", saved["size"]), tokens, full_only)
-        self.timeline = self.timeline.resized(group_size)
+        self.timeline = self.timeline.resized(saved_size(saved, saved["size"]))
 
     def fit_to_batch_size(self) -> None:
-        order, (_, samples, pass_index, position, _) = self.timeline.order, self.place
-        if not position or self._grouping.resizes_in_mid_pass:
-            self._given = self.sizing.given(samples)
-        group_size, before = self._group_size(), self.timeline
+        if not self.place.position or self._grouping.resizes_in_mid_pass:
+            self._given = self.sizing.given(self.place.samples)
+        self._cut_into(self._group_size())
+
+    def _cut_into(self, group_size: GroupSize) -> None:
+        before, (pass_index, position) = self.timeline, self.place.on_timeline
         if group_size == before.group_size:
             return
         if position and not self._grouping.resizes_in_mid_pass:
             argument = "global_batch_size" if self._grouping.spans_ranks else "batch_size"
             raise _MidPassError(
-                f"{order!r} has cut this pass into {before.group_size}, which cannot become "
+                f"{before.order!r} has cut this pass into {before.group_size}, which cannot become "
                 f"{group_size} in mid-pass. Make the change between passes. To resume in mid-pass "
                 f"with another number of ranks, build the loader with a {argument}."
             )
@@ -73,12 +79,15 @@ class GroupPlan(Plan):
             self._leave_spent_pass()
 
     def check_size(self) -> None:
-        groups = self._groups.count * min(self._passes or 1, 1)
-        if groups < self._fewest_groups:
+        self._check_count(self._groups.count)
+
+    def _check_count(self, count: int) -> None:
+        """Refuse a size at which a pass has that many groups, if an epoch would have no step."""
+        if count * min(self._passes or 1, 1) < self._fewest_groups:
             remedy = ", or last='keep'" if self.last == "drop" else ""
             raise ValueError(
                 f"An epoch would have no step: a pass of {self.timeline.order!r} has "
-                f"{self._groups.count} {self.timeline.group_size}, a step takes "
+                f"{count} {self.timeline.group_size}, a step takes "
                 f"{self._fewest_groups}, and an epoch is {self.epoch_length!r}. Use a smaller "
                 f"batch{remedy}."
             )
@@ -108,6 +117,7 @@ class GroupPlan(Plan):
             before_end = min(left, self._steps_left()) - 1
             alike = min(groups.next_short(group) - group, self._steps_unchanged())
             repeats = int(max(1, min(before_end, alike)))
+        start += groups.shift
         span = Span(self.place.pass_index, range(start, start + max(rows, 1)))
         padded = full if self.last == "pad" else max(rows, 1)
         number = self.place.step
@@ -127,7 +137,7 @@ class GroupPlan(Plan):
         return (
             0 <= place.step - start.step <= place.samples - start.samples
             and start.pass_index <= place.pass_index <= self.last_pass + 1
-            and place.position < self._groups.count
+            and self._groups.first <= place.position < self._groups.count
             and self._steps_left() >= 0
         )
 
@@ -145,7 +155,7 @@ class GroupPlan(Plan):
 
     def _group_size(self) -> GroupSize:
         order, tokens, size = self.timeline.order, self.sizing.tokens, self.global_size()
-        if tokens and not self._grouping.takes_tokens:
+        if tokens and self._grouping.sorting is None:
             raise ValueError(TOKENS_NEED_BUCKETS)
         if tokens and self.last == "pad":
             raise ValueError("Under Tokens there is no count of rows to pad to. Use last='keep'.")
@@ -162,9 +172,13 @@ class GroupPlan(Plan):
         if self._passes is not None:
             last_pass, part = divmod(self.start_tick + self._passes.numerator, self.ticks_per_pass)
             if self.place.pass_index >= last_pass:
-                stop = stop * part // self.ticks_per_pass * (self.place.pass_index == last_pass)
+                stop = self._end_of_epoch(part) * (self.place.pass_index == last_pass)
         left = stop - self.place.position
         return left if left >= self._fewest_groups and self._steps_left() else 0
+
+    def _end_of_epoch(self, part: int) -> int:
+        """Return the group at which this epoch ends, `part` ticks into the cursor's pass."""
+        return self._groups.at_share(part, self.ticks_per_pass)
 
     def _steps_unchanged(self) -> int | float:
         if not self._grouping.resizes_in_mid_pass:
@@ -196,7 +210,7 @@ class GroupPlan(Plan):
         if pass_index > self.place.pass_index:
             self._enter(pass_index)
         # After a change of size the plan may already be past the tick. It never moves back.
-        group = self._groups.count * part // self.ticks_per_pass
+        group = self._groups.at_share(part, self.ticks_per_pass)
         if (pass_index, group) > self.place.on_timeline:
             self.place = self.place._replace(position=group)
             self._leave_spent_pass()

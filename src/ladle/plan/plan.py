@@ -113,7 +113,7 @@ class Plan(ABC):
         self.sizing = sizing
 
     def sync_timeline(self) -> None:
-        """Update the timeline for a mix's new weights, or for a feedback order's new epoch."""
+        """Update the timeline for new weights, or for a feedback order's new epoch."""
         self.timeline = self.timeline.synced(self.epoch, self.place.pass_index, self.place.position)
 
     def save_layout(self) -> dict[str, Any] | None:

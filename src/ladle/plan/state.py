@@ -10,6 +10,7 @@ from ladle.plan.plan import Plan
 from ladle.plan.schedules import Milestones, Ramp, Schedule, Sizing, Tokens, schedule_spec
 from ladle.plan.shares import Shares
 from ladle.plan.span import RunPosition
+from ladle.plan.timelines.base import Timeline
 
 # The latest version. A state has the lowest one that can hold it, so that more releases read it.
 VERSION = 3
@@ -58,10 +59,11 @@ def load(plan: Plan, data: Data, state: Any, known: Iterable[Sizing]) -> tuple[P
             state = _from_version_1(state)
         _refuse_foreign(state, plan, data)
         loaded = plan.copy()
+        loaded.timeline = _recognised(state, plan.timeline)
         size = _load_size(state["size"]["value"], known)
         loaded.sizing = Sizing(size, per_rank=bool(state["size"]["per_rank"]))
         if (echo := state["echo"]) is not None:
-            loaded.timeline, loaded.auto_echo = plan.timeline.with_echo(echo), bool(echo["auto"])
+            loaded.timeline, loaded.auto_echo = loaded.timeline.with_echo(echo), bool(echo["auto"])
         loaded.shares = None
         if state.get("shares") is not None:
             if not plan.timeline.in_parts:
@@ -141,11 +143,18 @@ def _refuse_foreign(saved: Mapping[str, Any], plan: Plan, data: Data) -> None:
         ]
     )
     data.check(saved["data"])
-    if saved["order"]["fingerprint"] not in (None, timeline.fingerprint):
+
+
+def _recognised(saved: Mapping[str, Any], timeline: Timeline) -> Timeline:
+    """Return the timeline whose order has the saved fingerprint."""
+    loads = timeline.without_echo()
+    if (found := loads.recognising(saved["order"]["fingerprint"])) is None:
         raise StateError(
-            f"The order {order} gives other ids than when the state was saved. Build the loader "
-            "as it was. If the change is deliberate, set state['order']['fingerprint'] = None."
+            f"The order {loads.name_in(saved['order'])} gives other ids than when the state was "
+            "saved. Build the loader as it was. If the change is deliberate, set "
+            "state['order']['fingerprint'] = None."
         )
+    return timeline.with_loads(found)
 
 
 def _version(plan: Plan) -> int:
@@ -154,7 +163,8 @@ def _version(plan: Plan) -> int:
 
 
 def _save_order(plan: Plan) -> dict[str, Any]:
-    order = {"name": plan.timeline.stored_name, "fingerprint": plan.timeline.fingerprint}
+    loads = plan.timeline.without_echo()
+    order = {"name": loads.stored_name, "fingerprint": loads.save_fingerprint()}
     layout = plan.save_layout()
     return order if layout is None else order | {"layout": layout}
 

@@ -24,7 +24,7 @@ class StepBuffer:
         take: takes the next step, and returns its ids.
     """
 
-    __slots__ = ("_count", "_global_rows", "_plan", "take", "waiting")
+    __slots__ = ("__weakref__", "_count", "_global_rows", "_plan", "take", "waiting")
 
     def __init__(
         self, plan: Plan, waiting: list[Ids] | list[range] | None = None, global_rows: int = 0
@@ -49,7 +49,10 @@ class StepBuffer:
             waiting = list(map(range, starts[:0:-1].tolist(), (starts[:0:-1] + rows).tolist()))
         elif steps > 1:
             waiting = list(timeline.ids(step.stretch(steps)).reshape(steps, rows)[:0:-1])
-        return cls(plan, waiting, step.global_rows)
+        buffer = cls(plan, waiting, step.global_rows)
+        if (weights := timeline.without_echo().live_weights) is not None:
+            weights.watch(buffer)
+        return buffer
 
     @property
     def was_filled(self) -> bool:
@@ -63,6 +66,11 @@ class StepBuffer:
         plan = self._plan.copy()
         plan.advance(self._global_rows, taken)
         return plan
+
+    def withdraw(self) -> None:
+        """Drop the waiting steps, whose ids no longer hold. The cursor stays where it is."""
+        self._count -= len(self.waiting)
+        self.waiting.clear()
 
     def cancel(self) -> None:
         """Withdraw the waiting steps from whoever holds this buffer. It is of no use afterwards."""

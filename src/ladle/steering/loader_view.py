@@ -214,11 +214,13 @@ class LoaderView:
         self._cursor.resume(loaded)
 
     def warn_of_overrides(self, given: Sizing) -> None:
-        """After a load, say once if it has replaced the size `given`, or the mix's weights."""
+        """After a load, say once if it has replaced the size `given`, or the weights."""
         from ladle.steering.overrides import overrides
 
         shard = self.plan.shard if self._cursor.knows_shard else likely_shard()
-        self._core.warn(overrides(given, self.plan, shard.world_size))
+        plan = self.plan.copy()
+        plan.timeline = plan.timeline.without_echo().without_groups()
+        self._core.warn(overrides(given, plan, shard.world_size) | plan.timeline.overrides())
 
     def _plan_for_state(self) -> Plan:
         stream_state = self._fetcher.stream_state
@@ -234,10 +236,15 @@ class LoaderView:
         return self._cursor.checkpoint().resumed
 
     def rewind(self, checkpoint: LoaderCheckpoint) -> None:
-        """Go back as if no batch had been taken since `checkpoint`. A newer batch size stays."""
+        """Undo the batches taken since `checkpoint`. Newer sizes and weights stay."""
         saved, of_cursor = checkpoint
         sizing, resized = self.plan.sizing, self.save()["size"] != saved["size"]
-        self.load(saved)
+        live = self.plan.timeline.without_echo().live_weights
+        weights = None if live is None else live.shares
+        # The order is the loader's own, and a state may not hold the weights that it had then.
+        self.load(saved | {"order": saved["order"] | {"fingerprint": None}})
+        if live is not None:
+            live.restore(weights)
         self._cursor.rewind(of_cursor)
         if resized:
             self._cursor.resize(sizing)

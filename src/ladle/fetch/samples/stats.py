@@ -71,7 +71,7 @@ class StatsCollector:
         self.in_loop, self.in_workers = Counters(), Counters()
         self.in_streams = defaultdict[int, Counters](Counters)  # by the number of the source
         self.meter = Meter()
-        self.samples = 0
+        self.samples = self.over_budget = 0
         self.waited = 0.0
         # On the fast path, waiting and reading are one and the same.
         self.gathered_rows = 0
@@ -121,4 +121,5 @@ class StatsCollector:
             errors=errors,
             bytes_fetched=total.bytes_fetched + self.meter.nbytes,
             sources=sources or {},
+            over_budget=self.over_budget,
         )

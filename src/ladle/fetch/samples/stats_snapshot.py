@@ -34,6 +34,7 @@ class Stats:
         errors: the message of each one's error, by id.
         bytes_fetched: bytes that came from remote storage, and not from a `local_cache`.
         sources: each source of a `Mix` by name, or in a list by number. Otherwise it is empty.
+        over_budget: batches handed over that held more padded tokens than their `Tokens`.
     """
 
     samples: int
@@ -45,3 +46,4 @@ class Stats:
     errors: dict[int, str] = field(default_factory=dict)
     bytes_fetched: int = 0
     sources: dict[str | int, SourceStats] = field(default_factory=dict)
+    over_budget: int = 0

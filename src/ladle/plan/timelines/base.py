@@ -3,7 +3,7 @@
 import copy
 import zlib
 from collections.abc import Hashable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,9 @@ from ladle.plan.schedules import Sizing
 from ladle.plan.span import RunPosition, Span
 from ladle.plan.timelines.id_cache import RunCache, SpanCache
 
+if TYPE_CHECKING:
+    from ladle.orders.live_weights import LiveWeights
+
 
 class Timeline:
     """Maps the positions of every pass to sample ids, and does arithmetic across passes.
@@ -33,7 +36,7 @@ class Timeline:
     sized = True  # lengths are known without reading
     remembers_past = True  # positions behind the cursor still mean what they did
     foreseeable = True  # the ids of later epochs are known
-    steady = True  # only a call on the loader can change the ids of this epoch
+    steady = True  # the ids of this epoch change only by a call on the loader, or by `live_weights`
     # Two timelines of one loader with equal versions have the same ids at the same positions.
     version: Hashable = None
     factor = 0  # how often echo uses each new load, times `echo.SCALE`. It is 0 without echo
@@ -62,7 +65,12 @@ class Timeline:
 
     @property
     def weights(self) -> object:
-        """The present weights of a mix, and whatever else a resume may change of it."""
+        """What ranks must agree on beyond the fingerprint, such as a mix's present weights."""
+        return None
+
+    @property
+    def live_weights(self) -> "LiveWeights[Any] | None":
+        """The weights that the user may set at any time. Ask the timeline `without_echo`."""
         return None
 
     @property
@@ -130,7 +138,7 @@ class Timeline:
         return []
 
     def synced(self, epoch: int, pass_index: int, position: int) -> "Timeline":
-        """Return the timeline from this place on, given a mix's weights and the epoch."""
+        """Return the timeline from this place on, given the live weights and the epoch."""
         return self
 
     def synced_after(self, pass_index: int, fixed: range) -> "Timeline":
@@ -150,7 +158,19 @@ class Timeline:
         return False
 
     def resume(self) -> None:
-        """Give a mix the weights of a loaded state, once that state has been accepted."""
+        """Set the live weights to those of a loaded state, once that state has been accepted."""
+
+    def overrides(self) -> dict[str, str]:
+        """Return warnings by topic, if a loaded state has replaced what the order was given."""
+        return {}
+
+    def save_fingerprint(self) -> Any:
+        """Return what `recognising` needs, as plain JSON values."""
+        return self.fingerprint
+
+    def recognising(self, saved: Any) -> "Timeline | None":
+        """Return the timeline that has a saved fingerprint, or None if it is another order's."""
+        return self if saved in (None, self.fingerprint) else None
 
     def for_copy(self, lengths: dict[int, int]) -> Self:
         """Return this timeline for a copy of the loader, sharing nothing that use would change.
@@ -163,6 +183,10 @@ class Timeline:
 
     def without_echo(self) -> "Timeline":
         """Return the timeline of the loads alone."""
+        return self
+
+    def without_groups(self) -> "Timeline":
+        """Return the timeline of the mix, if this one sorts a mix's samples into groups."""
         return self
 
     def with_loads(self, loads: "Timeline") -> "Timeline":

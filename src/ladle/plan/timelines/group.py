@@ -40,10 +40,12 @@ class GroupTimeline(Timeline):
     def groups(self, pass_index: int) -> Groups:
         groups = self._passes.get(pass_index)
         if groups is None:
-            this_pass = PassInfo(self.samples, self.seed, pass_index)
-            groups = self.grouping.groups(this_pass, self.group_size, self._segments)
+            groups = self._divided(PassInfo(self.samples, self.seed, pass_index))
             self._passes = dict([*self._passes.items(), (pass_index, groups)][-_PASSES_KEPT:])
         return groups
+
+    def _divided(self, this_pass: PassInfo) -> Groups:
+        return self.grouping.groups(this_pass, self.group_size, self._segments)
 
     @property
     def fingerprint(self) -> int:
@@ -53,7 +55,7 @@ class GroupTimeline(Timeline):
 
     def length(self, pass_index: int) -> int:
         groups = self.groups(pass_index)
-        return groups.count * groups.width
+        return groups.shift + groups.count * groups.width
 
     def lane_flags(self, span: Span) -> tuple[NDArray[np.bool_], NDArray[np.bool_]] | None:
         groups = self.groups(span.pass_index)
@@ -71,6 +73,7 @@ class GroupTimeline(Timeline):
 
     def _compute(self, span: Span) -> Ids:
         groups = self.groups(span.pass_index)
-        first, start = divmod(span.positions.start, groups.width)
-        wanted = np.arange(first, -(-span.positions.stop // groups.width), dtype=np.int64)
+        first, start = divmod(span.positions.start - groups.shift, groups.width)
+        stop = -((groups.shift - span.positions.stop) // groups.width)
+        wanted = np.arange(first, stop, dtype=np.int64)
         return groups.ids(wanted).reshape(-1)[start : start + len(span.positions)]

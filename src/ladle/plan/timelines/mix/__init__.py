@@ -6,5 +6,5 @@ takes that source's next position, which is counted through all of the source's 
 `turns.py` deals the turns. `listed.py` is the timeline of a list of sources with ids, and
 `named.py` extends it to names and streams. `edits.py` fits a loaded state to a mix whose sources
 have changed, and `leavers.py` keeps its entries for those that have left. `one_stream.py` shows a
-plan as one of the mix's streams sees it.
+plan as one of the mix's streams sees it. `bucketed.py` sorts either timeline's passes by length.
 """

@@ -6,6 +6,7 @@ from typing import Any
 from ladle._errors import StateError
 from ladle.plan.plan import Plan
 from ladle.plan.span import RunPosition
+from ladle.plan.timelines.mix.bucketed import BucketedMixTimeline
 from ladle.plan.timelines.mix.leavers import Leavers
 from ladle.plan.timelines.mix.named import NamedMixTimeline, PassLength
 
@@ -13,8 +14,11 @@ from ladle.plan.timelines.mix.named import NamedMixTimeline, PassLength
 def follow_edits(plan: Plan, state: Mapping[str, Any]) -> None:
     """Change `plan`, which stands as `state` was saved, so that it goes on with today's mix."""
     mix = _mix_of(plan)
+    bucketed = plan.timeline if isinstance(plan.timeline, BucketedMixTimeline) else None
     if state["order"]["fingerprint"] is not None:
         _refuse_other_orders(mix)
+        if bucketed is not None:
+            bucketed.refuse_other_lengths(state["order"]["layout"])
     had = {member.name for member in mix.members if member.present}
     edited = had != set(mix.sources)
     if edited and not mix.order.names:
@@ -36,18 +40,18 @@ def follow_edits(plan: Plan, state: Mapping[str, Any]) -> None:
         start = plan.start if state["epoch_length"] == repr(plan.epoch_length) else plan.place
         plan.seek(plan.epoch, 0, _in_lap(mix, start), _in_lap(mix, plan.place))
         mix = mix.replaced(passes=())
-    plan.timeline = plan.timeline.with_loads(mix)
+    plan.timeline = plan.timeline.with_loads(mix) if bucketed is None else bucketed.with_mix(mix)
     plan.leavers = Leavers.of(state, mix.sources)
     plan.shares = None if mix.in_parts else plan.shares
     plan.refresh()
-    if edited:
+    if edited and bucketed is None:
         # The saved weights are those of other sources, so the weights of the `Mix` take over.
         plan.sync_timeline()
         _refuse_buffered_leavers(plan)
 
 
 def _mix_of(plan: Plan) -> NamedMixTimeline:
-    mix = plan.timeline.without_echo()
+    mix = plan.timeline.without_echo().without_groups()
     assert isinstance(mix, NamedMixTimeline)
     return mix
 

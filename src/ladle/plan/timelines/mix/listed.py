@@ -1,18 +1,20 @@
 """The timeline of a mix of sources with ids, which are known by their places in a list."""
 
 import zlib
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Iterator, Mapping
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from ladle._checks import whole
 from ladle._keys import MIX, Ids, derive
+from ladle.orders.live_weights import LiveWeights
 from ladle.orders.mixture import MOST_TURNS, SHUFFLED, Mixture, Proportions
 from ladle.orders.stripes import StripedSources
 from ladle.plan.timelines.base import Timeline
 from ladle.plan.timelines.mix.turns import Dealer, WeightChange
 
+T = TypeVar("T")
 # Echo may need the weights of the last pass, of this one and of the next.
 _CHANGES_KEPT = 3
 
@@ -55,7 +57,7 @@ class MixTimeline(Timeline):
         self.version, self.remembers_past = self.changes, not self.changes[-1].turn
         self._dealer = Dealer(self.seed, skips_paused=False)
         # The weights of the `Mix` at which `synced` has nothing to do.
-        self._in_force: Proportions | None = self._of_sources(self.changes[-1].shares)
+        self._in_force: Proportions | None = self.of_sources(self.changes[-1].shares)
 
     @property
     def stored_name(self) -> str:
@@ -69,6 +71,20 @@ class MixTimeline(Timeline):
     @property
     def weights(self) -> object:
         return self.changes[-1].shares
+
+    @property
+    def live_weights(self) -> LiveWeights[Proportions]:
+        return self.order.weights
+
+    @property
+    def is_synced(self) -> bool:
+        """Whether the latest change has the present weights of the `Mix`."""
+        return self.order.weights.shares == self._in_force
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What states call the source at each place of a change."""
+        return tuple(map(str, range(len(self.order.sizes))))
 
     @property
     def fingerprint(self) -> int:
@@ -102,7 +118,7 @@ class MixTimeline(Timeline):
         return [] if self.striped is None else self.striped.windows(self.seed)
 
     def synced(self, epoch: int, pass_index: int, position: int) -> Timeline:
-        if self.order.weights.shares == self._in_force:
+        if self.is_synced:
             return self
         changes = self._changed_at(self.turn(pass_index, position))
         return self.replaced(changes=changes[-1 if position else -_CHANGES_KEPT :])
@@ -119,7 +135,7 @@ class MixTimeline(Timeline):
         return loaded.replaced(changes=loaded.checked_changes(saved, stages, len(self.order.sizes)))
 
     def resume(self) -> None:
-        self.order.weights.restore(self._of_sources(self.changes[-1].shares))
+        self.order.weights.restore(self.of_sources(self.changes[-1].shares))
 
     def for_copy(self, lengths: dict[int, int]) -> Self:
         other: Self = super().for_copy(lengths)
@@ -139,9 +155,20 @@ class MixTimeline(Timeline):
 
     def turns_had(self, pass_index: int, position: int) -> list[int]:
         """Return how many turns each source of the `Mix` has had before a position."""
+        return list(self.of_sources(self.counts(pass_index, position)))
+
+    def counts(self, pass_index: int, position: int) -> tuple[int, ...]:
+        """Return the same for each place of a change."""
         turn = self.turn(pass_index, position)
-        counts = self._dealer.counts(self.changes_from(turn)[0], turn)
-        return list(self._of_sources(tuple(counts.sum(axis=1).tolist())))
+        return tuple(self._dealer.counts(self.changes_from(turn)[0], turn).sum(axis=1).tolist())
+
+    def deal(self, pass_index: int, positions: Ids) -> Iterator[tuple[int, Ids, Ids]]:
+        """Do as `Dealer.deal` does, for positions that lie under the latest change."""
+        return self._dealer.deal(self.changes[-1], positions + self.turn(pass_index, 0))
+
+    def going_on_from(self, counts: tuple[int, ...]) -> Self:
+        """Return the timeline of the present weights, once the sources have had so many turns."""
+        return self.replaced(changes=(WeightChange(sum(counts), self._shares(), counts, 0),))
 
     def changes_from(self, turn: int) -> tuple[WeightChange, ...]:
         """Return the change that is in force at a turn, and the later ones."""
@@ -160,7 +187,7 @@ class MixTimeline(Timeline):
         """Return the present weights of the `Mix`, in the order in which changes hold them."""
         return self.order.weights.shares
 
-    def _of_sources(self, values: tuple[int, ...]) -> tuple[int, ...]:
+    def of_sources(self, values: tuple[T, ...]) -> tuple[T, ...]:
         """Turn values in the order of a change into one for each source of the `Mix`."""
         return values
 
@@ -170,10 +197,11 @@ class MixTimeline(Timeline):
     def _ids(self, change: WeightChange, turns: Ids) -> Ids:
         ids = np.empty(len(turns), np.int64)
         for source, rows, positions in self._dealer.deal(change, turns):
-            ids[rows] = self._ids_of(source, positions)
+            ids[rows] = self.ids_of(source, positions)
         return ids
 
-    def _ids_of(self, source: int, positions: Ids) -> Ids:
+    def ids_of(self, source: int, positions: Ids) -> Ids:
+        """Return the ids in the mix at some positions of the source at one place of a change."""
         own = self.order.own_ids(source, positions, derive(self.seed, MIX, 1, source))
         return self.order.ids.of(source, own)
 

@@ -13,7 +13,7 @@ from ladle.orders.mixture import Mask, Mixture, Proportions
 from ladle.orders.stripes import StripedSources, block_facts
 from ladle.plan.epochs import Passes, Steps, epoch_spec
 from ladle.plan.timelines.base import Timeline
-from ladle.plan.timelines.mix.listed import MixTimeline
+from ladle.plan.timelines.mix.listed import MixTimeline, T
 from ladle.plan.timelines.mix.turns import Dealer, WeightChange, next_positions
 from ladle.plan.timelines.parts import PartsTimeline
 from ladle.plan.timelines.stream import UNKNOWN
@@ -112,6 +112,10 @@ class NamedMixTimeline(MixTimeline):
         return self.changes[-1].shares, self.members, self.passes[-1:]
 
     @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(member.name for member in self.members)
+
+    @property
     def fingerprint(self) -> int:
         return _crc(repr(self.order if self.striped is None else self.striped.arguments))
 
@@ -156,7 +160,7 @@ class NamedMixTimeline(MixTimeline):
         return self.synced_after(pass_index, range(position, position))
 
     def synced_after(self, pass_index: int, fixed: range) -> Timeline:
-        if pass_index != self.lap or self.order.weights.shares == self._in_force:
+        if pass_index != self.lap or self.is_synced:
             return self.in_lap(pass_index)
         mix = self.replaced(changes=self._changed_at(fixed.stop))
         return mix.replaced(changes=mix.changes_from(fixed.start))
@@ -226,7 +230,7 @@ class NamedMixTimeline(MixTimeline):
         shares, numbers = self.order.weights.shares, self._numbers
         return tuple(shares[numbers[name]] if name in numbers else 0 for name, _, _ in self.members)
 
-    def _of_sources(self, values: tuple[int, ...]) -> tuple[int, ...]:
+    def of_sources(self, values: tuple[T, ...]) -> tuple[T, ...]:
         return tuple(values[place] for place in self._places)
 
     def _stripes_dealt(self) -> int:
@@ -240,7 +244,7 @@ class NamedMixTimeline(MixTimeline):
                 stripes = both
         return stripes
 
-    def _ids_of(self, place: int, positions: Ids) -> Ids:
+    def ids_of(self, place: int, positions: Ids) -> Ids:
         if (source := self._numbers.get(self.members[place].name)) is None:
             # Echo looks at the end of the last pass, when a source that has left had turns.
             return np.full(len(positions), -1)
