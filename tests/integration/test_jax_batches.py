@@ -47,7 +47,8 @@ def test_token_budgets_go_by_the_rows():
     texts = [[1] * length for length in [2] * 7 + [5] * 3]
     order = ladle.Buckets(list(map(len, texts)))
     loader = ladle.Loader(texts, ladle.Tokens(15), order=order, collate=ladle.Pad(multiple_of=8))
-    assert sorted(batch.data.shape for batch in ladle.jax.batches(loader)) == [(4, 8), (8, 8)]
+    with pytest.warns(UserWarning, match="multiple_of raises to 8"):
+        assert sorted(batch.data.shape for batch in ladle.jax.batches(loader)) == [(4, 8), (8, 8)]
 
 
 def test_padding_keeps_every_fact_of_the_real_rows():

@@ -69,7 +69,7 @@ class TokenFiles(FileSource["TokenFilesReader"]):
     @property
     def lengths(self) -> Ids:
         """The number of tokens in each document, as a new array."""
-        return np.diff(self._reader.bounds)
+        return self._reader.lengths
 
 
 class TokenFilesReader(Tabular):
@@ -160,6 +160,10 @@ class TokenFilesReader(Tabular):
             indexes = self._storage.indexes(list(own), indexing.ENDS, build, [dtype.str, eos])
             found |= {file: index.arrays["ends"] for file, index in zip(own, indexes, strict=True)}
         return found
+
+    @property
+    def lengths(self) -> Ids:
+        return np.diff(self.bounds)
 
     def lengths_in(self, number: int) -> Ids:
         """Return the lengths of the documents of one file."""
