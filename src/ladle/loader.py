@@ -35,10 +35,12 @@ from ladle.sources.stream import Stream
 from ladle.steering.loader_view import LoaderBase, LoaderView
 
 if TYPE_CHECKING:
+    from ladle._keys import Ids
     from ladle.fetch.draws.draws import Draws
     from ladle.fetch.samples.stats_snapshot import Stats
 
 _ONE_PASS = Passes(1)
+_MOST_STEPS = 2**40
 
 
 class Loader(LoaderBase):
@@ -236,6 +238,26 @@ class Loader(LoaderBase):
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Just after loading a state, its own epoch moves nothing."""
         if self._cursor.set_epoch(arguments.epoch_number("epoch", epoch)):
+            self._fetcher.forget()
+
+    def ids_at(self, step: int) -> Ids:
+        """Return the ids of any step, over all ranks and without padding. Nothing is read or moved.
+
+        An earlier step is as it was steered, and a later one as it will be if nobody steers.
+        """
+        from ladle.plan.seeking import ids_at
+
+        return ids_at(self._cursor.next_plan(), whole("step", step, 0, _MOST_STEPS))
+
+    def seek(self, step: int) -> None:
+        """Go to just before a step. The run's steering is replayed from there, until you steer."""
+        self._cursor.seek(whole("step", step, 0, _MOST_STEPS))
+        self._fetcher.forget()
+
+    def skip(self, steps: int) -> None:
+        """Move past some steps without reading them. They count as taken."""
+        if whole("steps", steps, 0, _MOST_STEPS):
+            self._cursor.skip(int(steps))
             self._fetcher.forget()
 
     def __len__(self) -> int:

@@ -23,6 +23,11 @@ from laws.rows import sample
 LAWS = {}
 
 
+def has_history(subject):
+    """A stream has none, and a feedback order only within an epoch. test_history.py tries those."""
+    return "stream" not in subject and subject not in ("hardest", "prune")
+
+
 def law(check=None, *, lasts=("keep", "pad", "drop"), subjects=SUBJECTS, of_workers=False):
     """Enter `check(run, data)` in LAWS. Its name seeds the runs that it is tried on."""
     if check is None:
@@ -322,6 +327,30 @@ def test_exact_gradients(run, data):
         expected = np.sqrt(np.array(real_ids(step)) + 1).mean()
         assert by_rows / run.ranks == pytest.approx(expected, rel=1e-12)
         assert by_means / run.ranks == pytest.approx(expected, rel=1e-12)
+
+
+@law(subjects=[one for one in SUBJECTS if has_history(one)])
+def test_history(run, data):
+    """The last state names the samples of every step, and replays the run from any of them."""
+    with run.loaders() as loaders:
+        steps = list(zip(*(run.batches(loader, epochs=3) for loader in loaders), strict=True))
+        state = json.loads(json.dumps(loaders[-1].state_dict()))
+    alone = run.but(ranks=1, workers=0).loader()
+    alone.load_state_dict(state)
+    for number, step in enumerate(steps):
+        assert sorted(alone.ids_at(number).tolist()) == sorted(real_ids(step))
+    start, rank = (
+        data.draw(st.integers(0, len(steps) - 1)),
+        data.draw(st.integers(0, run.ranks - 1)),
+    )
+    with run.loader(rank) as loader:
+        loader.load_state_dict(state)
+        loader.seek(start)
+        again = []
+        while loader.epoch < 3:
+            again += loader.batches()
+        assert_same_batches(again, [step[rank] for step in steps[start:]])
+        assert json.loads(json.dumps(loader.state_dict())) == state
 
 
 @law(of_workers=True)

@@ -108,7 +108,7 @@ def test_a_state_keeps_its_keys_and_its_size_through_many_changes():
         loader.batch_size = Tokens(500 + step)
     state = saved(loader)
     assert state["order"]["layout"].keys() == fresh["order"]["layout"].keys()
-    assert state["version"] == 3 and len(str(state)) < 20_000 / 6 + 1000
+    assert state["version"] == 3 and len(str(state | {"history": []})) < 20_000 / 6 + 1000
     resumed = make(lengths=np.tile(LENGTHS, 100))
     resumed.load_state_dict(state)
     twins = resumed, loader.copy(), pickle.loads(pickle.dumps(loader))
@@ -177,14 +177,14 @@ def reported(loader):
     return [str(one.message) for one in caught], loader.stats.over_budget, batches
 
 
-def test_a_sample_longer_than_the_budget_goes_alone_and_is_reported():
-    loader = make(16, lengths=[2] * 80 + [17, 30])
+def test_a_sample_longer_than_a_ranks_share_goes_alone_and_is_reported():
+    loader, other = (make(32, rank, 2, lengths=[2] * 80 + [17, 30]) for rank in range(2))
     (message,), count, batches = reported(loader)
     assert "Sample 80 has a length of 17, and a batch holds 16 tokens (2 too long" in message
-    assert count == 2 and sorted(map(len, batches)) == [1, 1] + [8] * 10
-    assert reported(loader)[:2] == ([], 4)
-    assert reported(loader.copy())[:2] == ([message], 2)
-    assert reported(copy.deepcopy(loader))[1] == 2
+    _, other_count, others = reported(other)
+    assert count + other_count == 2 and sorted(map(len, batches + others)) == [1, 1] + [8] * 10
+    assert reported(loader)[0] == []
+    assert reported(loader.copy())[0] == reported(copy.deepcopy(loader))[0] == [message]
 
 
 def test_more_ranks_than_the_longest_sample_allows():

@@ -177,6 +177,8 @@ def test_token_budget():
     loader = Loader(tokens, Tokens(16), order=Buckets(lengths), collate=ladle.Pad())
     assert len(loader) == 3 and loader.batch_size == Tokens(16)
     assert sorted(map(len, loader.batches())) == [2, 2, 8]
+    with pytest.raises(ValueError, match="Sample 12 has a length of 17, and a batch holds 16"):
+        Loader(range(13), Tokens(16), order=Buckets([*lengths, 17]))
 
 
 @given(

@@ -185,6 +185,8 @@ class DataIterator:
         finally:
             collector.waited += perf_counter() - started
         collector.samples += rows.real
+        if cursor.plan.place.step > step.number + 1:
+            core.fetcher.forget()  # A replay has come to steps that were skipped.
         if measured:
             collector.over_budget += over
         elif step.repeats > 1 and self._can_repeat(rows):

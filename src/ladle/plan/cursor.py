@@ -11,6 +11,7 @@ from ladle._checks import one_of
 from ladle._errors import StateError
 from ladle.backends.rank_group import WORLD, RankGroup
 from ladle.plan.echo import SCALE
+from ladle.plan.history import History
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import Sizing, Tokens
 from ladle.plan.shard import Shard, detect_shard, likely_shard, warn_of_unseen_ranks
@@ -32,6 +33,7 @@ class Checkpoint(NamedTuple):
 
     unfinished: bool
     resumed: bool
+    history: History
 
 
 class Look(NamedTuple):
@@ -144,7 +146,7 @@ class Cursor:
             )
         plan.auto_echo = auto
         plan.set_echo(factor or plan.timeline.factor)
-        self._move_to(plan)
+        self._steer_to(plan)
 
     def share(self, shares: Shares | None, bounds: tuple[Numbers, Numbers] | None = None) -> None:
         """Set the ranks' shares, or equal ones with None. Bounds stay until new ones are given."""
@@ -158,7 +160,7 @@ class Cursor:
             )
         plan.shares = self._bounded(shares, plan.shard.world_size, bounds)
         plan.check_size()
-        self._move_to(plan)
+        self._steer_to(plan)
 
     def _bounded(self, shares: Shares | None, ranks: int, bounds: Any = None) -> Shares | None:
         """Return shares within the bounds in force. Those of other ranks give way to equal ones."""
@@ -226,14 +228,26 @@ class Cursor:
     def commit(self, loop: Loop, step: Step) -> None:
         """Move past a step, at the moment its batch is handed over."""
         plan = self.plan.copy()
+        history = plan.history.noting(plan) if plan.timeline.sized else None
         plan.advance(step.global_rows)
+        if history is not None:
+            plan.history = history.leaving(plan)
+            if plan.place.step == history.due:
+                from ladle.plan.seeking import replayed
+
+                plan = replayed(plan)
         self._steps = StepBuffer(plan)
         loop.finished, self.last_step = plan.epoch != step.epoch, step
         self._unfinished, self._resumed = not loop.finished, False
 
     def buffer_repeats(self, step: Step, *, ranges: bool) -> StepBuffer:
         """Return some repeats of the step just committed. Any steering cancels them."""
-        self._steps = StepBuffer.after(step, self.plan, ranges=ranges)
+        plan = self.plan
+        past, due = plan.history.past, plan.history.due
+        # The step before a replayed change is committed, and those after one are not repeats.
+        repeats = 1 if past and past[-1].step > step.number else due - step.number - 1
+        step = step._replace(repeats=int(max(1, min(step.repeats, repeats))))
+        self._steps = StepBuffer.after(step, plan, ranges=ranges)
         return self._steps
 
     def resize(self, sizing: Sizing) -> None:
@@ -244,7 +258,7 @@ class Cursor:
             trial.restart()
         trial.resize(sizing)
         self._fit(trial)
-        self._move_to(trial)
+        self._steer_to(trial)
         self._unfinished = self._unfinished and not restarts
 
     def set_epoch(self, epoch: int) -> bool:
@@ -256,7 +270,7 @@ class Cursor:
         plan.set_epoch(epoch)
         # After a `break`, a peek may have taken a stream on to the restart that this cancels.
         moved = plan.place != before.place or self._will_restart()
-        self._move_to(plan)
+        (self._steer_to if moved else self._move_to)(plan)
         self._unfinished, self._resumed, self._look = False, False, None
         return moved
 
@@ -268,8 +282,34 @@ class Cursor:
             self._fit(plan)
         plan.check_size()
         plan.timeline.resume()
+        self._jump_to(plan)
+
+    def seek(self, step: int) -> None:
+        from ladle.plan.seeking import sought
+
+        self._jump_to(sought(self.next_plan(), step))
+
+    def skip(self, steps: int) -> None:
+        from ladle.plan.seeking import skipped
+
+        plan = skipped(before := self.next_plan(), steps)
+        if plan.epoch != before.epoch and (loop := self._owner and self._owner()):
+            loop.finished = True
+        self._jump_to(plan)
+
+    def _jump_to(self, plan: Plan) -> None:
         self._move_to(plan)
         self._unfinished, self._resumed, self._look = False, True, None
+
+    def to_save(self, plan: Plan) -> Plan:
+        """Return a copy of the cursor's plan whose history has any steering since the last step."""
+        plan = plan.copy()
+        plan.sync_timeline()
+        if plan.history.past:
+            noted, left = plan.copy(), plan.history.left
+            noted.shard = plan.shard if self._pinned or left is None else left["shard"]
+            plan.history = plan.history.noting(noted)
+        return plan
 
     def mark_look(self, only_looked: bool) -> None:
         """Say whether the present loop has only looked so far, however many batches it took."""
@@ -307,11 +347,11 @@ class Cursor:
         return plan
 
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self._unfinished, self._resumed)
+        return Checkpoint(self._unfinished, self._resumed, self.plan.history)
 
     def rewind(self, checkpoint: Checkpoint) -> None:
         """After loading the state that was saved with `checkpoint`, undo the resume."""
-        self._unfinished, self._resumed = checkpoint
+        self._unfinished, self._resumed, self.plan.history = checkpoint
 
     @property
     def detects_shard(self) -> bool:
@@ -375,6 +415,10 @@ class Cursor:
         self._move_to(plan)
         self._unfinished = self._unfinished and not self._restart_on_break
         self._owner_number, self._owner = loop.number, weakref.ref(loop)
+
+    def _steer_to(self, plan: Plan) -> None:
+        plan.history = plan.history.without_future()
+        self._move_to(plan)
 
     def _move_to(self, plan: Plan) -> None:
         """Stand at `plan`, and take back the steps that an iterator has not taken."""

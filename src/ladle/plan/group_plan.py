@@ -34,12 +34,15 @@ class GroupPlan(Plan):
 
     grouped = True
     timeline: GroupTimeline
+    _longest = 0  # of the samples that `Buckets` sorts
 
     def __init__(
         self, timeline: GroupTimeline, sizing: Sizing, epoch_length: Passes | Steps, last: str
     ) -> None:
         super().__init__(timeline, sizing, epoch_length, last)
         self._grouping = timeline.grouping
+        sorting = self._grouping.sorting
+        self._longest = 0 if sorting is None else int(sorting.lengths.max())
         # A schedule is read as each pass begins, and holds until it ends.
         self._given = sizing.given(0)
 
@@ -157,6 +160,14 @@ class GroupPlan(Plan):
         order, tokens, size = self.timeline.order, self.sizing.tokens, self.global_size()
         if tokens and self._grouping.sorting is None:
             raise ValueError(TOKENS_NEED_BUCKETS)
+        # One that is only too long for a rank's share must not keep a run from resuming on more.
+        if tokens and self._longest > self._given and (sorting := self._grouping.sorting):
+            over = np.flatnonzero(sorting.lengths > self._given)
+            raise ValueError(
+                f"Sample {over[0]} has a length of {sorting.lengths[over[0]]}, and a batch holds "
+                f"{self._given} tokens ({over.size} too long in all). Shorten such samples, leave "
+                f"them out, or give each rank {self._longest} tokens or more."
+            )
         if tokens and self.last == "pad":
             raise ValueError("Under Tokens there is no count of rows to pad to. Use last='keep'.")
         if size % self._groups_a_step and not tokens:
@@ -216,14 +227,12 @@ class GroupPlan(Plan):
             self._leave_spent_pass()
         self.seek(self.epoch + 1, tick, self.place, self.place)
 
-    def finish_epoch(self) -> None:
-        epoch = self.epoch
-        while self.epoch == epoch:
-            if left := self._groups_left():
-                steps = (left - self._fewest_groups) // self._groups_a_step + 1
-                self._move(int(min(steps, self._steps_left(), self._steps_unchanged())))
-            else:
-                self.end_epoch()
+    def _take_alike(self, most: float) -> None:
+        if left := self._groups_left():
+            steps = (left - self._fewest_groups) // self._groups_a_step + 1
+            self._move(int(min(most, steps, self._steps_left(), self._steps_unchanged())))
+        else:
+            self.end_epoch()
 
     def _start_is_lost(self) -> bool:
         recut = self._grouping.resizes_in_mid_pass or self.place.pass_index != self.start.pass_index

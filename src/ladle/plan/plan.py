@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ladle._keys import Ids
 from ladle.plan.epochs import Passes, Steps, epoch_spec
+from ladle.plan.history import History
 from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
 from ladle.plan.shares import Shares
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 # Epochs of unequal lengths are skipped one by one, and no more than this many in one call.
 _MOST_COUNTED_EPOCHS = 100_000
+_MOST_MOVES = 1_000_000
 MOST_EPOCHS = 2**40
 
 
@@ -41,6 +43,7 @@ class Plan(ABC):
     grouped = False
     # What a loaded state held of the sources that are no longer in the mix.
     leavers: "Leavers | None" = None
+    history = History()
 
     def __init__(
         self, timeline: Timeline, sizing: Sizing, epoch_length: Passes | Steps, last: str
@@ -245,8 +248,42 @@ class Plan(ABC):
         """Begin the next epoch at a tick."""
 
     @abstractmethod
+    def _take_alike(self, most: float) -> None:
+        """Move past up to `most` steps of one size, or out of an epoch that has no room for one."""
+
     def finish_epoch(self) -> None:
-        """Move to the start of the next epoch, taking all steps of one size at once."""
+        """Move to the start of the next epoch."""
+        epoch = self.epoch
+        while self.epoch == epoch:
+            self._take_alike(math.inf)
+
+    def run_to_step(self, step: int, *, fit: bool) -> None:
+        """Move to just before a later step, taking every step on the way.
+
+        With `fit`, echo's buffer is fitted to the size at each epoch, as a new loop would.
+        """
+        epochs, moves = 1, 0
+        fit = fit and bool(self.timeline.factor) and not isinstance(self.sizing.size, int)
+        leaps = not (fit or self.endless) and self._epochs_repeat()
+        while (left := step - self.place.step) or self.next_step() is None:
+            if (moves := moves + 1) > _MOST_MOVES:
+                raise ValueError(
+                    f"Step {step:,} is over {_MOST_MOVES:,} epochs or changes of size away, and "
+                    "under this order and size each must be counted singly. Check the number."
+                )
+            if left and leaps and self.place == self.start:
+                # Leap over twice as many epochs each time, until that would pass the step.
+                (trial := self.copy()).run_until(self.epoch + epochs)
+                if trial.place.step <= step:
+                    vars(self).update(vars(trial))
+                    epochs *= 2
+                    continue
+                if epochs > 1:
+                    epochs = 1
+                    continue
+            self._take_alike(left)
+            if fit and self.place == self.start:
+                self.fit_to_batch_size()
 
     def run_until(self, epoch: int) -> None:
         """Move to the start of a later epoch, taking every step on the way."""

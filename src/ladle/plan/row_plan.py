@@ -212,13 +212,11 @@ class RowPlan(Plan):
         tick = first_tick + cycles * (self.start_tick - first_tick)
         self.seek(first_epoch + cycles * cycle, tick, place, place)
 
-    def finish_epoch(self) -> None:
-        epoch = self.epoch
-        while self.epoch == epoch:
-            size = self.global_size()
-            unchanged = self.sizing.steps_unchanged(self.place.samples, size)
-            steps = int(max(1, min(unchanged, self._full_steps_left(size))))
-            if count := self._count(size):
-                self.advance(count, steps)
-            else:
-                self.end_epoch()
+    def _take_alike(self, most: float) -> None:
+        size = self.global_size()
+        unchanged = self.sizing.steps_unchanged(self.place.samples, size)
+        steps = int(max(1, min(most, unchanged, self._full_steps_left(size))))
+        if count := self._count(size):
+            self.advance(count, steps)
+        else:
+            self.end_epoch()

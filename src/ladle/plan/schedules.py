@@ -164,6 +164,11 @@ class Sizing:
         self.size: int | Schedule = size if callable(size) else whole(self.name, size)
 
     @property
+    def is_users(self) -> bool:
+        """Whether the size comes from a user's own schedule."""
+        return not isinstance(self.size, (int, BuiltinSchedule))
+
+    @property
     def tells_changes(self) -> bool:
         """Whether the size is fixed, or its schedule says when it next changes."""
         return isinstance(self.size, int) or hasattr(self.size, "next_change")

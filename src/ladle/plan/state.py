@@ -4,12 +4,11 @@ import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
-from ladle._checks import whole
 from ladle._errors import StateError
+from ladle.plan import counters
+from ladle.plan.history import History
 from ladle.plan.plan import Plan
-from ladle.plan.schedules import Milestones, Ramp, Schedule, Sizing, Tokens, schedule_spec
-from ladle.plan.shares import Shares
-from ladle.plan.span import RunPosition
+from ladle.plan.schedules import Sizing, schedule_spec
 from ladle.plan.timelines.base import Timeline
 
 # The latest version. A state has the lowest one that can hold it, so that more releases read it.
@@ -29,19 +28,19 @@ def save(plan: Plan, data: Data, stream: Any) -> dict[str, Any]:
     A loader's state has the same keys throughout a run, because `torch.distributed.checkpoint`
     loads into the keys of a new loader's state. A value whose form varies is a list or text.
     """
-    counters = _counters(plan)
-    size = counters["size"]["value"]
+    own = counters.save(plan)
+    size = own["size"]["value"]
     state = {
         "version": _version(plan),
         "data": {"samples": _samples(plan), **data.save()},
         "order": _save_order(plan),
         "seed": plan.timeline.seed,
         "epoch_length": repr(plan.epoch_length),
-        **counters,
-        "size": counters["size"] | {"value": _as_pair(size)},
+        **own,
+        "size": own["size"] | {"value": _as_pair(size)},
         "stream": stream,
-        "history": [],
-        "checksum": _checksum(counters),
+        "history": plan.history.save(),
+        "checksum": _checksum(own),
     }
     if plan.leavers is not None:
         plan.leavers.add_to(state)
@@ -60,30 +59,22 @@ def load(plan: Plan, data: Data, state: Any, known: Iterable[Sizing]) -> tuple[P
         _refuse_foreign(state, plan, data)
         loaded = plan.copy()
         loaded.timeline = _recognised(state, plan.timeline)
-        size = _load_size(state["size"]["value"], known)
-        loaded.sizing = Sizing(size, per_rank=bool(state["size"]["per_rank"]))
-        if (echo := state["echo"]) is not None:
-            loaded.timeline, loaded.auto_echo = loaded.timeline.with_echo(echo), bool(echo["auto"])
-        loaded.shares = None
-        if state.get("shares") is not None:
-            if not plan.timeline.in_parts:
-                loaded.check_unequal_shares()
-            loaded.shares = Shares.checked(state["shares"])
-        loaded.load_layout(state["order"].get("layout"))
-        loaded.seek(
-            whole("epoch", state["epoch"], 0),
-            whole("mark", state["mark"], 0),
-            _load_place(state["start"]),
-            _load_place(state["place"]),
-        )
+        counters.load(loaded, state, state["order"].get("layout"), known)
         if not loaded.is_consistent():
             raise ValueError("its counters contradict each other.")
         # Check the loaded plan and not the dict, in which numbers may have changed their type.
-        if state.get("checksum") not in (None, _checksum(_counters(loaded))):
+        if state.get("checksum") not in (None, _checksum(counters.save(loaded))):
             raise StateError(
                 "The state is damaged: its counters do not match its checksum. Load an earlier "
                 "checkpoint. If you changed them on purpose, set state['checksum'] = None."
             )
+        # After a deliberate change, the history no longer leads to this place or to these ids.
+        is_true = None not in (state.get("checksum"), state["order"]["fingerprint"])
+        schedule = next((one for one in (loaded.sizing, *known) if one.is_users), None)
+        saved = state.get("history") if is_true and loaded.timeline.sized else None
+        loaded.history = History.loaded(saved, loaded, schedule)
+        if not loaded.timeline.can_restore(state["order"].get("layout")):
+            loaded.history = History(loaded.history.past)
         if plan.timeline.without_echo().knows_names:
             from ladle.plan.timelines.mix.edits import follow_edits
 
@@ -139,7 +130,11 @@ def _refuse_foreign(saved: Mapping[str, Any], plan: Plan, data: Data) -> None:
             ("the order", was, order),
             ("the seed", saved["seed"], timeline.seed),
             ("epoch_length", epochs if ends_passes else saved["epoch_length"], epochs),
-            ("the echo buffer", _echo_buffer(saved["echo"]), _echo_buffer(_save_echo(plan))),
+            (
+                "the echo buffer",
+                _echo_buffer(saved["echo"]),
+                _echo_buffer(counters.save_echo(plan)),
+            ),
         ]
     )
     data.check(saved["data"])
@@ -175,36 +170,14 @@ def _samples(plan: Plan) -> int | None:
     return timeline.samples if timeline.sized and not timeline.knows_names else None
 
 
-def _counters(plan: Plan) -> dict[str, Any]:
-    """Return the values that the checksum covers. The rest is compared with the new loader."""
-    size = _save_size(plan.sizing.size)
-    return {
-        "size": {
-            "per_rank": plan.sizing.per_rank,
-            "value": {"tokens": size} if plan.sizing.tokens else size,
-        },
-        "echo": _save_echo(plan),
-        "shares": None if plan.shares is None else plan.shares.weights.tolist(),
-        "epoch": plan.epoch,
-        "mark": plan.start_tick,
-        "start": plan.start._asdict(),
-        "place": plan.place._asdict(),
-    }
-
-
-def _checksum(counters: dict[str, Any]) -> int:
+def _checksum(values: dict[str, Any]) -> int:
     import json
 
-    return zlib.crc32(json.dumps(list(counters.values()), sort_keys=True).encode())
+    return zlib.crc32(json.dumps(list(values.values()), sort_keys=True).encode())
 
 
 def _as_pair(size: int | dict[str, Any]) -> Any:
     return size if isinstance(size, int) else list(*size.items())
-
-
-def _save_echo(plan: Plan) -> dict[str, Any] | None:
-    saved = plan.timeline.save_echo()
-    return None if saved is None else saved | {"auto": plan.auto_echo}
 
 
 def _echo_buffer(echo: Mapping[str, Any] | None) -> str:
@@ -212,33 +185,3 @@ def _echo_buffer(echo: Mapping[str, Any] | None) -> str:
         return "none"
     nbytes = echo["buffer"]["nbytes"]
     return f"{echo['buffer']['samples']} samples" if nbytes is None else f"{nbytes} bytes"
-
-
-def _load_place(fields: Mapping[str, Any]) -> RunPosition:
-    return RunPosition(*(whole(name, fields[name], 0) for name in RunPosition._fields))
-
-
-def _save_size(size: int | Schedule) -> Any:
-    return size if isinstance(size, int) else schedule_spec(size).saved
-
-
-def _load_size(saved: Any, known: Iterable[Sizing]) -> Any:
-    if isinstance(saved, (list, tuple)):
-        kind, value = saved
-        saved = {kind: value}
-    if not isinstance(saved, Mapping):
-        return saved
-    if "tokens" in saved:
-        return Tokens(saved["tokens"])
-    if "ramp" in saved:
-        start, stop, samples, *unit = saved["ramp"]
-        return Ramp(start, stop, samples=samples, multiple_of=unit[0] if unit else 1)
-    if "milestones" in saved:
-        return Milestones(dict(saved["milestones"]))
-    for sizing in known:
-        if _save_size(sizing.size) == saved:
-            return sizing.size
-    raise StateError(
-        f"The state was saved under the schedule {saved['custom']}, which this loader lacks. "
-        "Give the loader that schedule before loading."
-    )

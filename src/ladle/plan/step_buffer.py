@@ -65,6 +65,7 @@ class StepBuffer:
             return self._plan
         plan = self._plan.copy()
         plan.advance(self._global_rows, taken)
+        plan.history = plan.history.leaving(plan)
         return plan
 
     def withdraw(self) -> None:

@@ -33,7 +33,7 @@ class AutoEcho:
         self._calls = -1
 
     def __call__(self, cursor: Cursor, collector: StatsCollector, signer: RankSigner) -> None:
-        if not cursor.plan.auto_echo:
+        if not cursor.plan.auto_echo or cursor.plan.history.future:
             self._last = None
             return
         step, now = cursor.plan.place.step, perf_counter()

@@ -199,8 +199,10 @@ class LoaderView:
         self._cursor.begin_step(self._cursor.new_loop())
 
     def save(self) -> dict[str, Any]:
-        plan, stream_state = self._plan_for_state().copy(), self._fetcher.stream_state
-        plan.sync_timeline()
+        plan, stream_state = (
+            self._cursor.to_save(self._plan_for_state()),
+            self._fetcher.stream_state,
+        )
         return state.save(plan, self._fetcher.contents, stream_state and stream_state.save(plan))
 
     def load(self, saved: Mapping[str, Any]) -> None:

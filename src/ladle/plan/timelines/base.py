@@ -172,6 +172,25 @@ class Timeline:
         """Return the timeline that has a saved fingerprint, or None if it is another order's."""
         return self if saved in (None, self.fingerprint) else None
 
+    def save_weights(self) -> Any:
+        """Return what `with_weights` needs: any settable weights that the layout does not hold."""
+        return None
+
+    def with_weights(self, saved: Any) -> "Timeline":
+        return self
+
+    def can_restore(self, layout: Any) -> bool:
+        """Tell whether a saved layout gives the ids that it gave then, with today's sources."""
+        return True
+
+    def lacks(self, layout: Any) -> list[str]:
+        """Return the sources that have turns under a saved layout, and have left the mix since."""
+        return []
+
+    def with_present_sources(self) -> "Timeline":
+        """Return a mix's timeline of the past as one that today's mix can go on with."""
+        return self
+
     def for_copy(self, lengths: dict[int, int]) -> Self:
         """Return this timeline for a copy of the loader, sharing nothing that use would change.
 

@@ -79,6 +79,14 @@ class WeightedTimeline(Timeline):
                 raise ValueError("its weights do not match their checksum.")
         return found if found.fingerprint == fingerprint else None
 
+    def save_weights(self) -> Any:
+        return [self.version, self._weights.text] if self._was_set else None
+
+    def with_weights(self, saved: Any) -> Timeline:
+        if saved is None:
+            return self._under(None)
+        return self if saved[0] == self.version else self._under(self._unpacked(saved[1]))
+
     def for_copy(self, lengths: dict[int, int]) -> Self:
         other: Self = super().for_copy(lengths)
         other._weighing = self._weighing._replace(live=self._weighing.live.for_copy())

@@ -146,6 +146,9 @@ class BucketedMixTimeline(BucketTimeline):
             return timeline.replaced(recut=recut if recut.group else None)
         return timeline
 
+    def can_restore(self, layout: Any) -> bool:
+        return not self.knows_names or dict(layout["lengths"]) == self._checksums
+
     def refuse_other_lengths(self, saved: Mapping[str, Any]) -> None:
         for name, checksum in saved["lengths"]:
             if self._checksums.get(name, checksum) != checksum:

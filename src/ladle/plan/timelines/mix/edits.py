@@ -26,8 +26,7 @@ def follow_edits(plan: Plan, state: Mapping[str, Any]) -> None:
             f"The Mix had {len(had)} sources and now has {len(mix.sources)}. Build it as it was. "
             "Only a Mix with names, as in Mix({'web': web}), can gain or lose sources at a resume."
         )
-    members = [mix.sources.get(one.name, one._replace(present=False)) for one in mix.members]
-    mix = mix.replaced(members=tuple(members))
+    mix = mix.with_present_sources()
     if plan.timeline.factor and mix.sized != (mix.order.length is not None):
         raise StateError(
             "Under echo, a Mix cannot gain its first stream or lose its last at a resume, since "

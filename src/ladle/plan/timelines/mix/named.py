@@ -220,6 +220,15 @@ class NamedMixTimeline(MixTimeline):
             lap=whole("lap", saved["lap"], 0),
         )
 
+    def lacks(self, layout: Any) -> list[str]:
+        names, (_, shares, *_) = [name for name, *_ in layout["sources"]], layout["stages"][-1]
+        pairs = zip(names, shares, strict=True)
+        return [name for name, share in pairs if share and name not in self.sources]
+
+    def with_present_sources(self) -> Self:
+        members = [self.sources.get(one.name, one._replace(present=False)) for one in self.members]
+        return self.replaced(members=tuple(members))
+
     def ends_passes(self, saved: Any) -> bool:
         return not self.sized and bool(saved["passes"])
 
