@@ -18,16 +18,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle._checks import whole
-from ladle._keys import ECHO, Ids, derive, derive_many
-from ladle.plan.echo import MAX_FACTOR, SCALE, Buffer, BufferShape
+from ladle._keys import ECHO, Ids, derive
+from ladle.plan.echo import SCALE, Buffer, BufferShape
 from ladle.plan.epochs import Passes, Steps, epoch_spec
 from ladle.plan.schedules import Sizing
 from ladle.plan.span import RunPosition, Span
 from ladle.plan.timelines.base import Timeline
-
-# A use is sorted as one integer: its time, then its layer, its number, and whether it is the last.
-_TIME_BITS, _LAYER_BITS, _USE_BITS = 16, 18, 8
-_NO_USE = np.iinfo(np.int64).max
+from ladle.plan.timelines.echo_uses import SortedUses, cycled, delayed
+from ladle.plan.timelines.id_cache import SpanCache
 
 
 class FactorChange(NamedTuple):
@@ -63,6 +61,7 @@ class EchoTimeline(Timeline):
         self._stride = gcd(shape.queues, loads.stripes or 1)
         unchanged = changes == (FactorChange(0, 0, 0, self.factor),)
         self.remembers_past = loads.remembers_past and unchanged
+        self._newest = SpanCache()
 
     @property
     def stored_name(self) -> str:
@@ -114,7 +113,7 @@ class EchoTimeline(Timeline):
 
     def keeps_passes_apart(self, pass_index: int) -> bool:
         """Tell whether a batch that runs into this pass from the last one is free of repeats."""
-        tails = [self._tail(index) for index in (max(pass_index - 1, 0), pass_index)]
+        tails = [self.tail(index) for index in (max(pass_index - 1, 0), pass_index)]
         return self.shape.queues + sum(map(len, tails)) <= tails[1].stop
 
     def ids(self, span: Span) -> Ids:
@@ -127,9 +126,18 @@ class EchoTimeline(Timeline):
     def first_uses(self, span: Span) -> NDArray[np.bool_]:
         return np.asarray(self._cached(span)[3], bool)
 
+    def newest_layers(self, span: Span) -> Ids:
+        """Return the highest layer that each position's queue has served so far, before the tail.
+
+        The span may run on to the end of the row in which the tail begins.
+        """
+        queues = self.shape.queues
+        end = -(-self.body(span.pass_index) // queues) * queues
+        return self._newest.get(span, end, self._newest_layers)
+
     def oldest_load(self, pass_index: int, position: int) -> int:
         queues, depth = self.shape
-        tail = self._tail(pass_index).start
+        tail = self.tail(pass_index).start
         if position >= self._uses_before(pass_index, tail):
             return tail
         return max(0, self._layers_served(pass_index, position // queues) - depth + 1) * queues
@@ -147,15 +155,13 @@ class EchoTimeline(Timeline):
 
     def with_factor(self, factor: int, pass_index: int, position: int) -> "EchoTimeline":
         queues, depth = self.shape
-        layers = self._tail(pass_index).start // queues
+        layers = self.tail(pass_index).start // queues
         layer = 0
         if position > self._uses_before(pass_index, layers * queues):
             pass_index += 1
         elif position:
             row = (position - 1) // queues
-            first, keys = self._rows(pass_index, row, row + 1, np.arange(queues))
-            latest = int(keys[keys != _NO_USE].max()) >> (_TIME_BITS + _LAYER_BITS + _USE_BITS + 1)
-            layer = min(layers, first + latest + 1)
+            layer = min(layers, self._sorted(pass_index, row, row, np.arange(queues)).time(row) + 1)
         # Keep the changes that the uses still to come depend on, and no others.
         current = pass_index - (position > 0 and layer == 0)
         oldest = max(0, self.oldest_load(current, position) // queues - 2 * depth)
@@ -196,9 +202,9 @@ class EchoTimeline(Timeline):
         self.loads.resume()
 
     def for_copy(self, lengths: dict[int, int]) -> Self:
-        other = super().for_copy(lengths)
+        other: Self = super().for_copy(lengths)
         other.loads = self.loads.for_copy(lengths)
-        other.order = other.loads.order
+        other.order, other._newest = other.loads.order, SpanCache()
         return other
 
     def without_echo(self) -> Timeline:
@@ -273,9 +279,14 @@ class EchoTimeline(Timeline):
             else FactorChange(pass_index, 0, 0, change.factor)
         )
 
-    def _tail(self, pass_index: int) -> range:
+    def tail(self, pass_index: int) -> range:
+        """Return the loads that are repeated in a cycle at the end of a pass."""
         samples, queues = self.loads.length(pass_index), self.shape.queues
         return range(max(0, samples // queues - 1) * queues, samples)
+
+    def body(self, pass_index: int) -> int:
+        """Count the positions of a pass that come before its tail."""
+        return self._uses_before(pass_index, self.tail(pass_index).start)
 
     def _uses_before(self, pass_index: int, load: int) -> int:
         queues = self.shape.queues
@@ -285,100 +296,70 @@ class EchoTimeline(Timeline):
     def _layers_served(self, pass_index: int, rows: int) -> int:
         """Return the most layers whose uses would fit in `rows` rows of every queue."""
         queues = self.shape.queues
-        layers = range(min(rows, self._tail(pass_index).start // queues) + 1)
+        layers = range(min(rows, self.tail(pass_index).start // queues) + 1)
         fitting = bisect_right(
             layers, rows * queues, key=lambda layer: self._uses_before(pass_index, layer * queues)
         )
         return max(0, fitting - 1)
 
-    def _rows(self, pass_index: int, start: int, stop: int, queues: Ids) -> tuple[int, Ids]:
-        """Return the sort keys of the uses in rows `start` to `stop` of some queues.
-
-        The first value is the layer from which the layers and times in the keys are counted.
-        """
+    def _sorted(self, pass_index: int, first_row: int, last_row: int, queues: Ids) -> SortedUses:
+        """Return the uses of all the layers that some rows of some queues can serve."""
         width, depth = self.shape
-        first = max(0, self._layers_served(pass_index, start) - depth + 1)
-        end = self._layers_served(pass_index, stop) + depth
-        end = min(end, self._tail(pass_index).start // width)
+        first = max(0, self._layers_served(pass_index, first_row) - depth + 1)
+        end = self._layers_served(pass_index, last_row + 1) + depth
+        end = min(end, self.tail(pass_index).start // width)
         totals = [self._uses_before(pass_index, layer * width) for layer in range(first, end + 1)]
-        # Each queue's uses before each layer. Those of a fraction are dealt to the queues in turn.
-        before = (np.array(totals, np.int64) + (width - 1 - queues[:, None])) // width
-        counts = np.diff(before)[:, :, None]
-        layer, use = np.arange(end - first)[:, None], np.arange(counts.max())
-        counters = ((layer + first) * width + queues[:, None, None]) * MAX_FACTOR + use
-        chance = derive_many(derive(self.seed, ECHO, pass_index), counters)
-        times = (chance >> np.uint64(64 - _TIME_BITS)).astype(np.int64)
-        entry = times[:, :, :1]
-        times[:, :, 1:] = entry + (times[:, :, 1:] * ((depth << _TIME_BITS) - entry) >> _TIME_BITS)
-        keys = ((times + (layer << _TIME_BITS) << _LAYER_BITS | layer) << _USE_BITS | use) << 1
-        keys[use >= counts] = -1
-        keys |= keys == keys.max(axis=2, keepdims=True)
-        keys[use >= counts] = _NO_USE
-        keys = np.sort(keys.reshape(len(queues), -1))
-        wanted = np.arange(start, stop) - before[:, :1]
-        found = np.take_along_axis(keys, np.minimum(wanted, keys.shape[1] - 1), axis=1)
-        return first, np.where(wanted < keys.shape[1], found, _NO_USE)
+        return SortedUses(derive(self.seed, ECHO, pass_index), self.shape, first, totals, queues)
+
+    def _around(self, span: Span) -> tuple[SortedUses, Ids, Ids]:
+        """Return the uses around a span before the tail, and its queues among them, and rows."""
+        width, positions = self.shape.queues, span.positions
+        stride = gcd(positions.step, width)
+        rows, queues = np.divmod(span.array(), width)
+        own = np.arange(positions.start % stride, width, stride)
+        uses = self._sorted(span.pass_index, int(rows[0]), int(rows[-1]), own)
+        return uses, queues // stride, rows
+
+    def _newest_layers(self, span: Span) -> Ids:
+        uses, queues, rows = self._around(span)
+        return uses.newest(queues, rows)
 
     def _compute(self, span: Span) -> Ids:
         pass_index, wanted = span
-        width, tail = self.shape.queues, self._tail(pass_index)
+        width, tail = self.shape.queues, self.tail(pass_index)
         positions = span.array()
-        body = self._uses_before(pass_index, tail.start)
+        body = self.body(pass_index)
         in_body = positions[: bisect_left(wanted, body)]
         in_tail = positions[len(in_body) :]
-        in_cycle, again = _cycled(
+        in_cycle, again = cycled(
             in_tail, body, len(tail), self._stride if len(tail) >= width else 1
         )
         loads, last = [tail.start + in_cycle], [(again >= self.length(pass_index)).astype(np.int64)]
         firsts = [in_tail < body + len(tail)]
         if len(in_body):
-            stride = gcd(wanted.step, width)
-            rows, queues = np.divmod(in_body, width)
-            own = np.arange(wanted.start % stride, width, stride)
-            first, keys = self._rows(pass_index, int(rows[0]), int(rows[-1]) + 1, own)
-            keys = keys[queues // stride, rows - rows[0]]
-            loads.insert(0, (first + (keys >> _USE_BITS + 1 & 2**_LAYER_BITS - 1)) * width + queues)
-            last.insert(0, keys & 1)
-            firsts.insert(0, keys >> 1 & 2**_USE_BITS - 1 == 0)
+            uses, queues, rows = self._around(span.part(0, len(in_body)))
+            layers, ends, starts = uses.served(queues, rows)
+            loads.insert(0, layers * width + in_body % width)
+            last.insert(0, ends)
+            firsts.insert(0, starts)
         all_loads = np.concatenate(loads)
-        ids = self._ids_of(pass_index, all_loads)
+        ids = self.ids_of(pass_index, all_loads)
         return np.stack([ids, all_loads, np.concatenate(last), np.concatenate(firsts)])
 
-    def _ids_of(self, pass_index: int, loads: Ids) -> Ids:
+    def ids_of(self, pass_index: int, loads: Ids) -> Ids:
+        """Return the sample that each of some loads reads."""
         ids = self.loads.at(pass_index, loads)
         if pass_index == 0 or not self.sized or not self.keeps_passes_apart(pass_index):
             return ids
         # Delay the samples that ended the last pass, so that no batch holds a sample twice.
-        tail = self._tail(pass_index - 1)
+        tail = self.tail(pass_index - 1)
         early = np.flatnonzero(loads < self.shape.queues + len(tail))
         if early.size:
             head = self.loads.at(pass_index, np.arange(self.shape.queues + len(tail)))
             recent = np.isin(head, self.loads.at(pass_index - 1, np.arange(tail.start, tail.stop)))
-            turn = _delayed(recent, self._stride)
+            turn = delayed(recent, self._stride)
             if recent[turn[: self.shape.queues]].any():
-                turn = _delayed(recent, 1)
+                turn = delayed(recent, 1)
             ids = ids.copy()
             ids[early] = head[turn][loads[early]]
         return ids
-
-
-def _cycled(positions: Ids, start: int, loads: int, stride: int) -> tuple[Ids, Ids]:
-    """Return which of a tail's loads each position uses, and the position of that load's next use.
-
-    The tail's cycles begin at `start`. Within each, every run of `stride` loads is rotated, so that
-    a load's positions equal it modulo `stride`. Only the loads after the last whole run stray.
-    """
-    places = (positions - start) % loads
-    first, in_runs = positions - places, places < loads - loads % stride
-    run = places - places % stride
-    found = np.where(in_runs, run + positions % stride, places)
-    following = first + loads
-    return found, following + np.where(in_runs, run + (found - following) % stride, places)
-
-
-def _delayed(recent: NDArray[np.bool_], stride: int) -> Ids:
-    """Return the order that puts the recent loads last, among those equal modulo `stride`."""
-    turn, whole_runs = np.arange(len(recent)), len(recent) - len(recent) % stride
-    rows = np.argsort(recent[:whole_runs].reshape(-1, stride), axis=0, kind="stable")
-    turn[:whole_runs] = (rows * stride + np.arange(stride)).ravel()
-    return turn
