@@ -220,7 +220,11 @@ class Fetcher:
         if engine is None:
             self.close()
             engine = start_engine(
-                self._with_cache(), self._choice, self.stream_state, self.collector
+                self._with_cache(),
+                self._choice,
+                self.stream_state,
+                self.collector,
+                holds_partners=any(draw.uses_buffer_of(self.spec) for draw in self.draws),
             )
             self._engine, self._pid = engine, os.getpid()
             self._stop = weakref.finalize(self, _stop, engine, self._pid)

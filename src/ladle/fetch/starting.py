@@ -22,8 +22,13 @@ def start_engine(
     choice: WorkerChoice,
     stream_state: StreamState | None,
     collector: StatsCollector,
+    *,
+    holds_partners: bool,
 ) -> Engine:
-    """Return a new engine, whose workers have been started."""
+    """Return a new engine, whose workers have been started.
+
+    `holds_partners` says that some draws come from the echo buffer.
+    """
     workers = choice.workers
     if workers is None and not (choice.times_samples or spec.uses_sample_buffer):
         return InlineEngine(spec, collector)
@@ -50,5 +55,7 @@ def start_engine(
         pool = asked.start(JobQueue(collector.in_workers), spec)
         policy = PrefetchPolicy(spec, asked.size, asked.prefetch, asked.threads)
     if spec.uses_sample_buffer:
-        return BufferedEngine(spec, pool, policy, collector, stream_state)
+        return BufferedEngine(
+            spec, pool, policy, collector, stream_state, holds_partners=holds_partners
+        )
     return PrefetchEngine(spec, pool, policy, collector)

@@ -2,16 +2,18 @@
 
 import zlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ladle._assignments import Settings
 from ladle._checks import flag, whole
 from ladle._keys import DRAWS, derive
+from ladle.fetch.draws import labels
+from ladle.fetch.draws.origins import MOST_LISTED, Origins, origins
 from ladle.fetch.samples.spec import PipelineSpec
 from ladle.orders import per_sample
-from ladle.orders.drawing import Classes, Drawing
+from ladle.orders.drawing import NO_ORIGIN, Drawing, Places
 from ladle.orders.spec import snapshots_of
 from ladle.sources.adapt import as_whole_reader
 from ladle.sources.reader import Reader
@@ -23,11 +25,14 @@ class Draws(Settings):
     Args:
         k: how many for each row.
         source: what to draw from. By default, the loader's own source.
-        exclude_self: never draw the row itself.
+        within: with "echo", draw among the samples that the loader's echo buffer holds, and
+            read another only if none of them fits.
+        exclude_self: never draw the row itself. The rows and `source` may be parts of one whole.
         replace: with False, a row's draws are all different.
         shared: draw one pool of shape `(k, ...)` for the whole step.
-        same: a label for each sample, to draw only from the row's class. With another `source`,
-            a pair: the labels of the rows, and those of that source.
+        same: a label for each sample or a column's name, to draw only from the row's class. With
+            another `source`, the labels of a source that holds both it and the rows, or a pair:
+            the labels of the rows, and those of that source.
         other: likewise, to draw only from the other classes.
         hard: a `Ledger` of the source, to draw in proportion to loss, as `Hardest` does.
         callbacks: whether draws go through the loader's callbacks, as rows do.
@@ -38,6 +43,7 @@ class Draws(Settings):
         k: int,
         source: Any = None,
         *,
+        within: Literal["echo"] | None = None,
         exclude_self: bool = False,
         replace: bool = True,
         shared: bool = False,
@@ -46,10 +52,16 @@ class Draws(Settings):
         hard: Any = None,
         callbacks: bool = True,
     ) -> None:
+        if not (within is None or (isinstance(within, str) and within == "echo")):
+            raise ValueError(
+                f"within is {within!r}. Use 'echo' to draw from the echo buffer, or None to draw "
+                "from the whole source."
+            )
         self._rule = rule = DrawRule(
             k=whole("The k of Draws", k, most=100_000_000),
             given=source,
             source=None if source is None else as_whole_reader(source),
+            in_echo=within is not None,
             exclude_self=flag("exclude_self", exclude_self),
             replace=flag("replace", replace),
             shared=flag("shared", shared),
@@ -72,7 +84,8 @@ class Draws(Settings):
             raise ValueError("Draws by loss are independent of each other. Leave out replace.")
 
     def __repr__(self) -> str:
-        return f"Draws({self._rule.k})"
+        within = ", within='echo'" if self._rule.in_echo else ""
+        return f"Draws({self._rule.k}{within})"
 
 
 class DrawRule(NamedTuple):
@@ -81,6 +94,7 @@ class DrawRule(NamedTuple):
     k: int
     given: Any  # the source as the user gave it
     source: Reader | None
+    in_echo: bool
     exclude_self: bool
     replace: bool
     shared: bool
@@ -91,49 +105,75 @@ class DrawRule(NamedTuple):
 
     def drawing(self, rows: Reader | None, source: Reader) -> Drawing:
         """Fit the rule to its sources. `rows` is the loader's own, or None for a stream."""
-        if self.exclude_self and source is not rows:
-            raise ValueError("The rows are not in the source of these Draws. Drop exclude_self.")
+        name, found, classes = "same" if self.same else "other", None, None
+        if self.exclude_self and (found := None if rows is None else origins(rows, source)) is None:
+            raise ValueError(
+                "The rows are not in the source of these Draws, and no split or subset relates "
+                "the two. Drop exclude_self, or make both from one source."
+            )
         if self.ledger is not None:
             per_sample.check_count("The ledger of Draws", len(self.ledger), len(source))
-        classes = None if self.labels is None else self._classes(rows, source)
-        places = range(len(source)) if self.exclude_self else None
-        drawing = Drawing(
-            self.k,
-            len(source),
-            self.replace,
-            places if places is None or classes is None else np.argsort(classes.members),
-            classes,
-            self.same,
-            self.ledger,
-        )
-        choices = np.ravel(drawing.choices(np.arange(len(classes.of_rows) if classes else 1)))
-        if choices.min() < (1 if self.replace else self.k):
-            whose = "A row"
-            if classes is not None:
-                whose = f"A row of class {classes.labels[classes.of_rows[choices.argmin()]]}"
-            remedy = "Allow repeats with replace=True" if choices.min() else "Widen the choice"
+        if self.labels is not None:
+            if rows is None:
+                raise ValueError(f"A stream's items have no labels by id. Leave out {name}.")
+            classes = labels.classes(name, self.labels, rows, source)
+        of_rows, of_samples = found or (None, None)
+        codes = None if classes is None else classes.of_samples
+        places = Places(len(source), codes, of_samples, finds_origins=self.exclude_self)
+        if (at_odds := places.copies_at_odds()).size:
             raise ValueError(
-                f"{whose} has {choices.min()} samples to choose from, too few for Draws({self.k}). "
-                f"{remedy}, or leave such rows out of the source."
+                f"Sample {at_odds[0]} of the source of these Draws repeats one that has another "
+                f"label in {name}. Give all the copies of a sample one label."
             )
+        drawing = Drawing(self.k, places, self.replace, of_rows, classes, self.same, self.ledger)
+        self._check_choices(drawing, found, 1 if rows is None else len(rows))
         return drawing
 
-    def _classes(self, rows: Reader | None, source: Reader) -> Classes:
-        name, labels = "same" if self.same else "other", self.labels
-        if rows is None:
-            raise ValueError(f"A stream's items have no labels by id. Leave out {name}.")
-        if isinstance(labels, tuple) and len(labels) == 2 and np.ndim(labels[0]):
-            of_rows, of_samples = (per_sample.column(name, one) for one in labels)
-        elif source is rows:
-            of_rows = of_samples = per_sample.column(name, labels)
-        else:
-            raise TypeError(
-                f"These Draws are from another source. Give {name}=(labels of the rows, labels "
-                "of that source)."
+    def _check_choices(self, drawing: Drawing, found: Origins | None, rows: int) -> None:
+        """Refuse a rule that leaves some row too few samples to choose from."""
+        needed, classes, whose = 1 if self.replace else self.k, drawing.classes, "A row"
+        fewest = drawing.places.count - (0 if found is None else _most_copies(found))
+        # Without classes, look at the rows only if the worst case is too bad, as they may be many.
+        if classes is not None or (fewest < needed and found is not None and rows <= MOST_LISTED):
+            choices = drawing.choices(np.arange(rows))
+            fewest = int(choices.min())
+            if classes is not None:
+                whose = f"A row of class {classes.labels[classes.of_rows[choices.argmin()]]}"
+        if fewest < needed:
+            remedy = "Allow repeats with replace=True" if fewest else "Widen the choice"
+            raise ValueError(
+                f"{whose} has {fewest} samples to choose from, too few for Draws({self.k}). "
+                f"{remedy}, or leave such rows out of the source."
             )
-        per_sample.check_count(name, len(of_rows), len(rows))
-        per_sample.check_count(name, len(of_samples), len(source))
-        return Classes(name, of_rows, of_samples)
+
+    def check_echo(self, spec: PipelineSpec, *, own: bool) -> None:
+        """Refuse what `within="echo"` cannot serve. `own` says that the source is the loader's."""
+        if not spec.echoes:
+            raise ValueError(
+                "Draws(within='echo') draws from the echo buffer, and this loader has none. Give "
+                "it echo=Echo(factor), or leave out within."
+            )
+        if spec.streams:
+            raise ValueError(
+                "Draws(within='echo') must be able to read a partner that the buffer lacks, and a "
+                "stream has no ids to read by. Give Draws a source of its own, without within."
+            )
+        if not own:
+            raise ValueError(
+                "The echo buffer holds only the loader's own samples, and these Draws are from "
+                "another source. Leave out source, or within."
+            )
+        if spec.prepare is not None and not self.callbacks:
+            raise ValueError(
+                "The echo buffer holds what prepare returned, so Draws(within='echo') cannot leave "
+                "that callback out. Leave out callbacks=False, or within."
+            )
+
+
+def _most_copies(found: Origins) -> int:
+    if (own := found.of_samples) is None:
+        return 1
+    return int(np.unique(own[own != NO_ORIGIN], return_counts=True)[1].max(initial=0))
 
 
 def rule_of(draws: Draws) -> DrawRule:
@@ -149,6 +189,7 @@ class Draw(NamedTuple):
         source_index: its source's index in `PipelineSpec.draw_specs`, plus 1. The loader's is 0.
         shared: whether all the rows of a step share one set of draws.
         drawing: the rule that chooses the ids.
+        in_echo: whether it was given `within="echo"`.
     """
 
     name: str | None
@@ -156,6 +197,11 @@ class Draw(NamedTuple):
     source_index: int
     shared: bool
     drawing: Drawing
+    in_echo: bool = False
+
+    def uses_buffer_of(self, spec: PipelineSpec) -> bool:
+        """Tell whether it draws from the echo buffer. A profile's clones have none."""
+        return self.in_echo and spec.echoes
 
 
 def with_draws(spec: PipelineSpec, given: Any, draws: Any) -> tuple[PipelineSpec, list[Draw]]:
@@ -170,18 +216,22 @@ def with_draws(spec: PipelineSpec, given: Any, draws: Any) -> tuple[PipelineSpec
     ):
         raise TypeError(f"draws is {draws!r}. Pass ladle.Draws(k), or a dict of them by name.")
     rows = None if spec.streams else spec.source
-    draw_specs: dict[tuple[int, bool], PipelineSpec] = {}
+    draw_specs: dict[tuple[int, bool, bool], PipelineSpec] = {}
     fitted = []
     for name, one in named.items():
         rule = rule_of(one)
         own = rule.source is None or rule.given is given
+        if rule.in_echo:
+            rule.check_echo(spec, own=own)
         source = rows if own else rule.source
         if source is None:
             raise ValueError("A stream has no ids to draw. Give Draws a source of its own.")
-        drawn_from = id(given if own else rule.given), rule.callbacks
-        draw_specs.setdefault(drawn_from, spec.for_draws(source, callbacks=rule.callbacks))
+        drawn_from = id(given if own else rule.given), rule.callbacks, rule.in_echo
+        own_spec = spec.for_draws(source, callbacks=rule.callbacks)
+        # With `echoes`, what is read afresh comes in the same form as what the buffer holds.
+        draw_specs.setdefault(drawn_from, own_spec._replace(echoes=own_spec.echoes or rule.in_echo))
         # The key depends on the name, so that adding another draw does not change this one's ids.
         key = derive(spec.seed, DRAWS, zlib.crc32((name or "").encode()))
-        drawing = rule.drawing(rows, source)
-        fitted.append(Draw(name, key, list(draw_specs).index(drawn_from) + 1, rule.shared, drawing))
+        drawing, source_index = rule.drawing(rows, source), list(draw_specs).index(drawn_from) + 1
+        fitted.append(Draw(name, key, source_index, rule.shared, drawing, rule.in_echo))
     return spec._replace(draw_specs=tuple(draw_specs.values())), fitted

@@ -2,70 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ladle._keys import Ids, derive, derive_many
 from ladle.fetch.draws.draws import Draw
+from ladle.fetch.draws.from_buffer import FromBuffer
+from ladle.fetch.draws.partners import PartnerChooser
+from ladle.fetch.draws.pending import PendingDraws
 from ladle.fetch.engines.engine import Engine
+from ladle.fetch.engines.lookahead import Lookahead
 from ladle.fetch.pipeline.tasks import AssembleDraws, ReadSamples, Unreadable
 from ladle.fetch.samples.columnar import Part
-from ladle.fetch.samples.failure import Failure
 from ladle.fetch.samples.on_error import Repair
 from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.samples.stats import StatsCollector
-from ladle.fetch.workers.job_queue import Job, Position
-from ladle.fetch.workers.pool import Pool
+from ladle.orders.spec import Weights
 from ladle.plan.plan import Plan
+from ladle.plan.span import RunPosition
 from ladle.plan.step import Step
 
 _LEAST_GATHERED = 64
 
 
-class PendingDraws:
-    """The jobs that read and build the draws of one step."""
-
-    def __init__(
-        self,
-        pool: Pool,
-        position: Position,
-        by_source: Sequence[tuple[list[ReadSamples], list[AssembleDraws]]],
-    ) -> None:
-        self._pool = pool
-        self._reads: list[Job] = []
-        self._assemblies: list[Job] = []
-        for reads, assemblies in by_source:
-            inputs = [Job(read, position) for read in reads]
-            self._reads += inputs
-            self._assemblies += [Job(assembly, position, inputs) for assembly in assemblies]
-        for job in self._reads + self._assemblies:
-            pool.queue.post(job)
-
-    @property
-    def valid(self) -> bool:
-        """False once the job queue has been cleared, which drops unfinished jobs."""
-        with self._pool.queue.lock:
-            return all(job.task is not None or job.outcome is not None for job in self._assemblies)
-
-    def results(self) -> list[Any]:
-        values = [self._pool.result(job).value for job in self._assemblies]
-        for value in values:
-            if isinstance(value, Failure):
-                value.throw()
-        return values
-
-    def release(self) -> None:
-        for job in self._reads + self._assemblies:
-            self._pool.queue.release(job)
-
-
 class _ScheduledStep(NamedTuple):
     step: Step
+    rows: Ids
     ids: list[Ids]  # of each draw
     jobs: PendingDraws
+
+
+class _InEpoch(NamedTuple):
+    """One draw, with what follows from its ledger during one epoch."""
+
+    draw: Draw
+    edges: Weights | None
+    chooser: PartnerChooser | None  # if it draws from the echo buffer
 
 
 class DrawScheduler:
@@ -79,7 +54,8 @@ class DrawScheduler:
         self._draws = sorted(draws, key=lambda draw: draw.source_index)
         self._spec, self._collector = spec, collector
         self._by_loss = any(draw.drawing.ledger is not None for draw in draws)
-        self._edges: tuple[int, list[Any]] | None = None
+        self._in_echo = any(draw.uses_buffer_of(spec) for draw in draws)
+        self._epoch: tuple[int, list[_InEpoch]] | None = None
         self._unreadable: dict[int, set[int]] = {draw.source_index: set() for draw in draws}
         self._scheduled_steps: list[_ScheduledStep] = []
 
@@ -89,7 +65,7 @@ class DrawScheduler:
         """Return the draws for a step whose rows are `ids`, and the ids that were drawn."""
         scheduled = None if repair else self._take_scheduled(step)
         while True:
-            scheduled = scheduled or self._schedule(engine, step, ids, repair)
+            scheduled = scheduled or self._schedule(engine, step, plan.place, ids, repair)
             try:
                 results = scheduled.jobs.results()
             finally:
@@ -110,13 +86,22 @@ class DrawScheduler:
         """Remove and return the prefetched draws of `step`, if there are valid ones."""
         for number, scheduled in enumerate(self._scheduled_steps):
             own = scheduled.step
-            alike = own.has_rows_of(step) and (own.number, own.epoch) == (step.number, step.epoch)
+            alike = (own.number, own.epoch) == (step.number, step.epoch) and own.has_rows_of(step)
+            # A new echo factor puts other samples at the same positions, and in the buffer.
+            if alike and own.timeline is not step.timeline:
+                alike = not self._in_echo and np.array_equal(scheduled.rows, step.ids())
             if alike and scheduled.jobs.valid:
                 return self._scheduled_steps.pop(number)
         return None
 
     def _look_ahead(self, engine: Engine, plan: Plan, step: Step, depth: int) -> None:
         kept: list[_ScheduledStep] = []
+        place = plan.place
+
+        def note_place(ahead: Plan) -> bool:
+            nonlocal place
+            place = ahead.place
+            return True
 
         def keep(coming: Step) -> None:
             # Draws by loss are not prefetched across epochs, since they depend on the ledger as it
@@ -124,13 +109,14 @@ class DrawScheduler:
             if coming.epoch == step.epoch or not self._by_loss:
                 kept.append(
                     self._take_scheduled(coming)
-                    or self._schedule(engine, coming, coming.ids(), None)
+                    or self._schedule(engine, coming, place, coming.ids(), None)
                 )
 
         if depth:
-            lookahead = engine.lookahead(plan)
+            # Only draws from the buffer need a step's place, and they have no stream to wait for.
+            ahead = Lookahead(plan, note_place).skip() if self._in_echo else engine.lookahead(plan)
             for _ in range(depth):
-                lookahead.advance(keep)
+                ahead.advance(keep)
         self._keep(kept)
 
     def _keep(self, kept: list[_ScheduledStep]) -> None:
@@ -145,7 +131,8 @@ class DrawScheduler:
             (draw.source_index, failure)
             for draw, result in zip(self._draws, results, strict=True)
             if isinstance(result, Unreadable)
-            for failure in result.failures
+            # By id, since their order may depend on which samples had arrived.
+            for failure in sorted(result.failures, key=lambda failure: failure.id or 0)
         ]
         for source_index, failure in found:
             # An id that is known to fail is drawn again only if there is no other, so give up.
@@ -162,55 +149,73 @@ class DrawScheduler:
             self._unreadable[source_index].add(failure.id)
         return bool(found)
 
-    def _schedule(
-        self, engine: Engine, step: Step, ids: Ids, repair: Repair | None
-    ) -> _ScheduledStep:
-        if self._edges is None or self._edges[0] != step.epoch:
-            self._edges = step.epoch, [draw.drawing.edges(step.epoch) for draw in self._draws]
-        drawn, assemblies = (
-            [],
-            {source_index: list[AssembleDraws]() for source_index in self._unreadable},
-        )
-        for draw, edges in zip(self._draws, self._edges[1], strict=True):
-            keys = _keys(draw, step, repair)
-            own = draw.drawing.ids(
-                keys, ids[: len(keys)], edges, self._unreadable[draw.source_index]
-            )
-            drawn.append(own[0] if draw.shared else own)
-            assemblies[draw.source_index].append(
-                AssembleDraws(draw.source_index, own.flatten(), drawn[-1].shape, keys)
-            )
-        by_source = [self._with_reads(engine, step, own) for own in assemblies.values()]
-        return _ScheduledStep(
-            step, drawn, PendingDraws(engine.pool, engine.position(step), by_source)
-        )
+    def _in_epoch(self, epoch: int) -> list[_InEpoch]:
+        if self._epoch is None or (self._by_loss and self._epoch[0] != epoch):
+            draws = []
+            for draw in self._draws:
+                weights, chooser = draw.drawing.weights(epoch), None
+                edges = draw.drawing.edges(weights)
+                if draw.uses_buffer_of(self._spec):
+                    chooser = PartnerChooser(draw, weights, edges)
+                draws.append(_InEpoch(draw, edges, chooser))
+            self._epoch = epoch, draws
+        return self._epoch[1]
 
-    def _with_reads(
-        self, engine: Engine, step: Step, assemblies: list[AssembleDraws]
-    ) -> tuple[list[ReadSamples], list[AssembleDraws]]:
-        """Return tasks that read each distinct id of one source once, and assemblies that use them.
+    def _schedule(
+        self, engine: Engine, step: Step, place: RunPosition, ids: Ids, repair: Repair | None
+    ) -> _ScheduledStep:
+        drawn, jobs = [], PendingDraws(engine.pool, engine.position(step))
+        by_source = groupby(self._in_epoch(step.epoch), lambda own: own.draw.source_index)
+        for source_index, draws in by_source:
+            assemblies, partners, unreadable = [], [], self._unreadable[source_index]
+            for draw, edges, chooser in draws:
+                keys = _keys(draw, step, repair)
+                rows = ids[: len(keys)]
+                if chooser is None:
+                    own = draw.drawing.ids(keys, rows, edges, unreadable)
+                else:
+                    partners.append(chooser.choose(step, place, repair, keys, rows, unreadable))
+                    own = partners[-1].ids
+                drawn.append(own[0] if draw.shared else own)
+                assemblies.append(AssembleDraws(source_index, own.flatten(), drawn[-1].shape, keys))
+            # A read's global generators are seeded by the step and the id.
+            key = derive(step.number, source_index, 2**63)
+            if not partners:
+                self._read_afresh(assemblies, jobs, key, engine.workers)
+                continue
+            assert engine.holder is not None
+            engine.holder.request(step, step.spans)
+            on_workers = self._spec.draw_specs[source_index - 1].needs_assembly
+            FromBuffer(engine.holder.loads, jobs, key, engine.workers).schedule(
+                list(zip(assemblies, partners, strict=True)),
+                None if on_workers else self._collector.in_loop,
+            )
+        return _ScheduledStep(step, ids, drawn, jobs)
+
+    def _read_afresh(
+        self, assemblies: list[AssembleDraws], jobs: PendingDraws, key: int, workers: int
+    ) -> None:
+        """Post tasks that read each distinct id of one source once, and assemblies that use them.
 
         Columns in memory need no read tasks, since gathering an id twice is quicker.
         """
         source_index = assemblies[0].source_index
         spec = self._spec.draw_specs[source_index - 1]
         if spec.reads_by_column and spec.source.traits.in_memory:
-            return [], assemblies
+            for assembly in assemblies:
+                jobs.assemble(assembly, ())
+            return
         distinct = np.unique(np.concatenate([assembly.ids for assembly in assemblies]))
-        size = max(
-            -(-len(distinct) // engine.workers), _LEAST_GATHERED if spec.reads_by_column else 1
-        )
+        size = max(-(-len(distinct) // workers), _LEAST_GATHERED if spec.reads_by_column else 1)
         chunks = [distinct[at : at + size].tolist() for at in range(0, len(distinct), size)]
-        # A read's global generators are seeded by the step and the id.
-        key = derive(step.number, source_index, 2**63)
         reads = [
-            ReadSamples(key, chunk, chunk, None, [], source_index=source_index) for chunk in chunks
+            jobs.read(ReadSamples(key, chunk, chunk, None, [], source_index=source_index))
+            for chunk in chunks
         ]
         parts = [Part(None, 0, len(chunk)) for chunk in chunks]
-        return reads, [
-            replace(assembly, parts=parts, picks=distinct.searchsorted(assembly.ids))
-            for assembly in assemblies
-        ]
+        for assembly in assemblies:
+            picks = distinct.searchsorted(assembly.ids)
+            jobs.assemble(replace(assembly, parts=parts, picks=picks), reads)
 
 
 def _keys(draw: Draw, step: Step, repair: Repair | None) -> Ids:

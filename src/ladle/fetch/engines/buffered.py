@@ -11,6 +11,7 @@ import numpy as np
 
 from ladle._keys import Ids
 from ladle.fetch.engines.chunks import first, last
+from ladle.fetch.engines.holder import Holder, keeps_its_loads
 from ladle.fetch.engines.load_tracker import LoadTracker
 from ladle.fetch.engines.lookahead import Lookahead
 from ladle.fetch.engines.pooled import STEPS_SCHEDULED_AT_ONCE, PooledEngine
@@ -69,8 +70,11 @@ class BufferedEngine(PooledEngine):
         policy: PrefetchPolicy,
         collector: StatsCollector,
         stream_state: StreamState | None,
+        *,
+        holds_partners: bool,
     ) -> None:
         super().__init__(pool, policy, collector)
+        self._holds_partners = holds_partners
         self._spec, self._needs_assembly, self._stream_state = (
             spec,
             spec.needs_assembly,
@@ -117,7 +121,8 @@ class BufferedEngine(PooledEngine):
         self._reset_loads()
 
     def _reset_loads(self) -> None:
-        self._loads = LoadTracker(self._spec, self._pool, self._policy)
+        self._loads = LoadTracker(self._spec, self._pool, self._policy, early=self._holds_partners)
+        self.holder = Holder(self._loads) if self._holds_partners else None
         self._loads.stream_reader = self._stream_reader
         self._assemblies: deque[tuple[Step, Job]] = deque()
         self._load_lookahead: Lookahead | None = None  # predicts steps to request their loads
@@ -145,7 +150,7 @@ class BufferedEngine(PooledEngine):
         return data, ids
 
     def _begin_run(self, plan: Plan, step: Step) -> _Run | None:
-        if not (self._policy.reads_ahead and self._loads.buffer.by_column):
+        if self.holder or not (self._policy.reads_ahead and self._loads.buffer.by_column):
             return None
         if (steps := min(step.repeats, self._stride(step), _RUN_STEPS)) < 2:
             return None
@@ -174,6 +179,8 @@ class BufferedEngine(PooledEngine):
 
     def _fetch_alone(self, plan: Plan, step: Step, peek: bool) -> tuple[Any, Ids]:
         """Fetch a step that is not part of a `_Run`."""
+        if holder := self.holder:
+            holder.move_to(step)
         uses = [plan.timeline.uses(span) for span in step.spans]
         places, ids = self._places(step, uses)
         if self._policy.reads_ahead:
@@ -181,6 +188,8 @@ class BufferedEngine(PooledEngine):
         if self._needs_assembly:
             self._assemble_ahead(plan, step)
         self._loads.wait_for(places)
+        if holder:
+            holder.wait()
         if self._needs_assembly:
             data = self._assembled(self._assemblies[0][1], step.width, peek)
             if not peek:
@@ -197,11 +206,15 @@ class BufferedEngine(PooledEngine):
     def _catch_up(self, plan: Plan, step: Step) -> None:
         """Adjust to steering or a new pass, and drop the loads that the cursor has passed."""
         timeline, known = plan.timeline, self._timeline
+        pass_index, position = plan.place.on_timeline
         if timeline is not known:
             if timeline.version != (known and known.version):
                 # In the new timeline, the same load number may mean another sample.
-                self._queue.clear()
-                self._reset_loads()
+                if position and keeps_its_loads(known, timeline, pass_index, self._loads):
+                    self._loads.drop_after(pass_index)
+                else:
+                    self._queue.clear()
+                    self._reset_loads()
             self._timeline, self._requested_to = timeline, (-1, 0)
             self._drop_assemblies()
         cuts = plan.shares and (plan.shares, plan.global_size())
@@ -210,7 +223,6 @@ class BufferedEngine(PooledEngine):
             self._cuts, self._requested_to = cuts, (-1, 0)
         if self._assemblies and not self._assemblies[0][0].has_rows_of(step):
             self._drop_assemblies()
-        pass_index, position = plan.place.on_timeline
         if pass_index != self._pass or step.number >= self._sweep_at:
             self._sweep_at = step.number + _SWEEP_STEPS
             self._loads.sweep(pass_index, timeline.oldest_load(pass_index, position))
@@ -249,6 +261,8 @@ class BufferedEngine(PooledEngine):
 
     def _ask_for_loads(self, steps: Step) -> None:
         spans = [steps.stretch(steps.repeats)] if steps.repeats > 1 else steps.spans
+        if self.holder:
+            self.holder.request(steps, spans)
         for span in spans:
             ids, loads, _ = steps.timeline.uses(span)
             self._loads.places(span.pass_index, ids, loads, steps.number)
@@ -272,6 +286,8 @@ class BufferedEngine(PooledEngine):
         return Lookahead(plan, self._ready).skip()
 
     def _schedule(self, step: Step) -> None:
+        if self.holder:
+            self.holder.request(step, step.spans)
         places, ids = self._places(step, [step.timeline.uses(span) for span in step.spans])
         samples, inputs = self._loads.sources(places)
         task = AssembleFromBuffer(step.spans, ids.tolist(), samples)
@@ -285,7 +301,10 @@ class BufferedEngine(PooledEngine):
         """Release the loads that are finished with, and warn if the echo buffer overflows."""
         samples, nbytes = timeline.buffer
         room = samples if nbytes is None else min(samples, self._loads.fitting(nbytes))
-        overflowed = self._loads.used(pass_index, loads, ends, math.ceil(room / ranks))
+        own_room, held = math.ceil(room / ranks), None
+        if self.holder:
+            own_room, held = own_room + self.holder.rows, self.holder.holds(pass_index, loads)
+        overflowed = self._loads.used(pass_index, loads, ends, own_room, held)
         if overflowed and room < 0.9 * samples:
             self._collector.in_loop.warnings["overflow"] = (
                 "Samples are larger than the few that were weighed, so the echo buffer of "

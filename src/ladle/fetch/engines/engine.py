@@ -13,6 +13,7 @@ from ladle.plan.step import Step
 from ladle.sources.reader import Gather, Reader
 
 if TYPE_CHECKING:
+    from ladle.fetch.engines.holder import Holder
     from ladle.fetch.samples.failure import Failure
     from ladle.fetch.workers.job_queue import Position
     from ladle.fetch.workers.pool import Pool
@@ -30,7 +31,13 @@ class Engine(ABC):
 
     `Fetcher` owns the engine, and `DrawScheduler` borrows its pool. Only the training thread calls
     it, except for `abort` and `all_started`.
+
+    Attributes:
+        holder: if partners are drawn from an echo buffer, what keeps them there. It is replaced
+            whenever the buffer is.
     """
+
+    holder: Holder | None = None
 
     @property
     def workers(self) -> int:

@@ -6,13 +6,17 @@ A load is one read of a sample into the sample buffer. Loads are numbered within
 from __future__ import annotations
 
 from collections import deque
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ladle._keys import Ids
+from ladle.fetch.engines.load_index import NONE, LoadIndex
 from ladle.fetch.engines.prefetch_policy import PrefetchPolicy
 from ladle.fetch.engines.sample_buffer import SampleBuffer
+from ladle.fetch.pipeline.pipeline import Pipeline
 from ladle.fetch.pipeline.tasks import Outcome, Pick, ReadSamples
 from ladle.fetch.samples.failure import Failure
 from ladle.fetch.samples.spec import PipelineSpec
@@ -23,31 +27,24 @@ from ladle.fetch.workers.pool import Pool
 if TYPE_CHECKING:
     from ladle.fetch.streams.mix_reader import MixReader
 
-_NONE = -1
+# What `LoadTracker.locate` gives in place of a chunk's number, which is 1 or more.
+IN_BUFFER, ABSENT = 0, -1
 
 
-class _Index:
-    """Maps the loads of one pass to their buffer places, in a ring that grows to span them."""
+@dataclass
+class _ReadLoads(ReadSamples):
+    """Reads loads that several batches may need, so a failure must wait for its own batch.
 
-    def __init__(self) -> None:
-        self.loads, self.places = np.full((2, 1024), _NONE)
+    Workers always return a sample's failure. The training thread would raise it at once.
+    """
 
-    def find(self, loads: Ids) -> Ids:
-        slots = loads % len(self.loads)
-        return np.where(self.loads[slots] == loads, self.places[slots], _NONE)
-
-    def add(self, loads: Ids, places: Ids) -> None:
-        size = len(self.loads)
-        if np.ptp(loads) >= size or (self.loads[loads % size] != _NONE).any():
-            present = self.loads != _NONE
-            loads = np.concatenate([self.loads[present], loads])
-            places = np.concatenate([self.places[present], places])
-            size = 2 * int(np.ptp(loads)) + 1
-            self.loads, self.places = np.full((2, size), _NONE)
-        self.loads[loads % size], self.places[loads % size] = loads, places
-
-    def remove(self, loads: Ids) -> None:
-        self.loads[loads % len(self.loads)] = _NONE
+    def run(self, pipeline: Pipeline) -> Any:
+        context = pipeline.context
+        throws, context.throws = context.throws, False
+        try:
+            return super().run(pipeline)
+        finally:
+            context.throws = throws
 
 
 class _Chunk:
@@ -71,14 +68,18 @@ class LoadTracker:
         in_buffer: how many loads have been used, and are kept for another use.
     """
 
-    def __init__(self, spec: PipelineSpec, pool: Pool, policy: PrefetchPolicy) -> None:
+    def __init__(
+        self, spec: PipelineSpec, pool: Pool, policy: PrefetchPolicy, *, early: bool
+    ) -> None:
+        """`early` says that even without workers, loads are read before their first batch."""
+        self._read = _ReadLoads if early else ReadSamples
         self._pool, self._queue, self._policy = pool, pool.queue, policy
         self.stream_reader: StreamReader | MixReader | None = None
         self.buffer = SampleBuffer()
         # If no callback runs at load time, a stream's items go into the buffer without a worker.
         self._as_read = spec.streams and spec.prepare is None and not len(spec.source)
         self._as_read &= spec.echoes or spec.augment is None
-        self._indexes: dict[int, _Index] = {}
+        self._indexes: dict[int, LoadIndex] = {}
         self._chunks: deque[_Chunk] = deque()  # not yet in the buffer, in order of number
         self._numbered = self.ahead = self.in_buffer = 0
         self._weighed_rows = self._weighed_bytes = 0
@@ -86,17 +87,44 @@ class LoadTracker:
     def places(self, pass_index: int, ids: Ids, loads: Ids, step: int) -> Ids:
         """Return each load's buffer place, and request the missing loads in order of use."""
         if pass_index not in self._indexes:
-            self._indexes[pass_index] = _Index()
+            self._indexes[pass_index] = LoadIndex()
         index = self._indexes[pass_index]
         places = index.find(loads)
-        if places.min() != _NONE:
+        if places.min() != NONE:
             return places
-        missing = np.flatnonzero(places == _NONE)
+        missing = np.flatnonzero(places == NONE)
         missing = missing[np.sort(np.unique(loads[missing], return_index=True)[1])]
         fresh = self.buffer.reserve(len(missing))
         index.add(loads[missing], np.array(fresh))
         self._ask(pass_index, ids[missing].tolist(), loads[missing].tolist(), fresh, step)
         return index.find(loads)
+
+    def find(self, pass_index: int, loads: Ids) -> Ids:
+        """Return each load's buffer place, or -1 if it has not been requested or has been freed."""
+        index = self._indexes.get(pass_index)
+        return np.full(len(loads), NONE) if index is None else index.find(loads)
+
+    def known(self, pass_index: int) -> Ids:
+        """Return the loads of a pass that have been requested, and not freed."""
+        index = self._indexes.get(pass_index)
+        return np.zeros(0, np.int64) if index is None else index.loads[index.loads != NONE]
+
+    def locate(self, pass_index: int, loads: Ids) -> tuple[Ids, Ids]:
+        """Say where each load is, without requesting any.
+
+        That is a chunk's number and the row in it, or `IN_BUFFER` and the place, or `ABSENT`.
+        """
+        rows = self.find(pass_index, loads)
+        numbers = np.where(rows == NONE, ABSENT, IN_BUFFER)
+        if self._chunks:
+            own = self.buffer.chunk[rows]
+            coming = (rows != NONE) & (own >= self._chunks[0].number)
+            numbers[coming], rows[coming] = own[coming], self.buffer.row[rows[coming]]
+        return numbers, rows
+
+    def job(self, number: int) -> Job:
+        """Return the job of a chunk that `locate` has named."""
+        return self._post(next(chunk for chunk in self._chunks if chunk.number == number))
 
     def keep_busy(self) -> None:
         """Post the partly filled chunk, if a worker would otherwise go idle."""
@@ -133,20 +161,24 @@ class LoadTracker:
                 samples[row] = Pick(inputs.setdefault(self._post(coming[number]), len(inputs)), own)
         return samples, list(inputs)
 
-    def used(self, pass_index: int, loads: Ids, last: Ids, room: int) -> bool:
+    def used(
+        self, pass_index: int, loads: Ids, last: Ids, room: int, held: NDArray[np.bool_] | None
+    ) -> bool:
         """Record a use of `loads`, and free those that `last` flags as used for the last time.
 
+        Those that `held` flags stay, since they may be drawn as partners.
         If more than `room` loads would remain, evict some of the others too, and return True.
         """
         index, buffer = self._indexes[pass_index], self.buffer
         places = index.find(loads)
         new = ~buffer.used[places]
         buffer.used[places] = True
-        done = last.astype(bool)
+        done = last.astype(bool) if held is None else last.astype(bool) & ~held
         self.in_buffer += int(np.count_nonzero(new) - np.count_nonzero(done))
         excess = self.in_buffer - room
         if excess > 0:
-            dropped = np.flatnonzero(~done)[:excess]
+            kept = np.flatnonzero(~done)
+            dropped = (kept if held is None else kept[held[kept].argsort(kind="stable")])[:excess]
             done[dropped] = True
             self.in_buffer -= len(dropped)
         index.remove(loads[done])
@@ -156,21 +188,41 @@ class LoadTracker:
     def sweep(self, pass_index: int, oldest: int) -> None:
         """Drop the loads behind the cursor, whose last use went to another rank or was skipped."""
         while self._chunks and self._chunks[0].pass_index < pass_index:
-            chunk = self._chunks.popleft()
-            self.ahead -= len(chunk.ids)
-            if chunk.job is not None:
-                self._queue.release(chunk.job)
-        for own, index in list(self._indexes.items()):
-            behind = index.loads != _NONE
-            if own >= pass_index:
-                behind &= (index.loads < oldest) & (own == pass_index)
+            self._cancel(self._chunks.popleft())
+        for own in [own for own in self._indexes if own < pass_index]:
+            self._drop_pass(own)
+        loads = self.known(pass_index)
+        self.drop(pass_index, loads[loads < oldest])
+
+    def drop_after(self, pass_index: int) -> None:
+        """Drop all that has been requested for later passes."""
+        chunks, self._chunks = self._chunks, deque()
+        for chunk in chunks:
+            if chunk.pass_index > pass_index:
+                self._cancel(chunk)
             else:
-                del self._indexes[own]
-            places = index.places[behind]
+                self._chunks.append(chunk)
+        for own in [own for own in self._indexes if own > pass_index]:
+            self._drop_pass(own)
+
+    def drop(self, pass_index: int, loads: Ids) -> None:
+        """Free some distinct loads, whether they have arrived or not."""
+        places = self.find(pass_index, loads)
+        if (present := places != NONE).any():
+            places = places[present]
             self.in_buffer -= int(np.count_nonzero(self.buffer.used[places]))
-            self.buffer.chunk[places] = _NONE
+            self.buffer.chunk[places] = NONE
             self.buffer.clear(places)
-            index.loads[behind] = _NONE
+            self._indexes[pass_index].remove(loads[present])
+
+    def _drop_pass(self, pass_index: int) -> None:
+        self.drop(pass_index, self.known(pass_index))
+        del self._indexes[pass_index]
+
+    def _cancel(self, chunk: _Chunk) -> None:
+        self.ahead -= len(chunk.ids)
+        if chunk.job is not None:
+            self._queue.release(chunk.job)
 
     def fitting(self, nbytes: int) -> float:
         """Return how many loads of the average size so far fit in `nbytes`."""
@@ -205,7 +257,7 @@ class LoadTracker:
                 if self.stream_reader is None
                 else self.stream_reader.items(chunk.pass_index, chunk.ids)
             )
-            task = ReadSamples(chunk.pass_index, chunk.loads, chunk.ids, None, [], items)
+            task = self._read(chunk.pass_index, chunk.loads, chunk.ids, None, [], items)
             chunk.job = Job(task, (chunk.pass_index, chunk.step))
             if self._as_read:
                 self._queue.finish(chunk.job, Outcome.of(items))

@@ -80,6 +80,10 @@ class SampleBuffer:
         """Return samples that are stored as objects, with None for any that has not arrived."""
         return [None] * len(places) if self._objects is None else self._objects[places].tolist()
 
+    def take(self, places: Ids) -> ColumnarSamples | list[Any]:
+        """Return the samples at `places`, in a form that outlasts the reuse of those places."""
+        return self._table(places) if self.by_column else self.samples(places)
+
     def batch(self, places: Ids, ids: Ids) -> Any:
         """Collate the samples at `places`, repeating them as padding up to the length of `ids`."""
         layout = self._layout
