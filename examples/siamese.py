@@ -1,7 +1,7 @@
 """Train a siamese network on triplets: a digit, another of its class, and one of another class.
 
-Echo uses each loaded anchor 4 times, as one would with slow storage. Each use has fresh noise and
-fresh partners. Needs torch and scikit-learn.
+Echo uses each loaded digit 4 times, as one would with slow storage. Each use has its own noise, and
+its own partners from the echo buffer, which cost no further reads. Needs torch and scikit-learn.
 
 The data: "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak, from the UCI
 Machine Learning Repository.
@@ -16,11 +16,11 @@ images, labels = load_digits(return_X_y=True)
 train, test = ladle.split(images.astype("float32") / 16, [0.8, 0.2], stratify=labels)
 
 
-def triplets(part, **options):
+def triplets(part, within=None, **options):
     classes = labels[part.ids]
     draws = {
-        "positive": ladle.Draws(1, same=classes, exclude_self=True),
-        "negative": ladle.Draws(1, other=classes),
+        "positive": ladle.Draws(1, same=classes, exclude_self=True, within=within),
+        "negative": ladle.Draws(1, other=classes, within=within),
     }
     return ladle.Loader(part, 64, draws=draws, to="torch", **options)
 
@@ -47,7 +47,8 @@ def accuracy():
 
 
 untrained = accuracy()
-loader = triplets(train, shuffle=True, augment=add_noise, echo=ladle.Echo(4, buffer=512))
+echo = ladle.Echo(4, buffer=512)
+loader = triplets(train, within="echo", shuffle=True, augment=add_noise, echo=echo)
 for _ in range(3):
     for anchors, draws in loader:
         optimizer.zero_grad()
@@ -56,4 +57,6 @@ for _ in range(3):
 
 trained = accuracy()
 print(f"Test triplets in the right order: {trained:.1%}, from {untrained:.1%} before training.")
+print(f"{loader.stats.samples:,} triplets took {loader.stats.reads:,} reads.")
+assert loader.stats.reads < 1.05 * 3 * len(train)
 assert trained > 0.95 and untrained < 0.85
