@@ -25,7 +25,7 @@ LAWS = {}
 
 def has_history(subject):
     """A stream has none, and a feedback order only within an epoch. test_history.py tries those."""
-    return "stream" not in subject and subject not in ("hardest", "prune")
+    return "stream" not in subject and subject not in ("hardest", "prune", "parts")
 
 
 def law(check=None, *, lasts=("keep", "pad", "drop"), subjects=SUBJECTS, of_workers=False):
@@ -335,7 +335,7 @@ def test_history(run, data):
     with run.loaders() as loaders:
         steps = list(zip(*(run.batches(loader, epochs=3) for loader in loaders), strict=True))
         state = json.loads(json.dumps(loaders[-1].state_dict()))
-    alone = run.but(ranks=1, workers=0).loader()
+    alone = run.but(ranks=run.ranks if run.grouped else 1, workers=0).loader()
     alone.load_state_dict(state)
     for number, step in enumerate(steps):
         assert sorted(alone.ids_at(number).tolist()) == sorted(real_ids(step))

@@ -1,6 +1,7 @@
 """Defines `Pack`, and checks its arguments."""
 
 import os
+from functools import wraps
 from typing import Any, Literal
 
 import numpy as np
@@ -45,15 +46,6 @@ class Pack(Source[PackReader]):
         token_dir: a folder or URL for the token files. By default they are in the user's cache.
     """
 
-    def __new__(cls, documents: Any = None, *arguments: Any, **options: Any) -> Any:
-        if not isinstance(documents, Stream):
-            return super().__new__(cls)
-        if options.pop("token_dir", None) is not None:
-            raise ValueError(
-                "A Stream is tokenised on the fly, and kept nowhere. Leave out token_dir."
-            )
-        return PackedStream(documents, *_checked(*arguments, **options))
-
     def __init__(
         self,
         documents: Any,
@@ -82,6 +74,16 @@ class Pack(Source[PackReader]):
                 f"{damaged:,} of {len(corpus):,} documents cannot be packed. A loader will stop at "
                 f"each, unless it has on_error='skip'. {self._reader.damage(0)}"
             )
+
+    @wraps(__init__, assigned=())  # for its signature
+    def __new__(cls, documents: Any = None, *arguments: Any, **options: Any) -> Any:
+        if not isinstance(documents, Stream):
+            return super().__new__(cls)
+        if options.pop("token_dir", None) is not None:
+            raise ValueError(
+                "A Stream is tokenised on the fly, and kept nowhere. Leave out token_dir."
+            )
+        return PackedStream(documents, *_checked(*arguments, **options))
 
     @property
     def documents(self) -> Any:
