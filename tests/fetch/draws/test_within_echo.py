@@ -234,6 +234,20 @@ def test_a_resume_anywhere_is_exact_and_reads_only_the_buffer_again():
         assert len(delivered & set(source.reads)) <= 80
 
 
+@inline_and_threads
+def test_seek_and_skip_give_the_same_partners(workers):
+    options = {"echo": Echo(3, buffer=48), "draws": triplets(np.arange(120) % 20), "shuffle": True}
+    with Loader(range(120), 12, workers=workers, **options) as loader:
+        whole = []
+        for batch in loader.batches():
+            whole.append(batch)
+            loader.batch_size, loader.echo_factor = (12, 7)[batch.step % 2], 1.5 + batch.step % 3
+        for step in (3, 17):
+            loader.seek(step)
+            loader.skip(2)
+            assert_same(facts(loader.batches()), facts(whole[step + 2 :]))
+
+
 def test_a_copy_and_a_pickle_go_on_alike():
     loader = Loader(np.arange(90), 6, echo=Echo(3, buffer=24), draws=triplets(np.arange(90) % 9))
     loop = loader.batches()
