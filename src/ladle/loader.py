@@ -30,7 +30,7 @@ from ladle.plan.epochs import Passes, Steps
 from ladle.plan.schedules import Schedule, Sizing, Tokens
 from ladle.plan.shard import Shard
 from ladle.plan.shares import Shares
-from ladle.sources.combine.mix import streams_in
+from ladle.sources.combine.mix import Mix, streams_in
 from ladle.sources.stream import Stream
 from ladle.steering.loader_view import LoaderBase, LoaderView
 
@@ -41,6 +41,8 @@ if TYPE_CHECKING:
 
 _ONE_PASS = Passes(1)
 _MOST_STEPS = 2**40
+# The arguments that `copy` takes from the cursor instead.
+_NOT_KEPT = ("self", "batch_size", "global_batch_size", "shard")
 
 
 class Loader(LoaderBase):
@@ -110,6 +112,7 @@ class Loader(LoaderBase):
         cache: Cache | None = None,
         draws: Draws | Mapping[str, Draws] | None = None,
     ) -> None:
+        given = {name: value for name, value in locals().items() if name not in _NOT_KEPT}
         stream_state = None
         if streams_in(source):
             from ladle.fetch.streams.states import state_for
@@ -156,6 +159,9 @@ class Loader(LoaderBase):
         plan.auto_echo = echo is not None and echo_spec(echo).auto
         own_shard, group = arguments.shard(shard)
         self._echo, self._cursor = echo, Cursor(plan, own_shard, on_break, group)
+        # For `copy`. A reader stands for its source where it can, so that no pickle holds both.
+        is_plain = draws is None and not isinstance(source, (Mix, Stream))
+        self._given = given | {"source": spec.source if is_plain else source}
         self._wire(None if to is None else Destination(to))
         self._view().join_ledgers()
 
@@ -287,9 +293,24 @@ class Loader(LoaderBase):
         """What this loader has done so far, and where the time went."""
         return self._fetcher.stats(self._cursor.plan)
 
-    def copy(self) -> Self:
-        """Return a loader at the same place, which can do nothing that changes this one."""
-        return copy.copy(self)
+    def copy(self, **changes: Any) -> Self:
+        """Return a loader at the same place, which can do nothing that changes this one.
+
+            validation = loader.copy(source=held_out, shuffle=False, augment=None)
+
+        `changes` are any of a loader's arguments. With a new source, order, seed, epoch_length,
+        last or echo, the copy begins at its first step.
+        """
+        other: Self = copy.copy(self)
+        if changes:
+            from ladle.steering import changed_copy
+
+            view, cursor = other._view(), other._cursor
+            Loader.__init__(other, **changed_copy.arguments(self._given, cursor, changes))
+            other._set_apart()
+            changed_copy.take_ranks(other._cursor, cursor, changes)
+            changed_copy.take_place(other._view(), other._cursor, view, changes)
+        return other
 
     def __copy__(self) -> Self:
         other: Self = object.__new__(type(self))

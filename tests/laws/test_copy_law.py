@@ -18,6 +18,7 @@ from laws.rows import sample
 
 DUPLICATES = {
     "copy()": ladle.Loader.copy,
+    "copy with a change": lambda loader: loader.copy(retries=2),
     "copy.copy": copy.copy,
     "copy of a copy": lambda loader: loader.copy().copy(),
     "copy.deepcopy": copy.deepcopy,

@@ -1,0 +1,47 @@
+"""Decides the arguments and the place of `Loader.copy(**changes)`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ladle.plan.cursor import Cursor
+from ladle.plan.schedules import Tokens
+from ladle.steering.loader_view import LoaderView
+
+# A change of one of these gives other steps, so the copy begins at the start.
+_DECIDE_THE_STEPS = frozenset(
+    {"source", "shuffle", "order", "seed", "epoch_length", "last", "echo"}
+)
+_SIZES = frozenset({"batch_size", "global_batch_size"})
+
+
+def arguments(given: Mapping[str, Any], old: Cursor, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments of the copy. Of two that exclude each other, a change replaces both."""
+    kept = dict(given)
+    if changes.keys() & {"shuffle", "order"}:
+        del kept["shuffle"], kept["order"]
+    if not changes.keys() & _SIZES:
+        sizing = old.plan.sizing
+        kept[sizing.name] = Tokens(sizing.given(0)) if sizing.tokens else sizing.size
+    kept["shard"] = "auto" if old.detects_shard else old.plan.shard
+    return kept | dict(changes)
+
+
+def take_ranks(new: Cursor, old: Cursor, changes: Mapping[str, Any]) -> None:
+    if "shard" not in changes:
+        if old.detects_shard and old.group.own is not None:
+            new.shard_over(old.group)
+        new.group = old.group
+
+
+def take_place(
+    new: LoaderView, cursor: Cursor, old: LoaderView, changes: Mapping[str, Any]
+) -> None:
+    """Move a new loader and its `cursor` to where `old` stands, unless it has other steps."""
+    if changes.keys() & _DECIDE_THE_STEPS:
+        return
+    sizing, (state, of_cursor) = cursor.plan.sizing, old.checkpoint()
+    cursor.plan.sizing = old.plan.sizing  # so that the state finds a user's own schedule
+    new.load(state)
+    cursor.rewind(of_cursor._replace(history=cursor.plan.history))
+    if changes.keys() & _SIZES:
+        cursor.resize(sizing)
