@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
+from support import ROOT
 from support.json_lines import lines
 from support.prefetch import Decodes, patiently
 
@@ -153,3 +154,55 @@ def test_a_users_dataset_takes_part_by_the_names_of_its_attributes():
     assert (part.targets, part.lengths.tolist()) == (["d", "a", "a"], [4, 1, 1])
     assert (part.labels, part.path) == (["cat", "dog"], "data/")
     assert not hasattr(part, "secret")
+
+
+def test_a_concat_joins_the_attributes_of_a_users_datasets():
+    joined = ladle.Concat([Own(), [], ladle.subset(Own(), [3, 0, 0])])
+    assert (joined.targets, joined.lengths.tolist()) == (list("abcddaa"), [1, 2, 3, 4, 4, 1, 1])
+    assert (joined.labels, joined.path) == (["cat", "dog"], "data/")
+    assert not hasattr(joined, "secret") and not hasattr(joined, "classes")
+    with pytest.raises(AttributeError, match="no targets, because one of its sources has none"):
+        _ = ladle.Concat([Own(), [4]]).targets
+
+
+def test_a_concat_of_recordings_and_its_parts_have_their_labels_lengths_and_paths():
+    clips = ladle.Audio(ROOT / "tests/compatibility/golden/clips", rate=8000)
+    joined = pickle.loads(pickle.dumps(ladle.Concat([ladle.subset(clips, [2, 0]), clips])))
+    ids = np.array([2, 0, 0, 1, 2])
+    for source, own in ((joined, ids), (ladle.subset(joined, [4, 1]), ids[[4, 1]])):
+        assert source.labels.tolist() == clips.labels[own].tolist()
+        assert source.lengths.tolist() == clips.lengths[own].tolist()
+        assert [source.path(at) for at in range(-len(own), 0)] == list(map(clips.path, own))
+        assert (source.classes, source.rate) == (["a", "b"], 8000)
+    with pytest.raises(IndexError):
+        joined.path(5)
+
+
+@pytest.fixture
+def pets(tmp_path):
+    for name in ("train/cat", "train/dog", "more/dog"):
+        (tmp_path / name).mkdir(parents=True)
+        for number in range(4):
+            Image.new("RGB", (1, 1)).save(tmp_path / name / f"{number}.png")
+    return lambda name, **options: ladle.ImageFolder(tmp_path / name, **options)
+
+
+def test_one_label_for_two_classes_does_not_pass_in_silence(pets):
+    parts = [ladle.split(pets("train"), [4, 4])[0], pets("more")]
+    for join in (ladle.Mix, ladle.Concat):
+        with pytest.warns(UserWarning, match="label 0 stands for 'cat' and for 'dog'"):
+            joined = join(parts)
+    with pytest.raises(AttributeError, match="no classes, because its sources differ"):
+        _ = joined.classes
+    mended = ladle.Concat([parts[0], pets("more", classes=parts[0].classes)])
+    assert mended.classes == ["cat", "dog"] and mended.labels[4:].tolist() == [1] * 4
+
+
+def test_a_split_finds_labels_by_name_as_orders_do(pets):
+    whole = pets("train")
+    for source in (whole, (whole, range(8)), ladle.Concat([ladle.subset(whole, range(8))])):
+        for option in ("stratify", "groups"):
+            named, given = (
+                ladle.split(source, [4, 4], **{option: own})[0] for own in ("labels", whole.labels)
+            )
+            assert named.ids.tolist() == given.ids.tolist()

@@ -16,6 +16,7 @@ from ladle.orders.blocks import Blocks, Stretches
 from ladle.sources.adapt import as_reader
 from ladle.sources.block_layout import end_to_end
 from ladle.sources.block_store import BlockRead, BlockStore
+from ladle.sources.combine import attributes
 from ladle.sources.memory.named_columns import TableSource
 from ladle.sources.parts import Part
 from ladle.sources.reader import Gather, Location, Reader, Wrapper, as_parts, locate
@@ -28,8 +29,11 @@ from ladle.sources.upcoming import Reply, Upcoming
 class Concat(TableSource["ConcatReader"]):
     """Several sources as one: `Concat([(x1, y1), (x2, y2)])`. Nothing is copied.
 
-    Ids run through the first source, then the second, and so on.
+    Ids run through the first source, then the second, and so on. It has the `labels`, `lengths`
+    and `path(index)` of its sources, and their `classes` if those agree.
     """
+
+    _owners: Sequence[Any] = ()
 
     def __init__(self, sources: Sequence[Any]) -> None:
         if not isinstance(sources, (list, tuple)):
@@ -41,10 +45,17 @@ class Concat(TableSource["ConcatReader"]):
             raise ValueError("Concat was given an empty list. Give it at least one source.")
         parts = [as_reader(source, f"sources[{index}]") for index, source in enumerate(sources)]
         super().__init__(ConcatReader(parts))
+        pairs = zip(sources, parts, strict=True)
+        self._owners = [attributes.owner(source, part) for source, part in pairs if len(part)]
 
     def locate(self, ids: Any) -> Location:
         """Return `(files, rows)` for ids whose sources read files."""
         return locate(self._reader, ids)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in attributes.NAMES and self._owners:
+            return attributes.joined(self._owners, name, self._reader.runs)
+        return object.__getattribute__(self, name)  # for its error
 
 
 class ConcatReader(Wrapper):
@@ -65,6 +76,7 @@ class ConcatReader(Wrapper):
         lengths = list(map(len, parts))
         self.runs, self._take_turns = Stretches(lengths), take_turns
         self.traits = Traits.end_to_end([part.traits for part in parts], lengths)
+        attributes.warn_of_clashes(parts)
         self._merged = parts[0] if len(parts) == 1 else None
         # Do not merge a repeated part: its blocks would be decoded once for each repeat.
         if len(set(parts)) == len(parts) > 1 and not (take_turns and self.traits.blocks):

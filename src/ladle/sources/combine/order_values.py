@@ -1,4 +1,4 @@
-"""Finds the values that an order was given by a column's name, or source by source of a mix."""
+"""Finds the values that an argument names, or that are given source by source of a mix."""
 
 from collections.abc import Mapping, Sized
 from contextlib import suppress

@@ -14,8 +14,8 @@ from ladle._keys import SPLIT, Ids, derive
 from ladle.orders.per_sample import as_array, classes
 from ladle.orders.permutation import shuffled
 from ladle.sources.adapt import as_whole_reader
+from ladle.sources.combine.order_values import values_named
 from ladle.sources.combine.subset import PermutedRange, Subset, SubsetReader
-from ladle.sources.memory.named_columns import column_of
 from ladle.sources.reader import Reader
 
 # Up to here a plain split stores its ids, at 8 bytes each, since looking up beats computing.
@@ -96,7 +96,7 @@ def _counts(sizes: Any, total: int) -> list[int]:
 def _codes(name: str, values: Any, whole: Reader) -> Ids:
     """Number the distinct values of an array, or of a named column, from 0."""
     total = len(whole)
-    array = column_of(whole, values) if isinstance(values, str) else as_array(name, values)
+    array = values_named(whole, values) if isinstance(values, str) else as_array(name, values)
     if array.shape != (total,):
         raise ValueError(
             f"{name} has the shape {array.shape}. Give one value for each of the {total} samples."

@@ -14,7 +14,6 @@ from ladle.orders.permutation import permute
 from ladle.sources.adapt import as_reader
 from ladle.sources.block_store import BlockRead
 from ladle.sources.combine import attributes
-from ladle.sources.memory.dataset import Dataset
 from ladle.sources.memory.named_columns import TableSource
 from ladle.sources.memory.native_gather import picker
 from ladle.sources.parts import Part, combined
@@ -87,19 +86,21 @@ class Subset(TableSource["SubsetReader"]):
     def __init__(self, reader: "SubsetReader", whole: Any = None) -> None:
         """`whole` is the source as the user gave it."""
         super().__init__(reader)
-        if isinstance(reader.whole, Dataset):
-            self._whole = reader.whole.dataset
-        elif isinstance(whole, Source):
-            self._whole = whole
+        self._whole = attributes.owner(whole, reader.whole)
 
     @property
     def ids(self) -> Ids:
         """The id in the whole source of each sample of this part, as a new array."""
         return self._reader.ids
 
-    def locate(self, ids: Any) -> Location:
-        """Return `(files, rows)` for ids of this part, if the whole source reads files."""
-        return locate(self._reader, ids)
+    def locate(self, ids: Any, **options: Any) -> Any:
+        """Do as the whole source's `locate` does, for ids of this part.
+
+        That gives `(files, rows)` for files, and `(series, time, row)` for `Windows`.
+        """
+        if isinstance(self._whole, Source) and hasattr(self._whole, "locate"):
+            return self._whole.locate(self._in_whole(ids), **options)
+        return locate(self._reader, ids, **options)
 
     def __getattr__(self, name: str) -> Any:
         if name in attributes.NAMES and self._whole is not None:

@@ -11,7 +11,6 @@ from ladle._cache import Cache
 from ladle._checks import flag
 from ladle._errors import FormatError
 from ladle._keys import Ids
-from ladle._warnings import warn
 from ladle.sources.formats.audio import decoding, indexing, listing
 from ladle.sources.formats.audio.data import Data
 from ladle.sources.formats.audio.decoding import MAX_SECONDS, STORED, Output
@@ -25,7 +24,7 @@ from ladle.sources.formats.storage import Storage
 from ladle.sources.io.files import File
 from ladle.sources.io.paths import Options, Path, Paths
 from ladle.sources.parts import Part, combined
-from ladle.sources.reader import Location, Reader, cores
+from ladle.sources.reader import Location, cores
 from ladle.sources.traits import Traits
 
 _MOST_THREADS = 32
@@ -105,6 +104,7 @@ class AudioReader(FileReader):
 
     Attributes:
         headers: a row for each file, with the fields of `Header`. All 0 if it has none to trust.
+        infers_rate: whether no rate was given, so that `rate` is what the files happen to have.
     """
 
     def __init__(
@@ -118,7 +118,7 @@ class AudioReader(FileReader):
         storage: Storage,
     ) -> None:
         decoding.libraries()
-        self._output, self._decodes, self._infers_rate = output, flag("decode", decode), infers_rate
+        self._output, self._decodes, self.infers_rate = output, flag("decode", decode), infers_rate
         self.classes = None if classes is None else class_names(classes)
         self.labels: NDArray[Any] | None = None
         files = listing.audio_files(paths, storage, warns_of_order=labels is not None)
@@ -155,7 +155,7 @@ class AudioReader(FileReader):
     def _common_rate(self) -> int | None:
         rates, firsts, counts = np.unique(self.headers[:, 1], return_index=True, return_counts=True)
         known = [place for place in np.argsort(-counts, kind="stable") if rates[place]]
-        if len(known) > 1 and self._infers_rate:
+        if len(known) > 1 and self.infers_rate:
             found = "; ".join(
                 f"{counts[at]:,} at {rates[at]:,} Hz, such as {self.files[firsts[at]].path}"
                 for at in known[:3]
@@ -196,18 +196,6 @@ class AudioReader(FileReader):
         if index in self._damage:
             raise damage(file.path, self._damage[index])
         return file
-
-    def merged(self, parts: Sequence[Reader]) -> None:
-        # Nothing is merged, but this is where a `Concat` or a `Mix` shows its parts.
-        readers = [
-            leaf for part in parts for leaf in part.leaves() if isinstance(leaf, AudioReader)
-        ]
-        rates = sorted({reader.rate for reader in readers if reader.rate})
-        if len(rates) > 1 and any(reader._infers_rate for reader in readers):  # noqa: SLF001
-            warn(
-                f"Audio at {rates[0]:,} Hz is joined with audio at {rates[-1]:,} Hz. Give each "
-                "source the same rate=."
-            )
 
     def all_files(self) -> Iterable[File]:
         return map(self.files.__getitem__, range(len(self)))
