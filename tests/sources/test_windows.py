@@ -530,7 +530,7 @@ REFUSALS = [
     (lambda: Windows(X, 2, by=pd.array([*"aa", None, *"aaa"], "string")), "by is <NA> in row 2"),
     (lambda: Windows(X, 2, time=[0, 1, 2, np.nan, 4, 5]), "time is nan in row 3"),
     (lambda: Windows(X, 2, time=pd.to_datetime([*DAYS[:5], None])), "time is NaT in row 5"),
-    (lambda: Windows(X, 2, time=DAYS.astype(str)), "type str.*Parse text"),
+    (lambda: Windows(X, 2, time=X.astype(str)), "type str.*Parse other text"),
     (lambda: Windows(X, 2, max_step=1), "needs a clock"),
     (lambda: Windows(X, 2, time=DAYS, max_step=1), "Give a duration"),
     (lambda: Windows(X, 2, time=X, max_step=HOUR), "Give a number"),

@@ -201,3 +201,33 @@ def test_refusals(folder):
         Windows(folder / "absent.csv", 2)
     with pytest.raises(TypeError, match="make windows of ids"):
         Windows(ladle.Concat([[object()] * 3]), 2)
+
+
+@pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%Y-%m-%dT%H:%M:%S.000", "%Y-%m-%d %H:%M+09:00"])
+def test_times_may_be_iso_text_as_json_holds_them(tmp_path, spelling):
+    """In the last spelling each Monday is a Sunday in UTC, and `workdays` must go by the zone."""
+    text = FRAME.assign(day=FRAME["day"].dt.strftime(spelling))
+    text.to_json(tmp_path / "t.jsonl", orient="records", lines=True)
+    text.to_parquet(tmp_path / "t.parquet")
+    expected = Windows(text.assign(day=pd.to_datetime(text["day"])), 4, **OPTIONS)
+    ids = np.arange(len(expected))
+    for data in (text, tmp_path / "t.jsonl", tmp_path / "t.parquet"):
+        windows = Windows(data, 4, **OPTIONS)
+        assert_same(everything(windows), everything(expected))
+        assert (windows.locate(ids).time == expected.locate(ids).time).all()
+
+
+@pytest.mark.parametrize(
+    "last",
+    [None, "", "2024-02-30", "01/02/2024", "2024-01-03 00:00Z", "2024-01-03 00:00:00.0000001"],
+)
+def test_other_text_is_no_time(last):
+    with pytest.raises(TypeError, match="Text must be like"):
+        Windows(np.arange(3), 2, time=["2024-01-01", "2024-01-02", last])
+
+
+def test_a_subset_of_windows_locates_its_own_ids():
+    windows = Windows(FRAME, 4, **OPTIONS)
+    part = subset(subset(windows, [20, 3, 9]), [2, 0])
+    assert_same(part.locate([0, 1], point=4), windows.locate([9, 20], point=4))
+    assert part.locate(-1).series == "a"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import math
 import numbers
+import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,6 +15,12 @@ from numpy.typing import NDArray
 from ladle._casts import Loss, named_array, promoted_type
 
 _FIRST_DAY = {len("2024"): "-01-01", len("2024-06"): "-01"}
+# Text without a dash, such as "2024" or "20240601", might be a plain number.
+_ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d)?")
+# Python would drop what is finer than a microsecond.
+_ISO_TIME = re.compile(
+    r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6}0{0,3})?)?(Z|[+-]\d\d(:?\d\d)?)?)?"
+)
 
 
 class Clock(NamedTuple):
@@ -33,7 +40,9 @@ class Clock(NamedTuple):
             kinds = " and ".join(sorted({type(time).__name__ for time in times.tolist()}))
             raise TypeError(
                 f"time holds values of type {kinds}. Give numbers, dates or durations, with none "
-                "missing. Parse text with pandas.to_datetime, and periods with .to_timestamp()."
+                "missing. Text must be like '2024-06-01' or '2024-06-01 09:30', all with a zone or "
+                "all without. Parse other text with pandas.to_datetime, and periods with "
+                ".to_timestamp()."
             )
         return cls(times, zoned)
 
@@ -116,6 +125,29 @@ class Clock(NamedTuple):
             # Steps that are meant to be 0.1 come out a little either side of it.
             return span + 2 * float(np.spacing(max(-self.times.min(), self.times.max())))
         return span
+
+
+def from_iso_text(times: NDArray[Any]) -> NDArray[Any] | None:
+    """Parse a column of ISO dates or times, as JSON holds them. Return None for any other column.
+
+    Times with zones come as Python's, so that each keeps its zone.
+    """
+    if times.dtype.kind not in "OTU" or not len(times) or not isinstance(times[0], str):
+        return None
+    places: dict[str, int] = {}
+    try:
+        rows = [places.setdefault(text, len(places)) for text in times.tolist()]
+        if all(map(_ISO_DATE.fullmatch, places)):
+            return np.array(list(places), "M8")[rows]
+        if not all(map(_ISO_TIME.fullmatch, places)):
+            return None
+        moments = list(map(datetime.datetime.fromisoformat, places))
+    except (TypeError, ValueError):
+        return None
+    zones = {moment.tzinfo is not None for moment in moments}
+    return (
+        None if len(zones) > 1 else np.array(moments, object if True in zones else "M8[us]")[rows]
+    )
 
 
 def _plain(time: Any) -> Any:

@@ -12,7 +12,7 @@ from ladle import _trees, backends
 from ladle._casts import Loss, exact_array, promoted_type
 from ladle._warnings import warn
 from ladle.sources.reader import Source, reader_of
-from ladle.sources.windows.clock import Clock
+from ladle.sources.windows.clock import Clock, from_iso_text
 from ladle.sources.windows.workdays import local_times
 
 _VALUES = (numbers.Number, np.generic, str, bytes)
@@ -93,9 +93,12 @@ def _read_one(data: Any, name: str, by: Any, time: Any, wanted: Wanted) -> Table
         return Table(columns, [length], arrays, None)
     # A reader gives times in UTC, and does not say whether they had a zone.
     read = stored if isinstance(time, _VALUES) else isinstance(time, Source)
-    clock = Clock.of(arrays.pop(), zoned=_has_zone(found[-1]))
+    times, column = arrays.pop(), found[-1]
+    if (parsed := from_iso_text(times)) is not None:
+        times = column = parsed
+    clock = Clock.of(times, zoned=_has_zone(column))
     if wanted.local and length:
-        clock = clock._replace(local=local_times(found[-1], clock))
+        clock = clock._replace(local=local_times(column, clock))
     return Table(columns, [length], arrays, clock._replace(zoned=None) if read else clock)
 
 
