@@ -211,7 +211,9 @@ def containers(root, files):
         ),
         "struct": ladle.Parquet(root / "struct.parquet"),
         "bytes": ladle.Parquet(root / "bytes.parquet"),
-        "tar": ladle.Tar(root / "a.tar", {"x": "jpg"}, decode=False),
+        "tar": ladle.Tar(root / "a.tar", {"x": "jpg"}),
+        "tar with its own channels": ladle.Tar(root / "a.tar", {"x": "jpg"}, channels=None),
+        "tar of bytes": ladle.Tar(root / "a.tar", {"x": "jpg"}, decode=False),
         "TFRecords": ladle.TFRecords(root / "a.tfrecord"),
         "own": Own(),
     }

@@ -55,6 +55,7 @@ class EncodedImage:
     _orientation = UPRIGHT
     _turns_labels = False  # whether masks and boxes lie on the stored pixels, and are turned too
     _is_mask = False  # if so, a single channel has no axis
+    _shard: tuple[str, int] | None = None  # the archive that holds it, and its sample's offset
 
     def __init__(
         self,
@@ -151,8 +152,11 @@ class EncodedImage:
     def _damage(self, error: ValueError) -> FormatError:
         remedy = "Convert the file" if isinstance(error, UnsupportedError) else "Replace the file"
         remedy = "Raise the limit" if "max_pixels" in str(error) else remedy
-        message = f'In {self._name}: {error}. {remedy}, or use on_error="skip".'
-        return FormatError(message, self.path)
+        problem = f'{error}. {remedy}, or use on_error="skip".'
+        if self._shard is None:
+            return FormatError(f"In {self._name}: {problem}", self.path)
+        message = f"In {self._shard[0]}: {self._name} cannot be decoded: {problem}"
+        return FormatError(message, *self._shard)
 
     def __repr__(self) -> str:
         return f"<encoded image {self.path or f'of {len(self.data):,} bytes'}>"
@@ -166,6 +170,12 @@ def of_source(
     data = read_image_file(file, max_pixels)
     image._fill(data, file.path, channels, exif_transpose, max_pixels)  # noqa: SLF001
     image._root = root  # noqa: SLF001
+    return image
+
+
+def in_shard(image: EncodedImage, name: str, root: str, shard: str, offset: int) -> EncodedImage:
+    """Note where in an archive a new image lies, for its errors. `root` is as for `of_source`."""
+    image.path, image._root, image._shard = name, root, (shard, offset)  # noqa: SLF001
     return image
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from ladle.sources.formats.audio import decoding as audio
 from ladle.sources.formats.audio.data import Data
 from ladle.sources.formats.images import decoding as images
+from ladle.sources.formats.images.crops import EncodedImage
 from ladle.sources.formats.images.losses import Loss
 from ladle.sources.io.deflate import inflate
 
@@ -80,13 +81,26 @@ class FieldDecoder:
             f"{self._limit:,}. If the file is sound, raise that limit."
         )
 
-    def _image(self, data: bytes) -> Any:
+    def encoded(self, data: bytes) -> Any:
+        """Return an image for a crop to decode. Its header is checked now, and its size counted."""
+        head = images.header(data, self._max_pixels)
+        # Only the header of a JPEG tells what its own channels are.
+        if (channels := self._channels or head.jpeg_channels) is None:
+            return self._image(data)
+        self._check_images()
+        self._image_bytes += head.height * head.width * (channels if type(channels) is int else 1)
+        return EncodedImage(data, channels=channels, max_pixels=self._max_pixels)
+
+    def _check_images(self) -> None:
         # `max_pixels` bounds each image. This bounds a sample of many, such as a video's frames.
         if self._image_bytes > self._limit and self._image_bytes > 4 * self._max_pixels:
             raise LimitError(
                 f"the sample's images decode to over {self._image_bytes:,} bytes, and "
                 f"max_sample_size is {self._limit:,}. If the file is sound, raise that limit."
             )
+
+    def _image(self, data: bytes) -> Any:
+        self._check_images()
         pixels = images.decode_image(
             data, max_pixels=self._max_pixels, channels=self._channels, losses=self.losses
         )

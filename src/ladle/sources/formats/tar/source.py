@@ -1,8 +1,9 @@
 """The source that reads WebDataset shards."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from ladle.sources.blocks.record_files import MOVED, RecordFiles, size_limit
 from ladle.sources.formats.audio import decoding as audio
 from ladle.sources.formats.audio.track import AudioError
 from ladle.sources.formats.file_reader import FileSource
+from ladle.sources.formats.images import crops
 from ladle.sources.formats.images import decoding as images
+from ladle.sources.formats.images.fields import Role, role_of
 from ladle.sources.formats.images.losses import reset_warnings, warn_once
 from ladle.sources.formats.record_reader import RecordReader
 from ladle.sources.formats.storage import Storage
@@ -94,6 +97,8 @@ class Tar(FileSource["TarReader"]):
 class TarReader(RecordReader):
     """The reader behind `Tar`. It gets a sample's bytes from `RecordFiles`, and decodes them."""
 
+    _to_crop: frozenset[str] = frozenset()  # the names of the images that are left encoded
+
     def __init__(
         self,
         paths: Paths,
@@ -138,6 +143,7 @@ class TarReader(RecordReader):
             )
         self._decompresses = self._decompresses and bool(packed)
         self._extensions = {self._content(field) for field in used} if decode else set()
+        self._used = used if decode else set()
         reset_warnings(files[0].path)
         has_images = not self._extensions.isdisjoint(IMAGES)
         if has_images:
@@ -154,6 +160,20 @@ class TarReader(RecordReader):
         self.traits = Traits(
             bulk=blocks is not None, threads=threads, blocks=blocks, lookahead=self.shards.lookahead
         )
+
+    def undecoded(self) -> Self:
+        """Leave encoded only the images that a crop is sure to take: not masks, for example."""
+        fields = self._fields or {field: (field,) for field in self._used}
+        holds = {
+            name: set(map(self._content, self._used.intersection(own)))
+            for name, own in fields.items()
+        }
+        names = {name for name, own in holds.items() if not own.isdisjoint(IMAGES)}
+        if len(names) > 1 or not self._extensions.isdisjoint(("npy", "npz")):
+            names = {name for name in names if role_of(str(name)) is Role.PICTURE}
+        reader = copy.copy(self)
+        reader._to_crop = frozenset(names)  # noqa: SLF001
+        return reader
 
     def read(self, index: int) -> Any:
         return self.read_many([index])[0]
@@ -181,9 +201,11 @@ class TarReader(RecordReader):
                 value = raw[field]
                 if self._decompresses and _extension(field) == "gz":
                     value = decoder.gunzip(value)
-                sample[name] = (
-                    decoder.decode(self._content(field), value) if self._decodes else value
-                )
+                if name in self._to_crop and self._content(field) in IMAGES:
+                    value = self._placed(decoder.encoded(value), f"{raw[_KEY]}.{field}", index)
+                elif self._decodes:
+                    value = decoder.decode(self._content(field), value)
+                sample[name] = value
             except (LimitError, AudioError) as error:
                 raise self.shards.error(index, f"at {raw[_KEY]}.{field}, {error}") from None
             except Exception as error:
@@ -193,6 +215,14 @@ class TarReader(RecordReader):
                 warn_once(self.shards.files[0].path, f"{raw[_KEY]}.{field}", decoder.losses)
                 decoder.losses.clear()
         return sample
+
+    def _placed(self, image: Any, name: str, index: int) -> Any:
+        """Tell an encoded image where it lies, since the crop may yet find it damaged."""
+        if not isinstance(image, crops.EncodedImage):
+            return image
+        files, offset = self.shards.files, int(self.shards.extents["start"][index])
+        shard = files[self.shards.runs.locate(index)[0]]
+        return crops.in_shard(image, name, files[0].path, shard.path, offset)
 
     def _content(self, field: str) -> str:
         """Return the extension that decides how a field is decoded."""
@@ -205,6 +235,8 @@ class TarReader(RecordReader):
             parts.append("decompressed")
         if self.rate:
             parts.append(("rate", self.rate))
+        if self._to_crop:
+            parts.append("encoded images")
         if self._channels is None and not self._extensions.isdisjoint(_PALETTE_FORMATS):
             # A cache under the name without this holds a palette's colours.
             parts.append("class numbers")
