@@ -43,8 +43,7 @@ class BudgetCheck:
         self._longest = int(sorting.lengths.max())
         self._names = [*filter(None, [sorting.column]), "input_ids"]
         self._pads = spec.collate is not None
-        pad: Any = spec.collate
-        self._rule: Rule | None = None if spec.pad is None else pad._rule  # noqa: SLF001
+        self._rule = None if spec.pad is None else spec.pad.rule
 
     def must_see(self, budget: int) -> bool:
         """Tell whether any batch could be over that budget."""

@@ -23,10 +23,11 @@ _MOST_AXES = 63  # NumPy has 64, and one is for the rows
 
 
 class Padding(NamedTuple):
-    """A `Pad`'s two entry points for the pipeline: from samples, and from gathered columns."""
+    """A `Pad` as the pipeline sees it. It pads samples or gathered columns, by its `rule`."""
 
     of_rows: Callable[[Forms, Sequence[Any]], Any]
     of_columns: Callable[[Any], Any]
+    rule: Rule
 
 
 class Pad(Settings, OwnCollate):
@@ -93,7 +94,7 @@ class Pad(Settings, OwnCollate):
 
     @property
     def _padding(self) -> Padding:
-        return Padding(self._of_rows, self._of_columns)
+        return Padding(self._of_rows, self._of_columns, self._rule)
 
     def _of_rows(self, forms: Forms, samples: Sequence[Any]) -> Any:
         if len(samples) == 0:
