@@ -203,6 +203,23 @@ def test_an_image_folder_names_its_classes(saved, tmp_path, decode):
     assert "label dog file dog-1.png predicted cat" in text(page) and len(pictures(page)) == 1
 
 
+def test_the_classes_and_files_of_joined_folders(saved, tmp_path):
+    (tmp_path / "cat").mkdir()
+    Image.new("RGB", (9, 9)).save(tmp_path / "cat" / "tom.png")
+    cats = ladle.ImageFolder(tmp_path)
+    for join in (ladle.Concat, ladle.Mix):
+        page = saved(of_samples(join([cats, cats]), predictions=[0, 0]))
+        assert text(page).count("label cat file tom.png predicted cat") == 2
+
+
+def test_a_subset_as_long_as_its_whole_shows_the_samples_that_were_recorded(saved):
+    loader = ladle.Loader(ladle.subset(["a", "b", "c"], [2, 0, 0]), 3)
+    report = ladle.Report(loader, ledger := ladle.Ledger(3))
+    ledger.record(next(loader.batches()), [3.0, 2.0, 2.0])
+    ledger.record([1], [1.0])
+    assert "loss 3 id 2 c loss 2 id 0 a loss 1 id 1 Cannot be shown" in text(saved(report))
+
+
 def test_a_dataset_is_opened_and_closed(saved):
     closed = []
 

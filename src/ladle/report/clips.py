@@ -10,8 +10,6 @@ import numpy as np
 from ladle._errors import FormatError
 from ladle.report.formatting import duration
 from ladle.report.markup import Content, field, tag
-from ladle.sources.combine.concat import ConcatReader
-from ladle.sources.combine.subset import SubsetReader
 from ladle.sources.formats.audio import decoding, sndfile
 from ladle.sources.formats.audio.encoded import EncodedAudio
 from ladle.sources.formats.audio.source import AudioReader
@@ -65,18 +63,6 @@ class Clip:
         )
         player = tag("audio", controls="", src=_address(mono, self.rate), aria_label=label)
         return tag("div", drawing, player, class_="clip"), field(name or "audio", text)
-
-
-def audio_reader(source: Reader, index: int) -> tuple[AudioReader | None, int]:
-    """Return the reader of a sample that is one audio file, and the sample's id there."""
-    while isinstance(source, (SubsetReader, ConcatReader)):
-        if isinstance(source, SubsetReader):
-            index = source.in_whole([index])[0]
-            source = source.whole
-        else:
-            number, index = source.runs.locate(index)
-            source = source.children[number]
-    return source if isinstance(source, AudioReader) else None, index
 
 
 def parts_of_file(reader: AudioReader, index: int) -> list[tuple[str, Any]]:

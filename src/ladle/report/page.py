@@ -44,7 +44,7 @@ def page(
         body.append(_section("The mix", loading.sources(stats.sources)))
     if ledger is not None:
         body.append(_section("Losses", _losses(ledger)))
-        if cards := samples.hardest(ledger, hardest, view_of(loader).spec, show):
+        if cards := samples.hardest(ledger, hardest, view_of(loader), show):
             body.append(_section("The hardest samples", tag("ol", cards, id="hardest")))
     if stats.errors:
         body.append(_section("Samples that failed", _failures(stats.errors)))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,19 @@ import numpy as np
 from ladle import _trees, backends
 from ladle.fetch.copying import private_copy
 from ladle.fetch.samples.failure import describe
-from ladle.fetch.samples.spec import PipelineSpec
 from ladle.report import clips
 from ladle.report.formatting import count, number
 from ladle.report.markup import Content, Markup, field, tag
 from ladle.report.pictures import as_pixels, coloured, holds_classes, png_address
+from ladle.sources.combine.concat import ConcatReader
+from ladle.sources.combine.origin import origin_of
 from ladle.sources.combine.subset import SubsetReader
+from ladle.sources.formats.audio.source import AudioReader
 from ladle.sources.formats.images.fields import Role, is_file_record, role_of
 from ladle.sources.formats.images.reader import ImageReader
 from ladle.sources.reader import Reader
 from ladle.steering.ledger.ledger import Ledger
+from ladle.steering.loader_view import LoaderView
 
 _MOST_PARTS, _MOST_PICTURES, _MOST_CHARACTERS, _MOST_VALUES = 12, 4, 400, 10
 # Pictures up to this size are enlarged as squares, and not blurred.
@@ -30,25 +34,28 @@ Parts = list[tuple[str, Any]]
 
 
 def hardest(
-    ledger: Ledger, most: int, spec: PipelineSpec, show: Callable[[Any], Any] | None
+    ledger: Ledger, most: int, view: LoaderView, show: Callable[[Any], Any] | None
 ) -> list[Markup]:
     cards, predictions, correct = [], ledger.predictions, ledger.correct
+    spec, own_id = view.spec, _own_ids(view, len(ledger))
     with ExitStack() as closing:
         source = None
         for index in ledger.hardest(most).tolist():
             shown: list[Content] = []
+            classes = None
             # A sample that cannot be read now must not cost the whole report.
             try:
                 if not spec.streams:
                     source = source or spec.source.open(0, closing)
-                    parts = _parts_of(source, index, spec.prepare, show)
+                    own = own_id(index)
+                    classes = getattr(_innermost(source, own)[0], "classes", None)
+                    parts = _parts_of(source, own, spec.prepare, show)
                     shown = _shown(clips.with_clips(parts, source))
             except Exception as error:
                 shown = [tag("p", _cut(f"Cannot be shown. {describe(error)}"), class_="wrong")]
             text, verdict = "", _VERDICTS.get(correct[index : index + 1].tolist()[0])
             if predictions is not None and not np.any(np.ma.getmask(predictions[index])):
-                reader = _folder(spec.source, index)[0] or clips.audio_reader(spec.source, index)[0]
-                text = _prediction(predictions.data[index], reader.classes if reader else None)
+                text = _prediction(predictions.data[index], classes)
             if text or verdict:
                 shown.append(field("predicted", text, verdict))
             head = tag(
@@ -61,18 +68,38 @@ def hardest(
     return cards
 
 
+def _own_ids(view: LoaderView, samples: int) -> Callable[[int], int]:
+    """Return a function from an id in the ledger to the id of that sample in the loader's source.
+
+    They differ for a subset that is as long as its whole, since the ledger keeps the whole's ids.
+    """
+    follows_ledger = not view.cursor_copy().plan.timeline.foreseeable
+    origin = (
+        None if view.spec.streams else origin_of(view.spec.source, follows_ledger=follows_ledger)
+    )
+    if origin is None:
+        return int
+    recorded = cache(lambda: origin.ids_among(samples, np.arange(samples)))
+
+    def own_id(index: int) -> int:
+        if not (found := np.flatnonzero(recorded() == index)).size:
+            raise LookupError("The loader's subset does not hold this sample.")
+        return int(found[0])
+
+    return own_id
+
+
 def _parts_of(source: Reader, index: int, prepare: Any, show: Any) -> Parts:
-    audio, place = clips.audio_reader(source, index)
-    if audio is not None and show is None:
-        return clips.parts_of_file(audio, place)
+    reader, place = _innermost(source, index)
+    if isinstance(reader, AudioReader) and show is None:
+        return clips.parts_of_file(reader, place)
     sample = private_copy(source.read(index))
     if show is not None:
         return list(_flat("", show(sample)))
-    folder, place = _folder(source, index)
-    if folder is not None:
-        named = folder.named(sample) | {"file": os.path.basename(folder.files[place].path)}
-        if folder.classes is not None:
-            named["label"] = folder.classes[named["label"]]
+    if isinstance(reader, ImageReader):
+        named = reader.named(sample) | {"file": os.path.basename(reader.files[place].path)}
+        if reader.classes is not None:
+            named["label"] = reader.classes[named["label"]]
         return [("", named.pop("image")), *_flat("", named)]
     parts = _labelled(sample)
     # A path or a record may only become an image in `prepare`. Text is better read before it.
@@ -82,11 +109,16 @@ def _parts_of(source: Reader, index: int, prepare: Any, show: Any) -> Parts:
     return parts
 
 
-def _folder(source: Reader, index: int) -> tuple[ImageReader | None, int]:
-    while isinstance(source, SubsetReader):
-        index = source.in_whole([index])[0]
-        source = source.whole
-    return source if isinstance(source, ImageReader) else None, index
+def _innermost(source: Reader, index: int) -> tuple[Reader, int]:
+    """Return the reader within any subsets and joins that gives a sample, and its id there."""
+    while isinstance(source, (SubsetReader, ConcatReader)):
+        if isinstance(source, SubsetReader):
+            index = source.in_whole([index])[0]
+            source = source.whole
+        else:
+            number, index = source.runs.locate(index)
+            source = source.children[number]
+    return source, index
 
 
 def _labelled(sample: Any) -> Parts:
