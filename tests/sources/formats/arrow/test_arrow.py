@@ -2,9 +2,11 @@
 
 import datetime
 import decimal
+import gzip
 import pickle
 import shutil
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -312,3 +314,19 @@ def test_the_index_keeps_its_format():
     }
     blocks = as_reader(ladle.Arrow(golden / "seven.arrow")).blocks
     assert (blocks.starts.tolist(), blocks.nbytes.tolist()) == ([0, 3, 6, 7], [640, 640, 209])
+
+
+def test_the_index_of_a_remote_file_keeps_where_its_columns_lie(tmp_path):
+    """The file has two batches of 10,000 rows and one of 5, in three columns."""
+    golden = ROOT / "tests/compatibility/golden"
+    url = f"memory://{tmp_path.name}/wide.arrow"
+    fsspec.filesystem("memory").pipe(url, gzip.decompress((golden / "wide.arrow.gz").read_bytes()))
+    (file,) = as_reader(ladle.Arrow(url)).all_files()
+    stored = decode((golden / "arrow-1-divided.index").read_bytes())[1]
+    built = decode(encode(indexing.build(file, lambda _: None)))[1]
+    assert built.facts | {"schema": ""} == stored.facts | {"schema": ""}
+    assert {name: own.tolist() for name, own in built.arrays.items()} == {
+        name: own.tolist() for name, own in stored.arrays.items()
+    }
+    assert stored.arrays["divided"].tolist() == [0, 1]
+    assert np.diff(stored.arrays["extents"][:, 1:]).ravel().tolist() == [10_000, 80_000, 20_000] * 2
