@@ -79,6 +79,15 @@ def test_a_recipe_runs_alone(question, executed):
     executed(recipe, question)
 
 
+def test_each_whole_job_has_a_recipe_of_under_25_lines():
+    table = re.findall(r"^\|.*\]\((.*)#(.*)\) \|$", text(RECIPES).partition("\n## ")[0], re.M)
+    assert len(table) == 4
+    for name, anchor in table:
+        parts = sections(RECIPES.with_name(name or RECIPES.name))
+        (heading,) = (own for own in parts if anchor_of(own) == anchor)
+        assert blocks(parts[heading])[0].count("\n") < 25, heading
+
+
 def plain(batch):
     """Spell out a batch of any framework, in which torch turns tuples into lists."""
     if isinstance(batch, list) or _trees.labels(batch) is not None:
@@ -120,7 +129,11 @@ def test_a_fragment_is_cut_from_a_program_that_is_run(page):
 def anchors(page):
     prose = re.sub(r"^```.*?^```", "", text(page), flags=re.DOTALL | re.MULTILINE)
     headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
-    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    return list(map(anchor_of, headings))
+
+
+def anchor_of(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
 
 
 def links(page):

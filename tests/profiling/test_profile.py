@@ -1,5 +1,6 @@
 """`ladle.profile`: the diagnosis of given measurements, and real runs that assert no speed."""
 
+import dataclasses
 import json
 import random
 import sqlite3
@@ -313,3 +314,14 @@ def test_errors(profile):
         ladle.profile(loader, "30ms")
     with pytest.raises(ValueError, match="seconds is 0"):
         ladle.profile(loader, seconds=0)
+
+
+def test_the_default_threads_of_a_crop_vouch_for_no_code(profile, monkeypatch):
+    monkeypatch.setattr(torch_baseline, "load", lambda: None)
+    monkeypatch.setattr(session.auto_workers, "processes_for", lambda *_: PROCESSES)
+    monkeypatch.setattr(session.Trials, "try_workers", lambda _, workers: tried.append(workers))
+    tried, images = [], np.zeros((64, 8, 8, 3), np.uint8)
+    loader = ladle.Loader(images, 8, prepare=lambda image: image, augment=ladle.RandomCrop(4))
+    result = profile(loader, peers=True)
+    (own,) = (workers for workers in tried if isinstance(workers, ladle.Threads))
+    assert "Use workers=None." in str(dataclasses.replace(result, workers=own))

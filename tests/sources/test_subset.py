@@ -198,6 +198,13 @@ def test_one_label_for_two_classes_does_not_pass_in_silence(pets):
     assert mended.classes == ["cat", "dog"] and mended.labels[4:].tolist() == [1] * 4
 
 
+def test_draws_find_labels_by_name(pets):
+    whole = pets("train")
+    with ladle.Loader(whole, 8, draws=ladle.Draws(3, same="labels")) as loader:
+        (_, labels), (_, drawn) = loader.peek()
+    assert (drawn == labels[:, None]).all()
+
+
 def test_a_split_finds_labels_by_name_as_orders_do(pets):
     whole = pets("train")
     for source in (whole, (whole, range(8)), ladle.Concat([ladle.subset(whole, range(8))])):
@@ -206,3 +213,15 @@ def test_a_split_finds_labels_by_name_as_orders_do(pets):
                 ladle.split(source, [4, 4], **{option: own})[0] for own in ("labels", whole.labels)
             )
             assert named.ids.tolist() == given.ids.tolist()
+
+
+def test_lanes_begin_anew_at_each_series_of_a_subset():
+    chunks = ladle.Windows([np.arange(4), np.arange(10, 14), np.arange(20, 24)], 2, shift=2)
+    chosen = ladle.subset(chunks, chunks.locate(np.arange(6)).series != 1)
+    batches = ladle.Loader(chosen, 1, order=ladle.Lanes()).batches()
+    assert [(own.data[0, 0], own.resets[0]) for own in batches] == [
+        (0, 1),
+        (2, 0),
+        (20, 1),
+        (22, 0),
+    ]

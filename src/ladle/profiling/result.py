@@ -4,7 +4,7 @@ import textwrap
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple
 
-from ladle.fetch.workers.kinds import Workers
+from ladle.fetch.workers.kinds import Workers, spelled
 
 _WIDTH = 96
 
@@ -54,12 +54,13 @@ class Profile:
         return {field.name: getattr(self, field.name) for field in fields(self)} | {
             "stages": dict(self.stages),
             "trials": [trial._asdict() for trial in self.trials],
-            "workers": str(self.workers),
+            "workers": spelled(self.workers),
             "advice": list(self.advice),
         }
 
     def __repr__(self) -> str:
-        setting = f"ladle.{self.workers}" if self.workers else "0"
+        setting = spelled(self.workers)
+        setting = setting if setting in ("0", "None") else f"ladle.{setting}"
         parts = [
             [_wrapped(self.summary)],
             self._stage_lines(),

@@ -9,7 +9,7 @@ from typing import Any
 from ladle.backends.generators import generators_kept
 from ladle.fetch.auto.cost_meter import Cost
 from ladle.fetch.auto.user_code import is_declared, name_of, stream_code, user_code
-from ladle.fetch.workers.kinds import Threads, Workers, pool_spec
+from ladle.fetch.workers.kinds import Threads, Workers, pool_spec, takes_turns
 from ladle.loader import Loader
 from ladle.profiling import diagnosis
 from ladle.profiling.clones import LoaderClones
@@ -151,7 +151,7 @@ class _Session:
 
     @property
     def _threaded(self) -> bool:
-        return isinstance(self._view.workers, Threads)
+        return isinstance(self._view.workers, Threads) and not takes_turns(self._view.workers)
 
     def _loop(self, step: float | None) -> LoopTimes | None:
         if step is None:

@@ -14,7 +14,7 @@ from ladle.fetch.pipeline.global_seeds import GlobalSeeds
 from ladle.fetch.samples.failure import describe
 from ladle.fetch.samples.stats import STAGES
 from ladle.fetch.samples.stats_snapshot import Stats
-from ladle.fetch.workers.kinds import Processes, Threads, Workers, pool_spec
+from ladle.fetch.workers.kinds import Processes, Threads, Workers, pool_spec, spelled
 from ladle.profiling import timing, torch_baseline
 from ladle.profiling.clones import LoaderClone, LoaderClones
 from ladle.profiling.diagnosis import Setting
@@ -76,7 +76,7 @@ class Trials:
             except LadleError as error:
                 note = str(error)
                 self.refused.add(type(workers))
-        self.results.append(Trial("ladle", str(workers), note=note))
+        self.results.append(Trial("ladle", spelled(workers), note=note))
 
     def try_torch(self, processes: int) -> None:
         clones, time_limit, began = self._clones, self._time_limit, perf_counter()
@@ -128,7 +128,7 @@ class Trials:
         return self._clones.small(workers, self.fewer_rows)
 
     def _record(self, workers: Setting, rate: float, first: float, note: str = "") -> None:
-        self.results.append(Trial("ladle", str(workers or 0), rate, first, note))
+        self.results.append(Trial("ladle", spelled(workers), rate, first, note))
         self.batch_seconds[workers] = self.rows / rate
 
     def _measure_inline(self) -> None:

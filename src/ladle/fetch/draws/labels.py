@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from ladle.fetch.draws.origins import ids_in, wholes
 from ladle.orders import per_sample
 from ladle.orders.drawing import Classes
-from ladle.sources.memory.named_columns import column_of
+from ladle.sources.combine.order_values import values_named
 from ladle.sources.reader import Reader
 
 
@@ -34,7 +34,8 @@ def _is_pair(labels: Any, rows: Reader, source: Reader) -> bool:
 
 
 def _labels(name: str, given: Any, source: Reader) -> NDArray[Any]:
-    labels = per_sample.column(name, column_of(source, given) if isinstance(given, str) else given)
+    values = values_named(source, given) if isinstance(given, str) else given
+    labels = per_sample.column(name, values)
     per_sample.check_count(name, len(labels), len(source))
     return labels
 

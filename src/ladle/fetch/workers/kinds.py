@@ -138,6 +138,16 @@ class Processes(Workers):
         return ProcessPool(queue, spec, self._count, self._timeout)
 
 
+def takes_turns(workers: Any) -> bool:
+    """Tell the threads that `workers=None` starts for a crop from those that a user asks for."""
+    return isinstance(workers, _CropThreads)
+
+
+def spelled(workers: Workers | int | None) -> str:
+    """Return the `workers` argument that gives these. 0 is inline."""
+    return "None" if takes_turns(workers) else str(workers or 0)
+
+
 def is_auto(workers: Any) -> bool:
     return isinstance(workers, str) and workers == "auto"
 

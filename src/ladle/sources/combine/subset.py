@@ -187,6 +187,12 @@ class SubsetReader(Wrapper):
         places = np.sort(self._places(), kind="stable")
         return blocks._replace(starts=places.searchsorted(blocks.starts).astype(np.int64))
 
+    def segments(self) -> Ids:
+        """Keep the series of the whole apart, where a user has chosen samples in their order."""
+        if not self._as_given or not len(ids := self.ids) or (ids[1:] < ids[:-1]).any():
+            return super().segments()
+        return np.unique(ids.searchsorted(self.whole.segments()))
+
     def locate(self, ids: Ids) -> Location | None:
         return self.whole.locate(self._ids.take(ids))
 
