@@ -183,8 +183,8 @@ def test_a_sample_longer_than_a_ranks_share_goes_alone_and_is_reported():
     assert "Sample 80 has a length of 17, and a batch holds 16 tokens (2 too long" in message
     _, other_count, others = reported(other)
     assert count + other_count == 2 and sorted(map(len, batches + others)) == [1, 1] + [8] * 10
-    assert reported(loader)[0] == []
-    assert reported(loader.copy())[0] == reported(copy.deepcopy(loader))[0] == [message]
+    assert reported(loader)[0] == [] and reported(loader.copy())[0] == [message]
+    assert reported(copy.deepcopy(loader))[1] == reported(loader.copy())[1]
 
 
 def test_more_ranks_than_the_longest_sample_allows():

@@ -1,5 +1,6 @@
 """Sizes, schedules, epochs and loops."""
 
+import inspect
 import math
 import pickle
 import warnings
@@ -199,9 +200,11 @@ def test_counts_and_jumps_agree_with_a_real_run(samples, size, length, last, ran
         assert step == promised
         taken += step
     assert taken == total
+    # A history holds the sizes that a user's own schedule gave, and only for steps that were taken.
+    unknown = {"history": []} if inspect.isfunction(size) else {}
     for epoch in (3, 1, 1, 2, 0):
         fresh.set_epoch(epoch)
-        assert fresh.state_dict() == starts[epoch]
+        assert fresh.state_dict() | unknown == starts[epoch] | unknown
 
 
 SETTINGS = {"global_batch_size": lambda number: number + 2}

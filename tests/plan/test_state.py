@@ -66,7 +66,8 @@ def key_paths(state, path=()):
     """The keys as torch.distributed.checkpoint sees them: it also enters lists that hold dicts."""
     if isinstance(state, dict):
         return {own for key, value in state.items() for own in key_paths(value, (*path, key))}
-    assert not isinstance(state, list) or "{" not in json.dumps(state)
+    for item in state if isinstance(state, list) else ():
+        assert key_paths(item, path) == {path}
     return {path}
 
 

@@ -75,7 +75,8 @@ class Pack(Source[PackReader]):
                 f"each, unless it has on_error='skip'. {self._reader.damage(0)}"
             )
 
-    @wraps(__init__, assigned=())  # for its signature
+    # Wrapped, so that the class shows the signature of `__init__`.
+    @wraps(__init__, assigned=())  # type: ignore[misc]
     def __new__(cls, documents: Any = None, *arguments: Any, **options: Any) -> Any:
         if not isinstance(documents, Stream):
             return super().__new__(cls)

@@ -54,6 +54,7 @@ class Cursor:
 
     group = WORLD  # the ranks on which this loader's collectives run
     _look: Look | None = None
+    _has_run = False  # a step has been taken, or a state loaded
 
     def __init__(
         self, plan: Plan, shard: Shard | None, on_break: str | None, group: RankGroup = WORLD
@@ -238,7 +239,7 @@ class Cursor:
                 plan = replayed(plan)
         self._steps = StepBuffer(plan)
         loop.finished, self.last_step = plan.epoch != step.epoch, step
-        self._unfinished, self._resumed = not loop.finished, False
+        self._unfinished, self._resumed, self._has_run = not loop.finished, False, True
 
     def buffer_repeats(self, step: Step, *, ranges: bool) -> StepBuffer:
         """Return some repeats of the step just committed. Any steering cancels them."""
@@ -270,7 +271,11 @@ class Cursor:
         plan.set_epoch(epoch)
         # After a `break`, a peek may have taken a stream on to the restart that this cancels.
         moved = plan.place != before.place or self._will_restart()
-        (self._steer_to if moved else self._move_to)(plan)
+        if moved and plan.timeline.sized:
+            from ladle.plan.seeking import history_after_set_epoch
+
+            plan.history = history_after_set_epoch(self.plan, plan, has_run=self._has_run)
+        self._move_to(plan)
         self._unfinished, self._resumed, self._look = False, False, None
         return moved
 
@@ -299,7 +304,7 @@ class Cursor:
 
     def _jump_to(self, plan: Plan) -> None:
         self._move_to(plan)
-        self._unfinished, self._resumed, self._look = False, True, None
+        self._unfinished, self._resumed, self._look, self._has_run = False, True, None, True
 
     def to_save(self, plan: Plan) -> Plan:
         """Return a copy of the cursor's plan whose history has any steering since the last step."""
@@ -308,7 +313,11 @@ class Cursor:
         if plan.history.past:
             noted, left = plan.copy(), plan.history.left
             noted.shard = plan.shard if self._pinned or left is None else left["shard"]
-            plan.history = plan.history.noting(noted)
+            history = plan.history.noting(noted)
+            # A history that begins at this very step says no more than the state does.
+            plan.history = (
+                history if history.future or history.past[0].since < plan.place.step else History()
+            )
         return plan
 
     def mark_look(self, only_looked: bool) -> None:

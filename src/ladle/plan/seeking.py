@@ -1,11 +1,13 @@
 """Finds any step of a run from its history, to name its samples, go there, or replay it."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from ladle._errors import StateError
 from ladle._keys import Ids
 from ladle.plan import counters
-from ladle.plan.history import MOST_MARKS, History, Mark
+from ladle.plan.history import MOST_MARKS, History, Mark, fields_of
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
@@ -59,6 +61,22 @@ def skipped(plan: Plan, steps: int) -> Plan:
     marked = history.with_mark(found, start).with_future(history.future)
     found.history = marked.divided(found, history.schedule)
     return found
+
+
+def history_after_set_epoch(before: Plan, plan: Plan, *, has_run: bool) -> History:
+    """Return the history of a plan that has jumped. It needs no mark where steps would lead too."""
+    history, step = before.history.without_future(), plan.place.step
+    if not before.place.step:
+        (start := before.copy()).sync_timeline()
+        history = History().with_mark(start, 0)
+    marks = tuple(mark for mark in history.past if mark.step <= step)
+    leaves_out_steps = has_run and before.place.step < step
+    if step and marks and not (leaves_out_steps or plan.sizing.is_users):
+        with suppress(StateError, ValueError):
+            (found := _restored(plan, marks[-1])).run_to_step(step, fit=False)
+            if fields_of(found) == fields_of(plan):
+                return History(marks).leaving(plan)
+    return before.history.without_future()
 
 
 def replayed(plan: Plan) -> Plan:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from ladle._errors import FormatError
 from ladle._warnings import warn
 from ladle.sources.formats import npy, npy_headers
 from ladle.sources.formats.arrow import folders as arrow_folders
@@ -19,7 +20,7 @@ from ladle.sources.formats.parquet import source as parquet
 from ladle.sources.formats.parquet.indexing import MAGIC as PARQUET_MAGIC
 from ladle.sources.formats.tar.source import Tar, is_tar, looks_like_tar
 from ladle.sources.formats.tfrecord import TFRecords, looks_like_tfrecord
-from ladle.sources.formats.tokens.source import TokenFiles
+from ladle.sources.formats.tokens.source import TokenFiles, UnknownTokens
 from ladle.sources.io.files import File
 from ladle.sources.io.held import holding
 from ladle.sources.io.paths import Paths, find
@@ -64,7 +65,10 @@ def opened(paths: Paths, options: dict[str, Any], audio_rate: str | None = None)
         paths = list(paths)
     with listing_once():
         reader = _reader_of(paths, options)
-        return reader(paths, **({"rate": audio_rate} if reader is Audio else {}) | options)
+        try:
+            return reader(paths, **({"rate": audio_rate} if reader is Audio else {}) | options)
+        except UnknownTokens as error:
+            raise _unknown(error.file) from None
 
 
 def _reader_of(paths: Paths, options: dict[str, Any]) -> Opener:
@@ -119,11 +123,15 @@ def _reader_of_files(files: list[File]) -> Opener:
     for endings, call in _ELSEWHERE.items():
         if name.lower().endswith(endings):
             raise ValueError(f"Ladle has no reader for {name}. Give a Loader {call}.")
-    raise files[0].damage(
+    raise _unknown(files[0])
+
+
+def _unknown(file: File) -> FormatError:
+    return file.damage(
         0,
         "neither the name nor the contents are those of Parquet, Arrow, CSV, JSON Lines, .npy, "
         ".npz, images, audio, tar or TFRecord. If it is one of them, call its reader, as in "
-        "ladle.Csv(path).",
+        "ladle.Csv(path). For a flat file of tokens, give its type, as in dtype='uint16'.",
     )
 
 

@@ -34,6 +34,20 @@ from ladle.sources.schema.ragged import Ragged
 _COLUMN = "tokens"
 
 
+class UnknownTokens(ValueError):
+    """Nothing tells the type of a file's tokens, or that it holds tokens at all."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        self.file = file
+
+    def __str__(self) -> str:
+        return (
+            f"{self.file.path} has no header and no .idx file, so the type of its tokens is "
+            "unknown. Give it, as in dtype='uint16'."
+        )
+
+
 class TokenFiles(FileSource["TokenFilesReader"]):
     """Documents that are stored as tokens: a flat .bin or .npy, or Megatron's .bin with its .idx.
 
@@ -227,10 +241,7 @@ def _array(
 ) -> StoredArray:
     said = facts["dtype"] if listing is None else listing.facts["dtype"]
     if said is None and given is None:
-        raise ValueError(
-            f"{file.path} has no header and no .idx file, so the type of its tokens is unknown. "
-            "Give it, as in dtype='uint16'."
-        )
+        raise UnknownTokens(file)
     dtype: np.dtype[Any] = np.dtype(said or given)
     if given is not None and given != dtype:
         raise ValueError(f"dtype is {given}, and {file.path} holds {dtype}. Leave `dtype` out.")
