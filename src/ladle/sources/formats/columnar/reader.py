@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -276,10 +277,19 @@ class ColumnarReader(Tabular):
         return Fields({name: column.form for name, column in self.settled.items()})
 
     def cache_identity(self) -> list[Any]:
+        kept = [("where", self._selection.digest)] if self._selection else []
+        return [*self.identity_without_where(), *kept]
+
+    def identity_without_where(self) -> list[Any]:
         # A cache that holds these columns as they were once misread must not be found.
         mended = [name for name, column in self.settled.items() if column.renames_cache]
-        kept = [("where", self._selection.digest)] if self._selection else []
-        return [*super().cache_identity(), *mended, *kept]
+        return [*super().cache_identity(), *mended]
+
+    def kept_by_file(self) -> list[str]:
+        """Return a digest of the rows that `where` keeps in each file. Without `where`, none."""
+        if self._selection is None:
+            return []
+        return [self._selection.digest_of(*own) for own in pairwise(self.first_blocks.tolist())]
 
     def listed_parts(self) -> list[Part]:
         if self._selection is None:

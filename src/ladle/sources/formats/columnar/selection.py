@@ -56,8 +56,16 @@ class Selection:
         for facts, arrays in found:
             self.damage |= {first + own: (at, problem) for own, at, problem in facts["damage"]}
             first += len(arrays["counts"])
-        kept = self.counts.astype("<i8").tobytes() + self._bits.tobytes()
+        kept = self._kept(0, len(rows))
         self.digest, self.checksum = sha256(kept).hexdigest(), zlib.crc32(kept)
+
+    def digest_of(self, first: int, stop: int) -> str:
+        """Identify the kept rows of some blocks. Token files are named after the value."""
+        return sha256(self._kept(first, stop)).hexdigest()
+
+    def _kept(self, first: int, stop: int) -> bytes:
+        bits = self._bits[self._starts[first] : self._starts[stop]]
+        return self.counts[first:stop].astype("<i8").tobytes() + bits.tobytes()
 
     def mask(self, number: int) -> NDArray[np.bool_] | None:
         """Tell for each row of a block with kept rows whether it is one. None if all are."""
