@@ -32,6 +32,10 @@ _lock = threading.Lock()
 _CHANGED = "the file has changed since the source was made. Make the source again."
 
 
+class UnavailableError(FormatError):
+    """A file cannot be read now, though it may be sound. So this must not be stored as damage."""
+
+
 class RangeCache(Protocol):
     """Keeps ranges of remote files. `sources/local_cache` has the one that `local_cache=` gives."""
 
@@ -132,6 +136,22 @@ class File:
             except FileNotFoundError:
                 raise self._removed() from None
 
+    def was_overwritten(self) -> bool:
+        """Tell whether a local file has changed in place. Removing or replacing it harms no map."""
+        try:
+            status = os.stat(self.path)
+            if self.inode is None or status.st_ino == self.inode[1]:
+                self._compare(status)
+        except FormatError:
+            return True
+        except OSError:
+            pass
+        return False
+
+    def unavailable(self, problem: str) -> UnavailableError:
+        """Return the error for a `problem` that does not lie in the file's contents."""
+        return UnavailableError(f"In {self.path}: {problem}", self.path)
+
     def damage(self, offset: int | None, problem: str) -> FormatError:
         """Return the error for `problem`: whole sentences, ending in the remedy."""
         place = "" if offset is None else f", at byte {offset}"
@@ -141,7 +161,7 @@ class File:
         try:
             data = remote.read(self.key, self.path, Version(self.size, self.stamp), offset, length)
         except ChangedError:
-            raise self.damage(None, _CHANGED) from None
+            raise self.unavailable(_CHANGED) from None
         except FileNotFoundError:
             raise self._removed() from None
         traffic.count(len(data))
@@ -169,13 +189,13 @@ class File:
     def _compare(self, status: os.stat_result) -> None:
         # Not the time of the last change of status, which a chmod moves too.
         if status.st_size != self.size or not self.stamp.startswith(f"{status.st_mtime_ns}/"):
-            raise self.damage(None, _CHANGED)
+            raise self.unavailable(_CHANGED)
         # A file that was renamed into place can have the same size and time. Another machine may
         # have its own copy, and some mounts renumber files that have not been touched.
         if self.inode is not None and status.st_ino != self.inode[1]:
             touched = not self.stamp.endswith(f"/{status.st_ctime_ns}")
             if touched and self.inode[0] == platform.node():
-                raise self.damage(None, _CHANGED)
+                raise self.unavailable(_CHANGED)
 
 
 def identities(files: Iterable[File]) -> list[tuple[str, int, str]]:

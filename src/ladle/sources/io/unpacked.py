@@ -89,10 +89,9 @@ def _explaining(file: File, size: int, folder: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise file.damage(
-            None,
+        raise file.unavailable(
             f"a block of {size:,} bytes cannot be unpacked into {folder} ({error.strerror}). Set "
-            "LADLE_CACHE_DIR to a folder on a local disk that has room for it.",
+            "LADLE_CACHE_DIR to a folder on a local disk that has room for it."
         ) from error
 
 
