@@ -1,6 +1,7 @@
 """The rows of a Pack over documents that are tokens already."""
 
 import json
+import os
 import pickle
 from pathlib import Path
 from unittest.mock import patch
@@ -147,6 +148,29 @@ def test_further_fields_are_packed_alongside():
     assert row["weight"].dtype == np.float32
 
 
+def test_labels_are_int64_without_any_token():
+    (row,) = ladle.Pack([{"input_ids": [], "labels": []}], 2, eos=EOS)
+    assert (row["labels"].tolist(), row["labels"].dtype) == ([-100, -100], np.int64)
+
+
+def test_documents_may_differ_in_type():
+    assert whole_documents(ladle.Pack([np.uint64([5]), np.int8([6])], 2)) == {0: [5], 1: [6]}
+
+
+@pytest.mark.parametrize("kept", [0, 20_000], ids=["cut short", "other tokens"])
+def test_a_mapped_file_that_is_overwritten_is_refused(tmp_path, monkeypatch, kept):
+    monkeypatch.setattr(corpus, "_BETWEEN_LOOKS", 0)
+    for name in "ab":
+        np.full(20_000, 7, np.uint16).tofile(tmp_path / f"{name}.bin")
+    pack = ladle.Pack(ladle.TokenFiles(tmp_path, dtype="uint16"), 100)
+    rows = {int(row["document_ids"][0]): number for number, row in enumerate(pack)}
+    np.full(kept, 9, np.uint16).tofile(tmp_path / "a.bin")
+    os.utime(tmp_path / "a.bin", (0, 0))
+    with pytest.raises(ladle.FormatError, match=r"a\.bin: the file has changed"):
+        pack[rows[0]]
+    assert set(pack[rows[1]]["input_ids"]) == {7}
+
+
 def forms(folder, tokens):
     """The same documents in every form that holds tokens."""
     import datasets
@@ -226,6 +250,11 @@ def test_varlen_lists_each_sequence():
         (["text"], {}, "Pass tokenize="),
         ([[0.5]], {}, "not a list of whole numbers"),
         ([[-3]], {}, "A token is -3"),
+        ([[1], [2], [-3], [4]], {}, "Document 2 is at fault"),
+        (np.arange(9), {}, r"pass \[array\]"),
+        (ladle.Mix([[[1]], [[2]]]), {}, "mix the packs"),
+        ([[1]], {"token_dir": ""}, "token_dir is empty"),
+        (["a"], {"tokenize": lambda texts: [["a"]]}, "return the ids"),
         ([[[1, 2]]], {}, "not a list of whole numbers"),
         ([{"a": [1], "b": [1]}], {}, "Set `field` to one of 'a', 'b'"),
         ([[1]], {"field": "a"}, "no dicts"),

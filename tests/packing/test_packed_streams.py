@@ -120,6 +120,13 @@ def test_it_starts_before_the_stream_ends_and_carries_labels():
     assert_same(loader.copy().peek(), data)
 
 
+def test_a_field_keeps_its_type_from_group_to_group():
+    given = [{"input_ids": [2] * 7, "weight": np.ones(7, np.float32)}] * 50
+    rows = ladle.Pack(stream := ladle.Stream(given), 9)
+    assert {data["weight"].dtype.name for data in ladle.Loader(rows, 1)} == {"float32"}
+    assert rows.documents is stream
+
+
 def test_what_a_stream_cannot_do_is_refused(tmp_path):
     with pytest.raises(ValueError, match="Leave out token_dir"):
         packed(2, token_dir=tmp_path)

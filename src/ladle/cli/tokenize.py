@@ -88,8 +88,14 @@ def command(
 
 
 def _tokenizer(name: str) -> Any:
-    if os.path.isfile(name):
-        return require("tokenizers", "text", "--tokenizer").Tokenizer.from_file(name)
+    if os.path.isfile(name) or name.endswith(".json"):
+        tokenizers = require("tokenizers", "text", "--tokenizer")
+        try:
+            return tokenizers.Tokenizer.from_file(name)
+        except Exception as error:  # The library raises no other kind.
+            raise click.ClickException(
+                f"{name} cannot be read as a tokenizer.json ({error}). Check the path."
+            ) from error
     if ":" in name and not os.path.isdir(name):
         return users_code.find(name)
     return require("transformers", "transformers", "--tokenizer").AutoTokenizer.from_pretrained(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,9 @@ from ladle.sources.formats.tokens.stored import StoredArray
 from ladle.sources.io.files import MOST_MAPS, identities
 
 FIELDS = (TOKENS, LABELS, "position_ids", "document_ids")
+# After a look for overwritten files, the next waits this many times as long as it took. So a loop
+# that trains has one before each batch, and a loop that only reads loses a twentieth of its time.
+_BETWEEN_LOOKS = 20
 
 
 class Corpus:
@@ -38,6 +42,8 @@ class Corpus:
         self._shard_starts = np.cumsum([0, *(shard.size for shard in filled)])
         self._views = {name: _Views(values) for name, values in self.fields.items()}
         self._dtypes = {name: _widest(values) for name, values in self.fields.items()}
+        if LABELS in self._dtypes and self._dtypes[LABELS].kind == "b":
+            self._dtypes[LABELS] = np.dtype(np.int64)  # for `IGNORED`
         bounds = np.concatenate([[0], *(shard.lengths for shard in shards)], dtype=np.int64)
         np.cumsum(bounds, out=bounds)
         self._begins, self._ends = bounds[:-1], bounds[1:]
@@ -101,9 +107,8 @@ class Corpus:
         out = np.empty(segments["size"].sum(), dtype)
         rest = (self._eos, self._pad) if name == TOKENS else (0, 0)
         if kernel is not None and dtype == np.int64 and self._views[name].suit_the_kernel:
-            kernel.write_segments(
-                segments, self._shard_starts, self._views[name], out, *rest, False
-            )
+            views = self._views[name].checked(segments, self._shard_starts)
+            kernel.write_segments(segments, self._shard_starts, views, out, *rest, False)
         else:
             read = partial(_read, self.fields[name])
             segmenting.write_values(segments, self._shard_starts, read, out, *rest)
@@ -117,9 +122,10 @@ class Corpus:
         out = np.empty((len(FIELDS), *shape), np.int64)
         tokens = self._views[TOKENS]
         if kernel is not None and (given or tokens.suit_the_kernel):
-            source = segments, self._shard_starts, tokens
             if given:
                 source = _in_place(segments, given[0])
+            else:
+                source = segments, self._shard_starts, tokens.checked(segments, self._shard_starts)
             kernel.write_segments(*source, out, self._eos, self._pad, True)
         else:
             flat = out.reshape(len(FIELDS), -1)
@@ -151,7 +157,7 @@ class _Views(dict[int, memoryview]):
     """One field's values in each shard, for the kernel. Files are mapped on first use."""
 
     def __init__(self, values: list[Values]) -> None:
-        self._values = values
+        self._values, self._next_look = values, 0.0
         self.suit_the_kernel = all(
             own.dtype.kind in "iu" and not (isinstance(own, StoredArray) and own.file.remote)
             for own in values
@@ -159,6 +165,19 @@ class _Views(dict[int, memoryview]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Views, (self._values,)
+
+    def checked(self, segments: Segments, shard_starts: Ids) -> "_Views":
+        """Forget the overwritten files among some segments', so that mapping them again raises.
+
+        To touch a map beyond the end of a file that has shrunk would kill the process.
+        """
+        if (began := perf_counter()) >= self._next_look and self:
+            for after in set(shard_starts.searchsorted(segments["source"], "right").tolist()):
+                own = self._values[after - 1] if after - 1 in self else None
+                if isinstance(own, StoredArray) and own.file.was_overwritten():
+                    self.pop(after - 1, None)
+            self._next_look = (now := perf_counter()) + _BETWEEN_LOOKS * (now - began)
+        return self
 
     def __missing__(self, shard: int) -> memoryview:
         if len(self) >= MOST_MAPS:

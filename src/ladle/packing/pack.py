@@ -18,6 +18,7 @@ from ladle.packing.tokenizing.loading import load
 from ladle.packing.tokenizing.tokenizer import as_tokenizer
 from ladle.sources.adapt import as_whole_reader
 from ladle.sources.io.paths import Path
+from ladle.sources.memory.frames import is_a
 from ladle.sources.reader import Source
 from ladle.sources.stream import Stream
 
@@ -62,6 +63,10 @@ class Pack(Source[PackReader]):
         converter, settings = _checked(
             length, tokenize=tokenize, field=field, eos=eos, pad=pad, method=method, seed=seed
         )
+        if is_a(documents, "ladle", "Mix"):
+            raise TypeError(
+                "A Mix has no ids of its own to pack by. Pack each source, and mix the packs."
+            )
         reader = as_whole_reader(documents)
         folder = None if token_dir is None else os.fspath(token_dir)
         corpus = Corpus(

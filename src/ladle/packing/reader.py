@@ -40,6 +40,8 @@ class PackReader(Reader):
         self._corpus, self._settings = corpus, settings
         self._layout = Layout(corpus, settings)
         self._rows = int(self._layout.starts[-1])
+        located = documents.locate(corpus.damaged[:, 0]) if len(corpus.damaged) else None
+        self._damaged_rows = located.rows if located else None
         sizes = zlib.crc32(corpus.sizes().astype("<i8", copy=False).data)
         packing = combined([sizes, zlib.crc32(repr(tuple(settings)).encode()), len(corpus.fields)])
         self._parts = [*as_parts(documents), Part("the tokens or their packing", packing, False)]
@@ -101,6 +103,8 @@ class PackReader(Reader):
         """Return the error of one of the damaged documents."""
         document, run = self._corpus.damaged[number].tolist()
         *_, message, path, offset = self._corpus.damage[run]
+        if offset is None and self._damaged_rows is not None:
+            message += f" The document is row {self._damaged_rows[number]} of that file."
         return FormatError(f"Document {document} is in no row of the Pack. {message}", path, offset)
 
     def expect(self, upcoming: Upcoming) -> Reply:

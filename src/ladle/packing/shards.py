@@ -86,6 +86,7 @@ def joined(shards: Sequence[TokenShard]) -> TokenShard:
     """Return one shard for some that are in memory."""
     fits, filled = joined_fits(shards), [shard for shard in shards if shard.size] or shards[:1]
     names = [TOKENS, *(name for name, fit in fits.items() if fit.misfit is None)]
+    names = [name for name in names if name in filled[0].fields]  # if there is no token at all
     fields: dict[str, Values] = {
         name: np.concatenate([np.asarray(shard.fields[name]) for shard in filled]) for name in names
     }

@@ -43,6 +43,11 @@ class PackedStream(Stream):
             _Packing(documents, converter, settings), parts=stream_spec(documents).parts
         )
 
+    @property
+    def documents(self) -> Stream:
+        """The stream of the documents."""
+        return self._documents
+
     def __repr__(self) -> str:
         return f"Pack({self._documents!r}, {self._length})"
 
@@ -137,10 +142,7 @@ class _Rows:
         error_of(group.shard)
         shards, ids = [group.shard.result()], group.ids
         if carried is not None:
-            shards, ids = (
-                [shard_of(carried["fields"], TOKENS), *shards],
-                np.append(carried["ids"], ids),
-            )
+            shards, ids = [_shard_of_rest(carried), *shards], np.append(carried["ids"], ids)
         corpus = Corpus(shards, None, eos, pad)
         spans = corpus.spans(0, len(corpus))
         spans = spans.take(np.flatnonzero(spans.size))
@@ -219,4 +221,14 @@ def _rest(corpus: Corpus, segments: Segments, ids: Ids, length: int) -> dict[str
     fields = {
         name: [own.tolist() for own in np.split(row[name][0], cuts)[:-1]] for name in corpus.fields
     }
-    return {"ids": ids[segments["document"][:-1]].tolist(), "fields": fields}
+    types = {name: row[name].dtype.name for name in corpus.fields}
+    return {"ids": ids[segments["document"][:-1]].tolist(), "fields": fields, "types": types}
+
+
+def _shard_of_rest(rest: Mapping[str, Any]) -> TokenShard:
+    types = rest.get("types", {})  # Some stored states have none.
+    columns = {
+        name: [np.array(own, types.get(name)) for own in values]
+        for name, values in rest["fields"].items()
+    }
+    return shard_of(columns, TOKENS)

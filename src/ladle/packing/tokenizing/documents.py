@@ -34,7 +34,7 @@ def chosen_field(names: Sequence[Any], field: str | None, usual: str) -> Any:
     """Return the field that holds the documents: the one given, the usual one, or the only one."""
     if field is None and len(names) == 1:
         return names[0]
-    if (chosen := field or usual) in names:
+    if (chosen := usual if field is None else field) in names:
         return chosen
     if None in names:
         raise ValueError(f"field is {field!r}, and the documents are no dicts. Leave `field` out.")
@@ -43,15 +43,18 @@ def chosen_field(names: Sequence[Any], field: str | None, usual: str) -> Any:
     )
 
 
-def shard_of(columns: Columns, field: Any) -> TokenShard:
-    """Convert documents that are tokens. Where an attention mask is 0, they are only padding."""
+def shard_of(columns: Columns, field: Any, advice: str = "") -> TokenShard:
+    """Convert documents that are tokens. Where an attention mask is 0, they are only padding.
+
+    `advice` takes the place of the usual remedy for a document that is anything else.
+    """
     flat = _flattened(columns[field])
     if flat is None or flat[0].dtype.kind not in "iu":
-        first = next(
-            (one for one in columns[field] if _flattened([one]) is None), columns[field][0]
+        first = next((one for one in columns[field] if not _is_tokens(one)), columns[field][0])
+        raise TypeError(
+            f"A document is {first!r:.60}, and not a list of whole numbers. "
+            f"{advice or _advice_for(first)}."
         )
-        advice = "Pass tokenize=" if isinstance(first, (str, bytes)) else "Check `field`"
-        raise TypeError(f"A document is {first!r:.60}, and not a list of whole numbers. {advice}.")
     tokens, lengths = flat
     fields, fits = {TOKENS: tokens}, {}
     for name, column in columns.items():
@@ -84,6 +87,17 @@ def shard_from(lengths: Ids, fields: dict[str, NDArray[Any]], fits: dict[str, Fi
     return TokenShard(lengths.astype("<u4"), lasts, narrow, fits, [])
 
 
+def _is_tokens(document: Any) -> bool:
+    flat = _flattened([document])
+    return flat is not None and flat[0].dtype.kind in "iu"
+
+
+def _advice_for(document: Any) -> str:
+    if isinstance(document, (int, np.integer)):
+        return "For a flat array of tokens, pass [array]. For a file of them, use ladle.TokenFiles"
+    return "Pass tokenize=" if isinstance(document, (str, bytes)) else "Check `field`"
+
+
 def _flattened(column: Any) -> tuple[NDArray[Any], Ids] | None:
     """Return sequences of numbers end to end, and their lengths. None if they are anything else."""
     if isinstance(column, Ragged):
@@ -104,6 +118,9 @@ def _flattened(column: Any) -> tuple[NDArray[Any], Ids] | None:
         if arrays[-1].ndim != 1 or (arrays[-1].size and arrays[-1].dtype.kind not in "biuf"):
             return None
     filled = [array for array in arrays if array.size] or [np.empty(0, np.uint8)]
+    if len(dtypes := {array.dtype for array in filled}) > 1 and np.dtype(np.uint64) in dtypes:
+        # NumPy would join uint64 and any signed type into floats.
+        filled = [own.astype(np.int64) if own.dtype == np.uint64 else own for own in filled]
     return np.concatenate(filled), np.array(list(map(len, arrays)), np.int64)
 
 

@@ -42,6 +42,8 @@ def load(
 ) -> Loaded:
     leaves, ids = leaves_of(documents)
     parts = [part for leaf in leaves for part in _parts_of(leaf, converter, eos)]
+    if leaves[0] is not documents:
+        parts = [own._replace(is_wrapped=True) if isinstance(own, Piece) else own for own in parts]
     if ids is not None:
         counts = [len(part.ids if isinstance(part, Piece) else part.lengths) for part in parts]
         is_used = np.bincount(np.cumsum(counts).searchsorted(ids, "right"), minlength=len(parts))
@@ -80,7 +82,9 @@ def load(
 def _parts_of(leaf: Reader, converter: Converter, eos: int | None) -> Iterator[Piece | TokenShard]:
     if not isinstance(leaf, TokenFilesReader):
         field = converter.field
-        if isinstance(leaf, FileReader) and (columns := leaf.shown_columns()):
+        if not isinstance(leaf, FileReader):
+            field = converter.usual_field(leaf) if len(leaf) else None
+        elif columns := leaf.shown_columns():
             field = converter.field_among(list(columns))
             # Other columns would cost time, and change the names of the token files.
             leaf = (converter.tokenizer and leaf.with_columns([field])) or leaf

@@ -11,6 +11,7 @@ import numpy as np
 from ladle._keys import Ids
 from ladle.sources.combine.concat import ConcatReader
 from ladle.sources.combine.subset import SubsetReader
+from ladle.sources.formats.columnar.reader import ColumnarReader
 from ladle.sources.formats.file_reader import FileReader
 from ladle.sources.io.files import File, identities
 from ladle.sources.reader import Reader
@@ -27,10 +28,19 @@ class Piece(NamedTuple):
 
     reader: Reader
     ids: range
+    field: Any = None  # of its texts or tokens, if that is known
     file: File | None = None
     first_row: int = 0  # in the file
     nbytes: int = 0  # its share of the file
     settings: str = ""  # all else that decides what the reader makes of the file
+    is_wrapped: bool = False  # whether a split or a join gives the documents other ids
+
+    def name_of(self, index: int) -> str:
+        """Return what a message calls one of its documents."""
+        if (found := self.reader.locate(np.array([index]))) is None:
+            return f"Document {index}" + f" of {self.reader!r:.80}" * self.is_wrapped
+        document = "A document" if self.is_wrapped else f"Document {index}"
+        return f"{document} (row {found.rows[0]} of {found.files[0]})"
 
 
 def leaves_of(reader: Reader) -> tuple[list[Reader], Ids | None]:
@@ -56,19 +66,24 @@ def leaves_of(reader: Reader) -> tuple[list[Reader], Ids | None]:
 
 
 def pieces_of(reader: Reader, field: Any) -> Iterator[Piece]:
-    """`field` is only for the pieces' names."""
     if not isinstance(reader, FileReader):
         for start in range(0, len(reader), _DOCUMENTS):
-            yield Piece(reader, range(start, min(start + _DOCUMENTS, len(reader))))
+            yield Piece(reader, range(start, min(start + _DOCUMENTS, len(reader))), field)
         return
     files, blocks = list(reader.all_files()), reader.stored_blocks()
     block_starts = np.empty(0, np.int64) if blocks is None else blocks.starts
-    settings = repr([field, _without(reader.cache_identity(), identities(files))])
-    for file, (first, stop) in zip(files, pairwise(reader.file_starts().tolist()), strict=True):
+    if isinstance(reader, ColumnarReader):
+        identity, kept = reader.identity_without_where(), reader.kept_by_file()
+    else:
+        identity, kept = reader.cache_identity(), []
+    identity = _without(identity, identities(files))
+    for number, (first, stop) in enumerate(pairwise(reader.file_starts().tolist())):
+        file, settings = files[number], repr([field, identity, *kept[number : number + 1]])
         low, high = block_starts.searchsorted([first + 1, stop])
         for start, end in pairwise(_cuts(file.size, stop - first, block_starts[low:high] - first)):
             share = file.size * (end - start) // (stop - first)
-            yield Piece(reader, range(first + start, first + end), file, start, share, settings)
+            ids = range(first + start, first + end)
+            yield Piece(reader, ids, field, file, start, share, settings)
 
 
 def content_digest(batches: Iterator[Mapping[Any, Any]]) -> str:

@@ -1,11 +1,13 @@
 """Makes the token files that are missing, sharing the work among cores, ranks and machines."""
 
+import math
 import os
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from time import perf_counter, process_time
 
+from ladle._errors import SampleError
 from ladle._warnings import warn
 from ladle.fetch.auto.user_code import why_unpicklable
 from ladle.fetch.workers.kinds import Processes, Workers
@@ -25,6 +27,8 @@ _THREADS = 2
 _SECONDS_FOR_PROCESSES = 3.0
 # Seconds between two looks at what another process has claimed.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0
+# After a look for all the files that others have made, the next waits this many times as long.
+_BETWEEN_LOOKS = 4
 
 
 class Attempts:
@@ -48,12 +52,17 @@ class Attempts:
     ) -> tuple[bool, bool]:
         """Make a file unless another process is at it. Tell if it is there, and if we made it."""
         piece = self._pieces[name]
+        wanted = {name: len(piece.ids)}
         with turns.trying(name) as is_ours:
             if not is_ours:
                 return False, False
-            if self._store.load({name: len(piece.ids)}):
+            if self._store.load(wanted):
                 return True, False
-            self._store.save(name, token_file.encoded(self._converter.piece(piece, advance)))
+            data = token_file.encoded(self._converter.piece(piece, advance))
+            # A process that stalls loses its turn. It must not replace a file that others now read.
+            if self._store.load(wanted):
+                return True, False
+            self._store.save(name, data)
         return True, True
 
 
@@ -66,18 +75,22 @@ class Tokenizing:
 
     def __init__(self, converter: Converter, store: TokenStore, workers: Workers | None) -> None:
         self._converter, self._store, self._workers = converter, store, workers
-        self.made = 0
+        self.made, self._next_look = 0, 0.0
         self._stopped, self._lock = threading.Event(), threading.Lock()
 
     def shards(self, pieces: Mapping[str, Piece]) -> dict[str, TokenShard]:
         documents = {name: len(piece.ids) for name, piece in pieces.items()}
-        found = self._store.load(documents)
+        found = self._found = self._store.load(documents)
         if missing := [name for name in pieces if name not in found]:
             self._warn_of_lone_machines()
             # Ranks start in different places, so that they seldom ask for the same turn.
             first = len(missing) * _number("RANK", 0) // max(1, _number("WORLD_SIZE", 1))
-            self._make({name: pieces[name] for name in missing[first:] + missing[:first]})
-            found |= self._store.load({name: documents[name] for name in missing})
+            try:
+                self._make({name: pieces[name] for name in missing[first:] + missing[:first]})
+            finally:
+                if self._converter.tokenizer is not None:
+                    self._converter.tokenizer.after_use()
+            found |= self._store.load({one: documents[one] for one in missing if one not in found})
         if len(found) < len(pieces):
             raise OSError(
                 f"Token files that were written are not in {self._store.folder.shown}. Use a "
@@ -119,13 +132,20 @@ class Tokenizing:
 
     def _on(self, workers: Workers) -> None:
         attempts = Attempts(dict(self._waiting), self._converter, self._store)
-        with Loader(attempts, 1, collate=list, workers=workers, shard=None) as loader:
-            for ((name, is_there, made),) in loader:
-                if is_there:
-                    self._note(name, made, self._weights[name])
+        try:
+            with Loader(attempts, 1, collate=list, workers=workers, shard=None) as loader:
+                for ((name, is_there, made),) in loader:
+                    if is_there:
+                        self._note(name, made, self._weights[name])
+        except SampleError as error:
+            # Its number is that of a piece, which the user would take for a document's.
+            cause = error.__cause__ or error
+            raise cause from cause.__cause__
 
     def _try(self, name: str, turns: Turns) -> bool:
-        weight, documents, shown = self._weights[name], len(self._waiting[name].ids), 0
+        if (piece := self._waiting.get(name)) is None:
+            return True
+        weight, documents, shown = self._weights[name], len(piece.ids), 0
 
         def advance(count: int) -> None:
             nonlocal shown
@@ -137,13 +157,27 @@ class Tokenizing:
         is_there, made = self._attempts.attempt(name, turns, advance)
         if is_there:
             self._note(name, made, weight - shown)
+        if is_there and not made:
+            self._catch_up()
         return is_there
+
+    def _catch_up(self) -> None:
+        """Look at once for all that others have made. A turn at each would cost more requests."""
+        with self._lock:
+            if (began := perf_counter()) < self._next_look:
+                return
+            self._next_look = math.inf
+            documents = {name: len(piece.ids) for name, piece in self._waiting.items()}
+        for name, shard in self._store.load(documents).items():
+            self._found[name] = shard
+            self._note(name, False, self._weights[name])
+        self._next_look = (now := perf_counter()) + _BETWEEN_LOOKS * (now - began)
 
     def _note(self, name: str, made: bool, weight: int) -> None:
         with self._lock:
-            del self._waiting[name]
             self.made += made
-        self._progress.advance(weight)
+            if self._waiting.pop(name, None) is not None:
+                self._progress.advance(weight)
 
     def _warn_of_lone_machines(self) -> None:
         several = _number("WORLD_SIZE", 1) > _number("LOCAL_WORLD_SIZE", 2**31)

@@ -23,6 +23,8 @@ class TokenStore:
     """The folder of token files. It is reached with the options of the documents' own files."""
 
     def __init__(self, path: str | None, files: Sequence[File]) -> None:
+        if path == "":
+            raise ValueError("token_dir is empty. Give a folder or a URL, or leave it out.")
         self.is_default = path is None
         remote = next((file for file in files if file.remote), None)
         options = remote.remote.options if remote and remote.remote else {}
@@ -55,12 +57,18 @@ class TokenStore:
         return (found or self.load(wanted))[name]
 
     def save(self, name: str, data: bytes) -> None:
-        if isinstance(self.folder, LocalFolder):
-            # Durable, since the tokens are not read when the file is opened.
-            with replacing(os.path.join(self.folder.identity, name + _ENDING)) as file:
+        try:
+            if not isinstance(self.folder, LocalFolder):
+                return self.folder.put(name + _ENDING, data)
+            # A durable `replacing` would list the whole folder for each file.
+            path = os.path.join(self.folder.identity, name + _ENDING)
+            with replacing(path, durable=False) as file:
                 file.write(data)
-        else:
-            self.folder.put(name + _ENDING, data)
+                # Nothing would find out a lost write, since the tokens have no checksum.
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise _unwritable(self.folder.shown, error) from error
 
     @contextmanager
     def writing(self) -> Iterator["Turns"]:
@@ -79,7 +87,11 @@ class TokenStore:
     def _make_folder(self) -> None:
         if isinstance(self.folder, LocalFolder):
             # The tokens are as private as the text.
-            os.makedirs(self.folder.identity, 0o700 if self.is_default else 0o777, exist_ok=True)
+            mode = 0o700 if self.is_default else 0o777
+            try:
+                os.makedirs(self.folder.identity, mode, exist_ok=True)
+            except OSError as error:
+                raise _unwritable(self.folder.shown, error) from error
 
 
 class Turns:
@@ -96,11 +108,16 @@ class Turns:
                 yield False
                 return
             if (problem := self._claims.problem) is not None:
-                raise OSError(
-                    f"Token files cannot be written to {self._folder}: {problem}. Give Pack a "
-                    "token_dir that can be written, or make them ahead with `ladle tokenize`."
-                ) from problem
+                raise _unwritable(self._folder, problem) from problem
             try:
                 yield True
             finally:
                 self._claims.finish(f"{name}.claim", None)
+
+
+def _unwritable(folder: str, problem: Exception) -> OSError:
+    reason = getattr(problem, "strerror", None) or str(problem).rstrip(".")
+    return OSError(
+        f"Token files cannot be written to {folder} ({reason}). Give Pack a token_dir that can be "
+        "written, or that `ladle tokenize` has filled."
+    )

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -13,8 +14,12 @@ import numpy as np
 from ladle._extras import require
 from ladle.packing.shards import TOKENS, TokenShard
 from ladle.packing.tokenizing.documents import chosen_field, columns_of, shard_from, shard_of
-from ladle.sources.io.indexes import cache_folder
 from ladle.sources.memory.frames import is_a
+from ladle.sources.reader import cores
+
+# The library takes about 20 bytes for each character that it is given at once. So it gets only this
+# many for each core, and for at least `_FEWEST_CORES`.
+_CHARACTERS, _FEWEST_CORES = 2**20, 8
 
 
 class Tokenizer(ABC):
@@ -33,25 +38,34 @@ class Tokenizer(ABC):
     def key(self) -> str:
         """Return a digest of all that decides the tokens. Token files are named after it."""
 
+    def after_use(self) -> None:  # noqa: B027
+        """Take note that it has been called since `key` was."""
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
 
 def as_tokenizer(given: Any) -> Tokenizer:
-    backend = getattr(given, "backend_tokenizer", given)
+    # A user's subclass or wrapper may do more in its own __call__ than the library would.
+    is_overridden = callable(given) and not _is_of_transformers(type(given).__call__)
+    backend = given if is_overridden else getattr(given, "backend_tokenizer", given)
     if is_a(backend, "tokenizers", "Tokenizer"):
         # The library raises a plain Exception for a tokenizer with parts in Python.
         with suppress(Exception):
             special = getattr(given, "split_special_tokens", backend.encode_special_tokens)
             return _Library(backend, bool(special))
-        if given is backend:
-            given = backend.encode_batch
+    if not callable(given):
+        given = getattr(given, "encode_batch", given)
     if not callable(given):
         raise TypeError(
             f"tokenize is {given!r:.80}. Pass a Hugging Face tokenizer, or a function from a list "
             "of texts to their tokens."
         )
     return _Function(given)
+
+
+def _is_of_transformers(method: Any) -> bool:
+    return str(getattr(method, "__module__", "")).startswith("transformers.")
 
 
 class _Library(Tokenizer):
@@ -86,10 +100,14 @@ class _Library(Tokenizer):
                     f"A document is {text!r:.60}, and the tokenizer takes a str. Check `field`, "
                     "or pass a function as `tokenize`."
                 )
-        tokens, encodings = array("I"), self._copy.encode_batch_fast(texts)
-        for encoding in encodings:
-            tokens.fromlist(encoding.ids)
-        lengths = np.fromiter(map(len, encodings), np.int64, len(texts))
+        runs = np.cumsum(list(map(len, texts))) // (_CHARACTERS * max(cores(), _FEWEST_CORES))
+        tokens, lengths = array("I"), np.empty(len(texts), np.int64)
+        for start, stop in pairwise([0, *(np.flatnonzero(np.diff(runs)) + 1), len(texts)]):
+            encodings = self._copy.encode_batch_fast(texts[start:stop])
+            for encoding in encodings:
+                tokens.fromlist(encoding.ids)
+            lengths[start:stop] = list(map(len, encodings))
+            del encodings
         return shard_from(lengths, {TOKENS: np.frombuffer(tokens, np.uintc)}, {})
 
     def key(self) -> str:
@@ -107,20 +125,21 @@ class _Function(Tokenizer):
         rule = f"tokenize must return the tokens of each of the {len(texts)} texts in its list"
         if not hasattr(result, "__iter__"):
             raise TypeError(f"{rule}, and it returned {result!r:.60}.")
-        columns = result if isinstance(result, Mapping) else columns_of(list(result))
+        columns = result if isinstance(result, Mapping) else columns_of([*map(_numbers, result)])
         field = chosen_field(list(columns), None, TOKENS)
         if (count := len(columns[field])) != len(texts):
             raise ValueError(f"{rule}, and it returned {count} values.")
-        return shard_of(columns, field)
+        return shard_of(columns, field, "Have `tokenize` return the ids of each text's tokens")
 
     def key(self) -> str:
-        from ladle.fetch.cache.key import content_key
-        from ladle.fetch.cache.walk import UnknownContentError
+        from ladle.packing.tokenizing.function_key import FunctionKey
 
-        try:
-            return content_key(self._function, cache_folder())
-        except UnknownContentError as error:
-            raise TypeError(
-                f"Token files are named after the tokenizer, and Ladle cannot look into {error}. "
-                "Make `tokenize` an object with a method cache_key() that returns its version."
-            ) from None
+        self._key = FunctionKey(self._function)
+        return self._key.digest
+
+    def after_use(self) -> None:
+        self._key.after_use(self._function)
+
+
+def _numbers(tokens: Any) -> Any:
+    return np.frombuffer(tokens, np.uint8) if isinstance(tokens, bytes) else tokens
