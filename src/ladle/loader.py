@@ -251,20 +251,22 @@ class Loader(LoaderBase):
 
         An earlier step is as it was steered, and a later one as it will be if nobody steers.
         """
-        from ladle.plan.seeking import ids_at
+        from ladle.steering import jumps
 
-        return ids_at(self._cursor.next_plan(), whole("step", step, 0, _MOST_STEPS))
+        return jumps.ids_at(self._core, whole("step", step, 0, _MOST_STEPS))
 
     def seek(self, step: int) -> None:
         """Go to just before a step. The run's steering is replayed from there, until you steer."""
-        self._cursor.seek(whole("step", step, 0, _MOST_STEPS))
-        self._fetcher.forget()
+        from ladle.steering import jumps
+
+        jumps.seek(self._core, whole("step", step, 0, _MOST_STEPS), self._first_sizing)
 
     def skip(self, steps: int) -> None:
-        """Move past some steps without reading them. They count as taken."""
-        if whole("steps", steps, 0, _MOST_STEPS):
-            self._cursor.skip(int(steps))
-            self._fetcher.forget()
+        """Move past some steps, which count as taken. Only a stream is read for that."""
+        from ladle.steering import jumps
+
+        if steps := whole("steps", steps, 0, _MOST_STEPS):
+            jumps.skip(self._core, steps)
 
     def __len__(self) -> int:
         """Count the steps of this epoch: those taken, and the rest at the present size."""
@@ -309,7 +311,11 @@ class Loader(LoaderBase):
             Loader.__init__(other, **changed_copy.arguments(self._given, cursor, changes))
             other._set_apart()
             changed_copy.take_ranks(other._cursor, cursor, changes)
-            changed_copy.take_place(other._view(), other._cursor, view, changes)
+            if changed_copy.keeps_the_place(changes):
+                changed_copy.take_place(other._view(), other._cursor, view, cursor, changes)
+                # A state leaves out how a stream began, which a rewind needs.
+                other._fetcher.stream_state = self._fetcher.stream_state
+                other._set_apart()
         return other
 
     def __copy__(self) -> Self:

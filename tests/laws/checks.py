@@ -24,8 +24,8 @@ LAWS = {}
 
 
 def has_history(subject):
-    """A stream has none, and a feedback order only within an epoch. test_history.py tries those."""
-    return "stream" not in subject and subject not in ("hardest", "prune", "parts")
+    """A feedback order has one only within an epoch, which test_history.py tries."""
+    return subject not in ("hardest", "prune")
 
 
 def law(check=None, *, lasts=("keep", "pad", "drop"), subjects=SUBJECTS, of_workers=False):
@@ -334,10 +334,13 @@ def test_history(run, data):
     """The last state names the samples of every step, and replays the run from any of them."""
     with run.loaders() as loaders:
         steps = list(zip(*(run.batches(loader, epochs=3) for loader in loaders), strict=True))
-        state = json.loads(json.dumps(loaders[-1].state_dict()))
+        states = json.loads(json.dumps([loader.state_dict() for loader in loaders]))
+    state = ladle.merge_states(states)
     alone = run.but(ranks=run.ranks if run.grouped else 1, workers=0).loader()
     alone.load_state_dict(state)
-    for number, step in enumerate(steps):
+    # `ids_at` refuses a stream without parts, whose passes only reading can measure.
+    is_stream = isinstance(run.make_source(), ladle.Stream)
+    for number, step in enumerate(() if is_stream and not in_parts(run) else steps):
         assert sorted(alone.ids_at(number).tolist()) == sorted(real_ids(step))
     start, rank = (
         data.draw(st.integers(0, len(steps) - 1)),
@@ -350,7 +353,8 @@ def test_history(run, data):
         while loader.epoch < 3:
             again += loader.batches()
         assert_same_batches(again, [step[rank] for step in steps[start:]])
-        assert json.loads(json.dumps(loader.state_dict())) == state
+        # How much a loader knows of its stream depends on what it has read.
+        assert json.loads(json.dumps(loader.state_dict() | {"stream": 0})) == state | {"stream": 0}
 
 
 @law(of_workers=True)

@@ -217,10 +217,8 @@ def test_a_state_without_a_history_has_none_before_it():
 
 
 def test_what_cannot_be_found_is_refused():
-    stream = Loader(ladle.Stream(range(9)), 2)
-    for call in (stream.ids_at, stream.seek, stream.skip):
-        with pytest.raises(TypeError, match="only be found by reading"):
-            call(1)
+    with pytest.raises(TypeError, match="only reading tells"):
+        Loader(ladle.Stream(range(9)), 2).ids_at(1)
     for bad in (-1, 1.5, 2**41):
         with pytest.raises((TypeError, ValueError), match="step"):
             make().seek(bad)

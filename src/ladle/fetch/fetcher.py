@@ -172,6 +172,12 @@ class Fetcher:
             engine.forget()
         self._start_afresh()
 
+    def pass_over(self) -> None:
+        """Do as `forget` after a jump forward, except that streams go on from where they are."""
+        if engine := self._running():
+            engine.pass_over()
+        self._start_afresh()
+
     def close(self) -> None:
         if self._engine is not None:
             self._engine = None

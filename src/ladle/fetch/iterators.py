@@ -181,12 +181,12 @@ class DataIterator:
             if collector.in_loop.warnings or collector.in_workers.warnings:
                 core.warn(collector.in_loop.warnings | collector.in_workers.warnings)
             # Move the cursor last, so that neither an error nor a checkpoint can skip a batch.
-            cursor.commit(self._loop, step)
+            jumped = cursor.commit(self._loop, step)
         finally:
             collector.waited += perf_counter() - started
         collector.samples += rows.real
-        if cursor.plan.place.step > step.number + 1:
-            core.fetcher.forget()  # A replay has come to steps that were skipped.
+        if jumped:
+            core.fetcher.pass_over()
         if measured:
             collector.over_budget += over
         elif step.repeats > 1 and self._can_repeat(rows):

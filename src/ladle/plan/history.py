@@ -6,6 +6,7 @@ step did not follow from the one before: the plan's settings and place, just bef
 
 import math
 import zlib
+from bisect import bisect_right
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ladle._errors import StateError
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 VERSION = 1
 # The oldest marks are dropped beyond either limit.
 MOST_MARKS, MOST_CHARACTERS = 1000, 2**22
+# The fields that the first mark leaves out if it has these values.
+_USUAL = {"drop": False}
 
 
 class Mark(NamedTuple):
@@ -37,13 +40,23 @@ class Mark(NamedTuple):
     changes: str
     total: int
 
+    @property
+    def has_users_size(self) -> bool:
+        """Whether the size is one that a user's own schedule gave."""
+        return "users" in self.fields["size"]
+
+    def last_for(self, plan: "Plan") -> str:
+        """Return the plan's `last`, unless that would give other steps than the run had here."""
+        drops = self.fields["drop"]
+        return plan.last if drops == (plan.last == "drop") else "drop" if drops else "keep"
+
 
 class History(NamedTuple):
     """The marks of a run. A plan holds one, and replaces it as it moves.
 
     Attributes:
         past: the marks up to the plan's place, oldest first.
-        future: those that a replay has yet to reach.
+        future: those that a replay has yet to reach. It is empty unless one is running.
         left: the plan's attributes as the last step left them. Any difference is steering.
         due: the step at which the replay next has something to do.
         chosen: how often the user had set the weights when the replay began.
@@ -57,35 +70,49 @@ class History(NamedTuple):
     chosen: int = 0
     schedule: Sizing | None = None
 
+    @property
+    def marks(self) -> tuple[Mark, ...]:
+        return self.past + self.future
+
+    def count_until(self, step: int) -> int:
+        """Count the marks that are not later than a step."""
+        return bisect_right(self.marks, step, key=lambda mark: mark.step)
+
+    def is_replaying(self, plan: "Plan") -> bool:
+        """Tell whether a replay is running, and the user has not ended it by setting weights."""
+        return bool(self.future) and _times_chosen(plan) == self.chosen
+
     def noting(self, plan: "Plan") -> "History":
         """Return this history with a mark for `plan`, if it was steered since its last step."""
-        step, left, last = plan.place.step, self.left, self.past[-1] if self.past else None
-        if self.future and times_chosen(plan) != self.chosen:
-            return History(self.past, (), left).noting(plan)
-        if last is None or left is None:
+        if self.future:
+            return self  # Steering would have ended the replay.
+        step, left = plan.place.step, self.left
+        if not self.past or left is None:
             return self.with_mark(plan, step)
-        is_new = last.step == step
-        if is_new or attributes(plan) != left or plan.sizing.is_users:
-            if fields_of(plan) != _expected(plan, left, last):
-                return self.with_mark(plan, min(step, left["place"].step))
-            if is_new and not self.future:
-                # The mark is of a saved state or a skip. Its order may have been settled since.
-                return self.with_mark(plan, step)
+        last = self.past[-1]
+        may_differ = plan.sizing.is_users or attributes(plan) != left
+        # A mark that no step has followed yet is renewed, as its order may have been settled since.
+        if last.step == step or (may_differ and fields_of(plan) != _expected(plan, left, last)):
+            return self.with_mark(plan, min(step, left["place"].step))
         return self
 
     def with_mark(self, plan: "Plan", since: int) -> "History":
-        """Return the marks before the plan's step, and one for it. A replay ends."""
-        past, step = self.past, plan.place.step
-        while past and (past[-1].step >= step or past[-1].step == since):
-            if past[-1].step in (step, since):
-                since = min(since, past[-1].since)
-            if past[-1].step < step:
-                break
-            past = past[:-1]
+        """Return the marks before the plan's step, and one for it. The run jumped at `since`."""
+        step = plan.place.step
+        # Two jumps in a row are replayed as one.
+        since = min([since, *(mark.since for mark in self.past if mark.step in (since, step))])
+        past = self.past[: self.count_until(step - 1)]
         past = (*past, mark_after(past[-1] if past else None, since, fields_of(plan)))
         while len(past) > MOST_MARKS or past[-1].total - past[0].total > MOST_CHARACTERS:
             past = past[1:]
         return History(past, (), attributes(plan))
+
+    def with_end(self, plan: "Plan") -> "History":
+        """Return this history with a mark for `plan`, at which a replay will end. None is lost."""
+        last, step = self.past[-1], plan.place.step
+        if last.step == step:
+            return self
+        return self._replace(future=(mark_after(last, step, fields_of(plan)),))
 
     def leaving(self, plan: "Plan") -> "History":
         """Return this history for a plan that has moved without being steered."""
@@ -99,21 +126,18 @@ class History(NamedTuple):
             chain.append(mark_after(chain[-1], mark.since, mark.fields))
         return self._replace(future=tuple(chain[1:]))
 
-    def without_future(self) -> "History":
-        return History(self.past, (), self.left) if self.future else self
-
     def divided(self, plan: "Plan", schedule: Sizing | None) -> "History":
         """Return this history for a plan that has come to stand anywhere among its marks."""
-        step, marks = plan.place.step, self.past + self.future
-        past = tuple(mark for mark in marks if mark.step <= step)
+        step, marks = plan.place.step, self.marks
+        past = marks[: self.count_until(step)]
         future = marks[len(past) :]
         dues = (mark.since if mark.since > step else mark.step for mark in future)
         due = min(dues, default=math.inf)
-        return History(past, future, attributes(plan), due, times_chosen(plan), schedule)
+        return History(past, future, attributes(plan), due, _times_chosen(plan), schedule)
 
     def save(self) -> list[str]:
         """Return texts, since `torch.distributed.checkpoint` would take any dicts apart."""
-        if not (marks := self.past + self.future):
+        if not (marks := self.marks):
             return []
         first = mark_after(None, marks[0].since, marks[0].fields)
         texts = [mark.changes for mark in (first, *marks[1:])]
@@ -136,19 +160,25 @@ class History(NamedTuple):
         for text in texts:
             changes = json.loads(text)
             since, total = changes.pop("since"), len(text) + (marks[-1].total if marks else 0)
-            fields = (marks[-1].fields if marks else {}) | changes
+            fields = (marks[-1].fields if marks else _USUAL) | changes
             marks.append(Mark(fields["place"]["step"], since, fields, text, total))
         history = cls(tuple(marks)).divided(plan, schedule)
-        # The next step is steered if it has other ranks, and they matter.
-        ranks = history.past[-1].fields["ranks"] if history.past else None
-        return history._replace(left=attributes(plan) | {"shard": Shard(0, ranks or 1)})
+        if history.future and marks[-1].has_users_size and schedule is None:
+            raise StateError(
+                "The state was saved while replaying a run that has a schedule of your own, which "
+                "this loader lacks. Give the loader that schedule before loading."
+            )
+        # The next step gets a mark if this loader has other ranks or another `last`.
+        mark = history.past[-1]
+        then = {"shard": Shard(0, mark.fields["ranks"] or 1), "last": mark.last_for(plan)}
+        return history._replace(left=attributes(plan) | then)
 
 
 def attributes(plan: "Plan") -> dict[str, Any]:
     return {**plan.__dict__, "history": None}
 
 
-def times_chosen(plan: "Plan") -> int:
+def _times_chosen(plan: "Plan") -> int:
     weights = plan.timeline.without_echo().live_weights
     return 0 if weights is None else weights.chosen[0]
 
@@ -165,6 +195,7 @@ def fields_of(plan: "Plan") -> dict[str, Any]:
         }
     ranks_matter = plan.grouped or plan.sizing.per_rank
     return fields | {
+        "drop": plan.last == "drop",
         "layout": plan.save_layout(),
         "weights": plan.timeline.without_echo().save_weights(),
         "ranks": plan.shard.world_size if ranks_matter else None,
@@ -174,7 +205,7 @@ def fields_of(plan: "Plan") -> dict[str, Any]:
 def mark_after(before: Mark | None, since: int, fields: dict[str, Any]) -> Mark:
     import json
 
-    known = {} if before is None else before.fields
+    known = _USUAL if before is None else before.fields
     # Compared as they will be loaded, with lists for tuples.
     new = json.loads(
         json.dumps({key: own for key, own in fields.items() if known.get(key, ()) != own})

@@ -81,6 +81,8 @@ def _shared(state: Mapping[str, Any]) -> dict[str, str]:
         stream = {key: place.get(key) for key in ("item", "check", "first")}
     causes = {key: state[key] for key in ("data", "order", "seed", "epoch_length")}
     values = {**causes, "step": state["place"]["step"], **state, "stream": stream}
+    # Equal places are enough to go on from, even if the ranks came there by different calls.
+    values.pop("history", None)
     return {key: json.dumps(value, sort_keys=True) for key, value in values.items()}
 
 

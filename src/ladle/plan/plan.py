@@ -68,6 +68,20 @@ class Plan(ABC):
         `lengths` is as for `Timeline.for_copy`.
         """
         self.timeline, self.sizing = self.timeline.for_copy(lengths), self.sizing.for_copy()
+        if (schedule := self.history.schedule) is not None:
+            self.history = self.history._replace(schedule=schedule.for_copy())
+
+    def to_steer(self) -> "Plan":
+        """Return a copy in which any replay has ended."""
+        plan = self.copy()
+        plan.end_replay()
+        return plan
+
+    def end_replay(self) -> None:
+        if self.history.future:
+            from ladle.plan import replay
+
+            replay.end(self)
 
     @property
     def endless(self) -> bool:
@@ -117,6 +131,10 @@ class Plan(ABC):
 
     def sync_timeline(self) -> None:
         """Update the timeline for new weights, or for a feedback order's new epoch."""
+        if self.history.future:
+            if self.history.is_replaying(self):
+                return
+            self.end_replay()
         self.timeline = self.timeline.synced(self.epoch, self.place.pass_index, self.place.position)
 
     def save_layout(self) -> dict[str, Any] | None:
@@ -177,7 +195,8 @@ class Plan(ABC):
             self.restart()
 
     def restart(self) -> None:
-        """Begin the next epoch at the start of a pass."""
+        """Begin the next epoch at the start of a pass, as after a `break`."""
+        self.end_replay()
         pass_index = self.place.pass_index + (self.place.position > 0)
         self._begin(pass_index * self.ticks_per_pass)
 
@@ -257,21 +276,28 @@ class Plan(ABC):
         while self.epoch == epoch:
             self._take_alike(math.inf)
 
-    def run_to_step(self, step: int, *, fit: bool) -> None:
+    def run_to_step(
+        self, step: int, prepare: Callable[["Plan"], None] | None, *, singly: bool
+    ) -> None:
         """Move to just before a later step, taking every step on the way.
 
-        With `fit`, echo's buffer is fitted to the size at each epoch, as a new loop would.
+        `prepare` is called at both ends, and wherever the size or echo's buffer may change. With
+        `singly`, it is called before every step.
         """
         epochs, moves = 1, 0
-        fit = fit and bool(self.timeline.factor) and not isinstance(self.sizing.size, int)
-        leaps = not (fit or self.endless) and self._epochs_repeat()
-        while (left := step - self.place.step) or self.next_step() is None:
-            if (moves := moves + 1) > _MOST_MOVES:
+        counts_steps = singly or not (self.grouped or self.sizing.tells_changes)
+        while True:
+            if moves + (step - self.place.step) * counts_steps > _MOST_MOVES:
                 raise ValueError(
-                    f"Step {step:,} is over {_MOST_MOVES:,} epochs or changes of size away, and "
-                    "under this order and size each must be counted singly. Check the number."
+                    f"Step {step:,} is over {_MOST_MOVES:,} steps or epochs away, and under this "
+                    "source, order and size each must be counted singly. Check the number."
                 )
-            if left and leaps and self.place == self.start:
+            if prepare is not None:
+                prepare(self)
+            left, moves = step - self.place.step, moves + 1
+            if not left and self.next_step() is not None:
+                return
+            if left and not singly and self.place == self.start and self._has_settled():
                 # Leap over twice as many epochs each time, until that would pass the step.
                 (trial := self.copy()).run_until(self.epoch + epochs)
                 if trial.place.step <= step:
@@ -281,9 +307,16 @@ class Plan(ABC):
                 if epochs > 1:
                     epochs = 1
                     continue
-            self._take_alike(left)
-            if fit and self.place == self.start:
-                self.fit_to_batch_size()
+            self._take_alike(min(left, 1) if singly else left)
+
+    def _has_settled(self) -> bool:
+        """Tell whether epochs repeat from here on, with no new size and no new echo buffer."""
+        return (
+            not self.endless
+            and self._epochs_repeat()
+            and self.sizing.steps_unchanged(self.place.samples, 1) == math.inf
+            and self.timeline.suits(self.global_size(), self.shard.world_size)
+        )
 
     def run_until(self, epoch: int) -> None:
         """Move to the start of a later epoch, taking every step on the way."""

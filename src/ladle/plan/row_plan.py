@@ -61,6 +61,8 @@ class RowPlan(Plan):
             )
 
     def fit_to_batch_size(self) -> None:
+        if self.history.is_replaying(self):
+            return  # The marks say how echo's buffer was laid out.
         ranks = self.shard.world_size
         self.timeline = self.timeline.fitted(self.place, self.sizing, ranks, self.epoch_length)
 

@@ -165,8 +165,8 @@ class Sizing:
 
     @property
     def is_users(self) -> bool:
-        """Whether the size comes from a user's own schedule."""
-        return not isinstance(self.size, (int, BuiltinSchedule))
+        """Whether the size comes from a user's own schedule, or a subclass of one of Ladle's."""
+        return type(self.size) not in (int, Ramp, Milestones)
 
     @property
     def tells_changes(self) -> bool:

@@ -1,21 +1,36 @@
-"""Finds any step of a run from its history, to name its samples, go there, or replay it."""
+"""Finds any step of a run from its history, to name its samples or to go there.
 
+`ids_at`, `sought` and `skipped` are given a copy of the loader's plan, and may change it.
+"""
+
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
 from ladle._errors import StateError
 from ladle._keys import Ids
-from ladle.plan import counters
-from ladle.plan.history import MOST_MARKS, History, Mark, fields_of
+from ladle.plan import replay
+from ladle.plan.history import MOST_MARKS, History, fields_of
 from ladle.plan.plan import Plan
 from ladle.plan.schedules import Sizing
 from ladle.plan.shard import Shard
+from ladle.plan.timelines.stream import StreamTimeline
+
+# Reads a stream as far as a plan's next step needs, and lets go of the items before it.
+Read = Callable[[Plan], None]
 
 
 def ids_at(plan: Plan, step: int) -> Ids:
-    """Return the ids of a step over all ranks. `plan` stands before the loader's next batch."""
-    found = _as_it_was(plan, _history_of(plan, "ids_at"), step)
+    """Return the ids of a step over all ranks."""
+    if _must_be_read(plan):
+        raise TypeError(
+            "ids_at reads nothing, and only reading tells where the passes of a stream without "
+            "parts end. Call seek(step) on a copy() of the loader, and take its next batch."
+        )
+    plan.history = plan.history.noting(plan)
+    found = _at_step(plan, step, None, to_stay=False)
     _refuse_other_epochs(plan, found.epoch != plan.epoch, step)
     if not found.grouped:
         found.sizing, found.shares = Sizing(found.global_size(), per_rank=False), None
@@ -31,138 +46,93 @@ def ids_at(plan: Plan, step: int) -> Ids:
     return np.concatenate(parts)
 
 
-def sought(plan: Plan, step: int) -> Plan:
-    """Return the plan that stands before a step, and replays the later marks."""
-    history = _history_of(plan, "seek")
-    if plan.sizing.is_users and not history.future:
-        # The schedule is to take over where it stood, and no sooner.
-        history = history.with_mark(plan, plan.place.step)._replace(schedule=plan.sizing)
-    found = _as_it_was(plan, history, step)
+def sought(plan: Plan, step: int, first: Sizing, read: Read) -> Plan:
+    """Return the plan before a step, which replays the later marks.
+
+    `first` is the size that the loader was built with.
+    """
+    history = plan.history.noting(plan)
+    if not history.future and step < plan.place.step:
+        schedule = next((one for one in (plan.sizing, first) if one.is_users), None)
+        history = history.with_end(plan)._replace(schedule=schedule)
+    plan.history = history
+    for mark in history.marks[max(0, history.count_until(step) - 1) :]:
+        replay.check_replayable(plan, mark)
+    found = _at_step(plan, step, read, to_stay=True)
     _refuse_other_epochs(plan, found.epoch < plan.epoch, step)
-    marks = history.divided(found, None)
-    for mark in (*marks.past[-1:], *marks.future):
-        _refuse_replay(plan, mark)
-    return _under_present_ranks(found, plan, history)
+    return found
 
 
-def skipped(plan: Plan, steps: int) -> Plan:
+def skipped(plan: Plan, steps: int, read: Read) -> Plan:
     """Return the plan that stands some steps on. A replay goes on from there."""
-    history, start = _history_of(plan, "skip"), plan.place.step
-    if history.future:
-        found = _under_present_ranks(_as_it_was(plan, history, start + steps), plan, history)
-        history = found.history
-    else:
-        found = plan.copy()
-        # Only a mark can tell later what a user's schedule gave.
-        for step in range(start + 1, start + steps) if plan.sizing.is_users else ():
-            found.run_to_step(step, fit=True)
-            history = history.leaving(found).noting(found)
-        found.run_to_step(start + steps, fit=True)
-    marked = history.with_mark(found, start).with_future(history.future)
+    plan.history = plan.history.noting(plan)
+    found = _at_step(plan, plan.place.step + steps, read, to_stay=True)
+    history = found.history
+    marked = history.with_mark(found, plan.place.step).with_future(history.future)
     found.history = marked.divided(found, history.schedule)
     return found
 
 
 def history_after_set_epoch(before: Plan, plan: Plan, *, has_run: bool) -> History:
     """Return the history of a plan that has jumped. It needs no mark where steps would lead too."""
-    history, step = before.history.without_future(), plan.place.step
-    if not before.place.step:
-        (start := before.copy()).sync_timeline()
-        history = History().with_mark(start, 0)
-    marks = tuple(mark for mark in history.past if mark.step <= step)
+    history, step = before.history, plan.place.step
     leaves_out_steps = has_run and before.place.step < step
-    if step and marks and not (leaves_out_steps or plan.sizing.is_users):
+    if leaves_out_steps and before.epoch < plan.epoch:
+        # The steps that are left out were counted from the start of an epoch, so mark that.
+        if (first := before.copy()).place != first.start:
+            first.end_epoch()
+        return history.noting(first).leaving(first)
+    if not before.place.step:
+        (first := before.copy()).sync_timeline()
+        history = History().with_mark(first, 0)
+    marks = history.past[: history.count_until(step)]
+    if step and marks and not (leaves_out_steps or plan.sizing.is_users or _must_be_read(plan)):
         with suppress(StateError, ValueError):
-            (found := _restored(plan, marks[-1])).run_to_step(step, fit=False)
+            (found := replay.restored(plan, marks[-1])).run_to_step(step, None, singly=False)
             if fields_of(found) == fields_of(plan):
                 return History(marks).leaving(plan)
-    return before.history.without_future()
+    return before.history
 
 
-def replayed(plan: Plan) -> Plan:
-    """Return the plan as the run was steered at this step, which its history says is due."""
-    step, history = plan.place.step, plan.history
-    mark = next(own for own in reversed(history.future) if step in (own.since, own.step))
-    return _under_present_ranks(_restored(plan, mark), plan, history)
+def _must_be_read(plan: Plan) -> bool:
+    return isinstance(plan.timeline.without_echo(), StreamTimeline)
 
 
-def _history_of(plan: Plan, call: str) -> History:
-    if not plan.timeline.sized:
-        raise TypeError(
-            f"{call} reads nothing, and a stream's place can only be found by reading it. Keep the "
-            "state of each step that you may want back, and load that. To pass over steps, take "
-            "their batches."
-        )
-    return plan.history.noting(plan)
+def _at_step(plan: Plan, step: int, read: Read | None, *, to_stay: bool) -> Plan:
+    """Return the plan before a step.
 
-
-def _as_it_was(plan: Plan, history: History, step: int) -> Plan:
-    """Return the plan before a step, under the ranks that the run had there."""
-    marks = [mark for mark in history.past + history.future if mark.step <= step]
-    if not marks:
+    With `to_stay`, the loader can go on from it. Without, a past step has the ranks that it had.
+    """
+    history, read = plan.history, read if _must_be_read(plan) else None
+    if not (count := history.count_until(step)):
         raise StateError(
             f"Step {step} lies before step {history.past[0].step}, where this loader's history "
             f"begins. A state holds the last {MOST_MARKS:,} changes of its settings, and one of an "
             "earlier release holds none. Load an earlier checkpoint."
         )
-    is_ahead = step >= plan.place.step and marks[-1] is history.past[-1]
-    found = plan.copy() if is_ahead else _restored(plan, marks[-1])
-    found.run_to_step(step, fit=is_ahead)
+    from_here = step >= plan.place.step and count == len(history.past)
+    found = plan.copy() if from_here else replay.restored(plan, history.marks[count - 1])
+    if count < len(history.marks) or step < plan.place.step:
+        # The run has been here, and any change on the way would have a mark.
+        found.run_to_step(step, read, singly=read is not None)
+        return replay.going_on(found, plan) if to_stay else found
+    if not from_here:
+        found = replay.going_on(found, plan)
+        found.history = found.history.noting(found)
+    found.run_to_step(step, partial(_prepare, read=read, marks=to_stay), singly=read is not None)
     return found
 
 
-def _restored(plan: Plan, mark: Mark) -> Plan:
-    found, fields = plan.copy(), mark.fields
-    if not plan.timeline.can_restore(fields["layout"]):
-        raise StateError(
-            f"At step {mark.step} the Mix had other sources, and Buckets sorted their samples "
-            "together. Load the state with the Mix as it was then."
-        )
-    found.timeline = found.timeline.with_loads(
-        found.timeline.without_echo().with_weights(fields["weights"])
-    )
-    found.shard = Shard(0, fields["ranks"] or len(fields["shares"] or [0]))
-    counters.load(found, fields, fields["layout"], known=())
-    if found.grouped:
-        found.fit_to_batch_size()
-    return found
-
-
-def _under_present_ranks(found: Plan, plan: Plan, history: History) -> Plan:
-    """Fit a plan of the past to the loader's own ranks, with the same global steps."""
-    ranks = plan.shard.world_size
-    if found.shard.world_size != ranks and found.sizing.per_rank:
-        found.sizing = Sizing(found.global_size(), per_rank=False)
-    if found.shares is not None and len(found.shares.weights) != ranks:
-        found.shares = None
-    found.shard = plan.shard
-    last = (history.future or history.past)[-1]
-    if history.schedule and found.place.step >= last.step and "users" in last.fields["size"]:
-        found.sizing = history.schedule
-    found.timeline = found.timeline.with_loads(found.timeline.without_echo().with_present_sources())
-    found.check_size()
-    found.timeline.resume()
-    found.history = history.divided(found, history.schedule)
-    return found
-
-
-def _refuse_replay(plan: Plan, mark: Mark) -> None:
-    ranks, size = mark.fields["ranks"], mark.fields["size"]
-    if ranks not in (None, plan.shard.world_size) and (
-        plan.grouped or not isinstance(size["value"], int)
-    ):
-        raise StateError(
-            f"From step {mark.step} on, the run had {ranks} rank(s), and its batches under "
-            f"{plan.timeline.order!r} and that batch_size depend on their number. Replay them on "
-            "as many ranks, or read the samples that ids_at names."
-        )
-    if mark.fields["layout"] and (
-        gone := plan.timeline.without_echo().lacks(mark.fields["layout"])
-    ):
-        raise StateError(
-            f"From step {mark.step} on, the run took samples of {gone[0]!r}, which this Mix lacks. "
-            "To replay them, load the state with a Mix that has that source."
-        )
+def _prepare(plan: Plan, *, read: Read | None, marks: bool) -> None:
+    """Do what a loop does before a step that the run has not reached yet."""
+    if marks:
+        plan.history = plan.history.leaving(plan)
+    if plan.place == plan.start:
+        plan.fit_to_batch_size()
+    if read is not None:
+        read(plan)
+    if marks:
+        plan.history = plan.history.noting(plan)
 
 
 def _refuse_other_epochs(plan: Plan, is_other: bool, step: int) -> None:

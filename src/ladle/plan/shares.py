@@ -86,6 +86,17 @@ class Shares:
         return _cuts(count, full, int(count >= len(full)), full)
 
 
+def bounded(
+    shares: Shares | None, ranks: int, bounds: tuple[Numbers, Numbers] | None
+) -> Shares | None:
+    """Return shares within some bounds. Those of another number of ranks give way to equal ones."""
+    if ranks == 1 or (shares is not None and len(shares.weights) != ranks):
+        shares = None
+    if not bounds:
+        return shares
+    return Shares(np.ones(ranks) if shares is None else shares.weights, bounds)
+
+
 def _cuts(rows: int, weights: Numbers, least: Any, most: Any) -> Ids:
     cuts = np.zeros(len(weights) + 1, np.int64)
     apportion(rows, weights, 0.0, least, most).cumsum(out=cuts[1:])

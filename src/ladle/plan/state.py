@@ -71,15 +71,12 @@ def load(plan: Plan, data: Data, state: Any, known: Iterable[Sizing]) -> tuple[P
         # After a deliberate change, the history no longer leads to this place or to these ids.
         is_true = None not in (state.get("checksum"), state["order"]["fingerprint"])
         schedule = next((one for one in (loaded.sizing, *known) if one.is_users), None)
-        saved = state.get("history") if is_true and loaded.timeline.sized else None
-        loaded.history = History.loaded(saved, loaded, schedule)
-        if not loaded.timeline.can_restore(state["order"].get("layout")):
-            loaded.history = History(loaded.history.past)
+        loaded.history = History.loaded(state.get("history") if is_true else None, loaded, schedule)
         if plan.timeline.without_echo().knows_names:
             from ladle.plan.timelines.mix.edits import follow_edits
 
             follow_edits(loaded, state)
-    except (KeyError, TypeError, ValueError) as error:
+    except (IndexError, KeyError, TypeError, ValueError) as error:
         reason = f"it has no {error}." if isinstance(error, KeyError) else error
         raise StateError(f"The state is damaged: {reason} Load an earlier checkpoint.") from error
     return loaded, state.get("stream")

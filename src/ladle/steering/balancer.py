@@ -136,7 +136,8 @@ class RankBalancer:
         # No split can beat the one without limits or rounding. The margin is for the sums, whose
         # last bits may differ between ranks.
         hopeless = self._in_order and (size + all_fixed) > worth * all_speed * (1 + 1e-9)
-        if hopeless or not speeds.all():
+        # New shares would end a replay.
+        if hopeless or not speeds.all() or plan.history.future:
             return
         speeds, fixed, rows = -self._worst(-speeds), self._worst(fixed), plan.rows_by_rank()
         best = apportion(size, speeds, fixed, self._least, self._most)

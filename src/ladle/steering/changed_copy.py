@@ -16,11 +16,15 @@ _SIZES = frozenset({"batch_size", "global_batch_size"})
 
 def arguments(given: Mapping[str, Any], old: Cursor, changes: Mapping[str, Any]) -> dict[str, Any]:
     """Return the arguments of the copy. Of two that exclude each other, a change replaces both."""
-    kept = dict(given)
+    if not (kept := dict(given)):
+        raise TypeError(
+            "This loader was pickled by an earlier release, which kept none of its arguments, so "
+            "copy cannot change them. Build a new loader, and load this one's state_dict()."
+        )
     if changes.keys() & {"shuffle", "order"}:
         del kept["shuffle"], kept["order"]
     if not changes.keys() & _SIZES:
-        sizing = old.plan.sizing
+        sizing = old.plan.to_steer().sizing
         kept[sizing.name] = Tokens(sizing.given(0)) if sizing.tokens else sizing.size
     kept["shard"] = "auto" if old.detects_shard else old.plan.shard
     return kept | dict(changes)
@@ -33,15 +37,18 @@ def take_ranks(new: Cursor, old: Cursor, changes: Mapping[str, Any]) -> None:
         new.group = old.group
 
 
+def keeps_the_place(changes: Mapping[str, Any]) -> bool:
+    return not changes.keys() & _DECIDE_THE_STEPS
+
+
 def take_place(
-    new: LoaderView, cursor: Cursor, old: LoaderView, changes: Mapping[str, Any]
+    new: LoaderView, cursor: Cursor, old: LoaderView, old_cursor: Cursor, changes: Mapping[str, Any]
 ) -> None:
-    """Move a new loader and its `cursor` to where `old` stands, unless it has other steps."""
-    if changes.keys() & _DECIDE_THE_STEPS:
-        return
-    sizing, (state, of_cursor) = cursor.plan.sizing, old.checkpoint()
-    cursor.plan.sizing = old.plan.sizing  # so that the state finds a user's own schedule
-    new.load(state)
-    cursor.rewind(of_cursor._replace(history=cursor.plan.history))
+    """Move a new loader and its `cursor` to where `old` stands."""
+    sizing = cursor.plan.sizing
+    # The state must find a user's own schedule, which a replay keeps in its history.
+    cursor.plan.sizing, cursor.plan.history = old.plan.sizing, old.plan.history
+    new.load(old.save())
+    cursor.take_flags(old_cursor.checkpoint())
     if changes.keys() & _SIZES:
         cursor.resize(sizing)

@@ -29,9 +29,6 @@ if TYPE_CHECKING:
     from ladle.sources.combine.mix import Mix
     from ladle.sources.stream import Stream
 
-    # A loader's state, and what its cursor knows beyond that.
-    LoaderCheckpoint = tuple[dict[str, Any], Checkpoint]
-
 
 class LoaderBase(Settings):
     """The parent of `Loader`. Code that may not import the loader recognises one by it."""
@@ -208,7 +205,7 @@ class LoaderView:
     def load(self, saved: Mapping[str, Any]) -> None:
         """Load a state, and warn of nothing. That suits one that Ladle itself took a moment ago."""
         plan = self._plan_for_state()
-        known = (plan.sizing, self.first_sizing)
+        known = (plan.sizing, plan.history.schedule or plan.sizing, self.first_sizing)
         loaded, stream = state.load(plan, self._fetcher.contents, saved, known)
         self._fetcher.forget()
         if self._fetcher.stream_state is not None:
@@ -229,24 +226,17 @@ class LoaderView:
         by_rank = stream_state is not None and stream_state.differs_by_rank
         return self._cursor.likely_plan() if by_rank else self._cursor.plan
 
-    def checkpoint(self) -> LoaderCheckpoint:
-        return self.save(), self._cursor.checkpoint()
+    def checkpoint(self) -> Checkpoint:
+        """Return the place for `rewind`. Like any first use, this fixes an automatic shard."""
+        self._cursor.sharded()
+        return self._cursor.checkpoint()
 
     @property
     def just_resumed(self) -> bool:
-        """Whether a state has been loaded, and no step taken since."""
+        """Whether the loader has loaded a state or jumped to a step, and taken none since."""
         return self._cursor.checkpoint().resumed
 
-    def rewind(self, checkpoint: LoaderCheckpoint) -> None:
+    def rewind(self, checkpoint: Checkpoint) -> None:
         """Undo the batches taken since `checkpoint`. Newer sizes and weights stay."""
-        saved, of_cursor = checkpoint
-        sizing, resized = self.plan.sizing, self.save()["size"] != saved["size"]
-        live = self.plan.timeline.without_echo().live_weights
-        weights = None if live is None else live.shares
-        # The order is the loader's own, and a state may not hold the weights that it had then.
-        self.load(saved | {"order": saved["order"] | {"fingerprint": None}})
-        if live is not None:
-            live.restore(weights)
-        self._cursor.rewind(of_cursor)
-        if resized:
-            self._cursor.resize(sizing)
+        self._cursor.rewind(checkpoint)
+        self._fetcher.forget()

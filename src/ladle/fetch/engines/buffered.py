@@ -114,6 +114,11 @@ class BufferedEngine(PooledEngine):
         assert isinstance(state, MixState)
         return MixReader(state, start)
 
+    def pass_over(self) -> None:
+        self._queue.clear()
+        self._policy.rows_since_jump = 0
+        self._reset_loads()
+
     def _reset(self) -> None:
         if self._stream_reader is not None:
             self._stream_reader.close()

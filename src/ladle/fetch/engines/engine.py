@@ -99,6 +99,10 @@ class Engine(ABC):
     def forget(self) -> None:
         """Drop everything that was prefetched, because the cursor has jumped."""
 
+    def pass_over(self) -> None:
+        """Do as `forget` after a jump forward, except that streams go on from where they are."""
+        self.forget()
+
     def recover(self) -> None:  # noqa: B027
         """Get ready for a retry, after an error or an interrupt within `fetch`."""
 

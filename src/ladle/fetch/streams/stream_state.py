@@ -4,12 +4,13 @@ import copy
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Self
 
+from ladle._errors import StateError
 from ladle.fetch.streams.pass_records import Notices, PassRecords, refusing_damage
 from ladle.fetch.streams.stream_pass import Skipping, read_pass
 from ladle.plan.leaves import as_leaf, from_leaf
 from ladle.plan.plan import Plan
 from ladle.sources.combine.mix import Mix
-from ladle.sources.stream import Stream
+from ladle.sources.stream import Stream, has_state, stream_spec
 
 
 class OwnIds(NamedTuple):
@@ -48,6 +49,9 @@ class StreamState(ABC):
     @abstractmethod
     def load(self, plan: Plan, saved: Any) -> None:
         """Take over what `save` returned, or raise `StateError` and change nothing."""
+
+    def check_way_back(self, pass_index: int) -> None:  # noqa: B027
+        """Raise `StateError` if an earlier pass may not give the items that it gave then."""
 
 
 class SingleStream(StreamState):
@@ -105,6 +109,16 @@ class WholeState(SingleStream):
 
     def read(self, pass_index: int, number: int, stride: int, resumed: bool) -> Skipping[int]:
         return read_pass(self.records, pass_index, number, resumed)
+
+    def check_way_back(self, pass_index: int) -> None:
+        made, records = stream_spec(self.stream).make, self.records
+        may_count_passes = has_state(made) and not hasattr(made, "set_epoch")
+        if may_count_passes and pass_index not in {0, *records.starts, *records.firsts}:
+            raise StateError(
+                f"{self.stream!r} has a state and no set_epoch, so it may count its passes by "
+                f"itself, and this loader has not seen how pass {pass_index} began. Load a "
+                "checkpoint from that pass, or give the stream a set_epoch method."
+            )
 
     def release(self, plan: Plan, oldest: int) -> None:
         self.records.release(plan.place.pass_index, oldest)

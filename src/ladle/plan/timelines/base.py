@@ -176,6 +176,10 @@ class Timeline:
         """Return what `with_weights` needs: any settable weights that the layout does not hold."""
         return None
 
+    def has_weights(self, saved: Any) -> bool:
+        """Tell whether `with_weights` can bring back the weights that `saved` stands for."""
+        return True
+
     def with_weights(self, saved: Any) -> "Timeline":
         return self
 
@@ -221,6 +225,10 @@ class Timeline:
     ) -> "Timeline":
         """Return the timeline whose echo buffer suits the batch sizes from `place` on."""
         return self
+
+    def suits(self, size: int, ranks: int) -> bool:
+        """Tell whether echo's buffer can stay as it is, for global batches of up to `size`."""
+        return True
 
     def save_echo(self) -> dict[str, Any] | None:
         """Return what `with_echo` needs, as plain JSON values, or None without echo."""

@@ -220,8 +220,8 @@ class EchoTimeline(Timeline):
         if place.position:
             return self  # The shape can change only between passes.
         fitted: EchoTimeline = self
-        largest, queues = sizing.largest(place.samples, ranks), self.shape.queues
-        if place.step == 0 or largest > queues or queues % ranks:
+        largest = sizing.largest(place.samples, ranks)
+        if place.step == 0 or not self.suits(largest, ranks):
             size = sizing.over_ranks(sizing.given(place.samples), ranks)
             samples = self.loads.length(place.pass_index) if self.sized else None
             shape = self.buffer.shape(size, largest, ranks, samples)
@@ -235,6 +235,9 @@ class EchoTimeline(Timeline):
                 "Passes(1), or a smaller batch."
             )
         return fitted
+
+    def suits(self, size: int, ranks: int) -> bool:
+        return size <= self.shape.queues and not self.shape.queues % ranks
 
     def save_echo(self) -> dict[str, Any]:
         return {

@@ -82,10 +82,15 @@ class WeightedTimeline(Timeline):
     def save_weights(self) -> Any:
         return [self.version, self._weights.text] if self._was_set else None
 
+    def has_weights(self, saved: Any) -> bool:
+        return saved is None or saved[1] is not None or self._at_hand(saved[0]) is not None
+
     def with_weights(self, saved: Any) -> Timeline:
-        if saved is None:
-            return self._under(None)
-        return self if saved[0] == self.version else self._under(self._unpacked(saved[1]))
+        return self._under(saved and (self._at_hand(saved[0]) or self._unpacked(saved[1])))
+
+    def _at_hand(self, checksum: int) -> SampleWeights | None:
+        known = self._weights, self._weighing.live.chosen[1]
+        return next((one for one in known if one and one.checksum == checksum), None)
 
     def for_copy(self, lengths: dict[int, int]) -> Self:
         other: Self = super().for_copy(lengths)

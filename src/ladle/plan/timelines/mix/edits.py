@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ladle._errors import StateError
+from ladle.plan.history import History
 from ladle.plan.plan import Plan
 from ladle.plan.span import RunPosition
 from ladle.plan.timelines.mix.bucketed import BucketedMixTimeline
@@ -27,19 +28,24 @@ def follow_edits(plan: Plan, state: Mapping[str, Any]) -> None:
             "Only a Mix with names, as in Mix({'web': web}), can gain or lose sources at a resume."
         )
     mix = mix.with_present_sources()
-    if plan.timeline.factor and mix.sized != (mix.order.length is not None):
+    gained_or_lost_streams = mix.sized != (mix.order.length is not None)
+    if plan.timeline.factor and gained_or_lost_streams:
         raise StateError(
             "Under echo, a Mix cannot gain its first stream or lose its last at a resume, since "
             "the buffer is laid out otherwise for streams. Build the Mix as it was. To stop "
             "reading a stream, give it a weight of 0."
         )
-    if mix.order.length is not None:
-        mix = _with_length(mix, mix.order.length, plan.place)
-    elif mix.sized:
+    if mix.order.length is None and mix.sized:
         start = plan.start if state["epoch_length"] == repr(plan.epoch_length) else plan.place
         plan.seek(plan.epoch, 0, _in_lap(mix, start), _in_lap(mix, plan.place))
         mix = mix.replaced(passes=())
-    plan.timeline = plan.timeline.with_loads(mix) if bucketed is None else bucketed.with_mix(mix)
+    _set_mix(plan, mix)
+    if edited or gained_or_lost_streams:
+        plan.end_replay()
+        # The next step gets a mark. Earlier steps with other kinds of passes cannot be found again.
+        plan.history = History(() if gained_or_lost_streams else plan.history.past)
+    if not plan.history.future:
+        follow_length(plan)
     plan.leavers = Leavers.of(state, mix.sources)
     plan.shares = None if mix.in_parts else plan.shares
     plan.refresh()
@@ -47,6 +53,24 @@ def follow_edits(plan: Plan, state: Mapping[str, Any]) -> None:
         # The saved weights are those of other sources, so the weights of the `Mix` take over.
         plan.sync_timeline()
         _refuse_buffered_leavers(plan)
+
+
+def follow_length(plan: Plan) -> None:
+    """Give the length of today's mix to the passes that have not begun."""
+    mix = _mix_of(plan)
+    if mix.order.length is not None:
+        fitted = _with_length(mix, mix.order.length, plan.place)
+        if fitted.passes != mix.passes:
+            _set_mix(plan, fitted)
+            plan.refresh()
+
+
+def _set_mix(plan: Plan, mix: NamedMixTimeline) -> None:
+    timeline = plan.timeline
+    if isinstance(timeline, BucketedMixTimeline):
+        plan.timeline = timeline.with_mix(mix)
+    else:
+        plan.timeline = timeline.with_loads(mix)
 
 
 def _mix_of(plan: Plan) -> NamedMixTimeline:
@@ -66,7 +90,6 @@ def _refuse_other_orders(mix: NamedMixTimeline) -> None:
 
 
 def _with_length(mix: NamedMixTimeline, length: int, place: RunPosition) -> NamedMixTimeline:
-    """Give `length` to the passes that have not begun."""
     passes, first = mix.passes, place.pass_index + (place.position > 0)
     if not passes:
         # The last stream has left, so the pass that had no end needs one.
