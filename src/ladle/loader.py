@@ -324,6 +324,14 @@ class Loader(LoaderBase):
         other._set_apart()
         return other
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_given" not in state:
+            from ladle.steering.old_pickles import renew
+
+            self._given = {}
+            renew(self._core)
+
     def _set_apart(self) -> None:
         """Replace all that a shallow copy shares with its original, and that a loop would move."""
         self._cursor, self._fetcher = copy.copy(self._cursor), self._fetcher.apart()

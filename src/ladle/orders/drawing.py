@@ -1,6 +1,7 @@
 """Chooses the extra samples that `Draws` gives each row, as a pure function of a key."""
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,8 @@ NO_ORIGIN = np.iinfo(np.int64).max
 VACANT = -1  # stands for an id that is yet to be drawn
 
 
-class Classes(NamedTuple):
+@dataclass(frozen=True)
+class Classes:
     """The distinct labels, and the number among them of each row's and of each sample's."""
 
     labels: NDArray[Any]

@@ -50,13 +50,13 @@ class LiveWeights(Generic[T]):
 
     def for_copy(self) -> "LiveWeights[T]":
         """Return the weights for a copy of a loader."""
-        return _WeightsOfCopy(self)
+        return WeightsOfCopy(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: own for name, own in vars(self).items() if name != "_watchers"}
 
 
-class _WeightsOfCopy(LiveWeights[T]):
+class WeightsOfCopy(LiveWeights[T]):
     """Follows the weights that the user sets, and keeps those of a loaded state to itself."""
 
     def __init__(self, original: LiveWeights[T]) -> None:

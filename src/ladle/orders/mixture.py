@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ladle._keys import Ids, below, derive, derive_many
 from ladle.orders.basic import Sequential, Shuffle
 from ladle.orders.blocks import Stretches
-from ladle.orders.live_weights import LiveWeights
+from ladle.orders.live_weights import LiveWeights, WeightsOfCopy
 from ladle.orders.permutation import permute, reshuffled
 from ladle.orders.protocol import Order, PassInfo
 
@@ -25,6 +25,7 @@ Mask = NDArray[np.bool_]
 # both, the sources, the turns, and their indices among all that are being dealt. It tells which
 # turns go to the rarer half, and how many have before each.
 Fork = Callable[[int, int, range, Ids, Ids], tuple[Mask, Ids]]
+_WeightsOfCopy = WeightsOfCopy  # as an earlier release pickled it
 
 
 class MixWeights(LiveWeights[Proportions]):

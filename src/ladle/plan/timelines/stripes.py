@@ -1,11 +1,14 @@
 """The timeline of `Stripes` over one source. The timelines of a mix take stripes themselves."""
 
+from types import SimpleNamespace
 from typing import Any
 
 from ladle._keys import Ids
 from ladle.orders.protocol import PassInfo
 from ladle.orders.stripes import StripedSources
 from ladle.plan.timelines.base import Timeline
+
+StripedMixTimeline = SimpleNamespace  # for `steering/old_pickles.py`
 
 
 class StripedTimeline(Timeline):

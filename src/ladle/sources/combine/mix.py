@@ -45,6 +45,10 @@ class MixSpec(NamedTuple):
         return self.names or (numbers if self.length is None else None)
 
 
+# An earlier release pickled a spec of three fields, which `Mix.__setstate__` puts right.
+MixSpec.__new__.__defaults__ = (None, None, None)
+
+
 class Mix(Settings):
     """Several sources in exact shares: `Mix({"web": web, "code": code}, {"web": 7, "code": 3})`.
 
@@ -120,6 +124,15 @@ class Mix(Settings):
         vars(other).update(vars(self))
         other._spec = self._spec._replace(weights=copy.copy(self._spec.weights))
         return other
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if length := vars(self).pop("_length", None):
+            from ladle.orders.mixture import MixIds
+
+            parts, joined, weights, *_ = state["_spec"]
+            ids = MixIds(list(map(len, parts)))
+            self._spec = MixSpec(None, parts, joined, ids, weights, length)
 
     def __len__(self) -> int:
         if self._spec.length is None:

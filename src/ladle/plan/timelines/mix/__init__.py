@@ -8,3 +8,17 @@ takes that source's next position, which is counted through all of the source's 
 have changed, and `leavers.py` keeps its entries for those that have left. `one_stream.py` shows a
 plan as one of the mix's streams sees it. `bucketed.py` sorts either timeline's passes by length.
 """
+
+from types import SimpleNamespace
+from typing import Any
+
+
+def __getattr__(name: str) -> Any:
+    # The names in pickles of an earlier release. `steering/old_pickles.py` renews what they hold.
+    if name == "WeightChange":
+        from ladle.plan.timelines.mix.turns import WeightChange
+
+        return WeightChange
+    if name == "MixTimeline":
+        return SimpleNamespace
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -19,7 +19,7 @@ class WeightChange(NamedTuple):
     turn: int
     shares: Proportions
     before: tuple[int, ...]  # the earlier turns of each source, or of each stripe of each
-    stripes: int  # or 0
+    stripes: int = 0
 
     @classmethod
     def first(cls, shares: Proportions, stripes: int) -> "WeightChange":
