@@ -115,6 +115,8 @@ class Subset(TableSource["SubsetReader"]):
 class SubsetReader(Wrapper):
     """The reader behind `Subset`. It maps its own ids to those of the whole source."""
 
+    _as_given = False  # for a part of a split that an earlier release pickled
+
     def __init__(self, whole: Reader, ids: Ids | PermutedRange, *, as_given: bool = False) -> None:
         """With `as_given`, the ids are a user's: their order stays, and states check them all.
 
