@@ -148,37 +148,22 @@ class _ForZephon:
 
 
 def with_zephon(files, tokenizer, folder):
-    import os
-
     from zephon import Pipeline
     from zephon.io import Dataset
     from zephon.work import StaticMixtureWorkSource
 
     dataset = Dataset.from_path("text", str(Path(files[0]).parent))
+    options = {"add_attention_mask": False, "special_tokens": "eos", "return_tensors": "np"}
 
     def epoch():
-        work = StaticMixtureWorkSource(
-            [dataset],
-            {"text": 1.0},
-            chunk_size=int(os.environ.get("ZC", 64)),
-            shuffle_within_shard=False,
-        )
-        options = {
-            "add_attention_mask": False,
-            "special_tokens": "eos",
-            "parallelism": int(os.environ.get("ZP", 2)),
-        }
         pipeline = (
-            Pipeline(work)
-            .tokenize(
-                _ForZephon(tokenizer),
-                field="text",
-                return_tensors=os.environ.get("ZT") or None,
-                **options,
-            )
+            Pipeline(StaticMixtureWorkSource([dataset], {"text": 1.0}, chunk_size=1024))
+            .tokenize(_ForZephon(tokenizer), field="text", parallelism=2, **options)
             .pack_flat(LENGTH, algorithm="wrap", emit_positions=False)
             .batch(BATCH, drop_last=False)
-            .options(auto_validation="off", **eval(os.environ.get("ZO", "{}")))
+            .options(
+                runner="threads", prefetch_batches=4, deterministic=False, auto_validation="off"
+            )
         )
         for batch in pipeline:
             yield marked(batch.to_training(dtype=np.int64)["input_ids"])
@@ -255,7 +240,7 @@ TEXT = Table(
             "datasets", "the same `map`, cached on disk", partial(with_datasets, False)
         ),
         "grain": Contender("grain", "a batched `map` on 2 threads, then rebatched", with_grain),
-        "zephon": Contender("zephon", "`tokenize`, `pack_flat`", with_zephon),
+        "zephon": Contender("zephon", "`tokenize` on 2 threads, then `pack_flat`", with_zephon),
     },
     dict.fromkeys(["first_run", "later_epoch", "later_run"], "tokens/s"),
     check,
