@@ -22,8 +22,9 @@
 #include "rows.h"
 #include "spans.h"
 #include "stretches.h"
-#include "pack.h"
 #include "tfrecord/records.h"
+
+#include "pack.h"
 
 #include "images/jpeg.h"
 #include "images/normalize.h"
@@ -43,6 +44,8 @@ static PyMethodDef functions[] = {
     {"shift", shift, METH_VARARGS, NULL},
     {"take", take_rows, METH_VARARGS, NULL},
 
+    {"begin_segments", begin_segments, METH_VARARGS, NULL},
+    {"collect_segments", collect_segments, METH_VARARGS, NULL},
     {"best_fit", best_fit, METH_VARARGS, NULL},
     {"row_segments", row_segments, METH_VARARGS, NULL},
     {"write_segments", write_segments, METH_VARARGS, NULL},

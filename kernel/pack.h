@@ -196,31 +196,98 @@ static void set_up_pack(void) {
 static void set_up_pack(void) {}
 #endif
 
-static PyObject *write_segments(PyObject *module, PyObject *arguments) {
-    Py_buffer segments, starts, out;
+/* A call's work with all that it needs alive, so that another thread can do it. */
+typedef struct {
+    Errand errand;
+    Packing packing;
+    Py_buffer segments, out;
+    PyObject *held;
+    bool is_written;
+} Writing;
+
+static void free_writing(Writing *job) {
+    take_back(&job->errand);
+    Py_XDECREF(job->held);
+    PyMem_Free((void *)job->packing.found);
+    PyBuffer_Release(&job->segments);
+    PyBuffer_Release(&job->out);
+    PyMem_Free(job);
+}
+
+static Writing *new_writing(PyObject *arguments) {
+    Py_buffer starts;
     PyObject *shards;
     long long closing, padding;
     int marked;
-    if (!PyArg_ParseTuple(arguments, "y*y*Ow*LLp", &segments, &starts, &shards, &out, &closing,
-                          &padding, &marked))
+    Writing *job = PyMem_Calloc(1, sizeof *job);
+    if (!job) return (Writing *)PyErr_NoMemory();
+    if (!PyArg_ParseTuple(arguments, "y*y*Ow*LLp", &job->segments, &starts, &shards, &job->out,
+                          &closing, &padding, &marked)) {
+        PyMem_Free(job);
         return NULL;
-    size_t count = (size_t)segments.len / sizeof(Segment), places = (size_t)out.len / (marked ? 32 : 8);
-    Values *found = PyMem_Calloc(count + 1, sizeof *found);
-    PyObject *held = found ? PyList_New(0) : PyErr_NoMemory();
-    int fits = held && (uintptr_t)out.buf % 8 == 0 && segments_fill(&segments, places) &&
-               find_values(&segments, &starts, shards, held, found);
-    if (fits) {
-        int64_t *values = out.buf, *marks = marked ? values + places : NULL;
-        Py_BEGIN_ALLOW_THREADS
-        write_best((Packing){segments.buf, found, count, places, values, marks, closing, padding});
-        Py_END_ALLOW_THREADS
     }
-    Py_XDECREF(held);
-    PyMem_Free(found);
-    PyBuffer_Release(&segments);
+    size_t count = (size_t)job->segments.len / sizeof(Segment);
+    size_t places = (size_t)job->out.len / (marked ? 32 : 8);
+    Values *found = PyMem_Calloc(count + 1, sizeof *found);
+    int64_t *values = job->out.buf, *marks = marked ? values + places : NULL;
+    job->packing = (Packing){job->segments.buf, found, count, places, values, marks, closing, padding};
+    job->held = found ? PyList_New(0) : PyErr_NoMemory();
+    int fits = job->held && (uintptr_t)values % 8 == 0 && segments_fill(&job->segments, places) &&
+               find_values(&job->segments, &starts, shards, job->held, found);
     PyBuffer_Release(&starts);
-    PyBuffer_Release(&out);
-    return outcome(fits);
+    if (fits) return job;
+    free_writing(job);
+    return (Writing *)outcome(0);
+}
+
+static PyObject *write_segments(PyObject *module, PyObject *arguments) {
+    Writing *job = new_writing(arguments);
+    if (!job) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    write_best(job->packing);
+    Py_END_ALLOW_THREADS
+    free_writing(job);
+    Py_RETURN_NONE;
+}
+
+static void write_unguarded(void *job) { write_best(((Writing *)job)->packing); }
+
+static void write_guarded(void *job) { ((Writing *)job)->is_written = guarded(write_unguarded, job); }
+
+static void free_writing_ticket(PyObject *ticket) {
+    free_writing(PyCapsule_GetPointer(ticket, "writing"));
+}
+
+/* As `write_segments`, on the kernel's thread. Return a ticket for `collect_segments`. */
+static PyObject *begin_segments(PyObject *module, PyObject *arguments) {
+    Writing *job = new_writing(arguments);
+    if (!job) return NULL;
+    PyObject *ticket = PyCapsule_New(job, "writing", free_writing_ticket);
+    if (ticket) hand_over(&job->errand, write_guarded, job);
+    else free_writing(job);
+    return ticket;
+}
+
+static void write_unless_begun(Writing *job) {
+    if (!take_back(&job->errand)) return;
+    raise_guard();
+    write_guarded(job);
+    lower_guard();
+}
+
+/* Finish a ticket's work, and return whether its files could be read. Rather than wait for the
+   kernel's thread, do the work of a later ticket, unless that is None. */
+static PyObject *collect_segments(PyObject *module, PyObject *arguments) {
+    PyObject *ticket, *later;
+    if (!PyArg_ParseTuple(arguments, "OO", &ticket, &later)) return NULL;
+    Writing *job = PyCapsule_GetPointer(ticket, "writing");
+    Writing *spare = job && later != Py_None ? PyCapsule_GetPointer(later, "writing") : NULL;
+    if (PyErr_Occurred()) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    if (spare && is_under_way(&job->errand)) write_unless_begun(spare);
+    write_unless_begun(job);
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(job->is_written);
 }
 
 /* Return the first of some rising keys that is not below `key`. */

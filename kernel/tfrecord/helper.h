@@ -84,6 +84,17 @@ static void set_up_helper(void) {
 }
 #endif
 
+static bool is_under_way(const Errand *errand) {
+#ifndef _WIN32
+    pthread_mutex_lock(&queue_lock);
+    bool under_way = errand->state == BUSY;
+    pthread_mutex_unlock(&queue_lock);
+    return under_way;
+#else
+    return false;
+#endif
+}
+
 /* Wait for an errand if it is under way. Return whether the caller is to do it now. */
 static bool take_back(Errand *errand) {
 #ifndef _WIN32

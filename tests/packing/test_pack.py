@@ -171,6 +171,41 @@ def test_a_mapped_file_that_is_overwritten_is_refused(tmp_path, monkeypatch, kep
     assert set(pack[rows[1]]["input_ids"]) == {7}
 
 
+@pytest.mark.parametrize("wrap", ["bare", "mix", "threads", "echo"])
+def test_batches_that_are_written_ahead_equal_the_rows(wrap, monkeypatch):
+    monkeypatch.setattr("ladle.packing.reader._TOKENS_AHEAD", range(32, 200))
+    monkeypatch.setattr("ladle.packing.reader.cores", lambda: 2)
+    given = [{"input_ids": own, "labels": own % 5} for own in documents(np.arange(300) % 40)]
+    with pytest.warns(UserWarning, match="1 of 301"):
+        pack = ladle.Pack([*given, {"input_ids": None}], 16, eos=EOS)
+    options = {"threads": {"workers": ladle.Threads(2)}, "echo": {"echo": ladle.Echo(2, buffer=64)}}
+    source = ladle.Mix([pack, pack]) if wrap == "mix" else pack
+    kept = []
+    with (
+        ladle.Loader(source, 4, shuffle=True, on_error="skip", **options.get(wrap, {})) as loader,
+        pytest.warns(UserWarning, match="Document 300"),
+    ):
+        for batch in loader.batches():
+            kept.append(batch)
+            if batch.step % 20 == 9:
+                loader.batch_size = [1, 14, 6][batch.step // 20 % 3]
+    for batch in kept:
+        assert_same(rows_of([batch.data]), [pack[own % len(pack)] for own in batch.ids])
+
+
+def test_a_file_that_shrinks_under_the_kernels_thread_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "_BETWEEN_LOOKS", 10**9)
+    monkeypatch.setattr("ladle.packing.reader.cores", lambda: 2)
+    np.full(2**20, 7, np.uint16).tofile(path := tmp_path / "a.bin")
+    batches = iter(ladle.Loader(ladle.Pack(ladle.TokenFiles(path, dtype="uint16"), 2048), 8))
+    for _ in range(3):
+        next(batches)
+    os.truncate(path, 0)
+    with pytest.raises(ladle.FormatError, match="the file has changed"):
+        for batch in batches:
+            assert (batch["input_ids"] == 7).all()
+
+
 def forms(folder, tokens):
     """The same documents in every form that holds tokens."""
     import datasets

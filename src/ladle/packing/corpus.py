@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,14 @@ FIELDS = (TOKENS, LABELS, "position_ids", "document_ids")
 # After a look for overwritten files, the next waits this many times as long as it took. So a loop
 # that trains has one before each batch, and a loop that only reads loses a twentieth of its time.
 _BETWEEN_LOOKS = 20
+
+
+class Begun(NamedTuple):
+    """A batch that the kernel's thread is to write."""
+
+    ticket: Any
+    segments: Segments
+    out: Ids
 
 
 class Corpus:
@@ -131,11 +139,36 @@ class Corpus:
             flat = out.reshape(len(FIELDS), -1)
             flat[0] = given[0].ravel() if given else self.values(TOKENS, segments, out.dtype)
             segmenting.write_marks(segments, flat)
-        batch = {name: out[number] for number, name in enumerate(FIELDS)}
+        return self._batch(segments, out, given)
+
+    @property
+    def can_begin(self) -> bool:
+        return kernel is not None and self._views[TOKENS].suit_the_kernel
+
+    def begin(self, segments: Segments, shape: tuple[int, int]) -> Begun:
+        """Have the kernel's thread write a batch."""
+        out = np.empty((len(FIELDS), *shape), np.int64)
+        views = self._views[TOKENS].checked(segments, self._shard_starts)
+        source = segments, self._shard_starts, views
+        return Begun(kernel.begin_segments(*source, out, self._eos, self._pad, True), segments, out)
+
+    def collect(self, begun: Begun, later: Begun | None) -> dict[str, NDArray[Any]]:
+        """Return a batch that was begun. Instead of waiting for it, write a `later` one."""
+        if kernel.collect_segments(begun.ticket, later and later.ticket):
+            return self._batch(begun.segments, begun.out)
+        self._views[TOKENS].clear()  # A file has shrunk. To map it again raises the error.
+        return self.rows(begun.segments, (begun.out.shape[1], begun.out.shape[2]))
+
+    def _batch(
+        self, segments: Segments, out: Ids, given: Sequence[NDArray[Any]] = ()
+    ) -> dict[str, NDArray[Any]]:
+        batch = {TOKENS: out[0], LABELS: out[1], FIELDS[2]: out[2], FIELDS[3]: out[3]}
         for number, (name, dtype) in enumerate(self._dtypes.items()):
             if name != TOKENS:
                 own = given[number].astype(dtype) if given else self.values(name, segments, dtype)
-                batch[name] = self._finished(name, own.reshape(-1), segments, out).reshape(shape)
+                batch[name] = self._finished(name, own.reshape(-1), segments, out).reshape(
+                    out.shape[1:]
+                )
         return batch
 
     def _finished(

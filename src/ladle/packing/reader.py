@@ -1,7 +1,9 @@
 """Reads the rows of a `Pack` over documents that have ids."""
 
+import copy
 import zlib
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,14 +13,15 @@ from numpy.typing import NDArray
 from ladle._errors import FormatError
 from ladle._keys import Ids
 from ladle.orders.blocks import Blocks
-from ladle.packing.corpus import Corpus
+from ladle.packing.corpus import Begun, Corpus
 from ladle.packing.layout import Layout, Settings
 from ladle.packing.segments import SEGMENT, Segments, segments_of
 from ladle.sources.block_layout import WINDOW, blocks_of
 from ladle.sources.block_store import BlockRead, BlockStore
 from ladle.sources.blocks.window_cache import WindowCache
+from ladle.sources.io.batch_prefetcher import BatchPrefetcher
 from ladle.sources.parts import Part, combined
-from ladle.sources.reader import Gather, Reader, as_parts
+from ladle.sources.reader import Gather, Reader, as_parts, cores
 from ladle.sources.schema.column_type import ColumnType
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
@@ -26,15 +29,22 @@ from ladle.sources.upcoming import Reply, Upcoming
 # What a token counts for in a shuffle window, however it is stored. It decides ids.
 _TOKEN_BYTES = 4
 _REQUESTS = 8
+# The kernel's thread writes batches of these sizes ahead. A smaller one is not worth waking it for,
+# and several larger ones would take too much memory.
+_TOKENS_AHEAD = range(2**13, 2**20 + 1)
 
 
 class PackReader(Reader):
     """The reader behind `Pack`. It needs neither the documents' reader nor the tokenizer.
 
-    Local tokens are copied straight from their memory maps. Remote ones are fetched a block at a
-    time, and kept as rows in a `WindowCache`. After the rows comes one sample for each damaged
+    Local tokens are copied straight from their memory maps, a few batches ahead. Remote ones are
+    fetched a block at a time, and kept as rows in a `WindowCache`.
+
+    After the rows comes one sample for each damaged
     document, which fails when it is read, so that a loader's `on_error` decides about it.
     """
+
+    _prefetcher: BatchPrefetcher | None = None  # once it is opened
 
     def __init__(self, documents: Reader, corpus: Corpus, settings: Settings) -> None:
         self._corpus, self._settings = corpus, settings
@@ -59,6 +69,8 @@ class PackReader(Reader):
             ]
             self._cache = WindowCache(self._blocks, stored, _REQUESTS, remote=True)
             self.traits = self.traits._replace(blocks=self._blocks, lookahead=self._cache.lookahead)
+        elif corpus.can_begin and cores() > 1:
+            self.traits = self.traits._replace(lookahead=1)
 
     def __len__(self) -> int:
         return self._rows + len(self._corpus.damaged)
@@ -73,8 +85,26 @@ class PackReader(Reader):
     def gatherer(self) -> Gather:
         return self._gather
 
+    def open(self, worker: int, closing: ExitStack) -> Reader:
+        if not (self.traits.lookahead and self._corpus.can_begin):
+            return self
+        opened: PackReader = copy.copy(self)
+        opened._prefetcher = BatchPrefetcher(self._begin)
+        return opened
+
+    def _begin(self, ids: Ids) -> Begun | None:
+        shape = len(ids), self._settings.length
+        if shape[0] * shape[1] not in _TOKENS_AHEAD or self._has_damage(ids):
+            return None
+        return self._corpus.begin(self._segments(ids), shape)
+
+    def _has_damage(self, ids: Ids) -> bool:
+        return len(self._corpus.damaged) > 0 and ids.max() >= self._rows
+
     def _gather(self, ids: Ids) -> dict[str, Any]:
-        if len(self._corpus.damaged) and ids.max() >= self._rows:
+        if (ahead := self._prefetcher) is not None and (begun := ahead.ticket_for(ids)):
+            return self._corpus.collect(begun, ahead.last_ticket())
+        if self._has_damage(ids):
             raise self.damage(int(ids[ids >= self._rows][0]) - self._rows)
         given = () if self._cache is None else self._cache.gather(ids, self._decode)
         return self._corpus.rows(self._segments(ids), (len(ids), self._settings.length), given)
@@ -108,7 +138,8 @@ class PackReader(Reader):
         return FormatError(f"Document {document} is in no row of the Pack. {message}", path, offset)
 
     def expect(self, upcoming: Upcoming) -> Reply:
-        return Reply.ENOUGH if self._cache is None else self._cache.expect(upcoming)
+        listener = self._cache or self._prefetcher
+        return Reply.ENOUGH if listener is None else listener.expect(upcoming)
 
     def stored_blocks(self) -> Blocks:
         return self._blocks

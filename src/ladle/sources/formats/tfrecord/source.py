@@ -22,7 +22,7 @@ from ladle.sources.formats.record_reader import RecordReader
 from ladle.sources.formats.storage import Storage
 from ladle.sources.formats.tfrecord import fallback, indexing, kernel, schema
 from ladle.sources.formats.tfrecord.columns import Column, Misfit
-from ladle.sources.formats.tfrecord.prefetch import LOOKAHEAD, ParsePrefetcher
+from ladle.sources.io.batch_prefetcher import LOOKAHEAD, BatchPrefetcher
 from ladle.sources.io.paths import Options, Path, Paths
 from ladle.sources.reader import Gather, Reader, cores
 from ladle.sources.schema.whole_column import spelled
@@ -131,7 +131,7 @@ class TFRecordsReader(RecordReader):
             blocks=self.shards.blocks,
             lookahead=self.shards.lookahead,
         )
-        self._prefetcher: ParsePrefetcher | None = None  # once it is opened
+        self._prefetcher: BatchPrefetcher | None = None  # once it is opened
         if kernel.chosen is not fallback and not self.shards.blocks and cores() > 1:
             self.traits = self.traits._replace(lookahead=LOOKAHEAD)
 
@@ -151,7 +151,7 @@ class TFRecordsReader(RecordReader):
         if self.shards.blocks or not self.traits.lookahead or kernel.chosen is fallback:
             return self
         opened: TFRecordsReader = copy.copy(self)
-        opened._prefetcher = ParsePrefetcher(lambda ids: kernel.chosen.begin(*self._request(ids)))
+        opened._prefetcher = BatchPrefetcher(lambda ids: kernel.chosen.begin(*self._request(ids)))
         return opened
 
     def expect(self, upcoming: Upcoming) -> Reply:

@@ -1,4 +1,4 @@
-"""Has the kernel check and parse the next few batches while the caller is busy with this one."""
+"""Has the kernel parse or pack the next few batches while the caller is busy with this one."""
 
 from collections import deque
 from collections.abc import Callable
@@ -16,8 +16,8 @@ LOOKAHEAD = 1024
 _MOST_UNREAD = 40
 
 
-class ParsePrefetcher:
-    """Parses ahead the batches that hints announce to one opened reader. It is not thread-safe.
+class BatchPrefetcher:
+    """Begins ahead the batches that hints announce to one opened reader. It is not thread-safe.
 
     It begins work only while the reads are exactly the batches that were announced.
     """
@@ -40,6 +40,10 @@ class ParsePrefetcher:
         ids, bounds = upcoming.ids, pairwise([0, *upcoming.ends.tolist()])
         self._coming.extend([ids[start:end] for start, end in bounds if end > start])
         return Reply.MORE
+
+    def last_ticket(self) -> Any:
+        """Return the ticket of the latest batch that has been begun, or None."""
+        return self._tickets[-1] if self._tickets else None
 
     def ticket_for(self, ids: Ids) -> Any:
         """Return the ticket of the batch that is being read, or None. Begin those that follow."""
