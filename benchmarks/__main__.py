@@ -1,6 +1,6 @@
 """Measure Ladle beside its peers. Exits with 1 if a target is missed or a contender fails.
 
-A headline row that is run whole, five times or more, replaces its line in docs/benchmarks.md.
+A headline row that is run whole, five times or more, replaces its line in the manual.
 """
 
 import argparse

@@ -13,15 +13,17 @@ _TARGET = re.compile(r"(?:^|<br>)([^|<]+): ([\d.,]+) \(([≥≤<>]) ([\d.]+), (\
 
 
 def publish(table, result, targets, order):
-    page = DOCS / "benchmarks.md"
+    page = DOCS / "reference/benchmarks.md"
     text = page.read_text()
     lines = {own.split(" | ")[0][2:]: own for own in _TABLE.search(text)[0].splitlines()}
     lines[table.name] = _line(table, result, targets)
     lines = {name: lines[name] for name in order if name in lines}
     page.write_text(_TABLE.sub(lambda _: "".join(f"{own}\n" for own in lines.values()), text, 1))
-    charts.margins({name: _targets(own) for name, own in lines.items()}, DOCS / "benchmarks.png")
+    charts.margins(
+        {name: _targets(own) for name, own in lines.items()}, DOCS / "assets/benchmarks.png"
+    )
     if draw := charts.OF_TABLES.get(table.name):
-        draw(result["runs"], DOCS / f"{table.name}.png")
+        draw(result["runs"], DOCS / f"assets/{table.name}.png")
 
 
 def _line(table, result, targets):

@@ -1,8 +1,8 @@
 """The methods and attributes that Ladle looks for on a user's objects.
 
 Users inherit from nothing: Ladle finds each hook by its name. These protocols are the one list of
-the hooks and their types, and `docs/extending.md` is the same list for users. Import this module
-only under `TYPE_CHECKING`, because creating protocols would slow down `import ladle`.
+the hooks and their types, and `docs/extending/writing.md` is the same list for users.
+Import this module only under `TYPE_CHECKING`, because creating protocols would slow down `import ladle`.
 """
 
 from collections.abc import Sequence

@@ -51,7 +51,7 @@ def folder(tmp_path, monkeypatch):
 def test_help_has_examples_and_the_manual_has_its_options(command):
     done = ladle_command(f"{command} --help")
     assert done.status == 0 and f"Examples:\n    ladle {command}" in done.out
-    manual = (ROOT / "docs/cli.md").read_text()
+    manual = (ROOT / "docs/reference/cli.md").read_text()
     assert [name for name in re.findall(r"--[\w-]+", done.out) if name not in manual] == []
 
 
@@ -69,7 +69,9 @@ def test_the_version_tells_of_a_missing_kernel(monkeypatch):
 
 def test_the_manual(folder):
     """Run each command. Where output is shown it must match, with `...` for any text."""
-    blocks = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/cli.md").read_text(), re.S | re.M)
+    blocks = re.findall(
+        r"^```(\w+)\n(.*?)^```", (ROOT / "docs/reference/cli.md").read_text(), re.S | re.M
+    )
     ran = []
     for kind, block in blocks:
         if named := re.match(r"# (\w+\.py)\n", block):
@@ -94,7 +96,9 @@ def assert_shown(shown, printed):
 def test_the_manual_has_every_json_key(folder):
     np.save("a.npy", np.zeros(3))
     keys = [*facts("plan a.npy --batch-size 1"), *facts("inspect a.npy")]
-    assert [key for key in keys if f"`{key}`" not in (ROOT / "docs/cli.md").read_text()] == []
+    assert [
+        key for key in keys if f"`{key}`" not in (ROOT / "docs/reference/cli.md").read_text()
+    ] == []
 
 
 def test_colour_and_bars_are_for_terminals(folder, monkeypatch):
@@ -168,7 +172,7 @@ def test_the_demo_needs_only_a_plain_install(tmp_path):
         if not needed & {owner.lower() for owner in owners}
         and module not in sys.stdlib_module_names
     ]
-    manual = (ROOT / "docs/cli.md").read_text()
+    manual = (ROOT / "docs/reference/cli.md").read_text()
     line, shown = re.search(r"^\$ ladle (demo.*?)\n(.*?)^```", manual, re.S | re.M).groups()
     code = f"""
         import runpy, sys

@@ -182,7 +182,7 @@ def test_steps_and_bytes_in_one_answer():
 
 
 def test_the_table_for_100_tb():
-    page = (ROOT / "docs/scaling.md").read_text()
+    page = (ROOT / "docs/guides/training/scaling.md").read_text()
     (line,) = re.findall(r"`ladle (plan .*) --replicas RANKS --order ORDER`", page)
     rows = re.findall(r"^\| `(st\S+|shuffle)` \| ([\d,]+) \| (.*) \|$", page, re.MULTILINE)
     assert {ranks for _, ranks, _ in rows} >= {"1", "8", "64", "1,024"}

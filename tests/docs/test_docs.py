@@ -9,9 +9,9 @@ from support import ROOT, run
 
 from ladle import Loader, _trees
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-RECIPES = ROOT / "docs/recipes.md"
-MOVING = [ROOT / "docs/from-torch.md", ROOT / "docs/from-tf-data.md"]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+RECIPES = ROOT / "docs/start/recipes.md"
+MOVING = [ROOT / "docs/start/from-torch.md", ROOT / "docs/start/from-tf-data.md"]
 # What would change the test's own process for good, or fork it.
 NEEDS_AN_INTERPRETER = re.compile(r"init_process_group|import ray\b|ladle\.profile\(")
 HEAVY = re.compile(r"import (jax|keras|tensorflow)")
@@ -83,7 +83,7 @@ def test_each_whole_job_has_a_recipe_of_under_25_lines():
     table = re.findall(r"^\|.*\]\((.*)#(.*)\) \|$", text(RECIPES).partition("\n## ")[0], re.M)
     assert len(table) == 4
     for name, anchor in table:
-        parts = sections(RECIPES.with_name(name or RECIPES.name))
+        parts = sections(RECIPES.parent / (name or RECIPES.name))
         (heading,) = (own for own in parts if anchor_of(own) == anchor)
         assert blocks(parts[heading])[0].count("\n") < 25, heading
 

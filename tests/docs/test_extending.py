@@ -1,4 +1,4 @@
-"""docs/extending.md lists the same hooks as `ladle._hooks`."""
+"""docs/extending/writing.md lists the same hooks as `ladle._hooks`."""
 
 import ast
 import inspect
@@ -8,7 +8,7 @@ from support import ROOT
 
 from ladle import _hooks
 
-PAGE = ROOT / "docs/extending.md"
+PAGE = ROOT / "docs/extending/writing.md"
 REQUIRED = {"__len__", "__getitem__", "__call__"}
 
 

@@ -1,4 +1,4 @@
-"""docs/reference.md holds all that is public, as the code has it, and nothing else."""
+"""docs/reference/api.md holds all that is public, as the code has it, and nothing else."""
 
 import ast
 import inspect
@@ -13,7 +13,7 @@ from support import ROOT
 import ladle
 
 DOCS = ROOT / "docs"
-REFERENCE = (DOCS / "reference.md").read_text(encoding="utf-8")
+REFERENCE = (DOCS / "reference/api.md").read_text(encoding="utf-8")
 # The first two cells of each row, by the name in the first.
 ROWS = {
     name: (name + signature, members.strip())
@@ -108,14 +108,14 @@ def test_no_row_names_another_module():
 def test_a_signature_on_another_page_is_the_same():
     """One is known by its `*`, and may end early in `...`."""
     whole_numbers = partial(re.sub, r"\.0\b", "")
-    for page in DOCS.glob("*.md"):
+    for page in DOCS.rglob("*.md"):
         prose = page.read_text(encoding="utf-8").replace(",\n", ", ")
         for quoted in re.findall(r"`(?:[\w.]+\.)?(\w+\([^`]*\*, [^`]*\))`", prose):
             assert whole_numbers(quoted).removesuffix("...)") in whole_numbers(REFERENCE), page.name
 
 
 def test_every_name_is_explained_on_a_page_of_its_topic():
-    pages = [page for page in DOCS.glob("*.md") if page.name != "reference.md"]
+    pages = [page for page in DOCS.rglob("*.md") if page.name != "api.md"]
     manual = "".join(page.read_text(encoding="utf-8") for page in pages)
     names = {name.rpartition(".")[2] for name in ROWS if name not in GIVEN}
     names |= {name for _, cells in ROWS.values() for name in re.findall(r"`(\w+)", cells)}

@@ -1,4 +1,4 @@
-"""Those of the faults in docs/faults.md that no other file has: retries, Ctrl-C, damage, a soak."""
+"""The manual's faults that no other file tests: retries, Ctrl-C, damage, a soak."""
 
 import errno
 import json

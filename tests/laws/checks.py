@@ -1,4 +1,4 @@
-"""The laws of docs/laws.md. Stable order is pinned in test_orders.py."""
+"""The laws of docs/concepts/guarantees.md. Stable order is pinned in test_orders.py."""
 
 import json
 import secrets

@@ -1,4 +1,4 @@
-"""The saved form of a plan. `docs/state.md` describes the format."""
+"""The saved form of a plan. `docs/guides/reliability/checkpoints.md` describes the format."""
 
 import zlib
 from collections.abc import Iterable, Mapping

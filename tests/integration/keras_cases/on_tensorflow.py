@@ -319,7 +319,9 @@ def test_accumulation_under_the_strategy():
 def test_the_recipe_on_two_replicas(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     section = (
-        (ROOT / "docs/keras.md").read_text(encoding="utf-8").partition("## Several devices")[2]
+        (ROOT / "docs/frameworks/keras.md")
+        .read_text(encoding="utf-8")
+        .partition("## Several devices")[2]
     )
     code, names = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], {}
     exec(code, names)

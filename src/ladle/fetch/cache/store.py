@@ -4,7 +4,7 @@ Under shuffling each sample comes once a pass, so a cache that evicts has usuall
 just before it is wanted. One that keeps its first samples serves exactly its share of each pass.
 
 The cache is one append-only file, on disk or in memory, that all workers read and write.
-`docs/cache.md` describes the format.
+`docs/guides/speed/cache.md` describes the format.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Writes and opens the file of a `TokenShard`. `docs/packing.md` has the format."""
+"""Writes and opens the file of a `TokenShard`. `docs/guides/data/packing.md` has the format."""
 
 import struct
 from typing import Any

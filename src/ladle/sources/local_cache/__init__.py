@@ -1,6 +1,6 @@
 """Keeps the ranges that are read from remote files on a local disk, for `local_cache=`.
 
-`docs/remote.md` describes the behaviour and the format.
+`docs/guides/data/remote.md` describes the behaviour and the format.
 """
 
 from dataclasses import replace

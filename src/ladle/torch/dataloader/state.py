@@ -1,4 +1,4 @@
-"""The saved form of a `DataLoader`'s progress. `docs/torch.md` describes the format."""
+"""The saved form of a `DataLoader`'s progress. `docs/frameworks/torch.md` describes the format."""
 
 import copy
 import json

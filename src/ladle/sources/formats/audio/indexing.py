@@ -1,4 +1,4 @@
-"""Reads the headers of many audio files, and keeps them as indexes. `docs/audio.md` has the format.
+"""Reads the headers of many audio files, and keeps them as indexes.
 
 One index covers a group of files. With one each, loading them would be as slow as the headers.
 """

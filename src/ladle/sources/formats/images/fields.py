@@ -1,6 +1,6 @@
 """Tells the pictures, masks and boxes among the fields of a sample or a batch.
 
-A picture is an image that is no mask. docs/image-augmentation.md gives the rules.
+A picture is an image that is no mask. docs/guides/data/image-augmentation.md gives the rules.
 """
 
 import itertools

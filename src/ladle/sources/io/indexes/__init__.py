@@ -1,4 +1,4 @@
-"""Builds the index of each file once, and keeps it. `docs/indexes.md` describes the formats."""
+"""Builds the index of each file once, and keeps it."""
 
 from ladle.sources.io.indexes.building import Build, Outcome, Request, indexes
 from ladle.sources.io.indexes.container import Index, decode, encode
