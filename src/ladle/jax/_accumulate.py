@@ -46,27 +46,27 @@ def accumulate(
     noise_scale: NoiseScale | None = None,
     all_reduce: AllReduce | Literal[False] | None = None,
 ) -> Accumulated:
-    """Compute the gradient of the whole step, a few rows at a time.
+    """Compute the gradient of a whole batch, a few rows at a time, and return an `Accumulated`.
 
-        for batch in loader.batches():
-            step = ladle.jax.accumulate(params, batch, loss_fn, 8, reduction="none")
-            params = update(params, step.gradients)
+    Call it from Python, outside `jax.jit`. It compiles `loss_fn` itself, once for all batch sizes.
+    The result's `gradients` have the structure of `params`.
 
-    Call it outside `jax.jit`. It compiles `loss_fn` itself, once, whatever the size of the batch.
-
-    Args:
-        params: the pytree to differentiate by.
-        batch: from `loader.batches()`. It is cut on the host, so NumPy arrays are quickest.
-        loss_fn: `loss_fn(params, micro, *args)` returns the loss, or `(loss, outputs)`.
-        micro_batch_size: the rows at a time, or "auto" to halve that when memory runs out.
-        reduction: what the loss is: "none" for one a row, "mean", "sum", or "tokens" for
-            `(losses, weights)` with one of each a token.
-        args: further arguments of `loss_fn`, such as a key. They are traced.
-        cut: `cut(data, rows)`, after a custom `collate`. `rows` is a slice or an array.
-        loss_scale: a number, or a function that scales a loss. The gradients stay scaled.
-        noise_scale: is given this step's gradient norms.
-        all_reduce: sums a list of arrays over ranks. False keeps the gradients on this rank.
-            By default the process group does it, if there is one.
+    - `params`: the pytree of parameters to differentiate with respect to.
+    - `batch`: a `Batch` from `loader.batches()`. It is cut on the host, so NumPy data is fastest.
+    - `loss_fn`: called as `loss_fn(params, micro, *args)` for each `MicroBatch`. It returns the
+      loss, optionally followed by outputs with one entry for each row.
+    - `micro_batch_size`: the rows in one pass. `"auto"` starts with the whole batch, and halves
+      the size whenever memory runs out.
+    - `reduction`: what `loss_fn` returns. `"none"` is one loss for each row. `"mean"` and `"sum"`
+      are one number. `"tokens"` is `(losses, weights)`, with one of each for every token.
+    - `args`: a tuple of further arguments for `loss_fn`, such as a random key. JAX traces them.
+    - `cut`: a function `cut(data, rows)` that selects rows of the data, needed after a custom
+      `collate`. `rows` is a slice or an array of row numbers.
+    - `loss_scale`: for float16, a number or a function that scales a loss. The gradients come
+      back scaled.
+    - `noise_scale`: a `NoiseScale`, which is given this step's gradient norms.
+    - `all_reduce`: a function that sums a list of arrays over the ranks, or `False` to keep this
+      rank's own gradients. By default Ladle sums over the process group, if there is one.
     """
     options = reduction, args, cut, loss_scale, noise_scale, all_reduce
     batch = _own_part(batch)
@@ -83,7 +83,7 @@ def accumulate(
 
 
 def _own_part(batch: Batch) -> Batch:
-    """Return a batch of global arrays as this process's rows on the host, and others unchanged."""
+    """Cut a batch of global arrays down to this process's rows. Other batches are unchanged."""
     if (converter := global_converter(batch)) is None:
         return batch
     draws = each_draw(
@@ -119,7 +119,7 @@ _OPS = micro.Ops(
 )
 
 
-# Unused, the parameters would be dropped, and with them the mesh that they lie on.
+# Without `keep_unused`, JAX would drop the parameters, and the result would lose their mesh.
 @partial(jax.jit, keep_unused=True)
 def _zeros(params: Any) -> Any:
     """Return empty sums of the gradients, the loss and the tokens."""
@@ -155,7 +155,7 @@ def _divide(gradients: Any, loss: Any, count: Any) -> Any:
 
 
 def _on_host(column: Any) -> Any:
-    """Return a column as JAX can take it, and None for text and objects, which it cannot."""
+    """Return a column in a form that JAX accepts, or None if it holds text or objects."""
     if backends.is_tensor(column) or _trees.is_sparse(type(column)):
         column = backends.to_host(column)
     if isinstance(column, list) or (
@@ -172,8 +172,10 @@ def _join(lengths: list[int], parts: list[Any]) -> Any:
 
 
 class _Jax(Accumulation):
+    """One call of `accumulate`. All micro-batches have the same size, so JAX compiles once."""
+
     def recall(self) -> Memory:
-        # The parameters are new objects at each step, so a model is known by their shapes.
+        # The parameters are new objects at each step, so identify a model by their shapes.
         self.leaves, self.structure = jax.tree.flatten(self.model)
         models: dict[Any, Memory] = kept(dict, self.code)
         return models.setdefault(
@@ -214,7 +216,7 @@ class _Jax(Accumulation):
         return Sums(sums[0], sums[1], sums[2], first_square, parts)
 
     def filled(self, start: int, stop: int) -> Iterator[micro.MicroBatch]:
-        """Yield micro-batches of the full size that together weigh what these rows do."""
+        """Yield full-size micro-batches whose gradients add up to that of rows `start:stop`."""
         rows, size = stop - start, self.size
         if rows == size:
             is_whole = size == len(self.batch)
@@ -228,8 +230,8 @@ class _Jax(Accumulation):
             real = turns < rows
             yield part._replace(mask=part.mask & real, loss_weights=part.loss_weights * real)
             return
-        # A mean or a sum takes in every row. So each is there `times` over, the first fills the
-        # spare places, and a micro-batch of the first alone takes those away again.
+        # A mean or a sum cannot mask rows. So repeat each row `times` times, and fill the spare
+        # places with the first row. A second pass over that row alone subtracts the spare copies.
         weights = part.loss_weights / times
         yield part._replace(loss_weights=weights)
         if spare and weights[0]:

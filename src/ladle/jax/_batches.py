@@ -1,4 +1,4 @@
-"""Batches of few shapes, laid out over devices."""
+"""`ladle.jax.batches`: pads each batch to one of a few sizes, and places it on devices."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
@@ -34,21 +34,19 @@ def batches(
     sizes: Iterable[int] | None = None,
     cut: Cut | None = None,
 ) -> Iterator[Batch]:
-    """Iterate over one epoch, with each batch padded to one of a few sizes.
+    """Iterate over one epoch of `Batch` objects, each padded to one of a few sizes.
 
-        for batch in ladle.jax.batches(loader, NamedSharding(mesh, PartitionSpec("data"))):
-            params = train_step(params, batch.data, batch.loss_weights)
+    With few sizes, `jax.jit` compiles only a few times. A padding row is a copy of a real row,
+    with a false `mask` and a loss weight of 0. No batch is taken from the loader in advance.
 
-    A padding row copies a real one, with `mask` false and loss weight 0. Nothing is taken ahead.
-
-    Args:
-        loader: its size may change between any two batches.
-        sharding: a `NamedSharding` whose first axis is the rows, or a device. With None, the
-            data stays as the loader gives it. If it spans processes, each reads the rows that
-            its devices hold, and the data, the mask and the weights are global arrays.
-        sizes: the numbers of rows to pad this process's part to. Above them, the largest is
-            doubled. By default they are the loader's first size, doubled or halved at will.
-        cut: `cut(data, rows)`, after a custom `collate`. `rows` is an array of row numbers.
+    - `loader`: the `Loader` to read. Its batch size may change between any two batches.
+    - `sharding`: a `NamedSharding` whose first axis splits the rows, or a device. With `None`, the
+      data stays as the loader gives it. If the sharding spans processes, each process reads the
+      rows that its devices hold, and the data, the mask and the weights are global arrays.
+    - `sizes`: the numbers of rows to pad this process's part to. For a larger batch, the largest
+      is doubled as often as needed. By default, the loader's first size and its halves.
+    - `cut`: a function `cut(data, rows)` that selects rows of the data, needed after a custom
+      `collate`. `rows` is an array of row numbers.
     """
     instance("loader", loader, Loader)
     if cut is None and not view_of(loader).spec.rows_first:
@@ -78,7 +76,10 @@ def _placement(sharding: Any, loader: Loader) -> Placement | None:
 
 
 def _halves(loader: Loader, multiple: int) -> list[int]:
-    """Go by the size given at construction, so that a resumed run has the same shapes."""
+    """Return the default sizes: the loader's first batch size, and its successive halves.
+
+    They come from the size given at construction, so that a resumed run has the same shapes.
+    """
     view = view_of(loader)
     sizing, ranks = view.first_sizing, view.shard().world_size
     first = 1 if sizing.tokens else -(-sizing.over_ranks(sizing.given(0), ranks) // ranks)
@@ -97,7 +98,7 @@ def _checked(sizes: Any, multiple: int) -> list[int]:
 
 
 class _Epoch:
-    """A class, so that it goes on from the failed batch after an error, as a loader's own does."""
+    """The iterator of `batches`. Unlike a generator, it can retry a batch after an error."""
 
     def __init__(
         self, loader: Loader, ladder: list[int], placement: Placement | None, cut: Cut | None
@@ -112,7 +113,7 @@ class _Epoch:
         self._batches.begin()
         full = self._loader.batch_size
         batch = next(self._batches)
-        # By the full size, so that an epoch's short last batch adds no shape.
+        # Pad to the full batch size, so that an epoch's short last batch adds no new shape.
         rows = len(batch) if isinstance(full, Tokens) else max(full, len(batch))
         if isinstance(self._placement, GlobalPlacement):
             rows = self._placement.rows_of_all(batch, rows)

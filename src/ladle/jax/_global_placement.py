@@ -31,7 +31,8 @@ class GlobalPlacement:
     """Makes a loader read the rows that this process's devices hold, and places its batches.
 
     Attributes:
-        multiple: what this process's number of rows must be a multiple of.
+
+    - `multiple`: this process's number of rows must be a multiple of this.
     """
 
     def __init__(self, sharding: Any, loader: Loader) -> None:
@@ -46,15 +47,15 @@ class GlobalPlacement:
         self._view, self._compared = view, False
 
     def rows_of_all(self, batch: Batch, rows: int) -> int:
-        """Take the rows that this process needs room for, and return the most that any does."""
+        """Return the most rows that any process needs room for. This process needs `rows`."""
         if self._compared:
-            # A collective would wait for the devices to finish the last step.
+            # Avoid a collective if possible: it would wait for the devices to finish the last step.
             if self.ranks == 1:
                 return rows
             signature = RankSignature(*facts_of(batch).signature or ())
             if not (self._irregular or signature.shares):
                 return -(-signature.size // self.ranks)
-        # Over all processes, since those of one rank must have the same rows too.
+        # Compare all processes, since the processes within one rank must agree too.
         forms, gather = _forms(batch), self._teams.gather_numbers_over_mesh
         own = [rows, zlib.crc32(repr(forms).encode())]
         needed, checksums = agreement.exchange(self._view.rank_signature(), own, gather)
@@ -75,7 +76,7 @@ class GlobalPlacement:
         return with_data(batch, data, draws, converter)
 
     def destination(self, axes: int) -> Any:
-        """Return what places arrays of this many axes. With 0, each device gets a whole copy."""
+        """Return the destination for arrays with `axes` axes. With 0, arrays are replicated."""
         if axes not in self._destinations:
             target = _jax.GlobalRows(first_axes(self._sharding, axes), self.ranks if axes else 1)
             self._destinations[axes] = backends.Destination("jax", sharding=target)
@@ -95,7 +96,7 @@ class GlobalPlacement:
         return _trees.map_columns(lambda column: self._column(column, None), draws)
 
     def _column(self, column: Any, rows: int | None) -> Any:
-        """Join a column that has `rows` rows, or any number that the devices can share."""
+        """Make a column global. It has `rows` rows, or with None any number that divides evenly."""
         if not _is_array(column):
             return column
         shape = tuple(column.shape)
@@ -111,7 +112,7 @@ class GlobalPlacement:
 
 
 class _Converter(GlobalConverter):
-    """Places the mask, the weights and the resets of one batch of `rows` rows a rank."""
+    """Places the mask, the weights and the resets of a batch that has `rows` rows on each rank."""
 
     def __init__(self, placement: GlobalPlacement, rows: int) -> None:
         self._placement, self._rows = placement, rows
@@ -120,7 +121,7 @@ class _Converter(GlobalConverter):
         return self._for(data).data(data)
 
     def weights(self, weights: NDArray[np.float64]) -> Any:
-        # A rank's weights are made for a mean over ranks, and a global array is summed.
+        # A rank's weights assume a mean over ranks, but the loss of a global array is a sum.
         return self._for(weights).weights(weights / self._placement.ranks)
 
     def own_rows(self, values: Any) -> Any:

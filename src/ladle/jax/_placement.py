@@ -38,10 +38,11 @@ def each_draw(batch: Batch, function: Callable[[Any, Ids], Any]) -> Any:
 
 
 class LocalPlacement:
-    """Places batches. As their converter, it also places their mask and weights.
+    """Places batches on local devices. It is also the converter for their masks and weights.
 
     Attributes:
-        multiple: what a batch's number of rows must be a multiple of.
+
+    - `multiple`: a batch's number of rows must be a multiple of this.
     """
 
     def __init__(self, sharding: Any) -> None:
@@ -53,7 +54,7 @@ class LocalPlacement:
         return with_data(batch, self.data(batch.data, len(batch)), draws, self)
 
     def data(self, data: Any, rows: int | None = None) -> Any:
-        """Split the columns that have `rows` rows, or all. The others go whole to each device."""
+        """Shard the columns that have `rows` rows (all, with None), and replicate the others."""
         return _trees.map_columns(lambda column: self._for(column, rows).data(column), data)
 
     def weights(self, weights: NDArray[np.float64]) -> Any:

@@ -1,4 +1,4 @@
-"""The data-parallel ranks that a sharding makes of JAX's processes."""
+"""Groups JAX's processes into data-parallel ranks, by the rows that a sharding gives each."""
 
 from collections import defaultdict
 from typing import Any
@@ -75,7 +75,7 @@ class Teams(RankGroup):
 
 
 def _members(sharding: Any) -> list[list[int]]:
-    """Return the processes of each team. Teams of one are thus ranked as `shard="auto"` does."""
+    """Return the processes of each team, in the order of ranks that `shard="auto"` would give."""
     parts = row_parts(sharding)
     held: dict[int, set[int]] = defaultdict(set)
     for device, (rows,) in first_axes(sharding, 1).devices_indices_map((parts,)).items():

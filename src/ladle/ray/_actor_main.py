@@ -1,8 +1,8 @@
 """The code that runs in a Ray actor: it runs tasks, and reports its progress when asked.
 
 Actors share no memory with the loader, so the loader polls them. Polling cannot tell at which row
-an actor died. So a job's last try runs "in step": before each row, the actor waits until the loader
-has heard of it. If the actor dies again, the error can name that sample.
+an actor died. So a job's last retry runs "in step": the actor reports each row to the loader before
+it reads that row. If the actor dies again, the error can name the sample.
 """
 
 import threading
@@ -90,9 +90,9 @@ class LadleWorker:
 
     @ray.method(concurrency_group="watch")  # type: ignore[untyped-decorator]
     def where(self, heard: ActorProgress) -> ActorProgress:
-        """Report progress after a while, or at once on a move in step.
+        """Report progress after `ANSWER_SECONDS`, or as soon as a task that runs in step moves.
 
-        `heard` is the last report that the loader received, and acknowledges it.
+        `heard` is the last report that the loader received. Passing it back acknowledges it.
         """
         return self._in_step.tell(heard)
 

@@ -1,4 +1,4 @@
-"""Ray's actors as a kind of worker."""
+"""`Actors`, the setting that makes a loader use Ray actors as its workers."""
 
 from typing import Any
 
@@ -24,23 +24,23 @@ _OPTIONS = (
     "scheduling_strategy",
     "runtime_env",
 )
-# Or the order of a set would depend on the actor.
+# Without a fixed hash seed, the order of a set would depend on the actor.
 _ENVIRONMENT = {"PYTHONHASHSEED": "0"}
 
 
 class Actors(Workers):
-    """Read ahead in `count` actors, anywhere on a Ray cluster.
+    """Workers that are Ray actors, and so can run on any machine of a Ray cluster.
 
-        ray.init()
-        loader = ladle.Loader(photos, 256, workers=ladle.ray.Actors(64, num_cpus=1))
+    Pass it to a `Loader` as `workers`. Call `ray.init()` before the first batch, and close the
+    loader before `ray.shutdown()`.
 
-    Args:
-        count: how many actors. The loader starts with the first that Ray has room for.
-        prefetch: as for `Threads`. What is read ahead waits in the training process.
-        timeout: as for `Threads`.
-        options: Ray's, for each actor: `num_cpus` (1 by default), `num_gpus`, `memory`,
-            `resources`, `accelerator_type`, `label_selector`, `fallback_strategy`,
-            `scheduling_strategy` and `runtime_env`.
+    - `count`: the number of actors. Reading starts as soon as Ray has room for the first.
+    - `prefetch`: how many bytes to read ahead, as an int or as text like `"1GiB"`. Prefetched
+      samples wait in the training process. The default is that of `Processes`.
+    - `timeout`: the seconds that one sample may take before a `WorkerError` names it.
+    - `options`: Ray's options for each actor: `num_cpus` (1 by default), `num_gpus`, `memory`,
+      `resources`, `accelerator_type`, `label_selector`, `fallback_strategy`,
+      `scheduling_strategy` and `runtime_env`. Other options are refused.
     """
 
     def __init__(

@@ -1,6 +1,6 @@
 """A pool of actors, fed by one thread of the training process.
 
-That thread waits on a queue and never inside Ray, which may be shut down under it.
+The feeder thread waits on a queue and never inside Ray, since Ray may be shut down at any time.
 """
 
 import atexit
@@ -29,13 +29,15 @@ from ladle.fetch.workers.pool import TRIES
 from ladle.ray._actor_main import ANSWER_SECONDS, ActorProgress, Remote
 from ladle.ray._shipping import ActorSpec, NoArena
 
-# An actor that takes longer to answer is stuck with the GIL, or cut off.
+# An actor that takes longer to answer is blocked by code that holds the GIL, or is unreachable.
 _SILENT_AFTER = 4 * ANSWER_SECONDS
 # Running in step costs a round trip for each row, so it is kept for a job's last try.
 _IN_STEP_FROM = TRIES - 1
 
 
 class _Actor(FedWorker):
+    """The pool's record of one actor: its handle, its pending replies and its last progress."""
+
     def __init__(self, number: int, handle: Any) -> None:
         super().__init__(number, [0, 0])
         self.handle = handle
@@ -74,7 +76,7 @@ class _Actor(FedWorker):
         return max(seen, silent)
 
     def row(self) -> int:
-        """Return a row only if it is certain: the actor may have moved on since it last told."""
+        """Return the row being read, or `ALL_ROWS` if the last report may be out of date."""
         if not self.jobs or self.place.turn != self._finished + 1 or not self.place.task:
             return ALL_ROWS
         in_step = self.jobs[0][0].losses >= _IN_STEP_FROM
@@ -181,7 +183,7 @@ class ActorPool(FedPool[_Actor]):
         self._ask(worker)
 
     def _attend(self, worker: _Actor) -> None:
-        # In the order of the calls, which a small reply may not keep after a large one.
+        # Handle replies in the order of the calls. A small reply can overtake a large one.
         while worker.replies and worker.replies[0].done() and not worker.timed_out:
             reply = worker.replies.popleft()
             if (error := reply.exception()) is not None:
@@ -196,7 +198,7 @@ class ActorPool(FedPool[_Actor]):
             message = f"Worker {worker.number} could not start. Ray says: {error}"
             self.queue.fail(Failure(WorkerError(message), error))
             return
-        # Ray's account of a death is many lines of ids, and is in its logs.
+        # Leave out Ray's message for a dead actor. It is many lines of ids, and is in Ray's logs.
         reason = getattr(error, "cause", None) or error
         told = type(error).__name__ if died else textwrap.shorten(describe(reason), 300)
         self._replace(worker, f"was lost ({told})")

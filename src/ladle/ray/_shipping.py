@@ -11,7 +11,7 @@ from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.transport.arena import Arena, Bytes
 from ladle.fetch.workers import spec_pickling
 
-# Ray's store shares arrays read-only. Smaller ones are not worth that surprise.
+# Ray's store shares arrays read-only. Smaller arrays are copied, and so stay writable.
 _SHARED_FROM_BYTES = 2**20
 _PROBES, _PROBE_BYTES = 16, 4096
 
@@ -42,6 +42,8 @@ class ActorSpec(NamedTuple):
 
 
 class _Pickler(spec_pickling.Pickler):
+    """Pickles a memory map by its path and a fingerprint, so that other machines can open it."""
+
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
         if type(reduced) is tuple and reduced[0] is spec_pickling.mapped_array:

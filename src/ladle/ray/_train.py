@@ -1,4 +1,4 @@
-"""A loader's state in the checkpoints of Ray Train."""
+"""Saves and restores a loader's state in the checkpoints of Ray Train."""
 
 import json
 import os
@@ -17,13 +17,14 @@ from ladle.training.states import for_all_ranks
 
 
 def checkpoint(loader: Loader, directory: str | os.PathLike[str], *, name: str = "loader") -> Any:
-    """Add a loader's state to a folder, and return that as a `ray.train.Checkpoint`.
+    """Write a loader's state into a folder, and return the folder as a `ray.train.Checkpoint`.
 
-        torch.save(model.state_dict(), f"{folder}/model.pt")
-        ray.train.report(metrics, ladle.ray.checkpoint(loader, folder))
+    Pass the result to `ray.train.report`. One rank is enough, unless the source is a stream in
+    parts: every rank must then call this, so that their states can be merged.
 
-    One rank is enough, except for a stream in parts: every rank must then call this, to merge
-    their states. `name` tells several loaders apart.
+    - `loader`: the loader whose state is saved.
+    - `directory`: an existing folder, usually the one that holds the model's files.
+    - `name`: tells several loaders apart. The file is called `ladle-<name>.json`.
     """
     train, path = _train(), Path(directory, _file_name(loader, name))
     if not path.parent.is_dir():
@@ -39,13 +40,14 @@ def checkpoint(loader: Loader, directory: str | os.PathLike[str], *, name: str =
 
 
 def restore(loader: Loader, checkpoint: Any = None, *, name: str = "loader") -> Any:
-    """Load a loader's state from a checkpoint, and return that. Every rank must call this.
+    """Load a loader's state from a Ray Train checkpoint, and return the checkpoint.
 
-        if checkpoint := ladle.ray.restore(loader):
-            with checkpoint.as_directory() as folder:
-                model.load_state_dict(torch.load(f"{folder}/model.pt"))
+    Every rank must call this. In a new run there is no checkpoint, so the loader is left unchanged
+    and the result is `None`.
 
-    By default it is the run's latest. If there is none yet, nothing moves and the result is None.
+    - `loader`: the loader to restore.
+    - `checkpoint`: a `ray.train.Checkpoint`. By default, the run's latest.
+    - `name`: the name under which the state was saved.
     """
     train, file_name = _train(), _file_name(loader, name)
     _check_shard(loader, train)
@@ -82,7 +84,7 @@ def _file_name(loader: Any, name: Any) -> str:
 
 
 def _check_shard(loader: Loader, train: Any) -> None:
-    """Refuse workers that would each take all the data, since no framework has told their ranks."""
+    """Raise if `shard="auto"` does not find Ray Train's workers, which would all read all data."""
     try:
         context = train.get_context()
     except RuntimeError:

@@ -1,1 +1,1 @@
-"""Turns measurements into decisions."""
+"""Changes a running loader: by what is measured in training, or at the user's request."""

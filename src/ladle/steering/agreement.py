@@ -1,4 +1,4 @@
-"""Finds ranks that disagree, from what rides along with a collective that runs anyway."""
+"""Detects ranks whose loaders disagree, by adding a check to collectives that run anyway."""
 
 import zlib
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from ladle.plan.rank_signature import RankSignature
 _BUILD = "Build the loader in the same way on every rank."
 _STEER = "Make each steering call on every rank, at the same step."
 _RESUME = "Load the same state on every rank, and take the same batches from the loader."
-# For each fact: its name, whether its value means anything to a reader, and the remedy.
+# For each field of a signature: its name, whether its value is worth printing, and the remedy.
 _FACTS = {
     "ranks": ("the number of ranks", True, _BUILD),
     "seed": ("the seed", True, "Give every rank the same seed: the loader shards by itself."),
@@ -30,7 +30,7 @@ _FACTS = {
     "position": ("the number of samples delivered", True, _RESUME),
     "shares": ("the shares", False, _STEER),
 }
-# Those that hold for a whole run.
+# The number of leading fields that never change during a run.
 LASTING = RankSignature._fields.index("order")
 _UNSHARDED = (1,) + (0,) * (len(RankSignature._fields) - 1)
 
@@ -38,11 +38,11 @@ _UNSHARDED = (1,) + (0,) * (len(RankSignature._fields) - 1)
 def exchange(
     signature: Sequence[int] | None, values: Sequence[float], gather: Any = None
 ) -> NDArray[np.float64]:
-    """Return each of `values` as an array over the ranks, if all have the same signature."""
+    """Gather each of `values` from all ranks. Raise `StateError` if their signatures differ."""
     signature = signature or _UNSHARDED
     columns = _gathered([*values, zlib.crc32(repr([*signature]).encode())], gather).T.copy()
     if (columns[-1] != columns[-1, 0]).any():
-        # All ranks have seen this, so all come to the second call.
+        # Every rank sees the same mismatch, so every rank joins this second collective.
         compare(_gathered(signature, gather))
     return columns[:-1]
 
@@ -58,7 +58,7 @@ def _gathered(values: Sequence[float], gather: Any) -> NDArray[np.float64]:
 
 
 def compare(signatures: NDArray[np.float64]) -> None:
-    """Take the start of each rank's signature, and raise if they differ."""
+    """Raise `StateError` if the ranks differ. Each row is the start of a rank's signature."""
     differ = signatures != signatures[0]
     if differ.any():
         fact = int(differ.any(0).argmax())
@@ -68,14 +68,17 @@ def compare(signatures: NDArray[np.float64]) -> None:
 
 
 def ballot(signature: Sequence[int] | None) -> NDArray[np.float32]:
-    """Return 16 bits for each fact. Summed over ranks, even in float32, they show any dissent."""
+    """Encode a signature for an all-reduce, as 16 hash bits for each field.
+
+    If the ranks agree, each bit sums to 0 or to the number of ranks, which is exact in float32.
+    """
     facts = np.array(signature or _UNSHARDED, np.uint64).view(np.int64)
     hashes = (derive_many(0, facts) >> np.uint64(48)).astype("<u2")
     return np.unpackbits(hashes.view(np.uint8)).astype(np.float32)
 
 
 def count(votes: NDArray[Any], signature: Sequence[int] | None) -> None:
-    """Take the sum of all ballots. If there is dissent, every rank sees it and raises."""
+    """Check the sum of all ranks' ballots. If any differed, every rank raises `StateError`."""
     split = (votes != 0) & (votes != votes.max())
     if split.any():
         fact = int(split.argmax()) // 16

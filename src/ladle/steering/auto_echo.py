@@ -1,4 +1,4 @@
-"""Chooses the least echo factor at which loading keeps up with the loop."""
+"""Implements `Echo("auto")`: picks the smallest factor at which loading keeps up with training."""
 
 import math
 from time import perf_counter
@@ -14,9 +14,9 @@ from ladle.plan.echo import SCALE
 from ladle.plan.rank_signature import RankSigner
 
 _STEPS = 8
-# Loading should have this much to spare, so that read-ahead fills up again after a hitch.
+# Loading should be this much faster than needed, so that prefetching recovers after a stall.
 _MARGIN = 1.15
-# Inline, loading is never hidden. This is the share of the loop's time that it may take.
+# Without workers, loading never overlaps training. It may take this share of the loop's time.
 _INLINE_SHARE = 0.07
 _GRAIN = 0.25
 _LOADING = ("read", "prepare", "cache")
@@ -24,12 +24,12 @@ _USING = ("augment", "collate", "batch_transform")
 
 
 class AutoEcho:
-    """Is told of each step before it is taken, and steers the cursor every few steps."""
+    """A hook that runs before each step. It times the loop, and sets the factor every few steps."""
 
     def __init__(self, max_factor: int, fetcher: Fetcher) -> None:
         self._fetcher = fetcher
         self._policy = EchoPolicy(max_factor / SCALE, in_workers=fetcher.spec.needs_assembly)
-        self._last: tuple[int, float, float] | None = None  # a step, when it came, and the wait
+        self._last: tuple[int, float, float] | None = None  # step, start time, total wait
         self._calls = -1
 
     def __call__(self, cursor: Cursor, collector: StatsCollector, signer: RankSigner) -> None:
@@ -43,7 +43,7 @@ class AutoEcho:
             if last_step == step:
                 return
             self._policy.note_step(now - came - (collector.waited - waited))
-        # Not by the step's number, on which ranks might disagree, and so never meet.
+        # Count calls, not steps. Ranks that disagree on the step would never meet in a collective.
         self._calls += 1
         if self._calls % _STEPS:
             return
@@ -72,10 +72,10 @@ class AutoEcho:
 
 
 class EchoPolicy:
-    """Chooses a factor from the times of the loop and of loading. It reads no clock."""
+    """Chooses an echo factor from measured times of the loop and of loading. It reads no clock."""
 
     def __init__(self, max_factor: float, *, in_workers: bool) -> None:
-        """`in_workers` says whether the work for each use is done by the workers too."""
+        """`in_workers` is true if the workers also augment and collate each use of a sample."""
         self._max_factor, self._in_workers = max_factor, in_workers
         self._busy: list[float] = []
         self._before: Stats | None = None
@@ -83,13 +83,13 @@ class EchoPolicy:
         self._low_windows = 0
 
     def note_step(self, seconds: float) -> None:
-        """Take the time that the loop spent on one step, without its wait for the batch."""
+        """Record how long the loop spent on one step, not counting its wait for the batch."""
         self._busy.append(seconds)
 
     def choose(self, stats: Stats, rows: float, workers: int, current: float) -> float:
-        """Return the factor for steps of `rows`, by what has happened since the last call."""
+        """Return the factor for batches of `rows` rows, from the timings since the last call."""
         before, self._before = self._before, stats
-        # Without the longest step, which may hold an evaluation or a checkpoint.
+        # Leave out the longest step, which may hold an evaluation or a checkpoint.
         busy, self._busy = sorted(self._busy)[:-1], []
         if before is None or not busy or stats.samples <= before.samples:
             return current
@@ -110,7 +110,7 @@ class EchoPolicy:
             room = workers * loop / _MARGIN
         needed = math.ceil(self._load_seconds / max(room, 1e-12) / _GRAIN) * _GRAIN
         needed = min(max(needed, 1.0), self._max_factor)
-        # Up at once, since waiting is what costs. Down only when two looks agree, and it matters.
+        # Raise the factor at once. Lower it only by a clear margin, and when two windows agree.
         if 1 < needed < current < needed * _MARGIN + _GRAIN / 2:
             needed = current
         self._low_windows = self._low_windows + 1 if needed < current else 0

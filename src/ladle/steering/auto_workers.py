@@ -1,4 +1,4 @@
-"""Chooses workers from what a sample was measured to cost."""
+"""Implements `workers="auto"`: picks threads or processes from the measured cost of a sample."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from ladle.steering.machine import Resources, own_resources
 if TYPE_CHECKING:
     from ladle.fetch.auto.choice import Choose
 
-# About what it costs to get a batch from workers: for the batch, and for each row.
+# The rough overhead of getting a batch from workers: for the batch, and for each row.
 _BATCH_SECONDS, _ROW_SECONDS = 250e-6, 2e-6
-# Nor are they worth having for a batch under a millisecond, if its rows are this cheap.
+# Workers also do not pay off for a batch under a millisecond, if its rows are this cheap.
 _BRIEF_BATCH_SECONDS, _BRIEF_ROW_SECONDS = 1e-3, 20e-6
 _MOST_THREADS, _MOST_BUSY_WORKERS = 256, 32
 _PROCESSES_A_CORE = _MOST_SPARE = 8
-# Processes may fill half of the memory, at a size that allows each to import a framework.
+# Allow each process 400 MB, enough to import a framework, and use at most half of the memory.
 _PROCESS_BYTES = 2 * 400e6
-# About how many threads one interpreter can wake in a second, and the most to call on for more.
+# About how many threads one interpreter can wake a second, and the most processes to use past that.
 _WAKINGS, _MOST_THREADED_PROCESSES = 21_000, 4
 # The loop needs the GIL too.
 _GIL_FOR_THREADS = 0.8
@@ -32,12 +32,12 @@ _CLOSE = 0.9
 
 def chooser(spec: PipelineSpec) -> Choose | None:
     """Return the function that picks workers from timed reads, or None for the source's default."""
-    # Such a source does its work a block at a time, of which a few steps say nothing.
+    # A source with blocks works in bursts, so timing a few steps says nothing about it.
     return None if spec.source.traits.blocks is not None and not user_code(spec) else choose
 
 
 def choose(spec: PipelineSpec, cost: Cost, rows: int, drawn: bool) -> list[Workers]:
-    """Return the workers to try on this machine, the best first. Inline needs none."""
+    """Return the workers to try on this machine, best first. An empty list means read inline."""
     code = user_code(spec)
     safe = all(map(is_declared, code))
     can_use_read_threads = spec.can_use_read_threads and not spec.has_callbacks
@@ -62,19 +62,20 @@ def ranked(
     drawn: bool,
     can_use_read_threads: bool,
 ) -> list[Workers]:
-    """Choose by the cost of one row, in steps of `rows`.
+    """Return the workers to try, best first, given the `cost` of one row and batches of `rows`.
 
-    `ours` says that no user's code runs, `safe` that all of it may run on threads, and `drawn`
-    that it draws from the global generators. With `can_use_read_threads`, all of the cost is
-    that of reads, which threads within a process could share.
+    - `ours`: only Ladle's own code runs.
+    - `safe`: all of the user's code may run on threads.
+    - `drawn`: the user's code draws from the global random generators.
+    - `can_use_read_threads`: reading is the whole cost, so threads in a process can share it.
     """
     if drawn:
-        # Only processes seed those, and the values must not depend on a timing.
+        # Only processes seed the global generators, and the values must not depend on a timing.
         return [Processes(1) if is_cheap(cost, rows) else processes_for(cost, resources)]
     if is_cheap(cost, rows):
         return []
     if ours:
-        # These sources let go of the GIL, and share their decoded blocks among threads.
+        # Ladle's own sources release the GIL, and share their decoded blocks among threads.
         return [threads_for(cost._replace(gil=0.0), resources)]
     processes, threads = processes_for(cost, resources), threads_for(cost, resources)
     if not safe:
@@ -88,7 +89,7 @@ def ranked(
         and pool_spec(threads).size == _MOST_THREADS > _WAKINGS * cost.seconds
     ):
         return [Processes(threaded, threads=_MOST_THREADS), threads]
-    gil = cost.gil / 2 if mostly_waits(cost) else cost.gil  # overrated: see `threads_for`
+    gil = cost.gil / 2 if mostly_waits(cost) else cost.gil  # too high: see `threads_for`
     by_threads = max(row_seconds(cost, threads, resources), gil / _GIL_FOR_THREADS)
     if _CLOSE * by_threads <= row_seconds(cost, processes, resources):
         return [threads]
@@ -96,7 +97,7 @@ def ranked(
 
 
 def is_cheap(cost: Cost, rows: int) -> bool:
-    """Tell whether handing the work over would cost about as much as doing it."""
+    """Tell whether sending a batch to workers would cost about as much as reading it inline."""
     brief = min(_BRIEF_BATCH_SECONDS, _BATCH_SECONDS + rows * _BRIEF_ROW_SECONDS)
     return cost.seconds * rows < max(brief, _BATCH_SECONDS + rows * _ROW_SECONDS)
 
@@ -116,8 +117,8 @@ def threads_for(cost: Cost, resources: Resources) -> Threads:
     busy = max(1.0, cost.seconds / max(cost.cpu / resources.cores, cost.gil, 1e-9))
     if not mostly_waits(cost):
         return Threads(min(int(busy + 0.25), _MOST_BUSY_WORKERS))
-    # A lone thread computes slowly after each wait, on a core that has gone cold. So the more it
-    # waits, the more its computing has been overrated.
+    # A single thread computes slowly after each wait, because its core has gone cold. So the more
+    # it waits, the more its CPU time is overestimated, and the more spare threads are worthwhile.
     spare = min(cost.seconds / max(cost.cpu, 1e-9), _MOST_SPARE)
     return Threads(min(2 ** math.ceil(math.log2(spare * busy)), _MOST_THREADS))
 

@@ -16,29 +16,27 @@ from ladle.steering import agreement
 from ladle.steering.forecast import Forecast
 from ladle.steering.loader_view import LoaderBase, view_of
 
-# The ranks talk after this many reports: at first and after a move, and otherwise. It is not
-# counted in steps, on which they may disagree.
+# The reports between two exchanges: _SOON at first and after a change of shares, and otherwise
+# _LATER. Reports are counted and not steps, since faulty ranks may disagree on the step.
 _SOON, _LATER = 4, 8
-# A move must save this part of a step's time, beyond what noise can explain.
+# New shares must save this fraction of a step's time, beyond what noise can explain.
 _LEAST_GAIN = 0.02
-# A line fitted at one size says little about sizes far from it.
+# A share changes at most by about this factor, since a fit says little about distant sizes.
 _REACH = 4
 
 
 class RankBalancer:
-    """Resizes each rank's part of the global batch, so that all finish a step together.
+    """Gives slow ranks fewer rows of each global batch, so that all ranks finish a step together.
 
-        balancer = ladle.RankBalancer(loader)     # on every rank
-        for batch in loader.batches():
-            ...                                   # weigh the loss by batch.loss_weights
-            balancer.report(seconds)
+    Build it on every rank, and call `report` once a step. The global batches do not change. Weight
+    the loss by `batch.loss_weights`, so that the gradient does not change either.
 
-    Args:
-        loader: its global batches stay what they are.
-        min_batch_size: the fewest rows that this rank gets of a full step.
-        max_batch_size: the most, such as what fits its memory. Ranks may give different limits.
-        all_gather: takes this rank's float64 vector, and returns those of all processes as
-            rows. By default the loader's process group, or its whole mesh, does it.
+    - `loader`: the `Loader` whose `shares` the balancer sets.
+    - `min_batch_size`: the fewest rows that this rank gets of a full global batch.
+    - `max_batch_size`: the most rows that this rank gets, such as what fits in its memory. Ranks
+      may give different limits.
+    - `all_gather`: a function that takes this rank's float64 vector, and returns the vectors of
+      all processes as rows. By default Ladle uses the loader's process group, or its whole mesh.
     """
 
     def __init__(
@@ -86,9 +84,11 @@ class RankBalancer:
             self._view.set_shares(plan.shares, (self._least, self._most))
 
     def report(self, seconds: float) -> None:
-        """Take the time that this rank spent on the last batch, without any wait for others.
+        """Report this rank's time for the last batch. Call it once a step, on every rank.
 
-        Call it once a step, on every rank. New shares hold from the next batch on.
+        Every few calls the ranks exchange their timings. New shares apply from the next batch.
+
+        - `seconds`: the time that this rank worked, not counting any wait for other ranks.
         """
         if type(seconds) is not float and not isinstance(seconds, numbers.Real):
             raise TypeError(f"seconds is {seconds!r:.80}. Pass a number.")
@@ -119,7 +119,7 @@ class RankBalancer:
         return worst
 
     def _news(self) -> tuple[float, float, float, float]:
-        """Return this rank's speed, fixed cost and noise, and the time that it surely takes."""
+        """Return this rank's speed, fixed cost and noise, and a lower bound on its step time."""
         row_seconds, fixed, rows, noise, steps = self._forecast.estimate()
         # Among many ranks, some look slow by chance.
         doubt = (1 + math.sqrt(1.4 * self._ranks.bit_length())) * 1.25
@@ -133,8 +133,8 @@ class RankBalancer:
         self._usual_noise = all_noise / len(speeds)
         plan, worth = self._view.plan, seconds.max() * (1 - _LEAST_GAIN)
         size = plan.global_size()
-        # No split can beat the one without limits or rounding. The margin is for the sums, whose
-        # last bits may differ between ranks.
+        # Stop early if even the ideal split, with no limits or rounding, would gain too little. The
+        # margin allows for sums whose last bits differ between ranks.
         hopeless = self._in_order and (size + all_fixed) > worth * all_speed * (1 + 1e-9)
         # New shares would end a replay.
         if hopeless or not speeds.all() or plan.history.future:

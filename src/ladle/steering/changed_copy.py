@@ -1,4 +1,4 @@
-"""Decides the arguments and the place of `Loader.copy(**changes)`."""
+"""Helps `Loader.copy(**changes)` to work out the copy's arguments and where it starts."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from ladle.plan.cursor import Cursor
 from ladle.plan.schedules import Tokens
 from ladle.steering.loader_view import LoaderView
 
-# A change of one of these gives other steps, so the copy begins at the start.
+# Changing one of these arguments changes the steps, so the copy starts from step 0.
 _DECIDE_THE_STEPS = frozenset(
     {"source", "shuffle", "order", "seed", "epoch_length", "last", "echo"}
 )
@@ -15,7 +15,7 @@ _SIZES = frozenset({"batch_size", "global_batch_size"})
 
 
 def arguments(given: Mapping[str, Any], old: Cursor, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the arguments of the copy. Of two that exclude each other, a change replaces both."""
+    """Return the copy's arguments. Changing `shuffle` or `order` drops the old value of both."""
     if not (kept := dict(given)):
         raise TypeError(
             "This loader was pickled by an earlier release, which kept none of its arguments, so "
@@ -44,9 +44,9 @@ def keeps_the_place(changes: Mapping[str, Any]) -> bool:
 def take_place(
     new: LoaderView, cursor: Cursor, old: LoaderView, old_cursor: Cursor, changes: Mapping[str, Any]
 ) -> None:
-    """Move a new loader and its `cursor` to where `old` stands."""
+    """Move a new loader and its `cursor` to the step that `old` has reached."""
     sizing = cursor.plan.sizing
-    # The state must find a user's own schedule, which a replay keeps in its history.
+    # A state cannot hold a user's own schedule. Loading finds it in the sizing or the history.
     cursor.plan.sizing, cursor.plan.history = old.plan.sizing, old.plan.history
     new.load(old.save())
     cursor.take_flags(old_cursor.checkpoint())

@@ -1,30 +1,34 @@
-"""How long one rank takes for a step: `row_seconds * (fixed_rows + rows)`.
+"""Predicts a rank's step time for `RankBalancer`, as `row_seconds * (fixed_rows + rows)`.
 
-`fixed_rows` is the cost that does not depend on the batch, counted in rows. A neighbour that slows
-the rank down slows both parts, so it changes only `row_seconds`.
+`fixed_rows` is the cost that does not depend on the batch size, expressed in rows. Another program
+that slows the rank down slows both parts, so it changes only `row_seconds`.
 """
 
 from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-# So many steps in a row make a change of speed. Fewer are a spike.
+# This many steps in a row count as a change of speed. Fewer are a spike.
 _RUN = 3
 _REMEMBERED = 24
 _LEAST_CHANGE = 0.1
-# At least this part of a step's time is put down to its rows, so that they are never free.
+# At least this fraction of a step's time is attributed to its rows, so that rows are never free.
 _LEAST_ELASTIC = 0.02
 
 
 class Estimate(NamedTuple):
+    """The fitted model of one rank's step time, and how reliable the fit is."""
+
     row_seconds: float  # 0 while there are too few steps to go by
     fixed_rows: float
     rows: int  # of the last step
-    noise: float  # of one step's time, as a part of it
+    noise: float  # the relative standard deviation of one step's time
     steps: int
 
 
 class Forecast:
+    """Fits the model to a rank's recent steps. It ignores spikes, and follows lasting changes."""
+
     def __init__(self) -> None:
         # Steps of about one size and speed, as (rows, seconds).
         self._steps: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED)
@@ -58,7 +62,7 @@ class Forecast:
         return Estimate(pace, self._fixed, self._steps[-1][0], self._noise, len(paces))
 
     def _last_change(self, paces: list[float]) -> int:
-        """Return the step since which the rank has had another speed, or 0."""
+        """Return the index in `paces` at which the rank's speed changed, or 0 if it has not."""
         if len(paces) <= _RUN:
             return 0
         usual, margin = _middle(paces[:-_RUN]), 1 + max(_LEAST_CHANGE, 2 * self._noise)
@@ -67,7 +71,7 @@ class Forecast:
         return len(paces) - _RUN if changed else 0
 
     def _fit(self, rows_then: int, seconds_then: float) -> None:
-        """Draw a line through the times just before and just after a move."""
+        """Estimate the fixed cost from the step times just before and after a change of size."""
         rows = _middle(rows for rows, _ in self._steps)
         seconds = _middle(seconds for _, seconds in self._steps)
         if rows == rows_then:
@@ -75,11 +79,11 @@ class Forecast:
         slope = (seconds - seconds_then) / (rows - rows_then)
         slope = max(slope, _LEAST_ELASTIC * seconds / rows)
         self._fits.append(max(0.0, seconds / slope - rows))
-        # Too low a fixed cost only takes more moves. Too high a one overshoots.
+        # Err on the low side: a low fixed cost only needs more adjustments, a high one overshoots.
         self._fixed = _middle(self._fits)
 
 
 def _middle(values: Iterable[float]) -> float:
-    """Return the median, or the lower of two: a step can only be slowed by chance, not sped up."""
+    """Return the lower median, since chance events slow a step down and never speed it up."""
     ordered = sorted(values)
     return ordered[(len(ordered) - 1) // 2]

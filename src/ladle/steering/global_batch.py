@@ -1,4 +1,4 @@
-"""Batches whose arrays hold the rows of all ranks, while their ids are one rank's."""
+"""Finds this rank's rows in a batch of global arrays, which hold the rows of all ranks."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -7,7 +7,7 @@ from ladle.batch import Batch, internals_of
 
 
 class GlobalConverter(ABC):
-    """The converter of such a batch. It knows where this rank's rows lie in the global arrays."""
+    """The converter of a batch of global arrays. It knows which of their rows are this rank's."""
 
     @abstractmethod
     def own_rows(self, values: Any) -> Any:
@@ -20,6 +20,6 @@ def global_converter(batch: Any) -> GlobalConverter | None:
 
 
 def own_rows(batch: Any, values: Any) -> Any:
-    """Return values that were computed from a batch, with one entry for each of its ids."""
+    """Cut any global arrays in `values` down to this rank's rows, to match `batch.ids`."""
     converter = global_converter(batch)
     return values if converter is None else converter.own_rows(values)

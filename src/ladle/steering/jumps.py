@@ -1,4 +1,4 @@
-"""`Loader.ids_at`, `seek` and `skip`: finds the plan of a step, and has the fetcher follow."""
+"""Implements `Loader.ids_at`, `seek` and `skip`: finds a step's plan, and moves the fetcher."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,13 +13,13 @@ from ladle.plan.schedules import Sizing
 def ids_at(core: LoaderCore, step: int) -> Ids:
     plan = core.cursor.next_plan(after_break=False)
     if step >= plan.place.step and not plan.history.future:
-        # A `break` decides the steps to come, and none that the history holds.
+        # A `break` changes future steps, but not the steps that the history has recorded.
         plan = core.cursor.next_plan()
     return seeking.ids_at(plan, step)
 
 
 def seek(core: LoaderCore, step: int, first: Sizing) -> None:
-    """`first` is the size that the loader was built with."""
+    """Move the loader to `step`. `first` is the batch size that the loader was built with."""
     plan, fetcher = core.cursor.next_plan(after_break=False), core.fetcher
 
     def read(found: Plan) -> None:

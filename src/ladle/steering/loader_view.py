@@ -1,4 +1,4 @@
-"""The one way into a loader for adapters, steering, reports, profiles and the command."""
+"""The internal interface to a loader, for adapters, steering, reports, profiles and the CLI."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class LoaderBase(Settings):
-    """The parent of `Loader`. Code that may not import the loader recognises one by it."""
+    """The base class of `Loader`, so that lower layers can recognise one without importing it."""
 
     if TYPE_CHECKING:
         global_batch_size: Any
@@ -44,12 +44,13 @@ def view_of(loader: LoaderBase) -> LoaderView:
 
 
 class LoaderView:
-    """What Ladle's own code may know of a loader and do to it, beyond what users may.
+    """Gives Ladle's own code access to the parts of a loader that are not public.
 
     A view has no state of its own, so it is always up to date.
 
     Attributes:
-        first_sizing: the batch size that the loader was built with.
+
+    - `first_sizing`: the batch size that the loader was built with.
     """
 
     def __init__(self, loader: LoaderBase, core: LoaderCore, first_sizing: Sizing) -> None:
@@ -94,7 +95,7 @@ class LoaderView:
     def collector(self) -> StatsCollector:
         return self._fetcher.collector
 
-    # Where it stands.
+    # Where the loader is in its run.
 
     @property
     def plan(self) -> Plan:
@@ -106,7 +107,7 @@ class LoaderView:
         return self._cursor.next_plan()
 
     def cursor_copy(self) -> Cursor:
-        """Return a cursor at the same place, whose use does not fix the loader's shard."""
+        """Return a copy of the cursor. Using the copy does not fix the loader's automatic shard."""
         return copy.copy(self._cursor)
 
     def shard(self) -> Shard:
@@ -135,14 +136,14 @@ class LoaderView:
         return self._cursor.last_step
 
     def steps_taken(self) -> int:
-        """Return how many steps of its epoch come before the next batch."""
+        """Return how many steps of the current epoch come before the next batch."""
         plan = self.next_plan()
         return plan.place.step - plan.start.step
 
     def rank_signature(self) -> RankSignature:
         return self._core.signer(self.plan)
 
-    # What may be done to it.
+    # Operations on the loader.
 
     def warn_once(self, topic: str, message: str) -> None:
         self._core.warn({topic: message})
@@ -150,10 +151,9 @@ class LoaderView:
     def shard_over(self, ranks: Any) -> None:
         """Give a loader with `shard="auto"` its trainer's data-parallel ranks.
 
-        `ranks` is a `RankGroup`, a torch `DeviceMesh` of one dimension or a process group. A mesh
-        is better than a process group, since it also tells which ranks take the same rows. A
-        loader with any other `shard` stays as it is. One that has been used as another shard
-        raises `StateError`.
+        `ranks` is a `RankGroup`, a torch `DeviceMesh` of one dimension or a process group. Prefer
+        a mesh, since it also tells which ranks take the same rows. A loader with any other `shard`
+        is left unchanged. A loader that has already run as another shard raises `StateError`.
         """
         group = ranks if isinstance(ranks, RankGroup) else RankGroup.of(ranks)
         if group is None:
@@ -163,7 +163,7 @@ class LoaderView:
             self.join_ledgers()
 
     def join_ledgers(self) -> None:
-        """Have the ledgers that the order and the draws follow merge over this loader's group."""
+        """Make the ledgers used by the order and the draws merge over this loader's group."""
         if self.group.own is None:
             return
         from ladle.steering.ledger.ledger import merge_over
@@ -180,19 +180,22 @@ class LoaderView:
     def set_shares(
         self, shares: Shares | None, bounds: tuple[Numbers, Numbers] | None = None
     ) -> None:
-        """Set the ranks' shares, and perhaps the fewest and the most rows of each rank."""
+        """Set the ranks' shares. `bounds` is the fewest and the most rows for each rank."""
         self._cursor.share(shares, bounds)
 
     def mark_look(self, only_looked: bool) -> None:
-        """Say whether the present loop has only looked. Unless told, a single batch is a look."""
+        """Say whether the current loop is only a look, which `undo_look` can take back.
+
+        By default, a loop that has taken a single batch counts as a look.
+        """
         self._cursor.mark_look(only_looked)
 
     def undo_look(self) -> None:
-        """If the latest loops only looked, go back to before them. Newer settings stay."""
+        """If the latest loops were only looks, rewind to before them. Newer settings are kept."""
         self._core.undo_look()
 
     def end_loop(self) -> None:
-        """End any loop over the loader. What `on_break` says happens now, so a state shows it."""
+        """End any running loop, and apply `on_break` now, so that a saved state reflects it."""
         self._cursor.begin_step(self._cursor.new_loop())
 
     def save(self) -> dict[str, Any]:
@@ -203,7 +206,7 @@ class LoaderView:
         return state.save(plan, self._fetcher.contents, stream_state and stream_state.save(plan))
 
     def load(self, saved: Mapping[str, Any]) -> None:
-        """Load a state, and warn of nothing. That suits one that Ladle itself took a moment ago."""
+        """Load a state without warnings, as suits a state that Ladle itself has just saved."""
         plan = self._plan_for_state()
         known = (plan.sizing, plan.history.schedule or plan.sizing, self.first_sizing)
         loaded, stream = state.load(plan, self._fetcher.contents, saved, known)
@@ -213,7 +216,7 @@ class LoaderView:
         self._cursor.resume(loaded)
 
     def warn_of_overrides(self, given: Sizing) -> None:
-        """After a load, say once if it has replaced the size `given`, or the weights."""
+        """Warn once if the state just loaded has replaced the size `given`, or the weights."""
         from ladle.steering.overrides import overrides
 
         shard = self.plan.shard if self._cursor.knows_shard else likely_shard()

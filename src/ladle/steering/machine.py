@@ -1,4 +1,4 @@
-"""The part of the machine that one rank may fill with workers."""
+"""Works out how many cores and how much memory one rank may use for its workers."""
 
 import math
 import os
@@ -11,19 +11,21 @@ from typing import NamedTuple
 from ladle import backends
 from ladle.sources.reader import cores
 
-# How torchrun and Ray, Open MPI, MPICH and Slurm tell the number of ranks on this machine.
+# The number of ranks on this machine, as set by torchrun or Ray, Open MPI, MPICH and Slurm.
 _LOCAL_RANKS = (
     "LOCAL_WORLD_SIZE",
     "OMPI_COMM_WORLD_LOCAL_SIZE",
     "MPI_LOCALNRANKS",
     "SLURM_STEP_TASKS_PER_NODE",
 )
-# Where only the size of the whole job is known, at most this many are taken to be here.
+# If only the size of the whole job is known, assume at most this many ranks on this machine.
 _RANKS_A_MACHINE = 8
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 class Resources(NamedTuple):
+    """One rank's share of its machine."""
+
     cores: int
     memory: float  # bytes
 
@@ -47,7 +49,7 @@ def _number(variable: str) -> int:
 
 
 def _cores_of_the_job() -> int:
-    """A rank that is pinned to a part of its launcher's cores need not divide that part again."""
+    """Count the launcher's cores too, so that a pinned rank's share is not divided twice."""
     with suppress(AttributeError, OSError):
         return len(os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid()))
     return cores()
@@ -66,9 +68,9 @@ def _memory() -> float:
 
 
 def _limits(controller: str, *files: str) -> Iterator[list[int]]:
-    """Yield the numbers in some files of this process's cgroup, and of each one above it.
+    """Yield the numbers in `files`, for this process's cgroup and for each of its ancestors.
 
-    The controller is "" for version 2. A group with no limit yields nothing.
+    `controller` is "" for cgroup version 2. A cgroup with no limit yields nothing.
     """
     groups = [Path()]
     with suppress(OSError, ValueError):

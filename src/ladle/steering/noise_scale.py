@@ -1,4 +1,4 @@
-"""Growing the batch with the noise in the gradient, and the learning rate with the batch."""
+"""Grows the batch size with the gradient noise, and scales the learning rate with the batch."""
 
 import math
 import warnings
@@ -13,20 +13,19 @@ _VERSION = 1
 
 
 class NoiseScale:
-    """Estimates the gradient noise scale (McCandlish et al., 2018), and sizes the batch by it.
+    """Estimates the gradient noise scale (McCandlish et al., 2018), and sets the batch size by it.
 
-        noise = ladle.NoiseScale(64, 4096, loader=loader)
-        ladle.torch.accumulate(model, batch, loss_fn, 32, reduction="none", noise_scale=noise)
+    The noise scale is the variance of one sample's gradient, divided by the squared norm of the
+    mean gradient. Below that many rows, a larger batch saves updates. Above it, a larger batch
+    wastes samples. Pass this object to `accumulate` as `noise_scale`, to measure every step.
 
-    The scale is the variance of one sample's gradient over the squared norm of the mean gradient.
-    Batches well below it are nearly free to grow, and those well above it waste samples.
-
-    Args:
-        smallest: the first and least size, in rows over all ranks.
-        largest: the greatest. Between the two, sizes double, so there are few shapes.
-        loader: has its `global_batch_size` set, now and at each change.
-        window: the steps that the estimate is averaged over, and between two decisions.
-        factor: the size to aim at, as a multiple of the scale.
+    - `smallest`: the first and smallest global batch size.
+    - `largest`: the largest global batch size. The sizes in between are `smallest` doubled
+      repeatedly, so there are few shapes to compile.
+    - `loader`: a loader whose `global_batch_size` is set now and at each change. With `None`, read
+      `batch_size` and apply it yourself.
+    - `window`: the number of steps that the estimate is averaged over, and between two decisions.
+    - `factor`: the batch size to aim for, as a multiple of the noise scale.
     """
 
     def __init__(
@@ -53,7 +52,7 @@ class NoiseScale:
 
     @property
     def value(self) -> float:
-        """The estimate, in rows: NaN at first, and infinite if there is nothing but noise."""
+        """The estimate, in rows. NaN at first, and infinite if noise hides the mean gradient."""
         if not self._steps:
             return math.nan
         if self._noise <= 0:
@@ -62,15 +61,19 @@ class NoiseScale:
 
     @property
     def batch_size(self) -> int:
-        """The size chosen for the coming steps, in rows over all ranks."""
+        """The global batch size chosen for the coming steps."""
         return self._size
 
     def record(
         self, small_rows: float, small_square: float, large_rows: float, large_square: float
     ) -> None:
-        """Take in the squared norms of two mean gradients at the same weights.
+        """Add one step's measurement: two mean gradients, taken at the same model weights.
 
-        `accumulate` calls this. Norms that overflowed, and equal sizes, are passed over.
+        `accumulate` calls this for you. The call is ignored if a norm is not finite, or if
+        `small_rows` is not less than `large_rows`.
+
+        - `small_rows`, `small_square`: the rows of a small batch, and its gradient's squared norm.
+        - `large_rows`, `large_square`: the same for a larger batch.
         """
         small, large = float(small_square), float(large_square)
         if not 0 < small_rows < large_rows:
@@ -88,7 +91,7 @@ class NoiseScale:
         noise = (small - large) / (1 / small_rows - 1 / large_rows)
         signal = large - noise / large_rows
         self._steps, self._useless = self._steps + 1, 0
-        # The two are averaged apart, since a mean of their ratios would be far off.
+        # Average noise and signal separately, since a mean of their ratios would be badly biased.
         gain = 1 / min(self._steps, self._window)
         self._noise += gain * (noise - self._noise)
         self._signal += gain * (signal - self._signal)
@@ -96,9 +99,11 @@ class NoiseScale:
             self._decide()
 
     def learning_rate(self, base: float) -> float:
-        """Return the rate for the coming steps, given the one that suits the smallest size.
+        """Return the learning rate for the current batch size.
 
-        It grows in step with the batch while that is far below the scale, and then levels off.
+        The rate grows in proportion to the size far below the noise scale, and then levels off.
+
+        - `base`: the rate that suits the batch size `smallest`.
         """
         smallest, scale = self._sizes[0], self.value
         if not math.isfinite(scale):
@@ -106,12 +111,15 @@ class NoiseScale:
         return base * (1 + scale / smallest) / (1 + scale / self._size)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the estimate and the size, as plain JSON values."""
+        """Return the estimate and the batch size as a dict of JSON values, for a checkpoint."""
         estimate = {"noise": self._noise, "signal": self._signal, "steps": self._steps}
         return {"version": _VERSION, "batch_size": self._size, **estimate}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a saved estimate. A size outside the bounds is moved inside them."""
+        """Restore a saved estimate, and move to the allowed batch size nearest to the saved one.
+
+        - `state_dict`: what `state_dict()` returned. Anything else raises `StateError`.
+        """
         try:
             if state_dict["version"] != _VERSION:
                 raise ValueError(f"it has format {state_dict['version']!r}, not {_VERSION}")
@@ -130,7 +138,7 @@ class NoiseScale:
 
     def _decide(self) -> None:
         rung, wanted = self._sizes.index(self._size), self._factor * self.value
-        # Up when the next size is earned, and down only below half of this one: no see-saw.
+        # Grow once the target reaches the next size. Shrink only below half, to avoid oscillation.
         if rung + 1 < len(self._sizes) and wanted >= self._sizes[rung + 1]:
             self._resize(self._sizes[rung + 1])
         elif rung and wanted < self._size / 2:
@@ -148,9 +156,13 @@ class NoiseScale:
 def scale_learning_rate(
     rate: float, base_size: int, size: int, *, rule: Literal["linear", "sqrt"]
 ) -> float:
-    """Return the rate for a batch of `size`, given the `rate` that suits `base_size`.
+    """Return the learning rate for a new batch size.
 
-    "linear" is the usual rule for SGD, and "sqrt" for Adam and RMSProp.
+    - `rate`: the learning rate that suits `base_size`.
+    - `base_size`: the batch size that `rate` was tuned for.
+    - `size`: the new batch size.
+    - `rule`: `"linear"` scales by the ratio of the sizes, as is usual for SGD. `"sqrt"` scales by
+      its square root, as is usual for Adam and RMSProp.
     """
     ratio = _positive("size", size) / _positive("base_size", base_size)
     linear = one_of("rule", rule, ("linear", "sqrt")) == "linear"

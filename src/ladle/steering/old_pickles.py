@@ -1,7 +1,7 @@
-"""Renews a loader that was pickled before loaders kept their arguments and a history.
+"""Upgrades a loader that was pickled before loaders kept their arguments and a history.
 
-Such a pickle holds plans, orders and draws with the attributes that they had then. Each is built
-again from those, at the same place and with the same ids.
+The plans, orders and draws in such a pickle have the attributes of that older release. Each is
+rebuilt from those attributes, so that the loader continues at the same step with the same ids.
 """
 
 from types import SimpleNamespace
@@ -73,7 +73,7 @@ def _drawing(old: Any, rows: Reader) -> Drawing:
         codes = np.empty(samples, np.int64)
         codes[classes.members] = np.repeat(np.arange(len(classes.sizes)), classes.sizes)
         classes = Classes(classes.labels, classes.of_rows, codes)
-    # A row could be left out only of draws from the rows' own source.
+    # In that release, `exclude_self` worked only for draws from the rows' own source.
     found = None if own_places is None else origins(rows, rows)
     of_rows, of_samples = found or (None, None)
     places = Places(samples, codes, of_samples, finds_origins=found is not None)

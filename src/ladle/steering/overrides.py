@@ -1,4 +1,4 @@
-"""Words the warnings for a loaded state that overrides what the script gave."""
+"""Builds the warnings given when a loaded state overrides the script's batch size or weights."""
 
 import math
 

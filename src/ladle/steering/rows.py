@@ -1,4 +1,4 @@
-"""Checks of what a training loop reports about each row of a batch."""
+"""Validates the per-row values that a training loop reports, such as losses and predictions."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ from ladle.batch import Batch, internals_of
 
 
 def group_of(batch: Any) -> RankGroup:
-    """Return the ranks of a batch's loader. Anything but a `Batch` is taken to be the world's."""
+    """Return the rank group of a batch's loader, or all ranks if `batch` is not a `Batch`."""
     return internals_of(batch).facts.group if isinstance(batch, Batch) else WORLD
 
 
 def identify(batch: Any) -> tuple[Ids, NDArray[np.bool_] | None]:
-    """Return the ids of a batch or of plain ids, and a mask if some rows are not real."""
+    """Return the ids of a batch or an array of ids, and the row mask if there is any padding."""
     if isinstance(batch, Batch):
         # Not through `mask`, which would go to the device and back.
         rows, length = internals_of(batch).rows, len(batch.ids)
@@ -39,7 +39,7 @@ def column(name: str, values: Any, rows: int) -> NDArray[Any]:
             f"{name} has the shape {array.shape}, and the batch has {rows} rows. Give one entry "
             "for each row, padding included, and not their mean."
         )
-    # bfloat16 and its like.
+    # Widen types that are not NumPy's own, such as bfloat16.
     return array.astype(np.float32) if array.dtype.isbuiltin == 2 else array
 
 

@@ -42,28 +42,29 @@ def accumulate(
     noise_scale: NoiseScale | None = None,
     all_reduce: AllReduce | Literal[False] | None = None,
 ) -> Accumulated:
-    """Compute the gradient of the whole step, a few rows at a time.
+    """Compute the gradient of a whole batch, a few rows at a time, and return an `Accumulated`.
 
-        for batch in loader.batches():
-            step = ladle.tensorflow.accumulate(model, batch, loss_fn, 8, reduction="none")
-            optimizer.apply(step.gradients, model.trainable_variables)
+    It wraps `loss_fn` in `tf.function` itself, and traces it once for all batch sizes. The
+    result's `gradients` line up with `model.trainable_variables`.
 
-    It puts `loss_fn` under `tf.function` itself, traced once for all sizes of batch.
-
-    Args:
-        model: a Keras model, a `tf.Module`, or anything else with `trainable_variables`.
-        batch: from `loader.batches()`. Within your own `tf.function`, `traceable(batch)`.
-        loss_fn: `loss_fn(model, micro, *args)` returns the loss, or `(loss, outputs)`.
-        micro_batch_size: the most rows at a time, or "auto" to halve that when memory runs out.
-        reduction: what the loss is: "none" for one a row, "mean", "sum", or "tokens" for
-            `(losses, weights)` with one of each a token.
-        args: further arguments of `loss_fn`. A new Python value, unlike a tensor, is a new trace.
-        cut: `cut(data, rows)`, after a custom `collate`. `rows` is a slice of tensors.
-        loss_scale: a number, or a function such as `optimizer.scale_loss`. The gradients stay
-            scaled.
-        noise_scale: is given this step's gradient norms.
-        all_reduce: sums a list of tensors over ranks. False keeps the gradients on this rank.
-            By default the process group does it, if there is one.
+    - `model`: a Keras model, a `tf.Module`, or anything else with `trainable_variables`.
+    - `batch`: a `Batch` from `loader.batches()`. Inside your own `tf.function`, pass the result of
+      `traceable(batch)`.
+    - `loss_fn`: called as `loss_fn(model, micro, *args)` for each `MicroBatch`. It returns the
+      loss, optionally followed by outputs with one entry for each row.
+    - `micro_batch_size`: the most rows in one pass. `"auto"` starts with the whole batch, and
+      halves the size whenever memory runs out.
+    - `reduction`: what `loss_fn` returns. `"none"` is one loss for each row. `"mean"` and `"sum"`
+      are one number. `"tokens"` is `(losses, weights)`, with one of each for every token.
+    - `args`: a tuple of further arguments for `loss_fn`. Pass values that change as tensors, since
+      each new Python value causes a new trace.
+    - `cut`: a function `cut(data, rows)` that selects rows of the data, needed after a custom
+      `collate`. `rows` is a slice whose bounds are tensors.
+    - `loss_scale`: for float16, a number or a function such as `optimizer.scale_loss`. The
+      gradients come back scaled.
+    - `noise_scale`: a `NoiseScale`, which is given this step's gradient norms.
+    - `all_reduce`: a function that sums a list of tensors over the ranks, or `False` to keep this
+      rank's own gradients. By default Ladle sums over the process group, if there is one.
     """
     if not hasattr(model, "trainable_variables"):
         raise TypeError(
@@ -76,7 +77,12 @@ def accumulate(
 
 
 def traceable(batch: Batch) -> MicroBatch:
-    """Return a batch as a named tuple of tensors, which a `tf.function` can take."""
+    """Return a batch as a `MicroBatch` of tensors, which your own `tf.function` can take.
+
+    Inside that function, pass it to `accumulate` in place of the batch.
+
+    - `batch`: a `Batch` from `loader.batches()`.
+    """
     if facts_of(batch).flat_draws:
         raise ValueError(
             "The draws of this batch come from a custom collate, and a tuple cannot say how to cut "
@@ -110,7 +116,7 @@ _OPS = micro.Ops(
 )
 
 
-# AutoGraph is there for the loss function. On these it would only slow the tracing.
+# Only the loss function needs AutoGraph. On these helpers it would just slow the tracing.
 _select = tf.autograph.experimental.do_not_convert(micro.select)
 _weigh = tf.autograph.experimental.do_not_convert(micro.weigh)
 
@@ -135,11 +141,13 @@ def _check_rows(data: Any, rows: Any) -> None:
 
 
 class _TensorFlow(Accumulation):
-    # Set where the data cannot be cut. Such a batch only gets this far if it need not be.
+    """One call of `accumulate`, run as a graph with a `tf.while_loop` over the micro-batches."""
+
+    # True if the data cannot be cut. Such a batch is accepted only if it fits in one micro-batch.
     uncut = False
 
     def traced(self) -> Accumulated:
-        """Do the step for a batch whose values may be unknown, as part of the caller's graph."""
+        """Run the step on a `traceable` batch, as part of the caller's graph."""
         if self.auto or self.noise_scale is not None:
             raise ValueError(
                 "micro_batch_size='auto' and noise_scale need Python between steps. Call "
@@ -184,7 +192,7 @@ class _TensorFlow(Accumulation):
         scale = None if self.loss_scale is None else tf.cast(self.scale, tf.float64)
         args = tf.nest.map_structure(_tensor, self.args)
         by_row = tf.convert_to_tensor(self.weights), tf.constant(self.bounds), others
-        # Where a custom layout has its rows is learnt from the next size that comes.
+        # A custom layout's row axis is unknown, so `Graphs` frees it when a second size arrives.
         self.uncut = self.cut is None and not self.is_cut() and not _can_cut(batch)
         plain, custom = (
             (None, data) if self.uncut or facts_of(batch).custom_collate else (data, None)
@@ -197,7 +205,7 @@ class _TensorFlow(Accumulation):
         return sums
 
     def from_parts(self, by_row: Any, others: Any) -> Sums:
-        """Rebuild the batch within the graph, since each tensor passed in costs time."""
+        """Rebuild the batch inside the graph from few tensors, since each argument costs time."""
         (plain, weights, bounds, extras), (custom, args, scale) = by_row, others
         data, rows = custom if plain is None else plain, tf.range(tf.size(weights, tf.int64))
         return self.sums(
@@ -230,12 +238,12 @@ class _TensorFlow(Accumulation):
                 [column.write(turn, part) for column, part in zip(columns, by_row, strict=True)],
             )
 
-        # The first is outside the loop: it builds the model, and shows what the loop will carry.
+        # Run the first micro-batch before the loop. It builds the model, and fixes the dtypes.
         first, by_row = differentiate(0)
         count = tf.size(bounds) - 1
         columns = [_column(count, part) for part in present(by_row)]
         with tf.control_dependencies(present(first)):
-            # Or the first two would run side by side, in twice the memory.
+            # Otherwise the first two micro-batches would run at once, in twice the memory.
             second = tf.minimum(count, 1)
         _, totals, columns = tf.while_loop(
             lambda turn, *_: turn < count,
@@ -259,7 +267,7 @@ class _TensorFlow(Accumulation):
         return lambda tensors: refill(tensors, map(tf.convert_to_tensor, reduce(present(tensors))))
 
     def sum_if_agreed(self, tensors: list[Any]) -> list[Any]:
-        # A traceable batch has left behind what the ranks would compare.
+        # A traceable batch carries no rank signature, so the ranks cannot be compared.
         if isinstance(self.batch, MicroBatch):
             return self.sum_over_ranks(tensors)
         return super().sum_if_agreed(tensors)

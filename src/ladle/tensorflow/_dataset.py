@@ -1,4 +1,4 @@
-"""A loader as a `tf.data.Dataset`."""
+"""Wraps a loader in a `tf.data.Dataset`."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -29,19 +29,21 @@ def dataset(
     signature: Any = None,
     cut: Cut | None = None,
 ) -> Any:
-    """Return a `tf.data.Dataset` whose every iteration is the loader's next epoch.
+    """Return a `tf.data.Dataset`. Each iteration over it is the loader's next epoch.
 
-    It takes no batch before it is asked for one, so a new size and `state_dict()` are exact. An
-    iterator that is dropped after one batch has only looked, and moves nothing. When Keras
-    evaluates or validates on the dataset, it gets epoch 0 each time.
+    The dataset takes no batch in advance, so a new batch size applies to the next element, and
+    `state_dict()` is exact. An iterator that is dropped after one batch does not move the loader.
+    When Keras evaluates or validates on the dataset, it gets epoch 0 each time.
 
-    Args:
-        element: `f(batch)`, which returns what to yield. By default, as plain iteration does.
-        repeat: go on from epoch to epoch without end.
-        strategy: a `tf.distribute` strategy. Each batch is then cut among its replicas, and the
-            result is a distributed dataset.
-        signature: the specs of one element, where the first batch would mislead.
-        cut: `f(data, rows)`, to cut the result of a custom `collate` among the replicas.
+    - `loader`: the `Loader` to read.
+    - `element`: a function that takes a `Batch` and returns the element to yield. By default the
+      element is the batch's data, or `(data, draws)` if the loader has draws.
+    - `repeat`: whether to run on from epoch to epoch without end.
+    - `strategy`: a `tf.distribute` strategy. Each batch is then divided among its replicas, and
+      the result is a distributed dataset.
+    - `signature`: the specs of one element. By default they are inferred from the first batch.
+    - `cut`: a function `cut(data, rows)` that selects rows of the data, needed to divide the
+      result of a custom `collate` among replicas.
     """
     instance("loader", loader, Loader)
     element, cut = arguments.callback("element", element), arguments.callback("cut", cut)
@@ -164,7 +166,7 @@ def _tensor(column: Any) -> Any:
 
 
 def _empty(value: Any, specs: Any) -> Any:
-    """Mend the value of no rows, in which a ragged column looks like one of text."""
+    """Fix the ragged columns of an element with no rows, which `_tensor` mistakes for text."""
 
     def column(found: Any, spec: Any) -> Any:
         if not isinstance(spec, tf.RaggedTensorSpec) or isinstance(found, tf.RaggedTensor):
@@ -178,7 +180,7 @@ def _empty(value: Any, specs: Any) -> Any:
 
 
 def _spec_maker(loader: Loader) -> Callable[[Any], Any]:
-    """Return a function that frees those axes of a column whose length may change."""
+    """Return a function that gives a column's spec, with None for each length that may change."""
     view = view_of(loader)
     collate, free = view.spec.collate, 1
     if collate is not None:
@@ -200,7 +202,7 @@ def _spec_maker(loader: Loader) -> Callable[[Any], Any]:
 
 
 def _checked(value: Any, specs: Any, batch: Batch) -> Any:
-    """Refuse what does not fit, such as fractions that TensorFlow would cut to whole numbers."""
+    """Return `value`, or raise if it does not fit `specs`. TensorFlow would cast it silently."""
     for column, spec in zip(tf.nest.flatten(value), tf.nest.flatten(specs), strict=True):
         if isinstance(column, np.ndarray) and isinstance(spec, tf.TensorSpec):
             castable = np.can_cast(column.dtype, spec.dtype.as_numpy_dtype, "same_kind")

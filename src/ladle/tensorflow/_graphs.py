@@ -1,4 +1,4 @@
-"""Traces that serve every batch size, and nested values with gaps."""
+"""Caches traces that serve every batch size, and flattens nested values that contain None."""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -10,14 +10,14 @@ _GAP = object()
 
 
 class Graphs:
-    """Does what `tf.function` does, but expects lengths to change, and is quicker to call.
+    """A cache of traces, like `tf.function`'s, that expects lengths to change and is faster.
 
-    It does not hold the function, so a model can be freed while its traces are kept for it.
+    It holds only a weak reference to the traced method, so it does not keep a model alive.
     """
 
     def __init__(self) -> None:
         self._traces: dict[Any, tuple[Any, list[Any]]] = {}
-        # Keys hold the ids of these, which must not pass to other objects.
+        # Keys hold the ids of these objects. Keep them alive, so that the ids are not reused.
         self._constants: list[Any] = []
         self.traced = False
 
@@ -76,7 +76,7 @@ def _spec(tensor: Any, any_length: bool) -> Any:
 
 
 def present(tree: Any) -> list[Any]:
-    """Return the leaves other than None, which a loop cannot carry."""
+    """Return the leaves that are not None, since `tf.while_loop` cannot carry None."""
     return [leaf for leaf in tf.nest.flatten(tree) if leaf is not None]
 
 

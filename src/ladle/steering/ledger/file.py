@@ -1,4 +1,4 @@
-"""A ledger on disk: a NumPy .npz archive, which has a checksum for each array and no pickle."""
+"""Reads and writes a ledger's file: a NumPy .npz archive, with checksums and no pickle."""
 
 import zipfile
 from pathlib import Path

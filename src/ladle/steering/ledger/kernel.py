@@ -1,4 +1,4 @@
-"""A ledger's update for one batch: in C if that was built, since NumPy's calls cost far more."""
+"""Records one batch in a ledger's entries: in C if the kernel is built, and otherwise in NumPy."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,16 +9,16 @@ from numpy.typing import NDArray
 from ladle._keys import Ids
 from ladle._native import kernel
 
-# Side by side, so that a record costs one cache miss a sample. `step` orders the ranks' records.
+# A sample's fields are adjacent, so recording it costs one cache miss. `step` orders a merge.
 ENTRY = np.dtype([("last", "f4"), ("smoothed", "f4"), ("seen", "u4"), ("step", "u4")])
 
 
 def fallback(
     table: NDArray[np.uint8], ids: Ids, losses: NDArray[np.float32], step: int, smoothing: float
 ) -> bool:
-    """Enter one row after another, or none and return False if an id is outside the table.
+    """Record the rows in order. If an id is out of range, record nothing and return False.
 
-    `table` is the bytes of the entries. All arrays are contiguous.
+    `table` is the entries, viewed as bytes. All arrays are contiguous.
     """
     # NumPy moves a number of 16 bytes far faster than a structure.
     opaque = table.view(np.complex128)
@@ -42,7 +42,7 @@ def fallback(
 
 
 def turns(ids: Ids, order: Ids) -> Ids:
-    """Count for each row the equal ids that come before it in `order`, which sorts them."""
+    """Number each id's occurrences from 0, as they come in `order`, an argsort of `ids`."""
     counts = np.empty(len(ids), np.int64)
     counts[order] = np.arange(len(ids)) - np.searchsorted(ids[order], ids[order])
     return counts

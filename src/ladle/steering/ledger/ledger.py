@@ -1,4 +1,4 @@
-"""What training has shown about each sample."""
+"""`Ledger`, which keeps each sample's loss, and the snapshots of it that orders and draws read."""
 
 from __future__ import annotations
 
@@ -35,8 +35,10 @@ _CODES = [np.array([WRONG, RIGHT, 0], np.uint8) | UNSHARED | bit for bit in (0, 
 
 
 class _OnClassOrInstance:
-    """A method whose `self` is None on the class. As a classmethod, `ledger.load(path)` would
-    leave `ledger` empty in silence."""
+    """Makes a method callable on an instance, or on the class, where its `self` is None.
+
+    With a classmethod, `ledger.load(path)` would silently leave `ledger` unchanged.
+    """
 
     def __init__(self, method: Callable[..., Ledger]) -> None:
         self._method = method
@@ -48,21 +50,19 @@ class _OnClassOrInstance:
 
 
 class Ledger(LossSource):
-    """Each sample's loss and last prediction, kept while a model trains.
+    """Keeps each sample's loss and latest prediction while a model trains.
 
-        ledger = ladle.Ledger(len(images))
-        for batch in loader.batches():
-            ledger.record(batch, row_losses, predictions)
-        ledger.hardest(100)
+    Call `record` after each step. Then ask for the `hardest` samples or the `mistakes`, or give
+    the ledger to `Hardest` or `Prune`. It is not part of a loader's state, so `save` it separately.
 
-    Args:
-        samples: the length of the source.
-        smoothing: the share of a sample's smoothed loss that stays at each new record.
+    - `samples`: the length of the source.
+    - `smoothing`: the weight of the old value in each sample's moving average of losses. It is at
+      least 0 and below 1. With 0, only the latest loss counts.
     """
 
     _table: LedgerTable
     _step: int
-    # The ranks to merge with. A loader that follows this ledger, or a batch, names them.
+    # The ranks to merge with. A recorded batch sets them, or a loader that uses this ledger.
     _group = WORLD
 
     def __init__(self, samples: int, *, smoothing: float = 0.5) -> None:
@@ -77,17 +77,16 @@ class Ledger(LossSource):
     def record(
         self, batch: Batch | Any, losses: Any, predictions: Any = None, *, correct: Any = None
     ) -> None:
-        """Note each row's loss. Padding is left out, and a repeated id counts each time.
+        """Record each row's loss. Padding rows are left out, and a repeated id counts each time.
 
-        A batch from a subset is recorded under the ids of the whole, if this ledger is as long as
-        that. An array of ids is taken as it is.
+        A batch from a subset is recorded under the ids of the whole source, if the ledger is as
+        long as that source. An array of ids is used as it is.
 
-        Args:
-            batch: a batch, a micro-batch or an array of ids.
-            losses: one unweighted loss a row, as an array or any framework's tensor.
-            predictions: one a row, all of one shape.
-            correct: whether each row was right. By default, predicted labels or class scores
-                are compared with the whole-number labels of an `(inputs, labels)` batch.
+        - `batch`: a `Batch`, one of its `microbatches`, or an array of ids.
+        - `losses`: one unweighted loss for each row, as an array or any framework's tensor.
+        - `predictions`: one prediction for each row. They are numbers or text, all of one shape.
+        - `correct`: whether each row was predicted correctly. If the batch is `(inputs, labels)`
+          with integer labels, Ladle works this out from predicted labels or class scores.
         """
         ids, mask = identify(batch)
         if isinstance(batch, Batch) and (origin := internals_of(batch).facts.origin) is not None:
@@ -113,21 +112,22 @@ class Ledger(LossSource):
 
     @property
     def last_loss(self) -> NDArray[np.float32]:
-        """Each sample's latest loss, or NaN if it has none. Like the others, a read-only view."""
+        """Each sample's latest loss, or NaN if it has none. A read-only array, indexed by id."""
         return _read_only(self._table.entries["last"])
 
     @property
     def smoothed_loss(self) -> NDArray[np.float32]:
-        """The moving average of each sample's finite losses, or NaN if it has none."""
+        """The moving average of each sample's finite losses, or NaN. A read-only array, by id."""
         return _read_only(self._table.entries["smoothed"])
 
     @property
     def times_seen(self) -> NDArray[np.uint32]:
+        """How many times each sample has been recorded. A read-only array, indexed by id."""
         return _read_only(self._table.entries["seen"])
 
     @property
     def predictions(self) -> np.ma.MaskedArray[Any, Any] | None:
-        """Each sample's latest prediction, masked where there is none. None before the first."""
+        """Each sample's latest prediction, as a masked array by id. `None` if there is none yet."""
         values = self._table.predictions
         if values is None:
             return None
@@ -136,11 +136,14 @@ class Ledger(LossSource):
 
     @property
     def correct(self) -> np.ma.MaskedArray[Any, Any]:
-        """Whether each sample was last right, masked where that is not known."""
+        """Whether each sample's latest prediction was right, by id. Masked where unknown."""
         return np.ma.MaskedArray(self._has(RIGHT), ~self._has(RIGHT | WRONG))
 
     def hardest(self, k: int) -> Ids:
-        """Return the ids of the `k` largest smoothed losses, largest first, or all there are."""
+        """Return the ids of the samples with the highest smoothed loss, highest first.
+
+        - `k`: the most ids to return. Samples that have no smoothed loss are left out.
+        """
         k, losses = whole("k", k, 0), self._table.entries["smoothed"]
         ids = np.flatnonzero(~np.isnan(losses))
         if 0 < k < len(ids):
@@ -149,7 +152,7 @@ class Ledger(LossSource):
         return self._hardest_first(ids)[:k]
 
     def mistakes(self) -> Ids:
-        """Return the ids whose last prediction was wrong, hardest first."""
+        """Return the ids whose latest prediction was wrong, highest smoothed loss first."""
         if not self._has(RIGHT | WRONG).any() and self.times_seen.any():
             raise ValueError(
                 "This ledger has not been told which predictions were right. Call "
@@ -158,7 +161,13 @@ class Ledger(LossSource):
         return self._hardest_first(np.flatnonzero(self._has(WRONG)))
 
     def subset(self, source: Any, ids: Any) -> Subset:
-        """Return a source of the samples `ids`. Its sample `i` has the id `subset.ids[i]` here."""
+        """Return a `Subset` of some samples, to train on them again. No data is copied.
+
+        This ledger records the subset's batches under the samples' original ids.
+
+        - `source`: the source whose losses were recorded.
+        - `ids`: the samples to keep, such as the result of `hardest` or `mistakes`.
+        """
         reader, (ids, _) = as_reader(source), identify(ids)
         if len(reader) != len(self):
             raise ValueError(
@@ -169,12 +178,18 @@ class Ledger(LossSource):
         return Subset(SubsetReader(reader, ids.copy()), source)
 
     def merge(self) -> None:
-        """Give every rank the records of all. Every rank must call it, and may do so often."""
+        """Give every rank the records of all ranks. Every rank must call it.
+
+        Merging again counts nothing twice. Without a process group, it does nothing.
+        """
         if self._group.size > 1:
             self._table.merge(self._group.gather(self._table.updates()))
 
     def save(self, path: PathLike) -> None:
-        """Write the ledger to a file, which is replaced whole or not at all."""
+        """Write the ledger to a file. With several ranks, `merge` on all, and then save on one.
+
+        - `path`: the `.npz` file to write. An existing file is replaced atomically.
+        """
         if self._group.size > 1 and len(self._table.unshared()):
             warnings.warn(
                 f"{path} will lack what the other ranks have recorded since the last merge. "
@@ -188,7 +203,14 @@ class Ledger(LossSource):
 
     @_OnClassOrInstance
     def load(self: Ledger | None, path: PathLike) -> Ledger:
-        """`Ledger.load(path)` returns a saved ledger. `ledger.load(path)` makes `ledger` that."""
+        """Read a saved ledger, and return it.
+
+        `Ledger.load(path)` makes a new ledger. `ledger.load(path)` replaces the contents of an
+        existing one, such as a ledger that an order already holds.
+
+        - `path`: a file that `save` wrote. A damaged file raises `FormatError`. Loading into a
+          ledger of another length raises `StateError`.
+        """
         table = file.read(Path(path))
         if self is not None and len(self) != len(table.entries):
             raise StateError(
@@ -200,7 +222,7 @@ class Ledger(LossSource):
         return self
 
     def to_frame(self) -> Any:
-        """Return a pandas data frame with one row a sample, indexed by id."""
+        """Return the ledger as a pandas data frame, with one row for each sample, indexed by id."""
         pd = require("pandas", None, "to_frame")
         frame = pd.DataFrame(
             {name: getattr(self, name) for name in ("last_loss", "smoothed_loss", "times_seen")}
@@ -219,7 +241,7 @@ class Ledger(LossSource):
         return _Snapshots(self)
 
     def _check(self, ids: Ids) -> None:
-        # Unsigned, a negative id is the largest.
+        # Viewed as unsigned, a negative id is the largest, so one argmax finds either fault.
         if len(ids) and not 0 <= (worst := ids.item(ids.view(np.uint64).argmax())) < len(self):
             raise ValueError(
                 f"The id {worst} is outside a ledger of {len(self)} "
@@ -239,14 +261,14 @@ def _table_of(ledger: Ledger) -> LedgerTable:
 
 
 def merge_over(snapshots: LossSnapshots, group: RankGroup) -> None:
-    """Have the ledger behind `snapshots` merge over the ranks of a loader that was given some."""
+    """Make the ledger behind `snapshots` merge over `group`, unless that is the default group."""
     assert isinstance(snapshots, _LedgerSnapshots)
     if group.own is not None:
         snapshots.group = group
 
 
 class _LedgerSnapshots:
-    """What the snapshots of a loader and those of its copies have in common."""
+    """The base of `_Snapshots` and `_SnapshotsOfCopy`."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -268,7 +290,7 @@ class _LedgerSnapshots:
 
 
 class _Snapshots(_LedgerSnapshots):
-    """A ledger as orders and draws see it. The snapshot is saved with the ledger."""
+    """Gives orders and draws one snapshot of the losses an epoch. It is saved with the ledger."""
 
     def freeze(self, epoch: int) -> Losses:
         table = _table_of(self._ledger)
@@ -288,7 +310,7 @@ class _Snapshots(_LedgerSnapshots):
 
 
 class _SnapshotsOfCopy(_LedgerSnapshots):
-    """A ledger as a copy of a loader sees it: the same losses, and a snapshot of its own."""
+    """Gives a copy of a loader snapshots of the same ledger, and leaves the original's intact."""
 
     def __init__(self, ledger: Ledger, frozen: Frozen | None) -> None:
         super().__init__(ledger)
@@ -300,7 +322,7 @@ class _SnapshotsOfCopy(_LedgerSnapshots):
         if found is None:
             merged = table
             if self.group.size > 1:
-                # A merge rounds the losses, so the ledger's own must not be merged any earlier.
+                # Merge a copy. Merging rounds the losses, which would change the original's run.
                 merged = copy.deepcopy(table)
                 merged.merge(self.group.gather(merged.updates()))
             found = self._snapshot(epoch, merged)
@@ -356,7 +378,7 @@ def _outcomes(batch: Any, rows: int, predictions: Any, correct: Any) -> tuple[An
 
 
 def _judged(batch: Any, predictions: NDArray[Any]) -> NDArray[np.bool_] | None:
-    """Compare predictions with the labels of an (inputs, labels) batch, if they are labels."""
+    """Tell which rows of an `(inputs, labels)` batch were predicted right, or None if unknown."""
     data = batch.data if isinstance(batch, Batch) else None
     if not isinstance(data, (tuple, list)) or len(data) != 2:
         return None

@@ -1,4 +1,4 @@
-"""The arrays behind a ledger, how records enter them, and how those of several ranks merge."""
+"""Stores a ledger's arrays, updates them with new records, and merges them across ranks."""
 
 import zlib
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ Frozen = tuple[int, NDArray[np.float32]]  # an epoch, and the losses that it is 
 
 
 class Updates(NamedTuple):
-    """What one rank has recorded since the last merge, and a checksum of what it had then."""
+    """One rank's records since the last merge. `basis` identifies its ledger at that merge."""
 
     basis: tuple[int, float, int]
     ids: Ids
@@ -44,7 +44,7 @@ class LedgerTable:
         self.mark_shared()
 
     def mark_shared(self) -> None:
-        """Note that every rank holds what this one does."""
+        """Note that all ranks now hold these entries, so the next merge sends only newer ones."""
         self._shared_seen = self.entries["seen"].copy()
         self._shared_smoothed = self.entries["smoothed"].copy()
         if self.outcomes is not None:
@@ -54,7 +54,7 @@ class LedgerTable:
         return np.flatnonzero(self.entries["seen"] != self._shared_seen)
 
     def enter(self, ids: Ids, losses: NDArray[Any], step: int) -> bool:
-        """Record a loss for each id, or none and return False if an id is out of range."""
+        """Record a loss for each id. If an id is out of range, record nothing and return False."""
         if losses.dtype != _FLOAT32:
             with np.errstate(over="ignore"):
                 losses = losses.astype(np.float32)
@@ -62,7 +62,7 @@ class LedgerTable:
         return kernel.enter(self.entries.view(np.uint8), ids, losses, step, self.smoothing)
 
     def enter_outcomes(self, ids: Ids, outcomes: Any, predictions: NDArray[Any] | None) -> None:
-        """Replace the outcomes. Of repeated ids, the last counts."""
+        """Replace the outcomes and predictions of `ids`. If an id repeats, its last row wins."""
         if predictions is not None:
             self._room_for(predictions)[ids] = predictions
         if self.outcomes is None:
