@@ -1,7 +1,7 @@
-"""A training-data loader that can be steered while it runs.
+"""A training-data loader whose batch size, weights and other settings can change while it runs.
 
-The names below, and the modules named after frameworks, are the whole public interface.
-The modules that define them are private.
+The public interface is the names below, `ladle.testing`, and the modules named after frameworks.
+All other modules are private.
 """
 
 from importlib import import_module

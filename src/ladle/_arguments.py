@@ -1,4 +1,4 @@
-"""Checks the loader's arguments, and spells out their short forms.
+"""Checks the loader's arguments, and builds its reader, timeline and plan from them.
 
 The timelines of rarer orders are imported at first use, to keep `import ladle` quick.
 """
@@ -27,7 +27,7 @@ from ladle.sources.reader import Reader
 from ladle.sources.stream import Stream, stream_spec
 
 T = TypeVar("T")
-# By default this many samples may fail, or one in this many if that is more.
+# The default `max_errors` is this number, or the source's length divided by it if that is more.
 _ERRORS = 100
 _MOST_SORTED = 100_000_000  # samples in a pass of a mix, unless its sources have more
 _CALLED_WITH = {
@@ -159,7 +159,7 @@ def _mix_timeline(mix: MixSpec, shuffle: bool, striping: Striping | None, seed: 
 
 
 def stream_timeline(stream: Stream, seed: int, lengths: dict[int, int]) -> Timeline:
-    """Return the timeline of a stream, whose reader fills in the `lengths` of its passes."""
+    """Return the timeline of a stream. The stream's reader records pass lengths in `lengths`."""
     from ladle.plan.timelines.stream import StreamTimeline
 
     spec = stream_spec(stream)
@@ -171,7 +171,7 @@ def stream_timeline(stream: Stream, seed: int, lengths: dict[int, int]) -> Timel
 
 
 def contents(given: Any) -> Contents | None:
-    """Return what recognises the sources of a mix by name, if states know them so."""
+    """For a mix whose states name each source, return the object that fingerprints them."""
     if not isinstance(given, Mix) or mix_spec(given).stored_names is None:
         return None
     from ladle.sources.combine.mix_contents import MixContents
@@ -180,7 +180,7 @@ def contents(given: Any) -> Contents | None:
 
 
 def reader(given: Any) -> Reader:
-    """Return the reader of the samples that have ids. That of a stream is empty."""
+    """Return the reader of the samples that have ids. For a stream, return an empty reader."""
     if isinstance(given, Mix):
         mix = mix_spec(given)
         return mix.joined if mix.streams else as_whole_reader(mix.joined)
@@ -244,7 +244,7 @@ def epoch_number(name: str, epoch: Any) -> int:
 
 
 def shard(shard: Any) -> tuple[Shard | None, RankGroup]:
-    """Return the shard, or None where it is to be looked up, and the ranks that it is one of."""
+    """Return the shard and its group of ranks. The shard is None if it is to be detected later."""
     if shard is None:
         return Shard(0, 1), WORLD
     if isinstance(shard, Shard):
@@ -260,7 +260,7 @@ def shard(shard: Any) -> tuple[Shard | None, RankGroup]:
 
 
 def callback(name: str, function: Any) -> Any:
-    """Return one of the loader's callbacks, unless it cannot take its arguments."""
+    """Return one of the loader's callbacks. Raise `TypeError` if it cannot take its arguments."""
     if function is None:
         return None
     if not callable(function):
@@ -274,7 +274,7 @@ def callback(name: str, function: Any) -> Any:
         called = function.forward if forwards else function
         signature = inspect.signature(called, follow_wrapped=False)
     except (TypeError, ValueError):
-        return function  # It is written in C, and does not say.
+        return function  # It is written in C, and has no signature to check.
     try:
         signature.bind(*arguments)
     except TypeError as error:

@@ -1,6 +1,6 @@
-"""The loader: joins a source, a plan and a fetcher.
+"""`Loader`, which joins a source, a plan and a fetcher.
 
-What only some loaders need is imported at first use, to keep `import ladle` quick.
+Modules that only some loaders need are imported at first use, to keep `import ladle` quick.
 """
 
 from __future__ import annotations
@@ -41,44 +41,70 @@ if TYPE_CHECKING:
 
 _ONE_PASS = Passes(1)
 _MOST_STEPS = 2**40
-# The arguments that `copy` takes from the cursor instead.
+# The arguments that are not stored for `copy`, which takes their current values from the cursor.
 _NOT_KEPT = ("self", "batch_size", "global_batch_size", "shard")
 
 
 class Loader(LoaderBase):
-    """Batches from a source, with a size that can change between any two of them.
+    """Turns a source of samples into batches, whose size can change between any two of them.
 
-        loader = ladle.Loader((images, labels), batch_size=32, shuffle=True)
-        for x, y in loader:          # one epoch; the next loop is the next epoch
-            loader.batch_size = 64   # the very next batch has 64 rows
+    ```python
+    loader = ladle.Loader((images, labels), batch_size=32, shuffle=True)
+    for x, y in loader:  # one epoch; the next loop is the next epoch
+        loader.batch_size = 64  # the very next batch has 64 rows
+    ```
 
-    Args:
-        source: an array or tensor, a tuple or dict of columns, a Ladle source, or any object
-            with `__len__` and `__getitem__`.
-        batch_size: rows for each rank, a schedule of them, or `Tokens(n)` under `Buckets`.
-        global_batch_size: the same over all ranks. Give just one of the two sizes.
-        shuffle: short for `order=Shuffle()`.
-        order: which sample stands at each position of a pass.
-        seed: decides the order and every `rng`.
-        epoch_length: `Passes(n)` or `Steps(n)`.
-        last: what becomes of an epoch's short last batch.
-        on_break: whether a loop after an unfinished one begins the next pass or goes on.
-            By default it restarts under `Passes(1)` and continues otherwise.
-        prepare: `f(sample)`, run on each sample after it is read.
-        augment: `f(sample, rng)`, run after `prepare`.
-        collate: `f(samples)`, in place of default collation. It may run early or twice.
-        batch_transform: `f(data, rng)`, run on each batch. It may run early or twice.
-        workers: `Threads(n)`, `Processes(n)` or just `n`. None and 0 read inline.
-            "auto" times the first samples, and chooses.
-        shard: "auto", a `Shard`, None for all the data, or the data-parallel ranks as a torch
-            `DeviceMesh` of one dimension or a process group.
-        to: "torch", "jax", "tensorflow" or a device. None gives NumPy arrays.
-        on_error: whether a sample that fails raises, is left out, or gives way to a random one.
-        max_errors: how many different samples may fail. By default 100, or 1% if that is more.
-        retries: how often a sample that raises an `OSError` is tried again, after growing pauses.
-        echo: an `Echo`, to use each loaded sample several times.
-        cache: a `Cache`, to keep prepared samples for later passes.
-        draws: `Draws(k)`, or a dict of them by name. Plain iteration then yields `(data, draws)`.
+    A loop over the loader yields each batch's data, and `batches()` also gives its ids, mask and
+    loss weights. `len(loader)` is the number of steps in the current epoch. Printing a loader shows
+    its source, order, sizes, rank and progress. A `with` block closes it at the end. Use a loader
+    from one thread at a time.
+
+    A wrong argument raises `ValueError` or `TypeError` at once, with the value and the remedy. So
+    does a callback that cannot take its arguments, such as an `augment` without `rng`.
+
+    - `source`: the samples. Give an array or tensor, a tuple or dict of columns, any object with
+      `__len__` and `__getitem__`, or one of Ladle's sources, such as `Parquet`, `Windows`, `Mix`
+      or `Stream`.
+    - `batch_size`, `global_batch_size`: the rows of a batch on each rank, or on all ranks together.
+      Give exactly one. It is an int, a schedule such as `Ramp`, a function from the samples
+      delivered so far to a size, or `Tokens(n)` if the order is `Buckets`.
+    - `shuffle`: whether to shuffle each pass. Files that are read in blocks are shuffled a window
+      of blocks at a time.
+    - `order`: which samples come when, such as `Stripes()`, `Buckets(lengths)` or an order of your
+      own. Give it in place of `shuffle=True`. With neither, samples come in the source's order.
+    - `seed`: an int from 0 to `2**64 - 1`. It decides the order, and the `rng` that callbacks get.
+    - `epoch_length`: how long one loop over the loader is: `Passes(n)` or `Steps(n)`.
+    - `last`: what to do with an epoch's short last batch. `"keep"` delivers it, `"drop"` leaves it
+      out, and `"pad"` fills it up with padding rows, whose mask is false.
+    - `on_break`: where a new loop begins after an unfinished one. `"restart"` begins the next epoch
+      at the start of the next pass, and `"continue"` takes the rest of the same epoch. The default
+      is `"restart"` under `Passes(1)`, and otherwise `"continue"`.
+    - `prepare`: a function `f(sample)` for work without randomness, such as decoding. It runs each
+      time that a sample is read. A cache or echo reuses its result.
+    - `augment`: a function `f(sample, rng)` for random changes. It runs after `prepare`, each time
+      that a sample is used. `rng` is a seeded NumPy `Generator`.
+    - `collate`: a function `f(samples)` that makes a batch from a list, in place of default
+      collation. It may run ahead of the loop, or twice for one batch.
+    - `batch_transform`: a function `f(data, rng)` that changes each collated batch. It too may run
+      ahead of the loop, or twice.
+    - `workers`: where samples are read: `Threads(n)`, `Processes(n)`, or an int for that many
+      processes. 0 reads on the training thread. So does `None`, except that Ladle may use threads
+      for its own decoding. `"auto"` times the first samples, and then chooses.
+    - `shard`: which part of each step this process takes. `"auto"` takes the rank from the
+      framework's process group, or else from `RANK` and `WORLD_SIZE`. You can also give a `Shard`,
+      the data-parallel ranks as a torch process group or one-dimensional `DeviceMesh`, or `None`
+      for all the data.
+    - `to`: converts each batch for `"torch"`, `"jax"` or `"tensorflow"`, or moves it to a torch or
+      JAX device. `None` gives NumPy arrays.
+    - `on_error`: what to do with a sample that fails. `"raise"` ends the loop at that sample's
+      batch, `"skip"` leaves the sample out, and `"replace"` puts a random other sample in its row.
+    - `max_errors`: how many different samples may be skipped or replaced on this rank before the
+      loader raises. The default is 100, or 1% of the source if that is more.
+    - `retries`: how many more times to try a sample that raises `OSError`, after growing pauses.
+    - `echo`: an `Echo`, to use each loaded sample several times.
+    - `cache`: a `Cache`, to keep prepared samples for later passes.
+    - `draws`: a `Draws`, or a dict of them by name, to add extra samples such as negatives to each
+      row. A loop over the loader then yields `(data, draws)`.
     """
 
     _foreign_names = (
@@ -159,7 +185,7 @@ class Loader(LoaderBase):
         plan.auto_echo = echo is not None and echo_spec(echo).auto
         own_shard, group = arguments.shard(shard)
         self._echo, self._cursor = echo, Cursor(plan, own_shard, on_break, group)
-        # For `copy`. A reader stands for its source where it can, so that no pickle holds both.
+        # For `copy`. Store the reader in place of the source if possible, or a pickle holds both.
         is_plain = draws is None and not isinstance(source, (Mix, Stream))
         self._given = given | {"source": spec.source if is_plain else source}
         self._wire(None if to is None else Destination(to))
@@ -183,16 +209,22 @@ class Loader(LoaderBase):
         return DataIterator(self._core)
 
     def batches(self) -> Iterator[Batch]:
-        """Iterate over one epoch, with the ids, mask and weights of each batch."""
+        """Iterate over one epoch as `Batch` objects, which add ids, a mask and loss weights."""
         return BatchIterator(self._core)
 
     def peek(self) -> Any:
-        """Return the data of the next batch, and move nothing."""
+        """Return the data of the next batch, without advancing the loader."""
         return self._core.peek()
 
     @property
     def batch_size(self) -> Any:
-        """The rows for each rank in the next full batch, or their mean, rounded up."""
+        """The rows that each rank gets in the next full batch. You can set it at any step.
+
+        Assign an int, a schedule or `Tokens(n)`, on every rank. The new size holds for the very
+        next batch, except that most grouped orders can be resized only between passes. If the
+        ranks' batches differ in size, this is their mean, rounded up. Under a budget of tokens it
+        is a `Tokens`.
+        """
         return self._cursor.size(per_rank=True)
 
     @batch_size.setter
@@ -201,7 +233,10 @@ class Loader(LoaderBase):
 
     @property
     def global_batch_size(self) -> Any:
-        """The rows over all ranks in the next full batch."""
+        """The rows that all ranks together get in the next full batch.
+
+        You can set it as you set `batch_size`. The one that you set last decides the other.
+        """
         return self._cursor.size(per_rank=False)
 
     @global_batch_size.setter
@@ -219,7 +254,12 @@ class Loader(LoaderBase):
 
     @property
     def shares(self) -> tuple[int, ...]:
-        """Each rank's rows of the next full batch. Set relative shares, or None for equal ones."""
+        """The rows that each rank gets in the next full batch, as a tuple by rank.
+
+        To give faster ranks more rows, assign a relative share for each rank, such as `[3, 1]`.
+        Assign `None` for equal shares. Do so on every rank at the same step. Echo, grouped orders
+        and streams in parts refuse unequal shares.
+        """
         return tuple(self._cursor.sharded().rows_by_rank().tolist())
 
     @shares.setter
@@ -228,7 +268,11 @@ class Loader(LoaderBase):
 
     @property
     def echo_factor(self) -> float:
-        """How often each new load is used. Set a number, or "auto", at any step."""
+        """How many times each newly loaded sample is used. It is 1 without echo.
+
+        If the loader has an `Echo`, you can assign a number or `"auto"` at any step. The new factor
+        holds for the samples that have not entered the echo buffer yet.
+        """
         return self._cursor.echo_factor
 
     @echo_factor.setter
@@ -238,31 +282,52 @@ class Loader(LoaderBase):
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next batch, from 0."""
+        """The epoch of the next batch, from 0. It goes up as an epoch's last batch is delivered."""
         return self._cursor.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. Just after loading a state, its own epoch moves nothing."""
+        """Go to the start of an epoch, as if any skipped epochs had run at the current size.
+
+        You never need this to reshuffle. Just after `load_state_dict`, setting the saved epoch does
+        nothing, so a loop that calls this before each epoch still resumes in mid-epoch.
+
+        - `epoch`: the number of the epoch, from 0.
+        """
         if self._cursor.set_epoch(arguments.epoch_number("epoch", epoch)):
             self._fetcher.forget()
 
     def ids_at(self, step: int) -> Ids:
-        """Return the ids of any step, over all ranks and without padding. Nothing is read or moved.
+        """Return the ids of any step's samples, over all ranks and without padding.
 
-        An earlier step is as it was steered, and a later one as it will be if nobody steers.
+        It reads no sample, does not move the loader, and needs no other rank. An earlier step has
+        the ids that it had. A later one has those that it will have if no setting changes.
+
+        - `step`: the number of the step, counted as `batch.step` is: from 0, through all epochs.
         """
         from ladle.steering import jumps
 
         return jumps.ids_at(self._core, whole("step", step, 0, _MOST_STEPS))
 
     def seek(self, step: int) -> None:
-        """Go to just before a step. The run's steering is replayed from there, until you steer."""
+        """Go to just before an earlier or later step. Call it on every rank.
+
+        After going back, the loader repeats the run's changes of size, weights and other settings,
+        each at its own step. That replay ends if you change a setting yourself.
+
+        - `step`: the number of the step, counted as `batch.step` is: from 0, through all epochs.
+        """
         from ladle.steering import jumps
 
         jumps.seek(self._core, whole("step", step, 0, _MOST_STEPS), self._first_sizing)
 
     def skip(self, steps: int) -> None:
-        """Move past some steps, which count as taken. Only a stream is read for that."""
+        """Move past some steps without delivering them. Call it on every rank.
+
+        The steps count as taken: the step number, a schedule and the epoch all move on. No sample
+        is read, except that a stream must be read to get past its items.
+
+        - `steps`: how many steps to skip.
+        """
         from ladle.steering import jumps
 
         if steps := whole("steps", steps, 0, _MOST_STEPS):
@@ -277,31 +342,51 @@ class Loader(LoaderBase):
         return True
 
     def total_steps(self, epochs: int) -> int:
-        """Count the steps in the first `epochs` epochs, those already taken included."""
+        """Count the steps in the run's first epochs, as a learning-rate schedule needs.
+
+        The count includes the steps already taken, and assumes the current size or schedule for the
+        rest. It raises `TypeError` if an epoch is endless, or is a stream's pass.
+
+        - `epochs`: how many epochs to count, from the start of the run.
+        """
         return self._cursor.next_plan().steps_before(arguments.epoch_number("epochs", epochs))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the place after the last batch handed over, as plain JSON values."""
+        """Return the loader's place after the last delivered batch, as plain JSON values.
+
+        Prefetched batches do not count. The state is the same on every rank, except with a stream
+        in parts, whose states you join with `merge_states`. It is safe to call in a signal handler.
+        """
         return self._view().save()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a saved place, size and weights, under any number of ranks and workers."""
+        """Resume from a state. The next loop finishes the saved epoch.
+
+        The numbers of ranks and workers may differ from the saved run's. The saved batch size and
+        weights replace this loader's, with a warning if they differ. A state that is damaged, or is
+        from other data or another order, seed or epoch length, raises `StateError`.
+
+        - `state_dict`: what `state_dict()` or `merge_states` returned.
+        """
         view, given = self._view(), self._cursor.plan.sizing
         view.load(state_dict)
         view.warn_of_overrides(given)
 
     @property
     def stats(self) -> Stats:
-        """What this loader has done so far, and where the time went."""
+        """A `Stats` with this loader's counts so far, and the time spent in each stage."""
         return self._fetcher.stats(self._cursor.plan)
 
     def copy(self, **changes: Any) -> Self:
-        """Return a loader at the same place, which can do nothing that changes this one.
+        """Return a loader at the same place, with its own workers. Using it leaves this one alone.
 
-            validation = loader.copy(source=held_out, shuffle=False, augment=None)
+        ```python
+        validation = loader.copy(source=held_out, shuffle=False, augment=None)
+        ```
 
-        `changes` are any of a loader's arguments. With a new source, order, seed, epoch_length,
-        last or echo, the copy begins at its first step.
+        - `changes`: new values for any of the loader's arguments. The copy keeps the current batch
+          size unless you give one. If you give `source`, `shuffle`, `order`, `seed`,
+          `epoch_length`, `last` or `echo`, the copy begins at its first step.
         """
         other: Self = copy.copy(self)
         if changes:
@@ -333,7 +418,7 @@ class Loader(LoaderBase):
             renew(self._core)
 
     def _set_apart(self) -> None:
-        """Replace all that a shallow copy shares with its original, and that a loop would move."""
+        """Give a shallow copy its own cursor and fetcher, so that it cannot move its original."""
         self._cursor, self._fetcher = copy.copy(self._cursor), self._fetcher.apart()
         stream_state = self._fetcher.stream_state
         self._cursor.plan.detach({} if stream_state is None else stream_state.lengths)

@@ -1,1 +1,1 @@
-"""Position to id: pure arithmetic on the arrays handed in."""
+"""Orders, which map the positions of a pass to sample ids. Nothing here reads a sample."""

@@ -13,7 +13,7 @@ from ladle._native import kernel
 from ladle.orders.permutation import permute, shuffled
 from ladle.orders.protocol import PassInfo
 
-# What a key of a pass is for. Saved states rely on these.
+# Tags that derive separate keys from a pass's key. They decide ids, so never change them.
 _BLOCKS, _WINDOW, _LOOSE = 1, 2, 3
 _MOST_CELLS = 2**17
 # For fewer places than this, one call of a binary search is the quickest.
@@ -21,13 +21,13 @@ _MANY_PLACES = 512
 
 
 class Blocks(NamedTuple):
-    """How a source's samples are stored. It decides ids, so it must depend on the files alone.
+    """The block layout of a source. It decides ids, so it must depend on the files alone.
 
     Attributes:
         starts: the first id of each block, and then the number of samples.
         nbytes: the size of each block once decoded. 0 marks *loose* samples, which can be read
             one by one at no extra cost.
-        window: the bytes of blocks whose samples are mixed together.
+        window: the shuffle window: how many bytes of blocks have their samples shuffled together.
     """
 
     starts: Ids
@@ -41,11 +41,13 @@ class Blocks(NamedTuple):
 
 
 class Stretches:
-    """Runs of the given lengths, laid end to end. It finds the part, file or block of an id.
+    """Runs of given lengths, laid end to end. It finds the run (part, file or block) of an id.
+
+    A *place* is an offset from the start of the first run.
 
     Attributes:
-        starts, ends: of each run. A run may be empty.
-        total: the length of all.
+        starts, ends: the bounds of each run. A run may be empty.
+        total: the sum of the lengths.
     """
 
     def __init__(self, lengths: Ids | Sequence[int]) -> None:
@@ -60,8 +62,9 @@ class Stretches:
 
     @cached_property
     def _cells(self) -> Ids | None:
-        # A binary search for shuffled places mispredicts at each step. Cut into cells no longer
-        # than the shortest run, a place is in the run of its cell's start, or else in the next.
+        # A lookup table, because a binary search for shuffled places mispredicts every branch. No
+        # cell is longer than the shortest run. So a place is in the run where its cell starts, or
+        # else in the next run.
         if self._bits < 0 or self.total >> self._bits >= _MOST_CELLS:
             return None
         starts = np.arange(0, self.total, 1 << self._bits)
@@ -72,7 +75,7 @@ class Stretches:
         return [0, *self.ends.tolist()]
 
     def locate(self, place: int) -> tuple[int, int]:
-        """Return the number of the run that one place is in, and how far into it that is."""
+        """Return the number of the run that holds a place, and the place's offset in that run."""
         number = bisect_right(self._bounds, place) - 1
         return number, place - self._bounds[number]
 
@@ -85,7 +88,7 @@ class Stretches:
         return numbers
 
     def divide(self, places: Ids) -> list[tuple[int, Ids, Ids]]:
-        """Return each run that `places` touch, their rising rows, and how far into it they are."""
+        """Group `places` by run. Return each run's number, indices into `places`, and offsets."""
         if not len(places):
             return []
         numbers = self.find(places)
@@ -108,7 +111,7 @@ class Stretches:
 
 
 class Numbering:
-    """Runs of consecutive numbers, each from its own first."""
+    """Maps places to ids, where each run of places has consecutive ids from its own first id."""
 
     def __init__(self, firsts: Ids, lengths: Ids) -> None:
         self._runs = Stretches(lengths[lengths > 0])

@@ -1,4 +1,4 @@
-"""Batches of samples of like length, which need little padding."""
+"""`Buckets`: batches of samples of similar length, which need little padding."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -16,17 +16,17 @@ from ladle.orders.spec import Grouping, OrderSpec, PerSampleOrder, Sorting
 
 
 class Buckets(PerSampleOrder):
-    """Sorts the samples by length, cuts them into batches, and shuffles the batches.
+    """Makes batches of samples of similar length, which need little padding.
 
-    The batch size is a count of rows, or `Tokens(n)`, and can change at any step. Equal lengths are
-    sorted anew each pass.
+    It sorts the samples by length, cuts them into batches, and shuffles the batches. Samples of
+    equal length fall in a new random order each pass. The batch size is a count of rows or
+    `Tokens(n)`, and you can change it at any step.
 
-    Args:
-        lengths: the length of each sample, or the name of a column of lengths, lists or texts. For
-            a `Mix` it may also be a list or a dict, with one of those for each source.
-        pool: sort only within random pools of this many samples. Batches then vary more from
-            pass to pass, and need more padding. A `Mix` gives one pool after another.
-        reshuffle: with False, every pass repeats the first.
+    - `lengths`: the length of each sample, or the name of a column of lengths, lists or texts. For
+      a `Mix` it may also be a list or a dict, with an array or a name for each source.
+    - `pool`: sort only within random pools of this many samples. Batches then vary more from pass
+      to pass, and need more padding. A `Mix` is always sorted in pools, one after another.
+    - `reshuffle`: with `False`, every pass repeats the first.
     """
 
     def __init__(self, lengths: Any, *, pool: int | None = None, reshuffle: bool = True) -> None:
@@ -92,7 +92,7 @@ class _Sorter:
         return ids[np.argsort(pools[ids], kind="stable")]
 
     def _turns(self, key: int) -> Ids:
-        """Return each sample's turn at joining a pool."""
+        """Return each sample's index in the sequence that is cut into pools."""
         return shuffled(len(self.lengths), derive(key, 1))
 
     def pool_size(self, group_size: GroupSize) -> int:
@@ -101,7 +101,7 @@ class _Sorter:
         return pool if group_size.tokens else -(-pool // group_size.size) * group_size.size
 
     def cuts(self, group_size: GroupSize, ids: Ids | None) -> Ids:
-        """Return the bounds of the groups. Without `ids`, for the one pool of all samples."""
+        """Return the bounds of the groups. `ids` may be None if the pools do not affect them."""
         samples = len(self.lengths)
         if not group_size.tokens:
             cuts = np.arange(0, samples + group_size.size, group_size.size)
@@ -124,14 +124,14 @@ class _Sorter:
 
 
 class _SorterInTurn(_Sorter):
-    """Fills its pools with consecutive samples."""
+    """A sorter whose pools hold consecutive samples, not random ones."""
 
     def _turns(self, key: int) -> Ids:
         return np.arange(len(self.lengths))
 
 
 class _Sorted(Groups):
-    """Sorts only when ids are asked for, so that counting the steps of a run is quick."""
+    """One pass of `Buckets`. It sorts only when asked for ids, so that counting steps is quick."""
 
     def __init__(self, sorter: _Sorter, group_size: GroupSize, key: int) -> None:
         self._sorter, self._group_size, self._key = sorter, group_size, key
@@ -164,7 +164,7 @@ class _Sorted(Groups):
         return self._places(short, inverse=True), rows[short]
 
     def _places(self, groups: Ids, *, inverse: bool = False) -> Ids:
-        """Return where some groups lie among the cuts, or with `inverse` the other way round."""
+        """Map shuffled group numbers to their indices in `_cuts`, or with `inverse` back again."""
         return permute(groups, self.count, derive(self._key, 3), inverse=inverse)
 
     def _members(self, start: int, stop: int) -> Ids:

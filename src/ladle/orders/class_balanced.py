@@ -15,15 +15,15 @@ from ladle.orders.spec import Grouping, OrderSpec, PerSampleOrder
 
 
 class ClassBalanced(PerSampleOrder):
-    """Each batch holds `batch_size / per_class` classes, with `per_class` samples of each.
+    """Fills each batch with `batch_size / per_class` classes, and `per_class` rows of each.
 
-    A pass has as many batches as a plain one. All classes come equally often, so the samples of
-    a small class repeat, and a large class gives a random part of its own.
+    A pass has as many batches as it would under `Shuffle`. All classes come equally often, so the
+    samples of a small class repeat, and a large class gives only a random part of its samples.
 
-    Args:
-        labels: the class of each sample, or the name of the source's column that holds it.
-        per_class: the rows for one class. They are distinct, if the class is large enough.
-        reshuffle: with False, every pass repeats the first.
+    - `labels`: the class of each sample, or the name of the source's column that holds it.
+    - `per_class`: how many rows of a batch each class gets. They hold distinct samples if the class
+      is large enough. Each rank's batch size must be a multiple of this.
+    - `reshuffle`: with `False`, every pass repeats the first.
     """
 
     _checksum = 0

@@ -1,4 +1,4 @@
-"""Easy samples first."""
+"""`Curriculum`, an order that gives easy samples first."""
 
 import math
 from collections.abc import Callable
@@ -17,15 +17,18 @@ _PASSES_KEPT = 2
 
 
 class Curriculum(PerSampleOrder):
-    """Each pass goes from easy samples to hard ones, shuffled within each stage.
+    """Gives easy samples before hard ones.
 
-    Args:
-        difficulty: a number for each sample, or the name of the source's column that holds it. By
-            default each distinct value is a stage.
-        stages: make this many stages of equal size instead.
-        pacing: `f(pass_index)`, the share of the samples that a pass holds: the easiest ones,
-            all shuffled together. It takes the place of stages, and must be pure.
-        reshuffle: with False, every pass is shuffled as the first.
+    By default each pass goes through *stages* of rising difficulty, and shuffles the samples within
+    each stage. With `pacing`, early passes instead hold only the easiest samples.
+
+    - `difficulty`: a number for each sample, or the name of the source's column that holds it.
+      Lower is easier.
+    - `stages`: how many stages of equal size to make. By default each distinct value is a stage.
+    - `pacing`: a pure function `f(pass_index)` that returns the share of the samples in that pass.
+      The pass holds the easiest ones, all shuffled together. A share above 1 counts as 1. Give
+      `stages` or `pacing`, not both.
+    - `reshuffle`: with `False`, every pass uses the same shuffle as the first.
     """
 
     def __init__(
@@ -51,24 +54,31 @@ class Curriculum(PerSampleOrder):
         if self._stages is None and self._pacing is None:
             self._stage_of = per_sample.classes("difficulty", difficulty)[1]
             return
-        # Ties fall at random, or data sorted by class would give its first classes first.
+        # Break ties at random. Otherwise data sorted by class would give its first classes first.
         self._ranked = sorted_at_random(difficulty, 0)
         if self._stages is not None:
             self._stage_of = np.empty(self._samples, np.int64)
             self._stage_of[self._ranked] = np.arange(self._samples) * self._stages // self._samples
 
     def length(self, this_pass: PassInfo) -> int:
-        """Return the number of samples in a pass."""
+        """Return the number of samples in a pass. A loader calls this for you.
+
+        - `this_pass`: the `PassInfo` of that pass.
+        """
         self._refuse_unfilled()
         if self._pacing is None:
             return self._samples
         paced = self._pacing(this_pass.index)
-        # Above 1 it is held at 1, so that a plain rising line will do.
+        # Cap the share at 1, so that the user's function can be a plain rising line.
         paced = share(f"pacing({this_pass.index})", 1 if paced > 1 else paced)
         return max(1, math.ceil(round(paced * self._samples, 6)))
 
     def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
-        """Return the ids at `positions` of a pass."""
+        """Return the ids at some positions of a pass. A loader calls this for you.
+
+        - `positions`: an int64 array of positions in the pass.
+        - `this_pass`: the `PassInfo` of that pass.
+        """
         self._refuse_unfilled()
         key = self._key(this_pass)
         if self._pacing is not None:

@@ -14,15 +14,15 @@ from ladle.orders.feedback import chances
 from ladle.orders.spec import LossSnapshots, Weights
 
 _REDRAWS = 32
-# An *origin* numbers a sample in what the rows and the source of the draws have in common. Equal
-# origins mean the same sample, except for this one, which is that of all the samples outside.
+# A sample's *origin* is its id in the data that the rows and the source of the draws share. Equal
+# origins mean the same sample. Samples outside that shared data all have this origin instead.
 NO_ORIGIN = np.iinfo(np.int64).max
 VACANT = -1  # stands for an id that is yet to be drawn
 
 
 @dataclass(frozen=True)
 class Classes:
-    """The distinct labels, and the number among them of each row's and of each sample's."""
+    """The distinct labels, and the index into them of each row and of each sample to draw from."""
 
     labels: NDArray[Any]
     of_rows: Ids
@@ -32,7 +32,7 @@ class Classes:
     def of(cls, name: str, of_rows: NDArray[Any], of_samples: NDArray[Any]) -> "Classes":
         joined, both = of_rows, [of_rows, of_samples]
         if of_rows is not of_samples:
-            # Left to NumPy, signed beside unsigned labels would be rounded to floats, and merge.
+            # NumPy would join signed and unsigned labels as floats, and rounding could merge some.
             whole = {of_rows.dtype.kind, of_samples.dtype.kind} == {"i", "u"}
             joined = np.concatenate(
                 both, dtype=exact_type(both) if whole else None, casting="unsafe"
@@ -42,19 +42,19 @@ class Classes:
 
 
 class Places:
-    """The samples to choose among, lined up by class and then by origin.
+    """The samples to draw from, sorted by class and then by origin. A *place* is an index in that.
 
-    So a class is one run of places, and so are the copies of one sample.
+    So each class is one run of places, and so are the copies of one sample.
 
     Attributes:
-        members: the id at each place, or None if that is the place itself.
-        origins: those of all places in rising order, or None if a sample's origin is its id.
+        members: the id at each place, or None if each id equals its place.
+        origins: the origins of all places in rising order, or None if a sample's origin is its id.
     """
 
     def __init__(
         self, ids: Ids | int, classes: Ids | None, origins: Ids | None, *, finds_origins: bool
     ) -> None:
-        """An int stands for all the ids below it. `classes` and `origins` are those of `ids`."""
+        """`ids` may be an int `n`, for `range(n)`. `classes` and `origins` have one entry an id."""
         keys = [key for key in (origins, classes) if key is not None]
         self.members = turn = np.lexsort(keys) if keys else None
         if isinstance(ids, int):
@@ -103,7 +103,7 @@ class Places:
 
 
 class _Choice(NamedTuple):
-    """For each row, the `size` places from `start` on, less some gaps in rising order."""
+    """The places that each row may draw: `size` of them from `start`, except for sorted `gaps`."""
 
     start: Any
     size: Any
@@ -126,7 +126,7 @@ class Drawing(NamedTuple):
     ledger: LossSnapshots | None
 
     def among(self, ids: Ids) -> "Drawing":
-        """Return the same rules for only some of the rows' own source. `ids` are distinct."""
+        """Return the same rules, drawing only from some distinct `ids` of the rows' own source."""
         classes = None if self.classes is None else self.classes.of_samples[ids]
         excludes = self.origins_of is not None
         places = Places(ids, classes, ids if excludes else None, finds_origins=excludes)
@@ -170,10 +170,10 @@ class Drawing(NamedTuple):
         unreadable: Collection[int],
         attempt: int,
     ) -> None:
-        """Fill the `VACANT` ends of the rows of `drawn`, as far as there are samples that fit.
+        """Fill the `VACANT` entries that end the rows of `drawn`, while suitable samples remain.
 
-        A key and an `attempt` stand for a list of candidates, of which a row takes the first that
-        are readable. So it does not matter when a sample was found to be unreadable.
+        A row's key and `attempt` fix its list of candidates, and the row takes the first readable
+        ones. So the result does not depend on when a sample was found to be unreadable.
         """
         short = np.flatnonzero(drawn[:, -1] == VACANT)
         if not short.size:
@@ -218,9 +218,9 @@ class Drawing(NamedTuple):
     def _attempt(
         self, keys: Ids, choice: _Choice, edges: Weights | None, attempt: int, count: int
     ) -> Ids:
-        """Return the first `count` ids of a list for each row.
+        """Return the first `count` candidates of each row.
 
-        Without replacement, those past a row's number of choices mean nothing.
+        Without replacement, the entries beyond a row's number of choices are meaningless.
         """
         words, left = derive_rows(attempt, keys, count), choice.left
         if edges is not None:

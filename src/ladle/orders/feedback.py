@@ -27,7 +27,7 @@ FLOOR = 0.2
 
 
 def chances(losses: Losses, floor: float = FLOOR, power: float = 1) -> Weights:
-    """Return how often each sample is due in a pass: by loss, but at least `floor` times."""
+    """Return each sample's expected count in a pass. It grows with the loss, from `floor` up."""
     seen = np.isfinite(losses)
     if not seen.any():
         return np.ones(len(losses))
@@ -66,16 +66,17 @@ class _FeedbackOrder(BuiltinOrder, ABC):
 
 
 class Hardest(_FeedbackOrder):
-    """Samples come in proportion to their smoothed loss, with weights that undo the bias.
+    """Gives samples with a high loss more often, with loss weights that undo the bias.
 
-    The weights are in `batch.loss_weights`. A sample not yet seen counts as the hardest.
+    A pass is as long as the source. Each epoch follows the smoothed losses that the ledger had at
+    its start, and a sample with no loss yet counts as the hardest. Multiply each row's loss by
+    `batch.loss_weights` to keep the gradient unbiased.
 
-    Args:
-        ledger: the `Ledger` in which the loop records the losses.
-        floor: the share of a pass that is spread evenly. Every sample is due at least this often
-            in a pass, and no weight exceeds `1 / floor`.
-        power: sample by this power of the loss.
-        reshuffle: with False, passes differ only as the losses do.
+    - `ledger`: the `Ledger` in which your loop records the losses.
+    - `floor`: the share of a pass that is spread evenly over all samples. Each sample comes at
+      least this often a pass on average, and no row is upweighted by more than `1 / floor`.
+    - `power`: the rest of the pass is shared out in proportion to this power of the loss.
+    - `reshuffle`: with `False`, passes differ only because the losses do.
     """
 
     _refreshes_in_mid_pass = True
@@ -112,16 +113,17 @@ class _ByLoss:
 
 
 class Prune(_FeedbackOrder):
-    """Each pass skips a random part of the well-learnt samples, and upweights the rest of them.
+    """Shortens each pass by skipping a random part of the samples with the lowest losses.
 
-    The weights are in `batch.loss_weights`. The first pass holds every sample.
+    The low-loss samples that stay are upweighted to stand for the skipped ones. Multiply each row's
+    loss by `batch.loss_weights` to keep the gradient unbiased. The first pass holds every sample.
 
-    Args:
-        ledger: the `Ledger` in which the loop records the losses.
-        share: the part of the well-learnt samples to skip.
-        quantile: the part of all samples that count as well learnt: those of lowest smoothed loss.
-        until: the pass from which on nothing is skipped. End a run with a few such passes.
-        reshuffle: with False, passes differ only as the losses do.
+    - `ledger`: the `Ledger` in which your loop records the losses.
+    - `share`: the fraction of the well-learnt samples that each pass skips.
+    - `quantile`: the fraction of all samples that count as well learnt, by lowest smoothed loss.
+    - `until`: the number of the pass from which nothing is skipped any more. End a run with a few
+      such full passes.
+    - `reshuffle`: with `False`, passes differ only because the losses do.
     """
 
     def __init__(
@@ -141,7 +143,7 @@ class Prune(_FeedbackOrder):
 
     def _length(self, pass_index: int) -> int:
         prunes = pass_index > 0 and (self._until is None or pass_index < self._until)
-        # Some must stay, to stand for the rest.
+        # At least one well-learnt sample must stay, to carry the weight of the skipped ones.
         skipped = min(round(self._share * self._learnt), max(0, self._learnt - 1))
         return len(self._snapshots) - prunes * skipped
 
@@ -153,7 +155,7 @@ class Prune(_FeedbackOrder):
 
 
 class _Pruned:
-    """The passes of `Prune`. `ranked` is the ids by rising loss, of which `learnt` are easy."""
+    """The passes of `Prune`. `ranked` has the ids by rising loss. Its first `learnt` are easy."""
 
     def __init__(
         self, ranked: Ids, learnt: int, length: Callable[[int], int], key: Callable[[PassInfo], int]

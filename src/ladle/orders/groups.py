@@ -25,12 +25,12 @@ class GroupSize(NamedTuple):
 
 
 class Taken:
-    """A set of numbers from 0, such as the samples of a pass that have been given. Never changes.
+    """An immutable set of numbers from 0, such as the samples that a pass has delivered.
 
     Attributes:
         done: the least number that is not in the set.
-        later: the members above it, rising.
-        count: of all the members.
+        later: the members above `done`, in rising order.
+        count: the number of members.
     """
 
     def __init__(self, done: int = 0, later: Ids = _NONE) -> None:
@@ -38,12 +38,12 @@ class Taken:
         self.done, self.later, self.count = done + lead, later[lead:], done + len(later)
 
     def left(self, indices: Ids) -> Ids:
-        """Return the numbers that are not in the set, by their indices among all such."""
+        """Index into the sorted numbers that the set lacks: index 0 gives the least of them."""
         gaps = self.later - self.done - np.arange(len(self.later))
         return self.done + indices + gaps.searchsorted(indices, "right")
 
     def then(self, more: "Taken") -> "Taken":
-        """Return the set with more members, which are given by their indices as for `left`."""
+        """Return this set with more members. `more` holds their indices, as `left` takes them."""
         if not self.count:
             return more
         done = self.left(np.array([more.done])).item()
@@ -54,8 +54,8 @@ class Taken:
 class Groups(ABC):
     """One pass as `count` batches of up to `width` rows, which hold `rows` rows in all.
 
-    Group `g` has the positions from `shift + g * width` on. If the pass has been cut anew on the
-    way, the groups before `first` had another size, and only count.
+    Group `g` begins at position `shift + g * width`. If the size changed in mid-pass, the groups
+    before `first` had another size. They are included in `count`, but their ids are not known.
     """
 
     count: int
@@ -84,7 +84,7 @@ class Groups(ABC):
         raise NotImplementedError
 
     def taken(self, group: int) -> Taken:
-        """Return what the groups before `group` hold. Only the groups of a `Sorting` tell."""
+        """Return the samples in the groups before `group`. Only `Buckets` implements this."""
         raise NotImplementedError
 
     def at_share(self, part: int, whole: int) -> int:

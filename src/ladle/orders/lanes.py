@@ -16,17 +16,16 @@ from ladle.orders.spec import BuiltinOrder, Grouping, OrderSpec
 
 
 class Lanes(BuiltinOrder):
-    """For models with state: row `i` of a batch holds the sample after row `i` of the last.
+    """Makes row `i` of each batch continue row `i` of the batch before, as a stateful RNN needs.
 
-    Each series goes whole to the lane that is free first, and `batch.resets` marks the rows that
-    begin anew. If there are fewer series than lanes, the longest are cut into equal pieces. A lane
-    with nothing left holds padding.
+    Each row is a *lane*. Each series goes whole to the lane that is free first, and `batch.resets`
+    marks the rows that begin a new series. If there are fewer series than lanes, the longest are
+    cut into equal pieces. A lane with no series left holds padding rows.
 
-    Args:
-        lengths: the number of samples in each series. By default they are the series of
-            `Windows` or the parts of a `Concat`, and any other source is one long series.
-        shuffle: whether the series come in random order.
-        reshuffle: with False, every pass repeats the first.
+    - `lengths`: the number of samples in each series. By default the series are those of `Windows`
+      or the parts of a `Concat`, and any other source is one long series.
+    - `shuffle`: whether the series come in random order.
+    - `reshuffle`: with `False`, every pass repeats the first.
     """
 
     def __init__(

@@ -7,18 +7,18 @@ T = TypeVar("T")
 
 
 class Watcher(Protocol):
-    """Holds ids that were worked out under the present weights."""
+    """An object that holds ids computed under the current weights, and drops them on a change."""
 
     def withdraw(self) -> None: ...
 
 
 class LiveWeights(Generic[T]):
-    """The present weights, which the user's object and its loaders share."""
+    """The current weights, shared between the user's `Mix` or `Weighted` and its loaders."""
 
     _watchers: WeakSet[Watcher] | None = None
 
     def __init__(self, shares: T, unset: T) -> None:
-        """`unset` stands for the chosen weights until the user has chosen any."""
+        """`unset` is the value that `chosen` reports until the user sets any weights."""
         self._shares = shares
         # How often the user has set the weights, and to what. Loading a state leaves this alone.
         self._chosen = (0, unset)
@@ -57,7 +57,7 @@ class LiveWeights(Generic[T]):
 
 
 class WeightsOfCopy(LiveWeights[T]):
-    """Follows the weights that the user sets, and keeps those of a loaded state to itself."""
+    """The weights of a copied loader. They follow the user's, but a loaded state's stay local."""
 
     def __init__(self, original: LiveWeights[T]) -> None:
         self._original = original

@@ -1,4 +1,7 @@
-"""Decides which source of a mix has each turn, so that every stretch keeps the proportions."""
+"""Assigns each position of a mix to a source, so that every stretch keeps the proportions.
+
+A *turn* is a position of the mix, counted through all its passes.
+"""
 
 import copy
 import math
@@ -21,9 +24,9 @@ MOST_TURNS = 2**31
 # The names of a mix's order. States hold their checksum.
 SHUFFLED, IN_ORDER = "shuffled", "in order"
 Mask = NDArray[np.bool_]
-# Divides turns between two halves of some sources. It takes the shares of the rarer half and of
-# both, the sources, the turns, and their indices among all that are being dealt. It tells which
-# turns go to the rarer half, and how many have before each.
+# A *fork* divides turns between two halves of some sources. Its arguments are the rarer half's
+# share, both halves' share, the sources, the turns, and their indices among all turns being dealt.
+# It returns which turns go to the rarer half, and how many turns that half has had before each.
 Fork = Callable[[int, int, range, Ids, Ids], tuple[Mask, Ids]]
 _WeightsOfCopy = WeightsOfCopy  # as an earlier release pickled it
 
@@ -41,7 +44,7 @@ class MixIds:
     The items of the streams follow in turn: the first item of each stream, then the second.
 
     Attributes:
-        sizes: of each source, and 0 for a stream.
+        sizes: the length of each source, or 0 for a stream.
         indexed: the numbers of the sources with ids.
     """
 
@@ -73,8 +76,8 @@ class Mixture:
     """The order of a mix. Each source goes through its own passes, one after another.
 
     Attributes:
-        length: of a pass of the mix, or None if it holds streams.
-        names: of the sources, or None for a list.
+        length: the length of a pass of the mix, or None if the mix holds streams.
+        names: the names of the sources, or None if they were given as a list.
     """
 
     def __init__(
@@ -131,7 +134,8 @@ def as_proportions(weights: Sequence[float]) -> Proportions:
 def deal(shares: Proportions, turns: Ids, fork: Fork) -> Iterator[tuple[int, Ids, Ids]]:
     """Assign `turns` to the sources, by splitting the sources in halves again and again.
 
-    Yield each source, the indices in `turns` of its own, and its count of turns before each.
+    For each source, yield its number, the indices in `turns` of its turns, and how many turns it
+    had had before each of those.
     """
 
     def descend(sources: range, rows: Ids, own: Ids) -> Iterator[tuple[int, Ids, Ids]]:
@@ -148,7 +152,7 @@ def deal(shares: Proportions, turns: Ids, fork: Fork) -> Iterator[tuple[int, Ids
 
 
 def dealt(shares: Proportions, turns: Ids, fork: Fork, sources: range | None = None) -> list[Ids]:
-    """Return, for each source, how many of the turns before each of `turns` are its own."""
+    """Return, for each source, how many turns it has had before each of `turns`."""
     sources = range(len(shares)) if sources is None else sources
     if len(sources) == 1 or not turns.any():
         return [turns] * len(sources)
@@ -168,10 +172,9 @@ def _parts(shares: Proportions, rare: range, both: range) -> tuple[int, int]:
 
 
 def fork_at_random(key: int) -> Fork:
-    """Give the rarer half one turn out of every `total / part`.
+    """Return a fork that gives the rarer half one random turn out of every `total / part`.
 
-    It is a random one: a fixed pattern would fall in step with the ranks, and give each of them a
-    single source.
+    A fixed pattern would fall in step with the ranks, and give each rank a single source.
     """
 
     def fork(part: int, total: int, both: range, turns: Ids, rows: Ids) -> tuple[Mask, Ids]:
@@ -189,10 +192,10 @@ def fork_at_random(key: int) -> Fork:
 
 
 def fork_in_stripes(key: int, stripes: Ids, count: int) -> Fork:
-    """Give the rarer half evenly spaced turns of each stripe. `stripes` has that of each turn.
+    """Return a fork that gives the rarer half evenly spaced turns within each stripe.
 
-    The stripes begin at evenly spread phases. So each stripe keeps the proportions by itself, and
-    so does one turn of every stripe.
+    `stripes` has the stripe of each turn. The stripes begin at evenly spread phases. So each stripe
+    keeps the proportions by itself, and so does a round of one turn from every stripe.
     """
 
     def fork(part: int, total: int, both: range, turns: Ids, rows: Ids) -> tuple[Mask, Ids]:

@@ -1,4 +1,4 @@
-"""Arguments with one value for each sample: lengths, weights, labels."""
+"""Checks and stores arguments that have one value for each sample: lengths, weights, labels."""
 
 import binascii
 import zlib
@@ -15,10 +15,10 @@ _PACKED_AT_ONCE = 2**18
 
 
 def as_array(name: str, values: Any) -> NDArray[Any]:
-    """Return an argument as an array in which values that differ still do."""
+    """Convert an argument to an array, without letting the cast merge distinct values."""
     array = backends.to_numpy(values) if backends.is_tensor(values) else named_array(name, values)
     if array.dtype.hasobject and array.ndim == 1 and isinstance(values, (list, tuple)):
-        # Numbers beside text can be sorted only as text. That does no harm unless it merges some.
+        # A mix of numbers and text sorts only as text. Convert it, unless that merges values.
         text = np.asarray(values)
         if text.dtype.kind in "US" and _distinct(values) == len(np.unique(text)):
             return text
@@ -55,7 +55,7 @@ def numbers(name: str, values: Any, *, least: float = -np.inf, whole: bool = Fal
 
 
 def classes(name: str, labels: NDArray[Any]) -> tuple[NDArray[Any], Ids]:
-    """Return the distinct labels in order, and the number among them of each sample's."""
+    """Return the sorted distinct labels, and each sample's index into them."""
     try:
         distinct, codes = np.unique(labels, return_inverse=True)
     except TypeError as error:

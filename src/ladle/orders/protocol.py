@@ -6,13 +6,16 @@ from ladle._keys import ORDER, Ids, derive
 
 
 class PassInfo:
-    """All that an order may depend on, beside its own arguments.
+    """The facts about a pass that a loader gives to an order's `ids` and `length` methods.
+
+    An order must depend only on these and on its own arguments.
 
     Attributes:
-        samples: the length of the source.
-        seed: the loader's seed.
-        index: the number of the pass, from 0.
-        key: a 64-bit hash of `seed` and `index`, to seed this pass with.
+
+    - `samples`: the length of the source.
+    - `seed`: the loader's seed.
+    - `index`: the number of the pass, from 0.
+    - `key`: a 64-bit hash of `seed` and `index`. Use it to seed this pass's randomness.
     """
 
     # Facts arrive in one object, so that one can be added without breaking any order.

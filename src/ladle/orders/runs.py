@@ -14,7 +14,12 @@ from ladle.orders.spec import BuiltinOrder, Grouping, OrderSpec
 
 
 class ShuffleBatches(BuiltinOrder):
-    """The batches that the source's own order would give, in a new random order each pass."""
+    """Cuts the source into batches of consecutive samples, and shuffles only the batches.
+
+    The cuts are the same in every pass. Use it for data that you have already sorted.
+
+    - `reshuffle`: with `False`, every pass repeats the first.
+    """
 
     def __init__(self, *, reshuffle: bool = True) -> None:
         super().__init__(reshuffle)
@@ -27,12 +32,14 @@ class ShuffleBatches(BuiltinOrder):
 
 
 class Runs(BuiltinOrder):
-    """Each batch holds consecutive samples of one series, and the batches come shuffled.
+    """Fills each batch with consecutive samples of one series, and shuffles the batches.
 
-    Args:
-        starts: "tiled" gives each sample once a pass, and moves the cuts between batches at
-            random from pass to pass. "all" gives every possible full batch once a pass.
-        reshuffle: with False, every pass repeats the first.
+    The series are those of `Windows` or the parts of a `Concat`. Any other source is one series.
+
+    - `starts`: where batches may begin. `"tiled"` gives each sample once a pass, and moves the cuts
+      between batches at random from pass to pass. `"all"` gives every possible full batch once a
+      pass, so most samples come `batch_size` times.
+    - `reshuffle`: with `False`, every pass repeats the first.
     """
 
     def __init__(

@@ -1,14 +1,15 @@
 """The contract between an order and the plan.
 
-`order_spec` describes any order, Ladle's or a user's, and the plan uses nothing else of it but
-`ids`, `length` and its repr. An order is of one of four kinds:
+`order_spec` describes any order, Ladle's or a user's. Apart from that description, the plan uses
+only the order's `ids`, `length` and repr. An order is of one of four kinds:
 
 - A plain order maps positions to ids, as `protocol.Order` describes.
 - A grouped order decides whole batches. It has a `Grouping`.
 - A feedback order follows the losses in a ledger. It has a `Feedback`.
 - `Stripes` follows the blocks of the source. It has a `Striping`.
 
-An order that was given a column's name also has a `Lookup`, by which the loader completes it.
+An order that was given a column's name also has a `Lookup`, through which the loader supplies that
+column's values.
 """
 
 from abc import ABC, abstractmethod
@@ -60,10 +61,10 @@ class LossSnapshots(Protocol):
         """Return the smoothed losses of all ranks as they were at the first call for `epoch`."""
 
     def recall(self, epoch: int, fits: Callable[[Losses], bool]) -> bool:
-        """Go back to a snapshot of `epoch` that fits a loaded state. Tell whether there was one."""
+        """Restore a snapshot of `epoch` for which `fits` is true. Return whether there was one."""
 
     def for_copy(self) -> "LossSnapshots":
-        """Return snapshots of the same ledger for a copy of a loader, which leave these alone."""
+        """Return independent snapshots of the same ledger, for a copy of a loader."""
 
 
 class LossSource(ABC):
@@ -94,7 +95,7 @@ class Feedback(NamedTuple):
 
     snapshots: LossSnapshots
     arrange: Callable[[Losses], Arrangement]
-    # From the index of a pass to its length. Losses have no say, so counting needs no snapshot.
+    # Maps a pass's index to its length. That ignores the losses, so counting needs no snapshot.
     length: Callable[[int], int]
     refreshes_in_mid_pass: bool = False  # an epoch, and so a new snapshot, may begin in mid-pass
 
@@ -117,7 +118,7 @@ class Lookup(NamedTuple):
 
 
 class OrderSpec(NamedTuple):
-    """What the plan knows about an order."""
+    """The description of an order that the plan works from. A user's order has the defaults."""
 
     # Takes the length of a source, and raises if the order's arguments do not fit it.
     check: Callable[[int], None] | None = None
@@ -145,7 +146,7 @@ class BuiltinOrder(Settings):
         return this_pass.key if self._reshuffle else derive(this_pass.seed, ORDER, 0)
 
     def _options(self) -> list[str]:
-        """Spell the arguments for the repr. Saved states hold its checksum, so never change it."""
+        """Format the arguments for the repr. States hold the repr's checksum: never change it."""
         return []
 
     def __repr__(self) -> str:
@@ -156,7 +157,7 @@ class BuiltinOrder(Settings):
 class PerSampleOrder(BuiltinOrder, ABC):
     """The parent of the orders that take a value for each sample, or a column's name."""
 
-    _wanted: Any = None  # what a `Lookup` is to find, while the values are missing
+    _wanted: Any = None  # the column name or names to look up, until the values are filled in
     _column: str | None = None
 
     def _take(self, values: Any) -> None:
@@ -173,7 +174,7 @@ class PerSampleOrder(BuiltinOrder, ABC):
         return None if self._wanted is None else Lookup(self._wanted, as_lengths, self._filled)
 
     def _filled(self, values: Any) -> Self:
-        """Return a new order, so that one with a name can serve several sources."""
+        """Return a copy with these values. The original keeps its column name for reuse."""
         other: Self = self._but(_wanted=None)
         other._fill(values)
         return other

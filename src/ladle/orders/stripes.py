@@ -19,25 +19,28 @@ from ladle.orders.spec import BuiltinOrder, OrderSpec, Striping
 MOST_STRIPES = 2**20
 # A stripe mixes at least this many blocks at a time, if it has them. It decides ids.
 FEWEST_BLOCKS = 4
-# What a key of a pass is for. Saved states rely on these.
+# Tags that derive separate keys from a pass's key. They decide ids, so never change them.
 _BLOCKS, _WINDOW, _LOOSE, _PIECES = 1, 2, 3, 4
 
 
 class Stripes(BuiltinOrder):
-    """An order for many ranks, under which each rank fetches and decodes only its share.
+    """Shuffles files so that each rank fetches and decodes only its own share of them.
 
-        ladle.Loader(ladle.Parquet("s3://corpus/"), 32, order=ladle.Stripes(64))
+    ```python
+    loader = ladle.Loader(ladle.Parquet("s3://corpus/"), 32, order=ladle.Stripes(64))
+    ```
 
-    It shuffles the source's blocks, cuts the result into `count` stripes of equal length, and mixes
-    each stripe within a window. Position `p` reads stripe `p % count`. The ids never depend on the
-    number of ranks. Any number that divides `count` reads each block about once. Others read more.
+    It shuffles the source's blocks, and cuts the result into `count` *stripes* of equal length. It
+    then shuffles the samples of each stripe, a few blocks at a time. Position `p` of a pass reads
+    stripe `p % count`, so the ids depend on `count` and never on the number of ranks. If the number
+    of ranks divides `count`, each block is read about once a pass. Any other number reads more.
 
-    Args:
-        count: the number of stripes. By default the number of ranks when the run first starts,
-            which its states then keep.
-        shuffle: False leaves each stripe in stored order.
-        reshuffle: True deals the blocks anew each pass, and False repeats the first pass. With
-            "within", each stripe keeps its blocks and mixes them anew, which suits a `local_cache`.
+    - `count`: the number of stripes. The default is the number of ranks when the run first starts.
+      A resumed run takes the count from its state.
+    - `shuffle`: with `False`, each stripe is read in stored order, as for evaluation.
+    - `reshuffle`: `True` gives each stripe new blocks every pass, and `False` repeats the first
+      pass. With `"within"`, each stripe keeps its blocks and reshuffles their samples, which suits
+      a `local_cache`.
     """
 
     def __init__(
@@ -88,10 +91,10 @@ class StripedSources:
         *,
         in_mix: bool,
     ) -> None:
-        """`sources` has the length, the blocks and any `stored_order` of each."""
+        """`sources` has each source's length, its blocks, and its `stored_order` if it has one."""
         self._striping, self._sources, self.count, self._in_mix = striping, sources, count, in_mix
         self.orders: list[Order] = [
-            # Any shuffle of samples that are read one by one is striped already.
+            # A source without blocks needs no stripes: each rank reads only its own samples.
             Shuffle()
             if blocks is None and striping.shuffle and striping.deals_anew
             else StripedOrder(
@@ -132,7 +135,7 @@ class StripedSources:
 
     @cached_property
     def fingerprint(self) -> int:
-        """Identify all that decides the ids, other than the count and the seed."""
+        """A checksum of everything that decides the ids, other than the count and the seed."""
         if not self._striping.shuffle:
             return 0
         numbers: list[Any] = [self.arguments]
@@ -146,7 +149,7 @@ class StripedSources:
 
 
 def block_facts(blocks: Blocks) -> list[Any]:
-    """Return, as runs of numbers, all about some blocks that decides a shuffle of them."""
+    """Return the facts about some blocks that decide their shuffle, as sequences of numbers."""
     lengths = np.diff(blocks.starts)
     return [[blocks.window], lengths[lengths > 0], blocks.nbytes[lengths > 0]]
 
@@ -164,7 +167,7 @@ class Pieces(NamedTuple):
 
 
 class _Arrangement(NamedTuple):
-    """A pass. A *place* counts through its stripes end to end, before they are mixed."""
+    """The layout of a pass. A *place* is an index into its unshuffled stripes, laid end to end."""
 
     starts: Ids  # the first place of each stripe
     numbering: Numbering  # from places to ids
@@ -175,9 +178,9 @@ class _Arrangement(NamedTuple):
 class StripedOrder:
     """Maps positions to ids for one source, as `Stripes` describes.
 
-    Loose samples are spread evenly between the blocks. With `runs_on`, positions are counted on
-    through all passes, as the turns of a mix are, so that each stripe stays with its turns.
-    `stored_order` has the id of each sample of the blocks, where those are not numbered in a row.
+    Loose samples are spread evenly between the blocks. With `runs_on`, a position's stripe follows
+    from its count through all passes, as a mix counts turns, so that a stripe stays on its rank.
+    `stored_order` lists the ids in the order of storage, for a source whose ids do not follow it.
     """
 
     def __init__(
@@ -197,7 +200,7 @@ class StripedOrder:
         self._held = np.flatnonzero((lengths > 0) & ~loose)
         self._loose = Numbering(blocks.starts[:-1][loose], lengths[loose])
         self._loose_count = int(lengths[loose].sum())
-        # The latest two, since read-ahead is in the next pass before the cursor is.
+        # The latest two passes, since prefetching enters the next pass before the cursor does.
         self._arranged: dict[tuple[int, int, int], _Arrangement] = {}
 
     def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
@@ -231,7 +234,7 @@ class StripedOrder:
         return self._pieces(*self._keys(this_pass))
 
     def _keys(self, this_pass: PassInfo) -> tuple[int, int, int]:
-        """Return the keys that deal the blocks and mix them, and how far the stripes are turned."""
+        """Return the key that deals blocks, the key that shuffles samples, and a stripe offset."""
         first, striping = derive(this_pass.seed, ORDER, 0), self._striping
         return (
             this_pass.key if striping.shuffle and striping.deals_anew else first,

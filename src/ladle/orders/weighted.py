@@ -25,7 +25,7 @@ _MOST_SAVED_BYTES = 2**21
 
 
 class SampleWeights:
-    """One checked weight for each sample. It keeps them as bytes, to which nobody can write."""
+    """One checked weight for each sample. They are kept as `bytes`, so nobody can change them."""
 
     def __init__(self, given: Any) -> None:
         weights = per_sample.numbers("weights", given, least=0)
@@ -49,7 +49,7 @@ class SampleWeights:
 
 
 class GivenArray:
-    """Finds out that the user has written to the array from which the weights were copied."""
+    """Warns if the user writes to the array from which the weights were copied."""
 
     def __init__(self) -> None:
         self._copied: tuple[Callable[[], Any], SampleWeights] | None = None
@@ -82,15 +82,16 @@ class Weighing(NamedTuple):
 
 
 class Weighted(PerSampleOrder):
-    """Each pass holds each sample in proportion to its weight, in random order.
+    """Gives each sample in proportion to its weight, in random order.
 
-    A sample that is due 2.3 times comes twice, or with a chance of 0.3 three times.
+    A sample's count in a pass is its expected count, rounded up or down at random: a sample that is
+    due 2.3 times comes twice, or with a chance of 0.3 three times. `batch.loss_weights` does not
+    undo the bias.
 
-    Args:
-        weights: a number of 0 or more for each sample, or the name of the source's column that
-            holds it. Their scale does not matter.
-        length: the number of samples in a pass. By default, that of the source.
-        reshuffle: with False, every pass repeats the first.
+    - `weights`: a number of 0 or more for each sample, or the name of the source's column that
+      holds it. Only their proportions matter.
+    - `length`: the number of samples in a pass. The default is the length of the source.
+    - `reshuffle`: with `False`, every pass repeats the first.
     """
 
     # With a column's name, these are the weights in the source of the latest loader.
@@ -111,7 +112,11 @@ class Weighted(PerSampleOrder):
 
     @property
     def weights(self) -> NDArray[np.float64]:
-        """Each sample's weight, read-only. Assign new ones, and they hold for the next batch."""
+        """Each sample's weight, as a read-only array. You can assign new weights at any step.
+
+        Assign them on every rank. They hold for the very next batch, and the loader discards what
+        it had prefetched.
+        """
         return self._present().values
 
     @weights.setter
@@ -123,12 +128,19 @@ class Weighted(PerSampleOrder):
         self._live.choose(checked)
 
     def length(self, this_pass: PassInfo) -> int:
-        """Return the number of samples in a pass."""
+        """Return the number of samples in a pass. A loader calls this for you.
+
+        - `this_pass`: the `PassInfo` of that pass.
+        """
         self._refuse_unfilled()
         return self._length
 
     def ids(self, positions: Ids, this_pass: PassInfo) -> Ids:
-        """Return the ids at `positions` of a pass."""
+        """Return the ids at some positions of a pass. A loader calls this for you.
+
+        - `positions`: an int64 array of positions in the pass.
+        - `this_pass`: the `PassInfo` of that pass.
+        """
         self._refuse_unfilled()
         return self._present().cumulative.sample(positions, self._length, self._key(this_pass))
 

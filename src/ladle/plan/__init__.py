@@ -1,1 +1,4 @@
-"""Cuts the stream of positions into steps. Nothing here reads a sample."""
+"""Cuts an order's positions into steps and epochs, and divides each step among the ranks.
+
+Nothing here reads a sample.
+"""

@@ -9,12 +9,12 @@ from ladle.plan.timelines.buckets import BucketTimeline
 
 
 class BucketPlan(GroupPlan):
-    """After a change, it has the rest of the pass cut anew. The count of groups taken goes on."""
+    """A `GroupPlan` that regroups the rest of the pass after a change. Group numbers continue."""
 
     timeline: BucketTimeline
 
     def save_layout(self) -> dict[str, Any]:
-        # A size that no step has had yet is in `given`, and the plan that loads it cuts anew.
+        # A size that no step has used yet is saved only as `given`. Loading then regroups for it.
         settled = self.timeline.settled(self.place.position)
         return {"given": self._given, **settled.save_at(*self.place.on_timeline)}
 

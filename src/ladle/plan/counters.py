@@ -31,7 +31,7 @@ def save(plan: "Plan") -> dict[str, Any]:
 
 
 def load(plan: "Plan", saved: Mapping[str, Any], layout: Any, known: Iterable[Sizing]) -> None:
-    """Change `plan` to stand as it was saved. A user's own schedule is looked for in `known`."""
+    """Set `plan` to the saved settings and place. A user's own schedule must be among `known`."""
     size = _load_size(saved["size"]["value"], known)
     plan.sizing = Sizing(size, per_rank=bool(saved["size"]["per_rank"]))
     if (echo := saved["echo"]) is not None:

@@ -1,4 +1,8 @@
-"""A plan in use: which loop owns it, what a `break` and a look mean, and how it is steered."""
+"""The cursor: a loader's current plan, and the rules by which loops and setters move it.
+
+It decides which iterator may take steps, and where a loop begins after a `break`. It can also undo
+a *look*: a loop that took one batch only to inspect it, as trainers do before they start.
+"""
 
 import copy
 import weakref
@@ -17,7 +21,7 @@ from ladle.plan.step_buffer import StepBuffer
 
 
 class Loop:
-    """The claim of one iterator on the cursor. It lives as long as the iterator does."""
+    """One iterator's claim on the cursor. It lives as long as the iterator does."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -25,7 +29,7 @@ class Loop:
 
 
 class Checkpoint(NamedTuple):
-    """A place to which a cursor can go back, and whether a `break` or a resume came last."""
+    """A plan that the cursor can rewind to, with the cursor's flags for a `break` and a resume."""
 
     plan: Plan
     unfinished: bool
@@ -33,15 +37,15 @@ class Checkpoint(NamedTuple):
 
 
 class Look(NamedTuple):
-    """Where loops began that took one batch each and asked for no more, so may only have looked."""
+    """The cursor's place before some loops that took one batch each, so that they can be undone."""
 
     before: Checkpoint
-    until: int  # a cursor beyond this step has done more than look
+    until: int  # once the cursor is past this step, the loop was not a look
     marked: bool = False  # an adapter took the batches, and says that they were a look
 
 
 class Cursor(ShardedPlan):
-    """The one place from which a loader's batches are taken."""
+    """Holds a loader's place in its run, and advances it as each batch is delivered."""
 
     _look: Look | None = None
     _has_run = False  # a step has been taken, or a state loaded
@@ -55,14 +59,14 @@ class Cursor(ShardedPlan):
         self._loops_made = self._owner_number = 0
         self._owner: weakref.ref[Loop] | None = None
         self._unfinished = False  # a loop has taken steps from this epoch
-        self._resumed = False  # the cursor has jumped to a step, as by a load, and taken none since
+        self._resumed = False  # no step has been taken since a jump, such as a load or a seek
         self.last_step: Step | None = None
         super().__init__(plan, shard, group)
 
     # Where it stands.
 
     def next_plan(self, *, after_break: bool = True) -> Plan:
-        """Return a copy of the plan as the next batch will find it, by default after any break."""
+        """Return a copy of the plan for the next batch. `after_break` applies a pending restart."""
         plan = self.sharded().copy()
         if (look := self.dropped_look()) is not None:
             plan = self._as_at(look.before)
@@ -73,7 +77,7 @@ class Cursor(ShardedPlan):
         return plan
 
     def describe(self) -> str:
-        """Say where the cursor stands. Unlike a use, this does not fix the shard."""
+        """Describe the cursor for the loader's repr, without pinning an automatic shard."""
         cursor = copy.copy(self)
         try:
             plan = cursor.next_plan()
@@ -103,7 +107,7 @@ class Cursor(ShardedPlan):
         return self._restart_on_break
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy has no loop of its own. It goes on from here, unless this one would not.
+        # A copy has no running loop. It continues from here, unless a restart or a look is pending.
         plan, unfinished, resumed = self.plan.copy(), self._will_restart(), self._resumed
         if (look := self.dropped_look()) is not None:
             plan, unfinished, resumed = self._as_at(look.before), False, look.before.resumed
@@ -147,7 +151,7 @@ class Cursor(ShardedPlan):
         return step
 
     def commit(self, loop: Loop, step: Step) -> bool:
-        """Move past a step as its batch is handed over. Return whether a replay jumped on."""
+        """Move past a step as its batch is delivered. Return whether a replay then jumped ahead."""
         plan, jumped = self.plan.copy(), False
         history = plan.history.noting(plan)
         plan.advance(step.global_rows)
@@ -167,7 +171,7 @@ class Cursor(ShardedPlan):
         return jumped
 
     def buffer_repeats(self, step: Step, *, ranges: bool) -> StepBuffer:
-        """Return some repeats of the step just committed. Any steering cancels them."""
+        """Precompute the ids of equal steps after the one just committed. Steering cancels them."""
         plan = self.plan
         past, due = plan.history.past, plan.history.due
         # The step before a replayed change is committed, and those after one are not repeats.
@@ -203,7 +207,7 @@ class Cursor(ShardedPlan):
 
     def resize(self, sizing: Sizing) -> None:
         trial = self.plan.to_steer()
-        # After a `break`, the pass that groups could not be changed in is as good as over.
+        # Groups cannot be resized in mid-pass. If a `break` will end the pass anyway, end it now.
         restarts = trial.grouped and self._will_restart()
         if restarts:
             trial.restart()
@@ -245,7 +249,7 @@ class Cursor(ShardedPlan):
             return False
         start = (before if epoch == before.epoch else self.sharded()).to_steer()
         (plan := start.copy()).set_epoch(epoch)
-        # After a `break`, a peek may have taken a stream on to the restart that this cancels.
+        # Cancelling a pending restart counts as a move: a peek may have read a stream up to it.
         if moved := plan.place != before.place or self._will_restart():
             from ladle.plan.seeking import history_after_set_epoch
 
@@ -272,7 +276,7 @@ class Cursor(ShardedPlan):
         self.jump_to(plan)
 
     def jump_to(self, plan: Plan, *, ends_loop: bool = False) -> None:
-        """Stand at another step, with the weights that hold there. That cancels a `break`."""
+        """Move to another step, and restore its weights. That cancels a pending restart."""
         if ends_loop and (loop := self._running_loop()):
             loop.finished = True
         plan.timeline.resume()
@@ -280,13 +284,13 @@ class Cursor(ShardedPlan):
         self._unfinished, self._resumed, self._look, self._has_run = False, True, None, True
 
     def mark_look(self, only_looked: bool) -> None:
-        """Say whether the present loop has only looked so far, however many batches it took."""
+        """Record whether the current loop has been a look so far, however many batches it took."""
         if self._look is not None:
             until = self.plan.place.step if only_looked else -1
             self._look = self._look._replace(until=until, marked=only_looked)
 
     def dropped_look(self) -> Look | None:
-        """Return an adapter's look whose iterator is gone. Even a plain loop begins before it."""
+        """Return a look that an adapter marked, once its iterator is gone. Any loop undoes it."""
         gone = self._look is not None and self._look.marked and self._running_loop() is None
         return self._present_look() if gone else None
 

@@ -1,4 +1,4 @@
-"""The echo that a user asks for, and how its buffer is laid out."""
+"""`Echo`, the user's settings for data echoing, and the shape of its buffer."""
 
 import numbers
 from collections.abc import Callable
@@ -15,14 +15,18 @@ _DEPTH, _MOST_DEPTH = 4, 8
 
 
 class Echo(Settings):
-    """Load each sample once a pass and use it `factor` times, spread through a sliding buffer.
+    """Reads each sample once a pass and uses it several times, for when loading is the bottleneck.
 
-    Args:
-        factor: uses for each load, from 1 up. Fractions work. With "auto", the least that
-            keeps the loop from waiting.
-        buffer: the most that all ranks together hold: samples as an int, or bytes as text
-            like "2GiB".
-        max_factor: the most that "auto" may choose.
+    Pass it as a loader's `echo`. Samples wait in a sliding buffer, which spreads their uses at
+    random, so no batch holds a sample twice. `augment` runs again at each use.
+
+    - `factor`: how many times each sample is used, from 1 to 256. With 2.5, half are used twice and
+      half three times. `"auto"` keeps choosing about the least factor at which the training loop
+      does not wait.
+    - `buffer`: the most that all ranks together keep for later uses. Give an int for samples, or
+      text such as `"2GiB"` for bytes. It must hold two global batches, or the whole source. For a
+      stream it must be given in samples, and hold five global batches.
+    - `max_factor`: the highest factor that `"auto"` may choose.
     """
 
     def __init__(

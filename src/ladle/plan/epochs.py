@@ -1,4 +1,4 @@
-"""How long an epoch is."""
+"""`Passes` and `Steps`, the two ways to give the length of an epoch."""
 
 import math
 import numbers
@@ -17,10 +17,13 @@ class EpochSpec(NamedTuple):
 
 
 class Passes(Settings):
-    """An epoch of `count` passes over the data: whole, fractional or `math.inf`.
+    """The length of an epoch, in passes over the data. Give it as a loader's `epoch_length`.
 
-    Each epoch goes on where the last one ended, so four epochs of `Passes(0.25)` show each
-    sample once. A float stands for the nearest simple fraction: `1 / 3` is exactly a third.
+    Each epoch continues where the last one ended, so four epochs of `Passes(0.25)` show each sample
+    once.
+
+    - `count`: any number above 0, or `math.inf` for an endless epoch. A float stands for the
+      nearest simple fraction, so `1 / 3` is exactly a third.
     """
 
     def __init__(self, count: float | Fraction = 1) -> None:
@@ -35,7 +38,12 @@ class Passes(Settings):
 
 
 class Steps(Settings):
-    """An epoch of `count` full batches. Each goes on where the last one ended."""
+    """The length of an epoch, in steps. Give it as a loader's `epoch_length`.
+
+    Each epoch continues where the last one ended, and a new pass begins whenever the data runs out.
+
+    - `count`: the number of steps in an epoch.
+    """
 
     def __init__(self, count: int) -> None:
         self._spec = EpochSpec(steps=whole("The count of Steps", count))

@@ -17,7 +17,10 @@ from ladle.plan.timelines.group import GroupTimeline
 
 
 class _MidPassError(StateError, ValueError):
-    """Callers of a setter expect a `ValueError`, and those of `load_state_dict` a `StateError`."""
+    """A change that cannot be made in mid-pass.
+
+    Callers of a setter expect a `ValueError`, and callers of `load_state_dict` a `StateError`.
+    """
 
 
 def saved_size(layout: Any, size: Any) -> GroupSize:
@@ -34,7 +37,7 @@ class GroupPlan(Plan):
 
     grouped = True
     timeline: GroupTimeline
-    _longest = 0  # of the samples that `Buckets` sorts
+    _longest = 0  # the length of the longest sample, under `Buckets`
 
     def __init__(
         self, timeline: GroupTimeline, sizing: Sizing, epoch_length: Passes | Steps, last: str
@@ -85,7 +88,7 @@ class GroupPlan(Plan):
         self._check_count(self._groups.count)
 
     def _check_count(self, count: int) -> None:
-        """Refuse a size at which a pass has that many groups, if an epoch would have no step."""
+        """Raise if an epoch would have no step when a pass has `count` groups."""
         if count * min(self._passes or 1, 1) < self._fewest_groups:
             remedy = ", or last='keep'" if self.last == "drop" else ""
             raise ValueError(
@@ -160,7 +163,7 @@ class GroupPlan(Plan):
         order, tokens, size = self.timeline.order, self.sizing.tokens, self.global_size()
         if tokens and self._grouping.sorting is None:
             raise ValueError(TOKENS_NEED_BUCKETS)
-        # One that is only too long for a rank's share must not keep a run from resuming on more.
+        # Compare with the whole budget, not a rank's share, so that a run can resume on more ranks.
         if tokens and self._longest > self._given and (sorting := self._grouping.sorting):
             over = np.flatnonzero(sorting.lengths > self._given)
             raise ValueError(

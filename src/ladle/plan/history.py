@@ -1,7 +1,7 @@
-"""Remembers how a run was steered, so that any of its steps can be found again.
+"""Records how a run was steered, so that any of its steps can be found again.
 
-Left alone, a plan's steps follow from where it stands. So a history needs a *mark* only where a
-step did not follow from the one before: the plan's settings and place, just before that step.
+Until a setting changes, each step of a plan follows from the one before. So a history needs a
+*mark* only after a change or a jump. A mark holds the plan's settings and place just before a step.
 """
 
 import math
@@ -52,13 +52,13 @@ class Mark(NamedTuple):
 
 
 class History(NamedTuple):
-    """The marks of a run. A plan holds one, and replaces it as it moves.
+    """The marks of a run. It is immutable: a plan replaces its history as it moves.
 
     Attributes:
         past: the marks up to the plan's place, oldest first.
-        future: those that a replay has yet to reach. It is empty unless one is running.
-        left: the plan's attributes as the last step left them. Any difference is steering.
-        due: the step at which the replay next has something to do.
+        future: the marks that a replay has yet to reach. It is empty unless a replay is running.
+        left: the plan's attributes just after the last step. Any difference from them is steering.
+        due: the step at which the replay must next apply a mark.
         chosen: how often the user had set the weights when the replay began.
         schedule: a user's own schedule, which takes over again when the replay ends.
     """
@@ -91,13 +91,13 @@ class History(NamedTuple):
             return self.with_mark(plan, step)
         last = self.past[-1]
         may_differ = plan.sizing.is_users or attributes(plan) != left
-        # A mark that no step has followed yet is renewed, as its order may have been settled since.
+        # Rewrite a mark that no step has followed yet: the order's layout may have been set since.
         if last.step == step or (may_differ and fields_of(plan) != _expected(plan, left, last)):
             return self.with_mark(plan, min(step, left["place"].step))
         return self
 
     def with_mark(self, plan: "Plan", since: int) -> "History":
-        """Return the marks before the plan's step, and one for it. The run jumped at `since`."""
+        """Add a mark for `plan`, replacing any from its step on. The run jumped at step `since`."""
         step = plan.place.step
         # Two jumps in a row are replayed as one.
         since = min([since, *(mark.since for mark in self.past if mark.step in (since, step))])
@@ -108,14 +108,14 @@ class History(NamedTuple):
         return History(past, (), attributes(plan))
 
     def with_end(self, plan: "Plan") -> "History":
-        """Return this history with a mark for `plan`, at which a replay will end. None is lost."""
+        """Add a future mark for `plan`, at which a replay will end. This drops no old mark."""
         last, step = self.past[-1], plan.place.step
         if last.step == step:
             return self
         return self._replace(future=(mark_after(last, step, fields_of(plan)),))
 
     def leaving(self, plan: "Plan") -> "History":
-        """Return this history for a plan that has moved without being steered."""
+        """Record the attributes of a plan that has moved without being steered, as `left`."""
         past, future, _, *rest = self
         return History(past, future, attributes(plan), *rest)  # type: ignore[arg-type]
 
@@ -127,7 +127,7 @@ class History(NamedTuple):
         return self._replace(future=tuple(chain[1:]))
 
     def divided(self, plan: "Plan", schedule: Sizing | None) -> "History":
-        """Return this history for a plan that has come to stand anywhere among its marks."""
+        """Return this history with its marks split into past and future at the plan's step."""
         step, marks = plan.place.step, self.marks
         past = marks[: self.count_until(step)]
         future = marks[len(past) :]
@@ -136,7 +136,7 @@ class History(NamedTuple):
         return History(past, future, attributes(plan), due, _times_chosen(plan), schedule)
 
     def save(self) -> list[str]:
-        """Return texts, since `torch.distributed.checkpoint` would take any dicts apart."""
+        """Return the marks as JSON texts. `torch.distributed.checkpoint` would flatten dicts."""
         if not (marks := self.marks):
             return []
         first = mark_after(None, marks[0].since, marks[0].fields)
@@ -145,7 +145,7 @@ class History(NamedTuple):
 
     @classmethod
     def loaded(cls, saved: Any, plan: "Plan", schedule: Sizing | None) -> "History":
-        """Return the history of a state, for the plan that stands where that was saved."""
+        """Return the history in a state. `plan` has already been loaded from that state."""
         import json
 
         if not saved:

@@ -1,4 +1,4 @@
-"""Joins the states of all ranks into one. Only those of a stream in parts differ."""
+"""`merge_states`, which joins the states of all ranks. They differ only for a stream in parts."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -12,15 +12,20 @@ _MOST_LISTED = 8
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """Join the ranks' states of one step into one that loads under any number of ranks.
+    """Join the states of all ranks into one state that loads on any number of ranks.
 
-        states = [None] * world_size
-        torch.distributed.all_gather_object(states, loader.state_dict())
-        state = ladle.merge_states(states)
+    ```python
+    states = [None] * world_size
+    torch.distributed.all_gather_object(states, loader.state_dict())
+    state = ladle.merge_states(states)
+    ```
 
-    Each rank knows only its own parts of a `Stream(parts=)`, alone or in a `Mix`. Any other loader
-    has the same state on every rank, and that is returned. `StateError` is raised if a part is
-    missing, or if the states are from different steps or loaders.
+    You need this for a `Stream` with `parts`, alone or in a `Mix`, because each rank's state covers
+    only its own parts. Any other loader has the same state on every rank, and that state is
+    returned. It raises `StateError` if a part is missing, or if the states are from different steps
+    or loaders.
+
+    - `states`: the `state_dict()` of every rank, taken after the same step, in any order.
     """
     if isinstance(states, (Mapping, str)) or not isinstance(states, Iterable):
         raise TypeError(
@@ -69,7 +74,7 @@ def _has(state: Mapping[str, Any], key: str) -> bool:
 
 
 def _shared(state: Mapping[str, Any]) -> dict[str, str]:
-    """Return as text all that must be equal on every rank, with causes before their effects."""
+    """Return the values that all ranks must agree on, as text. Causes come before their effects."""
     stream = state.get("stream")
     if _has(state, "parts"):
         stream = state["stream"]["part_count"]

@@ -1,4 +1,4 @@
-"""A position in a run, and the arithmetic that moves it through steps and epochs."""
+"""`Plan`: a place in a run, and the arithmetic that moves it through steps and epochs."""
 
 import math
 from abc import ABC, abstractmethod
@@ -41,7 +41,7 @@ class Plan(ABC):
 
     # Whether the order decides whole batches, which then depend on the number of ranks.
     grouped = False
-    # What a loaded state held of the sources that are no longer in the mix.
+    # A loaded state's entries for the sources that are no longer in the mix.
     leavers: "Leavers | None" = None
     history = History()
 
@@ -63,7 +63,7 @@ class Plan(ABC):
         return plan
 
     def detach(self, lengths: dict[int, int]) -> None:
-        """Stop sharing with the original whatever running a copied loader would change.
+        """Give a copied loader's plan its own timeline and schedule, which a run may mutate.
 
         `lengths` is as for `Timeline.for_copy`.
         """
@@ -138,7 +138,7 @@ class Plan(ABC):
         self.timeline = self.timeline.synced(self.epoch, self.place.pass_index, self.place.position)
 
     def save_layout(self) -> dict[str, Any] | None:
-        """Return what the ids depend on beyond the order's arguments, as plain JSON values."""
+        """Return the *layout*: the changeable values that decide the ids, as plain JSON values."""
         return self.timeline.save_layout()
 
     def load_layout(self, saved: Any) -> None:
@@ -235,7 +235,7 @@ class Plan(ABC):
         return plan.place.step
 
     def seek(self, epoch: int, tick: int, start: RunPosition, place: RunPosition) -> None:
-        """Stand at `place`, in an epoch that began at `start`, which is `tick` in ticks."""
+        """Move to `place`, in an epoch that began at `start`. `tick` is that start in ticks."""
         self.epoch, self.start_tick, self.start, self.place = epoch, tick, start, place
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""A few integers that the ranks compare, to find out that they have drifted apart."""
+"""A few integers that the ranks compare, to detect that their loaders have drifted apart."""
 
 import zlib
 from typing import NamedTuple, Protocol
@@ -27,7 +27,7 @@ class RankSignature(NamedTuple):
     shares: int
 
     def after_step(self) -> "RankSignature":
-        """Return the same after one full step, with no steering."""
+        """Return the signature after one more full step, if no setting changes."""
         return self._replace(step=self.step + 1, position=self.position + self.size)
 
 

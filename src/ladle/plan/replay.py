@@ -31,7 +31,7 @@ def restored(plan: Plan, mark: Mark) -> Plan:
 
 
 def going_on(found: Plan, plan: Plan) -> Plan:
-    """Fit a plan of the past to the ranks, the sources and the history of the present `plan`."""
+    """Adapt `found`, a past plan, to the ranks, sources and history of the current `plan`."""
     _give_ranks(found, found.shard.world_size, plan)
     found.timeline = found.timeline.with_loads(found.timeline.without_echo().with_present_sources())
     found.check_size()
@@ -42,7 +42,7 @@ def going_on(found: Plan, plan: Plan) -> Plan:
 
 
 def at_due_mark(plan: Plan) -> Plan:
-    """Return the plan as the run was steered at this step, which its history says is due."""
+    """Apply the mark that is due at the plan's step, and return the resulting plan."""
     step, history = plan.place.step, plan.history
     mark = next(own for own in reversed(history.future) if step in (own.since, own.step))
     is_end = mark is history.future[-1] and not history.past[-1].has_users_size

@@ -1,4 +1,4 @@
-"""Batch sizes that follow the number of samples seen."""
+"""Batch sizes: schedules that follow the number of samples delivered, and budgets of tokens."""
 
 import copy
 import math
@@ -16,7 +16,7 @@ _CONTAINERS = (list, dict, set)
 
 
 class ScheduleSpec(NamedTuple):
-    """What the plan knows about a schedule without calling it."""
+    """The facts about a schedule that the plan can use without calling it."""
 
     saved: dict[str, Any]  # its form in a saved state
     # From a count of samples to the largest size that is known to come later, or 0.
@@ -44,9 +44,13 @@ def schedule_spec(schedule: Schedule) -> ScheduleSpec:
 
 
 class Ramp(BuiltinSchedule):
-    """A size that moves in a straight line from `start` to `stop` over `samples` samples.
+    """A batch size that moves in a straight line from `start` to `stop`, and then stays there.
 
-    It moves in steps of `multiple_of`, which must divide both ends.
+    Give it as a loader's `batch_size` or `global_batch_size`. Sizes are rounded towards `start`.
+
+    - `start`, `stop`: the first size and the final one.
+    - `samples`: how long the ramp lasts, in samples delivered over all ranks and epochs.
+    - `multiple_of`: makes every size a multiple of this number, which must divide both ends.
     """
 
     _unit = 1  # for a ramp that an earlier release pickled
@@ -73,7 +77,10 @@ class Ramp(BuiltinSchedule):
         return self._start + (moved if self._stop > self._start else -moved)
 
     def next_change(self, samples: int) -> int | None:
-        """Return the next count of samples at which the size changes, or None."""
+        """Return the next count of samples at which the size changes, or `None` after the last.
+
+        - `samples`: the samples delivered so far, over all ranks and epochs.
+        """
         moved = self._moved(samples)
         return None if moved == self._moves else -(-(moved + 1) * self._samples // self._moves)
 
@@ -91,7 +98,13 @@ class Ramp(BuiltinSchedule):
 
 
 class Milestones(BuiltinSchedule):
-    """A size that changes at given counts of samples: `Milestones({0: 32, 100_000: 64})`."""
+    """A batch size that changes at given counts of samples: `Milestones({0: 32, 100_000: 64})`.
+
+    Give it as a loader's `batch_size` or `global_batch_size`.
+
+    - `sizes`: a dict from a count of samples, delivered over all ranks and epochs, to a size. Each
+      size holds from the first step that begins at or after its count. The key 0 is required.
+    """
 
     def __init__(self, sizes: Mapping[int, int]) -> None:
         if not isinstance(sizes, Mapping):
@@ -108,7 +121,10 @@ class Milestones(BuiltinSchedule):
         return self._sizes[self._milestones[bisect_right(self._milestones, samples) - 1]]
 
     def next_change(self, samples: int) -> int | None:
-        """Return the next count of samples at which the size changes, or None."""
+        """Return the next count of samples at which the size changes, or `None` after the last.
+
+        - `samples`: the samples delivered so far, over all ranks and epochs.
+        """
         following = bisect_right(self._milestones, samples)
         return self._milestones[following] if following < len(self._milestones) else None
 
@@ -124,7 +140,14 @@ class Milestones(BuiltinSchedule):
 
 
 class Tokens(Settings):
-    """A batch size for `Buckets`: as many rows as fit `count` tokens once they are padded."""
+    """A batch size in tokens: each batch gets as many rows as fit the budget once they are padded.
+
+    Give it as the `batch_size` or `global_batch_size` of a loader whose order is `Buckets`. It
+    supports `*`, `//` and `int()`, so `loader.batch_size *= 2` doubles the budget.
+
+    - `count`: the budget. A batch's rows times its longest length stay within it. A global budget
+      is divided evenly among the ranks.
+    """
 
     def __init__(self, count: int) -> None:
         self._count = whole("The count of Tokens", count)

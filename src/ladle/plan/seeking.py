@@ -47,7 +47,7 @@ def ids_at(plan: Plan, step: int) -> Ids:
 
 
 def sought(plan: Plan, step: int, first: Sizing, read: Read) -> Plan:
-    """Return the plan before a step, which replays the later marks.
+    """Return the plan just before a step, set up to replay the later marks.
 
     `first` is the size that the loader was built with.
     """
@@ -64,7 +64,7 @@ def sought(plan: Plan, step: int, first: Sizing, read: Read) -> Plan:
 
 
 def skipped(plan: Plan, steps: int, read: Read) -> Plan:
-    """Return the plan that stands some steps on. A replay goes on from there."""
+    """Return the plan `steps` steps later. A running replay continues from there."""
     plan.history = plan.history.noting(plan)
     found = _at_step(plan, plan.place.step + steps, read, to_stay=True)
     history = found.history
@@ -74,7 +74,7 @@ def skipped(plan: Plan, steps: int, read: Read) -> Plan:
 
 
 def history_after_set_epoch(before: Plan, plan: Plan, *, has_run: bool) -> History:
-    """Return the history of a plan that has jumped. It needs no mark where steps would lead too."""
+    """Return the history after `set_epoch`. A jump needs no mark if plain steps lead there too."""
     history, step = before.history, plan.place.step
     leaves_out_steps = has_run and before.place.step < step
     if leaves_out_steps and before.epoch < plan.epoch:
@@ -99,9 +99,10 @@ def _must_be_read(plan: Plan) -> bool:
 
 
 def _at_step(plan: Plan, step: int, read: Read | None, *, to_stay: bool) -> Plan:
-    """Return the plan before a step.
+    """Return the plan just before a step.
 
-    With `to_stay`, the loader can go on from it. Without, a past step has the ranks that it had.
+    With `to_stay`, the plan has the loader's current ranks, so the loader can continue from it.
+    Otherwise a past step has the ranks that it had then.
     """
     history, read = plan.history, read if _must_be_read(plan) else None
     if not (count := history.count_until(step)):

@@ -1,4 +1,4 @@
-"""Which part of each step this process takes."""
+"""`Shard`, and how a process finds its rank from a process group or a launcher's variables."""
 
 import os
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from ladle import backends
 from ladle._checks import whole
 from ladle._warnings import warn
 
-# The variables for the rank and the number of ranks. A launcher that another may start comes
-# first: srun starts torchrun once for each machine, and starts mpirun's daemons.
+# Each launcher's variables for the rank and the number of ranks. Inner launchers are tried before
+# srun, because srun may have started torchrun once for each machine, or mpirun's daemons.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -19,7 +19,17 @@ _LAUNCHERS = (
 
 @dataclass(frozen=True)
 class Shard:
-    """Rank `rank` of `world_size`. Loaders with equal shards get identical batches."""
+    """Says which part of each step this process takes. Give it as a loader's `shard`.
+
+    Two loaders that are built alike and have equal shards get identical batches.
+
+    - `rank`: the number of this process among the data-parallel ranks, from 0.
+    - `world_size`: the number of data-parallel ranks.
+
+    Attributes:
+
+    - `rank`, `world_size`: the values given, read-only.
+    """
 
     rank: int
     world_size: int
@@ -35,9 +45,10 @@ class Shard:
 
     @classmethod
     def from_launcher(cls) -> "Shard":
-        """Return the shard that torchrun, mpirun or srun gave this process.
+        """Return the shard in the environment variables that torchrun, mpirun or srun has set.
 
-        A process that none of them started is `Shard(0, 1)`. So is the body of an sbatch script.
+        Use it if your program starts no process group. It returns `Shard(0, 1)` in a process that
+        none of those launchers started, which includes the body of an sbatch script.
         """
         return _from_variables("Shard.from_launcher()", *_launcher_variables())
 
@@ -65,7 +76,7 @@ def detect_shard() -> Shard:
 
 
 def likely_shard() -> Shard:
-    """Return a shard with the likely number of ranks, before this process need know its rank."""
+    """Guess the shard from what is known so far. Only its number of ranks is meant to be used."""
     group, size = backends.process_group(), os.environ.get("WORLD_SIZE", "")
     if group is not None:
         return Shard(*group)

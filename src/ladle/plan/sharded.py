@@ -17,8 +17,8 @@ from ladle.plan.step_buffer import StepBuffer
 class ShardedPlan:
     """Holds a plan, and fits it to this process's rank. `Cursor` adds the loops that move it.
 
-    It moves by a single assignment, of a plan that has been moved as a copy. So a signal handler,
-    or the code after a `KeyboardInterrupt`, always finds it between two steps.
+    Every move changes a copy of the plan, and then installs the copy in a single assignment. So a
+    signal handler, or the code after a `KeyboardInterrupt`, always finds a plan between two steps.
     """
 
     group = WORLD  # the ranks on which this loader's collectives run
@@ -46,7 +46,7 @@ class ShardedPlan:
         return self._pinned
 
     def sharded(self) -> Plan:
-        """Return the plan, making sure of the shard first."""
+        """Return the plan. The first call pins an automatic shard, and later calls check it."""
         if self._auto and self.group.own is None:
             found = detect_shard()
             if not self._pinned:
@@ -61,7 +61,7 @@ class ShardedPlan:
         return self.plan
 
     def likely_plan(self) -> Plan:
-        """Return the plan with the shard that a use would find now, without fixing that shard."""
+        """Return the plan with the shard that would be detected now, without pinning that shard."""
         return self.plan if self._pinned else copy.copy(self).sharded()
 
     def shard_over(self, group: RankGroup) -> None:
@@ -118,7 +118,7 @@ class ShardedPlan:
         self._pinned = True
 
     def _give_shard(self, plan: Plan, shard: Shard) -> None:
-        """Settle all that a new or a loaded plan leaves to the number of ranks."""
+        """Give a new or loaded plan its shard, and set what depends on the number of ranks."""
         plan.shard, plan.shares = shard, self._bounded(plan.shares, shard.world_size)
         plan.timeline = plan.timeline.for_ranks(shard.world_size)
         if plan.history.future:
@@ -131,14 +131,14 @@ class ShardedPlan:
 
     def _fit(self, plan: Plan, shard: Shard | None = None) -> None:
         if shard is None and plan.grouped and not self._pinned:
-            # Groups that do not suit one rank may suit the real number, so look without pinning.
+            # A size that fails on one rank may suit the real number, so guess that without pinning.
             shard = likely_shard()
         plan.shard = shard or plan.shard
         plan.fit_to_batch_size()
         plan.check_size()
 
     def _move_to(self, plan: Plan) -> None:
-        """Stand at `plan`, and take back the steps that an iterator has not taken."""
+        """Make `plan` the current plan, and cancel the buffered steps that were not taken."""
         waiting = self._steps
         self._steps = StepBuffer(plan)
         waiting.cancel()

@@ -89,7 +89,7 @@ class Shares:
 def bounded(
     shares: Shares | None, ranks: int, bounds: tuple[Numbers, Numbers] | None
 ) -> Shares | None:
-    """Return shares within some bounds. Those of another number of ranks give way to equal ones."""
+    """Attach bounds to shares. Shares for another number of ranks are replaced by equal ones."""
     if ranks == 1 or (shares is not None and len(shares.weights) != ranks):
         shares = None
     if not bounds:

@@ -1,4 +1,4 @@
-"""The saved form of a plan. `docs/guides/reliability/checkpoints.md` describes the format."""
+"""Saves and loads a plan as a state. `docs/reference/formats.md` describes the format."""
 
 import zlib
 from collections.abc import Iterable, Mapping
@@ -162,7 +162,7 @@ def _save_order(plan: Plan) -> dict[str, Any]:
 
 
 def _samples(plan: Plan) -> int | None:
-    """Return the length of the source. A mix that knows names compares each source instead."""
+    """Return the length of the source, or None for a stream or a mix with names."""
     timeline = plan.timeline.without_echo()
     return timeline.samples if timeline.sized and not timeline.knows_names else None
 

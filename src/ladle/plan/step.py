@@ -14,12 +14,12 @@ class Step(NamedTuple):
     """One rank's part of one step."""
 
     spans: tuple[Span, ...]  # what to read
-    rows: int  # real rows and idle lanes. If it is 0, the spans hold one row to pad with
+    rows: int  # counts real rows and idle lanes. If it is 0, the spans hold one row to pad with
     width: int  # rows with padding
     global_rows: int  # real rows over all ranks
     number: int
     epoch: int
-    # The number of like steps, counting this one. Each takes the next `rows` positions of the
+    # How many equal steps begin here, with this one. Each takes the next `rows` positions of the
     # same pass, and is otherwise the same. If there are several, none of them ends the epoch.
     repeats: int
     timeline: Timeline

@@ -1,4 +1,4 @@
-"""Equal steps that can be taken with none of the plan's arithmetic."""
+"""Precomputes the ids of many equal steps, so that a loop can take them without planning each."""
 
 from ladle._keys import Ids
 from ladle.plan.plan import Plan
@@ -17,7 +17,7 @@ def most_steps(step: Step) -> int:
 class StepBuffer:
     """A plan, and the ids of some equal steps that follow it. The cursor stands after those taken.
 
-    Arrays in memory take microseconds a batch, which is less than planning a step does.
+    A batch from arrays in memory takes microseconds, which is less than planning its step would.
 
     Attributes:
         waiting: the ids of each step that has not been taken, the next one last.
@@ -35,9 +35,9 @@ class StepBuffer:
 
     @classmethod
     def after(cls, step: Step, plan: Plan, *, ranges: bool) -> "StepBuffer":
-        """Hold some repeats of `step`, after which `plan` stands.
+        """Return a buffer of some repeats of `step`. `plan` stands just after `step`.
 
-        With `ranges`, an order of consecutive ids gives them as ranges.
+        With `ranges`, a step of consecutive ids is held as a `range`, not as an array.
         """
         rows, timeline = step.rows, step.timeline
         steps = min(step.repeats, most_steps(step))
@@ -74,5 +74,5 @@ class StepBuffer:
         self.waiting.clear()
 
     def cancel(self) -> None:
-        """Withdraw the waiting steps from whoever holds this buffer. It is of no use afterwards."""
+        """Empty the buffer, so that its iterator takes no more steps. Do not use it afterwards."""
         self.waiting.clear()

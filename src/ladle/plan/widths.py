@@ -1,4 +1,4 @@
-"""The most rows that any rank has of a step, which every rank can work out alone."""
+"""Computes the largest batch that any rank gets in a step, without asking the other ranks."""
 
 from typing import Any
 

@@ -60,12 +60,12 @@ class Timeline:
         return type(self.order).__name__
 
     def name_in(self, saved: Mapping[str, Any]) -> str:
-        """Name the order of a state's entry `order`, to tell the user how it differs."""
+        """Return the order's name in a state's `order` entry, for a message about a mismatch."""
         return str(saved["name"])
 
     @property
     def weights(self) -> object:
-        """What ranks must agree on beyond the fingerprint, such as a mix's present weights."""
+        """Values that the ranks must agree on besides the fingerprint, such as a mix's weights."""
         return None
 
     @property
@@ -142,7 +142,7 @@ class Timeline:
         return self
 
     def synced_after(self, pass_index: int, fixed: range) -> "Timeline":
-        """As `synced`, in a pass without end. The `fixed` positions are to keep their ids."""
+        """Like `synced`, for an endless pass. The `fixed` positions keep their ids."""
         return self
 
     def save_layout(self) -> dict[str, Any] | None:
@@ -192,7 +192,7 @@ class Timeline:
         return []
 
     def with_present_sources(self) -> "Timeline":
-        """Return a mix's timeline of the past as one that today's mix can go on with."""
+        """Return a mix's past timeline, updated to the sources that the `Mix` has now."""
         return self
 
     def for_copy(self, lengths: dict[int, int]) -> Self:
@@ -271,11 +271,11 @@ class Timeline:
         return None
 
     def oldest_load(self, pass_index: int, position: int) -> int:
-        """Return a load such that no earlier one is used from `position` on."""
+        """Return a lower bound on the loads that are used from `position` on."""
         return position
 
     def oldest_id(self, pass_index: int, position: int) -> int:
-        """Return an id such that no lower one is used from `position` on."""
+        """Return a lower bound on the ids that are used from `position` on."""
         return 0
 
     def horizon(self, pass_index: int, position: int) -> int:

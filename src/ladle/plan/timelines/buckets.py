@@ -33,7 +33,7 @@ def load_taken(done: Any, text: Any, most_bits: int) -> Taken:
 
 
 class Recut:
-    """A point in a pass, from which the items that are left are sorted and cut. Never changes.
+    """The point in a pass from which the remaining items are sorted and cut again. Immutable.
 
     Attributes:
         group: how many groups came before it.
@@ -55,7 +55,7 @@ class Recut:
 
 
 class _Rest(Groups):
-    """A pass from a `Recut` on. `groups` divides `ids`, those of the items that were left."""
+    """A pass from a `Recut` on. `ids` are the remaining samples, and `groups` indexes into them."""
 
     def __init__(self, recut: Recut, ids: Ids, groups: Groups) -> None:
         self._taken, self._ids, self._groups = recut.taken, ids, groups

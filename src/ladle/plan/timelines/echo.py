@@ -57,7 +57,7 @@ class EchoTimeline(Timeline):
         self.sized, self._uniform = loads.sized, False
         self.steady, self.version = loads.steady, (shape, loads.version)
         self.factor, self.stripes, self.in_parts = changes[-1].factor, loads.stripes, loads.in_parts
-        # Where it can be, a load is used at positions that equal its own modulo this.
+        # A load's uses keep its position modulo this where possible, so they stay in its stripe.
         self._stride = gcd(shape.queues, loads.stripes or 1)
         unchanged = changes == (FactorChange(0, 0, 0, self.factor),)
         self.remembers_past = loads.remembers_past and unchanged
@@ -315,7 +315,7 @@ class EchoTimeline(Timeline):
         return SortedUses(derive(self.seed, ECHO, pass_index), self.shape, first, totals, queues)
 
     def _around(self, span: Span) -> tuple[SortedUses, Ids, Ids]:
-        """Return the uses around a span before the tail, and its queues among them, and rows."""
+        """Return the uses around a span before the tail, and each position's queue and row."""
         width, positions = self.shape.queues, span.positions
         stride = gcd(positions.step, width)
         rows, queues = np.divmod(span.array(), width)

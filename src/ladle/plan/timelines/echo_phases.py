@@ -52,8 +52,8 @@ def held_in(timeline: EchoTimeline, phase: Phase) -> Ids:
         cycle = range(body, body + len(timeline.tail(pass_index)))
         own = cycle[(remainder - body) % ranks :: ranks]
         return np.sort(timeline.uses(Span(pass_index, own))[1]) if own else np.zeros(0, np.int64)
-    # If the ranks do not divide the queues, a rank's positions wander among them. It keeps to
-    # the same queues all the same, since it would otherwise hold other loads in each row.
+    # If the ranks do not divide the queues, a rank's positions fall in other queues in each row.
+    # The rank still holds a fixed set of queues, or its loads would change with every row.
     in_row, queues = _rows(timeline, phase, row), np.arange(remainder, width, ranks)
     newest = timeline.newest_layers(in_row)
     layers = newest[queues // in_row.positions.step] - np.arange(depth)[:, None]
@@ -73,7 +73,7 @@ def entering(timeline: EchoTimeline, first_row: int, phase: Phase) -> Ids:
 
 
 def _rows(timeline: EchoTimeline, phase: Phase, first_row: int) -> Span:
-    """Return the positions from a row to the end of a phase's, in the queues a rank meets."""
+    """Return the positions from `first_row` to the end of `phase`, in the rank's queues."""
     width, stride = timeline.shape.queues, gcd(phase.ranks, timeline.shape.queues)
     start = first_row * width + phase.remainder % stride
     return Span(phase.pass_index, range(start, (phase.row + 1) * width, stride))

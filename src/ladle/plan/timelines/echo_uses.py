@@ -14,7 +14,7 @@ _NO_USE = np.iinfo(np.int64).max
 class SortedUses:
     """The uses of some consecutive layers in some queues, in the order in which each serves them.
 
-    The methods take indices into those queues, and rows that no other layers can reach.
+    The methods take indices into those queues. They take only rows that these layers fill alone.
     """
 
     def __init__(

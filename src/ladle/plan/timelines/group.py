@@ -15,7 +15,7 @@ from ladle.plan.span import Span
 from ladle.plan.timelines.base import Timeline
 
 _NO_SIZE = GroupSize(0, False, False)
-_PASSES_KEPT = 3  # the cursor's, and those that read-ahead or a count of steps is in
+_PASSES_KEPT = 3  # the cursor's pass, and those that prefetching or step counting has reached
 
 
 class GroupTimeline(Timeline):

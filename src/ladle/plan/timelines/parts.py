@@ -1,4 +1,4 @@
-"""The positions of a stream in parts, which take turns and have no end."""
+"""The timeline of a stream in parts. The parts take turns, and a pass has no end."""
 
 import zlib
 from typing import Self

@@ -93,7 +93,7 @@ class StreamTimeline(Timeline):
         return 1 + (position if self._buffer == 1 else self._due(pass_index, position))
 
     def _due(self, pass_index: int, position: int) -> int:
-        """Return a position's time if the stream had no end. Items past that number come later."""
+        """Return the time of a position in an endless stream. No later item can come before it."""
         window, row = divmod(position, self._window)
         return int(self._sorted(pass_index, window, UNKNOWN)[1, row])
 

@@ -14,7 +14,7 @@ from ladle.orders.live_weights import LiveWeights
 from ladle.orders.weighted import SampleWeights, Weighing
 from ladle.plan.timelines.base import Timeline
 
-# The user's array is compared with its copy only once a position has passed for this many samples.
+# Comparing the user's array with its copy is costly, so wait for `samples / this` positions first.
 _SAMPLES_A_POSITION = 64
 
 

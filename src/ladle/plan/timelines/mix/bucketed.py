@@ -1,9 +1,9 @@
 """The timeline of `Buckets` over a mix.
 
 The mix's own timeline says which samples a pass holds. They are taken a pool at a time, and each
-pool is sorted and cut. So in mid-pool, a source has given a scattered set of its positions. New
-weights count the source's turns as if it had given its first ones, and its next turns go to the
-positions that it had passed over.
+pool is sorted and cut. So in mid-pool, a source has delivered a scattered set of its positions.
+When the weights change, only the size of that set counts as the source's turns so far. The source's
+next turns then go to the positions that it had passed over.
 """
 
 import zlib
@@ -193,7 +193,7 @@ class BucketedMixTimeline(BucketTimeline):
         return self._rest(this_pass, recut, self.sorting.pool or self._default_pool())
 
     def _default_pool(self) -> int:
-        """Return the turns in which no source repeats. Sorting would put repeats in one batch."""
+        """Return a pool in which no source repeats, within bounds. Repeats would share a batch."""
         shares, sizes = self.mix.of_sources(self.mix.changes[-1].shares), self.mix.order.sizes
         pairs = zip(sizes, shares, strict=True)
         turns = min(size * sum(shares) // share for size, share in pairs if share)

@@ -13,7 +13,7 @@ from ladle.plan.timelines.mix.named import NamedMixTimeline, PassLength
 
 
 def follow_edits(plan: Plan, state: Mapping[str, Any]) -> None:
-    """Change `plan`, which stands as `state` was saved, so that it goes on with today's mix."""
+    """Adapt `plan`, just loaded from `state`, to the sources that the mix has now."""
     mix = _mix_of(plan)
     bucketed = plan.timeline if isinstance(plan.timeline, BucketedMixTimeline) else None
     if state["order"]["fingerprint"] is not None:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 
 class Leavers(NamedTuple):
-    """Entries of a loaded state that no source of the loader has claimed. They are saved again.
+    """The entries of a loaded state for sources that the mix lacks. Later states repeat them.
 
-    The timeline keeps their counts of turns. These are the parts that it knows nothing of.
+    The timeline keeps those sources' counts of turns. This holds the rest.
     """
 
     rows: list[list[Any]]  # of the state's `data`, each of which begins with a name

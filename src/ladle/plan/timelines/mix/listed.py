@@ -1,4 +1,4 @@
-"""The timeline of a mix of sources with ids, which are known by their places in a list."""
+"""The timeline of a mix without streams, whose sources are identified by their index in a list."""
 
 import zlib
 from collections.abc import Iterator, Mapping
@@ -56,7 +56,7 @@ class MixTimeline(Timeline):
         """Set the attributes that follow from the others."""
         self.version, self.remembers_past = self.changes, not self.changes[-1].turn
         self._dealer = Dealer(self.seed, skips_paused=False)
-        # The weights of the `Mix` at which `synced` has nothing to do.
+        # The weights in force. While the `Mix` still has these, `synced` has nothing to do.
         self._in_force: Proportions | None = self.of_sources(self.changes[-1].shares)
 
     @property
@@ -83,7 +83,7 @@ class MixTimeline(Timeline):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """What states call the source at each place of a change."""
+        """The name that states use for each source, in the order in which a change lists them."""
         return tuple(map(str, range(len(self.order.sizes))))
 
     @property
@@ -158,7 +158,7 @@ class MixTimeline(Timeline):
         return list(self.of_sources(self.counts(pass_index, position)))
 
     def counts(self, pass_index: int, position: int) -> tuple[int, ...]:
-        """Return the same for each place of a change."""
+        """Like `turns_had`, but in the order in which a `WeightChange` lists the sources."""
         turn = self.turn(pass_index, position)
         return tuple(self._dealer.counts(self.changes_from(turn)[0], turn).sum(axis=1).tolist())
 
@@ -167,7 +167,7 @@ class MixTimeline(Timeline):
         return self._dealer.deal(self.changes[-1], positions + self.turn(pass_index, 0))
 
     def going_on_from(self, counts: tuple[int, ...]) -> Self:
-        """Return the timeline of the present weights, once the sources have had so many turns."""
+        """Return a timeline whose current weights begin after each source's `counts` of turns."""
         return self.replaced(changes=(WeightChange(sum(counts), self._shares(), counts, 0),))
 
     def changes_from(self, turn: int) -> tuple[WeightChange, ...]:
@@ -188,7 +188,7 @@ class MixTimeline(Timeline):
         return self.order.weights.shares
 
     def of_sources(self, values: tuple[T, ...]) -> tuple[T, ...]:
-        """Turn values in the order of a change into one for each source of the `Mix`."""
+        """Reorder values from the order of a `WeightChange` to that of the `Mix`'s sources."""
         return values
 
     def _stripes_dealt(self) -> int:
@@ -201,7 +201,7 @@ class MixTimeline(Timeline):
         return ids
 
     def ids_of(self, source: int, positions: Ids) -> Ids:
-        """Return the ids in the mix at some positions of the source at one place of a change."""
+        """Return the mix's ids at some positions of a source. `source` is its index in a change."""
         own = self.order.own_ids(source, positions, derive(self.seed, MIX, 1, source))
         return self.order.ids.of(source, own)
 

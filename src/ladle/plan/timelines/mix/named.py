@@ -35,7 +35,7 @@ class Member(NamedTuple):
     """A source that the run has had. States store it as a list."""
 
     name: str
-    fingerprint: int  # of what decides its order, beside the seed, its name and its length
+    fingerprint: int  # covers what decides its order, other than the seed, name and length
     present: bool
 
 
@@ -48,18 +48,18 @@ class PassLength(NamedTuple):
 
 
 class NamedMixTimeline(MixTimeline):
-    """Knows each source by its name. In a list that holds streams, that is its number as text.
+    """Identifies each source by its name. In a list with streams, that is its number as text.
 
-    The changes have an entry for each member. One that has left keeps its count of turns, at a
-    weight of 0, so it can come back.
+    A *member* is any source that the run has had, and each `WeightChange` has an entry for every
+    member. A removed source keeps its count of turns, at a weight of 0, so it can come back.
 
-    A mix with streams has passes without end, as a stream in parts has. Only a jump such as
-    `set_epoch` begins another, which is called a *lap*, and every source then starts afresh.
+    A mix with streams has endless passes, as a stream in parts has. Only a jump such as `set_epoch`
+    begins another pass. That is called a *lap*, and every source then starts afresh.
 
     Attributes:
-        sources: those of the `Mix`, by name.
-        members: all that the run has had, sorted by name, so that the order of a dict has no say.
-        passes: by rising pass. A mix with streams has none.
+        sources: the members that are in the `Mix` now, by name.
+        members: all members, sorted by name, so that the order of the user's dict does not matter.
+        passes: the lengths of the passes, by rising pass. A mix with streams has none.
         lap: the lap in which the changes count their turns.
     """
 
@@ -177,7 +177,7 @@ class NamedMixTimeline(MixTimeline):
         other._counts = {}
         return other
 
-    # What `one_stream.py` asks, of a source by its number in the `Mix`.
+    # Methods for `one_stream.py`. `source` is the source's number in the `Mix`.
 
     def stream(self, source: int) -> PartsTimeline:
         return self._streams[source]

@@ -9,7 +9,7 @@ from ladle.plan.timelines.stream import UNKNOWN
 
 
 class OneStream(Timeline):
-    """Has the positions of a mix, and tells which items of one stream they need. It has no ids.
+    """Tells which items of one stream the positions of a mix need. It gives no ids itself.
 
     Attributes:
         paused: whether the stream has no turns to come.

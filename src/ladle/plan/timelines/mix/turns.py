@@ -33,15 +33,15 @@ class WeightChange(NamedTuple):
 class Dealer(NamedTuple):
     """Works out which source has each turn.
 
-    With `skips_paused`, sources of weight 0 have no say in how the others take turns. So one can be
-    added to a change without altering its ids.
+    With `skips_paused`, sources of weight 0 do not affect how the others take turns. So such a
+    source can be added to a change without altering its ids.
     """
 
     seed: int
     skips_paused: bool
 
     def deal(self, change: WeightChange, turns: Ids) -> Iterator[tuple[int, Ids, Ids]]:
-        """Yield each source, the indices in `turns` of its own, and its positions at those."""
+        """Yield each source, the indices of its turns in `turns`, and its position at each."""
         (sources, shares), count = self._playing(change), change.stripes
         if not count:
             for index, rows, counts in deal(shares, turns - change.turn, self._fork(change, turns)):
@@ -64,7 +64,7 @@ class Dealer(NamedTuple):
     def changed(
         self, change: WeightChange, turn: int, shares: Proportions, stripes: int
     ) -> WeightChange:
-        """Return what follows `change` at `turn`. `stripes` is a multiple of its own number."""
+        """Return the change that replaces `change` at `turn`, with a multiple of its stripes."""
         counts = self.counts(change, turn)
         if stripes != change.stripes:
             # A new stripe has had those of its positions that its old stripe has passed.
