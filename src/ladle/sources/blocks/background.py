@@ -1,4 +1,4 @@
-"""Runs work on threads that neither Ctrl-C nor the interpreter's exit should wait for."""
+"""Runs work on daemon threads, so that a stalled request delays neither Ctrl-C nor exit."""
 
 import atexit
 import threading
@@ -12,8 +12,8 @@ from ladle.sources.traffic import carried
 
 T = TypeVar("T")
 
-# A thread that comes back from Arrow while Python shuts down can abort the process. So exit waits
-# this long for work in progress, which is enough for a block unless a request has stalled.
+# A thread that returns from Arrow while Python shuts down can abort the process. So exit waits this
+# long for running work, which is enough for a block unless a request has stalled.
 _EXIT_SECONDS = 2
 
 _threads: set[threading.Thread] = set()

@@ -19,18 +19,20 @@ _LINE_BYTES = 64
 class BlockRing:
     """The ring buffer of a `WindowCache`. The newest block overwrites the oldest.
 
-    A `RecordCache` costs Python work for each block that a batch touches, and each column. Here the
-    cost is the same for any number of blocks. Numbers of one type share a row of one array, a
-    *store*, so that a sample is a few cache lines and not one for each column.
+    All blocks share the same arrays, so a gather costs the same however many blocks it touches. A
+    `RecordCache` would need Python work for each block and column. Scalar columns of the same type
+    share one row-major array, called a *store*, so a sample takes a few cache lines instead of one
+    for each column.
 
-    A block is reserved, written and then published, which makes it readable. The cache calls every
-    method under its lock, except that `write` may also run on a background thread.
+    A block is first reserved, then written, and then published, which makes it readable. The cache
+    calls every method under its lock, except that `write` may also run on a background thread.
 
     Attributes:
-        room: the most bytes of blocks that it holds.
+        room: the capacity, in decoded bytes.
         groups: the columns of each store.
         places: the row at which each reserved block starts, oldest first.
-        shifts: for each published block, what to add to an id for its place. Otherwise `ABSENT`.
+        shifts: for each block, the number that turns an id into its row in the ring when added.
+            It is `ABSENT` unless the block is published.
     """
 
     def __init__(self, blocks: Blocks, column_types: Sequence[ColumnType], room: int) -> None:
@@ -50,7 +52,7 @@ class BlockRing:
         self._head = 0
 
     def take(self, places: Ids) -> list[NDArray[Any]]:
-        """Return, for each group, an array of its columns."""
+        """Gather the rows at `places`. Return one array of columns for each store."""
         return [rows_kernel.take(store, places) for store in self._stores]
 
     def next_eviction(self, rows: int, nbytes: int) -> int | None:
@@ -88,7 +90,7 @@ class BlockRing:
         return bool(self.shifts[number] != ABSENT)
 
     def renew(self, number: int) -> None:
-        """Make the oldest block the newest."""
+        """Copy the oldest block to the head of the ring, which makes it the newest."""
         columns, published = self._columns(number), self.is_published(number)
         self.drop(number)
         self.reserve(number)

@@ -1,4 +1,4 @@
-"""Works out from hints, which announce the coming ids, which blocks to decode next."""
+"""Decides which blocks to prefetch and when, from hints that announce the coming ids."""
 
 import math
 import threading
@@ -16,7 +16,8 @@ from ladle.sources.upcoming import Reply, Upcoming
 _UNLISTED = np.iinfo(np.int64).min
 _LEAST_PIECE = 1024
 _MOST_LOOKAHEAD = 2**24
-# Workers read somewhat out of order, which a window of a few small blocks would not absorb.
+# Keep at least this many bytes of used blocks. Workers read slightly out of order, and a window of
+# a few small blocks would not cover that.
 _LEAST_BEHIND = 2**24
 # Prefetch waits until no thread can still be in the previous window: `_LAG` gathers for each thread
 # beyond the first, and at most `_MOST_LAG`.
@@ -25,26 +26,26 @@ _LAG, _MOST_LAG = 8, 32
 
 @dataclass(slots=True)
 class _Entry:
-    """One block in a forecast's list. Positions in the list are counted in decoded bytes."""
+    """One block in a forecast's list. Offsets in the list are counted in decoded bytes."""
 
     number: int
     end: int
-    last_use: int  # the position that reading has reached when the block's last row is read
+    last_use: int  # the offset that reading has reached when the block's last row is read
 
 
 class Forecast:
     """Lists the coming blocks in order of first use, and says when each is due for prefetch.
 
-    A `BlockStore` owns one. The training thread adds hints while other threads gather, so it is
-    thread-safe. A read does not say which hint it belongs to. Instead the cache reports each
-    block's first use, which shows how far along the list the reads have come.
+    Each `BlockStore` owns one. It is thread-safe, because the training thread adds hints while
+    other threads gather. A read does not say which hint it belongs to. Instead the cache reports
+    each block's first use, which shows how far along the list the reads have come.
 
     Attributes:
-        sender: the loader whose hints these are, or None before the first.
-        rows: how many have been announced since the hints last began anew.
-        due_at: the count of gathers after which `due` should be called.
-        room: the bytes that the store needs, for the window in use and the next.
-        lookahead: how many rows ahead the hints should reach.
+        sender: identifies the loader that sent the hints. It is None before the first hint.
+        rows: the number of ids announced since the hints last restarted.
+        due_at: the number of gathers after which the store should call `due`.
+        room: the bytes that the store needs to hold the current window and the next.
+        lookahead: how many rows ahead of the reads the hints should be.
     """
 
     def __init__(self, blocks: Blocks, runs: Stretches, window: int) -> None:
@@ -60,7 +61,7 @@ class Forecast:
         self._all_fit = total <= self.room
         rows = runs.total * (ahead + largest) // max(1, total)
         self.lookahead = min(rows, _MOST_LOOKAHEAD) if largest < total else 0
-        # Hints are taken in pieces of half a window, so that a block's return is not overlooked.
+        # Process hints half a window at a time, so that a block's second use is not overlooked.
         self._piece = max(_LEAST_PIECE, runs.total * ahead // max(1, 2 * total))
         self._lock = threading.Lock()
         self.sender: object = None
@@ -71,16 +72,17 @@ class Forecast:
         # A block has several entries only where the hints run on into another pass.
         self._entries: dict[int, list[_Entry]] = {}
         self._listed = self._reached = 0
-        self._settled = -self._ahead  # the place that all threads have reached
+        self._settled = -self._ahead  # the offset that all threads have reached
         self._not_due: deque[_Entry] = deque()
         # The blocks that were listed last. More rows of these add no entry.
         self._recent: deque[_Entry] = deque()
         self._marks = np.full(len(self._nbytes), _UNLISTED)
-        # After which gather to act, and how far the reads had come. None marks a new start.
+        # Scheduled updates: the gather count at which each applies, and the offset that the reads
+        # had reached. An offset of None means that the hints have restarted.
         self._events: deque[tuple[int, int | None]] = deque()
 
     def expect(self, upcoming: Upcoming, gathers: int, held: int) -> Reply:
-        """Take a hint that arrives after that many gathers, while the store has `held` blocks."""
+        """Add a hint. The store has served `gathers` gathers so far, and holds `held` blocks."""
         if not upcoming.anew and upcoming.sender is not self.sender:
             return Reply.AGAIN
         self._add(upcoming, gathers)
@@ -109,12 +111,12 @@ class Forecast:
                         self._schedule(gathers, 0)
 
     def place(self, number: int) -> float:
-        """Return where a block comes next in the list, or infinity."""
+        """Return the offset in the list of a block's next use, or infinity if it has none."""
         ends = (entry.end for entry in self._entries.get(number, ()))
         return next((end for end in ends if end > self._reached), math.inf)
 
     def used(self, numbers: list[int], gathers: int, threads: int) -> None:
-        """Record the first use of some blocks, after that many gathers on that many threads."""
+        """Record the first use of some blocks. `gathers` and `threads` are the counts so far."""
         with self._lock:
             before = self._reached
             for end in sorted(map(self.place, numbers)):
@@ -125,7 +127,7 @@ class Forecast:
                 self._schedule(gathers + min(_LAG * (threads - 1), _MOST_LAG), self._reached)
 
     def due(self, gathers: int, in_use: Callable[[int], bool]) -> list[int]:
-        """Return the blocks that have become due after that many gathers, in their order."""
+        """Return the blocks that are newly due for prefetch after `gathers` gathers, in order."""
         numbers = []
         with self._lock:
             while self._events and self._events[0][0] <= gathers:
@@ -140,14 +142,14 @@ class Forecast:
 
     def wants(self, number: int) -> bool:
         """Tell whether a block is due, or is still being read."""
-        # The foremost thread may be over a window ahead of the place that all have reached.
+        # The fastest thread may be more than a window ahead of `_settled`.
         limit = max(max(self._settled, 0) + self._ahead, self._reached)
         entries = self._entries.get(number, ())
         return any(entry.end <= limit and entry.last_use >= self._settled for entry in entries)
 
     def _list(self, ids: Ids) -> None:
         numbers, rows = self._runs.find(ids), np.arange(len(ids))
-        # Work on the blocks of these ids alone, where the source has many more.
+        # If the source has more blocks than there are ids, work only on the blocks of these ids.
         if len(self._marks) > len(ids):
             blocks, numbers = np.unique(numbers, return_inverse=True)
         else:

@@ -18,13 +18,13 @@ _CHUNK, _SLACK = 2**22, 2**12
 
 
 class RecordBlocks:
-    """The blocks of some files, given the index and the extents of each. Threads share it.
+    """Locates and reads the blocks of some indexed files. It is thread-safe.
 
-    A plain local file counts as one block of no bytes, which is never read.
+    An uncompressed local file counts as one block of size 0, which is never read.
 
     Attributes:
-        owners: the number of each block's file.
-        lengths: the samples of each block.
+        owners: for each block, the index of its file.
+        lengths: the number of samples in each block.
         starts, sizes: where each block lies in its file, in bytes after decompression.
     """
 
@@ -75,24 +75,25 @@ class RecordBlocks:
         return sizes
 
     def _stored_range(self, block: int) -> tuple[Point, int | None]:
-        """Return where inflating a block begins, and its likely end, unless that is the file's."""
+        """Return a block's start point, and its likely end in the file. None is the file's end."""
         number, _, start, size, bits, inflated, low, high = self._table[block].tolist()
         point = Point(bits // 8, inflated, self._histories[low:high].tobytes(), bits % 8)
         later = takewhile(lambda row: row[0] == number, self._table[block + 1 :])
         following = next((row[4:6].tolist() for row in later if row[4] > bits), None)
         end = start + size
         if self._compressions[number] == "zstd" and following and end > following[1]:
-            end += zstd.PIECE  # It gives none of a piece until it has all.
+            end += zstd.PIECE  # zstd outputs nothing of a piece until it has all of it.
         return point, following and _end(point, end, *following)
 
 
 def _blocks(extents: Extents, points: Ids, held: int) -> Iterator[tuple[int, ...]]:
-    """Yield the rows of `RecordBlocks._table` for one file, whose histories follow `held` bytes.
+    """Yield the rows of `RecordBlocks._table` for one file.
 
-    A row has the place of its point in the file in bits.
+    `held` is the offset of this file's histories in `_histories`. A row gives the file offset of
+    its `Point` in bits, not bytes.
     """
     starts, ends = extents["start"], held + np.cumsum(points[:, 2])
-    # A stretch within a frame of zstd could be reached only by unpacking all that is before it.
+    # zstd blocks follow frames, since decompression cannot start in the middle of a frame.
     in_frames = len(points) and not points[:, 2].any()
     numbers = points[:, 1].searchsorted(starts, "right") if in_frames else starts // BLOCK
     cuts = [*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(starts)]
@@ -107,9 +108,10 @@ def _blocks(extents: Extents, points: Ids, held: int) -> Iterator[tuple[int, ...
 
 
 def _end(point: Point, end: int, next_bits: int, next_inflated: int) -> int:
-    """Estimate where in the file the bytes up to `end` stop, from the point after `point`.
+    """Estimate the file offset that corresponds to the decompressed offset `end`.
 
-    A block's last sample ends a little past that point. Too high a guess saves a second request.
+    A block's last sample ends a little past the next point, which `next_bits` and `next_inflated`
+    describe. The estimate errs high, to avoid a second request.
     """
     ratio = (next_bits // 8 - point.stored) / max(1, next_inflated - point.inflated)
     return next_bits // 8 + int(1.25 * ratio * max(0, end - next_inflated)) + _SLACK

@@ -31,7 +31,7 @@ _READS_A_THREAD = 3
 
 @dataclass(slots=True)
 class _Kept(Generic[T]):
-    """A block that has been decoded, or soon will be."""
+    """A cache entry: the job that decodes a block, and whether a read has used the block yet."""
 
     job: Future[T | FormatError]
     used: bool
@@ -44,12 +44,12 @@ class _Kept(Generic[T]):
 class RecordCache(BlockStore, Generic[T]):
     """A least-recently-used cache of decoded blocks, which `RecordFiles` reads through.
 
-    Threads share it, and it is pickled empty. `decode(number)` runs on background threads, several
-    at a time. A `FormatError` from it is cached like a block, so that asking again is cheap.
+    It is thread-safe, and is pickled empty. `decode(number)` runs on background threads, several at
+    a time. If it raises `FormatError`, the error is cached like a block, so asking again is cheap.
 
-    Without hints of the coming ids it holds one window. With them it holds two, and prefetches.
-    Threads read out of order, so it also counts the announced rows that each block has yet to give,
-    and keeps a block for a thread that lags.
+    Without hints of the coming ids, the cache holds one window. With hints it holds two, and
+    prefetches. It also counts each block's announced rows that are still unread. Threads read out
+    of order, and this count keeps a block in the cache for a thread that lags.
     """
 
     def __init__(self, blocks: Blocks, threads: int, remote: bool = False) -> None:
@@ -77,7 +77,7 @@ class RecordCache(BlockStore, Generic[T]):
         return reply
 
     def divide(self, ids: Ids, decode: Callable[[int], T]) -> Iterator[tuple[T, Ids, Ids]]:
-        """Yield each block that `ids` touch, its rows in the batch, and those rows in the block."""
+        """Yield each block that `ids` touch, with those ids' indexes in `ids` and in the block."""
         with self._lock:
             self._begin(len(ids))
             # Cached blocks come first, before new ones evict them. The rest come in order of use.
@@ -111,9 +111,9 @@ class RecordCache(BlockStore, Generic[T]):
     def _jobs_for(
         self, wanted: dict[int, int], decode: Callable[[int], T]
     ) -> list[Future[T | FormatError]]:
-        """Return the jobs of the first of some blocks: as many as fit in a window.
+        """Return decoding jobs for the first blocks of `wanted`, as many as fit in one window.
 
-        `wanted` has the number of rows to be read from each block.
+        `wanted` maps each block to the number of rows that will be read from it.
         """
         jobs, first_used, room = [], [], self._window
         with self._lock:
@@ -155,9 +155,9 @@ class RecordCache(BlockStore, Generic[T]):
         return kept
 
     def _evict(self, in_use: list[int]) -> None:
-        """Drop blocks until the rest fit, least recently used first.
+        """Evict blocks until the rest fit, least recently used first.
 
-        Those that have given all their announced rows go first, and those that are due go last.
+        Blocks with no unread announced rows go first, and blocks that the forecast wants go last.
         """
         forecast = self._forecast
         room = self._unhinted_room if forecast.sender is None else forecast.room

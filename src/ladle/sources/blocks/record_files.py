@@ -47,8 +47,8 @@ def size_limit(name: str, value: Any) -> int:
 class RecordFiles:
     """Gives the bytes of each sample, by id, to the tar, TFRecord and JSON Lines readers.
 
-    Threads share it. Samples of plain local files are *loose*: each is read on its own. The others
-    are read a block at a time, through a `RecordCache`.
+    It is thread-safe. Samples of uncompressed local files are called *loose*, and each is read on
+    its own. All other samples are read a block at a time, through a `RecordCache`.
     """
 
     def __init__(self, files: Sequence[File], found: Sequence[Index], window: Any) -> None:
@@ -74,7 +74,8 @@ class RecordFiles:
             [not (f.remote or c) for f, c in zip(files, self._compressions, strict=True)]
         )
         self._maps = _Maps(files)
-        # If one block goes to disk, all do: the cache makes room for it, which others could fill.
+        # If one block goes to disk, all do. The cache is sized for the largest block, and smaller
+        # blocks in memory could otherwise fill all that room.
         owners = stored.owners[stored.sizes > unpacked.LARGE].tolist()
         self._on_disk = any(self._compressions[number] == "zstd" for number in owners)
 
@@ -99,9 +100,9 @@ class RecordFiles:
         return merged
 
     def threads(self, *, decodes: bool) -> int:
-        """Return the threads that are worth having: to inflate, or to decode images.
+        """Return how many worker threads are useful, for decompressing or for decoding samples.
 
-        None are needed to wait for a server, since the cache fetches ahead on its own threads.
+        None are needed to wait for a server, since the cache prefetches on its own threads.
         """
         inflates = any(self._compressions) and self.blocks is not None and self.blocks.windows > 1
         return min(_THREADS, cores()) if decodes or inflates else 0
@@ -138,7 +139,7 @@ class RecordFiles:
         return [np.fromiter(self.read(ids), object, len(ids))]
 
     def read(self, ids: Ids) -> list[bytes]:
-        """Return the bytes of samples. They are short if a file is not as its index says."""
+        """Return each sample's bytes. They may be too short if a file does not match its index."""
         extents, owners = self.extents.take(ids), self.runs.find(ids)
         # Copies, so that a batch keeps no block alive.
         found = list(map(bytes, self._from_blocks(ids, extents, owners)))
@@ -148,9 +149,11 @@ class RecordFiles:
         return found
 
     def views(self, ids: Ids, *, checked: bool) -> tuple[Buffers, Ids, Extents, Ids]:
-        """Return buffers, the first extent in each, the extents, and which of those `ids` are.
+        """Return `(buffers, firsts, extents, rows)`, for parsing samples without copying them.
 
-        Local files are mapped. Unless they are `checked`, one that has shrunk gives a bus error.
+        `firsts` has the first extent of each buffer, and `rows` has the extent of each id. Local
+        files are memory-mapped. `checked` first verifies that each is unchanged. Without it,
+        reading a file that has shrunk causes a bus error.
         """
         maps = _Maps(self.files) if checked else self._maps
         if self.blocks is None:
@@ -164,9 +167,9 @@ class RecordFiles:
         return found, rows, extents, rows
 
     def error(self, index: int, problem: str) -> FormatError:
-        """Return a sample's error. Damage found by indexing takes the place of `problem`.
+        """Return the error for a sample. If indexing found damage there, that replaces `problem`.
 
-        If the file has changed since it was found, that error is raised instead.
+        If the file has changed since it was listed, raise the error for that change instead.
         """
         number = self.runs.locate(index)[0]
         file, problem = self.files[number], self.damage.get(index, problem)

@@ -17,7 +17,7 @@ _STRIP_BYTES = 2**20
 
 
 def take(store: NDArray[Any], places: Ids) -> NDArray[Any]:
-    """Return some rows, as an array of columns. A place may go once round the end of the store."""
+    """Gather rows, and return them as an array of columns. An index may wrap around once."""
     if kernel is None or store.dtype.hasobject:
         return np.ascontiguousarray(store.take(places, axis=0, mode="wrap").swapaxes(0, 1))
     _, columns, *shape = store.shape
@@ -27,7 +27,7 @@ def take(store: NDArray[Any], places: Ids) -> NDArray[Any]:
 
 
 def put(rows: NDArray[Any], columns: Sequence[NDArray[Any]]) -> None:
-    """Fill some rows of a store. Several columns must hold single values."""
+    """Write columns into some rows of a store. If there are several, they must hold scalars."""
     if len(columns) == 1:
         rows[:, 0] = columns[0]
     elif kernel is not None:

@@ -15,14 +15,15 @@ from ladle.sources.io.indexes import Index
 
 
 class Scan:
-    """Reads a file once from start to end, inflating it if need be, to build its index.
+    """Reads a file once from start to end to build its index, decompressing it if necessary.
 
-    Each indexer makes one for a file, and uses it on one thread. With `takes_zstd` it unpacks zstd
-    too. With `mid_byte` it finds closer points in gzip, and the index has a column for their bits.
+    An indexer makes one for each file, and uses it on one thread. `takes_zstd` also accepts zstd.
+    `mid_byte` allows gzip restart points in the middle of a byte, so that the points lie closer to
+    the blocks. The index then has a column for their bit offsets.
 
     Attributes:
-        place: the offset of the next byte, counted after inflating.
-        broken: why the bytes ended early, if they did.
+        place: the offset of the next byte, counted after decompression.
+        broken: why the bytes ended early, or "" if they did not.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class Scan:
             self._pieces = inflate(self._pieces, self.compression, noted=self._points)
 
     def peek(self, size: int) -> memoryview:
-        """Return what comes next: at least `size` bytes, unless the file ends first."""
+        """Return at least the next `size` bytes, unless the file ends, without consuming them."""
         if len(self._ahead) < size:
             parts: list[Any] = [self._ahead] * bool(self._ahead)
             missing = size - len(self._ahead)

@@ -3,15 +3,15 @@
 from ladle._warnings import warn
 from ladle.orders.blocks import Blocks
 
-# Reading counts as thrashing once this many blocks have been decoded anew, with at least
-# this many samples decoded for each one that was asked for.
+# Reading counts as thrashing once `_REPEATS` blocks have been decoded again, and at least
+# `_DECODED_PER_USED` samples have been decoded for each one that was requested.
 _REPEATS, _DECODED_PER_USED = 32, 100
 
 
 class ThrashDetector:
-    """Warns, once, when blocks are decoded again and again for a few samples each.
+    """Warns once when blocks are decoded again and again, for a few samples each time.
 
-    Each `BlockStore` owns one. It is a counter, and not a `Warning` class.
+    Each `BlockStore` owns one.
     """
 
     def __init__(self, blocks: Blocks) -> None:

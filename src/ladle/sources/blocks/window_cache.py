@@ -81,7 +81,7 @@ class WindowCache(BlockStore):
             if self._gathers >= self._forecast.due_at:
                 with suppress(MemoryError):  # from widening the ring, which the next miss repeats
                     self._prefetch(self._current_ring(), decode)
-        # To index an array is quicker than to iterate over it, which ends in an exception.
+        # Indexing an array is faster than iterating over it, which ends in an exception.
         return [taken[group][place] for group, place in self._places]
 
     def _resize(self, window: int) -> None:
@@ -121,7 +121,7 @@ class WindowCache(BlockStore):
                 numbers = missing[np.cumsum(nbytes) - nbytes < self._window].tolist()
                 self._reserve(sorted(numbers, key=self._forecast.place))
             elif self.remote and (new := [one for one in numbers if one not in reported]):
-                # The previous window is done with, so fetch the one after this during the wait.
+                # The previous window is finished, so prefetch the next while waiting for this one.
                 reported.update(new)
                 self._forecast.used(new, self._gathers, len(self._reading_threads))
                 if self._gathers >= self._forecast.due_at:
@@ -158,7 +158,7 @@ class WindowCache(BlockStore):
                 raise error
 
     def _publish(self, numbers: list[int], reported: set[int]) -> None:
-        """Make blocks readable. The forecast has been told of those that are `reported`."""
+        """Make blocks readable, and report their use to the forecast unless already `reported`."""
         new = [number for number in numbers if number not in reported]
         self._forecast.used(new, self._gathers, len(self._reading_threads))
         sound = [number for number in numbers if number not in self._damage]
@@ -177,10 +177,11 @@ class WindowCache(BlockStore):
                 self._jobs[number] = self._ahead.submit(partial(self._write, ring, decode, number))
 
     def _reserve(self, numbers: list[int]) -> None:
-        """Reserve room in the ring for some blocks, evicting the oldest that are not wanted.
+        """Reserve room in the ring for some blocks, by evicting the oldest blocks.
 
-        A block that is left from an earlier pass is old, and may yet be wanted. It is copied to
-        the newest place. Over time, no more bytes are copied than decoded.
+        An old block from an earlier pass may be needed again soon. If the forecast wants it, it is
+        copied to the head of the ring instead of evicted. `_copy_budget` ensures that, over time,
+        no more bytes are copied than are decoded.
         """
         ring, (starts, sizes, _) = self._ring, self.blocks
         rows = sum(int(starts[number + 1] - starts[number]) for number in numbers)

@@ -10,23 +10,23 @@ from ladle._keys import Ids
 from ladle.sources.upcoming import Reply, Upcoming
 
 _BATCHES = 4
-# Rows that hints should be ahead. They come in whole batches, and many equal ones at once.
+# How many rows ahead the hints should be. Hints come as whole batches, often many at once.
 LOOKAHEAD = 1024
-# After this many hints and none of their batches, the reads are not following them.
+# Stop prefetching after this many hints in a row without a read that matches them.
 _MOST_UNREAD = 40
 
 
 class BatchPrefetcher:
-    """Begins ahead the batches that hints announce to one opened reader. It is not thread-safe.
+    """Starts the hinted batches of one opened reader ahead of time. It is not thread-safe.
 
-    It begins work only while the reads are exactly the batches that were announced.
+    It starts work only as long as the reads match the hinted batches exactly.
     """
 
     def __init__(self, begin: Callable[[Ids], Any]) -> None:
         """`begin(ids)` hands a batch to the kernel's thread, and returns a ticket for it."""
         self._begin = begin
         self._coming: deque[Ids] = deque()
-        self._tickets: deque[Any] = deque()  # for the first of those
+        self._tickets: deque[Any] = deque()  # for the first few batches in `_coming`
         self._unread = 0
 
     def expect(self, upcoming: Upcoming) -> Reply:
@@ -46,14 +46,14 @@ class BatchPrefetcher:
         return self._tickets[-1] if self._tickets else None
 
     def ticket_for(self, ids: Ids) -> Any:
-        """Return the ticket of the batch that is being read, or None. Begin those that follow."""
+        """Return the ticket for `ids`, or None if it has none, and start the following batches."""
         coming, tickets = self._coming, self._tickets
         if not coming or len(coming[0]) != len(ids) or coming[0].tobytes() != ids.tobytes():
             return None
         coming.popleft()
         self._unread = 0
         ticket = tickets.popleft() if tickets else None
-        # Two at a time, since to wake the kernel's thread has its price.
+        # Start at least two at a time, because waking the kernel's thread is costly.
         if len(tickets) <= _BATCHES - 2:
             try:
                 for later in islice(coming, len(tickets), _BATCHES):

@@ -16,14 +16,14 @@ _ALPHABET = string.ascii_uppercase + string.ascii_lowercase
 
 
 class _Texts(NamedTuple):
-    """Some texts, which are counted at once and made one at a time."""
+    """A lazy sequence of strings, whose length is known without generating them."""
 
     total: int
     make: Callable[[], Iterator[str]]
 
 
 def expanded(text: str, name: str) -> Iterator[str]:
-    """Return the texts that `text` stands for, in the order written. Errors call it `name`."""
+    """Return the strings that `text` expands to, in order. Errors show `name` for the pattern."""
     level = 0
     for brace in re.findall(r"[{}]", text):
         level = level + 1 if brace == "{" else max(0, level - 1)
@@ -36,7 +36,7 @@ def expanded(text: str, name: str) -> Iterator[str]:
 
 
 def plain_ranges(text: str, name: str) -> Iterator[str]:
-    """Expand only ranges of numbers, each as wide as its first, and keep all other braces."""
+    """Expand only numeric ranges, padded to the width of their first number. Keep other braces."""
     pieces = _PLAIN_RANGE.split(text)
     parts = [_one(pieces[0])]
     for first, last, rest in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):

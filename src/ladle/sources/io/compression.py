@@ -1,13 +1,13 @@
-"""Tells the kinds of compression apart, for all readers."""
+"""Detects a file's compression from its first bytes, for all readers."""
 
 import re
 
 _SIGNATURES = {
     "gzip": re.compile(b"\x1f\x8b"),
-    # With the start of a block or of the end, since a text may begin with "BZh".
+    # Also match the magic of a block or of the stream's end, since a text may begin with "BZh".
     "bzip2": re.compile(rb"BZh\d(1AY&SY|\x17rE8P)"),
     "xz": re.compile(b"\xfd7zXZ"),
-    # Or a frame that is to be skipped, with which pzstd begins.
+    # The second alternative is a skippable frame, with which pzstd starts its files.
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
     "zip": re.compile(b"PK\3\4"),
 }

@@ -22,9 +22,9 @@ _EVEN_BLOCK, _ODD_BLOCK = (0b010, 10), (0x35FFC10000000000081E004, 93)
 
 
 class Point(NamedTuple):
-    """A place at which inflating can begin."""
+    """A restart point: a place in a compressed file from which decompression can begin."""
 
-    stored: int  # in the file
+    stored: int  # the offset in the file
     inflated: int
     history: bytes  # the bytes before it, compressed
     bit: int = 0  # how many bits of the byte at `stored` come before it
@@ -35,7 +35,7 @@ class Broken(Exception):
 
 
 class Inflater:
-    """Inflates one member. When it has `ended`, `unused` bytes of the last feed are not its own."""
+    """Inflates one gzip member. Once it has `ended`, `unused` counts the bytes fed past its end."""
 
     spare_bits: int | None = None
 
@@ -60,7 +60,7 @@ class Inflater:
 
 
 def inflatable(head: bytes, is_plain: Callable[[bytes], bool]) -> str | None:
-    """Return "gzip" or "zlib" if a file's first bytes are a sound start of that, or else None."""
+    """Return "gzip" or "zlib" if `head` is a valid start of such a stream, or else None."""
     if is_plain(head) or (name := compression_of(head)) not in _BITS:
         return None
     try:
@@ -71,7 +71,7 @@ def inflatable(head: bytes, is_plain: Callable[[bytes], bool]) -> str | None:
 
 
 def starts_as(file: File, is_plain: Callable[[bytes], bool]) -> bool:
-    """Tell whether a file, inflated if need be, starts as `is_plain` wants."""
+    """Tell whether `is_plain` accepts a file's first bytes, after inflating them if necessary."""
     head = file.read(0, _STEP)
     if compression := inflatable(head[:HEAD], is_plain):
         try:
@@ -82,7 +82,7 @@ def starts_as(file: File, is_plain: Callable[[bytes], bool]) -> bool:
 
 
 def describe_start(head: bytes) -> str:
-    """Say, in a sentence, what a file seems to be that is not what was expected."""
+    """Return a sentence for an error message, about a file that is not in the expected format."""
     if (name := compression_of(head)) and name not in _BITS:
         return f"It is compressed with {name}, and only gzip and zlib are read."
     return f"It starts with {head[:16]!r}."
@@ -94,10 +94,14 @@ def inflate(
     start: Point | None = None,
     noted: "Points | None" = None,
 ) -> Iterator[bytes]:
-    """Yield what `chunks` inflate to, in pieces of bounded size. They begin at `start`."""
+    """Inflate `chunks`, and yield pieces of bounded size.
+
+    The chunks begin at the point `start`, or at the start of the stream. Restart points found on
+    the way are added to `noted`.
+    """
     new = libz.BlockInflater if noted is not None and libz.library() else Inflater
     inflater: Inflater | libz.BlockInflater | None = None
-    # From a point zlib reads no header, so it does not expect the trailer either.
+    # From a restart point, zlib reads raw deflate, so the trailer must be skipped here.
     trailer, owed, stored = 0, 0, 0
     if start is not None:
         inflater, trailer = Inflater(_RAW, zlib.decompress(start.history)), _TRAILER[compression]
@@ -135,9 +139,10 @@ def _from_bit(data: bytes, bit: int) -> bytes:
 
 
 class Points:
-    """Keeps the last point before each multiple of `spacing` inflated bytes.
+    """Collects restart points: the last one before each multiple of `spacing` inflated bytes.
 
-    Only one deflate block in eight ends with a byte. `mid_byte` allows points after the others too.
+    Only one deflate block in eight ends on a byte boundary. `mid_byte` also allows points after the
+    other blocks.
     """
 
     def __init__(self, spacing: int, *, mid_byte: bool = False) -> None:
@@ -147,7 +152,10 @@ class Points:
         self._latest: Point | None = None
 
     def add(self, piece: bytes, stored: int, spare_bits: int | None) -> None:
-        """Note more output. Inflating could begin `spare_bits` before `stored`, unless None."""
+        """Record a piece of output.
+
+        Unless `spare_bits` is None, a restart point lies that many bits before the offset `stored`.
+        """
         before, self._inflated = self._inflated, self._inflated + len(piece)
         if self._latest and before // self._spacing < self._inflated // self._spacing:
             self.kept.append(self._latest._replace(history=zlib.compress(self._latest.history)))

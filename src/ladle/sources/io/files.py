@@ -33,11 +33,11 @@ _CHANGED = "the file has changed since the source was made. Make the source agai
 
 
 class UnavailableError(FormatError):
-    """A file cannot be read now, though it may be sound. So this must not be stored as damage."""
+    """A file cannot be read now, but may be intact. This must not be stored as damage."""
 
 
 class RangeCache(Protocol):
-    """Keeps ranges of remote files. `sources/local_cache` has the one that `local_cache=` gives."""
+    """A cache of byte ranges of remote files. `sources/local_cache` implements it."""
 
     def read(self, file: "File", offset: int, length: int, fetch: Callable[[], bytes]) -> bytes:
         """Return a range of `file`, calling `fetch` for it if it is not kept."""
@@ -53,7 +53,8 @@ class File:
     remote: Remote | None = field(default=None, repr=False)
     key: str = field(default="", repr=False)  # its name on the remote file system, with any secrets
     inode: tuple[str, int] | None = field(default=None, compare=False, repr=False)  # with its host
-    # A hash of the URL, where nothing but a secret tells this file from another of its source.
+    # A hash of the full URL. It is set only if two files of a source differ in nothing but a
+    # secret.
     key_digest: str = field(default="", repr=False)
     cache: RangeCache | None = field(default=None, compare=False, repr=False)
 
@@ -65,7 +66,7 @@ class File:
 
     @property
     def identity(self) -> str:
-        """The file's name for indexes and disk caches. A URL that is signed afresh keeps it."""
+        """The file's name in indexes and disk caches. Signing a URL again does not change it."""
         if not is_web(self.key):
             return self.path
         # A caching layer puts its protocol before the address.
@@ -88,7 +89,7 @@ class File:
             return stream.read(length)
 
     def view(self, offset: int, length: int) -> Fetched:
-        """Return what `read` does, but as a read-only view where that saves a copy."""
+        """Like `read`, but return a read-only view where that saves a copy."""
         if self.remote is not None and self.cache is None and 0 < length <= self.size - offset:
             return self._fetch(self.remote, offset, length)
         return self.read(offset, length)
@@ -121,7 +122,7 @@ class File:
         return mapped
 
     def checksum(self) -> int:
-        """Identify the contents by their size, start, middle and end. States rely on the value."""
+        """Return a checksum of the size, start, middle and end. Saved states hold the value."""
         if self.size <= _CHECKED_WHOLE:
             return zlib.crc32(self.read())
         last = self.size - _CHECKED_BYTES
@@ -149,7 +150,7 @@ class File:
         return False
 
     def unavailable(self, problem: str) -> UnavailableError:
-        """Return the error for a `problem` that does not lie in the file's contents."""
+        """Return the error for a `problem` that is not damage to the file's contents."""
         return UnavailableError(f"In {self.path}: {problem}", self.path)
 
     def damage(self, offset: int | None, problem: str) -> FormatError:
@@ -187,11 +188,12 @@ class File:
         return stream
 
     def _compare(self, status: os.stat_result) -> None:
-        # Not the time of the last change of status, which a chmod moves too.
+        # Compare the mtime but not the ctime, which a chmod also changes.
         if status.st_size != self.size or not self.stamp.startswith(f"{status.st_mtime_ns}/"):
             raise self.unavailable(_CHANGED)
-        # A file that was renamed into place can have the same size and time. Another machine may
-        # have its own copy, and some mounts renumber files that have not been touched.
+        # A file that was renamed into place can have the same size and mtime, so check the inode
+        # too. A new inode counts only on the same host and with a new ctime: another machine may
+        # have its own copy, and some mounts renumber untouched files.
         if self.inode is not None and status.st_ino != self.inode[1]:
             touched = not self.stamp.endswith(f"/{status.st_ctime_ns}")
             if touched and self.inode[0] == platform.node():
@@ -199,17 +201,19 @@ class File:
 
 
 def identities(files: Iterable[File]) -> list[tuple[str, int, str]]:
-    """Return what stands for some files in the name of a disk cache."""
+    """Return each file's name, size and stamp, which go into the key of a disk cache."""
     return [(file.identity, file.size, file.stamp) for file in files]
 
 
 def file_parts(files: Iterable[File], checksums: Iterable[int]) -> list[Part]:
-    """Return what stands for some files in a state."""
+    """Return the `Part` that identifies each file in a saved state."""
     pairs = zip(files, checksums, strict=True)
     return [Part(file.path, checksum, is_file=True) for file, checksum in pairs]
 
 
 class _Ranges(io.RawIOBase):
+    """A raw, seekable stream over a `File`."""
+
     def __init__(self, file: File) -> None:
         self._file, self._place = file, 0
 

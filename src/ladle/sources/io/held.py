@@ -8,7 +8,7 @@ from ladle.sources.io.threads import map_on_threads
 from ladle.sources.remote.versions import Fetched
 from ladle.sources.traffic import carried
 
-# `File.checksum` reads a file of up to the first size whole, and else pieces of the second.
+# These match `File.checksum`, which reads a small file whole, and a larger one in 8 KiB pieces.
 _SMALL_BYTES, _END_BYTES = 2**16, 2**13
 _THREADS = 8
 # Ranges that touch are joined up to this size.
@@ -42,7 +42,10 @@ class _Held(File):
 
 
 def holding(file: File, ranges: Collection[tuple[int, int]]) -> File:
-    """Return a remote file with some `(start, stop)` ranges fetched, side by side."""
+    """Fetch some `(start, stop)` ranges in parallel, and return a file that keeps them in memory.
+
+    A local file is returned unchanged.
+    """
     if file.remote is None or not ranges:
         return file
 
@@ -64,7 +67,7 @@ def holding(file: File, ranges: Collection[tuple[int, int]]) -> File:
 
 
 def holding_an_end(file: File, *, last: bool) -> File:
-    """Fetch a file's first or `last` bytes once, for both its header and its checksum."""
+    """Fetch a file's first or `last` bytes once, to serve both its header and its checksum."""
     if file.size <= _SMALL_BYTES:
         return holding(file, [(0, file.size)])
     return holding(file, [(file.size - _END_BYTES, file.size) if last else (0, _END_BYTES)])

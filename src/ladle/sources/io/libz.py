@@ -1,4 +1,4 @@
-"""An inflater that can tell where deflate's blocks end, which Python's zlib module cannot."""
+"""Inflates with the system's zlib, which unlike Python's module reports where blocks end."""
 
 import ctypes
 import weakref
@@ -17,6 +17,8 @@ _PIECE = 2**18
 
 
 class _Stream(ctypes.Structure):
+    """zlib's `z_stream` structure."""
+
     _fields_ = (
         *(("next_in", c_char_p), ("avail_in", c_uint), ("total_in", c_ulong)),
         *(("next_out", c_void_p), ("avail_out", c_uint), ("total_out", c_ulong)),
@@ -35,7 +37,7 @@ def library() -> Any:
 
 
 class BlockInflater:
-    """Like `deflate.Inflater`, but it stops between blocks, to say where reading could begin."""
+    """Like `deflate.Inflater`, but it pauses between deflate blocks to report restart points."""
 
     def __init__(self, bits: int) -> None:
         self.ended, self.unused = False, 0

@@ -25,13 +25,13 @@ _FLAT = re.compile(r"(\w*cache::)?(s3a?|gc?s|abfss?|az|memory|zip|tar)://")
 
 
 class Tree(ABC):
-    """Folders of files, in which a pattern can be looked up."""
+    """A tree of folders and files, against which glob patterns are matched."""
 
     def glob(self, folder: str, parts: list[str]) -> Iterator[str]:
-        """Yield the paths below `folder` whose names fit `parts`, the pieces of a pattern.
+        """Yield the paths below `folder` that match `parts`, the components of a pattern.
 
-        A name that exists as it is written is not a pattern. Where brackets match nothing as a set
-        of characters, they stand for themselves.
+        A name that exists literally is not treated as a pattern. If brackets match nothing as a
+        character set, they are tried as literal brackets.
         """
         if not parts:
             yield folder
@@ -66,7 +66,7 @@ class Tree(ABC):
 
     @abstractmethod
     def names(self, folder: str, part: str, *, folders: bool) -> list[str]:
-        """Return the names in a folder that `part` is to be tried on, or only its subfolders'."""
+        """List the candidates for `part` in a folder. With `folders`, list only subfolders."""
 
     @abstractmethod
     def at_any_depth(self, folder: str, parts: list[str]) -> Iterator[str]:
@@ -106,7 +106,7 @@ class LocalTree(Tree):
                     waiting.append((path, below))
 
     def files(self, folder: str, hidden: tuple[str, ...], *, deep: bool) -> Iterator[str]:
-        """Yield the files in a folder, less those under a name that starts as `hidden`."""
+        """Yield the files in a folder. Skip files and folders whose names start with `hidden`."""
         waiting: list[tuple[str, tuple[str, ...]]] = [(folder, (os.path.realpath(folder),))]
         while waiting:
             folder, above = waiting.pop()
@@ -125,7 +125,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def _entered(path: str, above: tuple[str, ...]) -> tuple[str, ...] | None:
-    """Add a folder to the real paths that led to it. Return None for a link back to one of them."""
+    """Append a folder to `above`, the real paths of its ancestors. Return None for a link loop."""
     if not os.path.islink(path):
         return (*above, os.path.join(above[-1], os.path.basename(path)))
     target = os.path.realpath(path)
@@ -136,10 +136,10 @@ def _entered(path: str, above: tuple[str, ...]) -> tuple[str, ...] | None:
 
 
 class RemoteTree(Tree):
-    """A remote file system. `infos` keeps fsspec's description of each path that has been seen.
+    """A remote file system. `infos` holds fsspec's description of each path seen so far.
 
-    fsspec's own `glob` and `walk` pass over a folder that cannot be listed. Here that is an error.
-    `answers` keeps what the server has told, for another tree of the same URL.
+    fsspec's own `glob` and `walk` skip a folder that cannot be listed. Here that is an error.
+    `answers` caches the server's responses, so that another tree of the same URL can reuse them.
     """
 
     def __init__(self, remote: Remote, answers: dict[Any, Any]) -> None:
@@ -158,7 +158,7 @@ class RemoteTree(Tree):
         return f"{folder.rstrip('/')}/{name}" if folder else name
 
     def each(self, work: Callable[[str], T], folders: list[str]) -> list[T]:
-        # One level at a time has threads, which bounds their number.
+        # Only one level of the tree uses threads at a time, which bounds their number.
         if len(folders) < 2 or not self._branching.acquire(blocking=False):
             return super().each(work, folders)
         try:
@@ -167,10 +167,14 @@ class RemoteTree(Tree):
             self._branching.release()
 
     def exists(self, path: str, *, folder: bool = False, fresh: bool = False) -> bool:
-        """With `fresh`, S3 does not answer from a listing, whose stamps may have milliseconds."""
+        """Tell whether a path exists.
+
+        `fresh` bypasses S3's cached listings, whose times may have milliseconds and would therefore
+        give a different stamp.
+        """
         if path not in self.infos and path.rpartition("/")[0] not in self._listed:
             asked = _as_folder(path) if folder else path
-            # S3 can refuse to say that a name is absent. Listing will tell of a real refusal.
+            # S3 may answer 403 for a missing name. If access is really denied, listing will raise.
             maybe_pattern = glob.has_magic(path) and not is_web(path)
             with suppress(FileNotFoundError, *[PermissionError] * maybe_pattern):
                 options = (
@@ -247,7 +251,7 @@ class RemoteTree(Tree):
 
 
 def _as_folder(path: str) -> str:
-    # A web server may tell a folder by its last slash.
+    # A web server may recognise a folder only by its trailing slash.
     return f"{path}/" if is_web(path) else path
 
 

@@ -24,6 +24,8 @@ def map_file(descriptor: int, size: int) -> Bytes:
 
 
 class _Map:
+    """A read-only memory map made through libc, which NumPy can view as bytes."""
+
     def __init__(self, descriptor: int, size: int) -> None:
         libc = _libc()
         address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)

@@ -52,10 +52,10 @@ def find(
     what: str = "files",
     warn: bool = True,
 ) -> list[File]:
-    """Return the files that `paths` name: a list in its own order, each of its entries sorted.
+    """Return the files that `paths` name. A list keeps its order, and each entry is sorted.
 
-    A folder gives its files, with those of its subfolders if `deep`. Names that start as `hidden`
-    are left out, and so are files that are not `wanted`. An entry that gives none is an error.
+    A folder gives its files, and with `deep` those of its subfolders too. It leaves out names that
+    start with `hidden`, and files that are not `wanted`. An entry without any files is an error.
     With `warn`, there is a warning if sorting puts "part.10" before "part.2".
     """
     if storage_options is not None and not isinstance(storage_options, Mapping):
@@ -66,7 +66,7 @@ def find(
         raise ValueError("The list of paths is empty. If it came from a glob, check the pattern.")
     files: list[File] = []
     choice = _Choice(wanted, deep, hidden)
-    # The numbers in the names of photographs are no order of the data.
+    # Skip the warning for images, where numbers in the names do not imply an order.
     checks_order = warn and what != "images"
     remote = RemoteFiles(storage_options or {}, choice.takes, deep)
     entries = sorted(entries, key=str) if isinstance(paths, (set, frozenset)) else entries
@@ -107,7 +107,7 @@ def find(
 
 
 def present(paths: Sequence[str], storage_options: Options = None) -> dict[str, File]:
-    """Return, by path, those of some single files that exist. No path is a pattern."""
+    """Return those of `paths` that exist, as files by path. No path is treated as a pattern."""
     found, urls = {}, list(filter(is_url, paths))
     for path in paths:
         if not is_url(path) and os.path.isfile(own := os.path.abspath(os.path.expanduser(path))):
@@ -118,7 +118,7 @@ def present(paths: Sequence[str], storage_options: Options = None) -> dict[str, 
     def at(url: str) -> list[File]:
         try:
             return remote.at(url)
-        # To those who may not list it, S3 refuses to say that a name is absent.
+        # S3 answers 403 for a missing name if the caller may not list the bucket.
         except (FileNotFoundError, PermissionError):
             return []
 
@@ -139,7 +139,7 @@ def _urls(entries: list[Any]) -> Iterator[str]:
 
 
 def _is_index(path: str) -> bool:
-    # The draft of such a file has a dot before its name.
+    # While such a file is being written, its name starts with a dot.
     return INDEX_PREFIX in path and os.path.basename(path).lstrip(".").startswith(INDEX_PREFIX)
 
 
@@ -172,7 +172,10 @@ def _local(path: str, choice: _Choice) -> Iterator[File]:
 
 
 def _told_apart(files: list[File]) -> list[File]:
-    """Give their own identities to files that differ only in a token, which may choose the file."""
+    """Give distinct identities to files whose URLs differ only in a token.
+
+    Identities normally leave tokens out, but here the token may be what selects the file.
+    """
     keys: dict[tuple[str, int, str], set[str]] = {}
     web = [file for file in files if is_web(file.key)]
     for file, identity in zip(web, identities(web), strict=True):

@@ -1,4 +1,4 @@
-"""A progress bar for work that keeps a person waiting."""
+"""A progress bar for slow work, such as indexing."""
 
 import sys
 import threading

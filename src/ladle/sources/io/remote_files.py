@@ -18,17 +18,18 @@ from ladle.sources.remote.file_system import Remote
 from ladle.sources.remote.urls import is_web, shown
 from ladle.sources.remote.versions import Version
 
-# URLs that can only name one file, or a folder on S3. They are matched if they have no "::".
+# URLs without wildcards, which name one file (or on S3, perhaps a folder). Chained URLs, with "::",
+# are not tried against these.
 _PLAIN_WEB = re.compile(r"(https?://[^/?*]+)/[^?*]*(\?.*)?(?<!/)")
 _PLAIN_S3 = re.compile(r"s3a?://([\w.-]+)/([^?*[]*[^?*[/])")
 _GROUPS_AT_ONCE = 8
 
 
 class _Memory(NamedTuple):
-    """What servers have told so far."""
+    """A cache of the servers' responses."""
 
     files: dict[str, File]  # by their URLs
-    answers: dict[str, dict[Any, Any]]  # those that the `RemoteTree` of each URL got
+    answers: dict[str, dict[Any, Any]]  # the responses that each URL's `RemoteTree` got
 
 
 _shared: ContextVar[_Memory | None] = ContextVar("listings", default=None)
@@ -45,10 +46,10 @@ def listing_once() -> Iterator[None]:
 
 
 class RemoteFiles:
-    """Finds files for one call of `paths.find`.
+    """Finds remote files for one call of `paths.find`.
 
-    `takes` chooses among a folder's files, by their paths within it. Those of its subfolders
-    count if `deep`.
+    `takes` filters a folder's files, given their paths within the folder. With `deep`, the files of
+    subfolders are included.
     """
 
     def __init__(
@@ -69,7 +70,7 @@ class RemoteFiles:
         return outcome
 
     def look_ahead(self, urls: Iterable[str]) -> None:
-        """Do the work of `at` for many URLs at once. It stops early at one that gives no file."""
+        """Look up many URLs in parallel, for later calls of `at`. Stop if one has no files."""
         known = self._memory.files
         new = [url for url in dict.fromkeys(urls) if url not in known and url not in self._foreseen]
         self._foreseen.update(new)
@@ -90,7 +91,7 @@ class RemoteFiles:
                     found, self._outcomes[url] = [], error
                 failed |= not found
 
-        # The first goes alone, so that a wrong address or password is tried once.
+        # Look up the first URL alone, so that a wrong address or password is tried only once.
         search(rest[0])
         if not failed:
             map_on_threads(search, rest[1:], Remote(rest[0], self._options).requests_at_once())
@@ -161,7 +162,7 @@ class RemoteFiles:
 
 
 def _add_sizes(remote: Remote, tree: RemoteTree, answers: dict[Any, Any], names: list[str]) -> None:
-    """Ask for each file whose size its listing has not told, as a page of links does not."""
+    """Request the size of each file that was listed without one, as on a web page of links."""
     unsized = [name for name in names if tree.infos[name].get("size") is None]
     known: dict[str, lookups.Info] = answers.setdefault("sized", {})
     if len(new := [name for name in unsized if name not in known]) > 1 and is_web(remote.url):

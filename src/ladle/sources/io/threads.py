@@ -1,4 +1,4 @@
-"""Works through files on threads that Ctrl-C does not wait for."""
+"""Maps a function over items on daemon threads, so that Ctrl-C does not wait for them."""
 
 import threading
 from collections.abc import Callable, Sequence

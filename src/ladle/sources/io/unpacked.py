@@ -1,8 +1,8 @@
-"""Keeps a block in a local file instead of in memory, for as long as a process reads it.
+"""Keeps a decompressed block in a local file instead of in memory, while a process reads it.
 
 The processes of a machine share one copy of a large block. Its writer holds an exclusive lock, and
-each reader a shared one. The system releases the locks of a process that is killed, and a copy with
-no lock is removed by the next process that makes or drops one.
+each reader a shared one. The system releases the locks of a process that is killed. The next
+process that makes or drops a copy removes all copies that are not locked.
 """
 
 import hashlib
@@ -34,7 +34,7 @@ class SharedCopy:
         weakref.finalize(self, _release, stream, folder)
 
     def __getitem__(self, span: slice) -> bytes:
-        # Not through a map, whose pages would count as the memory of each process.
+        # Avoid a memory map, whose pages would count towards each process's memory.
         return os.pread(self._stream.fileno(), span.stop - span.start, span.start)
 
 
@@ -53,7 +53,7 @@ Copy = SharedCopy | PrivateCopy
 
 
 def unpacked(file: File, start: int, size: int, pieces: Iterable[bytes | memoryview]) -> Copy:
-    """Return a block of a file. Its `pieces` are read only if no other process has the block."""
+    """Write a block to disk, and return the copy. `pieces` is read only if no copy exists yet."""
     # Some shared file systems do not show one machine's locks to another.
     folder = os.path.join(cache_folder(), "unpacked", platform.node())
     on_disk = partial(_explaining, file, size, folder)

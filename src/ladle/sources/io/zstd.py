@@ -1,4 +1,4 @@
-"""Unpacks zstd streams, which can be entered only at the start of a frame."""
+"""Decompresses zstd streams. Decompression can begin only at the start of a frame."""
 
 import sys
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from ladle.sources.io.deflate import Broken, Point
 
 # A frame's blocks hold this much at most. The output of a call that fails is lost.
 PIECE = 2**17
-# As `zstd --long=31` writes. The library's own limit is 27.
+# Accept files from `zstd --long=31`. The library's default limit is 27 bits.
 _WINDOW_BITS = 31
 
 
@@ -19,9 +19,10 @@ def library() -> Any:
 
 
 class Frames:
-    """Keeps the start of the first frame, and of each that reaches a multiple of `spacing` bytes.
+    """Collects restart points: the first frame, and each that reaches a multiple of `spacing`.
 
-    They decide ids, so they depend on the file alone. A frame's `Point` has no history.
+    These points decide the blocks, and so the shuffled ids. They must depend only on the file. A
+    frame's `Point` has no history.
     """
 
     def __init__(self, spacing: int) -> None:

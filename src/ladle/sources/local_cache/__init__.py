@@ -1,6 +1,6 @@
 """Keeps the ranges that are read from remote files on a local disk, for `local_cache=`.
 
-`docs/guides/data/remote.md` describes the behaviour and the format.
+`docs/guides/data/remote.md` describes the behaviour, and `docs/reference/formats.md` the format.
 """
 
 from dataclasses import replace
@@ -13,10 +13,10 @@ _EXAMPLE = 'Cache("500GB", path="/scratch/ladle")'
 
 
 def through(files: list[File], cache: Cache | None) -> list[File]:
-    """Check `local_cache`, and return files whose reads go through it. Local ones stay as they are.
+    """Validate `local_cache`, and return the files with the cache attached to the remote ones.
 
-    This touches no disk. The cache rides on each file as `File.cache`, so code that rebuilds files
-    from a listing must pass that on. An index scan reads `file.uncached()`.
+    This does not touch the disk. The cache is stored as `File.cache`, so code that rebuilds a
+    `File` from a listing must pass it on. An index scan bypasses it with `file.uncached()`.
     """
     if cache is None:
         return files

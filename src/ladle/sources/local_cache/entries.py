@@ -1,4 +1,4 @@
-"""The file that holds one cached range: its name, its format, and its cost to the budget."""
+"""Defines the file that holds one cached range: its name, its format and its cost in bytes."""
 
 import os
 import re
@@ -21,7 +21,7 @@ _NAME_BYTES = 256
 
 
 class Entry(NamedTuple):
-    """One range of one version of a remote file, known by a SHA-256 digest of those."""
+    """One range of one version of a remote file, identified by a SHA-256 digest."""
 
     digest: bytes
     length: int
@@ -75,7 +75,7 @@ def cost(length: int) -> int:
 
 
 def _mark_used(stream: FileIO) -> None:
-    # The system's own time for files ticks too slowly to put the reads of small ones in order.
+    # Set the time explicitly. The system's file clock is too coarse to order quick reads.
     now = time.time_ns()
     with suppress(OSError):  # The disk is read-only.
         os.utime(stream.fileno(), ns=(now, now))

@@ -1,8 +1,8 @@
-"""Chooses the entries to evict, from a sample of the folder.
+"""Chooses the entries to evict, from a random sample of the folder.
 
-Training reads each block once a pass. If a pass is larger than the budget, the block that was used
-longest ago is among the next to be wanted, so evicting it would lose almost every hit. A block that
-was just used will not be wanted until the next pass, once the other ranks have had it too.
+Least-recently-used eviction would fail here. Training reads each block once a pass, so if the data
+exceeds the budget, the oldest block is among the next to be needed. A block that was just used is
+not needed until the next pass, once the other ranks have read it too. So recent blocks go first.
 """
 
 import os
@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ladle.sources.local_cache.entries import cost, file_size
 from ladle.sources.local_cache.locks import opened, try_lock
 
-# One in so many of a sample is chosen, so each eviction costs this many calls of `stat`.
+# One of this many sampled entries is evicted, so each eviction costs this many calls of `stat`.
 _SAMPLED_PER_VICTIM = 16
 # The share of the bytes, the most recently used, that are kept for ranks that lag behind.
 _RECENT = 0.25
@@ -37,11 +37,11 @@ class Candidate(NamedTuple):
 
 
 def victims(sample: Iterable[Listed], began: int, *, oldest: bool) -> list[Candidate]:
-    """Return the entries of a sample that are the first to go. None of them is being written.
+    """Return the entries of a sample to evict first. Entries that are being written are excluded.
 
-    First come those that were left unfinished, then those that nobody has used since the time
-    `began`, and then the most recently used of the rest, but for the very latest. With `oldest`,
-    all that are finished go by age instead.
+    Unfinished entries come first, then entries that have not been used since the time `began`, and
+    then the most recently used ones, except for the newest quarter. With `oldest`, the finished
+    entries go oldest first instead.
     """
     found = []
     for listed in sample:
@@ -53,7 +53,8 @@ def victims(sample: Iterable[Listed], began: int, *, oldest: bool) -> list[Candi
     finished = [one for one in found if one.size == file_size(one.listed.length)]
     idle = [one for one in finished if oldest or one.used < began]
     if not oldest:
-        # Not by age: a run that repeats the last one would evict each block just before its turn.
+        # Shuffle these. By age, a rerun of the last job would evict each block just before using
+        # it.
         idle.sort(key=lambda one: hash((one.listed.path, began)))
     live = finished[len(idle) :]
     ends = list(accumulate(cost(one.listed.length) for one in finished))

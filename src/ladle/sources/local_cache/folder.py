@@ -19,9 +19,9 @@ from ladle.sources.local_cache.usage import BUCKETS, OVERHEAD, Usage, bucket_pat
 # Seconds for which nothing is written after a failure, such as a full disk.
 REST = 60.0
 
-# A sample is whole buckets until it has the first number of entries, cut down to the second.
+# Buckets are listed until they give `_FEWEST_SAMPLED` entries. At most `_MOST_SAMPLED` are used.
 _FEWEST_SAMPLED, _MOST_SAMPLED = 256, 2048
-# One sample in so many gives up its oldest entries, so that what a run has stopped reading leaves.
+# Every 16th sample evicts its oldest entries, so that blocks which are no longer read do leave.
 _AGEING = 16
 # After this many samples in a row that free nothing, an entry is not kept.
 _FRUITLESS = 8
@@ -46,10 +46,10 @@ class Folder:
         return None
 
     def open(self, entry: Entry, began: int, closing: ExitStack) -> FileIO | None:
-        """Open an entry's file for writing, or return None if it cannot be kept.
+        """Open an entry's file for writing, or return None if the entry cannot be stored.
 
-        A file that has to be made is charged to the budget in full, and is returned locked.
-        `began` is when the reader was made, for `eviction.victims`.
+        A new file is charged to the budget at its final size, and is returned locked. `began` is
+        the time at which the reader was made, for `eviction.victims`.
         """
         if OVERHEAD + PAGE + cost(entry.length) > self._budget or monotonic() < self._rests_until:
             return None
@@ -90,7 +90,7 @@ class Folder:
         with suppress(FileExistsError):
             os.mkdir(bucket_path(self._path, entry.bucket))
         stream = closing.enter_context(opened(self._path_of(entry), os.O_RDWR | os.O_CREAT))
-        # At once, or it would look abandoned to the next process that needs room.
+        # Lock it at once, or it would look abandoned to the next process that needs room.
         try_lock(stream)
         return stream
 

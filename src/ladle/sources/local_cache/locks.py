@@ -40,7 +40,7 @@ def try_lock(stream: FileIO) -> bool:
 
 
 def polls(seconds: float) -> Iterator[float]:
-    """Yield the time that has passed, at once and then after growing pauses, for `seconds`."""
+    """Yield the elapsed time at once, and then after growing pauses, for up to `seconds`."""
     started, pause = time.monotonic(), _FIRST_PAUSE
     yield 0.0
     while time.monotonic() - started < seconds:

@@ -57,9 +57,10 @@ class LocalCache:
     def _await_turn(
         self, folder: Folder, entry: Entry, closing: ExitStack
     ) -> bytes | FileIO | None:
-        """Return the range once another reader has written it, or its file, locked and empty.
+        """Wait until another reader has written the range, or until this reader may write it.
 
-        With None, the caller fetches the range and does not keep it.
+        Return the range's bytes in the first case, and its locked, empty file in the second. None
+        means that the caller should fetch the range without storing it.
         """
         patience = PATIENCE + entry.length * _SECONDS_PER_BYTE
         stream = None
@@ -81,9 +82,9 @@ class LocalCache:
         return None
 
     def _entry(self, file: File, offset: int, length: int) -> Entry:
-        """Name a range. Stored caches rely on the result.
+        """Return the entry for a range. Existing caches rely on its digest, which must not change.
 
-        A file whose server tells no version has a random stamp, so no other listing finds it.
+        A file whose server gives no version has a random stamp, so other sources never find it.
         """
         assert file.remote is not None
         # The path of a file on SFTP or FTP does not name its server.

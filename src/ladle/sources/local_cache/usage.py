@@ -1,8 +1,8 @@
-"""Counts the bytes in the cache's folder, so that nobody has to list it to keep to the budget.
+"""Counts the bytes in the cache's folder, so that the budget can be kept without listing it.
 
 The entries are spread over subfolders, called buckets, and the file `usage` has a count for each.
-An entry is counted before it is made, and until after it is removed. So a kill can only leave a
-count too high, and the next listing of that bucket puts it right.
+A count is raised before an entry is created, and lowered after one is removed. So a killed process
+can only leave a count too high, and the next listing of that bucket corrects it.
 """
 
 import errno
@@ -32,7 +32,7 @@ def bucket_path(folder: str, bucket: int) -> str:
 
 
 class Usage:
-    """The counts, while their lock is held. Entries are made and removed only under that lock."""
+    """The byte counts, while their lock is held. Entries are made and removed only under it."""
 
     def __init__(self, folder: str, stream: FileIO) -> None:
         self._folder, self._stream = folder, stream

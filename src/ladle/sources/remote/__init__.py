@@ -1,1 +1,1 @@
-"""File systems behind fsspec: their connections, errors, secrets and file versions."""
+"""Reads remote files through fsspec, and handles connections, errors, secrets and versions."""

@@ -1,4 +1,4 @@
-"""Sorts the errors of file systems by their cause, and words each without its secrets."""
+"""Classifies file system errors by their cause, and rewrites their messages without secrets."""
 
 import socket
 import ssl
@@ -19,9 +19,9 @@ def explained(
 ) -> Exception:
     """Return the error to raise in place of `error`, which happened during `what`.
 
-    It is a `ConnectionError` if another try may help. It is not to be chained to `error`, whose
-    message and attributes can hold the URL and the headers. `listed` says that the file has been
-    found before, so that its host's name is right.
+    The result is a `ConnectionError` if a retry may help. Do not chain it to `error`, whose message
+    and attributes can hold the URL and the headers. `listed` means that the file was found earlier,
+    so the host name is known to be right.
     """
     chain = _chain(error)
     status = next((status for link in chain if (status := status_of(link))), None)
@@ -81,7 +81,7 @@ def status_of(error: BaseException) -> int | None:
 
 
 def _is_about_login(error: BaseException) -> bool:
-    """Tell by name the errors of botocore, Azure, paramiko and Google, which may be absent."""
+    """Recognise login errors by class name, as botocore, Azure and others may not be installed."""
     name = type(error).__name__
     return "Credential" in name or "Authentication" in name or name == "RefreshError"
 

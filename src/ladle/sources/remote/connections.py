@@ -20,16 +20,16 @@ TRIES = 6
 # Threads that may wait on one shared instance while files are opened.
 SHARED_REQUESTS = 32
 WEB, S3 = ("http", "https"), ("s3", "s3a")
-# A caching layer may be fetching a whole file of any size. It gets this many stalls' time.
+# A caching layer may be fetching a whole file of any size, so it gets this many times `STALL`.
 _CACHE_STALLS = 180
 _EXTRAS = {"s3": ("s3fs", "s3"), "http": ("aiohttp", "remote"), "https": ("aiohttp", "remote")}
 
 
 class Connections:
-    """One process's instances of the file system of a URL.
+    """A pool of fsspec file system instances for one URL, in one process.
 
-    All threads share an instance that is asynchronous, as it works on fsspec's one event loop.
-    Any other is lent to one thread at a time, and none comes from fsspec's cache of instances.
+    All threads share an asynchronous instance, which runs on fsspec's event loop. Any other
+    instance is lent to one thread at a time. fsspec's own cache of instances is bypassed.
     """
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
@@ -54,22 +54,22 @@ class Connections:
         self._key = ""
 
     def key(self, url: str) -> str:
-        """Return the name that a URL has in the file system, once a call has been made."""
+        """Return a URL's path within the file system. A call must have been made first."""
         fsspec = require("fsspec", "remote", "Reading from a URL")
         return self._key if url == self._url else str(fsspec.core.strip_protocol(url))
 
     def call(self, work: Callable[[Any], T], what: str, patience: float) -> T:
-        """Return `work(file system)`. Once it has stalled, a try gets `patience` stalls' time."""
+        """Return `work(file system)`. After a stall, each retry gets `patience * STALL` seconds."""
         # These have timeouts on their sockets, or no server to wait for.
         bounded = self._protocols[-1] in (*WEB, *S3, "memory", "file", "local")
         with self._turn:
             return self._lend(work) if bounded else self._watched(work, what, patience)
 
     def _watched(self, work: Callable[[Any], T], what: str, patience: float) -> T:
-        """Run `work` on a thread, and again on another whenever it takes too long.
+        """Run `work` on a thread, and start it again on another whenever it takes too long.
 
-        A slow call looks just like a stalled one from here. So earlier tries go on, and the first
-        to finish counts.
+        A slow call cannot be told from a stalled one. So earlier attempts keep running, and the
+        first to finish gives the result.
         """
         outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
 
@@ -146,7 +146,7 @@ _kept: set[Connections] = set()
 
 
 def connections(url: str, options: Mapping[str, Any]) -> Connections:
-    """Return this process's connections for a URL. The URLs of one server have the same."""
+    """Return this process's `Connections` for a URL. URLs of the same server share one."""
     new = Connections(url, options)
     # An instance of an archive holds the version that it has opened.
     if new.is_archive:
@@ -174,7 +174,7 @@ def _limit_s3(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _limit_web(request: dict[str, Any], session: Mapping[str, Any]) -> None:
-    """Limit the silence within a request. aiohttp's default limits its whole time instead."""
+    """Set a timeout on silence within a request. aiohttp's default limits the total time."""
     if "timeout" not in session:
         limits = require("aiohttp", "remote", "Reading from the web").ClientTimeout
         request.setdefault(

@@ -1,4 +1,4 @@
-"""A file system behind fsspec. Reads are tied to a version, time out, and are retried by cause."""
+"""Wraps an fsspec file system with version checks, timeouts and retries."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -22,16 +22,16 @@ T = TypeVar("T")
 
 # Seconds before each new try, give or take half.
 PAUSES = (0.1, 0.3, 1.0, 3.0, 9.0)
-# Where progress cannot be seen, a read gets one more stall's time for each so many bytes.
+# If progress cannot be seen, a read's timeout grows by `STALL` for each so many bytes.
 _BYTES_A_STALL = 2**21
 _LISTING_STALLS = 6
 _OWN_CONNECTIONS = 4
 
 
 class Remote:
-    """The file system of a URL. Each process makes its own connections, at first need.
+    """The file system of a URL. Each process opens its own connections, on first use.
 
-    `url` may hold secrets. No error that is raised here does.
+    `url` may hold secrets. The errors that this class raises never do.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class Remote:
     ) -> None:
         self.url, self.options = url, dict(options)
         self._archive = archive  # the file that holds the others, as in "zip://a::s3://b"
-        # A fork leaves its parent's connections in place, as to drop them would close them.
+        # A forked child keeps its parent's connections here, since dropping them would close them.
         self._by_process: dict[int, Connections] = {}
         self._copied: set[str] = set()
 
@@ -126,7 +126,7 @@ class Remote:
                     self._copied.add(key)
 
     def requests_at_once(self) -> int:
-        """Return how many small requests are worth making side by side."""
+        """Return how many small requests are worth making in parallel."""
         pool = self._retried(self.connections, f"Listing {shown(self.url)}")
         if pool.is_archive or pool.is_cache:
             return 1

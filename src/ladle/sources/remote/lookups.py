@@ -1,7 +1,7 @@
 """Finds the sizes and versions of many named files at once, on the web and on S3.
 
-This is only a shortcut. A name that it leaves out, for whatever reason, is then looked up alone,
-with the retries and the errors of any other request.
+This is only a shortcut. If it misses a name for any reason, the caller looks that name up on its
+own, with the usual retries and errors.
 """
 
 import bisect
@@ -49,7 +49,7 @@ def on_the_web(remote: Remote, urls: Sequence[str]) -> dict[str, Info]:
 
 
 def on_s3(remote: Remote, bucket: str, keys: Sequence[str]) -> dict[str, Info]:
-    """Return what a listing tells of some keys. It stops where other keys crowd them out."""
+    """Look up keys by listing the bucket. Stop once a page holds too few of the wanted keys."""
     found: dict[str, Info] = {}
     wanted, ordered, place = set(keys), sorted(set(keys)), 0
     prefix, after = os.path.commonprefix(ordered), ""  # noqa: RUF071 (S3 goes by characters)

@@ -1,8 +1,9 @@
-"""Keeps the secrets of URLs and storage options out of messages and of the names of caches.
+"""Keeps the secrets in URLs and storage options out of messages and cache names.
 
-A parameter of a query is of one of three kinds. A credential is left out everywhere, so that a URL
-that is signed afresh names the same file. A doubtful one, such as `key`, may be a credential or may
-choose the file: it is hidden from view, and still tells files apart. Any other is kept.
+There are three kinds of query parameter. A credential is removed everywhere, so a URL that is
+signed again still names the same file. A doubtful parameter, such as `key`, may be a credential or
+may select the file. It is hidden in messages, but stays part of the file's identity. Any other
+parameter is kept.
 """
 
 import re
@@ -18,12 +19,12 @@ _CREDENTIAL = re.compile(
     r"|.*(signature|token|secret|password|passwd|credentials?|authorization|hmac)_*",
     re.IGNORECASE,
 )
-# Beside a credential, these give its term and its scope: for S3, CloudFront and Google.
+# In a URL with a credential, these give its expiry and scope, on S3, CloudFront and Google.
 _TERM = re.compile(
     r"exp(ires?|iry)?(_at)?|policy|key-?(pair-id|name)|googleaccessid|nonce|temp_url_expires",
     re.IGNORECASE,
 )
-# Azure's are so short that they count only beside its `sig`.
+# Azure's names for these are so short that they count only in a URL that has `sig`.
 _AZURE_TERM = re.compile(r"s([etpvrsi]|rt|pr|ip|dd|es|cid|[au]oid|k([ot]id|[tesv]))")
 _DOUBTFUL_NAME = re.compile(r"key|code|pass|auth|sess|ticket|token|secret|hash|md5", re.IGNORECASE)
 _DOUBTFUL_VALUE = re.compile(r"[A-Za-z0-9+]{16}|^[\w-]{32,}$")
@@ -44,7 +45,7 @@ def is_web(url: str) -> bool:
 
 
 def unsigned(url: str) -> str:
-    """Return a URL without its credentials. It tells files apart, and is not for showing."""
+    """Return a URL without its credentials, to identify a file. For messages, use `shown`."""
     return "::".join(_without_credentials(link, hide=False) for link in url.split("::"))
 
 

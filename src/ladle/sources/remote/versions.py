@@ -10,12 +10,13 @@ import numpy as np
 
 from ladle.sources.remote.causes import status_of
 
-# Their order makes the stamp, which names indexes and disk caches in every release.
+# The fields of `info` that make up a stamp. Their order must never change, since indexes and disk
+# caches depend on the stamp.
 _SIGNS = (
     *("ETag", "etag", "generation", "md5Hash", "Content-MD5", "blob_id"),
     *("mtime", "LastModified", "Last-Modified", "last_modified", "updated", "created"),
 )
-# Of FTP, zip and GitHub. They show a change within a run, and are not trusted between runs.
+# Fields from FTP, zip and GitHub. They detect a change within a run, but not between runs.
 _WEAK_SIGNS = ("modify", "CRC", "sha")
 _UNKNOWN = "unknown-"
 # The stamp of a file on the web: its ETag, Content-MD5 and Last-Modified, where it has them.
@@ -132,10 +133,10 @@ def read_s3(system: Any, key: str, version: Version, offset: int, length: int) -
 
 
 async def _received(read: Callable[[int], Awaitable[bytes]], length: int) -> Fetched:
-    """Read an answer of at most `length` bytes.
+    """Read a response of at most `length` bytes.
 
-    Fresh pages cost more than the transfer. So each piece is copied and freed at once, and the
-    buffer is NumPy's, which asks for huge pages.
+    Page faults in fresh memory cost more than the transfer. So each piece is copied and freed at
+    once, and the buffer comes from NumPy, which asks for huge pages.
     """
     buffer, filled = np.empty(length, np.uint8).data, 0
     while piece := await read(_PIECE_BYTES):

@@ -1,1 +1,1 @@
-"""`RandomCrop` and `Normalize`, and the quick way in which a pipeline runs them."""
+"""`RandomCrop` and `Normalize`, and the pipeline's fast paths for them."""

@@ -1,6 +1,6 @@
-"""Runs `RandomCrop` on several samples: first its Python for each, and then all their decoding.
+"""Runs `RandomCrop` on several samples: it first chooses every crop, and then decodes them all.
 
-The kernel then decodes them in one call, so threads seldom have to pass the GIL to one another.
+The kernel decodes the crops in one call, so threads seldom have to pass the GIL to one another.
 """
 
 from time import perf_counter
@@ -17,7 +17,8 @@ from ladle.sources.formats.images import jpeg
 from ladle.sources.formats.images.crops import EncodedImage, PendingCrop
 from ladle.sources.formats.images.fields import lone_value
 
-# Of files in one call of the kernel. That is about 10 ms, so a timeout still finds its sample.
+# The most file bytes for one kernel call. That takes about 10 ms, so a timeout can still name the
+# right sample.
 _BYTES_AT_ONCE = 2**20
 
 
@@ -29,7 +30,7 @@ class CropGroup:
         self._pending: list[tuple[PendingCrop, int, int]] = []  # with the id and the row
 
     def begin(self, sample: Any, index: int, rng: np.random.Generator, row: int) -> Any:
-        """Return the augmented sample, whose pixels may not be there yet, or a failure."""
+        """Return the augmented sample, or a `Failure`. `finish` fills in any pending pixels."""
         started, pending = perf_counter(), list[PendingCrop]()
         try:
             is_shared = type(lone_value(sample)) is not EncodedImage
@@ -41,7 +42,7 @@ class CropGroup:
         return sample
 
     def finish(self, samples: list[Any], first_row: int) -> None:
-        """Fill in the pixels, and put a failure in the place of each sample that has none."""
+        """Decode the pending crops. Replace each sample that cannot be decoded with a `Failure`."""
         context, started = self._context, perf_counter()
         for some in self._runs():
             context.heartbeat[ROW] = some[0][2]
@@ -70,7 +71,7 @@ class CropGroup:
     def _failed(self, index: int, error: BaseException) -> Failure:
         if not isinstance(error, FormatError):
             return self._context.failed(index, "augment", error)
-        # The crop has decoded in the source's place, so damage is reported as the source would.
+        # The crop decoded the image on the source's behalf, so report damage as the source's error.
         if error.path is None:
             error.args = (f"Sample {index} cannot be decoded. {error}",)
         return self._context.failed(index, "the source", error)

@@ -1,4 +1,4 @@
-"""`Normalize`, the `batch_transform` that turns pixels into a model's float32."""
+"""Defines `Normalize`, the `batch_transform` that converts images to normalised float32."""
 
 import math
 from typing import Any, NamedTuple
@@ -22,22 +22,19 @@ from ladle.sources.formats.images.fields import (
 FLOAT = np.dtype(np.float32)
 
 _KERNEL_CHANNELS = 4
-# No mean or deviation of values from 0 to 1 comes near this, and any of 8-bit levels exceeds it.
+# A mean or std above this must be on the scale from 0 to 255, and not from 0 to 1.
 _IN_LEVELS = 16
 
 
 class Normalize(Settings):
-    """A `batch_transform` that gives images as `(pixels / 255 - mean) / std`, in float32.
+    """A `batch_transform` that converts images to float32, as `(pixels / 255 - mean) / std`.
 
-        ladle.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225], channels_first=True)
+    Only uint8 images are divided by 255. Masks, boxes and all other fields are unchanged. You can
+    also call it yourself, as `normalize(data)`, on a batch or on one image with its channels last.
 
-    Only uint8 is divided by 255. Masks, boxes and all other fields stay as they are. It can also
-    be called by hand, on a batch or on one image.
-
-    Args:
-        mean: one number, or one for each channel.
-        std: the same, for the standard deviation.
-        channels_first: gives `(rows, channels, height, width)`, as torch takes it.
+    - `mean`: one number, or one for each channel. For uint8 images, use the scale from 0 to 1.
+    - `std`: the standard deviation, in the same form.
+    - `channels_first`: True gives the shape `(rows, channels, height, width)`, as torch expects.
     """
 
     def __init__(self, mean: Any, std: Any, *, channels_first: bool = False) -> None:
@@ -59,7 +56,11 @@ class Normalize(Settings):
         self._shown = f"{means.tolist()}, {deviations.tolist()}"
 
     def __call__(self, data: Any, rng: np.random.Generator | None = None) -> Any:
-        """Return `data` with new arrays for its images. Nothing is drawn from `rng`."""
+        """Return `data` with its images normalised, in new arrays.
+
+        - `data`: a batch or one image, with channels last.
+        - `rng`: unused. It is accepted because a loader passes one to `batch_transform`.
+        """
         scaling, normalized = self._scaling, {}
         for place, pixels in scaling.pictures(data, is_row=False).items():
             normalized[place] = recycled(scaling.shape(pixels), FLOAT)
@@ -75,12 +76,12 @@ def scaling_of(normalize: Normalize) -> "Scaling":
 
 
 class Scaling(NamedTuple):
-    """The workings of a `Normalize`. A value becomes `(value - offset) * scale`.
+    """The arithmetic behind `Normalize`. A value becomes `(value - offset) * scale`.
 
     Attributes:
-        plain: the offsets and the scales, by channel.
-        of_bytes: the same, for uint8.
-        largest: of the means and the deviations.
+        plain: the offset and the scale of each channel, for types other than uint8.
+        of_bytes: the same for uint8, with the division by 255 folded in.
+        largest: the largest mean or deviation, to detect arguments on the scale from 0 to 255.
     """
 
     plain: tuple[NDArray[np.float32], NDArray[np.float32]]
@@ -89,7 +90,7 @@ class Scaling(NamedTuple):
     channels_first: bool
 
     def pictures(self, data: Any, *, is_row: bool) -> dict[int, NDArray[Any]]:
-        """Return the pictures of a batch by their places. Those of a row get an axis of rows."""
+        """Return the pictures in `data`, by field index. With `is_row`, each gets a batch axis."""
         fields, arrays = fields_of(data), {}
         for place, (name, value) in enumerate(fields):
             if not isinstance(value, (np.ndarray, int, float, str)) and backends.is_tensor(value):
@@ -149,7 +150,7 @@ class Scaling(NamedTuple):
         out *= scales
 
     def _has_channels(self, pixels: NDArray[Any]) -> bool:
-        """Tell one image with channels from a batch of grey images without."""
+        """Tell whether the last axis holds channels. Three axes may be a batch of grey images."""
         if pixels.ndim != 3:
             return pixels.ndim > 3
         return len(self.plain[0]) > 1 or pixels.shape[2] in (1, 3, 4)

@@ -34,19 +34,18 @@ _MOST_CHANNELS = 4
 
 
 class RandomCrop(Settings):
-    """An `augment` that cuts `size` pixels from a random place in a sample's image.
+    """An `augment` that takes a random crop of a sample's image, and can scale and flip it.
 
-        ladle.Loader(photos, 64, augment=ladle.RandomCrop(224, area=(0.08, 1), flip=True))
+    The image may be an array with its channels last, a Pillow image, an `EncodedImage`, or the
+    bytes of a file. Only the needed part of a JPEG is decoded. Masks get the same crop by nearest
+    neighbour, and boxes move with it. You can also call it yourself, as `crop(sample, rng)`.
 
-    The image may be an array with its channels last, an `EncodedImage`, or the bytes of a file. Of
-    a JPEG, only what the crop needs is decoded. Masks get the same crop by nearest neighbour, and
-    boxes move with it. It can also be called by hand, as `crop(sample, rng)`.
-
-    Args:
-        size: a length, or `(height, width)`. A smaller image is enlarged.
-        area: two shares of the image. The crop then covers a random share between them, has sides
-            in a random ratio up to 4:3, and is scaled to `size`.
-        flip: whether half of the crops are mirrored from left to right.
+    - `size`: the size of the result: `(height, width)`, or one number for a square. A smaller image
+      is enlarged.
+    - `area`: the least and the greatest share of the image to cover, such as `(0.08, 1)`. The crop
+      then gets a random aspect ratio from 3:4 to 4:3, and is scaled to `size`. With None, `size`
+      pixels are cut without scaling.
+    - `flip`: True mirrors half of the crops from left to right.
     """
 
     def __init__(
@@ -63,7 +62,11 @@ class RandomCrop(Settings):
             )
 
     def __call__(self, sample: Any, rng: np.random.Generator) -> Any:
-        """Return `sample` with new arrays for its images, masks and boxes."""
+        """Return `sample` with its images, masks and boxes cropped, in new arrays.
+
+        - `sample`: an image, or a tuple or dict that holds one.
+        - `rng`: the NumPy generator that chooses the crop, such as the one given to `augment`.
+        """
         if not isinstance(rng, np.random.Generator):
             raise TypeError(
                 f"rng is {rng!r:.80}. Pass on the rng that `augment` was given, or "
@@ -109,12 +112,12 @@ class RandomCrop(Settings):
 
 
 def beginning_of(crop: RandomCrop) -> Callable[[Any, np.random.Generator, list[PendingCrop]], Any]:
-    """Return a function that does as `crop` does, but leaves some arrays for the caller to fill."""
+    """Return a function like `crop` that leaves JPEG decoding to the caller, as pending crops."""
     return crop._begin  # noqa: SLF001
 
 
 def _pictures(fields: list[Field]) -> dict[int, Image]:
-    """Return the images that are no masks, by their places."""
+    """Return the images that are not masks, by their indexes in `fields`."""
     images = {
         place: image for place, field in enumerate(fields) if (image := as_image(field)) is not None
     }

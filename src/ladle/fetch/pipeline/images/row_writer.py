@@ -1,4 +1,4 @@
-"""Runs `Normalize` on each crop as it is written into its batch, so that no pixel is copied."""
+"""Runs `Normalize` on each crop while writing it into its batch, which saves a copy."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -28,10 +28,10 @@ _STAGE = "batch_transform"
 
 
 class RowWriter:
-    """Takes the place of collation and of the `batch_transform`, where a spec `normalizes_rows`.
+    """Replaces collation and the `batch_transform` when the pipeline's spec `normalizes_rows`.
 
-    `Normalize` treats each row alone and draws nothing, so the batches are the same. They need no
-    assembly task, and several workers can fill one.
+    `Normalize` treats each row on its own and draws no random numbers, so the batches are the same.
+    They need no assembly task, and several workers can fill one batch.
     """
 
     def __init__(self, normalize: Any, context: WorkerContext) -> None:
@@ -40,7 +40,7 @@ class RowWriter:
     def table(
         self, groups: Iterator[list[Any]], ids: list[int], layout: Layout | None, slab: Slab
     ) -> ColumnarSamples | list[Any]:
-        """Do as `tabulate`, and normalise the samples on the way."""
+        """Like `tabulate`, but normalise each sample as it is written."""
         remaining = iter(ids)
         deferred = ([self._deferred(one, next(remaining)) for one in group] for group in groups)
         return tabulate(deferred, len(ids), layout, slab, unwritten=True)
@@ -67,7 +67,7 @@ class RowWriter:
             pictures = self._scaling.pictures(sample, is_row=True).items()
             return with_values(sample, {place: self._unwritten(rows) for place, rows in pictures})
         except self._context.caught as error:
-            # As the failure of a batch, it is never skipped.
+            # Report it as a failure of the batch, which `on_error` never skips.
             return Failure.of_batch([index], _STAGE, error, inline=self._context.inline)
 
     def _unwritten(self, rows: NDArray[Any]) -> Unwritten:

@@ -1,4 +1,4 @@
-"""Gives the bytes of one audio file, from memory or from the parts of the file that are needed."""
+"""Provides the bytes of one audio file, either from memory or by reading only the needed pages."""
 
 import os
 from typing import Any
@@ -17,7 +17,7 @@ class Data:
         return self._content[offset : offset + length]
 
     def view(self, offset: int, length: int) -> bytes | memoryview:
-        """Return what `read` does, without a copy where that is possible."""
+        """Like `read`, but avoid a copy where possible."""
         return memoryview(self._content)[offset : offset + length]
 
     def whole(self) -> bytes:
@@ -25,7 +25,7 @@ class Data:
 
 
 class PagedData(Data):
-    """The bytes of a file that is fetched in pages, each at most once. It serves one thread."""
+    """A file that is fetched on demand, each page at most once. It is not thread-safe."""
 
     def __init__(self, file: File, page: int) -> None:
         self._file, self._page, self.size = file, page, file.size
@@ -51,7 +51,7 @@ class PagedData(Data):
 
     def _fetch(self, numbers: range) -> None:
         page = self._page
-        # A local cache finds a range again only if it is asked for with the same ends.
+        # A local cache hits only on the exact same range, so with one, fetch page by page.
         step = len(numbers) if self._file.cache is None else 1
         for first in numbers[::step]:
             run = self._file.read(first * page, step * page)
@@ -59,10 +59,10 @@ class PagedData(Data):
 
 
 class Stream:
-    """A `Data` as the file object that soundfile reads.
+    """Wraps a `Data` as a file object for soundfile.
 
-    libsndfile calls it from C, which cannot pass an exception on. So a failed read looks like the
-    end of the file, and its exception waits in `error`.
+    libsndfile calls these methods from C, which cannot propagate an exception. So a failed read
+    looks like the end of the file, and its exception is saved in `error`, to be raised later.
     """
 
     def __init__(self, data: Data) -> None:

@@ -20,7 +20,7 @@ MAX_SECONDS = 3600
 MAX_VALUES = 2**29
 MAX_RATE, MAX_RATIO, MAX_CHANNELS = 10_000_000, 1000, 1024
 
-# No file takes more than this for each value, with this much beside its audio.
+# A file is refused if it has more than 8 bytes a value, plus 64 MiB for tags and the like.
 _BYTES_A_VALUE, _SPARE_BYTES = 8, 2**26
 # soxr's filter reaches this far to each side, in frames of the lower rate.
 _REACH = 128
@@ -31,7 +31,7 @@ class TooLongError(AudioError):
 
 
 class Output(NamedTuple):
-    """What to make of a recording. A rate or channels of None keep the file's own."""
+    """The requested form of a waveform. A `rate` or `channels` of None keeps the file's own."""
 
     rate: int | None
     channels: int | None
@@ -39,7 +39,7 @@ class Output(NamedTuple):
 
     @classmethod
     def checked(cls, rate: Any, channels: Any, max_seconds: Any) -> "Output":
-        """Return the output for a user's arguments."""
+        """Validate the user's arguments, and build an `Output` from them."""
         if isinstance(max_seconds, bool) or not isinstance(max_seconds, numbers.Real):
             raise TypeError(f"max_seconds must be a number, not {max_seconds!r}.")
         if not 0 < float(max_seconds) <= 1e9:
@@ -55,7 +55,7 @@ class Output(NamedTuple):
         return (2 * header.frames * (self.rate or header.rate) + header.rate) // (2 * header.rate)
 
     def values(self, header: Header) -> int:
-        """Return the most values that a whole recording has at any stage of decoding."""
+        """Return the largest number of values that the recording has at any stage of decoding."""
         result = self.length(header) * (self.channels or header.channels)
         return max(header.frames * header.channels, result)
 
@@ -89,13 +89,13 @@ def _soxr() -> Any:
 
 
 def libraries() -> None:
-    """Import what decoding needs, or raise an error that says how to install it."""
+    """Import soundfile and soxr, or raise an error that says how to install them."""
     sndfile.soundfile()
     _soxr()
 
 
 def track_of(data: Data) -> Track:
-    """Tell a file's format by its contents."""
+    """Detect a file's format from its contents, and return the matching `Track`."""
     head = data.read(0, 12)
     if head.startswith(wav.MAGIC) and head[8:] == b"WAVE":
         return wav.WavTrack(data)
@@ -135,7 +135,7 @@ def check_size(values: int) -> None:
 
 
 def decode(track: Track, header: Header, output: Output, start: int, stop: int) -> Waveform:
-    """Return the frames from `start` to `stop` at the output's rate, and decode few others."""
+    """Decode the frames from `start` to `stop`, which are counted at the output's rate."""
     rate, channels = output.rate or header.rate, output.channels or header.channels
     if start == stop:
         return np.zeros(0 if output.channels == 1 else (0, channels), np.float32)
@@ -167,10 +167,10 @@ def padded(waveform: Waveform, length: int) -> Waveform:
 
 
 def _needed(header: Header, rate: int, start: int, stop: int) -> tuple[int, int, int]:
-    """Return the stored frames that decide some output, and how much of their output precedes it.
+    """Return the range of stored frames to decode, and how many resampled frames to drop first.
 
-    They begin at an instant that both rates share, so that resampling them gives the same values
-    as resampling the whole.
+    The range begins at an instant that is a whole frame at both rates. Resampling it then gives
+    the same values as resampling the whole recording.
     """
     if rate == header.rate:
         return start, stop, 0

@@ -21,16 +21,22 @@ _UNNAMED = "<audio bytes>"
 
 
 class EncodedAudio:
-    """A recording that has not been decoded. An excerpt of it decodes only that part.
+    """A recording that has not been decoded yet. Taking an excerpt decodes only that part.
 
-        ladle.EncodedAudio(row["audio"], rate=16_000).random_crop(8_000, rng)
+    `Audio(decode=False)` gives these in place of waveforms. You can also build one from the bytes
+    of a file. Lengths and positions count frames after resampling.
 
-    Args:
-        data: the bytes of a WAV, FLAC, Ogg or MP3 file, or a record of "bytes" and "path", as
-            Hugging Face stores audio.
-        path: names the recording in errors.
-        rate: the rate to resample to, in Hz, or "stored" for the file's own.
-        channels, max_seconds: as for `Audio`.
+    - `data`: the bytes of a WAV, FLAC, Ogg or MP3 file, or a dict of `"bytes"` and `"path"`, as
+      Hugging Face stores audio.
+    - `path`: a name for the recording in error messages.
+    - `rate`: the rate to resample to, in Hz, or `"stored"` to keep the file's own.
+    - `channels`: 1 averages the file's channels, and gives the shape `(frames,)`. A larger number,
+      or `"stored"` for the file's own channels, gives `(frames, channels)`.
+    - `max_seconds`: a longer recording raises `FormatError`.
+
+    Attributes:
+
+    - `path`: the recording's file, or `"<audio bytes>"` if no path is known.
     """
 
     def __init__(
@@ -63,7 +69,7 @@ class EncodedAudio:
 
     @property
     def rate(self) -> int:
-        """The rate of what `decode` returns, in Hz."""
+        """The rate of the decoded waveform, in Hz."""
         return self._output.rate or self._header.rate
 
     @property
@@ -72,7 +78,13 @@ class EncodedAudio:
         return self._output.length(self._header)
 
     def decode(self, length: int | None = None, *, start: int = 0) -> Waveform:
-        """Return `length` frames from `start` on, or all of them. Both count frames at `rate`."""
+        """Decode the recording, or a part of it, to a float32 array.
+
+        A part that does not lie within the recording raises `ValueError`.
+
+        - `length`: the number of frames to decode. None decodes to the end.
+        - `start`: the first frame to decode.
+        """
         start, total = whole("start", start, 0), self.length
         stop = total if length is None else start + whole("length", length, 0)
         if not start <= stop <= total:
@@ -87,7 +99,11 @@ class EncodedAudio:
             raise damage(self.path, error) from error.__cause__
 
     def random_crop(self, length: int, rng: np.random.Generator) -> Waveform:
-        """Return `length` frames from a random place. A shorter recording ends in silence."""
+        """Decode an excerpt from a random place, as a float32 array.
+
+        - `length`: the number of frames. A shorter recording is padded with zeros at its end.
+        - `rng`: the NumPy generator that chooses the place, such as the one given to `augment`.
+        """
         channels = self._output.channels or self._header.channels
         length, total = whole("length", length, most=MAX_VALUES // channels), self.length
         start = int(rng.random() * (max(0, total - length) + 1))
@@ -111,7 +127,7 @@ class EncodedAudio:
         return PagedData(file, _LOCAL_PAGE if file.remote is None else _REMOTE_PAGE)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        # Disk caches store this. So it holds plain values, and never a remote file's credentials.
+        # Disk caches store this state. So it holds plain values, and never a file's credentials.
         held: Any = self._held
         if isinstance(held, File):
             held = (held.size, held.stamp) if held.remote is None else held.read()
@@ -128,7 +144,7 @@ class EncodedAudio:
 
 
 def encoded_file(file: File, header: Header, output: Output) -> EncodedAudio:
-    """Return the recording in a file that has been indexed."""
+    """Build an `EncodedAudio` for a file whose header is already known from the index."""
     audio = EncodedAudio.__new__(EncodedAudio)
     file.check()
     held = file.read() if file.size <= _HELD_BYTES else file

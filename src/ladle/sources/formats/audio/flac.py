@@ -1,7 +1,8 @@
 """Reads FLAC files.
 
-`kernel.decode_flac(file, out)` fills `out` with all the frames of a file, and returns False unless
-the file is sound and holds exactly that many. libsndfile then takes over. It is also the fallback.
+`kernel.decode_flac(file, out)` decodes a whole file into `out`. It returns False if the file is
+damaged, or has another number of frames than `out`. libsndfile decodes the file in that case, and
+also when the kernel is not built.
 """
 
 from contextlib import suppress
@@ -15,15 +16,15 @@ from ladle.sources.formats.audio.track import AudioError, Header, Waveform
 
 MAGIC = b"fLaC"
 
-# From the magic to the 64 bits that hold the rate, the channels, the depth and the length.
+# The offset from the magic number to the 64 bits that hold the rate, channels, depth and length.
 _FACTS = 18
 _LENGTH_BITS = 36
-# The header of the block that holds those facts, where others follow it and where none does.
+# The two possible headers of the block with those bits: with further blocks after it, and without.
 _FIRST_BLOCKS = (b"\x00\x00\x00\x22", b"\x80\x00\x00\x22")
 
 
 class FlacTrack(sndfile.SndfileTrack):
-    """A FLAC file, whose magic is at the offset `start`."""
+    """A FLAC file. `start` is the offset of its magic number, after any ID3 tags."""
 
     def __init__(self, data: Data, start: int) -> None:
         super().__init__(data)
@@ -50,7 +51,8 @@ class FlacTrack(sndfile.SndfileTrack):
         return self._whole(header)
 
     def _whole(self, header: Header) -> Waveform:
-        # libsndfile would stop at the stated length, so it gets a copy that states none.
+        # libsndfile would stop at the stated length, and miss any extra audio. So it gets a copy
+        # whose length field is 0.
         content, facts = self.data.whole()[self._start :], self._facts >> _LENGTH_BITS
         content = content[:_FACTS] + (facts << _LENGTH_BITS).to_bytes(8) + content[_FACTS + 8 :]
         with sndfile.opened(Data(content), whole=True) as sound:

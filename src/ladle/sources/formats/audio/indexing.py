@@ -1,6 +1,7 @@
-"""Reads the headers of many audio files, and keeps them as indexes.
+"""Reads the headers of many audio files, and stores them as indexes.
 
-One index covers a group of files. With one each, loading them would be as slow as the headers.
+One index covers a group of files. Loading an index for each file would be as slow as reading the
+headers again.
 """
 
 import os
@@ -23,11 +24,11 @@ from ladle.sources.io.threads import map_on_threads
 
 KIND = "audio-1"
 
-# A group ends after a file whose name hashes to a multiple of `_USUAL`. So a new or a lost file
-# changes its own group, and seldom another.
+# A group ends after a file whose name hashes to a multiple of `_USUAL`. So adding or removing a
+# file changes its own group, and seldom another.
 _FEWEST, _USUAL, _MOST = 64, 512, 2048
 _PAGE_BYTES = 2**14
-# Up to this many groups are read at the same time, and share the requests that a server is given.
+# Up to this many groups are read at once. They share the server's allowance of parallel requests.
 _GROUPS_AT_ONCE = 8
 
 
@@ -40,7 +41,7 @@ class Headers(NamedTuple):
 
 
 def headers(files: Sequence[File], max_seconds: float, storage: Storage) -> Headers:
-    """Return the headers of `files`, and read those that no index holds."""
+    """Return the headers of `files`. Only those that no index holds are read from the files."""
     groups = [(_stand_in([files[row] for row in rows]), rows) for rows in _groups(files)]
     rows_of, counts = dict(groups), []
 
@@ -59,7 +60,7 @@ def headers(files: Sequence[File], max_seconds: float, storage: Storage) -> Head
 
 
 def _groups(files: Sequence[File]) -> Iterator[list[int]]:
-    """Yield the rows of each group. The order in which the files were given has no say."""
+    """Yield each group as places in `files`. The groups do not depend on the order of `files`."""
     rows: list[int] = []
     for name, _, row in sorted((f.identity, outer_url(f), row) for row, f in enumerate(files)):
         rows.append(row)
@@ -73,7 +74,7 @@ def _groups(files: Sequence[File]) -> Iterator[list[int]]:
 
 
 def _stand_in(group: list[File]) -> File:
-    """Return the `File` under which a group's index is kept. It changes if any file does."""
+    """Return a made-up `File` that keys a group's index. Its stamp changes if any file changes."""
     names = [file.identity for file in group]
     shared = len(os.path.commonprefix(names))  # noqa: RUF071 (any common start will do)
     path = f"{names[0]}#{digest([[name[shared:] for name in names], [*map(outer_url, group)]])}"

@@ -16,7 +16,7 @@ from ladle.sources.formats.storage import Storage
 from ladle.sources.io.files import File
 
 _ENDINGS = tuple(f".{extension}" for extension in EXTENSIONS)
-# Audio that is not read from a folder. To leave it out is worth a warning, unlike a transcript.
+# Audio formats that are skipped in a folder, with a warning. Other files are skipped silently.
 _OTHER_ENDINGS = (
     *(".m4a", ".aac", ".mp4", ".wma", ".webm", ".mka", ".amr", ".ac3", ".mp2", ".ape", ".wv"),
     *(".aif", ".aiff", ".aifc", ".au", ".caf", ".sph", ".w64", ".spx", ".gsm"),
@@ -28,7 +28,7 @@ def is_audio(name: str) -> bool:
 
 
 def audio_files(paths: Any, storage: Storage, *, warns_of_order: bool) -> list[File]:
-    """Return the files that `paths` name, and warn of audio that is left out by its ending."""
+    """Return the files that `paths` name. Warn about audio files with an unsupported extension."""
     others: list[str] = []
 
     def wanted(name: str) -> bool:
@@ -73,13 +73,13 @@ def _entries(paths: Any) -> Any:
 
 
 def is_folder(paths: Any, first: File) -> bool:
-    """Tell whether `paths`, whose first file is given, is one folder."""
+    """Tell whether `paths` is a single folder. `first` is the first file found there."""
     if not isinstance(paths, (str, os.PathLike)):
         return False
     text = os.fsdecode(paths).removeprefix("file://")
     if first.remote is None:
         return os.path.isdir(os.path.expanduser(text))
-    # Braces stand for several URLs, and a file knows only its own.
+    # A pattern with braces expands to several URLs, so it never equals the first file's own URL.
     folder = first.remote.connections().key(first.remote.url).rstrip("/") + "/"
     return first.remote.url == text and first.key.startswith(folder)
 
@@ -87,7 +87,7 @@ def is_folder(paths: Any, first: File) -> bool:
 def by_class_folder(
     root: Any, files: list[File], classes: list[str] | None
 ) -> tuple[list[File], list[str], NDArray[Any]]:
-    """Return a folder's files by class, its classes, and the labels, as `ImageFolder` would."""
+    """Return a folder's files sorted by class, the class names and the labels, as `ImageFolder`."""
     listing = _Listing(root, files)
     found, labels = listing.classes()
     if classes is not None:

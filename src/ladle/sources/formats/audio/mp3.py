@@ -1,7 +1,9 @@
-"""Reads MP3 files. Ladle finds and counts their packets, and libsndfile decodes those.
+"""Reads MP3 files. Ladle finds and counts their packets, and libsndfile decodes them.
 
-On its own, libsndfile estimates the length of a file that has no Xing tag and stops there, and its
-seeks give wrong samples at first. A packet is what the MP3 standard calls a frame.
+libsndfile alone is not enough. It estimates the length of a file without a Xing tag, and stops at
+that estimate. It also gives wrong values just after a seek.
+
+A packet is what the MP3 standard calls a frame.
 """
 
 import math
@@ -22,18 +24,19 @@ _KILOBITS = {
     True: (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
     False: (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160),
 }
-# So many packets in a row are no accident. They must begin within this many bytes.
+# `_RUN` valid packets in a row identify an MP3. They must begin within `_SEARCHED_BYTES`.
 _RUN, _SEARCHED_BYTES = 3, 2**16
 _WINDOW_BYTES, _LARGEST_PACKET = 2**20, 1441
 _CHECKSUM_BYTES, _ID3V1_BYTES = 2, 128
 _LARGE_TAGS = (b"APETAGEX", b"LYRICSBEGIN", b"ID3")
 _DECODER_DELAY = 529
-# A packet's samples depend on the two before it, and their bits may lie this far back.
+# A packet's audio depends on the two packets before it, and a packet may keep its bits up to 511
+# bytes earlier in the file (the bit reservoir).
 _OVERLAP, _RESERVOIR_BYTES = 2, 511
 
 
 class _Tag(NamedTuple):
-    """What the Xing tag in a file's first packet says of the other packets."""
+    """The Xing tag in a file's first packet, which describes the other packets."""
 
     packets: int
     size: int  # in bytes, with the tag's own packet. 0 if it does not say
@@ -126,10 +129,11 @@ class Mp3Track(Track):
             return sndfile.take(sound, stop - first * each)[start - first * each :]
 
     def _piece(self, offsets: list[int], silent: int) -> Data:
-        """Return some packets as a file of their own.
+        """Return the packets at `offsets` as a small MP3 file.
 
-        The first `silent` only carry bits of later ones. Their own bits may be missing, of which
-        the decoder would complain on stderr, so they are rewritten as silence.
+        The first `silent` packets are included only because they carry bits of later packets. Their
+        own bits may be missing, which would make the decoder complain on stderr. So they are
+        rewritten as silence.
         """
         piece, carried = bytearray(self.data.view(offsets[0], offsets[-1] - offsets[0])), 0
         side_bytes, width = self._overhead - 4, 9 if self._packet_frames == 1152 else 8
@@ -139,12 +143,13 @@ class Mp3Track(Track):
             kept = min(carried, 2**width - 1) << 8 * side_bytes - width
             piece[side : side + side_bytes] = kept.to_bytes(side_bytes)
             carried += max(0, stop - side - side_bytes)
-        # The decoder wants two packets, and estimates their number from the size of the first.
+        # The decoder needs at least two packets. It also estimates their number from the size of
+        # the first, so pad the file to keep that estimate from being too low.
         piece *= 2 if len(offsets) == 2 else 1
         return Data(bytes(piece).ljust((len(offsets) + 1) * (offsets[1] - offsets[0] + 1), b"\0"))
 
     def _offsets(self, most: int) -> list[int]:
-        """Return the offsets of up to `most` packets of audio, and then that of their end."""
+        """Return the offsets of up to `most` audio packets, followed by the end of the last."""
         offsets, size_of, place = [self._audio], self._sizes.get, self._audio
         while len(offsets) <= most and size_of(self.data.read(place, 3)):
             wanted = most + 1 - len(offsets)

@@ -12,7 +12,8 @@ MAGIC = b"OggS"
 _PAGE = struct.Struct("<5sBqI8xB")  # magic and version, flags, granule, stream, segments
 _PAGE_START, _FIRST_PAGE = MAGIC + b"\0", MAGIC + b"\0\2"
 _ENDS_STREAM = 4
-# Most pages are small. The second length holds two of the largest, and a tag.
+# How much of the file's end to search for pages. Most pages are small, so the first try is short.
+# The second covers two pages of the largest size, and a tag.
 _TAILS = (2**14, 2**17 + 2**12)
 # The first pages of streams that play together lie within this many bytes.
 _OPENING_BYTES = 1024
@@ -20,13 +21,15 @@ _LONGEST_VORBIS_BLOCK = 8192
 
 
 class _Page(NamedTuple):
+    """The header of one Ogg page."""
+
     flags: int
     granule: int  # the frames up to its end, or -1 if no packet ends on it
     stream: int
 
 
 class OggTrack(SndfileTrack):
-    """An Ogg file. libsndfile takes one that is cut short for a shorter recording."""
+    """An Ogg file. It is checked for truncation, which libsndfile reads as a shorter recording."""
 
     def header(self, max_seconds: float) -> Header:
         last = next(self._pages_from_the_end(), None)
@@ -45,7 +48,7 @@ class OggTrack(SndfileTrack):
         if b"OpusHead" in self.data.read(0, 64):
             # The decoder needs some time to reach the state that it would have had.
             return max(0, start - header.rate)
-        # libsndfile misses the place when it seeks into the last page of Vorbis.
+        # libsndfile lands on the wrong frame if it seeks into the last page of a Vorbis file.
         granules = (page.granule for page in self._pages_from_the_end() if page.granule >= 0)
         last = next(granules, 0)
         before = next((granule for granule in granules if granule < last), 0)

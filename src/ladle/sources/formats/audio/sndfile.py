@@ -36,7 +36,10 @@ def _sound_class() -> Any:
 
 @contextmanager
 def opened(data: Data, *, whole: bool = False) -> Iterator[Any]:
-    """Open a `SoundFile`, whose errors become `AudioError`. Pass `whole` to read all of it."""
+    """Open a `SoundFile`, and convert its errors to `AudioError`.
+
+    Pass `whole` if the whole file will be read. It is then read from a copy, without the GIL.
+    """
     stream = Stream(data)
     descriptor = _memory_file(data.whole()) if whole else None
     try:
@@ -52,9 +55,10 @@ def opened(data: Data, *, whole: bool = False) -> Iterator[Any]:
 
 
 def _memory_file(content: bytes) -> int | None:
-    """Return the descriptor of a copy, where the system has files in memory.
+    """Copy `content` to an in-memory file, and return its descriptor, or None if that fails.
 
-    libsndfile reads a descriptor without the GIL, but takes that for each few KiB of a `Stream`.
+    libsndfile reads a descriptor without the GIL. To read a `Stream`, it takes the GIL every few
+    KiB.
     """
     if not hasattr(os, "memfd_create"):
         return None
@@ -70,7 +74,7 @@ def _memory_file(content: bytes) -> int | None:
 
 
 def take(sound: Any, frames: int) -> Waveform:
-    """Read the next `frames`, which the file's header has promised."""
+    """Read the next `frames` frames, and raise if the file has fewer."""
     waveform = np.empty((frames, sound.channels), np.float32)
     if (count := len(sound.read(out=waveform))) != frames:
         raise AudioError(f"it is cut short or has a gap: {count:,} of {frames:,} frames are there")
@@ -87,11 +91,11 @@ def skip(sound: Any, frames: int) -> int:
 
 
 class SndfileTrack(Track):
-    """Any format that libsndfile knows."""
+    """A file in any format that libsndfile can read."""
 
     def header(self, max_seconds: float) -> Header:
         with opened(self.data) as sound:
-            # libsndfile estimates their length, and stops at that estimate.
+            # libsndfile only estimates the length of MPEG audio, and stops at that estimate.
             if sound.subtype.startswith("MPEG"):
                 raise AudioError("it holds MPEG audio, but is no plain MP3", "Convert it to FLAC")
             return Header(sound.frames, sound.samplerate, sound.channels)

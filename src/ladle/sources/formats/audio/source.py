@@ -31,33 +31,32 @@ _MOST_THREADS = 32
 
 
 class Audio(FileSource["AudioReader"]):
-    """WAV, FLAC, Ogg and MP3 files, as `(waveform, label)`, or as the waveform without labels.
+    """A source of WAV, FLAC, Ogg and MP3 files, with one sample for each file.
 
-        clips = ladle.Audio("speech", rate=16_000)
-        ladle.Loader(clips, 32, order=ladle.Buckets(clips.lengths), collate=ladle.Pad())
+    A sample is `(waveform, label)`, or only the waveform if there are no labels. A waveform is a
+    float32 array with time on its first axis. The first use reads each file's header, and stores
+    the headers in an index. Needs the extra `audio`.
 
-    A waveform is float32, with time on its first axis. The headers are read once for an index,
-    which is kept.
-
-    Args:
-        files: a folder, whose subfolders are the classes; or a path, glob or URL, a list of them,
-            or a table's column.
-        labels: one for each file, such as a number, an array or a transcript.
-        rate: the rate to resample to, in Hz. Without it, the files must all have one rate.
-            "stored" keeps each file's own.
-        channels: 1 for the mean of a file's channels, as `(frames,)`. A larger number, or "stored"
-            for each file's own, gives `(frames, channels)`.
-        classes: the names of the classes in the order of their labels, as for `ImageFolder`.
-            It turns `labels` that are names into numbers.
-        decode: False gives an `EncodedAudio` for the waveform, so `augment` can take an excerpt.
-        max_seconds: a longer file counts as damaged.
-        storage_options: for fsspec.
-        index_dir: a folder or URL in which indexes are looked for first, and kept.
-        local_cache: a `Cache` with a path, which keeps remote files on a local disk.
+    - `files`: a folder, whose subfolders are the classes. Or a path, glob or URL, a list of them,
+      or a table's column of them.
+    - `labels`: one label for each file, such as a number, an array or a transcript.
+    - `rate`: the rate to resample to, in Hz, or `"stored"` to keep each file's own. With None, all
+      files must have the same rate.
+    - `channels`: 1 averages each file's channels, and gives the shape `(frames,)`. A larger number,
+      or `"stored"` for each file's own channels, gives `(frames, channels)`.
+    - `classes`: the class names, in the order of their labels. Subfolders, or `labels` that are
+      names, are numbered by this list.
+    - `decode`: False gives an `EncodedAudio` in place of each waveform, so that `augment` can
+      decode just an excerpt.
+    - `max_seconds`: a longer file raises `FormatError` when it is read.
+    - `storage_options`: options for fsspec, such as credentials.
+    - `index_dir`: a folder or URL in which to look for indexes first, and to store them.
+    - `local_cache`: a `Cache` with a path, which keeps remote files on a local disk.
 
     Attributes:
-        classes: as given, or the sorted names of a folder's subfolders, or else None.
-        rate: the rate of all the waveforms, or None if they differ.
+
+    - `classes`: the list that was given, or the sorted names of the subfolders, or else None.
+    - `rate`: the rate of all the waveforms in Hz, or None if they have different rates.
     """
 
     def __init__(
@@ -81,21 +80,27 @@ class Audio(FileSource["AudioReader"]):
 
     @property
     def labels(self) -> NDArray[Any] | None:
-        """The label of each sample, as a new array. None if there are none."""
+        """The label of each sample, as a new array, or None if there are no labels."""
         return None if self._reader.labels is None else self._reader.labels.copy()
 
     @property
     def lengths(self) -> Ids:
-        """The frames of each waveform, as a new array. 0 for a file that is known to be damaged."""
+        """The number of frames in each waveform after resampling, as a new array.
+
+        A file that is known to be damaged has the length 0.
+        """
         return self._reader.lengths.copy()
 
     @property
     def rates(self) -> Ids:
-        """The rate at which each file is stored, as a new array. 0 where that is not known."""
+        """The rate at which each file is stored, in Hz, as a new array. It is 0 where unknown."""
         return self._reader.headers[:, 1].copy()
 
     def path(self, index: int) -> str:
-        """Return the file of a sample."""
+        """Return the path or URL of a sample's file.
+
+        - `index`: the sample's id.
+        """
         return self._reader.files[range(len(self))[index]].path
 
 
@@ -103,8 +108,8 @@ class AudioReader(FileReader):
     """The reader behind `Audio`.
 
     Attributes:
-        headers: a row for each file, with the fields of `Header`. All 0 if it has none to trust.
-        infers_rate: whether no rate was given, so that `rate` is what the files happen to have.
+        headers: a row for each file, with the fields of `Header`. All 0 if the header is damaged.
+        infers_rate: True if the user gave no rate, so that `rate` comes from the files.
     """
 
     def __init__(
@@ -139,7 +144,7 @@ class AudioReader(FileReader):
         self.traits = Traits(threads=threads)
 
     def _length(self, index: int) -> int:
-        """Return a waveform's length, or note why the file cannot give one."""
+        """Return a waveform's length. If it cannot be decoded, record the reason and return 0."""
         if index in self._damage:
             return 0
         header = self._header(index)
@@ -191,7 +196,7 @@ class AudioReader(FileReader):
             raise damage(file.path, error) from error.__cause__
 
     def _sound_file(self, index: int) -> File:
-        """Return a sample's file, unless it is known to be damaged."""
+        """Return a sample's file, or raise if it is known to be damaged."""
         file = self.files[index]
         if index in self._damage:
             raise damage(file.path, self._damage[index])
@@ -230,7 +235,7 @@ class AudioReader(FileReader):
         return b"%s:%d" % (os.fsencode(self.files.name(index)), self.files[index].size)
 
     def listed_parts(self) -> list[Part]:
-        # One for all the files, of which there may be millions.
+        # A single `Part` covers all the files, since there may be millions.
         return [Part("the names, sizes or labels of the audio files", self._checksum, is_file=True)]
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""Defines `Track`, which each audio format implements, and what makes a file unreadable."""
+"""Defines `Track`, which each audio format implements, and the error for unreadable audio."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -29,21 +29,21 @@ class AudioError(ValueError):
 
 
 class Track(ABC):
-    """The audio in one file, at its own rate. It holds nothing open, and serves one thread."""
+    """The audio in one file, at its stored rate. It holds nothing open, and is not thread-safe."""
 
     def __init__(self, data: Data) -> None:
         self.data = data
 
     @abstractmethod
     def header(self, max_seconds: float) -> Header:
-        """Return the exact size, after those checks for damage that need no decoding.
+        """Return the exact size, after checking for any damage that shows without decoding.
 
-        Where the frames have to be counted, the count may stop anywhere past `max_seconds`.
+        If the frames have to be counted, counting may stop once it has passed `max_seconds`.
         """
 
     @abstractmethod
     def read(self, header: Header, start: int, stop: int) -> Waveform:
-        """Return at least one frame, as a new array of `(frames, channels)`."""
+        """Decode a non-empty range of frames, into a new array of shape `(frames, channels)`."""
 
 
 def past_id3(data: Data) -> int:

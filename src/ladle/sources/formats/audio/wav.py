@@ -1,4 +1,4 @@
-"""Reads WAV files, and checks their length, which libsndfile corrects in silence."""
+"""Reads WAV files, and checks their stated length. libsndfile silently corrects a wrong one."""
 
 import struct
 
@@ -14,14 +14,14 @@ MAGIC = (b"RIFF", b"RIFX", b"RF64")
 _OPEN_ENDED = (0xFFFFFFFF, 0x80000000, 0x7FFFFFFF, 0x7FFFF000)
 _PCM, _EXTENSIBLE = 1, 0xFFFE
 _MOST_CHUNKS, _MOST_CHANNELS = 1000, 1024
-# After the audio, this much of anything is let pass, and this much of zeros.
+# After the audio, tolerate this many arbitrary bytes, or this many zeros.
 _STRAY_BYTES, _PADDING_BYTES = 512, 2**16
 _TAGS = (b"ID3", b"TAG", b"APETAGEX")
 _SCALE = np.float32(2**-15)
 
 
 class WavTrack(SndfileTrack):
-    """A WAV file. NumPy converts 16-bit PCM to the same values as libsndfile, and much sooner."""
+    """A WAV file. NumPy converts 16-bit PCM, much faster than libsndfile and to equal values."""
 
     def __init__(self, data: Data) -> None:
         super().__init__(data)
@@ -77,7 +77,7 @@ class WavTrack(SndfileTrack):
             self._pcm16 = rate, channels
 
     def _audio_follows(self) -> bool:
-        """Tell whether the stated end is followed by something that is no chunk, tag or padding."""
+        """Tell whether the stated end is followed by anything but a chunk, a tag or padding."""
         end = self._start + self._size
         if (rest := self.data.size - end) <= _STRAY_BYTES:
             return False

@@ -1,1 +1,1 @@
-"""Sources of image files, and the decoding and cropping of an image for any format."""
+"""The image readers, and the decoding and cropping that all formats use for images."""

@@ -1,4 +1,4 @@
-"""Cuts the same view out of a sample's pictures and masks, and moves its boxes with them."""
+"""Applies one crop to all the pictures, masks and boxes of a sample, so that they stay aligned."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -18,7 +18,7 @@ from ladle.sources.formats.images.views import Pixels, View
 Image = EncodedImage | Pixels
 Buffer = bytes | bytearray | memoryview
 
-# An array that is shorter or narrower than this may well be a table, and no mask.
+# An array with a side shorter than this may be a table, so it is not reported as a wrong mask.
 _SHORTEST = 8
 _UPRIGHT_MASKS = (
     ' If masks and boxes were drawn on the upright images, pass exif_transpose="image".'
@@ -50,7 +50,7 @@ def as_image(field: Field) -> Any:
 
 
 def opened(image: Any, *, is_mask: bool) -> Image:
-    """Return what `as_image` gave as an array or an `EncodedImage`. A mask keeps its values."""
+    """Convert a result of `as_image` to an array or an `EncodedImage`. Masks keep their values."""
     if isinstance(image, (EncodedImage, np.ndarray)):
         return image
     if not hasattr(image, "getbands"):
@@ -66,7 +66,7 @@ def size_of(image: Image) -> tuple[int, int]:
 
 
 def looks_like_boxes(field: Field) -> bool:
-    """Tell the boxes that stand in a tuple, where they have no name."""
+    """Tell whether an unnamed field, as in a tuple, has the shape of boxes: rows of 4 values."""
     name, value = field
     if name:
         return False
@@ -76,11 +76,11 @@ def looks_like_boxes(field: Field) -> bool:
 
 
 class Cut(NamedTuple):
-    """One view of a sample's picture, to be taken of all that lies on that picture.
+    """The crop and flip chosen for a sample's picture, to be applied to its masks and boxes too.
 
     Attributes:
         size: the height and width of the upright picture.
-        orientation: turns the masks and boxes upright first.
+        orientation: the EXIF orientation by which masks and boxes are turned before the crop.
     """
 
     size: tuple[int, int]
@@ -89,7 +89,7 @@ class Cut(NamedTuple):
     orientation: int = UPRIGHT
 
     def picture(self, image: Image, name: str, pending: list[crops.PendingCrop]) -> Pixels:
-        """Return a picture after the cut. Its array may be left for `pending` to fill."""
+        """Return the cropped picture. The array may be unfilled, with a task added to `pending`."""
         blends = not name or role_of(name) is not Role.MASK
         if isinstance(image, EncodedImage):
             if blends:
@@ -101,7 +101,7 @@ class Cut(NamedTuple):
         return pixels[..., 0] if image.ndim == 2 else pixels
 
     def labels(self, fields: Sequence[Field], pictures: Collection[int] = ()) -> dict[int, Any]:
-        """Return the masks and boxes among `fields` as they are after the cut, by their places."""
+        """Crop the masks and boxes among `fields`. Return them by their indexes in `fields`."""
         moved = {}
         for place, field in enumerate(fields):
             if (
@@ -119,7 +119,7 @@ class Cut(NamedTuple):
         return moved
 
     def mismatch(self, what: str, size: Sequence[int]) -> str:
-        """Say that an image of another size cannot get this cut."""
+        """Return the error message for a mask whose `size` differs from the picture's."""
         turned = TURNS[self.orientation].transposes and tuple(size) == self.size[::-1]
         height, width = size[::-1] if TURNS[self.orientation].transposes else size
         return (
@@ -129,7 +129,7 @@ class Cut(NamedTuple):
         )
 
     def _mask(self, image: Image, name: str) -> Pixels | None:
-        """Return a mask after the cut, or None for an array that is no mask."""
+        """Return the cropped mask, or None if the array turns out not to be a mask."""
         what, turn = repr(name) if name else "A mask", TURNS[self.orientation]
         if isinstance(image, EncodedImage):
             image = crops.turned(image, self.orientation)

@@ -1,4 +1,4 @@
-"""Checks that the labels of an `ImageFolder` mean what its user takes them to mean."""
+"""Lists class folders, checks the argument `classes`, and numbers the folders by it."""
 
 import os
 from collections import Counter
@@ -11,7 +11,7 @@ _SHOWN = 5
 
 
 def class_names(classes: Any) -> list[str]:
-    """Return the argument `classes` as a new list."""
+    """Validate the argument `classes`, and return it as a new list."""
     if isinstance(classes, (str, bytes, Set, Mapping)) or not isinstance(classes, Iterable):
         raise TypeError(
             f"classes is {classes!r:.80}. Give a list of folder names in the order of their "

@@ -28,29 +28,36 @@ from ladle.sources.formats.images.orientation import TURNS, UPRIGHT
 from ladle.sources.formats.images.views import MAX_PIXELS, Pixels, View
 from ladle.sources.io.files import File
 
-# No image takes more than this for each pixel, with this much beside its pixels.
+# A file is refused unread if it has more than 16 bytes for each of `max_pixels`, plus 16 MiB.
 _BYTES_A_PIXEL, _SPARE_BYTES = 16, 2**24
-# As in Pillow's `thumbnail`. A JPEG that is shrunk further while it is decoded looks blocky.
+# The JPEG decoder shrinks to no less than twice the final size, as in Pillow's `thumbnail`. Any
+# smaller, and the result looks blocky.
 _HEADROOM = 2
 
 
 class EncodedImage:
-    """An image that has been read but not decoded. Decoding only a part of it is quicker.
+    """The bytes of an image file, decoded on demand. Decoding only part of a JPEG is faster.
 
-    Args:
-        data: the bytes of an image file, or Hugging Face's record of "bytes" and "path".
-        path: names the image in errors and warnings.
-        channels: 1 (grey), 3 (RGB), 4 (RGBA), or "stored" for the file's own values, as of a mask.
-        exif_transpose: True turns the image upright by its EXIF orientation, and `RandomCrop`
-            turns its masks and boxes with it. "image" leaves those as they are.
-        max_pixels: a larger image is refused, whether it is stored so or would be scaled so.
+    `ImageFolder` and `Images` give these with `decode=False`, and you can build one yourself.
+    Decoded pixels have the shape `(height, width, channels)`.
+
+    - `data`: the bytes of an image file, or a dict of `"bytes"` and `"path"`, as Hugging Face
+      stores images. If the dict has no bytes, the local file at its path is read.
+    - `path`: a name for the image in errors and warnings.
+    - `channels`: 1 for grey, 3 for RGB or 4 for RGBA, all as uint8. `"stored"` keeps the file's own
+      channels, type and values, as a mask needs.
+    - `exif_transpose`: True turns the image upright by its EXIF orientation, and makes `RandomCrop`
+      turn its masks and boxes too. `"image"` turns only the image.
+    - `max_pixels`: an image with more pixels, as stored or after scaling, raises `FormatError`.
 
     Attributes:
-        data: the bytes of the file.
-        path: where they came from, or None.
+
+    - `data`: the bytes of the file.
+    - `path`: the file that the bytes came from, or None.
     """
 
-    # Disk caches hold the attributes of an image. Those below are set only where they differ.
+    # Disk caches pickle an image's attributes. These defaults are on the class, and an instance
+    # sets one only if it differs.
     _root = ""  # the folder of the source, for its warnings
     _orientation = UPRIGHT
     _turns_labels = False  # whether masks and boxes lie on the stored pixels, and are turned too
@@ -87,14 +94,19 @@ class EncodedImage:
 
     @property
     def size(self) -> tuple[int, int]:
-        """The height and the width."""
+        """The image's `(height, width)`, from its header. With `exif_transpose`, it is upright."""
         height, width, _ = self._header()
         return TURNS[self._orientation].size(height, width)
 
     def decode(
         self, size: Size | None = None, *, box: tuple[int, int, int, int] | None = None
     ) -> Pixels:
-        """Return the pixels of `box`, which is `(top, left, height, width)`, scaled to `size`."""
+        """Decode the image, or a box within it, to an array.
+
+        - `size`: the size to scale to: `(height, width)`, or one number for a square. None keeps
+          the size.
+        - `box`: the part to decode, as `(top, left, height, width)`. None is the whole image.
+        """
         height, width = self.size
         top, left, tall, wide = (0, 0, height, width) if box is None else box
         if not (0 <= top < top + tall <= height and 0 <= left < left + wide <= width):
@@ -108,10 +120,13 @@ class EncodedImage:
     def random_crop(
         self, size: Size, rng: np.random.Generator, *, area: tuple[float, float] | None = None
     ) -> Pixels:
-        """Return `size` pixels from a random place.
+        """Decode a crop from a random place, to an array.
 
-        With `area=(0.08, 1)`, the box covers a random share of the image between those two, has
-        sides in a random ratio up to 4:3, and is scaled to `size`.
+        - `size`: the size of the result: `(height, width)`, or one number for a square. A smaller
+          image is enlarged.
+        - `rng`: the NumPy generator that chooses the crop, such as the one given to `augment`.
+        - `area`: the least and the greatest share of the image to cover, such as `(0.08, 1)`. The
+          crop then gets a random aspect ratio from 3:4 to 4:3, and is scaled to `size`.
         """
         area = checked_area(area)
         return self._pixels(partial(anywhere, pair("size", size), area, rng))
@@ -165,7 +180,10 @@ class EncodedImage:
 def of_source(
     file: File, root: str, channels: Any, exif_transpose: ExifTranspose, max_pixels: int
 ) -> EncodedImage:
-    """Read an image for the source of that `root`, which has checked the options."""
+    """Read a file into an `EncodedImage`, with options that the caller has already validated.
+
+    `root` identifies the source, so that the source gives each warning only once.
+    """
     image = EncodedImage.__new__(EncodedImage)
     data = read_image_file(file, max_pixels)
     image._fill(data, file.path, channels, exif_transpose, max_pixels)  # noqa: SLF001
@@ -174,7 +192,7 @@ def of_source(
 
 
 def in_shard(image: EncodedImage, name: str, root: str, shard: str, offset: int) -> EncodedImage:
-    """Note where in an archive a new image lies, for its errors. `root` is as for `of_source`."""
+    """Record a new image's shard and offset, for its errors. `root` is as in `of_source`."""
     image.path, image._root, image._shard = name, root, (shard, offset)  # noqa: SLF001
     return image
 
@@ -195,13 +213,13 @@ def orientation_of_labels(image: EncodedImage) -> int:
 
 
 def with_labels_turned(image: EncodedImage) -> EncodedImage:
-    """Note that the labels of a new image are upright already."""
+    """Record on a new image that its masks and boxes have already been turned upright."""
     image._turns_labels = False  # noqa: SLF001
     return image
 
 
 def turned(image: EncodedImage, orientation: int) -> EncodedImage:
-    """Return an image with `orientation`, unless it has one already."""
+    """Return a copy of `image` with `orientation`, or `image` itself if it already has one."""
     if orientation != UPRIGHT and image._orientation == UPRIGHT:  # noqa: SLF001
         image = copy.copy(image)
         image._orientation = orientation  # noqa: SLF001
@@ -222,7 +240,7 @@ class PendingCrop(NamedTuple):
     flips: bool
 
     def fill_slowly(self) -> None:
-        """Fill the array after the kernel has declined to, or raise what is wrong with the file."""
+        """Decode the crop after the kernel has declined it. This raises if the file is damaged."""
         self.task[-1][:] = cropped(self.image, lambda *_: (self.view, self.flips), None)
 
 
@@ -231,9 +249,10 @@ def cropped(
     choose: Callable[[int, int], tuple[View, bool]],
     pending: list[PendingCrop] | None,
 ) -> Pixels:
-    """Decode a crop into a new array, which is left for `pending` to fill if the kernel can.
+    """Return a new array for a crop. `choose(height, width)` gives its view, and whether to flip.
 
-    `choose(height, width)` gives the view, and whether to flip it.
+    If the kernel can decode the crop, the array is returned unfilled, and its task is added to
+    `pending`. Otherwise, or if `pending` is None, the crop is decoded now.
     """
     data, channels, orientation = image.data, image._channels, image._orientation  # noqa: SLF001
     height, width, is_jpeg = image._header()  # noqa: SLF001
@@ -264,7 +283,7 @@ def read_image_file(file: File, max_pixels: int) -> bytes:
 
 
 def _bytes_of(data: Any, path: Any, max_pixels: int) -> tuple[bytes, Any]:
-    """Return the bytes and the path of what a user has given for an image."""
+    """Return the bytes and the path for the arguments of `EncodedImage`."""
     if isinstance(data, Mapping) and "bytes" in data:
         data, named = data["bytes"], data.get("path")
         path = named if path is None else path

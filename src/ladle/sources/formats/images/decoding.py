@@ -36,7 +36,7 @@ Framing = Callable[[int, int], View]
 
 
 class Header(NamedTuple):
-    """An image's stored size, and its channels if it is a JPEG that `jpeg.decode` takes."""
+    """An image's stored size. `jpeg_channels` is None unless `jpeg.decode` can read the file."""
 
     height: int
     width: int
@@ -48,7 +48,7 @@ def is_image(name: str) -> bool:
 
 
 def is_image_file(data: bytes | bytearray | memoryview) -> bool:
-    """Tell by their start whether some bytes are an image of a format that is read."""
+    """Tell whether `data` starts with the signature of a supported image format."""
     return _MAGIC.match(data) is not None
 
 
@@ -63,14 +63,14 @@ def decode_image(
     scale: Callable[[Pixels, View], Pixels] = views.bilinear,
     headroom: int = 1,
 ) -> Pixels:
-    """Return pixels of shape (height, width, channels), and add to `losses` what they lack.
+    """Decode to an array of shape (height, width, channels). Add what was lost to `losses`.
 
-    They are uint8, and `channels=None` keeps the image's own channels. "stored" also keeps the
-    type and the values, and scales without blending. The pixels are new, and with `framing` or an
-    `orientation` may be a view of more. `framing` sees the image upright.
+    The pixels are uint8. `channels=None` keeps the image's own channels. "stored" also keeps the
+    type and the values, and scales by nearest neighbour. The memory is new, but with `framing` or
+    `orientation` the result may be a view of a larger array. `framing` gets the upright size.
 
-    A JPEG is shrunk while it is decoded, for as long as `headroom` times the view's size is left.
-    `scale` does the rest.
+    The JPEG decoder shrinks the image as far as it can while keeping at least `headroom` times the
+    view's size. `scale` then scales to the exact size.
     """
     head, turn = header(data, max_pixels), TURNS[orientation]
     height, width = turn.size(head.height, head.width)
@@ -117,7 +117,7 @@ def format_and_size(data: bytes) -> tuple[str, int, int]:
 
 
 def exif_orientation(data: bytes, max_pixels: int) -> int:
-    """Return an image's EXIF orientation. Without a sound one it is taken to be upright."""
+    """Return an image's EXIF orientation, or `UPRIGHT` if the tag is missing or invalid."""
     libraries()
     # A damaged image is reported when it is decoded.
     with suppress(Exception):
@@ -138,7 +138,7 @@ def _part(
     losses: list[Loss] | None,
     headroom: int,
 ) -> tuple[Pixels, View]:
-    """Decode the pixels that a view draws on. Return them, and the view of them."""
+    """Decode the pixels that `view` needs. Return them, and the view relative to them."""
     if head.jpeg_channels and channels in (None, 1, 3, STORED):
         count = channels if isinstance(channels, int) else head.jpeg_channels
         window = jpeg.Window.of(data, head.height, head.width, count, view, headroom)

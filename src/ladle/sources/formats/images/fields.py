@@ -1,6 +1,6 @@
-"""Tells the pictures, masks and boxes among the fields of a sample or a batch.
+"""Finds the pictures, masks and boxes among the fields of a sample or a batch.
 
-A picture is an image that is no mask. docs/guides/data/image-augmentation.md gives the rules.
+A picture is any image that is not a mask. The rules are in docs/guides/data/image-augmentation.md.
 """
 
 import itertools
@@ -27,7 +27,11 @@ _MOST_UNNAMED_FIELDS = 4
 
 
 class Role(Enum):
-    """What the name of a field says. `OF_PICTURE` is a name like "image_left" or "image_id"."""
+    """The kind of field that a name suggests.
+
+    `OF_PICTURE` is a name that contains a word for a picture but does not end in it, such as
+    "image_left" or "image_id".
+    """
 
     UNNAMED, OTHER, PICTURE, OF_PICTURE, MASK, BOXES = range(6)
 
@@ -40,14 +44,14 @@ class Field(NamedTuple):
 
 
 def fields_of(sample: Any, is_value: Callable[[Any], bool] | None = None) -> list[Field]:
-    """Return the values in a sample. A container for which `is_value` holds counts as one."""
+    """Flatten a sample into its fields. A container for which `is_value` is true stays whole."""
     found: list[Field] = []
     _collect(sample, "", 0, found, is_value)
     return found
 
 
 def with_values(sample: Any, new: Mapping[int, Any]) -> Any:
-    """Return a sample of the same structure, with new values at some places of `fields_of`."""
+    """Rebuild a sample with some values replaced. The keys of `new` are indexes in `fields_of`."""
     places = itertools.count()
 
     def rebuilt(node: Any, name: str) -> Any:
@@ -60,9 +64,9 @@ def with_values(sample: Any, new: Mapping[int, Any]) -> Any:
 
 
 def lone_value(sample: Any) -> Any:
-    """Return the first value of a tuple whose others are scalars, or else the sample itself.
+    """Return `image` for a tuple like `(image, scalar, ...)`, and any other sample unchanged.
 
-    Such samples are the commonest, and need no search for masks and boxes.
+    Such tuples are the most common samples, and need no search for masks and boxes.
     """
     if type(sample) is tuple and sample and _SCALARS.issuperset(map(type, sample[1:])):
         return sample[0]
@@ -74,7 +78,7 @@ def with_lone_value(sample: Any, value: Any) -> Any:
 
 
 def is_file_record(value: Any) -> bool:
-    """Tell the record in which Hugging Face stores an image, or any other file."""
+    """Tell whether `value` is a dict of "bytes" and "path", as Hugging Face stores a file."""
     return isinstance(value, dict) and len(value) == 2 and "bytes" in value and "path" in value
 
 
@@ -93,7 +97,7 @@ def role_of(name: str) -> Role:
 
 
 def pictures_among(names: Mapping[int, str], size_of: Callable[[int], Any]) -> list[int]:
-    """Return the places of the pictures, given the name of the image at each place."""
+    """Choose the pictures among a sample's images. `names` maps each image's index to its name."""
     if len(names) == 1:
         return list(names)
     roles = {place: role_of(name) for place, name in names.items()}

@@ -1,4 +1,4 @@
-"""Checks the options that say how an image is to come, and chooses the box to cut from it."""
+"""Validates the image options, and chooses the box of a centre crop or a random crop."""
 
 import math
 from typing import Any, Literal
@@ -58,6 +58,7 @@ def pair(name: str, size: Any) -> tuple[int, int]:
 
 
 def middle(resize: Size | None, crop: tuple[int, int] | None, height: int, width: int) -> View:
+    """Return the view that applies `resize`, and then cuts `crop` from the centre."""
     if isinstance(resize, int):
         short = min(height, width)
         resize = height * resize // short, width * resize // short
@@ -76,6 +77,7 @@ def anywhere(
     height: int,
     width: int,
 ) -> View:
+    """Return the view of a random crop. It always draws four numbers from `rng`."""
     wanted: tuple[float, float] = size
     share, shape, down, across = rng.random(4).tolist()
     if area is not None:

@@ -1,8 +1,9 @@
-"""Decodes a window of a JPEG with libjpeg-turbo, through the kernel or else through simplejpeg.
+"""Decodes part of a JPEG with libjpeg-turbo, through the kernel or else through simplejpeg.
 
-No Python wheel offers the library's cropping and skipping. But Pillow's wheels for Linux and macOS
-hold it as a shared library, whose functions the kernel is given. Both ways give the same pixels.
-The kernel leaves every file that is damaged or odd to simplejpeg, which says what is wrong.
+No Python package exposes libjpeg-turbo's cropping and row skipping. But Pillow's wheels for Linux
+and macOS include it as a shared library, so Ladle passes the addresses of its functions to the
+kernel. Both paths give the same pixels. The kernel declines a damaged or unusual file, which then
+goes to simplejpeg, where any damage is reported.
 """
 
 import ctypes
@@ -26,13 +27,13 @@ _FUNCTIONS = (
     *("start_decompress", "crop_scanline", "skip_scanlines", "read_scanlines"),
     *("finish_decompress", "destroy_decompress"),
 )
-# The kernel replaces one of the library's own functions, so it takes only releases that it knows.
+# The kernel replaces the library's Huffman decoder, so it accepts only known releases.
 _OLDEST, _TOO_NEW = (2, 1), (4, 0)
 # Below these, the kernel's tables cost more than they save, and scaling may round differently.
 _FEWEST_BYTES, _SHORTEST_SIDE = 2048, 64
 # A row's colour is blended with that of its neighbours.
 _BLENDED_ROWS = 2
-# libjpeg only warns of these, and paints what is lost grey.
+# libjpeg only warns about these faults, and fills the missing pixels with grey.
 _DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
 _BASELINE, _SCAN, _RESTARTS = 0xC0, 0xDA, 0xDD
 
@@ -43,13 +44,13 @@ def simplejpeg() -> Any:
 
 
 class Window(NamedTuple):
-    """The part of a JPEG that a view draws on.
+    """The part of a JPEG that must be decoded for a view.
 
     Attributes:
         step: the image is decoded at 1/`step` of its size.
-        to_end: whether the window is so near the bottom that the whole file is checked.
+        to_end: True if the part is so near the bottom that the rest of the file is checked too.
         box: the top, left, height, width and channels of the part, in the shrunken image.
-        view: as it lies in the part.
+        view: the view, relative to the part.
     """
 
     data: bytes
@@ -62,7 +63,7 @@ class Window(NamedTuple):
     def of(
         cls, data: bytes, height: int, width: int, channels: int, view: View, headroom: int
     ) -> "Window":
-        """Shrink the image for as long as `headroom` times the view's size is left."""
+        """Choose the largest `step` that leaves at least `headroom` times the view's size."""
         top, left, tall, wide, size = view
         shrink = min(tall / size[0], wide / size[1]) / headroom
         step = 8 if shrink >= 8 else 4 if shrink >= 4 else 2 if shrink >= 2 else 1
@@ -75,7 +76,10 @@ class Window(NamedTuple):
         return cls(data, step, to_end, box, view.within(rows, columns))
 
     def task(self, out: Pixels, flips: bool | None = None) -> Task:
-        """Return the task that fills `out` with the view, or without `flips` with the window."""
+        """Return a kernel task that fills `out`.
+
+        If `flips` is None, `out` gets the unscaled window. Otherwise it gets the scaled view.
+        """
         data, step, to_end, box, view = self
         scales = flips is not None and (flips or not view.is_plain_crop)
         return data, step, to_end, box, scales, view, flips, out
@@ -86,13 +90,13 @@ def suits_kernel(data: bytes, height: int, width: int) -> bool:
 
 
 def run(tasks: Iterable[Task]) -> list[bool]:
-    """Run tasks in the kernel, with one release of the GIL. Tell whether each was done."""
+    """Run tasks in the kernel, releasing the GIL once. Return whether each one succeeded."""
     done: list[bool] = kernel.decode_jpegs(library(), tuple(tasks))
     return done
 
 
 def decode(window: Window, height: int, width: int) -> Pixels | None:
-    """Return the pixels of a window, in an image of that size, or None for an odd file."""
+    """Decode a window of a `height` by `width` image. Return None to leave the file to Pillow."""
     top, left, tall, wide, channels = window.box
     if suits_kernel(window.data, height, width):
         pixels = np.empty((tall, wide, channels), np.uint8)
@@ -121,7 +125,7 @@ def library() -> bytes | None:
 
 
 def _decodes_rightly(functions: bytes) -> bool:
-    """Try the library once. It may have been built with another interface, or other arithmetic."""
+    """Check one crop against simplejpeg. The library's interface or arithmetic may differ."""
     pattern = (np.arange(48 * 64 * 3) ** 2 % 251).astype(np.uint8).reshape(48, 64, 3)
     data = simplejpeg().encode_jpeg(pattern, colorsubsampling="420")
     expected = simplejpeg().decode_jpeg(data)[20:40, 24:44]
@@ -133,7 +137,7 @@ def _decodes_rightly(functions: bytes) -> bool:
 def _top_rows(
     data: bytes, height: int, width: int, rows: int, step: int, channels: int
 ) -> Pixels | None:
-    """Decode at least the top `rows` at 1/`step` of their size, or leave an odd file to Pillow."""
+    """Decode at least the top `rows` at 1/`step` size. Return None to leave the file to Pillow."""
     short = _shortened(data, rows) if rows < height else None
     shape = -(-(rows if short else height) // step), -(-width // step), channels
     pixels = np.empty(shape, np.uint8)
@@ -145,16 +149,17 @@ def _top_rows(
         problem = str(error).lower()
         if any(sign in problem for sign in _DAMAGE):
             raise ValueError(f"the image is damaged ({error})") from None
-        # Only the first complaint is reported, and this one comes after the last row.
+        # Only the first warning is reported. This one comes after the last row of a shortened file,
+        # so the rows are intact.
         if not (short and problem.endswith("extraneous bytes before marker 0xd9")):
             return None
     return pixels
 
 
 def _shortened(data: bytes, rows: int) -> bytearray | None:
-    """Return a JPEG whose header claims only `rows`, which makes the decoder stop there.
+    """Return a copy whose header claims only `rows` rows, which makes the decoder stop there.
 
-    This works for a file of one plain scan.
+    Return None unless the file is a baseline JPEG with one scan and no restart markers.
     """
     place, frame = 2, 0
     while place + 4 <= len(data) and data[place] == 0xFF and data[place + 1] != _RESTARTS:

@@ -32,26 +32,33 @@ from ladle.sources.parts import Part, combined
 
 
 class Images(FileSource["ImagesReader"]):
-    """Image files, as `(pixels, label, mask)`, less what is not given.
+    """A source of the image files in a list, a table's column, a glob or a folder.
 
-        photos = ladle.Images(table["path"], table["label"])
+    A sample is `(pixels, label, mask)`, without the label or the mask if you give none. With
+    neither, it is only the pixels, of shape `(height, width, channels)`. Needs the extra `images`.
 
-    Without labels and masks, a sample is the pixels alone.
-
-    Args:
-        files: a list of paths or URLs, a table's column of them, a glob or a folder.
-        labels: one for each file, such as a number, a text, an array of boxes or a dict.
-        masks: a file for each image, named as `files` are. A mask keeps its stored values, and is
-            scaled by nearest neighbour. With one channel, its shape is `(height, width)`.
-        classes: the names of the classes in the order of their labels. It turns `labels` that
-            are names into numbers.
-        exif_transpose: True turns each image upright by its EXIF orientation, with its mask and
-            boxes. "image" is for masks and boxes that were drawn on the upright image.
-
-    The other arguments are as for `ImageFolder`.
+    - `files`: paths or URLs. A list or a column keeps its order. A glob or a folder is sorted.
+    - `labels`: one label for each file, such as a number, a string, an array of boxes or a dict.
+    - `masks`: one mask file for each image, given in any form that `files` takes. A mask keeps its
+      stored values, and is scaled by nearest neighbour. With one channel, its shape is
+      `(height, width)`.
+    - `classes`: the class names, in the order of their labels. `labels` that are names are numbered
+      by this list.
+    - `resize`: the length to scale the shorter side to, or `(height, width)`.
+    - `crop`: the size to cut from the centre after `resize`: one number, or `(height, width)`.
+    - `channels`: 1 for grey, 3 for RGB or 4 for RGBA, all as uint8. `"stored"` keeps each file's
+      own channels, type and values.
+    - `decode`: False gives an `EncodedImage` in place of the pixels, for `augment` to decode.
+    - `exif_transpose`: True turns each image upright by its EXIF orientation, together with its
+      mask and boxes. Use `"image"` if the masks and boxes were drawn on the upright image.
+    - `max_pixels`: an image with more pixels, as stored or after scaling, is refused.
+    - `storage_options`: options for fsspec, such as credentials.
+    - `index_dir`: accepted as by every reader, but unused, because images need no index.
+    - `local_cache`: a `Cache` with a path, which keeps remote files on a local disk.
 
     Attributes:
-        classes: as given, or None.
+
+    - `classes`: the list that was given, or None.
     """
 
     def __init__(
@@ -78,11 +85,14 @@ class Images(FileSource["ImagesReader"]):
 
     @property
     def labels(self) -> NDArray[Any] | None:
-        """The label of each sample, as a new array. None if there are none."""
+        """The label of each sample, as a new array, or None if there are no labels."""
         return None if self._reader.labels is None else self._reader.labels.copy()
 
     def path(self, index: int) -> str:
-        """Return the file of a sample's image."""
+        """Return the path or URL of a sample's image.
+
+        - `index`: the sample's id.
+        """
         return self._reader.files[range(len(self))[index]].path
 
 
@@ -153,7 +163,8 @@ class ImagesReader(ImageReader):
         return Cut(size, self._options.framing(*size), False, crops.orientation_of_labels(image))
 
     def _mask(self, file: File, image: EncodedImage) -> EncodedImage:
-        # A mask that lies on the stored pixels is turned as its image is, whatever its own tag.
+        # With True, a mask is aligned with the stored pixels. It is then turned by its image's tag,
+        # and its own tag is ignored.
         by_own_tag = self._options.exif_transpose == "image"
         mask = crops.as_mask(self._image(file, channels=STORED, exif_transpose=by_own_tag))
         cut = self._cut(image)
@@ -180,7 +191,7 @@ class ImagesReader(ImageReader):
         return b"%s:%d" % (os.fsencode(self.files.name(index)), self.files[index].size)
 
     def listed_parts(self) -> list[Part]:
-        # One for all the images, of which there may be millions.
+        # A single `Part` covers all the images, since there may be millions.
         return [Part("the names, sizes or labels of the images", self._checksum, is_file=True)]
 
     def __repr__(self) -> str:
@@ -192,7 +203,7 @@ def _is_one_path(files: Any) -> bool:
 
 
 def _found(name: str, files: Any, storage: Storage) -> list[File]:
-    """Return the files of an argument. Those in a list keep its order, whatever their endings."""
+    """Find the files for the argument `name`. A list keeps its order, and may have any endings."""
     if _is_one_path(files):
         return image_files(files, storage, "Images")
     if is_table(files):
@@ -215,7 +226,7 @@ def _found(name: str, files: Any, storage: Storage) -> list[File]:
 
 
 def _paired(images: list[File], masks: list[File]) -> list[File]:
-    """Return the masks in the order of the images that they are named after, if they all are.
+    """Reorder `masks` to match `images` by name. If any name has no match, keep their order.
 
     Sorting alone would pair "1.jpg" with "10_mask.png", which comes before "1_mask.png".
     """
@@ -225,7 +236,7 @@ def _paired(images: list[File], masks: list[File]) -> list[File]:
 
 
 def _cores(files: list[File]) -> list[str]:
-    """Return each file's path, less its ending, and less the start and the end that all share."""
+    """Return each path without its extension, and without the prefix and suffix that all share."""
     stems = [os.path.splitext(file.identity)[0] for file in files]
     start = len(os.path.commonprefix(stems))  # noqa: RUF071 (within a name too)
     end = len(os.path.commonprefix([stem[start:][::-1] for stem in stems]))  # noqa: RUF071

@@ -1,7 +1,7 @@
-"""Turns a file that Pillow has opened into an array: as 8-bit colours, or as it is stored.
+"""Converts an image that Pillow has opened to an array of 8-bit colours or of its stored values.
 
-Pillow's modes hide how a file stores its pixels: 16-bit RGB and 8-bit RGB are both "RGB". The
-raw mode of the image's tiles tells them apart, and Pillow decodes by whichever raw mode they name.
+Pillow's modes hide how a file stores its pixels: 16-bit RGB and 8-bit RGB are both "RGB". The raw
+mode in the image's tiles tells them apart. Changing that raw mode changes how Pillow decodes.
 """
 
 import re
@@ -29,7 +29,7 @@ _SHIFTS = {"L;2": 6, "L;4": 4, "BGR;15": 3, "BGR;16": (3, 2, 3)}
 
 
 class UnsupportedError(ValueError):
-    """The image is sound, but cannot be given in the form that was asked for."""
+    """The file is not damaged, but cannot be decoded to the requested form."""
 
 
 def converted(pillow: Any, image: Any, channels: int | None, losses: list[Loss]) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""Turns pixels, views and boxes by an EXIF orientation, from as they are stored to upright."""
+"""Turns pixels, views and boxes upright by an EXIF orientation."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ UPRIGHT = 1
 
 
 class Turn(NamedTuple):
-    """The steps of an orientation, in their order. Sizes are `(height, width)`."""
+    """The operations that undo one orientation, in order. Sizes are `(height, width)`."""
 
     transposes: bool
     flips_rows: bool

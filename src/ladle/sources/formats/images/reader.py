@@ -23,7 +23,7 @@ _LOCAL_THREADS, _REMOTE_THREADS = 16, 32
 
 
 class Options(NamedTuple):
-    """The checked arguments that say how `ImageFolder` and `Images` give an image."""
+    """The validated decoding arguments of `ImageFolder` and `Images`."""
 
     resize: Size | None
     crop: tuple[int, int] | None
@@ -54,7 +54,7 @@ class Options(NamedTuple):
 
     @property
     def size(self) -> tuple[int, int] | None:
-        """The height and width that all images get, if they do."""
+        """The height and width of every decoded image, or None if these depend on the file."""
         size = self.crop or self.resize
         return size if isinstance(size, tuple) else None
 
@@ -64,6 +64,7 @@ class Options(NamedTuple):
 
     @property
     def frames(self) -> bool:
+        """Whether the source resizes or crops its images."""
         return self.resize is not None or self.crop is not None
 
 
@@ -87,8 +88,9 @@ class ImageReader(FileReader):
         threads = _REMOTE_THREADS if remote else min(_LOCAL_THREADS, cores())
         size, channels, columns = self._options.size, self._options.channels, self._columns()
         layout: object = None
-        # A gather is one worker's job, and remote files are better asked for side by side.
-        # The type and the channels of stored values are known only once a file is decoded.
+        # A layout enables gathers. Remote files get none, since one worker runs a whole gather, and
+        # requests should run in parallel. Nor do stored values, whose type and channels are unknown
+        # until a file is decoded.
         if size and not remote and isinstance(channels, int) and columns is not None:
             layout = np.dtype(np.uint8), (*size, channels)
             if columns:
@@ -122,10 +124,11 @@ class ImageReader(FileReader):
         )
 
     def _given(self, image: EncodedImage) -> EncodedImage | Pixels:
-        """Return an image as a sample is to hold it."""
+        """Return the decoded pixels, or with `decode=False` the encoded image."""
         if self._options.decodes:
             return crops.framed(image, self._options.framing)
-        # So that a bad header fails as the source's fault, and is not cached.
+        # Check the header now, so that a bad one is reported as the source's error and is not
+        # cached.
         _ = image.size
         return image
 

@@ -24,38 +24,42 @@ from ladle.sources.io.paths import Path
 from ladle.sources.parts import Part, combined
 from ladle.sources.remote.urls import shown
 
-# Images that are not read. To leave one out is worth a warning, unlike a note or a table.
+# Image formats that are skipped with a warning. Other files are skipped silently.
 _OTHER_ENDINGS = (
     *(".avif", ".heic", ".heif", ".hif", ".jxl", ".jp2", ".j2k", ".jpf", ".jpx", ".jxr", ".qoi"),
     *(".apng", ".mpo", ".jif", ".jfi", ".pjpeg", ".dib", ".pnm", ".pam", ".pfm", ".exr", ".hdr"),
     *(".tga", ".ico", ".pcx", ".psd", ".dds", ".sgi", ".svg", ".dcm", ".dicom", ".fits"),
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
 )
-# Not "_", with which cameras begin the names of photographs.
+# Unlike in other readers, "_" does not hide a file, since cameras start some names with it.
 HIDDEN = (".", "__MACOSX")
 
 
 class ImageFolder(FileSource["ImageFolderReader"]):
-    """The images under `root`, as `(pixels, label)`. Each subfolder is a class.
+    """A source of the images under a folder, in which each subfolder is a class.
 
-    Args:
-        root: a folder or a URL.
-        classes: the folder names in the order of their labels, such as a training set's
-            `classes`. A class may have no folder, but a folder of images must be in the list.
-        resize: the length to scale the shorter side to, or a `(height, width)`.
-        crop: the size to cut from the middle, after `resize`. A smaller image is enlarged.
-        channels: 1 (grey), 3 (RGB) or 4 (RGBA), whatever the files hold. "stored" keeps each
-            file's own channels, type and values, such as 16-bit depths or class numbers.
-        decode: False leaves decoding to `augment`, which can then choose the crop.
-        exif_transpose: True turns each image upright by its EXIF orientation.
-        max_pixels: a larger image is refused, whether it is stored so or would be scaled so.
-        storage_options: for fsspec.
-        index_dir: as for the other readers. Images need no index, so nothing is kept there.
-        local_cache: a `Cache` with a path, which keeps remote blocks on a local disk.
+    A sample is `(pixels, label)`, where the pixels have the shape `(height, width, channels)`.
+    Needs the extra `images`.
+
+    - `root`: a folder or a URL.
+    - `classes`: the folder names in the order of their labels, such as the training set's
+      `classes`. It must name every folder that has images, and may name others.
+    - `resize`: the length to scale the shorter side to, or `(height, width)`.
+    - `crop`: the size to cut from the centre after `resize`: one number, or `(height, width)`. A
+      smaller image is enlarged.
+    - `channels`: 1 for grey, 3 for RGB or 4 for RGBA, all as uint8. `"stored"` keeps each file's
+      own channels, type and values, such as 16-bit depths or class numbers.
+    - `decode`: False gives an `EncodedImage` in place of the pixels, for `augment` to decode.
+    - `exif_transpose`: True turns each image upright by its EXIF orientation.
+    - `max_pixels`: an image with more pixels, as stored or after scaling, is refused.
+    - `storage_options`: options for fsspec, such as credentials.
+    - `index_dir`: accepted as by every reader, but unused, because images need no index.
+    - `local_cache`: a `Cache` with a path, which keeps remote files on a local disk.
 
     Attributes:
-        classes: as given, or the sorted names of the subfolders that hold images. A label is a
-            place in this list.
+
+    - `classes`: the list that was given, or the sorted names of the subfolders that hold images. A
+      label is an index into this list.
     """
 
     def __init__(
@@ -84,7 +88,10 @@ class ImageFolder(FileSource["ImageFolderReader"]):
         return self._reader.labels.copy()
 
     def path(self, index: int) -> str:
-        """Return the file of a sample."""
+        """Return the path or URL of a sample's file.
+
+        - `index`: the sample's id.
+        """
         return self._reader.files[range(len(self))[index]].path
 
 
@@ -147,7 +154,7 @@ class ImageFolderReader(ImageReader):
         return b"%s:%d" % (os.fsencode(self.files.name(index)), self.files[index].size)
 
     def listed_parts(self) -> list[Part]:
-        # One for all the images, of which there may be millions.
+        # A single `Part` covers all the images, since there may be millions.
         checksum = self.files.checksum
         if self._relabelled is not None:
             checksum = combined([checksum, *self._relabelled])
@@ -158,7 +165,7 @@ class ImageFolderReader(ImageReader):
 
 
 def image_files(root: Path, storage: Storage, reader: str) -> list[File]:
-    """Return the images under `root`, and warn of those that are left out by their endings."""
+    """Return the images under `root`. Warn about images with an unsupported extension."""
     files = storage.find(
         root,
         wanted=lambda name: is_image(name) or name.lower().endswith(_OTHER_ENDINGS),
@@ -181,7 +188,7 @@ def image_files(root: Path, storage: Storage, reader: str) -> list[File]:
 
 
 class _Listing:
-    """Millions of files in a few arrays, which worker processes share instead of copying."""
+    """The files under a folder, sorted by class, in arrays that worker processes can share."""
 
     def __init__(self, root: Path, files: list[File]) -> None:
         first = files[0]
@@ -195,7 +202,8 @@ class _Listing:
         if not (first.key or first.path).startswith(self._key):
             given = shown(os.fspath(root))
             raise ValueError(f"{given} is not a folder. Give the folder that holds the classes.")
-        # By class first, and the same on every system.
+        # Sort by path components, so that classes stay together and the order is the same on every
+        # system.
         slash = "/" if first.remote else os.sep
         named = sorted((file.path[len(self._folder) :].split(slash), file) for file in files)
         texts = [os.fsencode(f"{'/'.join(parts)}\0{file.stamp}") for parts, file in named]
@@ -224,7 +232,7 @@ class _Listing:
         return [name for name in subfolders(self._key, self._remote) if not name.startswith(HIDDEN)]
 
     def classes(self) -> tuple[list[str], Ids]:
-        """Return the names of the subfolders, and the place of each file's among them."""
+        """Return the names of the subfolders that hold files, and each file's label."""
         numbers: dict[str, int] = {}
         labels = np.empty(len(self._sizes), np.int64)
         for index in range(len(labels)):

@@ -1,4 +1,4 @@
-"""Cuts a box out of decoded pixels, and scales it, with blending or without."""
+"""Crops decoded pixels and scales them, bilinearly or by nearest neighbour."""
 
 import math
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ class View(NamedTuple):
         return (self.height, self.width) == self.size and self.top % 1 == self.left % 1 == 0
 
     def reach(self) -> tuple[slice, slice]:
-        """Return the rows and columns that it draws on. They may pass the bottom and the right."""
+        """Return the rows and columns that scaling reads. They may extend past the image's end."""
         top, left, height, width, size = self
         down = across = 0.0
         if not self.is_plain_crop:
@@ -43,12 +43,12 @@ class View(NamedTuple):
         )
 
     def within(self, rows: slice, columns: slice) -> "View":
-        """Return the same view of a part of the image."""
+        """Return this view relative to a part of the image."""
         return View(self.top - rows.start, self.left - columns.start, *self[2:])
 
 
 def part(pixels: Pixels, view: View) -> tuple[Pixels, View]:
-    """Return only the pixels that a view draws on, and the view of those."""
+    """Return only the pixels that `view` needs, and the view relative to them."""
     reach = view.reach()
     return pixels[reach], view.within(*reach)
 
@@ -81,10 +81,10 @@ def bilinear(pixels: Pixels, view: View) -> Pixels:
 
 
 def quick_bilinear(pixels: Pixels, view: View, flips: bool) -> Pixels:
-    """Return `bilinear` as a new array, mirrored if it `flips`.
+    """Scale as `bilinear` does, into a new array, and mirror the result if `flips` is set.
 
-    The kernel does this for 8-bit grey and RGB. It rounds at other points than Pillow does, so a
-    value may differ by a level, and very rarely by two.
+    The kernel does this for 8-bit grey and RGB. It rounds at different steps than Pillow, so a
+    value may differ by 1, and very rarely by 2.
     """
     if kernel is None or pixels.dtype != np.uint8 or pixels.shape[2] not in (1, 3):
         return mirrored(bilinear(*part(pixels, view)), flips)
@@ -98,7 +98,7 @@ def quick_bilinear(pixels: Pixels, view: View, flips: bool) -> Pixels:
 
 
 def mirrored(pixels: Pixels, flips: bool) -> Pixels:
-    """Return a new array, with left and right exchanged if it `flips`."""
+    """Return a copy, mirrored from left to right if `flips` is set."""
     return (pixels[:, ::-1] if flips else pixels).copy()
 
 

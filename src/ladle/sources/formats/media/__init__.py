@@ -1,1 +1,1 @@
-"""What the readers of images and of audio share: one file for each sample, and its label."""
+"""File lists and labels for the image and audio readers, in which each sample is one file."""

@@ -11,10 +11,11 @@ from ladle.sources.io.indexes.names import outer_url
 
 
 class FileList:
-    """Millions of files in a few arrays, which worker processes share instead of copying.
+    """Packs millions of files into a few arrays, which worker processes share without copying.
 
     Attributes:
-        checksum: of their sizes, and their names less the folder that they share. It is in states.
+        checksum: covers the files' sizes, and their paths below their common folder. Saved states
+            include it.
     """
 
     def __init__(self, files: Sequence[File]) -> None:
@@ -47,11 +48,11 @@ class FileList:
         return File(path, size, stamp, remote, key, key_digest=key_digest, cache=self._cache)
 
     def name(self, index: int) -> str:
-        """Return a file's path within the folder that all share."""
+        """Return a file's path below the common folder of all the files."""
         return self[index].identity.replace(os.sep, "/")[self._shared :]
 
     def versions(self) -> bytes:
-        """Return what stands for the files in the name of a disk cache."""
+        """Return the files' names, sizes and stamps, which go into the key of a disk cache."""
         files = map(self.__getitem__, range(len(self)))
         texts = (f"{file.identity}\0{outer_url(file)}\0{file.size}\0{file.stamp}" for file in files)
         return os.fsencode("\0".join(texts))

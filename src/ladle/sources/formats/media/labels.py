@@ -1,4 +1,4 @@
-"""Takes a user's columns of paths and of labels."""
+"""Checks a user's columns of paths and labels, and converts them to lists and arrays."""
 
 import zlib
 from collections.abc import Iterable, Mapping, Set
@@ -64,7 +64,7 @@ def _as_array(labels: Any) -> NDArray[Any]:
 
 
 def _numbered(labels: NDArray[Any], classes: list[str]) -> NDArray[Any]:
-    """Return each label's place in `classes`. A whole number is such a place already."""
+    """Return each label's index in `classes`. An integer label is taken to be that index."""
     is_numbered = labels.dtype.kind in "iu"
     known: dict[Any, int] = {
         place if is_numbered else name: place for place, name in enumerate(classes)
@@ -80,7 +80,7 @@ def _numbered(labels: NDArray[Any], classes: list[str]) -> NDArray[Any]:
 
 
 def label_checksum(labels: NDArray[Any] | None) -> int:
-    """Identify labels that are numbers or text. States rely on the value."""
+    """Return a checksum of numeric or text labels. Saved states hold it, so it must not change."""
     if labels is None:
         return 0
     if not labels.dtype.hasobject:

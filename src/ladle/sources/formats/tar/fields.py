@@ -1,4 +1,4 @@
-"""Decodes the fields of one tar sample, within a limit on what they unpack to."""
+"""Decodes the fields of one tar sample, and limits the memory that they unpack to."""
 
 import io
 import json
@@ -25,7 +25,7 @@ _DEPTH_STEPS = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")
 
 
 class LimitError(ValueError):
-    """A field passes a limit. The message ends with the remedy."""
+    """A field exceeds a limit. The message ends with the remedy."""
 
 
 class FieldDecoder:
@@ -62,7 +62,7 @@ class FieldDecoder:
         return self._npz(data) if extension == "npz" else data
 
     def gunzip(self, data: bytes) -> bytes:
-        """Decompress a field. Gzip's own record of the size cannot be trusted, so this counts."""
+        """Decompress a field, counting the bytes. Gzip's own size field cannot be trusted."""
         self._size -= len(data)
         pieces = []
         for piece in inflate(iter([data]), "gzip"):
@@ -82,7 +82,7 @@ class FieldDecoder:
         )
 
     def encoded(self, data: bytes) -> Any:
-        """Return an image for a crop to decode. Its header is checked now, and its size counted."""
+        """Return an `EncodedImage` for `RandomCrop`, after checking its header and its size."""
         head = images.header(data, self._max_pixels)
         # Only the header of a JPEG tells what its own channels are.
         if (channels := self._channels or head.jpeg_channels) is None:
@@ -114,7 +114,7 @@ class FieldDecoder:
         except audio.TooLongError:
             raise self._too_large(self._limit + 1) from None
         output.check(header)
-        # The values at the stored rate must fit too, though only the result stays.
+        # The waveform at its stored rate must fit the limit too, though only the result is kept.
         if (most := self._size + 4 * output.values(header)) > self._limit:
             raise self._too_large(most)
         self._grow(4 * (length := output.length(header)))

@@ -15,15 +15,15 @@ from ladle.sources.io.files import File
 from ladle.sources.io.indexes import Index
 
 KIND = "tar-1"
-# A sample's mark covers the name of each member, and this much of its end.
+# A sample's mark is a checksum of each member's name, size and last `TAIL` bytes.
 TAIL = 64
-# Indexing holds every key of a shard, and gzip packs a long name into a few bytes.
+# Names are limited, since indexing keeps all keys in memory and gzip can hide huge ones.
 _LONGEST_NAME = 4096
 
 
 @dataclass(slots=True)
 class _Entry:
-    """A sample, or a stretch of damage if it has no key."""
+    """One sample found by the scan. An entry without a key is a damaged region."""
 
     start: int
     fields: set[str]
@@ -34,7 +34,7 @@ class _Entry:
 
 
 def key_and_field(name: str) -> tuple[str, str] | None:
-    """Split "a/b.seg.PNG" into "a/b" and "seg.png". Hidden files and notes have neither."""
+    """Split "a/b.seg.PNG" into "a/b" and "seg.png". Return None for a file of no sample."""
     base = name.rpartition("/")[2]
     stem, dot, field = base.partition(".")
     top = name.removeprefix("./").partition("/")[0]
@@ -44,12 +44,13 @@ def key_and_field(name: str) -> tuple[str, str] | None:
 
 
 def marked(mark: int, member: Member, tail: bytes | memoryview) -> int:
+    """Add a member's name, size and last bytes to its sample's checksum, `mark`."""
     name = f"{member.name}:{member.size}".encode(errors="surrogateescape")
     return zlib.crc32(tail, zlib.crc32(name, mark))
 
 
 def build(limit: int, file: File, advance: Callable[[int], None]) -> Index:
-    """Index a shard. Damage takes the place of one sample, or of those that it has broken."""
+    """Index a shard. A damaged region counts as one sample, in place of any that it has broken."""
     scan, entries = Scan(file, is_header, advance), list[_Entry]()
     head, sound = bytes(scan.peek(BLOCK)[:BLOCK]), False
     for member in members(scan):
@@ -113,7 +114,10 @@ def _add(
 
 
 def _without_remnants(entries: list[_Entry], usual: frozenset[str]) -> list[_Entry]:
-    """Drop the samples beside damage that lack some of the usual fields. It stands for them."""
+    """Drop the samples next to a damaged region that lack some of the usual fields.
+
+    They are the remains of broken samples, which the damaged entry already accounts for.
+    """
 
     def is_remnant(row: int) -> bool:
         around = entries[max(0, row - 1) : row + 2]

@@ -1,4 +1,4 @@
-"""Lists the files in a tar archive. Unlike `tarfile`, it reports cuts and goes on after damage."""
+"""Lists the files in a tar archive. Unlike `tarfile`, it reports truncation and survives damage."""
 
 import re
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _OCTAL = re.compile(rb" *([0-7]*)[ \0]*")
 
 
 class ByteStream(Protocol):
-    """The bytes of an archive, read forwards: a `Scan` or a `BytesReader`. It has no samples."""
+    """An archive's bytes, read forwards: a `Scan` or a `BytesReader`. `place` is the offset."""
 
     place: int
 
@@ -58,7 +58,7 @@ class Damage(NamedTuple):
 
 
 def members(reader: ByteStream) -> Iterator[Member | Damage]:
-    """Yield each member but folders, with `reader` at its data, and each stretch of damage."""
+    """Yield each damaged region, and each member except folders, with `reader` at its data."""
     start, closed, lost = reader.place, True, False
     notes: dict[bytes, bytes] = {}
     while len(block := bytes(reader.peek(BLOCK)[:BLOCK])) == BLOCK:

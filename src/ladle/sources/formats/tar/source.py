@@ -36,29 +36,29 @@ _PALETTE_FORMATS = ("png", "gif", "bmp", "tif", "tiff")
 
 
 class Tar(FileSource["TarReader"]):
-    """WebDataset shards: tar files, plain or gzip, in which files of one name make a sample.
+    """A source of WebDataset shards: plain or gzip tar files, in which neighbours form samples.
 
-        ladle.Tar("train-{000..099}.tar", {"image": "jpg;png", "label": "cls"})
+    Consecutive files with the same name make one sample: `a/b.jpg` and `a/b.cls` give
+    `{"__key__": "a/b", "jpg": ..., "cls": ...}`. The first use reads each shard once, and stores an
+    index of its samples.
 
-    "a/b.jpg" and "a/b.cls" give `{"__key__": "a/b", "jpg": ..., "cls": ...}`. The shards are
-    read once for an index, which is kept.
-
-    Args:
-        paths: a path, glob, folder or URL, or a list of them.
-        fields: None for all; a list of extensions; or a dict of them by the name that each is to
-            get. "jpg;png" is the first of those that a sample has.
-        decode: whether to decode images, numbers, text, JSON and arrays. All else stays bytes.
-        decompress: True unpacks fields such as "txt.gz" and decodes what they hold, as WebDataset
-            does. False leaves them as compressed bytes. None does too, with a warning.
-        channels: of images: 1, 3 or 4, or None for each image's own, all as uint8. "stored" also
-            keeps each image's own type and values, such as 16-bit depths.
-        rate: decodes audio fields to mono float32 at this rate, in Hz. Without it they stay bytes.
-        max_sample_size: a sample that is larger, or unpacks to more, counts as damage.
-        max_pixels: likewise for an image.
-        shuffle_window: the bytes of compressed or remote shards that `shuffle=True` mixes at once.
-        storage_options: passed to fsspec.
-        index_dir: a folder or URL in which indexes are looked for first, and kept.
-        local_cache: a `Cache` with a path, which keeps remote blocks on a local disk.
+    - `paths`: a path, glob, folder or URL, or a list of them. `{000..099}` expands to a range.
+    - `fields`: None for all fields, a list of extensions, or a dict from new names to extensions.
+      `"jpg;png"` takes the first of these that a sample has.
+    - `decode`: True decodes images, integers, text, JSON and NumPy arrays, by their extensions.
+      Other fields stay bytes. False leaves every field as bytes.
+    - `decompress`: True unpacks fields such as `txt.gz` before decoding them, as WebDataset does.
+      False leaves them compressed. None leaves them compressed, and warns.
+    - `channels`: the channels of decoded images: 1, 3, 4, or None for each image's own, all as
+      uint8. `"stored"` also keeps each image's type and values, such as 16-bit depths.
+    - `rate`: the rate in Hz at which to decode audio fields, to mono float32. With None, they stay
+      bytes.
+    - `max_sample_size`: a sample that is larger, or unpacks to more, raises `FormatError`.
+    - `max_pixels`: an image with more pixels raises `FormatError`.
+    - `shuffle_window`: how many bytes of compressed or remote shards `shuffle=True` mixes at once.
+    - `storage_options`: options for fsspec, such as credentials.
+    - `index_dir`: a folder or URL in which to look for indexes first, and to store them.
+    - `local_cache`: a `Cache` with a path, which keeps remote blocks on a local disk.
     """
 
     def __init__(
@@ -162,7 +162,7 @@ class TarReader(RecordReader):
         )
 
     def undecoded(self) -> Self:
-        """Leave encoded only the images that a crop is sure to take: not masks, for example."""
+        """Return a reader that leaves pictures encoded for `RandomCrop`, but decodes the masks."""
         fields = self._fields or {field: (field,) for field in self._used}
         holds = {
             name: set(map(self._content, self._used.intersection(own)))
@@ -217,7 +217,7 @@ class TarReader(RecordReader):
         return sample
 
     def _placed(self, image: Any, name: str, index: int) -> Any:
-        """Tell an encoded image where it lies, since the crop may yet find it damaged."""
+        """Record an encoded image's shard and offset, in case the crop finds the image damaged."""
         if not isinstance(image, crops.EncodedImage):
             return image
         files, offset = self.shards.files, int(self.shards.extents["start"][index])
@@ -238,7 +238,8 @@ class TarReader(RecordReader):
         if self._to_crop:
             parts.append("encoded images")
         if self._channels is None and not self._extensions.isdisjoint(_PALETTE_FORMATS):
-            # A cache under the name without this holds a palette's colours.
+            # A disk cache whose key lacks this part holds a palette's colours, and must not be
+            # reused.
             parts.append("class numbers")
         return parts
 

@@ -10,7 +10,7 @@ from ladle.sources.io.files import File
 from ladle.sources.io.indexes.container import digest
 from ladle.sources.io.indexes.names import names, version
 
-# Every rank asks for every batch, so their number is bounded. Small files make `_FEWEST` batches.
+# Every rank checks every batch, so their number is limited. Small files give `_FEWEST` batches.
 _FEWEST, _MOST = 64, 1024
 LARGE_BYTES = 2**28
 # Multiples of this spread evenly, whatever the number of ranks.
@@ -18,14 +18,17 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 class Batch(NamedTuple):
-    """Neighbouring files, which one rank indexes."""
+    """A run of neighbouring files, which one rank claims and indexes."""
 
     name: str  # the same on every rank that has these files
     files: list[File]
 
 
 def batches(files: Sequence[File], work: Any, folder: str | None, *, by_size: bool) -> list[Batch]:
-    """Return the batches, starting with this rank's. `work` says what is done with each file."""
+    """Return the batches, rotated so that each rank starts at a different one.
+
+    `work` identifies the kind of index, and goes into each batch's name.
+    """
     most_files = math.ceil(len(files) / _FEWEST)
     most_bytes = max(LARGE_BYTES, sum(file.size for file in files) / _MOST) if by_size else math.inf
     groups: list[list[File]] = []

@@ -1,4 +1,4 @@
-"""Gets the index of each file: from where it is kept, from another rank, or by building it."""
+"""Gets each file's index from a cache or from another rank, or else builds it."""
 
 import math
 import threading
@@ -22,12 +22,12 @@ from ladle.sources.reader import cores
 Build = Callable[[File, Callable[[int], None]], Index]
 
 _THREADS = 8
-# Seconds between two looks at what another rank has claimed.
+# Seconds between checks on a batch that another rank has claimed.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0
 
 
 class Request(NamedTuple):
-    """The indexes that a reader wants."""
+    """The kind of index that a reader needs, and how to build one."""
 
     kind: str  # names the reader and the version of its index, as in "tar-1"
     build: Build
@@ -36,7 +36,7 @@ class Request(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The indexes of some files, and how it went."""
+    """The indexes of some files, and any problems with storing them."""
 
     indexes: list[Index]
     built: int  # by this process
@@ -46,7 +46,7 @@ class Outcome(NamedTuple):
 
 
 def indexes(files: Sequence[File], request: Request, folder: Folder | None) -> Outcome:
-    """Return the index of each file, and keep those that were missing or stale."""
+    """Return the index of each file. Build and store those that are missing or out of date."""
     indexer = _Indexer(list(dict.fromkeys(files)), request, folder)
     indexer.run()
     found = [indexer.found[file] for file in files]
@@ -114,7 +114,8 @@ class _Indexer:
         if remote := next((file.remote for file in missing if file.remote), None):
             threads = _THREADS if scans else remote.requests_at_once()
         self._builders = threading.Semaphore(threads)
-        # All threads work on few large batches, which leaves the other ranks theirs.
+        # With large batches, put all threads on a few at a time, so that other ranks can claim the
+        # rest.
         is_large = scans and sum(file.size for file in missing) >= LARGE_BYTES * len(wanted) / 2
         self._threads_a_batch = (
             min(threads, math.ceil(len(missing) / len(wanted))) if is_large else 1
@@ -171,7 +172,7 @@ class _Indexer:
 
         with self._builders:
             advance(0)
-            # Through the format, so that a new index is just like one that was loaded.
+            # Encode and decode it, so that a new index is identical to one that was loaded.
             index = decode(encode(self._request.build(file, advance)))[1]
         self._progress.advance(file.size - done)
         self.cache.store(file, index)
@@ -186,7 +187,7 @@ class _Indexer:
             pause = min(1.5 * pause, _LONGEST_PAUSE)
 
     def _keep(self, catalog: Catalog, claims: Claims, leftovers: list[str]) -> None:
-        """See to it that the catalog has all our files. One rank at a time may write it."""
+        """Add our files' indexes to the catalog. Only one rank at a time may write to it."""
         name, wrote = f"{catalog.stem}.catalog.work", False
 
         def attempt() -> bool:

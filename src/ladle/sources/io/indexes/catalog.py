@@ -1,7 +1,8 @@
-"""Keeps the indexes of many files in a few objects of an `index_dir`.
+"""Stores the indexes of many files in a few objects of an `index_dir`.
 
-A *pack* holds indexes end to end, and never changes. The *catalog* says in which pack the index of
-each file lies, and for which version of the file. So a reader needs no listing, and two requests.
+A *pack* holds indexes end to end, and never changes. The *catalog* records which pack holds each
+file's index, and for which version of the file. So a reader needs no listing, only one request for
+the catalog and one for each pack.
 """
 
 import hashlib
@@ -21,16 +22,16 @@ from ladle.sources.io.threads import map_on_threads
 
 VERSION = 1
 PACK_BYTES = 2**25
-# A set of files that has grown by this many small packs is packed anew.
+# Repack a reader's indexes once they are spread over this many more packs than they need.
 SPARE_PACKS = 8
 
-_GAP_BYTES = 2**20  # that a request reads past, instead of ending
+_GAP_BYTES = 2**20  # a request reads through a gap of up to this size
 _HASH_BYTES = 16
 _THREADS = 8
 
 
 class _Place(NamedTuple):
-    """Where an index lies."""
+    """The pack that holds an index, and the index's byte range in it."""
 
     pack: str
     start: int
@@ -38,10 +39,10 @@ class _Place(NamedTuple):
 
 
 class Catalog:
-    """The indexes of one kind and one choice of settings in a folder. Threads share it.
+    """The indexes in a folder that have the same kind and settings. Threads share it.
 
     Attributes:
-        stem: how the names of its objects begin.
+        stem: the prefix of the names of its objects.
     """
 
     def __init__(self, folder: Folder, kind: str, settings: Any) -> None:
@@ -78,7 +79,7 @@ class Catalog:
         return [file for file in files if self._place(file) is None]
 
     def add(self, indexes: Mapping[File, Index]) -> None:
-        """Write the indexes that it lacks. The caller has the claim on it, and has refreshed it."""
+        """Write the missing indexes. First claim the catalog, and call `refresh`."""
         entries, files = dict(self._entries), self.lacks(indexes)
         held = {place for file in indexes if (place := self._place(file))}
         needed = sum(stop - start for _, start, stop in held) // PACK_BYTES
@@ -122,7 +123,7 @@ def _hashed(text: str) -> bytes:
 
 
 def _spans(places: Iterable[_Place]) -> Iterator[list[_Place]]:
-    """Group places into those that one request reads."""
+    """Group nearby places, so that one request can read each group."""
     span: list[_Place] = []
     for place in sorted(set(places)):
         if span and (place.pack != span[-1].pack or place.start - span[-1].stop > _GAP_BYTES):

@@ -1,8 +1,9 @@
-"""Lets processes on several machines divide work through a store that they share.
+"""Lets processes on several machines divide work through a shared store.
 
-Each piece of work has one object in the store. It holds a claim at first, and then the result. The
-claimant keeps rewriting its claim, and a claim that has stood still for a while is taken over. No
-clocks are compared. Whatever goes wrong here costs repeated work, and never a wrong result.
+Each piece of work has one object in the store. The object holds a claim at first, and later the
+result. The claimant keeps rewriting its claim, and another process takes over a claim that has not
+changed for `LEASE` seconds. So no clocks are compared. A failure here can cause repeated work, but
+never a wrong result.
 """
 
 import os
@@ -20,7 +21,8 @@ LEASE = 30.0
 
 _RENEWALS_A_LEASE = 6
 _CLAIM, _NO_ROOM = b"claim ", b"no room"
-# Work that this many claimants have given up fails for everyone, so nobody waits for a turn at it.
+# If more claimants than this have tried some work, it probably fails for everyone. Each process
+# then does the work itself instead of waiting for a turn.
 _MOST_CLAIMANTS = 2
 _CLOSING_SECONDS = 2.0
 # A file system that does not know a method or an option raises one of the last three.
@@ -28,7 +30,7 @@ FAILURES = (OSError, NotImplementedError, TypeError, ValueError)
 
 
 class Store(Protocol):
-    """Named bytes. Any method may raise `OSError`."""
+    """A key-value store of bytes. Any method may raise `OSError`."""
 
     def get(self, name: str) -> bytes | None: ...
 
@@ -42,13 +44,15 @@ class Store(Protocol):
 
 
 class Turn(Enum):
+    """Whether this process or another one holds the claim on a piece of work."""
+
     OURS = "do the work"
     THEIRS = "ask again later"
 
 
 @dataclass
 class _Watch:
-    """What this process has seen of the claims that others made on one piece of work."""
+    """The claims that this process has seen other processes make on one piece of work."""
 
     value: bytes | None = None
     since: float = 0.0
@@ -57,21 +61,24 @@ class _Watch:
 
 
 class Claims:
-    """One process's claims in a store. Threads share it, each with work of its own.
+    """One process's claims in a store. Threads may share it, if each claims different work.
 
     Attributes:
-        problem: why the store cannot be used, once it has failed. All work is then ours.
+        problem: the error that made the store unusable, if any. `take` then grants every claim.
         published: the names of the results that this process has written.
         overflowed: whether a result was too large for the store.
     """
 
     def __init__(self, store: Store, claimant: str | None = None) -> None:
-        """A `claimant` of 16 digits takes over its earlier claims at once. By default it is new."""
+        """`claimant` is this process's id in the store: 16 digits, and random by default.
+
+        A process that reuses an id takes over that id's earlier claims at once.
+        """
         self.problem: Exception | None = None
         self.published: list[str] = []
         self.overflowed = False
         self._store, self._token = store, (claimant or os.urandom(8).hex()).encode()
-        self._held: dict[str, threading.Lock] = {}  # each lock keeps a renewal from a result
+        self._held: dict[str, threading.Lock] = {}  # each lock stops a renewal overwriting a result
         self._watches: dict[str, _Watch] = {}
         self._markers: list[str] = []
         self._closed = threading.Event()
@@ -81,7 +88,7 @@ class Claims:
     def take(
         self, name: str, is_result: Callable[[bytes], bool] = lambda data: False
     ) -> Turn | None:
-        """Try to claim some work. Return None if the store holds its result, as `is_result` saw."""
+        """Try to claim some work. Return None if `is_result` finds its result in the store."""
         if self.problem is None:
             try:
                 return self._take(name, is_result)
@@ -116,7 +123,7 @@ class Claims:
         # Anything else, such as half a result, is treated as a claim that will run out.
         value, watch = value or b"", self._watches.setdefault(name, _Watch())
         if value.startswith(_CLAIM):
-            # Ours is there if the answer to writing it was lost.
+            # The claim may be our own, if writing it succeeded but the response was lost.
             if (claimant := value[len(_CLAIM) :][: len(self._token)]) == self._token:
                 return self._hold(name)
             watch.claimants.add(claimant)
@@ -128,7 +135,8 @@ class Claims:
             watch.value, watch.since, watch.takeovers = mark, monotonic(), 0
         if monotonic() - watch.since < LEASE:
             return Turn.THEIRS
-        # Of all who wait, the one who makes this marker takes over. It may be killed too.
+        # The first waiting process to create this marker takes over. Markers are numbered, because
+        # that process may be killed too.
         watch.since, watch.takeovers = monotonic(), watch.takeovers + 1
         if not self._store.create(
             marker := f"{name}.{mark.decode()}-{watch.takeovers}", self._claim()

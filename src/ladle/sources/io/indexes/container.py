@@ -1,4 +1,4 @@
-"""An index, and the checksummed bytes in which it is stored."""
+"""Defines `Index`, and the checksummed format in which an index is stored."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ _HEADER = struct.Struct("<8sII")  # magic, length of the JSON, CRC-32 of all tha
 
 
 class Index(NamedTuple):
-    """What one scan of a file has found, such as where its samples lie. Each format fills it."""
+    """The result of scanning a file, such as where its samples lie. Each format defines its own."""
 
     facts: Any  # plain JSON values
     arrays: dict[str, NDArray[Any]]
@@ -74,5 +74,5 @@ def parted(data: bytes) -> list[Index] | None:
 
 
 def digest(value: Any) -> str:
-    """Return 32 hexadecimal digits that stand for some JSON values. Stored names rely on them."""
+    """Return a hash of JSON values, as 32 hexadecimal digits. Stored names depend on the value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

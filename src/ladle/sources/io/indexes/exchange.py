@@ -13,11 +13,11 @@ from ladle.sources.io.indexes.folders import RemoteFolder
 
 
 class Claim:
-    """The outcome of asking for a batch.
+    """The outcome of trying to claim a batch.
 
     Attributes:
-        turn: whose work it is, or None if it is done.
-        indexes: those of its files, which another rank has built or the claimant has to set.
+        turn: who must index the batch, or None if it has been indexed.
+        indexes: the batch's indexes. They come from another rank, or else the claimant sets them.
     """
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class Exchange:
 
     @contextmanager
     def claiming(self, batch: Batch) -> Iterator[Claim]:
-        """Ask for a batch. If the claim has indexes when the block ends, the others get them."""
+        """Try to claim a batch. On exit, publish `claim.indexes` to other ranks, if it is set."""
         claim, asked = Claim(), []
         try:
             for claims, name in self._places(batch):
@@ -79,7 +79,10 @@ class Exchange:
             self._in_store.close()
 
     def _places(self, batch: Batch) -> Iterator[tuple[Claims, str]]:
-        """Yield where to claim a batch. Every rank sees a remote folder, but not a local one."""
+        """Yield the places in which to claim a batch, with the one that all ranks can see first.
+
+        Every rank sees a remote folder, but a local folder may belong to one machine.
+        """
         folder = [] if self._in_folder is None else [(self._in_folder, self.name_in_folder(batch))]
         remote = self._is_remote()
         if remote:

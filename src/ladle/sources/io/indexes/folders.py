@@ -20,7 +20,7 @@ class LocalFolder:
     """A folder on a disk, which other machines may have mounted too.
 
     Attributes:
-        identity: its path, from which the paths of files are counted.
+        identity: its absolute path. The catalog also names files relative to it.
         shown: its name in messages.
     """
 
@@ -78,7 +78,7 @@ class RemoteFolder:
 
         try:
             data = self._remote.call(read, "Reading")
-        # To those who may not list it, S3 refuses to say that a name is absent.
+        # S3 answers 403 for a missing name if the caller may not list the bucket.
         except (FileNotFoundError, PermissionError):
             return None
         ignores_ranges = stop is not None and len(data) > stop - start
@@ -154,7 +154,7 @@ def folder_at(path: str, options: Mapping[str, Any], files: Sequence[File]) -> F
 
 
 def _receiver(url: str) -> str:
-    """Return what a URL's options are sent to: a web server, or else any server of its protocol."""
+    """Return who gets a URL's `storage_options`: its host on the web, or else its protocol."""
     if is_web(url):
         return "/".join(unsigned(url).split("/")[:3])
     return url.partition("://")[0].replace("s3a", "s3")

@@ -1,4 +1,4 @@
-"""Names a file and its version for indexes that are shared. Stored catalogs rely on the values."""
+"""Gives files the names and versions used in shared indexes. Stored catalogs depend on these."""
 
 import os
 import re
@@ -11,7 +11,7 @@ _HASH_STAMP = re.compile(r'"([0-9a-f]{32}(?:-\d+)?)"(?:/.*)?')
 
 
 def outer_url(file: File) -> str:
-    """Return "s3://b" for a file inside another, as in "zip://a::s3://b". Its path lacks that."""
+    """Return the outer part of a chained URL, such as "s3://b" of "zip://a::s3://b", or else ""."""
     is_inside = file.remote is not None and "::" in file.remote.url
     return unsigned(file.remote.url).partition("::")[2] if file.remote and is_inside else ""
 
@@ -23,9 +23,9 @@ def version(file: File) -> str:
 
 
 def names(file: File, folder: str | None) -> list[str]:
-    """Return the file's whole name, after its path from `folder` if it has one.
+    """Return a file's names: its path relative to `folder`, if it has one, and then its full name.
 
-    That path stays the same when the file and the folder are reached in another way.
+    The relative path stays the same when the file and the folder are moved or mounted together.
     """
     identity, outer = file.identity, outer_url(file)
     whole = f"{identity}::{outer}"

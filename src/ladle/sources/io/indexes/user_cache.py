@@ -22,10 +22,10 @@ def cache_folder() -> str:
 
 
 class UserCache:
-    """The indexes of one kind and one choice of settings, each in a file of its own.
+    """The cached indexes that have the same kind and settings, each in a file of its own.
 
     Attributes:
-        problem: why an index could not be written, if one could not.
+        problem: the error from writing an index, if there was one.
     """
 
     def __init__(self, kind: str, settings: Any) -> None:
@@ -44,7 +44,8 @@ class UserCache:
     def store(self, file: File, index: Index) -> None:
         try:
             os.makedirs(self.folder, exist_ok=True)
-            # Private, as it may hold some of the data. Its checksum finds out a lost write.
+            # The file is private, as it may hold data. It needs no fsync, as its checksum detects a
+            # lost write.
             with replacing(self._place(file), mode=0o600, durable=False) as stream:
                 stream.write(encode(index, file))
         except OSError as error:
@@ -63,7 +64,7 @@ class MachineLocks:
         self._held: dict[str, int] = {}
 
     def machine(self) -> str | None:
-        """Return 16 digits that all who share these locks have, or None if there are no locks."""
+        """Return a 16-digit id of this machine and lock folder, or None if there are no locks."""
         with suppress(OSError):
             os.makedirs(self._folder, exist_ok=True)
             if os.name == "posix" and os.access(self._folder, os.W_OK):
