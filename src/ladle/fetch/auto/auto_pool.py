@@ -80,8 +80,8 @@ class AutoPolicy(PrefetchPolicy):
 class AutoPool(Pool):
     """Runs and times jobs on the training thread, until it has chosen and started workers.
 
-    After the handover it forwards to the workers' pool. Before it, workers get no job, so that they
-    can be stopped without losing work. `start_engine` creates it.
+    It then hands the job queue over, and forwards all calls to the workers' pool. The workers get
+    no job before that handover, so stopping them loses no work. `start_engine` creates this pool.
     """
 
     def __init__(self, spec: PipelineSpec, choice: WorkerChoice, collector: StatsCollector) -> None:
@@ -154,7 +154,7 @@ class AutoPool(Pool):
         return outcome
 
     def _go_on(self) -> None:
-        """Choose workers once enough is timed. Then hand over when one is ready, or try others."""
+        """Advance the choice: pick workers, hand over to them once ready, or try the next kind."""
         if self._over:
             return
         if self._pool is None:

@@ -49,8 +49,8 @@ class CostMeter:
             queued, cpu, started = _queued_seconds(), _cpu_seconds(), time.perf_counter()
             result = work()
             elapsed, cpu = time.perf_counter() - started, _cpu_seconds() - cpu
-            # Leave out time spent waiting for a core. It would look like waiting for storage, which
-            # more workers cure.
+            # Leave out time spent waiting for a core. It would look like waiting for storage, and
+            # so wrongly suggest more workers.
             seconds = max(cpu, elapsed - (_queued_seconds() - queued))
         finally:
             held = 1.0 if sentinel is None else sentinel.stop()

@@ -1,4 +1,4 @@
-"""Lets a cached sample refer to a class that cannot be imported, by the class's name."""
+"""Pickles a class by name when it cannot be imported, so that its instances can be cached."""
 
 import sys
 import weakref
@@ -21,7 +21,7 @@ def reduce_class(kind: type) -> tuple[Any, ...] | None:
 
 
 def named_class(module: str, name: str) -> type:
-    """Find a class that cannot be imported: a local one, or a script's as a worker knows it."""
+    """Find a class that cannot be imported: a local class, or a worker's copy of a script's."""
     known = [_classes.get((module, name)), _lookup(module, name), *pickling.sent_classes()]
     return next(
         kind for kind in known if kind and (kind.__module__, kind.__name__) == (module, name)

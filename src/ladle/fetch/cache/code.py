@@ -1,4 +1,4 @@
-"""Tells a user's code from a library's, and finds what a user's function reads from modules."""
+"""Separates user code from library code, and finds the module values that a function reads."""
 
 import dis
 import importlib.util
@@ -25,10 +25,10 @@ def _library_folders() -> tuple[str, ...]:
 
 
 def is_in_main_folders(module: str) -> bool:
-    """Tell whether a module is Ladle's, has a standard name, or lies in this Python's folders.
+    """Tell whether a module is Ladle's, has a standard name, or is installed in this Python.
 
-    The names of stored caches depend on this test, so it stays as it is. It errs about libraries
-    in other folders, and about a user's module that is named like a standard one.
+    The file names of stored caches depend on this test, so it must not change. It is wrong for
+    libraries in other folders, and for a user's module that is named like a standard one.
     """
     package = module.partition(".")[0]
     file = getattr(sys.modules.get(module), "__file__", None) or ""
@@ -61,7 +61,7 @@ def is_users(namespace: Mapping[str, Any]) -> bool:
 
 def is_users_class(kind: type) -> bool:
     module = str(kind.__module__)
-    # A class that is made by a call, such as `make_dataclass`, is ascribed to these modules.
+    # A class that a call such as `make_dataclass` creates reports one of these modules as its own.
     made = module in ("abc", "types") and vars(sys.modules[module]).get(kind.__name__) is not kind
     return is_written_in_python(kind) and (made or is_users_module(module))
 
@@ -100,15 +100,18 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
 
 
 class Reads:
-    """What a function reads beyond its globals, its closure and their modules' own attributes.
+    """The indirect inputs of a function, found in its bytecode.
+
+    The first round of the digest already covers globals, closure variables and the direct
+    attributes of modules among them. This class finds the rest.
 
     Attributes:
-        loaded: the names of the globals and closure variables that it loads.
-        values: such as `package.config.SIZE`, or what it imports as it runs. A module among them
-            is used as a whole, as in `getattr(config, name)`.
-        libraries: the installed packages that it imports as it runs.
-        environment: whether it reads environment variables.
-        any_global: whether it calls `globals()`, and so may read anything.
+        loaded: the names of the globals and closure variables that the function loads.
+        values: nested attributes such as `package.config.SIZE`, and whatever the function imports
+            as it runs. A module is listed if it is used as a whole, as in `getattr(config, name)`.
+        libraries: the installed packages that the function imports as it runs.
+        environment: whether the function reads environment variables.
+        any_global: whether the function calls `globals()`, and so may read anything.
     """
 
     def __init__(self, function: FunctionType) -> None:
@@ -157,8 +160,8 @@ class Reads:
             self.values += [self._globals[word] for word in words if word in self._globals]
 
     def _import(self, name: str, level: int, members: tuple[str, ...] | None) -> None:
-        # The key must not depend on whether the function has run yet, so a user's own module is
-        # imported here. An import that fails is the function's to report, or to do without.
+        # Import a user's own module here, so that the key does not depend on whether the function
+        # has run yet. Ignore a failed import: the function will raise or handle it when it runs.
         with suppress(Exception):
             name = importlib.util.resolve_name("." * level + name, self._globals.get("__package__"))
             package = name.partition(".")[0]

@@ -1,8 +1,8 @@
-"""Encodes a sample as a cache record: its arrays, and what its pickle adds to the template.
+"""Encodes a sample as a cache record, which holds its arrays and the rest of its pickle.
 
-The template is the pickle of the first sample, which the file's header holds. A record leaves out
-the start and the end that it shares with the template. Caches on disk depend on this layout, and on
-the paths that `stored_names.py` lists.
+Samples tend to have nearly equal pickles. So the file's header holds the first sample's pickle, the
+*template*, and a record leaves out the prefix and the suffix that it shares with the template.
+Caches on disk depend on this layout, and on the import paths that `stored_names.py` lists.
 """
 
 import io
@@ -25,7 +25,8 @@ def outline(sample: Any) -> list[Any]:
     sizes = struct.pack(f"<I{len(raws)}I", len(raws), *(raw.nbytes for raw in raws))
     pickled = file.getvalue()
     if pickled[2:3] == pickle.FRAME:
-        # A frame is optional, and its length would set the samples apart from the first byte on.
+        # Drop the optional frame header. Its length differs between samples, which would leave them
+        # no common prefix.
         pickled = pickled[:2] + pickled[11:]
     return [sizes + pickled, *raws]
 
@@ -35,7 +36,7 @@ def encode(parts: list[Any], template: bytes) -> bytes:
     start = _in_common(head, template)
     end = _in_common(head[start:][::-1], template[start:][::-1])
     middle = head[start : len(head) - end]
-    # The arrays come first, where they are aligned, and the lengths that find them come last.
+    # The arrays come first, so that they are aligned. The lengths come last, and are read first.
     padded = [piece for raw in parts[1:] for piece in (raw, bytes(-raw.nbytes % 8))]
     return b"".join([*padded, middle, _SHARED.pack(start, end), _varint(len(middle))])
 
@@ -51,7 +52,8 @@ def decode(record: bytearray, template: bytes) -> Any:
         buffers.append(memory[offset : offset + size])
         offset += size + -size % 8
     pickled = head[4 + 4 * count :]
-    # Most samples name nothing of Ladle's, and are spared a call into Python for each class.
+    # Most samples hold no object of Ladle's, so skip `_Unpickler`, which calls Python for each
+    # class.
     if b"ladle." not in pickled:
         return pickle.loads(pickled, buffers=buffers)
     return _Unpickler(io.BytesIO(pickled), buffers=buffers).load()
@@ -67,6 +69,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles tensors, and classes that cannot be imported, as well as ordinary objects."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and (reduced := reduce_class(value)) is not None:
             return reduced
@@ -81,7 +85,7 @@ def _in_common(one: bytes, other: bytes) -> int:
 
 
 def _varint(number: int) -> bytes:
-    """Spell a length so that it can be read from the end: one byte, or five if it is large."""
+    """Encode a length so that it can be read backwards: one byte, or five if it is large."""
     return bytes([number]) if number < 255 else number.to_bytes(4, "little") + b"\xff"
 
 

@@ -1,10 +1,11 @@
 """Computes a disk cache's key: a digest of all the data and code that decide a prepared sample.
 
-A cache must never be stale, so when in doubt the digest changes, which costs only a cold cache.
+A cache must never be stale. So in doubtful cases the digest changes, which only costs a cold cache.
 
-The digest is taken in two rounds. The first is all that Ladle 0.1.0 took, and must never change,
-since stored caches are named after it. It sets aside the inputs that it passes over, and the second
-round adds those. A file with the first round's name is good only if nothing was set aside.
+The digest is taken in two rounds. The first round covers what Ladle 0.1.0 covered. It must never
+change, because existing cache files are named after it. Inputs that the first round misses are *set
+aside*, and the second round adds them. A file that is named after the first round's digest is
+reused only if that round missed nothing.
 """
 
 from contextlib import suppress
@@ -19,11 +20,12 @@ def content_key(value: object, ignored: str) -> str:
 
 
 def content_keys(value: object, ignored: str) -> Key:
-    """Digest values, code and the files that they name, but for the folder `ignored`."""
+    """Digest values, code and the files that they name. Skip files under the folder `ignored`."""
     context = WalkContext(ignored, enters_libraries=False)
     key = ObjectWalk(context, ()).key(value, Trust.NONE)
     if key.older and context.met_library_elsewhere:
-        # Ladle 0.1.0 took such a library for the user's code, and stored nothing if that failed.
+        # Ladle 0.1.0 digested a library outside the main folders as user code. Repeat that to find
+        # its cache file. If the walk fails, 0.1.0 failed too, and stored no file.
         with suppress(Exception):
             walk = ObjectWalk(WalkContext(ignored, enters_libraries=True), ())
             return key._replace(older=walk.key(value, Trust.LIBRARY).older)

@@ -1,4 +1,4 @@
-"""Finds the contents of objects that pickling refuses, or saves only in part."""
+"""Finds the contents of objects that cannot be pickled, or that pickle only part of themselves."""
 
 import _thread
 import copyreg
@@ -41,7 +41,7 @@ def is_plumbing(kind: type) -> bool:
 
 
 def is_progress_bar(value: Any) -> bool:
-    """Tell a bar that is on show, whose clock would give each run another key."""
+    """Tell whether `value` is an active tqdm bar, whose clock would change the key at each run."""
     bar = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
     return bar is not None and isinstance(value, bar) and not value.disable
 
@@ -54,11 +54,11 @@ def attributes(value: Any) -> dict[str, Any]:
 
 
 def contents(value: Any) -> list[Any] | None:
-    """Return what an object that refuses pickling holds beside its `__dict__`. None is unknown."""
+    """Return an unpicklable object's contents other than its `__dict__`, or None if unknown."""
     kind = type(value)
     with suppress(Exception):
         if isinstance(value, np.ufunc):
-            # One from `np.frompyfunc` holds a function, which no attribute gives.
+            # A ufunc from `np.frompyfunc` wraps a function that no attribute exposes.
             made = value.__name__.endswith("(vectorized)")
             return [held for held in gc.get_referents(value) if made and callable(held)]
         if kind in copyreg.dispatch_table:
@@ -102,14 +102,14 @@ def _is_output(value: Any) -> bool:
 
 
 def names_of(handle: Any) -> list[str]:
-    """Return the names by which a handle, such as an open file or an HDF5 dataset, goes."""
+    """Return the name and file name of a handle, such as an open file or an HDF5 dataset."""
     names = [getattr(handle, name, None) for name in ("name", "filename")]
     names.append(getattr(getattr(handle, "file", None), "filename", None))
     return [name for name in names if isinstance(name, str)]
 
 
 def files_behind(handle: Any) -> list[str]:
-    """Return the files that hold all that can be read through a handle, if they are known."""
+    """Return the files that hold a handle's data, or an empty list if they are unknown."""
     with suppress(Exception):
         if isinstance(handle, mmap.mmap):
             return _mapped_file(handle)

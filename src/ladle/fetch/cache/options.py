@@ -1,4 +1,4 @@
-"""The names of the cache that `import ladle` loads. `store.py` does the caching."""
+"""The cache's names that `import ladle` needs. The cache itself is in `store.py`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Takes each kind of object apart for a cache's key: containers, arrays, classes and functions."""
+"""Splits containers, arrays, classes and functions into the parts that a cache's key digests."""
 
 import io
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ _CLASS_BOOKKEEPING = frozenset({"__dict__", "__weakref__", "__doc__", "__slotnam
 
 
 class ObjectWalk(Walk):
-    """A walk that knows the parts of Python's objects."""
+    """A `Walk` that knows how to split each kind of Python object into parts."""
 
     def _parts(self, value: Any) -> Any:
         kind = type(value)
@@ -76,12 +76,12 @@ class ObjectWalk(Walk):
         if cache_objects.is_progress_bar(value):
             return [kind]
         parts = [kind, getattr(value, "__dict__", {}).get("__wrapped__"), *self._state_of(value)]
-        # A file's name answers for what lies within its object, such as a decompressor.
+        # The file on disk represents everything in an open file object, such as a decompressor.
         file = issubclass(kind, io.IOBase) and cache_objects.files_behind(value)
         return [Trusted(Trust.VOUCHED, parts)] if file or cache_objects.is_plumbing(kind) else parts
 
     def _known_parts(self, value: Any) -> Any:
-        """Return the parts of a kind that is not taken apart as pickling would, or else None."""
+        """Return the parts of a reader, array, method, property or partial. Otherwise None."""
         if issubclass(type(value), Reader):
             return [value.cache_identity()]
         if isinstance(value, np.ndarray) or backends.is_tensor(value):
@@ -145,13 +145,14 @@ class ObjectWalk(Walk):
         found = list(map(_looked_up, used))
         if users:
             loaded = self._set_aside_reads(function)
-            # Most of these names are of attributes, so a global may share one by chance.
+            # `co_names` also lists attribute names, so a global may match one by chance. Such a
+            # global is digested, but it is no error if that fails.
             found = [
                 Trusted(Trust.NONE if name in loaded else Trust.VOUCHED, [_looked_up(scope[name])])
                 for name in names
                 if name in scope
             ]
-        # Of a user's own module, whatever this function may look up in it.
+        # From each of the user's modules, add every attribute that this function may look up.
         for module in [value for value in (*used, *closure) if isinstance(value, ModuleType)]:
             if not self._library(module.__name__):
                 found += [_looked_up(vars(module)[name]) for name in names if name in vars(module)]
@@ -165,7 +166,7 @@ class ObjectWalk(Walk):
         return parts
 
     def _set_aside_reads(self, function: FunctionType) -> set[str]:
-        """Set aside what a function reads by other routes. Return the names that it loads."""
+        """Set aside a function's indirect inputs (see `Reads`). Return the names that it loads."""
         reads = cache_code.Reads(function)
         self._set_aside(reads.values)
         self._details += [(name, self._context.version(name)) for name in reads.libraries]

@@ -1,10 +1,10 @@
 """Keeps prepared samples until a budget is spent, and never evicts one.
 
 Under shuffling each sample comes once a pass, so a cache that evicts has usually dropped a sample
-just before it is wanted. One that keeps its first samples serves exactly its share of each pass.
+just before it is wanted. A cache that keeps its first 30% of the samples serves 30% of every pass.
 
 The cache is one append-only file, on disk or in memory, that all workers read and write.
-`docs/guides/speed/cache.md` describes the format.
+`docs/reference/formats.md` describes the format.
 """
 
 from __future__ import annotations
@@ -66,7 +66,7 @@ class Store:
         return bool(self._buckets or self._read_header()) and self._find(index) is not None
 
     def put(self, index: int, sample: Any) -> str | None:
-        """Keep a sample if it fits. Return a warning if the cache serves less than was meant."""
+        """Store a sample if it fits. Return a warning message if the cache cannot do its job."""
         from ladle.fetch.cache.codec import encode, outline
 
         if self._full:
@@ -97,7 +97,7 @@ class Store:
         return self._has_records
 
     def _too_small(self, index: int, parts: list[Any]) -> str | None:
-        """Warn of a sample that an empty cache has not taken, if the budget is to blame."""
+        """Return a warning if the cache is empty because its budget is too small for a sample."""
         nbytes = sum(memoryview(part).nbytes for part in parts)
         if nbytes >= _LARGEST_RECORD:
             return None
@@ -108,7 +108,7 @@ class Store:
         )
 
     def _decline(self, index: int, parts: list[Any]) -> str | None:
-        """Warn of a sample that a read-only cache lacks, unless the budget has no room for it."""
+        """Return a warning that a read-only cache lacks a sample which its budget has room for."""
         from ladle.fetch.cache.codec import encode
 
         needed = _RECORD.size + len(encode(parts, self._template))
@@ -155,7 +155,8 @@ class Store:
         checksum = zlib.crc32(template, zlib.crc32(_OFFSET.pack(buckets)))
         body = _HEADER.pack(bytes(len(_MAGIC)), end, buckets, len(template), checksum) + template
         self._write(body.ljust(end, b"\0"), 0)
-        # Last, so that a file whose writer was killed is simply begun again.
+        # Write the magic last. If the writer is killed before that, the next one starts the file
+        # again.
         self._write(_MAGIC, 0)
         self._template, self._buckets = template, buckets
 

@@ -1,7 +1,7 @@
-"""The names under which disk caches know Ladle's own classes and functions.
+"""Maps the names that disk caches store to Ladle's own classes and functions.
 
-The strings here are on users' disks, so they never change. The objects beside them may be moved
-and renamed freely.
+The strings here are on users' disks, so they must never change. The objects that they map to may
+be moved and renamed freely.
 """
 
 from ladle.fetch.cache.classes import named_class

@@ -1,4 +1,8 @@
-"""The traversal behind a cache's key: its two rounds, its trust, and the files that text names."""
+"""Traverses an object graph to compute a cache's key. `key.py` explains the two rounds.
+
+Any string in the graph may be a path, so the walk also digests the size and times of the files that
+strings name.
+"""
 
 import hashlib
 import os
@@ -29,7 +33,7 @@ class Key(NamedTuple):
     """The digests that may name a cache."""
 
     digest: str
-    # The first round's, if that saw every input.
+    # The first round's digest, or None if that round missed an input.
     older: str | None
 
 
@@ -38,33 +42,33 @@ class UnknownContentError(Exception):
 
 
 class Trust(IntEnum):
-    """How far the walk may pass over objects that it cannot digest."""
+    """Says why the walk may skip an object that it cannot digest. With `NONE` it must raise."""
 
     NONE = 0
-    # The user has given a `cache_key`, which answers for whatever cannot be digested.
+    # The user has given a `cache_key`, which stands in for whatever cannot be digested.
     VOUCHED = 1
-    # A library's version answers for the globals of its code.
+    # The object belongs to a library, whose version stands in for its globals.
     LIBRARY = 2
 
 
 class Trusted(NamedTuple):
-    """Parts that are walked under more trust than their owner."""
+    """Wraps parts that are to be walked with a higher `Trust` than the object that holds them."""
 
     trust: Trust
     parts: Iterable[Any]
 
 
 class LookedUp(NamedTuple):
-    """A module of which a function reads known attributes, so that the others do not count."""
+    """Wraps a module of which a function reads only known attributes. The others do not count."""
 
     module: ModuleType
 
 
 class WalkContext:
-    """What a walk shares with the walks of the members of its sets."""
+    """The state that a walk shares with its nested walks. Each member of a set gets one."""
 
     def __init__(self, ignored: str, *, enters_libraries: bool) -> None:
-        """`enters_libraries` is for those outside the main folders, such as in `~/.local`."""
+        """With `enters_libraries`, walk into libraries in unusual folders, such as `~/.local`."""
         self.ignored, self.enters_libraries = ignored, enters_libraries
         self.met_library_elsewhere = False
         self.environment = dict(os.environ)
@@ -102,7 +106,7 @@ class Walk(ABC):
         self._inputs: deque[tuple[Any, Trust]] = deque()
         self._files: list[str] = []
         self._opened_up: dict[int, object] = {}
-        self._details: list[object] = []  # too slight to disqualify a stored cache
+        self._details: list[object] = []  # minor inputs, which keep an older cache valid
         self._missed = False
 
     def key(self, root: object, trust: Trust) -> Key:
@@ -150,7 +154,8 @@ class Walk(ABC):
 
     def _cannot_see(self, what: str) -> None:
         if self._trust:
-            # Code that nobody has vouched for may come upon the same objects later.
+            # Remember which objects hold the unknown one. If code without a `cache_key` reaches
+            # them later, that must still raise.
             for _, trust, holder in reversed(self._stack):
                 if not trust or id(holder) in self._unknown or has_cache_key(holder):
                     break
@@ -164,7 +169,7 @@ class Walk(ABC):
         raise UnknownContentError(what)
 
     def _visit(self, value: Any) -> Any:
-        """Digest what is the value's own, and return its parts."""
+        """Digest the value itself, and return the objects within it that are still to visit."""
         kind = type(value)
         if value is None or kind in (bool, int, float, complex):
             try:
@@ -215,7 +220,7 @@ class Walk(ABC):
 
     @abstractmethod
     def _parts(self, value: Any) -> Any:
-        """Digest what is an object's own, and return the objects that it consists of."""
+        """Digest an object's direct data, and return the objects that it consists of."""
 
     def _set_parts(self, members: Any) -> list[str]:
         """Digest each member apart from the others, since their order differs between runs."""
@@ -236,7 +241,7 @@ class Walk(ABC):
         self._note(text)
         if text in self._context.environment:
             self._context.variables.add(text)
-        # Separators are far more often used to split and join than to name a folder.
+        # Ignore text such as "/" or ".", which is far more often a separator than a folder's name.
         if not text.strip("./\\") or len(text) > _LONGEST_PATH or text in self._paths:
             return
         if os.path.isdir(text):
@@ -272,6 +277,6 @@ def stored_name(kind: type) -> str | None:
 
 
 def named_items(mapping: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:
-    # As bytes, a key like "data" is not taken for the folder of that name.
+    # Encode the keys, so that a key such as "data" is not taken for a folder of that name.
     for key, value in mapping.items():
         yield key.encode() if isinstance(key, str) and key.isidentifier() else key, value

@@ -20,22 +20,26 @@ from ladle.sources.reader import Reader
 
 
 class Draws(Settings):
-    """Draw `k` random samples for each row. They are `batch.draws`, of shape `(rows, k, ...)`.
+    """Adds `k` random samples to each row of a batch. Pass it to a loader as `draws=`.
 
-    Args:
-        k: how many for each row.
-        source: what to draw from. By default, the loader's own source.
-        within: with "echo", draw among the samples that the loader's echo buffer holds, and
-            read another only if none of them fits.
-        exclude_self: never draw the row itself. The rows and `source` may be parts of one whole.
-        replace: with False, a row's draws are all different.
-        shared: draw one pool of shape `(k, ...)` for the whole step.
-        same: a label for each sample or a column's name, to draw only from the row's class. With
-            another `source`, the labels of a source that holds both it and the rows, or a pair:
-            the labels of the rows, and those of that source.
-        other: likewise, to draw only from the other classes.
-        hard: a `Ledger` of the source, to draw in proportion to loss, as `Hardest` does.
-        callbacks: whether draws go through the loader's callbacks, as rows do.
+    The samples are in `batch.draws`, with shape `(rows, k, ...)`, and their ids are in
+    `batch.draw_ids`. Plain iteration over the loader yields `(data, draws)`.
+
+    - `k`: how many samples to draw for each row.
+    - `source`: the source to draw from. The default is the loader's own.
+    - `within`: with `"echo"`, draw among the samples that the loader's echo buffer holds. Another
+      sample is read only if none of those fits the row.
+    - `exclude_self`: whether a row's own sample is ruled out. This also works when the loader's
+      source and `source` were made from one source by `split` or `subset`.
+    - `replace`: with `False`, the draws of one row are all different.
+    - `shared`: with `True`, draw one pool of shape `(k, ...)` for the whole step.
+    - `same`: labels, to draw only from the row's class. Give one label for each sample, a column's
+      name, or `"labels"` for the source's own. With another `source`, give a name that both sources
+      have, the labels of a source that holds both, or `(labels of the rows, labels of source)`.
+    - `other`: labels as for `same`, to draw only from the other classes.
+    - `hard`: a `Ledger` of the source, to favour samples with a high loss, as `Hardest` does.
+    - `callbacks`: whether the draws go through the loader's `prepare`, `augment`, `collate` and
+      `batch_transform`, as the rows do.
     """
 
     def __init__(
@@ -147,7 +151,7 @@ class DrawRule(NamedTuple):
             )
 
     def check_echo(self, spec: PipelineSpec, *, own: bool) -> None:
-        """Refuse what `within="echo"` cannot serve. `own` says that the source is the loader's."""
+        """Raise if `within="echo"` cannot work. `own` says that the source is the loader's own."""
         if not spec.echoes:
             raise ValueError(
                 "Draws(within='echo') draws from the echo buffer, and this loader has none. Give "
@@ -228,7 +232,7 @@ def with_draws(spec: PipelineSpec, given: Any, draws: Any) -> tuple[PipelineSpec
             raise ValueError("A stream has no ids to draw. Give Draws a source of its own.")
         drawn_from = id(given if own else rule.given), rule.callbacks, rule.in_echo
         own_spec = spec.for_draws(source, callbacks=rule.callbacks)
-        # With `echoes`, what is read afresh comes in the same form as what the buffer holds.
+        # Set `echoes`, so that freshly read partners come in the same form as those in the buffer.
         draw_specs.setdefault(drawn_from, own_spec._replace(echoes=own_spec.echoes or rule.in_echo))
         # The key depends on the name, so that adding another draw does not change this one's ids.
         key = derive(spec.seed, DRAWS, zlib.crc32((name or "").encode()))

@@ -1,4 +1,4 @@
-"""Builds the draws of `Draws(within="echo")` from the sample buffer, and reads what it lacks."""
+"""Builds the draws of `Draws(within="echo")` from the sample buffer, and reads missing samples."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class AssemblePartners(AssembleDraws):
 
 
 def _taken(samples: Any, rows: Ids) -> Part:
-    """Return some rows of what a task read, so that no others are sent on, or count as failed."""
+    """Return only the given rows of a task's result, so that failures in others are ignored."""
     own = rows.tolist()
     if isinstance(samples, ColumnarSamples):
         columns = [
@@ -60,10 +60,11 @@ def _taken(samples: Any, rows: Ids) -> Part:
 
 
 class FromBuffer:
-    """Schedules one step's draws that share their callbacks.
+    """Schedules one step's draws from the echo buffer. All of them use the same callbacks.
 
-    Each partner comes from the buffer, from a chunk that is on its way there, or from a read of its
-    own. The jobs keep hold of the samples, so the buffer may move on before they run.
+    A *partner* is a sample that is drawn for a row. It comes from the buffer, from a chunk that is
+    still being read for the buffer, or from a separate read. The jobs keep references to their
+    samples, so the buffer may free those samples before the jobs run.
     """
 
     def __init__(
@@ -76,7 +77,7 @@ class FromBuffer:
     def schedule(
         self, draws: Sequence[tuple[AssembleDraws, Partners]], inline: Counters | None
     ) -> None:
-        """With `inline`, the training thread collates the draws, and counts its time there."""
+        """Post the draws' jobs. Given `inline` counters, collate on the training thread."""
         wanted = Partners(*np.concatenate([np.reshape(own, (3, -1)) for _, own in draws], axis=1))
         numbers, rows = np.full((2, len(wanted.ids)), ABSENT)
         for pass_index in np.unique(wanted.passes[wanted.passes != FRESH]).tolist():
@@ -96,9 +97,10 @@ class FromBuffer:
                 self._jobs.assemble_here(partial(assembly.collated, inline), inputs)
 
     def _read(self, missing: list[_Partner], source_index: int) -> dict[_Partner, tuple[int, int]]:
-        """Post reads of some partners. Return the number of each one's job, and its row.
+        """Post reads of missing partners. Return each partner's job number, and its row there.
 
-        A load that this rank does not have is read as that load, so that it is seeded the same.
+        A partner that belongs to the buffer, but is not on this rank, is read under its own pass
+        and load number. It then gets the same random seeds as the copy in the buffer.
         """
         by_pass, found = defaultdict(list), dict[_Partner, tuple[int, int]]()
         for partner in missing:

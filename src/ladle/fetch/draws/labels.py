@@ -43,7 +43,7 @@ def _labels(name: str, given: Any, source: Reader) -> NDArray[Any]:
 def _of_a_whole(
     name: str, labels: NDArray[Any], rows: Reader, source: Reader
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Look up both sources in the labels of one that holds them: either of them, or their whole."""
+    """Return the labels of the rows and of `source`, given those of a source that holds both."""
     for whole in (source, rows, *wholes(source), *wholes(rows)):
         if len(whole) == len(labels):
             of_rows, of_samples = ids_in(whole, rows), ids_in(whole, source)

@@ -1,4 +1,7 @@
-"""Finds the samples that two sources share, since both were made of one by `split` or `subset`."""
+"""Finds the samples that two sources share because `split` or `subset` made both from one source.
+
+A sample's *origin* is its number in that common source. Samples with equal origins are the same.
+"""
 
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -17,15 +20,15 @@ from ladle.sources.memory.columns import Columns
 from ladle.sources.memory.dataset import Dataset
 from ladle.sources.reader import Reader, fingerprint
 
-# From ids of any shape to their origins. It is pickled with a loader, so it is never a closure.
+# Maps ids of any shape to their origins. It is pickled with a loader, so it must not be a closure.
 Trace = Callable[[Ids], Ids]
 MOST_LISTED = 100_000_000
 
 
 class Origins(NamedTuple):
-    """The origins of the rows, and of the samples of the source that is drawn from.
+    """The origins of a loader's rows, and of the samples that are drawn from.
 
-    `of_samples` is None if the origin of each is its id.
+    `of_samples` is None if each sample's origin equals its id.
     """
 
     of_rows: Trace
@@ -33,7 +36,7 @@ class Origins(NamedTuple):
 
 
 def origins(rows: Reader, source: Reader) -> Origins | None:
-    """Return the origins in what both sources were made of, or None if they are unrelated."""
+    """Return the origins of both sources' samples, or None if the sources are unrelated."""
     if rows is source:
         return Origins(np.asarray, None)
     ours, theirs = ({_identity(one) for one in _within(own)} for own in (rows, source))
@@ -86,7 +89,7 @@ def _whole(reader: Reader) -> Reader:
 
 
 def _identity(reader: Reader) -> Hashable:
-    """Return a value that is equal for readers of one object. Each use of it makes a new reader."""
+    """Return a key that is equal for all readers of one dataset. A dataset may have several."""
     if isinstance(reader, Array):
         array = reader.array
         return array.ctypes.data, array.shape, array.strides, array.dtype
@@ -134,7 +137,7 @@ def _of_subset(reader: SubsetReader, whole: Trace, ids: Ids) -> Ids:
 
 
 def _of_columns(columns: Sequence[Trace], ids: Ids) -> Ids:
-    # The least, so that both sources go by the same column, in whatever order they have them.
+    # Take the lowest origin, so that two sources agree even if their columns are in another order.
     return reduce(np.minimum, (column(ids) for column in columns))
 
 

@@ -1,7 +1,8 @@
 """Chooses the partners of `Draws(within="echo")`, from the plan alone.
 
-What a rank's buffer holds follows from a row's position, so the choice never depends on what has
-been read so far, or on when the run was resumed.
+A row's position determines which samples its rank's buffer holds. So the choice never depends on
+what has been read so far, or on when the run was resumed. `plan/timelines/echo_phases.py` divides a
+pass into *phases*, within each of which the buffer holds the same samples.
 """
 
 from collections.abc import Collection
@@ -26,7 +27,7 @@ _PHASES_KEPT = 6
 
 
 class Partners(NamedTuple):
-    """The ids of one draw, each with its pass and load. A `FRESH` one has its id for a load."""
+    """The ids of one draw, each with its pass and load. If the pass is `FRESH`, load equals id."""
 
     ids: Ids
     passes: Ids
@@ -34,7 +35,7 @@ class Partners(NamedTuple):
 
 
 class _Held(NamedTuple):
-    """The distinct ids that are held in a phase, a load of each, and the rules among them."""
+    """The distinct ids in the buffer during a phase, a load of each, and how to draw among them."""
 
     ids: Ids
     loads: Ids
@@ -43,7 +44,7 @@ class _Held(NamedTuple):
 
 
 class PartnerChooser:
-    """Chooses the ids of one draw during one epoch, in which the `weights` of a ledger stay."""
+    """Chooses the ids of one draw. It serves one epoch if its `weights` come from a ledger."""
 
     def __init__(self, draw: Draw, weights: Weights | None, edges: Weights | None) -> None:
         self._drawing, self._shared = draw.drawing, draw.shared
@@ -94,7 +95,8 @@ class PartnerChooser:
         if (timeline, phase) not in self._held:
             held, loads = None, held_in(timeline, phase)
             if loads.size:
-                # An order that samples may load an id twice, which is to make it no more likely.
+                # An order that samples with replacement may load an id twice. Count it once, so
+                # that it is no more likely to be drawn.
                 ids, firsts = np.unique(timeline.ids_of(phase.pass_index, loads), return_index=True)
                 drawing = self._drawing.among(ids)
                 held = _Held(ids, loads[firsts], drawing, drawing.edges(self._weights))

@@ -1,4 +1,4 @@
-"""The jobs that read and build the draws of one step."""
+"""Tracks the jobs that read and build the draws of one step."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,7 +23,7 @@ class PendingDraws:
         return self._post(Job(task, self._position))
 
     def borrow(self, job: Job) -> Job:
-        """Note that a draw depends on a job of the engine's, which is not to be released."""
+        """Record that a draw needs one of the engine's jobs. `release` leaves that job alone."""
         self._borrowed.append(job)
         return job
 
@@ -44,7 +44,8 @@ class PendingDraws:
             return all(job.task is not None or job.outcome is not None for job in jobs)
 
     def results(self) -> list[Any]:
-        # These may stand at a later position, where a full queue would never run them unasked.
+        # Ask for the borrowed jobs first. They may have a later position, and a queue that is over
+        # its budget runs such jobs only on request.
         for job in self._borrowed:
             self._pool.result(job)
         values = [result() for result in self._results]

@@ -29,6 +29,8 @@ _LEAST_GATHERED = 64
 
 
 class _ScheduledStep(NamedTuple):
+    """A step whose draws have been chosen, and the jobs that build them."""
+
     step: Step
     rows: Ids
     ids: list[Ids]  # of each draw
@@ -36,7 +38,7 @@ class _ScheduledStep(NamedTuple):
 
 
 class _InEpoch(NamedTuple):
-    """One draw, with what follows from its ledger during one epoch."""
+    """One draw, with the sampling weights that its ledger gives for one epoch."""
 
     draw: Draw
     edges: Weights | None
@@ -135,7 +137,8 @@ class DrawScheduler:
             for failure in sorted(result.failures, key=lambda failure: failure.id or 0)
         ]
         for source_index, failure in found:
-            # An id that is known to fail is drawn again only if there is no other, so give up.
+            # An id that is known to fail is drawn again only when no other fits. Raise in that
+            # case.
             if self._spec.on_error == "raise" or failure.id in {
                 None,
                 *self._unreadable[source_index],

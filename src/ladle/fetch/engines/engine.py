@@ -100,7 +100,7 @@ class Engine(ABC):
         """Drop everything that was prefetched, because the cursor has jumped."""
 
     def pass_over(self) -> None:
-        """Do as `forget` after a jump forward, except that streams go on from where they are."""
+        """Drop prefetched data after a jump forward. Unlike `forget`, keep streams open."""
         self.forget()
 
     def recover(self) -> None:  # noqa: B027

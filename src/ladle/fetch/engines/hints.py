@@ -32,7 +32,7 @@ class _Reach:
     last_pass, quick_starts = 0.0, 0
 
     def is_due(self, plan: Plan) -> bool:
-        # The run may end with this epoch, and a later pass would be fetched for nothing.
+        # Stop at the epoch's last pass. The run may end there, and later passes would be wasted.
         return plan.place.pass_index <= self.last_pass
 
     def stride(self, step: Step) -> int:

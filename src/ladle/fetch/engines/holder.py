@@ -1,4 +1,4 @@
-"""Keeps the loads of an echo in the sample buffer for as long as partners are drawn from them."""
+"""Keeps echoed samples in the sample buffer for as long as partners can be drawn from them."""
 
 from collections.abc import Sequence
 
@@ -16,14 +16,16 @@ from ladle.plan.timelines.echo_phases import Phase, entering, held_in, phase_at,
 
 
 class Holder:
-    """Makes the sample buffer hold what `held_in` says, for `Draws(within="echo")`.
+    """Keeps the loads that `held_in` lists in the sample buffer, for `Draws(within="echo")`.
 
-    It requests each load by the first phase that holds it, and frees it after the last. This saves
-    reads and decides nothing: a partner that is missing from the buffer is read again.
+    A *phase* is a stretch of a pass in which the buffer holds the same loads. The holder requests
+    each load in time for its first phase, and frees it after its last. This only saves reads, and
+    never affects which partner is drawn: a partner that is missing from the buffer is read again.
     `BufferedEngine` and `DrawScheduler` call it on the training thread.
 
     Attributes:
-        rows: those of the present step. It may span two phases, and then holds that many more.
+        rows: the row count of the current step. A step may span two phases, and the buffer then
+            holds up to this many extra loads.
     """
 
     def __init__(self, loads: LoadTracker) -> None:
@@ -39,7 +41,7 @@ class Holder:
         if timeline is not self._timeline:
             # A new factor or new weights change the coming phases, and any that a peek has seen.
             self._requested_to = -1, 0
-        # A step of pure padding borrows another rank's position, whose loads are not for this one.
+        # A step of only padding borrows another rank's position. This rank does not need its loads.
         if not step.rows:
             return
         known = before if timeline is self._timeline else {}
@@ -56,7 +58,7 @@ class Holder:
         for phase in self._awaited:
             held = self._held[phase]
             absent = held[self.loads.find(phase.pass_index, held) == NONE]
-            # What a buffer in bytes has evicted stays out.
+            # Do not request loads again that were evicted to keep the buffer within its bytes.
             self._ask(step, phase, absent[~_among(absent, phase.pass_index, known)])
 
     def request(self, step: Step, spans: Sequence[Span]) -> None:
@@ -70,7 +72,7 @@ class Holder:
                 self._requested_to = phase[:2]
 
     def wait(self) -> None:
-        """Block until the held loads are in the buffer, and so count as read-ahead no longer."""
+        """Block until the held loads are in the buffer, where they no longer count as prefetch."""
         while self._awaited:
             phase = self._awaited.pop()
             places = self.loads.find(phase.pass_index, self._held[phase])
@@ -103,9 +105,9 @@ def as_echo(timeline: Timeline) -> EchoTimeline:
 def keeps_its_loads(
     old: Timeline | None, new: Timeline, pass_index: int, loads: LoadTracker
 ) -> bool:
-    """Tell whether an echo's loads of one pass are still the same samples in a new timeline.
+    """Tell whether the loads of one pass are still the same samples in a new echo timeline.
 
-    They are after a mix gets new weights, which wait for the next pass.
+    That is so when a mix gets new weights that apply only from the next pass.
     """
     known = loads.known(pass_index)
     if not (isinstance(old, EchoTimeline) and new.sized and known.size):

@@ -33,9 +33,10 @@ IN_BUFFER, ABSENT = 0, -1
 
 @dataclass
 class _ReadLoads(ReadSamples):
-    """Reads loads that several batches may need, so a failure must wait for its own batch.
+    """A read that returns a sample's failure as a value, even on the training thread.
 
-    Workers always return a sample's failure. The training thread would raise it at once.
+    Several batches may need the loads of one read, and a failure must be raised at its own batch.
+    Workers always return failures. An ordinary inline read would raise them at once.
     """
 
     def run(self, pipeline: Pipeline) -> Any:
@@ -110,9 +111,10 @@ class LoadTracker:
         return np.zeros(0, np.int64) if index is None else index.loads[index.loads != NONE]
 
     def locate(self, pass_index: int, loads: Ids) -> tuple[Ids, Ids]:
-        """Say where each load is, without requesting any.
+        """Return where each load is, as two arrays, without requesting any.
 
-        That is a chunk's number and the row in it, or `IN_BUFFER` and the place, or `ABSENT`.
+        A load that is being read gives its chunk's number and its row in that chunk. A load that
+        has arrived gives `IN_BUFFER` and its buffer place. Any other gives `ABSENT`.
         """
         rows = self.find(pass_index, loads)
         numbers = np.where(rows == NONE, ABSENT, IN_BUFFER)
@@ -166,8 +168,8 @@ class LoadTracker:
     ) -> bool:
         """Record a use of `loads`, and free those that `last` flags as used for the last time.
 
-        Those that `held` flags stay, since they may be drawn as partners.
-        If more than `room` loads would remain, evict some of the others too, and return True.
+        Loads that `held` flags stay in the buffer, since they may be drawn as partners. If more
+        than `room` loads would remain, evict some of `loads` early, and return True.
         """
         index, buffer = self._indexes[pass_index], self.buffer
         places = index.find(loads)

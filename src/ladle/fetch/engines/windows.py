@@ -1,4 +1,4 @@
-"""Sizes a reader's block stores for the windows that this rank mixes, and warns of waste."""
+"""Sizes a reader's block stores for this rank's shuffle windows, and warns of wasted reads."""
 
 from collections import Counter
 from math import gcd
@@ -8,14 +8,14 @@ from ladle.plan.plan import Plan
 from ladle.sources.block_store import BlockStore
 from ladle.sources.reader import Reader
 
-# `shuffle=True` is warned of once each rank reads this many times its share.
+# Warn about `shuffle=True` when each rank reads at least this many times its share.
 _WASTEFUL = 4
-# A rank's windows are warned of above this many bytes, if `shuffle_window` is far smaller.
+# Warn when a rank's windows exceed this many bytes, and `shuffle_window` is far smaller.
 _LARGE_BYTES = 2**30
 
 
 def make_room(source: Reader, plan: Plan, loader: object) -> dict[str, str]:
-    """Tell each store how many bytes of blocks this rank mixes. Return warnings by topic."""
+    """Tell each store how many bytes of blocks this rank shuffles. Return warnings by topic."""
     timeline, asked = plan.timeline, Counter[BlockStore]()
     parts = source.mixed_parts()
     stripes = stripes_read(plan)
@@ -39,17 +39,17 @@ def stripes_read(plan: Plan) -> int:
 
 
 def stripes_of_a_rank(count: int, ranks: int) -> int:
-    """Count the stripes that each of some ranks with equal shares reads from."""
+    """Count the stripes that each rank reads from, when the ranks have equal shares."""
     return count // gcd(count, ranks)
 
 
 def is_too_large(window: int, blocks: list[Blocks]) -> bool:
-    """Tell whether a rank mixes many bytes at a time, and far more than `shuffle_window` asks."""
+    """Tell whether a rank's window is both large and far above the `shuffle_window` asked for."""
     return window > max([_LARGE_BYTES, *(4 * own.window for own in blocks)])
 
 
 def is_costly(blocks: Blocks, remote: bool) -> bool:
-    """Tell whether reading beyond a share matters. Local blocks in one window are decoded once."""
+    """Tell whether extra block reads matter. Local blocks that fit one window are decoded once."""
     return remote or blocks.windows > 1
 
 

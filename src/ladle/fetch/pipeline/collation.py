@@ -14,11 +14,12 @@ if TYPE_CHECKING:
 
 
 class Collation:
-    """The collation of one pipeline, in two steps: `begin`, and then the `callback` if any.
+    """Collates for one pipeline, in two steps: `begin`, and then `callback` if there is one.
 
     Attributes:
-        spec: the spec that the worker's tasks follow. With a `collate`, they keep samples whole.
-        callback: makes a batch of what `begin` returned, or of the columns that were gathered.
+        spec: the spec that the worker's tasks follow. If it has a `collate`, the tasks return
+            whole samples instead of columns.
+        callback: makes a batch from the result of `begin`, or from gathered columns.
     """
 
     def __init__(self, spec: PipelineSpec) -> None:

@@ -37,7 +37,7 @@ class ColumnReader:
     def salvage(
         self, ids: Ids, tolerate: Callable[[int, Failure], Failure]
     ) -> ColumnarSamples | list[Any]:
-        """Gather ids of which some fail. Their rows hold a substitute, or else any good sample."""
+        """Gather ids of which some fail. Each failed row holds its substitute, or a good sample."""
         ids, failed = ids.copy(), {}
         for row, failure in self._faults(ids, 0):
             failure = failed[row] = tolerate(row, failure)

@@ -1,8 +1,8 @@
-"""Seeds `random`, `numpy.random` and torch from the position. For worker processes only.
+"""Seeds `random`, `numpy.random` and torch from each sample's position, in worker processes.
 
-Seeding the first two costs more than reading a cheap sample, and most datasets never draw from
-them. So after a trial in which nothing was drawn, they are only watched. A task that then draws
-after all is run again, seeded. The values are the same either way.
+Seeding `random` and NumPy costs more than reading a cheap sample, and most datasets never draw from
+them. So if the first samples draw nothing, seeding stops and the two generators are only watched.
+If a later task does draw, it is run again with seeding. The values are the same either way.
 """
 
 import pickle

@@ -1,4 +1,4 @@
-"""The stages from an id to a batch, as one worker runs them."""
+"""Runs the stages from an id to a batch, within one worker."""
 
 from __future__ import annotations
 
@@ -119,10 +119,10 @@ class Pipeline:
         group: int | None = None,
         one_by_one: bool = False,
     ) -> Iterator[list[Any]]:
-        """Yield samples, `group` at a time, with a `Failure` for each bad one.
+        """Yield samples, `group` at a time, with a `Failure` in place of each bad one.
 
-        They are augmented, unless they are to be echoed. Rows in `known` are taken from there.
-        A stream's `items` are not read, only prepared. Their ids are those past the source's own.
+        Samples are augmented here, except under echo. Rows in `known` are taken from that mapping.
+        Ids from `len(source)` up stand for a stream's `items`, which are prepared without a read.
         """
         context, start, retries = self.context, 0, self.spec.retries
         read = partial(self._samples, pass_index, positions, ids, items=items)
@@ -137,7 +137,8 @@ class Pipeline:
                             sample.throw()
                         sample = self._tolerate(sample, pass_index, positions[row], row)
                         samples[row - start] = sample
-                        # The loop will end here, so a dead mount is not waited for again.
+                        # This failure will end the loop, so stop retrying. On a dead mount, each
+                        # later sample would wait in vain.
                         retries *= sample.handling != "raise"
             start += len(samples)
             yield samples
@@ -215,7 +216,7 @@ class Pipeline:
         return used
 
     def batch(self, samples: list[Any], ids: list[int], span: Span) -> Any:
-        """Make the batch of `ids` from samples, which are repeated as padding and left intact."""
+        """Make the batch of `ids`. Too few samples are repeated as padding. None is modified."""
         if self.row_writer is not None:
             return self.row_writer.batch(samples, ids)
         started = perf_counter()
@@ -225,9 +226,9 @@ class Pipeline:
         return self.finish(with_repair(rows, repair), ids, span)
 
     def finish(self, rows: Any, ids: Sequence[int], span: Span) -> Any:
-        """Run the callbacks on whole batches. `rows` must be private.
+        """Run `collate` and `batch_transform`. They may modify `rows`, so pass a private copy.
 
-        They are samples if there is a custom collate, and collated data otherwise.
+        `rows` is a list of samples if there is a custom collate, and collated data otherwise.
         """
         context, (rows, repair) = self.context, split_repair(rows)
         if context.seeds is not None:
@@ -304,7 +305,7 @@ class Pipeline:
         crops: CropGroup | None = None,
         row: int = 0,
     ) -> Any:
-        """Run `augment`. With `crops`, the sample is not ready until they have finished."""
+        """Run `augment`. With `crops`, the sample is not ready until `crops.finish` has run."""
         if type(sample) is Failure or self.spec.augment is None:
             return sample
         rng = self._sample_rng.at(pass_index, position)

@@ -1,4 +1,4 @@
-"""Notices when echo or a cache would freeze randomness: when two reads of a sample differ."""
+"""Detects a random source or `prepare`, whose randomness echo or a cache would freeze."""
 
 import pickle
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from ladle import _trees
 from ladle.fetch.pipeline.global_seeds import GlobalSeeds
 from ladle.fetch.samples.collate import as_array
 
-# Reads are slow here, so a sample is read again at once only if loading it drew from a global
-# generator. Other randomness is looked for later, when one more read no longer matters.
+# Users of echo or a cache have slow reads. So read a sample again early only if loading it drew
+# from a global generator. Otherwise check later, when one more read no longer matters.
 _WATCHED_LOADS = 8
 _LATE_LOADS = 1024
 _TRIES_AFTER_A_DRAW = 8
@@ -55,7 +55,7 @@ class RandomnessCheck:
 
 
 def _contents(node: Any) -> list[Any]:
-    """Spell out a sample by value, so that NaN equals NaN and identity does not count."""
+    """Flatten a sample into comparable values, so that NaN equals NaN and identity is ignored."""
     contents: list[Any] = []
     for leaf in _trees.leaves(node):
         array = as_array(leaf)

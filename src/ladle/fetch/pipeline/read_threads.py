@@ -1,4 +1,4 @@
-"""Threads within one worker process, which read the samples of a task side by side."""
+"""Reads the samples of one task concurrently, on several threads within a worker process."""
 
 import os
 import threading
@@ -11,9 +11,9 @@ Errors = dict[int, BaseException]
 
 
 def stay_on_one_core(worker: int, workers: int) -> None:
-    """Keep this thread, and those that it starts, on a core that its fellow workers avoid.
+    """Pin this thread, and the threads that it starts, to one core. Each worker picks another.
 
-    Threads that pass the GIL from core to core spend most of their time on that.
+    Unpinned threads would spend most of their time passing the GIL from core to core.
     """
     if hasattr(os, "sched_setaffinity"):
         cores, rank = sorted(os.sched_getaffinity(0)), os.environ.get("LOCAL_RANK", "")
@@ -57,7 +57,7 @@ class ReadThreads:
 
 
 def set_batch_scheduling() -> None:
-    """Keep this thread from preempting the GIL's holder when it wakes, only to wait for the GIL."""
+    """Stop this thread from preempting others when it wakes, as it would just wait for the GIL."""
     if hasattr(os, "SCHED_BATCH"):
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

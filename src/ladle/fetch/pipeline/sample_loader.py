@@ -56,7 +56,8 @@ class SampleLoader:
         return self._prepare is None and self._store is None and not checking
 
     def read_rows(self, ids: list[int], rows: Sequence[int]) -> list[Any]:
-        # With hundreds of threads on one GIL, every operation in this loop shows.
+        # Keep this loop lean: with hundreds of threads on one GIL, every operation costs
+        # throughput.
         context, read, started = self._context, self._read, perf_counter()
         samples, heartbeat = [], context.heartbeat
         for row in rows:
@@ -85,7 +86,11 @@ class SampleLoader:
         return found, dict(zip(rows, samples, strict=False)) | dict(items)
 
     def load(self, pass_index: int, ids: list[int], row: int, found: Any, raw: Any) -> Any:
-        """Return one prepared sample, given it as `found` in the cache, or `raw`, or neither."""
+        """Return one prepared sample.
+
+        `found` is the sample from the cache, and `raw` the sample as read, if the caller already
+        has either. Otherwise they are `MISS`.
+        """
         check = self._check if self._check is not None and self._check.active else None
         if check is not None:
             check.before()
@@ -149,7 +154,8 @@ class SampleLoader:
             context.counters.seconds["read"] += perf_counter() - started
         context.counters.reads += len(ids)
         if context.seeds is not None and context.seeds.snapshot() != before:
-            # These draws depend on which ids came together, and so on the workers.
+            # The bulk read drew random numbers. Those depend on which ids were read together, and
+            # so on the workers. Discard it, and read one sample at a time from now on.
             self.bulk = False
             if self._read_threads is not None:
                 context.counters.warnings["threads"] = (

@@ -34,20 +34,22 @@ from ladle.fetch.transport.basics import LazyResult
 from ladle.plan.span import Span
 from ladle.sources import traffic
 
-# Samples are stored in groups: large enough to share the checks, and small enough to be in cache.
+# Samples are stored in groups: large enough to amortise the checks, and small enough to stay in the
+# CPU's cache.
 _GROUP_BYTES = 4 * 2**20
 _SMALL_BYTES = 8192
 
 
 class Task(ABC):
-    """A piece of work for any worker. It is never changed, so that it can be run again.
+    """A piece of work for any worker. It is never modified, so that it can be run again.
 
     Attributes:
-        ids: the samples that it reads or puts together, by row.
+        ids: the samples that it reads or assembles, by row.
         source_index: their source: 0 for the loader's own, and from 1 for those of draws.
-        verb: what a worker is said to be doing with them, in an error or a warning.
-        returns_samples: whether its result has a sample or a failure for each id, or is a batch.
-        slab: memory allocated in advance for the columns of its result, which `layout` describes.
+        verb: how errors and warnings describe the work, such as "reading".
+        returns_samples: True if the result has a sample or a failure for each id, and False if the
+            result is a batch.
+        slab: memory allocated in advance for the columns of the result, which `layout` describes.
     """
 
     ids: Sequence[int]
@@ -74,9 +76,10 @@ class Task(ABC):
         return None
 
     def after_worker_lost(self, row: int, error: str | None) -> Task | None:
-        """Return the task to try next, or None if it has failed as a whole.
+        """Return the task to retry after its worker was lost, or None if the whole task fails.
 
-        `row` is where the worker was. `error` is given after a timeout, or after the last try.
+        `row` is the row that the worker had reached. `error` is the message after a timeout or the
+        last try, and None while there are tries left.
         """
         return self if error is None else None
 
@@ -145,7 +148,8 @@ class ReadSamples(Task):
 
 def _for_a_buffer(samples: list[Any], *, as_they_are: bool) -> ColumnarSamples | list[Any]:
     """Copy samples for the sample buffer. A view of a memory map would not have been read yet."""
-    # A user's callback must see samples as they were. Large ones are freed one by one.
+    # Keep whole samples if a user's callback will see them, or if they are large and so should be
+    # freed one by one. Otherwise store them by column.
     if not as_they_are and size_in_bytes(samples[0]) <= _SMALL_BYTES:
         table = tabulate(iter([samples]), len(samples), None, [])
         if isinstance(table, ColumnarSamples):
@@ -196,13 +200,14 @@ class Unreadable(NamedTuple):
 
 @dataclass
 class AssembleDraws(Task):
-    """Makes one draw of a step, as a batch whose first axis is then given the draw's shape."""
+    """Builds one draw of a step as a flat batch, and reshapes its first axis to `shape`."""
 
     source_index: int
     ids: Any
     shape: tuple[int, ...]
     keys: Ids  # of each row, for its `rng`
-    # What was read, and the row there of each id. Without them the ids are gathered.
+    # The samples that were read, and the row of each id among them. If there are no parts, the task
+    # gathers its ids from the source.
     parts: Sequence[Part] = ()
     picks: Any = None
 

@@ -1,1 +1,1 @@
-"""Samples and batches as values: how they are collated, stored, counted and marked as failed."""
+"""Collates, pads and stores samples, and represents their failures and a loader's statistics."""

@@ -1,4 +1,4 @@
-"""Finds the batches that hold more padded tokens than their `Tokens` allow, and says why."""
+"""Detects batches that hold more padded tokens than `Tokens` allows, and explains the cause."""
 
 from collections.abc import Iterator
 from math import log
@@ -33,12 +33,13 @@ class _Field(NamedTuple):
 class BudgetCheck:
     """Measures each batch of a loader under `Tokens`, on the training thread.
 
-    It looks at the field that the lengths describe. That is the column that they were read from,
-    or "input_ids", or else the field of `Pad` whose width is nearest to the longest of them.
+    It measures the field that the order's lengths describe. That is the first of these to exist:
+    the column that the lengths were read from, "input_ids", or the padded field whose width is
+    nearest to the longest length in the batch.
     """
 
     def __init__(self, spec: PipelineSpec, sorting: Sorting, warnings: dict[str, str]) -> None:
-        """`warnings` takes those that the loader is to give, by topic."""
+        """Warnings for the loader to issue are added to `warnings`, by topic."""
         self._lengths, self._warnings = sorting.lengths, warnings
         self._longest = int(sorting.lengths.max())
         self._names = [*filter(None, [sorting.column]), "input_ids"]

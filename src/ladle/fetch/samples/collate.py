@@ -19,24 +19,24 @@ from ladle.fetch.samples.on_error import filled, with_repair
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _MOST_AXES = 63  # NumPy has 64, and one is for the rows
 _NUMERIC = (*_NUMBERS, np.ndarray)
-# Scalars that NumPy may change even beside others of their class.
+# NumPy may change the values of these scalars, even when all rows have the same class.
 _CHANGEABLE = (int, np.datetime64, np.timedelta64, np.flexible)
 
-# While a loader runs a `collate`, the warnings that the loader is to give, by topic. A worker's own
-# would be printed once for each worker, or on another machine.
+# While a loader runs a `collate`, this collects warnings by topic for the loader to issue. If
+# workers issued them, each would print its own, perhaps on another machine.
 pending_warnings: ContextVar[dict[str, str] | None] = ContextVar("pending_warnings", default=None)
 PADDED_LABELS = "padded labels"
 
 
 class OwnCollate:
-    """The parent of Ladle's own values of `collate`, which put rows first and change no sample."""
+    """The base of Ladle's own collators. They put rows on the first axis, and modify no sample."""
 
 
 def collate(values: Sequence[Any], ids: Sequence[int], path: str = "sample", depth: int = 0) -> Any:
-    """Stack numbers and arrays, list all else, and keep the structure around them.
+    """Stack numbers and arrays, put other values in lists, and keep the containers around them.
 
-    No value changes: what one array cannot hold is an error. `ids` and `path` say, in an error,
-    which samples and which field `values` are. `depth` counts the containers around that field.
+    Values never change: if no single dtype can hold them all exactly, this raises. `ids` and `path`
+    name the samples and the field in errors. `depth` counts the containers around the field.
     """
     try:
         return _collate(values, ids, path, depth)
@@ -84,7 +84,7 @@ def as_array(value: Any) -> NDArray[Any] | None:
 
 
 def is_vector(value: list[Any]) -> bool:
-    """Tell a list of numbers, whether or not one array can hold them."""
+    """Tell whether a list holds only numbers, even if no single dtype can hold them all."""
     try:
         return as_array(value) is not None
     except Loss:
@@ -128,7 +128,7 @@ def _collate(values: Sequence[Any], ids: Sequence[int], path: str, depth: int) -
 
 
 def _is_structure(value: Any) -> bool:
-    """Tell a list of fields, like `[image, label]`, from a vector or a list of words."""
+    """Tell whether a list holds fields, like `[image, label]`, and is not a vector or words."""
     return isinstance(value, list) and not is_vector(value) and _holds_numbers(value, 0)
 
 

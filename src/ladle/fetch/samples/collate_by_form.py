@@ -1,4 +1,7 @@
-"""Collates rows of tabular sources by the forms of their columns (see `schema/forms.py`)."""
+"""Collates the rows of tables, so that a column's type decides how it appears in a batch.
+
+That appearance is the column's *form*. See `sources/schema/forms.py`.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -39,7 +42,7 @@ def collate_by_form(
 
 
 def applying(forms: Forms, rows: Sequence[Any]) -> Forms:
-    """Return the forms, unless the rows have been made into something else."""
+    """Return `forms`, or None if the rows do not have the structure that the forms describe."""
     if isinstance(forms, Fields):
         # An extension type may give objects of its own for its records.
         plain = not forms.is_record or all(isinstance(r, Mapping) or _is_missing(r) for r in rows)
@@ -48,7 +51,7 @@ def applying(forms: Forms, rows: Sequence[Any]) -> Forms:
 
 
 def completed(fields: Fields, rows: Sequence[Any]) -> Sequence[Any]:
-    """Return records that all have every field. A missing record is one whose fields all are."""
+    """Fill in the missing fields of records with None. A missing record gets None in every one."""
     if not fields.is_record:
         return rows
     blank = dict.fromkeys(fields.forms)
@@ -133,12 +136,12 @@ def _listed(row: Any) -> Any:
 
 
 def _is_missing(row: Any) -> bool:
-    """Tell a missing value. NaN counts, since a column that holds only nulls gives NaN."""
+    """Tell whether a value is None or NaN. A column that holds only nulls gives NaN."""
     return row is None or (isinstance(row, float) and math.isnan(row))
 
 
 def _holds_records(row: Any) -> bool:
-    """Tell a list of plain records or of pairs, however deep, and what may be an empty one."""
+    """Tell whether a value is a list, at any depth, of plain dicts or tuples. None counts too."""
     if not isinstance(row, list):
         return row is None
     return all(

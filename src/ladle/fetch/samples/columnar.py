@@ -86,7 +86,7 @@ class ColumnarSamples(NamedTuple):
 
 
 class Unwritten:
-    """Stands for an array in a sample. `write(out)` computes its values where they are to be."""
+    """A placeholder for an array in a sample. `write(out)` computes its values into `out`."""
 
     __slots__ = ("dtype", "shape", "write")
 
@@ -186,10 +186,11 @@ def failures(parts: Sequence[Part]) -> dict[int, Failure]:
 def join(
     parts: Sequence[Part], ids: list[int], slab: Slab, *, private: bool, picks: Any = None
 ) -> Any:
-    """Collate the batch of `ids`: the rows of the parts, repeated to its length, or some `picks`.
+    """Collate the batch of `ids` from the rows of `parts`.
 
-    `slab` is the memory that exactly these rows were to be written to, if there was one.
-    Unless `private` is set, the result may share memory with the parts.
+    Too few rows are repeated as padding. With `picks`, only those rows are taken, in that order.
+    `slab` is the memory that was allocated for exactly these rows, if any. Unless `private` is set,
+    the result may share memory with the parts.
     """
     tables = [part.rows for part in parts]
     if not all(isinstance(table, ColumnarSamples) for table in tables) or any(

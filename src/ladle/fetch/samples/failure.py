@@ -1,4 +1,4 @@
-"""An error kept as a value, so that it is raised at its own batch and no earlier."""
+"""Keeps an error as a value, so that it is raised at its own batch and no earlier."""
 
 import pickle
 from collections.abc import Sequence

@@ -17,7 +17,7 @@ class Repair(NamedTuple):
 
     @classmethod
     def of(cls, failed: Mapping[int, Failure], count: int, ids: Sequence[int]) -> "Repair":
-        """Plan the repair of `count` rows, padded to `ids`, or raise a failure that has none."""
+        """Plan the repair of `count` rows, padded to `ids`. Raise any failure that must stand."""
         first = failed[min(failed)]
         for row in sorted(failed):
             if failed[row].handling == "raise":

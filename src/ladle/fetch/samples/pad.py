@@ -1,4 +1,4 @@
-"""The collator for samples of unequal size: its arguments, and what it adds to a padded batch."""
+"""Defines `Pad`, the collator for samples of unequal size, with its masks and lengths."""
 
 import numbers
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
@@ -23,7 +23,7 @@ _MOST_AXES = 63  # NumPy has 64, and one is for the rows
 
 
 class Padding(NamedTuple):
-    """A `Pad` as the pipeline sees it. It pads samples or gathered columns, by its `rule`."""
+    """The pipeline's view of a `Pad`: a function for samples, one for columns, and their rule."""
 
     of_rows: Callable[[Forms, Sequence[Any]], Any]
     of_columns: Callable[[Any], Any]
@@ -33,24 +33,28 @@ class Padding(NamedTuple):
 class Pad(Settings, OwnCollate):
     """A `collate` that pads each sequence to the longest in its field, or to a fixed length.
 
-        ladle.Loader(texts, 32, collate=ladle.Pad({"input_ids": 1, "labels": -100}, mask=True))
+    Arrays, tensors and lists of numbers count as sequences. Everything else is collated as by
+    default. For example, `Pad({"input_ids": 1, "labels": -100}, mask=True)` pads tokenised text.
 
-    Sequences are arrays, tensors and lists of numbers. All else is collated as by default.
-    `value`, `length` and `axis` may each be a dict by field, and a field that is left out gets the
-    default. A tuple's fields are 0, 1 and so on.
+    `value`, `length` and `axis` may each be a dict by field. A field that the dict leaves out gets
+    the default. The fields of a tuple are 0, 1 and so on.
 
-    Args:
-        value: what to pad with. In a dict, None leaves a field unpadded.
-        length: the length to pad to, or one for each axis. A longer sample is an error.
-        axis: the axis of a sample to pad along, or a tuple of them.
-        side: where the padding goes.
-        multiple_of: rounds the padded length up.
-        mask: True for a mask of the real steps, or a list of the fields that are to have one.
-            A nested field is spelled as in errors: "sample[1]['boxes']".
-        lengths: True for each row's length before padding, or a list of fields as for `mask`.
+    - `value`: the value to pad with. In a dict, `None` leaves a field unpadded.
+    - `length`: a fixed length to pad to, or one length for each padded axis. A longer sample is an
+      error. By default, the longest sequence in the batch decides.
+    - `axis`: the axis of a sample to pad along, or a tuple of axes.
+    - `side`: whether the padding goes on the `"right"` or on the `"left"`.
+    - `multiple_of`: the padded length is rounded up to a multiple of this number.
+    - `mask`: `True` adds a boolean mask, which is true at the real values. A list of fields adds a
+      mask for each. Name a nested field as error messages do: `"sample[1]['boxes']"`.
+    - `lengths`: `True` adds each row's length before padding. A list of fields works as for `mask`.
+
+    A dict batch gets the keys `"attention_mask"` and `"lengths"`, or `"<field>_mask"` and
+    `"<field>_lengths"` for listed fields. Any other batch becomes a tuple that ends with the masks
+    and then the lengths.
     """
 
-    # Also for a `Pad` that was pickled before it had these.
+    # These defaults also serve a `Pad` that was pickled before it had these attributes.
     _length: Any = None
     _axis: Any = 0
     _lengths: bool | list[Any] = False

@@ -12,7 +12,7 @@ from ladle.sources.schema.ragged import Ragged
 
 def pad_columns(data: Any, rule: Rule, padded: Padded) -> Any:
     """Pad one column or a container of them, and note each padded one in `padded`."""
-    # A batch takes microseconds, so the commonest cases are told without a call.
+    # A batch takes only microseconds, so test for the commonest cases without a function call.
     kind = type(data)
     if rule.by_field:
         rule.check_names(fields_of(data))

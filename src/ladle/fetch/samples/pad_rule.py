@@ -1,4 +1,4 @@
-"""What `Pad`'s arguments mean for one field: its pad value, its axes and their padded lengths."""
+"""Resolves `Pad`'s arguments for one field: its pad value, its axes and their padded lengths."""
 
 from __future__ import annotations
 

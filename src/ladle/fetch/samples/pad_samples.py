@@ -110,9 +110,9 @@ def _along_axes(rows: list[Any], rule: Rule) -> tuple[NDArray[Any], Sequence[Siz
 
 
 def _arrays(rows: list[Any], rule: Rule) -> tuple[list[NDArray[Any]], list[int], np.dtype[Any]]:
-    """Return the rows as arrays, the numbers of those that tell the shape, and a dtype for all."""
+    """Return the rows as arrays, the indices of the rows that decide the shape, and the dtype."""
     arrays = [row if type(row) is np.ndarray else _as_array(row, rule) for row in rows]
-    # An empty list has no say in the dtype or the shape, and an empty array only at need.
+    # Empty rows do not decide the dtype or the shape. If all are empty, the first array decides.
     telling = [number for number, row in enumerate(rows) if len(row)] or [
         number for number, row in enumerate(rows) if isinstance(row, np.ndarray)
     ][:1]
@@ -120,7 +120,7 @@ def _arrays(rows: list[Any], rule: Rule) -> tuple[list[NDArray[Any]], list[int],
     dtypes = {array.dtype for array in told} or {np.asarray(rule.value).dtype}
     if len(dtypes) == 1:
         return arrays, telling, np.result_type(*dtypes)
-    # Nor has a list of empty lists a say in the dtype.
+    # A list of empty lists does not decide the dtype either.
     told = [array for array in told if array.size] or told
     if len({array.dtype.kind in "US" for array in told}) > 1:
         raise ValueError(f"{rule} holds both text and numbers. Give it one of them.")
@@ -139,7 +139,7 @@ def _unlike(arrays: list[NDArray[Any]], one: int, other: int, rule: Rule) -> Val
 
 
 def _are_sequences(rows: Sequence[Any]) -> bool:
-    """Tell by the first row that is neither None nor an empty list."""
+    """Tell whether rows are sequences, from the first that is neither None nor an empty list."""
     for row in rows:
         if row is None:
             continue
@@ -155,20 +155,20 @@ def _are_sequences(rows: Sequence[Any]) -> bool:
 def _are_grids(rows: Sequence[Any], rule: Rule) -> bool:
     """Tell whether a table's column of Python values holds lists of lists that `axis` pads.
 
-    Numbers have this form where an axis other than the first varies.
+    A numeric column is stored as Python lists when an axis other than the first varies in length.
     """
     if rule.first_axis or rule.by_field:
         return False
     held = [row for row in rows if not (row is None or (type(row) is list and not row))]
     if not held:
-        # The rows cannot tell them from lists of words.
+        # Empty rows could as well be lists of words, so pad only if `axis` was given by field.
         return rule.named_axis
     nested = all(type(row) is list and isinstance(row[0], (list, np.ndarray)) for row in held)
     return nested and _are_sequences(held)
 
 
 def _is_array(value: Any) -> bool:
-    """Tell an array, a tensor, or the series of a data frame."""
+    """Tell whether a value is an array, a tensor, or a series of a data frame."""
     return hasattr(value, "shape") and hasattr(value, "__array__")
 
 

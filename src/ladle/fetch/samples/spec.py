@@ -1,4 +1,4 @@
-"""The pipeline spec: all that a worker needs to know of a loader."""
+"""Defines `PipelineSpec`, which holds all that a worker needs to know about a loader."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class PipelineSpec(NamedTuple):
     echoes: bool = False
     streams: bool = False
     cache: tuple[int, int] | None = None  # the descriptor of its file, and its budget
-    # As the user gave it, or "mask" for skipping where rows must keep their places.
+    # The user's `on_error`, except that "skip" becomes "mask" where the batch's shape is fixed.
     on_error: str = "raise"
     max_errors: int = 0
     retries: int = 0
@@ -104,7 +104,7 @@ class PipelineSpec(NamedTuple):
         return lambda ids: pad.of_columns(gather(ids))
 
     def shares_cache_of(self, main: PipelineSpec) -> bool:
-        """Tell whether this prepares the samples that the cache of the loader's own spec holds."""
+        """Tell whether this spec prepares the same samples as `main`, and so can use its cache."""
         return self.reads_as(main) and self.prepare is main.prepare and not self.reads_by_column
 
     def reads_as(self, other: PipelineSpec) -> bool:
@@ -134,7 +134,7 @@ class PipelineSpec(NamedTuple):
         return self.source.undecoded() if self._crops_first else self.source
 
     def in_turn(self, function: F) -> F:
-        """Return a function of the user's, made to run under the lock if there is one."""
+        """Wrap a user's function so that it runs under `lock`, if there is a lock."""
         if self.lock is None or function is None:
             return function
 

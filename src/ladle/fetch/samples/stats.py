@@ -79,7 +79,8 @@ class StatsCollector:
         # From the second batch on, since the first waits for the workers to start.
         self.first_progress: Progress | None = None
         self.last_progress: Progress | None = None
-        # By source and id. The loader's own source is 0, and others are drawn from.
+        # Error messages by source and id. The loader's own source is 0, and the sources of draws
+        # follow.
         self._errors: dict[tuple[int, int], str] = {}
 
     def record_progress(self) -> None:

@@ -1,4 +1,4 @@
-"""Works out each source's share and passes from the plan, so that no batch has to count them."""
+"""Computes the share and passes of a mix's sources from the plan, at no cost to any batch."""
 
 from collections.abc import Callable
 

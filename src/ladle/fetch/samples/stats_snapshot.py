@@ -1,17 +1,21 @@
-"""The counts that a user sees as `loader.stats`."""
+"""Defines the statistics that a user gets from `loader.stats`."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class SourceStats:
-    """One source of a `Mix`, over all ranks and over the whole run, resumes included.
+    """The statistics of one source of a `Mix`, as found in `loader.stats.sources`.
+
+    They cover all ranks and the whole run, including the part before a resume.
 
     Attributes:
-        weight: the share that is wanted now.
-        share: its part of the samples that the sources of the mix have given.
-        samples: how many it has given.
-        passes: how often it has been gone through. For a stream, None until a pass has ended.
+
+    - `weight`: the share that the mix's current weights ask of this source, from 0 to 1.
+    - `share`: the share of the mix's samples so far that came from this source, from 0 to 1.
+    - `samples`: how many samples the source has given.
+    - `passes`: how many passes over the source those samples make, as a float. For a stream, it is
+      `None` until a pass has ended.
     """
 
     weight: float
@@ -22,19 +26,22 @@ class SourceStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """A snapshot of one loader's work on this rank since it was built.
+    """A snapshot of a loader's work on this rank since it was built. `loader.stats` returns one.
 
     Attributes:
-        samples: real rows handed over.
-        reads: samples read from the source, read-ahead included.
-        cache_hits: samples that came from the cache instead.
-        waited: seconds that the loop spent getting batches.
-        stages: seconds in each stage, added over the workers.
-        skipped: the ids that `on_error` has left out or replaced, each once.
-        errors: the message of each one's error, by id.
-        bytes_fetched: bytes that came from remote storage, and not from a `local_cache`.
-        sources: each source of a `Mix` by name, or in a list by number. Otherwise it is empty.
-        over_budget: batches handed over that held more padded tokens than their `Tokens`.
+
+    - `samples`: the rows delivered, not counting padding rows.
+    - `reads`: the samples read from the source, including prefetched ones.
+    - `cache_hits`: the samples that came from the cache instead of the source.
+    - `waited`: the seconds that the training loop spent getting batches.
+    - `stages`: the seconds spent in each stage, summed over the workers. The keys are `"read"`,
+      `"prepare"`, `"cache"`, `"augment"`, `"collate"`, `"batch_transform"` and `"to"`.
+    - `skipped`: the ids of the samples that `on_error` skipped or replaced, each listed once.
+    - `errors`: the error message of each of those samples, by id.
+    - `bytes_fetched`: the bytes fetched from remote storage. Reads of a `local_cache` do not count.
+    - `sources`: under a `Mix`, a dict with the `SourceStats` of each source. The keys are the
+      sources' names, or their numbers if the mix was given a list. Otherwise the dict is empty.
+    - `over_budget`: the batches delivered that held more padded tokens than `Tokens` allows.
     """
 
     samples: int

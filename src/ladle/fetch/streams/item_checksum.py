@@ -16,7 +16,7 @@ _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def checksum(item: Any) -> int:
-    """Return a CRC-32 of the values in an item. What cannot be read counts as its type's name."""
+    """Return a CRC-32 of the values in an item. An unreadable object counts as its type's name."""
     return _add(0, item, _MOST_DEPTH, True)
 
 

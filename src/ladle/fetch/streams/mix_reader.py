@@ -22,7 +22,7 @@ class MixReader:
     def __init__(
         self, state: MixState, start: Callable[[SingleStream, Plan, int], StreamReader]
     ) -> None:
-        """`start` takes a stream, the plan as that sees it, and the number of the source."""
+        """`start` opens a reader, given a stream, its view of the plan, and its source number."""
         self._streams, self._start = state.streams, start
         self._ids = mix_spec(state.stream).ids
         self._readers: dict[int, StreamReader] = {}

@@ -32,10 +32,10 @@ class MixedStream(PartsState):
 
 
 class MixState(StreamState):
-    """The state of a mix with streams. Each is handed the plan as it sees it.
+    """The `StreamState` of a mix with streams. Each stream gets its own view of the plan.
 
     Attributes:
-        streams: by the number of the source.
+        streams: the state of each stream, by its source number in the mix.
     """
 
     stream: Mix

@@ -1,4 +1,4 @@
-"""Reads one part of a stream without end, pass after pass, and finds its place again."""
+"""Reads one part of a stream endlessly, pass after pass, and saves and restores its place."""
 
 import copy
 from collections.abc import Mapping
@@ -14,13 +14,13 @@ _PASSES_KEPT = 256
 
 
 class Part:
-    """One part of a stream, whose own passes are laid end to end.
+    """One part of a stream, read as an endless sequence: each of its own passes follows the last.
 
-    A *lap* is a pass of the loader's timeline. It has no end, and only a jump such as `set_epoch`
-    begins another. Lap `n` begins with the part's own pass `n`, and numbers the part's items from 0
-    through all the own passes that follow.
+    Two kinds of pass meet here. An *own pass* is one iteration over the part. A *lap* is a pass of
+    the loader's timeline. A lap never ends, and only a jump such as `set_epoch` begins another. Lap
+    `n` begins with own pass `n`, and numbers the items from 0 through all the own passes after it.
 
-    The thread that reads adds entries while the training thread may call `save` without a lock.
+    The reading thread adds entries while the training thread may call `save` without a lock.
     """
 
     def __init__(self, records: PassRecords) -> None:
@@ -78,7 +78,7 @@ class Part:
         return length
 
     def release(self, lap: int, number: int, epoch_start: int) -> None:
-        """Forget all that leads to items before `number`, except the way back to `epoch_start`."""
+        """Drop the records of items before `number`, but keep those that lead to `epoch_start`."""
         (pass_index, begin), (kept, _) = self._pass_of(lap, number), self._pass_of(lap, epoch_start)
         self._records.release(pass_index, number - begin)
         begins = self._begins.get(lap, {})
@@ -92,7 +92,7 @@ class Part:
                     self._records.forget(passed)
 
     def save(self, lap: int, number: int, epoch_start: int) -> dict[str, Any]:
-        """Return what leads back to item `number`, and to the pass in which the epoch began."""
+        """Return the state that restores item `number`, and the pass in which the epoch began."""
         pass_index, begin = self._pass_of(lap, number)
         return {
             "pass": [pass_index, begin],
@@ -110,15 +110,15 @@ class Part:
         self._seen[pass_index] = whole("seen", saved["seen"], 0)
 
     def passes(self, lap: int, items: float) -> float | None:
-        """Return the passes that some items make, or None until a pass has been seen to end."""
+        """Convert a count of items to passes. Return None until a pass has been seen to end."""
         pass_index, begin = max(self._begins.get(lap, {}).copy().items(), default=(lap, 0))
         return items * (pass_index - lap) / begin if begin else None
 
     def _pass_of(self, lap: int, number: int) -> tuple[int, int]:
-        """Return the last own pass known to begin before item `number`, and where it begins.
+        """Return the last own pass known to begin before item `number`, and its first item.
 
-        A pass that begins right at that item does not count, since knowing of it would depend on
-        prefetching.
+        A pass that begins exactly at `number` does not count. Whether it is known yet depends on
+        prefetching, and the saved state must not.
         """
         begins = self._begins.get(lap, {}).copy()
         return max((one for one in begins.items() if one[1] < number), default=(lap, 0))

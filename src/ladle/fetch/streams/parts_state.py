@@ -109,7 +109,7 @@ class PartsState(SingleStream):
         self._parts, self._loaded = parts, True
 
     def passes(self, lap: int, items: int) -> float | None:
-        """Return the passes that `items` of all parts make, in the mean of the parts known here."""
+        """Convert a count of items over all parts to passes, averaged over this rank's parts."""
         each = [part.passes(lap, items / self._count) for part in self._parts.copy().values()]
         known = [passes for passes in each if passes is not None]
         return sum(known) / len(known) if known else None if items else 0.0

@@ -117,12 +117,12 @@ class PassRecords:
             self.snapshots.pop(key, None)
 
     def forget(self, pass_index: int) -> None:
-        """Drop the facts of a pass. If it is read again, it is not compared with the last time."""
+        """Drop the records of a pass. If it is read again, it is not checked against them."""
         for facts in (self.lengths, self.firsts, self.starts):
             facts.pop(pass_index, None)
 
     def save(self, pass_index: int, number: int, *, begun: bool) -> dict[str, Any]:
-        """Return what leads back to item `number`. `begun` says that the pass has given items."""
+        """Return the state that restores item `number`. `begun` says the pass has given items."""
         item, state, check = self.latest(pass_index, number)
         known = {
             "check": check,

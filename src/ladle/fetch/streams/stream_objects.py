@@ -90,7 +90,7 @@ def usage_of(made: Any, stream: Stream) -> Usage:
 
 
 def keeps_a_place(made: Any) -> bool:
-    """Tell whether two iterations over an object at once are known to disturb each other."""
+    """Tell whether an iterable is stateful, so that two iterations would disturb each other."""
     return has_state(made) or hasattr(made, "set_epoch")
 
 
@@ -145,10 +145,10 @@ def forget_loaded_states(made: Any) -> None:
 
 
 def loses_a_buffer(*roots: Any) -> bool:
-    """Tell whether there is a Hugging Face shuffle in a stream, whose buffer no state holds.
+    """Tell whether a stream contains a Hugging Face shuffle, whose buffer is not in its state.
 
-    A check of the next items cannot be relied on here: when the shuffled stream is a rare one
-    among several that are interleaved, those items may all come from the others.
+    The usual checksum of the next items can miss that loss. If the shuffled stream is a rare one
+    among several that are interleaved, the checked items may all come from the others.
     """
     return _HUGGING_FACE in sys.modules and any(
         is_a(part, _HUGGING_FACE, "BufferShuffledExamplesIterable") for part in _parts(*roots)

@@ -17,7 +17,8 @@ from ladle.sources.stream import SNAPSHOT_EVERY, Reading, has_state, is_hugging_
 
 # `SKIPPED` is yielded for each item that is read only to seek, so that the caller sees progress.
 SKIPPED, _END, _NOTHING = object(), object(), object()
-# `_is_exact` takes its snapshot before this item. A prime is no multiple of a stream's own batches.
+# `_is_exact` takes its snapshot before this item. It is a prime, so that it is unlikely to fall on
+# a boundary of the stream's own batches.
 _TRIAL_ITEM = 17
 
 _Result = TypeVar("_Result")
@@ -160,7 +161,7 @@ class _PassReader:
         return length
 
     def close(self, ended: bool) -> None:
-        """Release the iterable, and undo any state that Ladle loaded, lest it be applied again."""
+        """Release the iterable. Undo any state that Ladle loaded, so it is not applied again."""
         with self.claim.lock:
             if self.claim.ended:
                 return
@@ -197,7 +198,7 @@ class _PassReader:
             return None
 
     def _open(self, snapshot: Snapshot) -> Reading:
-        """Start an iteration from a snapshot, or with an empty one from where the stream stands."""
+        """Start iterating from a snapshot. If it is empty, start from the iterable's own place."""
         made, usage = self._made, self._usage
         if self._reading is not None and not has_state(made):
             # The function may have returned an iterator, which the last attempt has moved.

@@ -1,4 +1,4 @@
-"""What a loader knows of its stream, and how it reads that stream from any item on."""
+"""Defines `StreamState`, which saves a loader's place in a stream and reads on from any item."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -24,9 +24,10 @@ class OwnIds(NamedTuple):
 
 
 class StreamState(ABC):
-    """One loader's knowledge of its stream, or of its mix with streams. See `states.state_for`.
+    """The pass lengths and saved iterator states of a loader's stream, or of a mix's streams.
 
-    It survives `set_epoch`, which discards the `StreamReader`.
+    They survive `set_epoch`, which discards the `StreamReader`. `states.state_for` picks the
+    subclass.
 
     Attributes:
         lengths: the number of items in each pass of the timeline that has been read to its end.
@@ -57,8 +58,8 @@ class StreamState(ABC):
 class SingleStream(StreamState):
     """The state of one stream, which a `StreamReader` can read from any item on.
 
-    What `read` returns runs on the thread that reads the stream, and all else on the training
-    thread.
+    The generator that `read` returns runs on the thread that reads the stream. All other methods
+    run on the training thread.
     """
 
     stream: Stream
@@ -90,7 +91,7 @@ class SingleStream(StreamState):
 
     @abstractmethod
     def release(self, plan: Plan, oldest: int) -> None:
-        """Forget what leads only to ids before `oldest`, the first that the plan still needs."""
+        """Drop the records that serve only ids before `oldest`, the first id still needed."""
 
 
 class WholeState(SingleStream):

@@ -1,8 +1,9 @@
-"""The arena: memory shared with worker processes, and reused once its arrays are dropped.
+"""Allocates memory that is shared with worker processes, and reuses it once its arrays are dropped.
 
-Mapping fresh memory costs several times more than filling it, so nothing is unmapped. It all lies
-in one file without a name, which vanishes with its last user, however that user ends. The file is
-mapped in segments, and each allocation is an extent: a range of bytes within one segment.
+Mapping fresh memory costs several times more than filling it, so nothing is unmapped. The memory,
+called the *arena*, lies in one anonymous file. The system frees that file when the last process
+that uses it ends, even in a crash. The file is mapped in segments, and each allocation is an
+extent: a range of bytes within one segment.
 """
 
 import mmap
@@ -34,6 +35,8 @@ Address = tuple[int, int, int, int]
 
 
 class _Segment:
+    """One memory mapping of a range of the arena's file. `used` counts the bytes handed out."""
+
     def __init__(self, descriptor: int, start: int, size: int) -> None:
         self.map = mmap.mmap(descriptor, size, offset=start)
         self.pointer = np.frombuffer(self.map, np.uint8).ctypes.data
@@ -41,6 +44,8 @@ class _Segment:
 
 
 class _Extent(NamedTuple):
+    """The range of a segment that one allocation occupies."""
+
     segment: _Segment
     offset: int
     size: int

@@ -1,4 +1,4 @@
-"""Messages over a socket, each preceded by its length."""
+"""Sends and receives length-prefixed messages over a socket."""
 
 import socket
 from collections import deque

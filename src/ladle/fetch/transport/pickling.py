@@ -45,6 +45,8 @@ def _shared_array(address: Address, shape: tuple[int, ...], dtype: np.dtype[Any]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles an array in `arena` as its address, and a registered class as its token."""
+
     arena: Arena | None = None
 
     def reducer_override(self, value: Any) -> Any:
@@ -79,7 +81,7 @@ def dumps(
 
 
 def set_aside(buffers: list[memoryview], least: int) -> Callable[[pickle.PickleBuffer], bool]:
-    """Return the callback with which a pickler leaves buffers of `least` bytes to `buffers`."""
+    """Return a `buffer_callback` that moves buffers of at least `least` bytes to `buffers`."""
 
     def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
         raw = buffer.raw()

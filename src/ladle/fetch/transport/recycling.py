@@ -37,7 +37,7 @@ class _Lease:
 
 
 def recycled(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Do as `np.empty`, with the memory of an array that was dropped. Any thread may call this."""
+    """Work like `np.empty`, but reuse a dropped array's memory. Any thread may call this."""
     global _idle
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _SMALLEST or dtype.hasobject:

@@ -65,7 +65,7 @@ class WorkerProcess(ABC):
 
 
 def stop_all(workers: Sequence[WorkerProcess], seconds: float) -> None:
-    """Stop workers side by side, so that they share the `seconds` of grace."""
+    """Stop all workers at once, giving them `seconds` in total to end before they are killed."""
     for worker in workers:
         worker.hang_up()
     deadline = monotonic() + seconds

@@ -82,13 +82,16 @@ def pool_spec(workers: Workers) -> PoolSpec:
 
 
 class Threads(Workers):
-    """Read ahead on `count` threads: for code that waits on storage or releases the GIL.
+    """Workers that prefetch on threads. Pass them to a loader as `workers=`.
 
-    Args:
-        count: how many threads. The source and the callbacks must be thread-safe.
-        prefetch: the bytes to read ahead, as an int or as text like "1GiB". By default, just
-            enough to keep the workers busy, within 256 MiB or two batches.
-        timeout: the seconds that one sample may take before `WorkerError` names it.
+    Threads suit code that waits on storage or releases the GIL. The source and the callbacks must
+    be thread-safe.
+
+    - `count`: the number of threads.
+    - `prefetch`: how many bytes to prefetch, as an int or as text such as `"1GiB"`. The default is
+      just enough to keep the workers busy, up to 256 MiB or two batches, whichever is more.
+    - `timeout`: the seconds that the loop waits on one sample before it raises `WorkerError`. By
+      default there is no limit, and a warning names the sample after a minute.
     """
 
     _in_processes = False
@@ -110,13 +113,20 @@ class _CropThreads(Threads):
 
 
 class Processes(Workers):
-    """Read ahead in `count` fresh interpreters: for Python code that holds the GIL.
+    """Workers that prefetch in separate processes. Pass them to a loader as `workers=`.
 
-    Lambdas and classes from a script or a notebook work, and no main guard is needed.
-    `prefetch` and `timeout` are as for `Threads`.
+    Processes suit Python code that holds the GIL. Each is a fresh interpreter, not a fork. Lambdas
+    and classes from a script or a notebook work, and no main guard is needed. Processes need Linux
+    or macOS.
 
-    With `threads`, each process calls a dataset's `__getitem__` from that many threads, which
-    keep to one core: for more reads of slow storage than one interpreter can wait for.
+    - `count`: the number of processes.
+    - `threads`: how many threads in each process call the dataset's `__getitem__`, which must then
+      be thread-safe. Use it when slow storage needs more concurrent reads than one interpreter can
+      manage. On Linux, a process with several threads is pinned to one core.
+    - `prefetch`: how many bytes to prefetch, as an int or as text such as `"1GiB"`. The default is
+      just enough to keep the workers busy, up to 256 MiB or two batches, whichever is more.
+    - `timeout`: the seconds that the loop waits on one sample before it raises `WorkerError`. By
+      default there is no limit, and a warning names the sample after a minute.
     """
 
     def __init__(
@@ -139,12 +149,12 @@ class Processes(Workers):
 
 
 def takes_turns(workers: Any) -> bool:
-    """Tell the threads that `workers=None` starts for a crop from those that a user asks for."""
+    """Tell whether these are a `RandomCrop`'s default threads, which run user code in turn."""
     return isinstance(workers, _CropThreads)
 
 
 def spelled(workers: Workers | int | None) -> str:
-    """Return the `workers` argument that gives these. 0 is inline."""
+    """Return the text of the `workers` argument that gives these workers. "0" is inline."""
     return "None" if takes_turns(workers) else str(workers or 0)
 
 

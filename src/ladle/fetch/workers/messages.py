@@ -140,7 +140,7 @@ def _layout(pickled: bytes) -> Any:
 
 
 def _sendable(task: Task, value: Any, error: Exception) -> Any:
-    """Put a failure in the place of whatever cannot be pickled."""
+    """Replace each sample that cannot be pickled, or else the whole batch, with a `Failure`."""
     if not task.returns_samples:
         return Failure.of_batch(task.ids, "The transfer from a worker process", error)
     samples = value.samples(0, len(task.ids)) if isinstance(value, ColumnarSamples) else list(value)

@@ -1,4 +1,4 @@
-"""The entry point of a worker process: load the pipeline spec, then run tasks until hung up on."""
+"""The entry point of a worker process: load the spec, then run tasks until the socket closes."""
 
 import os
 import pickle

@@ -32,6 +32,8 @@ from ladle.fetch.workers.spawn import spawn
 
 
 class _Process(FedWorker, WorkerProcess):
+    """The pool's record of one worker process, with its socket and its result buffers."""
+
     def __init__(self, number: int, arena: Arena, files: list[int]) -> None:
         memory = arena.allocate(HEARTBEAT_BYTES)
         if memory is not None:

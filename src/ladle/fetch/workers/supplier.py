@@ -44,7 +44,7 @@ class Supplier:
         return len(self._pending)
 
     def takes(self, job: Job, task: Task) -> bool:
-        """Begin to read a task's rows, and return True, if it needs any from blocks."""
+        """If a task needs rows from blocks, begin to read them and return True."""
         if not task.reads or self._specs[task.source_index].source.traits.blocks is None:
             return False
         future = self._thread.submit(partial(self._timed_read, job, task))
@@ -58,10 +58,10 @@ class Supplier:
         return 0.0 if began is None else perf_counter() - began
 
     def ready(self, timeout: float | None) -> tuple[Job, Task, Supplies] | None:
-        """Return the oldest job that was taken, if its rows have been read.
+        """Return the oldest pending job with its task and rows, once those rows have been read.
 
-        While a read is past `timeout`, jobs come without rows. Their workers then read for
-        themselves, where the timeout can end the wait and name the sample.
+        While a read has run longer than `timeout`, jobs are returned without rows. Their workers
+        then read the blocks themselves, and there the timeout can end the wait and name the sample.
         """
         overdue = timeout is not None and self.busy_for() > timeout
         if not self._pending or not (self._pending[0][2].done() or overdue):

@@ -1,4 +1,4 @@
-"""The pool behind `Threads`."""
+"""Runs jobs on threads. This is the pool behind `Threads`."""
 
 import threading
 from collections.abc import Sequence
@@ -23,6 +23,8 @@ from ladle.sources.traffic import carried
 
 
 class _Thread(Worker):
+    """The pool's record of one worker thread. It is `abandoned` once it has timed out."""
+
     thread: threading.Thread
     abandoned = False
 
