@@ -8,10 +8,10 @@ _LIKENESS = 0.75
 
 
 class Settings:
-    """A parent for the objects that users configure, such as a loader or an order.
+    """A base class for the objects that users configure, such as a loader or an order.
 
-    Any attribute can be set on one. A name that is, or is near to, an argument of its class or
-    a property with a setter gives a warning, as nothing reads it.
+    Any attribute can be set. Setting one warns if its name matches or resembles a constructor
+    argument, or is a misspelling of a settable property, because Ladle would never read it.
     """
 
     # What other libraries call their settings.

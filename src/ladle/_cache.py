@@ -1,6 +1,7 @@
-"""The `Cache` that a user gives a loader or a reader.
+"""Defines `Cache`, the settings that a user gives a loader or a reader.
 
-`fetch/cache` keeps a loader's prepared samples, and `sources/local_cache` a reader's remote blocks.
+The caches themselves are elsewhere: `fetch/cache` keeps a loader's prepared samples, and
+`sources/local_cache` keeps a reader's remote blocks.
 """
 
 import os
@@ -21,12 +22,14 @@ class CacheSpec(NamedTuple):
 
 
 class Cache(Settings):
-    """Room for a loader's prepared samples (`cache=`) or a reader's remote blocks (`local_cache=`).
+    """The size and location of a cache, for a loader or for a reader of remote files.
 
-    Args:
-        budget: bytes, as an int or as text like "8GiB".
-        path: a folder on a local disk, where the cache outlives the process and may be shared
-            by the ranks of one machine. With None it is in memory, which only `cache=` allows.
+    As a loader's `cache=`, it keeps samples after `prepare`. As a reader's `local_cache=`, it keeps
+    the blocks that were fetched. It needs Linux or macOS.
+
+    - `budget`: the most bytes to keep, as an int or as text such as `"8GiB"`.
+    - `path`: a folder on a local disk. The cache then outlives the process, and the ranks of one
+      machine can share it. With `None` the cache is in memory, which only `cache=` allows.
     """
 
     def __init__(self, budget: int | str, path: str | os.PathLike[str] | None = None) -> None:

@@ -1,6 +1,6 @@
-"""Puts values of different types into one array without changing any.
+"""Combines values of different types into one array without changing any value.
 
-Left to itself, NumPy rounds large integers to floats, spells numbers as text, wraps dates that do
+By default, NumPy rounds large integers to floats, turns numbers into text, wraps dates that do
 not fit a finer unit, and drops masks and trailing NULs.
 """
 
@@ -24,7 +24,7 @@ _DTYPE = attrgetter("dtype")
 
 
 class Loss(ValueError):
-    """A value would change. It is in row `row` of array number `part`, where there are several."""
+    """A conversion would change a value. `part` is the index of its array, and `row` its row."""
 
     def __init__(self, message: str, part: int = 0, row: int = 0) -> None:
         super().__init__(message)
@@ -109,7 +109,7 @@ def stacked(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
 
 
 def exact_type(arrays: Sequence[NDArray[Any]]) -> np.dtype[Any]:
-    """Do as `promoted_type` does, but keep signed beside unsigned integers whole."""
+    """Like `promoted_type`, but a mix of signed and unsigned integers never becomes float."""
     dtypes = {array.dtype for array in arrays}
     if all(dtype.kind in "biu" for dtype in dtypes) and np.result_type(*dtypes).kind == "f":
         ends = [
@@ -162,7 +162,7 @@ def first_changed(array: NDArray[Any], dtype: np.dtype[Any]) -> tuple[int, Any] 
 
 
 def warn_of_rounding(array: NDArray[Any], dtype: np.dtype[Any], remedy: str) -> bool:
-    """Warn, and return True, if a narrower float loses more than the last digits of a fraction."""
+    """Warn and return True if a narrower float would change very large or very small values."""
     if array.dtype.kind not in "fc" or dtype.kind not in "fc" or np.can_cast(array.dtype, dtype):
         return False
     limits, sizes = np.finfo(dtype), np.abs(array)
@@ -215,7 +215,7 @@ def _changed(values: NDArray[Any], dtype: np.dtype[Any]) -> Any:
         elif dtype.kind in "iu":
             changed = values.astype(dtype) != values
         else:
-            # Some processors clamp a float that is too large, so the way back proves nothing there.
+            # Some processors clamp a float that is too large, so a round trip can hide the change.
             cast = values.astype(dtype).real
             too_large = cast >= np.float64(np.iinfo(values.dtype).max + 1)
             changed = (cast.astype(values.dtype) != values) | too_large
@@ -230,7 +230,7 @@ def _check_masks(items: Sequence[Any], kinds: set[type]) -> None:
 
 
 def _check_column(column: Any, floats: NDArray[Any]) -> None:
-    """Check a column of pandas, Polars or Arrow, whose integers become floats beside a null."""
+    """Check a pandas, Polars or Arrow column, whose integers become floats if it has a null."""
     kind = getattr(column, "dtype", None) or getattr(column, "type", None)
     if "int" in str(kind).lower() and (np.abs(floats) >= _EXACT_IN_FLOAT64).any():
         items = column.to_pylist() if hasattr(column, "to_pylist") else list(column)
@@ -252,7 +252,7 @@ def _check_integers(floats: NDArray[Any], items: Sequence[Any]) -> None:
 
 
 def _corrected(flat: NDArray[Any], items: Sequence[Any], kinds: set[type]) -> NDArray[Any]:
-    """Return `flat`, which NumPy made of `items`, or else an array that does hold them."""
+    """Return `flat`, NumPy's array of `items`, if it is exact. Otherwise build one that is."""
     kind = flat.dtype.kind
     if kinds == {int, float} and kind == "f" and max(map(abs, items)) < _EXACT_IN_FLOAT64:
         return flat

@@ -2,14 +2,15 @@
 
 
 class LadleError(Exception):
-    """The base of Ladle's own errors."""
+    """The base class of Ladle's own errors. A wrong argument raises `ValueError` or `TypeError`."""
 
 
 class SampleError(LadleError):
-    """A sample could not be read, transformed or batched.
+    """A sample could not be read, transformed or batched. The original error is `__cause__`.
 
-    `id` is the sample at fault, or None when a whole batch failed. The original error is
-    the `__cause__`.
+    Attributes:
+
+    - `id`: the id of the sample at fault, or `None` if a whole batch failed.
     """
 
     def __init__(self, message: str, id: int | None = None) -> None:
@@ -20,7 +21,9 @@ class SampleError(LadleError):
 class WorkerError(LadleError):
     """A worker could not start, kept dying or timed out.
 
-    `id` is the sample that it was reading, or None.
+    Attributes:
+
+    - `id`: the id of the sample that the worker was reading, or `None`.
     """
 
     def __init__(self, message: str, id: int | None = None) -> None:
@@ -29,10 +32,13 @@ class WorkerError(LadleError):
 
 
 class FormatError(LadleError):
-    """A file is damaged, or is not what its reader expects.
+    """A file is damaged, or is not in the format that its reader expects.
 
-    `path` is the file. `offset` is the byte at which the damage was found, or None where the
-    format cannot tell. `id` is the sample that a loader was reading, or None.
+    Attributes:
+
+    - `path`: the file.
+    - `offset`: the byte at which the damage was found, or `None` if the format cannot tell.
+    - `id`: the id of the sample that a loader was reading, or `None`.
     """
 
     def __init__(self, message: str, path: str | None = None, offset: int | None = None) -> None:
@@ -42,7 +48,7 @@ class FormatError(LadleError):
 
 
 class RemovedError(FormatError, SampleError, FileNotFoundError):
-    """A file has been removed since its source was made. Programs catch it as any of the three."""
+    """A file was removed after its source was built. Users may catch any of the three bases."""
 
 
 class StateError(LadleError):

@@ -1,7 +1,7 @@
-"""Writing a file so that a reader finds the old one or the new one, and never a part.
+"""Replaces a file atomically, so that a reader sees either the old file or the whole new one.
 
-The new file is written as a draft beside the old. Its writer holds a lock on the draft, which the
-system releases if the writer is killed. A later writer in that folder removes unlocked drafts.
+The new file is first written as a draft in the same folder. The writer holds a lock on the draft,
+which the system releases if the writer is killed. Later writers remove unlocked drafts.
 """
 
 import os
@@ -24,9 +24,9 @@ _swept: set[str] = set()
 def replacing(
     path: str | os.PathLike[str], *, mode: int = 0o666, durable: bool = True
 ) -> Iterator[BinaryIO]:
-    """Yield a new file, which takes the place of `path` if the block ends well.
+    """Yield a new file, which replaces `path` if the `with` block ends without an error.
 
-    If `durable`, it is on the disk by then, so that a power cut leaves one of the two as well.
+    If `durable`, the file is synced before the rename, so a power cut also leaves one whole file.
     """
     folder, name = os.path.split(path)
     # Files that need not be durable come by the thousand, so their folder is listed only once.

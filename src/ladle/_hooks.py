@@ -1,8 +1,10 @@
-"""The methods and attributes that Ladle looks for on a user's objects.
+"""Lists the methods and attributes that Ladle looks for on a user's objects.
 
 Users inherit from nothing: Ladle finds each hook by its name. These protocols are the one list of
 the hooks and their types, and `docs/extending/writing.md` is the same list for users.
-Import this module only under `TYPE_CHECKING`, because creating protocols would slow down `import ladle`.
+
+Import this module only under `TYPE_CHECKING`, because creating the protocols would slow down
+`import ladle`.
 """
 
 from collections.abc import Sequence
@@ -48,7 +50,7 @@ class HasCacheKey(Protocol):
     """A source or a `prepare` that says itself when a disk cache is out of date."""
 
     def cache_key(self) -> Any:
-        """Return a value that stands for the object's attributes in the name of the cache."""
+        """Return a value that identifies the disk cache, in place of the object's attributes."""
 
 
 class HasEpoch(Protocol):
@@ -58,7 +60,7 @@ class HasEpoch(Protocol):
 
 
 class Resumable(Protocol):
-    """A stream's iterable or iterator that can go back to a place without reading up to it."""
+    """A stream's iterable or iterator that can resume without rereading the earlier items."""
 
     def state_dict(self) -> Any: ...
 

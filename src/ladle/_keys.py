@@ -1,6 +1,7 @@
-"""Randomness derived from coordinates, so that nothing depends on who asks, or when.
+"""Derives randomness by hashing coordinates, such as the seed, the pass and the position.
 
-Saved states rely on every constant here. Changing one changes the order of stored runs.
+A result therefore does not depend on which worker computes it, or when. Saved states rely on every
+constant here: changing one changes the order of stored runs.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 Ids = NDArray[np.int64]
 
-# What a key is for. Two uses of one seed must never share a stream.
+# The purposes of keys. Two uses of one seed must never get the same random numbers.
 ORDER, SPLIT, AUGMENT, BATCH, SAMPLE_GLOBALS, BATCH_GLOBALS, ECHO, USE_GLOBALS = range(1, 9)
 DRAWS, REPLACE, MIX, PACK = 9, 10, 11, 12
 
@@ -36,7 +37,7 @@ def derive_many(key: int, counters: Ids) -> NDArray[np.uint64]:
 
 
 def derive_rows(key: int, counters: Ids, width: int) -> NDArray[np.uint64]:
-    """Return `derive_many` of a row of `width` counters from each on, in fewer passes."""
+    """Return one row for each counter `c`: `derive_many` of `c` up to `c + width - 1`."""
     firsts = counters.view(np.uint64) * np.uint64(_GAMMA) + np.uint64(key)
     return _finalised(firsts[:, None] + np.arange(width, dtype=np.uint64) * np.uint64(_GAMMA))
 
@@ -53,12 +54,12 @@ def _finalised(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def fractions(words: NDArray[np.uint64]) -> NDArray[np.float64]:
-    """Turn hashes into numbers from 0 up to 1. The result is exact, so the same everywhere."""
+    """Turn hashes into floats in [0, 1). The arithmetic is exact, so all platforms agree."""
     return np.multiply((words >> np.uint64(11)).view(np.int64), 2.0**-53, dtype=np.float64)
 
 
 def below(words: NDArray[np.uint64], limits: Ids | int) -> Ids:
-    """Turn hashes into whole numbers from 0 up to `limits`."""
+    """Turn hashes into integers in [0, `limits`)."""
     # As `fractions(words) * limits`, since a power of two scales exactly.
     return ((words >> np.uint64(11)).view(np.int64) * (limits * 2.0**-53)).astype(np.int64)
 

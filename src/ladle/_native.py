@@ -1,4 +1,4 @@
-"""The C kernel, or None where it could not be built. Each of its users has a fallback in Python."""
+"""Imports the C kernel, or None if it was not built. Each caller has a fallback in Python."""
 
 from importlib import import_module
 from typing import Any

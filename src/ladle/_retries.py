@@ -1,4 +1,4 @@
-"""Which errors may pass, and how long to wait before trying again."""
+"""Decides which errors are transient, and how long to wait before a retry."""
 
 import os
 import time
@@ -13,7 +13,7 @@ _FIRST_PAUSE, _GROWTH, _LONGEST_PAUSE = 0.02, 4, 30.0
 
 
 class TriedError(OSError):
-    """Is not to be retried: a reader has done so already, or has found that it cannot help."""
+    """An error not to retry: a reader has retried already, or knows that a retry cannot help."""
 
 
 def may_pass(error: BaseException | None) -> bool:
@@ -26,7 +26,7 @@ def back_off(retry: int) -> None:
 
 
 def retried(attempt: Callable[[], T], retries: int, wait: Callable[[int], None] = back_off) -> T:
-    """Call `attempt`, and up to `retries` more times after errors that may pass."""
+    """Call `attempt`, and retry up to `retries` times after transient errors."""
     for retry in range(retries):
         try:
             return attempt()
@@ -38,6 +38,6 @@ def retried(attempt: Callable[[], T], retries: int, wait: Callable[[int], None] 
 
 
 def pause(seconds: float) -> None:
-    """Wait for so long, give or take half, lest all workers come back at once."""
+    """Sleep for 0.5 to 1.5 times `seconds`, so that workers do not all retry at once."""
     # Not from a generator, which the user may have seeded.
     time.sleep(seconds * (0.5 + os.urandom(1)[0] / 255))

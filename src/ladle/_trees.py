@@ -16,15 +16,15 @@ import numpy as np
 
 from ladle._errors import SampleError
 
-# The containers that a sample may have one inside another. Each walk over a sample counts them as
-# it descends, so that none reaches Python's limit on recursion.
+# How deeply a sample's containers may nest. Each walk over a sample counts its depth, so that no
+# walk reaches Python's recursion limit.
 MAX_DEPTH = 100
 
 _COMMON_LEAVES = frozenset({np.ndarray, int, float, bool, str, bytes, list})
 
 
 class TooDeep(SampleError):
-    """A sample is nested past `MAX_DEPTH`. Whoever knows its id raises `TooDeep.of(id)` instead."""
+    """A sample is nested past `MAX_DEPTH`. A caller that knows the id raises `TooDeep.of(id)`."""
 
     @classmethod
     def of(cls, index: int | None = None) -> "TooDeep":
@@ -106,7 +106,7 @@ def leaves(node: Any) -> list[Any]:
 
 
 def accessor(node: Any, name: Any) -> str:
-    """Spell the way from a container to one child, such as `['image']` or `.label`."""
+    """Return the code that gets one child from a container, such as `['image']` or `.label`."""
     return f"[{name!r}]" if isinstance(node, (tuple, list, Mapping)) else f".{name}"
 
 

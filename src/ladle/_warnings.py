@@ -1,4 +1,4 @@
-"""Warnings that point at the user's own line, however deep within Ladle they are given."""
+"""Issues warnings at the user's own line, however deep in Ladle they arise."""
 
 import sys
 import warnings

@@ -58,7 +58,7 @@ def _ladle(context: click.Context, version: bool) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     if arguments is None:
-        # The process is ours. To sweep the imported modules at its exit takes longer than a plan.
+        # We own the process, so skip garbage collection at exit. It takes longer than a plan.
         gc.freeze()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

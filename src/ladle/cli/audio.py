@@ -1,4 +1,4 @@
-"""What `ladle inspect` says of audio files, all of it from their headers."""
+"""Summarises audio files for `ladle inspect`, from their headers alone."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""What some files hold, as the reader that `ladle.open` picks for them sees it."""
+"""Opens the files named on the command line, and finds their schema and sample size."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -20,6 +20,8 @@ _LOOKED_AT = 32
 
 
 class Contents:
+    """Files opened with the reader that `ladle.open` picks, and facts from a few samples."""
+
     def __init__(self, paths: Sequence[str], options: Mapping[str, Any]) -> None:
         # The command trains nothing, so it takes audio of mixed rates as it is.
         given = paths[0] if len(paths) == 1 else paths
@@ -35,9 +37,9 @@ class Contents:
 
     @cached_property
     def looked_at(self) -> dict[int, dict[str, Any] | Exception]:
-        """The parts of a few samples by name, or why they cannot be read, by id."""
+        """A few samples by id: each is a dict of its fields, or the error from reading it."""
         source, most = self.source, min(_LOOKED_AT, len(self.source))
-        # To reach all over such files would decode as many blocks.
+        # For files in blocks, take the first samples. Spreading out would decode a block for each.
         spread = most if self.reader.traits.blocks else len(source)
         found: dict[int, dict[str, Any] | Exception] = {}
         for index in (turn * spread // most for turn in range(most)):

@@ -1,4 +1,4 @@
-"""Counts what a loader's epochs hold by running its plan, which reads nothing."""
+"""Counts the steps and rows in a loader's epochs by running its plan. It reads no data."""
 
 from collections import Counter
 from fractions import Fraction
@@ -12,7 +12,7 @@ _MOST_WALKED = 20_000
 
 
 class Epoch(NamedTuple):
-    """All counts but `steps` are over all ranks."""
+    """The counts of one epoch. All except `steps` are summed over the ranks."""
 
     steps: int
     rows: int  # that the epoch has to cut into steps
@@ -23,11 +23,11 @@ class Epoch(NamedTuple):
 
 
 class Run:
-    """The epochs of a new loader whose epochs are `passes` long, and whose size stays."""
+    """Counts the epochs of a new loader with a fixed batch size and `passes` passes an epoch."""
 
     def __init__(self, loader: Loader, passes: Fraction) -> None:
         self._plan = view_of(loader).next_plan()
-        # After so many, an epoch begins with a pass again, and the counts repeat.
+        # After `_period` epochs, an epoch again starts at the start of a pass, so counts repeat.
         self._passes, self._period = passes, passes.denominator
         self._epochs: list[Epoch] = []
         self._dealt: dict[int, tuple[Counter[int], int]] = {}

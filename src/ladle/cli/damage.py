@@ -16,7 +16,7 @@ _CHUNK_BYTES, _CHUNK_ROWS = 2**23, 2**14
 
 
 class Damage(NamedTuple):
-    """One fault, and the samples that it costs."""
+    """One fault in a file, and the samples that are lost to it."""
 
     id: int  # of the first
     samples: int
@@ -55,7 +55,7 @@ def all_damage(contents: Contents, advance: Callable[[int], None]) -> list[Damag
 def _search(source: FileReader, ids: range, images: set[str]) -> list[Damage]:
     if (error := _failure(source, ids, images)) is None:
         return []
-    # An error names its place, so the same one at both ends is that of a whole block.
+    # A message includes the error's location. The same message at both ends means one bad block.
     ends = (_failure(source, end, images) for end in (ids[:1], ids[-1:]))
     if len(ids) == 1 or all(end is not None and str(end) == str(error) for end in ends):
         return [Damage.of(ids, error)]
@@ -80,7 +80,7 @@ def _failure(source: FileReader, ids: range, images: set[str]) -> Exception | No
 
 
 def _joined(found: Iterable[Damage]) -> list[Damage]:
-    """Make one of the parts of each fault."""
+    """Merge the entries that describe the same fault."""
     faults: dict[str, Damage] = {}
     for damage in found:
         if first := faults.get(damage.message):

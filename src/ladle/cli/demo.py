@@ -1,4 +1,4 @@
-"""`ladle demo`. Run as a module, this is the new process that resumes."""
+"""The `ladle demo` command. It also runs this module as the child process that resumes."""
 
 import hashlib
 import json
@@ -36,6 +36,8 @@ _STOP, _STEPS = 333, 520
 
 
 class SlowStorage:
+    """A dataset that sleeps in each read, to imitate slow storage."""
+
     def __init__(self, images: Any, labels: Any) -> None:
         self._images, self._labels = images, labels
 

@@ -1,4 +1,4 @@
-"""The demo's data and its model: digits drawn in a shaky hand, and a network of two layers."""
+"""The demo's data and model: synthetic handwritten digits, and a two-layer network."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What `ladle inspect` says of images, in their own files or in the fields of any other format."""
+"""Summarises and verifies images for `ladle inspect`, in image files or in other formats."""
 
 from collections import Counter
 from collections.abc import Container, Iterator
@@ -19,7 +19,7 @@ from ladle.sources.formats.images.modes import UnsupportedError
 
 
 def encoded_images(contents: Contents) -> dict[str, list[bytes]]:
-    """Return, by field, the image files that the samples which were looked at hold undecoded."""
+    """Return the undecoded image files in the inspected samples, by field."""
     found: dict[str, list[bytes]] = {}
     for parts in contents.sound:
         for name, data in _files(parts):

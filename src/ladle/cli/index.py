@@ -1,4 +1,4 @@
-"""`ladle index`."""
+"""The `ladle index` command, which builds indexes ahead of training."""
 
 import os
 from typing import Any

@@ -1,4 +1,4 @@
-"""`ladle inspect`."""
+"""The `ladle inspect` command, which describes files and checks them for damage."""
 
 import os
 import tempfile
@@ -72,7 +72,7 @@ def command(
 
 @contextmanager
 def _new_indexes() -> Iterator[None]:
-    """Use no index that was kept: a file can rot and keep its size and its date."""
+    """Ignore stored indexes, because a file can be corrupted and keep its size and date."""
     before = os.environ.get("LADLE_CACHE_DIR")
     with tempfile.TemporaryDirectory() as folder, under(Command(None)):
         os.environ["LADLE_CACHE_DIR"] = folder

@@ -1,4 +1,4 @@
-"""How values are written on the command line, and the options that commands share."""
+"""Parses option values, and defines the options that several commands share."""
 
 import ast
 import re
@@ -123,7 +123,7 @@ report_file = click.option(
 
 
 def default_index_dir(command: Callable[..., None]) -> Any:
-    """Add `--index-dir`, which holds for each reader that the command builds without its own."""
+    """Add `--index-dir`, the default for each reader that is built without an `index_dir`."""
 
     @wraps(command)
     def run(index_dir: str | None, **arguments: Any) -> None:

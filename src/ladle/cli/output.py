@@ -1,4 +1,4 @@
-"""Tables and progress bars. Through a pipe there is no colour, no wrapping and no bar."""
+"""Prints tables and progress bars. Piped output has no colour, wrapping or bars."""
 
 import json
 import sys
@@ -13,7 +13,7 @@ from ladle.report.formatting import printable
 
 
 class Output:
-    """An answer in both its forms: lines for a person, and facts for a program."""
+    """A command's result in two forms: lines for a table, and facts for `--json`."""
 
     def __init__(self, keys: Iterable[str] = ()) -> None:
         """The facts named by `keys` stay null unless they are given."""
@@ -38,7 +38,7 @@ def print_table(
     """Print text in columns, one for each style. Nothing in it is taken for markup."""
     cells = [list(map(printable, row)) for row in rows]
     if not sys.stdout.isatty():
-        # Without rich, whose import is a sixth of the time that a script waits for a plan.
+        # Avoid importing rich, which would be a sixth of the time that `ladle plan` takes.
         cells[:0] = [list(header)] * bool(header)
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
@@ -56,7 +56,7 @@ def print_table(
 
 
 def note_missing_kernel() -> None:
-    """pip hides the output of a build, so this is where a user learns that it failed."""
+    """Warn if the C kernel is missing. pip hides build output, so users would not know."""
     if _native.kernel is None:
         click.echo(
             "Ladle is installed without its C kernel, so shuffling, TFRecords, tables, large "

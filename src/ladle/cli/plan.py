@@ -1,4 +1,4 @@
-"""`ladle plan`: its options."""
+"""The `ladle plan` command and its options. Other modules compute the figures."""
 
 import math
 import textwrap

@@ -1,4 +1,4 @@
-"""The figures of `ladle plan`, each with its working."""
+"""Computes the steps, memory and time for `ladle plan`, each with the arithmetic behind it."""
 
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -21,11 +21,13 @@ KEYS = (
     *("least_fetch_bytes", "most_fetch_bytes", "job_fetch_bytes"),
     *("window_bytes", "index_bytes", "order_bytes", "advice"),
 )
-# Stands for the data where only memory is asked about.
+# A placeholder for the number of samples, when the user asks only about memory.
 _PLENTY = 2**50
 
 
 class Question(NamedTuple):
+    """The options of `ladle plan` that decide the steps of a run."""
+
     batch_size: int | None
     global_batch_size: int | None
     replicas: int
@@ -37,7 +39,7 @@ class Question(NamedTuple):
 
 
 class Answer:
-    """The figures for one question. The plan counts them, and the working only explains them."""
+    """The figures for a `Question`. They come from a real plan; the text only explains them."""
 
     def __init__(self, asked: Question, samples: int | None, origin: str) -> None:
         self.output, self._asked = Output(KEYS), asked
@@ -197,7 +199,7 @@ class Answer:
         self.output.add("Micro-batches per step", f"{parts:,}", working, micro_batches=parts)
 
     def _others(self, field: str) -> str:
-        """Return the ending for a working that holds only for the first epoch, if it needs one."""
+        """Return a suffix that gives the range of a count if it differs between epochs, or ""."""
         same = len(set(self._run.each(field, self._asked.epochs))) == 1
         return "" if same else f" in the first epoch, and {self._range(field)} over the run"
 

@@ -1,4 +1,4 @@
-"""The lines of `ladle plan` on what each rank fetches and holds, and its advice."""
+"""Formats what each rank fetches and holds for `ladle plan`, and advises on wasteful jobs."""
 
 from collections.abc import Iterator
 

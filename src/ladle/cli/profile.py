@@ -1,4 +1,4 @@
-"""`ladle profile`."""
+"""The `ladle profile` command, which profiles the loader that a user's function returns."""
 
 import os
 import sys

@@ -19,7 +19,7 @@ from ladle.sources.blocks.forecast import Forecast
 if TYPE_CHECKING:
     from ladle.sources.formats.file_reader import FileReader
 
-# To arrange more takes this command over 4 GB of memory.
+# Ordering more blocks than this would take over 4 GB of memory.
 _MOST_BLOCKS = 2**25
 _SEED = 0  # the loader's default
 _PLAIN = (dict, list, tuple, set, str, bytes, int, np.ndarray)
@@ -46,7 +46,7 @@ class Costs(NamedTuple):
 
 
 def of_files(reader: "FileReader") -> Data:
-    """Describe the files of a reader. It must not have decoded any, since its memory is counted."""
+    """Describe a reader's files. Call it before any read, or decoded blocks count as index."""
     index_bytes, remote = _memory(reader), any(file.remote for file in reader.all_files())
     blocks, dealt = reader.traits.blocks, reader.stored_blocks()
     return Data(len(reader), blocks, dealt, reader.stored_bytes(), remote, index_bytes)
@@ -115,7 +115,7 @@ def costs(data: Data, ranks: int, *, shuffle: bool, stripes: int | None) -> Cost
 
 
 def _joined(rows: Ids, blocks: Ids, owners: Ids, lengths: Ids) -> Ids:
-    """Give one piece all the rows that its owner has in its block, since that is fetched once."""
+    """Move all of an owner's rows in a block to one piece, because a block is fetched once."""
     cut = np.flatnonzero(rows < lengths[blocks])
     pairs = blocks[cut] * (owners.max() + 1) + owners[cut]
     _, firsts, alike = np.unique(pairs, return_index=True, return_inverse=True)
@@ -126,7 +126,7 @@ def _joined(rows: Ids, blocks: Ids, owners: Ids, lengths: Ids) -> Ids:
 
 
 def _tables(order: Order, this_pass: PassInfo, blocks: Blocks, *, passes: int) -> int:
-    """Return the bytes, beyond `blocks`, of an order that keeps that many passes arranged."""
+    """Return the memory of an order's tables when it holds `passes` passes, without `blocks`."""
     before = _memory((order, blocks))
     order.ids(np.zeros(1, np.int64), this_pass)
     return before - _memory(blocks) + passes * (_memory((order, blocks)) - before)

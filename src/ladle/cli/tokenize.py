@@ -1,4 +1,4 @@
-"""`ladle tokenize`."""
+"""The `ladle tokenize` command, which makes token files ahead of training."""
 
 import os
 from contextlib import ExitStack

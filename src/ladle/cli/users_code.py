@@ -12,7 +12,7 @@ import click
 
 from ladle._errors import LadleError
 
-# How the names of files begin that are Ladle's, or Python's machinery for imports.
+# Path prefixes of Ladle's own files and of Python's import machinery.
 _OURS = (
     f"{Path(__file__).parent.parent}{os.sep}",
     f"{Path(os.__file__).with_name('importlib')}{os.sep}",

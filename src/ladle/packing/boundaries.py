@@ -9,14 +9,17 @@ from ladle import backends
 
 
 def varlen(data: Mapping[str, Any]) -> dict[str, Any]:
-    """Return what variable-length attention needs for a batch of packed rows, laid end to end.
+    """Return the arguments that variable-length attention needs for a batch of packed rows.
 
-        model(**data, **ladle.varlen(data), use_cache=False)
+    Use it as `model(**data, **ladle.varlen(data), use_cache=False)`. The rows are treated as one
+    long sequence of tokens, in which each document, and each row's padding, is a sequence.
 
-    `cu_seq_lens_q` and `cu_seq_lens_k` are int32: where each sequence starts, and then the number
-    of tokens. They are torch tensors on the batch's device if the batch is of torch, and otherwise
-    NumPy arrays. `max_length_q` and `max_length_k` are the length of the longest sequence. A row's
-    padding counts as a sequence.
+    - `data`: the data of a batch or a micro-batch from a `Pack`: a dict with `position_ids`.
+
+    The result is a dict. `cu_seq_lens_q` and `cu_seq_lens_k` are the same int32 array: the start
+    of each sequence, followed by the total number of tokens. For a batch of torch tensors it is a
+    tensor on their device, and otherwise a NumPy array. `max_length_q` and `max_length_k` are the
+    length of the longest sequence.
     """
     if not isinstance(data, Mapping) or "position_ids" not in data:
         raise TypeError("varlen takes the data of a batch from a Pack: a dict with 'position_ids'.")

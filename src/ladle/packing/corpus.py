@@ -18,13 +18,13 @@ from ladle.sources.formats.tokens.stored import StoredArray
 from ladle.sources.io.files import MOST_MAPS, identities
 
 FIELDS = (TOKENS, LABELS, "position_ids", "document_ids")
-# After a look for overwritten files, the next waits this many times as long as it took. So a loop
-# that trains has one before each batch, and a loop that only reads loses a twentieth of its time.
+# The pause between checks for overwritten files, as a multiple of the last check's duration. A
+# training loop thus checks before every batch, and a loop that only reads loses 5% of its time.
 _BETWEEN_LOOKS = 20
 
 
 class Begun(NamedTuple):
-    """A batch that the kernel's thread is to write."""
+    """A batch that has been queued for the kernel's background thread to write."""
 
     ticket: Any
     segments: Segments
@@ -32,18 +32,18 @@ class Begun(NamedTuple):
 
 
 class Corpus:
-    """Documents as tokens, in the order in which they are stored. Threads share it.
+    """The tokens of all documents, in stored order. Several threads may use one corpus at once.
 
     Attributes:
-        fields: the values of each packed field, for each shard that has tokens.
+        fields: for each packed field, its values in each shard that has tokens.
         damage: the runs of documents that could not be read.
-        damaged: the id of each such document, and the number of its run.
+        damaged: one row for each such document: its id, and the index of its run in `damage`.
     """
 
     def __init__(
         self, shards: Sequence[TokenShard], ids: Ids | None, eos: int | None, pad: int
     ) -> None:
-        """`ids` says which of the shards' documents are packed, in the order of their own ids."""
+        """`ids[i]` is where document `i` lies among the shards' documents. None packs them all."""
         self._eos, self._pad = eos or 0, pad
         filled = [shard for shard in shards if shard.size]
         self.fields = {name: [own.fields[name] for own in filled] for name in _packed(shards)}
@@ -93,7 +93,7 @@ class Corpus:
         return [fields, self._begins, self._ends, self._ids]
 
     def sizes(self) -> Ids:
-        """Return the places that each document takes in rows, as a new array."""
+        """Return each document's number of tokens, including an added `eos`, as a new array."""
         sizes = self._ends - self._begins
         sizes += self._closes
         return sizes
@@ -105,7 +105,7 @@ class Corpus:
         return Spans(ids, begins, stored, stored + self._closes[first:stop])
 
     def compact_type(self, name: str) -> np.dtype[Any]:
-        """Return the narrowest type for `values` of a field."""
+        """Return the narrowest dtype that holds a field's values, including `eos` and `pad`."""
         closing = max(self._eos, self._pad) if name == TOKENS else 0
         dtypes = {own.dtype for own in self.fields[name]}
         return np.result_type(*dtypes, *([np.min_scalar_type(closing)] if closing else []))
@@ -146,17 +146,17 @@ class Corpus:
         return kernel is not None and self._views[TOKENS].suit_the_kernel
 
     def begin(self, segments: Segments, shape: tuple[int, int]) -> Begun:
-        """Have the kernel's thread write a batch."""
+        """Queue a batch for the kernel's background thread to write."""
         out = np.empty((len(FIELDS), *shape), np.int64)
         views = self._views[TOKENS].checked(segments, self._shard_starts)
         source = segments, self._shard_starts, views
         return Begun(kernel.begin_segments(*source, out, self._eos, self._pad, True), segments, out)
 
     def collect(self, begun: Begun, later: Begun | None) -> dict[str, NDArray[Any]]:
-        """Return a batch that was begun. Instead of waiting for it, write a `later` one."""
+        """Return a queued batch. If it is not ready, write the `later` batch instead of waiting."""
         if kernel.collect_segments(begun.ticket, later and later.ticket):
             return self._batch(begun.segments, begun.out)
-        self._views[TOKENS].clear()  # A file has shrunk. To map it again raises the error.
+        self._views[TOKENS].clear()  # A file has shrunk. Mapping it again raises the error.
         return self.rows(begun.segments, (begun.out.shape[1], begun.out.shape[2]))
 
     def _batch(
@@ -174,7 +174,7 @@ class Corpus:
     def _finished(
         self, name: str, values: NDArray[Any], segments: Segments, out: Ids
     ) -> NDArray[Any]:
-        """Give a further field its values at the added end-of-document tokens, and mask labels."""
+        """Fill in an extra field at the added `eos` tokens. For labels, also apply the mask."""
         counts = segments["count"]
         added = (segmenting.places_of(segments) + counts)[
             (segments["size"] > counts) & (counts > 0)
@@ -200,9 +200,9 @@ class _Views(dict[int, memoryview]):
         return _Views, (self._values,)
 
     def checked(self, segments: Segments, shard_starts: Ids) -> "_Views":
-        """Forget the overwritten files among some segments', so that mapping them again raises.
+        """Unmap any overwritten file that the segments use, so that mapping it again raises.
 
-        To touch a map beyond the end of a file that has shrunk would kill the process.
+        Reading a memory map past the end of a file that has shrunk would kill the process.
         """
         if (began := perf_counter()) >= self._next_look and self:
             for after in set(shard_starts.searchsorted(segments["source"], "right").tolist()):
@@ -225,7 +225,7 @@ def _read(values: list[Values], shard: int, start: int, stop: int) -> NDArray[An
 
 
 def _in_place(segments: Segments, tokens: NDArray[Any]) -> tuple[Segments, Ids, Any]:
-    """Return the kernel's arguments for tokens that lie in their rows already."""
+    """Return the kernel's arguments for tokens that are already arranged as rows."""
     moved = segments.copy()
     moved["source"] = segmenting.places_of(segments)
     return moved, np.array([0, tokens.size], np.int64), [np.ravel(tokens).data]
@@ -237,7 +237,10 @@ def _widest(values: list[Values]) -> np.dtype[Any]:
 
 
 def _packed(shards: Sequence[TokenShard]) -> list[str]:
-    """Return the fields that have a value for every token. Refuse one that nearly has."""
+    """Return the fields that have a value for every token.
+
+    Raise if some documents break that rule for `labels`, or for a field that most documents fit.
+    """
     names = [TOKENS]
     documents = sum(np.count_nonzero(shard.lengths) for shard in shards)
     for name, (fitting, misfit) in joined_fits(shards).items():

@@ -1,6 +1,7 @@
-"""Deals parts of documents to rows: end to end, or by best fit. Stored runs rely on the results.
+"""Assigns documents to rows: end to end, or by best fit. Saved states rely on the results.
 
-Both methods take *spans*, which are `SEGMENT`s but for their size: a span may be longer than a row.
+Both methods take *spans*. A span is a document or a part of one. Unlike a segment, it may be
+longer than a row.
 """
 
 from bisect import bisect_left, insort
@@ -13,7 +14,7 @@ from ladle._native import kernel
 from ladle.orders.permutation import shuffled
 from ladle.packing.segments import SEGMENT, BlockLayout, Segments, spanned
 
-# What a key is for.
+# Separate purposes for `derive`, so that the two shuffles are independent.
 _DOCUMENTS, _ROWS = 1, 2
 
 
@@ -29,13 +30,16 @@ class Spans(NamedTuple):
         return Spans(*(column[chosen] for column in self))
 
     def parts(self, owners: Ids, starts: Ids, sizes: Ids) -> "Spans":
-        """Return, for each of `owners`, `sizes` places of that span from `starts` on."""
+        """Cut new spans: part `i` is `sizes[i]` tokens of span `owners[i]`, from `starts[i]`."""
         stored = np.minimum(self.stored[owners] - starts, sizes)
         return Spans(self.document[owners], self.source[owners] + starts, stored, sizes)
 
 
 def joined(spans: Spans, length: int, key: int, first: int = 0, last: int = 0) -> BlockLayout:
-    """Shuffle the spans, but for some `first` and `last`, lay them end to end, and cut rows."""
+    """Shuffle the spans, lay them end to end, and cut the result into rows.
+
+    `first` spans at the start and `last` spans at the end keep their places.
+    """
     count = len(spans.size)
     turn = np.arange(count)
     if (free := count - first - last) > 1:
@@ -52,7 +56,7 @@ def joined(spans: Spans, length: int, key: int, first: int = 0, last: int = 0) -
 
 
 def fitted(spans: Spans, length: int, key: int) -> BlockLayout:
-    """Pack by best fit, the longest first, and shuffle the rows. Only a longer span is cut."""
+    """Pack by best fit, longest first, and shuffle the rows. Only spans over `length` are cut."""
     parts = _at_most_a_row(spans, length)
     turn = shuffled(len(parts.size), derive(key, _DOCUMENTS))
     longest_first = turn[_falling(parts.size[turn], length)]
@@ -83,7 +87,7 @@ def _falling(sizes: Ids, length: int) -> Ids:
 
 
 def _best_fit(sizes: Ids, length: int) -> Ids:
-    """Put each size in the row that it leaves least room in, the oldest such, or else a new one."""
+    """Return a row for each size: the fullest that has room (the oldest on a tie), or a new one."""
     rows = np.empty(len(sizes), np.int64)
     if kernel is not None:
         kernel.best_fit(sizes, length, rows)
@@ -102,7 +106,7 @@ def _best_fit(sizes: Ids, length: int) -> Ids:
 
 
 def _padded(parts: Spans, rows: Ids, length: int) -> BlockLayout:
-    """Return the layout of parts that lie in rising `rows`, with padding where a row has room."""
+    """Return the layout of parts that are sorted by row, adding padding to rows that have room."""
     firsts = np.append(0, np.flatnonzero(np.diff(rows)) + 1)
     room = length - np.add.reduceat(parts.size, firsts)
     before = np.append(0, np.cumsum(room > 0))

@@ -1,7 +1,7 @@
-"""Decides which documents share a row. Stored runs rely on every number here.
+"""Decides which documents share a row. Saved states rely on every constant here.
 
-A *block* is a run of rows that are made of neighbours in storage. Its layout is worked out when one
-of its rows is first read, so a rank pays only for the blocks that it reads.
+A *block* is a run of rows made from documents that are adjacent in storage. A block's layout is
+computed when one of its rows is first read, so a rank pays only for the blocks that it reads.
 """
 
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from ladle.packing.corpus import Corpus
 from ladle.packing.fitting import Spans
 from ladle.packing.segments import BlockLayout
 
-# The tokens of a block, by method. Best fit leaves less padding the more it can choose from.
+# The tokens in a block, for each method. Best fit leaves less padding in a larger block.
 JOINED_TOKENS, FITTED_TOKENS = 2**21, 2**24
 FITTED_ROWS = range(2**10, 2**16 + 1)
 
@@ -30,10 +30,10 @@ class Settings(NamedTuple):
 
 
 class Layout(dict[int, BlockLayout]):
-    """The layout of each block of a corpus, made on first use. It is pickled without them.
+    """The layout of each block of a corpus, computed on first use and left out of pickles.
 
     Attributes:
-        starts: the first row of each block, and then the number of rows.
+        starts: the first row of each block, followed by the total number of rows.
     """
 
     def __init__(self, corpus: Corpus, settings: Settings) -> None:
@@ -69,7 +69,7 @@ class Layout(dict[int, BlockLayout]):
         if method == "fit":
             layout = fitting.fitted(spans, length, key)
         else:
-            # A document that crosses into another block stays at that end, so that it is unbroken.
+            # A document shared with an adjacent block stays at that end, so it remains contiguous.
             first, last = (self._skips[block : block + 2] > 0).tolist()
             layout = fitting.joined(spans, length, key, first, last)
         self[block] = layout

@@ -26,25 +26,26 @@ _LONGEST, _LAST_TOKEN = 2**24, 2**32 - 1
 
 
 class Pack(Source[PackReader]):
-    """Documents packed into rows of `length` tokens, for a language model.
+    """A source that packs documents into rows of `length` tokens, for a language model.
 
-        ladle.Pack(ladle.open(files), 2048, tokenize=tokenizer, eos=tokenizer.eos_token_id)
+    A sample is a dict of `input_ids`, `labels`, `position_ids` and `document_ids`, plus any other
+    field of the documents that has one value for each token. Text is tokenised once, when the
+    `Pack` is built, into token files that all ranks and later runs share. Given a `Stream`, `Pack`
+    tokenises on the fly and returns a stream of rows.
 
-    A sample has `input_ids`, `labels`, `position_ids` and `document_ids`, and any further field of
-    the documents that has a value for each token. Text is tokenised once, into token files that all
-    ranks and later runs share. A `Stream` is tokenised on the fly, and gives a stream of rows.
-
-    Args:
-        documents: a source or a `Stream` of texts, of tokens, or of dicts that hold either.
-        length: the tokens in a row.
-        tokenize: a Hugging Face tokenizer, or a function from a list of texts to their tokens.
-        field: the key of the text or the tokens. By default it is "text" or "input_ids".
-        eos: a token that is added to each document which does not end with it.
-        pad: the token that fills what is left of a row.
-        method: "join" lays documents end to end, and cuts rows. "fit" packs them by best fit, and
-            cuts only a document that is longer than a row.
-        seed: decides which neighbours share a row.
-        token_dir: a folder or URL for the token files. By default they are in the user's cache.
+    - `documents`: a source or a `Stream`. Each document is a text, a list or array of tokens, or
+      a dict that holds one of these.
+    - `length`: the number of tokens in a row.
+    - `tokenize`: a Hugging Face tokenizer, or a function from a list of texts to their tokens.
+      Leave it out if the documents are already tokens.
+    - `field`: the key of the text or the tokens. The default is the only key, or else `"text"`
+      with `tokenize` and `"input_ids"` without.
+    - `eos`: a token to append to each document that does not already end with it.
+    - `pad`: the token that fills the unused end of a row.
+    - `method`: `"join"` lays the documents end to end and cuts them into rows. `"fit"` packs whole
+      documents by best fit, and cuts only a document that is longer than a row.
+    - `seed`: decides which documents share a row.
+    - `token_dir`: a folder or URL for the token files. The default is in your cache folder.
     """
 
     def __init__(
@@ -93,11 +94,14 @@ class Pack(Source[PackReader]):
 
     @property
     def documents(self) -> Any:
-        """The source of the documents, to which `document_ids` refer."""
+        """The source that was packed. A row's `document_ids` are ids in this source."""
         return self._documents
 
     def documents_in(self, ids: Any) -> Ids:
-        """Return the ids of the documents in some rows, each once and sorted. It reads nothing."""
+        """Return the sorted, distinct ids of the documents in some rows, without reading tokens.
+
+        - `ids`: the id of a packed row, or an array of them such as `batch.ids`.
+        """
         rows = np.ravel(ids)
         if rows.size and (rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= len(self)):
             raise IndexError(f"The ids of this Pack run from 0 to {len(self) - 1}.")

@@ -1,4 +1,4 @@
-"""Reads the rows of a `Pack` over documents that have ids."""
+"""Reads the rows of a `Pack` over an indexable source. `stream.py` handles streams."""
 
 import copy
 import zlib
@@ -26,22 +26,22 @@ from ladle.sources.schema.column_type import ColumnType
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
 
-# What a token counts for in a shuffle window, however it is stored. It decides ids.
+# The bytes that a token counts for in a shuffle window, whatever its dtype. Ids depend on it.
 _TOKEN_BYTES = 4
 _REQUESTS = 8
-# The kernel's thread writes batches of these sizes ahead. A smaller one is not worth waking it for,
-# and several larger ones would take too much memory.
+# The kernel's thread prefetches batches with this many tokens. A smaller batch is not worth waking
+# the thread for, and several larger batches would take too much memory.
 _TOKENS_AHEAD = range(2**13, 2**20 + 1)
 
 
 class PackReader(Reader):
-    """The reader behind `Pack`. It needs neither the documents' reader nor the tokenizer.
+    """The reader behind `Pack`. Once built, it needs neither the documents nor the tokenizer.
 
-    Local tokens are copied straight from their memory maps, a few batches ahead. Remote ones are
-    fetched a block at a time, and kept as rows in a `WindowCache`.
+    Local tokens are copied straight from their memory maps, a few batches ahead. Remote tokens
+    are fetched a block at a time, and kept as rows in a `WindowCache`.
 
-    After the rows comes one sample for each damaged
-    document, which fails when it is read, so that a loader's `on_error` decides about it.
+    Each damaged document gets one extra sample after the last row. Reading that sample raises,
+    so the loader's `on_error` decides what happens.
     """
 
     _prefetcher: BatchPrefetcher | None = None  # once it is opened
@@ -115,7 +115,7 @@ class PackReader(Reader):
     def _decode(self, block: int) -> list[NDArray[Any]]:
         corpus, shape = self._corpus, (-1, self._settings.length)
         if block == len(self._layout.starts) - 1:
-            # The damaged documents, which a hint may name and no gather asks for.
+            # The block of damaged documents. Prefetch may ask for it, but its rows are never used.
             shape = len(corpus.damaged), shape[1]
             return [np.zeros(shape, corpus.compact_type(name)) for name in corpus.fields]
         segments = self._layout[block][1]

@@ -1,7 +1,7 @@
 """Describes packed rows as segments, and writes their values.
 
-A *segment* is the part of one document that lies in one row, or a row's padding. The segments of
-some rows, end to end, fill exactly those rows. `kernel/pack.h` has quicker twins of this code.
+A *segment* is the part of one document that lies in one row, or a row's padding. A row's segments
+fill it exactly. `kernel/pack.h` has faster versions of these functions.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,11 +18,11 @@ from ladle._native import kernel
 # one more if an end-of-document token follows them. Padding has the document -1, and no values.
 SEGMENT = np.dtype([("document", "i8"), ("source", "i8"), ("count", "i4"), ("size", "i4")])
 Segments = NDArray[np.void]
-# The first segment of each row of a block and then their number, and the segments.
+# A pair: the index of each row's first segment, followed by the total; and the block's segments.
 BlockLayout = tuple[Ids, Segments]
 
 IGNORED = -100
-# Values that lie this close together are read at once, in runs that span up to the second number.
+# Values at most `_GAP` apart are fetched in one read, which spans up to about `_RUN` values.
 _GAP, _RUN = 2**16, 2**22
 
 
@@ -45,7 +45,7 @@ def places_of(segments: Segments) -> Ids:
 
 
 def spanned(starts: Ids, lengths: NDArray[Any]) -> Ids:
-    """Return some ranges of numbers, end to end."""
+    """Return `range(start, start + length)` for each pair, concatenated."""
     shifts = starts - (np.cumsum(lengths, dtype=np.int64) - lengths)
     numbers: Ids = np.repeat(shifts, lengths) + np.arange(lengths.sum())
     return numbers
@@ -80,7 +80,7 @@ def write_values(
 
 
 def write_marks(segments: Segments, out: Ids) -> None:
-    """Given the tokens in `out[0]`, write their labels, positions and documents after them."""
+    """Given the tokens in `out[0]`, write labels, positions and document ids to `out[1:]`."""
     tokens, labels, positions, documents = out
     sizes = segments["size"]
     documents[:] = np.repeat(segments["document"], sizes)

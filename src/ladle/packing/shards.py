@@ -1,4 +1,4 @@
-"""Defines `TokenShard`: the tokens of some documents, and any further values for each token."""
+"""Defines `TokenShard`: the tokens of consecutive documents, and their other per-token fields."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -25,20 +25,21 @@ class Damage(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """How a field of sequences compares with the tokens, over the documents that have tokens."""
+    """Whether a field has one value for each token. Documents without tokens are not counted."""
 
     fitting: int  # documents in which it has one value for each token
-    misfit: int | None  # the first in which it has not
+    misfit: int | None  # the first document in which it does not
 
 
 class TokenShard(NamedTuple):
     """The tokens of consecutive documents, end to end, in memory or in a file.
 
     Attributes:
-        lengths: the tokens of each document. A damaged one has none.
+        lengths: the number of tokens in each document. It is 0 for a damaged document.
         lasts: the last token of each document that has any.
         fields: the tokens under `TOKENS`, and each field that has a value for every token.
-        fits: for each field that holds sequences of numbers.
+        fits: a `Fit` for each other field that holds sequences of numbers.
+        damage: the runs of documents that could not be read.
     """
 
     lengths: NDArray[Any]
@@ -58,7 +59,7 @@ class TokenShard(NamedTuple):
 
 
 def joined_fits(shards: Sequence[TokenShard]) -> dict[str, Fit]:
-    """Return the fits of some shards, end to end."""
+    """Return the `Fit` of each field over several consecutive shards."""
     fits = {name: Fit(0, None) for shard in shards for name in shard.fits}
     for shard, first in zip(shards, _firsts(shards), strict=False):
         for name, (fitting, misfit) in fits.items() if shard.size else ():
@@ -70,7 +71,7 @@ def joined_fits(shards: Sequence[TokenShard]) -> dict[str, Fit]:
 
 
 def joined_damage(shards: Sequence[TokenShard]) -> list[Damage]:
-    """Return the damage of some shards, end to end. Neighbours with one cause become one run."""
+    """Return the damage in consecutive shards. Adjacent runs with the same cause are merged."""
     runs: list[Damage] = []
     for shard, first in zip(shards, _firsts(shards), strict=False):
         for own in shard.damage:
@@ -83,7 +84,7 @@ def joined_damage(shards: Sequence[TokenShard]) -> list[Damage]:
 
 
 def joined(shards: Sequence[TokenShard]) -> TokenShard:
-    """Return one shard for some that are in memory."""
+    """Concatenate in-memory shards into one."""
     fits, filled = joined_fits(shards), [shard for shard in shards if shard.size] or shards[:1]
     names = [TOKENS, *(name for name, fit in fits.items() if fit.misfit is None)]
     names = [name for name in names if name in filled[0].fields]  # if there is no token at all
@@ -96,7 +97,10 @@ def joined(shards: Sequence[TokenShard]) -> TokenShard:
 
 
 def spread(shard: TokenShard, places: Ids, documents: int, damage: list[Damage]) -> TokenShard:
-    """Put a shard's documents at some rising places among more, of which the rest are damaged."""
+    """Return a shard of `documents` documents, with the given ones at the ascending `places`.
+
+    The documents at all other places are damaged, and have no tokens.
+    """
     lengths, lasts = np.zeros((2, documents), "<u4")
     lengths[places], lasts[places] = shard.lengths, shard.lasts
     fits = {

@@ -1,8 +1,8 @@
-"""Packs a stream of documents on the fly. Stored runs rely on every number here.
+"""Packs a stream of documents on the fly. Saved states rely on every constant here.
 
-Each part is read in *groups* of documents, and a group is packed as a block is. The next group is
-tokenised while the rows of this one are handed out. A part's state is the place of its group in the
-documents, so a resume tokenises only that group again.
+Each part of the stream is read in *groups* of documents, and each group is packed like one block
+of an indexable source. The next group is tokenised while this group's rows are delivered. A part's
+state records where its current group starts, so a resume need not tokenise earlier groups.
 """
 
 from collections.abc import Iterator, Mapping
@@ -35,7 +35,7 @@ _READ_AT_ONCE, _ROWS_AT_ONCE = 16, 16
 
 
 class PackedStream(Stream):
-    """What `Pack` gives for a `Stream`: a stream of rows, in as many parts."""
+    """The stream of rows that `Pack` returns for a `Stream`. It has the same number of parts."""
 
     def __init__(self, documents: Stream, converter: Converter, settings: Settings) -> None:
         self._documents, self._length = documents, settings.length
@@ -53,7 +53,7 @@ class PackedStream(Stream):
 
 
 class _Packing:
-    """Starts a pass over the rows of one part. All parts share its threads."""
+    """The `make_iterator` of a packed stream. All parts share its tokenising threads."""
 
     def __init__(self, documents: Stream, converter: Converter, settings: Settings) -> None:
         self.documents, self.converter, self.settings = documents, converter, settings
@@ -70,7 +70,7 @@ class _Packing:
 
 
 class _Group(NamedTuple):
-    """Some documents that are packed together. One without any ends the pass."""
+    """Documents that are packed together. An empty group marks the end of the pass."""
 
     number: int
     place: Any  # the state of the loader of documents, just before them
@@ -85,7 +85,7 @@ class _Rows:
         self._packing, self._part, self._pass = packing, part, 0
         self._rows: Iterator[Any] | None = None
         self._settings = [VERSION, *packing.settings]
-        # The present group: its number and place, what the one before left over, the rows given.
+        # The current group: its number, its start, the previous group's leftover, rows delivered.
         self._state: dict[str, Any] = {"group": 0, "place": None, "carried": None, "rows": 0}
 
     def set_epoch(self, epoch: int) -> None:
@@ -137,7 +137,7 @@ class _Rows:
             group, done = following, 0
 
     def _packed(self, group: _Group, carried: Any) -> tuple[Corpus, Ids, Segments, Ids]:
-        """Return a group's tokens and layout, and the id of each of its documents and then -1."""
+        """Return a group's corpus, its layout, and its document ids followed by -1 for padding."""
         length, method, seed, eos, pad = self._packing.settings
         error_of(group.shard)
         shards, ids = [group.shard.result()], group.ids
@@ -175,7 +175,7 @@ class _Rows:
             number += 1
 
     def _loader(self) -> Loader:
-        """Return a loader of this part's documents, which stands before the present group."""
+        """Return a loader of this part's documents, positioned at the start of the group."""
         documents, seed = self._packing.documents, self._packing.settings.seed
         spec = stream_spec(documents)
         if spec.parts is not None:
@@ -216,7 +216,7 @@ class _Rows:
 
 
 def _rest(corpus: Corpus, segments: Segments, ids: Ids, length: int) -> dict[str, Any]:
-    """Return what a short last row holds, as plain values, for the start of the next group."""
+    """Return the contents of an unfilled last row as plain values, to carry into the next group."""
     row, cuts = corpus.rows(segments, (1, length)), places_of(segments)[1:]
     fields = {
         name: [own.tolist() for own in np.split(row[name][0], cuts)[:-1]] for name in corpus.fields

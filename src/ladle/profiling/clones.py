@@ -1,4 +1,4 @@
-"""Loops over a loader's data that share nothing with it that could move."""
+"""Clones a loader for profiling, so that the trials leave the user's loader unchanged."""
 
 import copy
 import math
@@ -66,8 +66,8 @@ def _endless(core: LoaderCore) -> Iterator[Any]:
 class LoaderClones:
     """Makes clones of one loader.
 
-    They run as a single rank and read no ledger, so that they make no collective call. They have
-    no cache and no echo, which a short run would only see the cold start of.
+    A clone runs as a single rank and reads no ledger, so it makes no collective call. It has no
+    cache and no echo, because a short trial would measure only their cold start.
     """
 
     def __init__(self, loader: Loader) -> None:
@@ -94,7 +94,7 @@ class LoaderClones:
         if stream_state or self._latest is None:
             cursor = self._cursor(self._timeline, self.size, self._epochs, stream_state)
         else:
-            # Each goes on from the one before, whose files the system has now cached.
+            # Continue where the last clone stopped, because the system has cached what it read.
             cursor = copy.copy(self._latest)
         self._latest = cursor
         fetcher = Fetcher(self.spec, workers, None, stream_state, self._draws)
@@ -109,7 +109,7 @@ class LoaderClones:
 
     @property
     def small_spec(self) -> PipelineSpec:
-        """The spec without the callbacks on batches, which may count on their size."""
+        """The pipeline without its per-batch callbacks, which may rely on the batch size."""
         collate = None if self.spec.collate is None else len
         return self.spec._replace(collate=collate, batch_transform=None, draw_specs=())
 

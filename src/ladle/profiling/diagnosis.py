@@ -1,4 +1,4 @@
-"""From measurements to the bottleneck and the setting to use."""
+"""Turns measurements into a bottleneck and a recommended `workers` setting."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,7 +13,7 @@ Setting = Workers | None
 
 # A loop that waits for less than this share of its time is not held up.
 _NEGLIGIBLE = 0.05
-# Trials are short, so settings this close are a tie: for loading alone, and beside a step.
+# Trials are short, so settings within these ratios are a tie: without a step, and with one.
 _TIE, _TIE_WITH_A_STEP = 1.1, 1.05
 # Workers should have this much to spare, so that read-ahead fills up again after a hitch.
 _MARGIN = 1.2
@@ -47,7 +47,10 @@ def wait_for(setting: Setting, batch_seconds: float, step: float) -> float:
 
 
 def kind_of_work(stage: str, cost: Cost, *, copies: bool, ours: bool) -> str:
-    """`copies` says that the stage only moves arrays, and `ours` that it is a reader of Ladle's."""
+    """Classify a stage's work as one of `_KINDS`.
+
+    `copies` says that the stage only copies arrays, and `ours` that it runs one of Ladle's readers.
+    """
     if stage == "to":
         return "transfer"
     if mostly_waits(cost):
@@ -68,7 +71,7 @@ def bottleneck(kind: str, stage: str, seconds: float, loop: LoopTimes | None) ->
 
 
 def best(batch_seconds: Mapping[Setting, float], present: Setting, step: float | None) -> Setting:
-    """Of the settings that tie for the quickest loop, return the present one, or the lightest."""
+    """Return the fastest setting. On a tie, prefer the current one, and then the cheapest."""
 
     def period(setting: Setting) -> float:
         own = batch_seconds[setting] * (_MARGIN if step and setting else 1)

@@ -1,4 +1,4 @@
-"""What a profile has found, as text and as plain values."""
+"""Defines `Profile` and `Trial`, the results of `ladle.profile`, and formats them as text."""
 
 import textwrap
 from dataclasses import dataclass, fields
@@ -10,7 +10,16 @@ _WIDTH = 96
 
 
 class Trial(NamedTuple):
-    """One setting, with no training step. If it could not be timed, `note` says why."""
+    """The measured speed of one `workers` setting, with no training step. It is a named tuple.
+
+    Attributes:
+
+    - `loader`: `"ladle"`, or `"torch"` for torch's `DataLoader`.
+    - `workers`: the setting, as text.
+    - `samples_per_second`: the throughput, or `None` if the trial failed or ran out of time.
+    - `first_batch_seconds`: the time until the first batch arrived, or `None` likewise.
+    - `note`: why the setting could not be timed, or a caveat about its figures. Otherwise empty.
+    """
 
     loader: str
     workers: str
@@ -21,20 +30,23 @@ class Trial(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """The result of `ladle.profile`. Print it.
+    """The result of `ladle.profile`. Print it for a readable report.
 
     Attributes:
-        bottleneck: "step", "memory", "python", "native", "latency" or "transfer".
-        stage: the stage that takes longest.
-        summary: the bottleneck, in plain words.
-        stages: the seconds that a sample spends in each stage, inline.
-        batch_size: the rows of a batch on this rank.
-        cores: those that this rank may use.
-        step_seconds: the loop's own time for each batch, if it is known.
-        wait_seconds: its wait for each batch with the present workers, if that is known.
-        trials: the settings that were tried.
-        workers: the setting to use.
-        advice: what else might help, and what the trials have left out.
+
+    - `bottleneck`: `"step"` if loading keeps up with training. Otherwise the kind of work that
+      limits loading: `"memory"`, `"python"`, `"native"`, `"latency"` or `"transfer"`.
+    - `summary`: the bottleneck in plain words.
+    - `stages`: the seconds that a sample spends in each stage, measured without workers.
+    - `stage`: the name of the slowest stage.
+    - `batch_size`: the number of rows in a batch on this rank.
+    - `cores`: the number of cores that this rank may use.
+    - `step_seconds`: the time of one training step, or `None` if it is unknown.
+    - `wait_seconds`: how long the loop waits for each batch with the loader's current workers, or
+      `None` if that is unknown.
+    - `trials`: a `Trial` for each setting that was tried.
+    - `workers`: the recommended setting, which you can pass to `Loader(workers=...)`.
+    - `advice`: a list of sentences on what else might help, and on what the trials left out.
     """
 
     bottleneck: str

@@ -1,4 +1,4 @@
-"""One profile: which settings to try, and what to make of them."""
+"""Defines `profile`, which chooses the settings to try and interprets their timings."""
 
 import math
 import numbers
@@ -25,15 +25,15 @@ from ladle.steering.machine import Resources, own_resources
 def profile(
     loader: Loader, step: float | Callable[[Any], object] | None = None, *, seconds: float = 10.0
 ) -> Profile:
-    """Find a loader's bottleneck and its best workers, without moving it.
+    """Find a loader's bottleneck and its best `workers` setting. Return a `Profile`.
 
-        print(ladle.profile(loader, step=0.03))
+    The profile reads the source in separate loops, so the loader keeps its position and its stats.
 
-    Args:
-        loader: the loader. Its samples are read by loops of the profile's own.
-        step: the seconds that a training step takes, or `f(data)`, which is run a few times on
-            one batch and timed. By default it is taken from the loader's loop so far, if any.
-        seconds: about how long to take at most, besides `step` and importing torch.
+    - `loader`: the `Loader` to profile.
+    - `step`: the seconds that a training step takes, or a function `step(data)`, which is called
+      a few times on one batch and timed. The default is the step time that the loader has seen in
+      your loop so far, if it has run.
+    - `seconds`: the approximate time limit. Calls of `step` and importing torch are extra.
     """
     if not isinstance(loader, Loader):
         raise TypeError(
@@ -43,7 +43,7 @@ def profile(
     if not (step is None or callable(step)):
         step = _seconds("step", step, "Give its seconds, or a function of a batch.")
     seconds = _seconds("seconds", seconds, "Give the time that the profile may take.")
-    # What a loop would warn of, the user's own will.
+    # Silence warnings: the user's own loop will give the same ones.
     with generators_kept(), warnings.catch_warnings(action="ignore"):
         return _Session(loader, seconds).run(step)
 
@@ -85,6 +85,8 @@ def candidate_workers(
 
 
 class _Session:
+    """One call of `profile`: it runs the trials and builds the result."""
+
     def __init__(self, loader: Loader, seconds: float) -> None:
         self._view, self._resources = view_of(loader), own_resources()
         self._code, stream = user_code(self._view.spec), self._view.stream
@@ -133,7 +135,7 @@ class _Session:
             self._resources,
             self._first,
             self._present,
-            # Whoever gives a loader threads has vouched for its code.
+            # A user who gave the loader threads has declared its code thread-safe.
             threads=not trials.drawn and (self._threaded or not self._undeclared),
             processes=bool(self._code),
         )

@@ -1,4 +1,4 @@
-"""Times loops, and gives up on those that run over."""
+"""Times loops, and abandons any that run past the deadline."""
 
 import threading
 from collections.abc import Callable
@@ -16,16 +16,17 @@ T = TypeVar("T")
 _WARM_UP = 0.4  # of a trial's time
 MEASURED_BATCHES = 32
 _GRACE_SECONDS = 0.5
-# However little time was given, what a profile cannot do without is awaited this long.
+# The seconds to wait for an essential measurement, even if the profile's time limit is shorter.
 PATIENCE = 10.0
 
 
 class OutOfTime(LadleError):
-    pass
+    """A trial did not finish before the profile's deadline."""
+
 
 
 class TimeLimit:
-    """Runs work on a thread, which is left behind if it has not ended by the deadline."""
+    """Runs work on a thread, and abandons the thread if it has not ended by the deadline."""
 
     def __init__(self, seconds: float) -> None:
         self.deadline = perf_counter() + seconds
@@ -43,9 +44,9 @@ class TimeLimit:
         *,
         needed: Callable[[], bool] = bool,
     ) -> T:
-        """Return what `work` does, or raise `OutOfTime`. The clone is closed in either case.
+        """Return the result of `work`, or raise `OutOfTime`. The clone is closed in either case.
 
-        For as long as the work is `needed`, it may run past a deadline that is too soon.
+        While `needed()` is true, the work may overrun the deadline, until `PATIENCE` runs out.
         """
         results: list[T] = []
         errors: list[BaseException] = []
@@ -121,7 +122,7 @@ def steady_rate(
 
 
 def clone_rate(clone: LoaderClone, seconds: float, patience: float) -> tuple[float, float, str]:
-    """The same with a note, for workers, which get `patience` seconds to start."""
+    """Return a clone's `steady_rate` and a note. Its workers get `patience` seconds to start."""
     ends, started = perf_counter() + patience, False
 
     def ready() -> bool:

@@ -1,4 +1,4 @@
-"""The same work, given to torch's `DataLoader` in the usual way: a dataset and a `collate_fn`."""
+"""Times torch's `DataLoader` on the loader's work, as a dataset and a `collate_fn`."""
 
 import sys
 from collections.abc import Iterator
@@ -41,6 +41,8 @@ def _ids(plan: Plan) -> Iterator[list[int]]:
 
 
 class _Dataset:
+    """A loader's source and callbacks, wrapped as a torch dataset."""
+
     def __init__(self, spec: PipelineSpec, default_collate: Any) -> None:
         self._spec, self._collate = spec, spec.collate or default_collate
         self._rng = np.random.default_rng(spec.seed)

@@ -1,4 +1,4 @@
-"""The measurements of one profile, within its time."""
+"""Takes the measurements of one profile, within its time limit."""
 
 import statistics
 from collections.abc import Callable
@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 # A trial lasts this share of the whole. The rest is for starting and stopping workers.
 _SLOT = 1 / 9
-# This many workers read far ahead, and take twice as long to fall into step.
+# More workers than this prefetch far ahead, so their trial is twice as long to let them settle.
 _MANY = 32
 _TIMED_STEPS = 5
 _GUESSED_ROWS, _MOST_PROBED_ROWS = 64, 4096
@@ -33,15 +33,16 @@ _LATE = "out of time."
 
 
 class Trials:
-    """Measures a loader inline when it is made, and then with the workers that it is asked to.
+    """Measures a loader inline on construction, and then with each setting that it is given.
 
     Attributes:
-        cost, stages: of one row, inline.
+        cost, stages: the inline cost of one row, in total and by stage.
         drawn: whether the user's code drew from a global generator.
-        rows: those of the loader's batches.
-        fewer_rows: those of the trials', if the loader's would take too long. 0 if any would.
-        batch_seconds: what each setting that was timed takes over `rows`.
-        refused: the kinds of worker that failed.
+        rows: the loader's batch size.
+        fewer_rows: a smaller batch size for the trials, if `rows` would take too long, or else
+            None. It is 0 if even one row takes too long.
+        batch_seconds: for each timed setting, the seconds that `rows` rows take.
+        refused: the classes of worker that failed.
     """
 
     def __init__(self, clones: LoaderClones, seconds: float) -> None:

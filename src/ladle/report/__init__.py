@@ -1,4 +1,4 @@
-"""A run as one HTML page."""
+"""Records a training run, and saves it as one HTML page."""
 
 from ladle.report.report import Report
 

@@ -1,4 +1,4 @@
-"""Charts without scripts. The drawing stretches, while the labels are HTML and keep their size."""
+"""Draws SVG charts without scripts. Labels are HTML, so they do not stretch with the chart."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,6 +15,8 @@ _SUFFIXES = ((1e9, "G"), (1e6, "M"), (1e3, "k"))
 
 
 class Axis(NamedTuple):
+    """The range of an axis, and its ticks as (value, label) pairs."""
+
     low: float
     high: float
     ticks: list[tuple[float, str]]
@@ -46,7 +48,7 @@ def amount_axis(largest: float) -> Axis:
 
 
 def log_axis(largest: int) -> Axis:
-    """Return an axis for the logarithms of counts, on which 1 has a height."""
+    """Return a log axis for counts. It starts below 1, so that a count of 1 is visible."""
     top = max(1, math.ceil(math.log10(largest)))
     powers = range(0, top + 1, math.ceil(top / 5))
     return Axis(-0.3, top, [(power, _short(10**power)) for power in powers])
@@ -65,7 +67,7 @@ def stairs(x: Axis, y: Axis, edges: Sequence[float], values: Sequence[float]) ->
 
 
 def bands(x: Axis, edges: Sequence[float], parts: Sequence[Sequence[int]]) -> Content:
-    """Draw how a whole is divided between two edges, with the first part at the bottom."""
+    """Draw stacked shares for each interval between `edges`, with the first at the bottom."""
     tops = [[top / sum(own) for top in accumulate(own)] for own in parts]
     return [
         _area(x, PERCENT, _corners(edges, [own[at] for own in tops]), f"band {colour(at)}")
@@ -92,7 +94,7 @@ def tips_over_time(edges: Sequence[float], tips: Sequence[str]) -> list[str]:
 def chart(
     label: str, x: Axis, y: Axis, drawing: Content, edges: Sequence[float], tips: Sequence[str]
 ) -> Markup:
-    """Frame a drawing. Each tip shows while the pointer is between its edges."""
+    """Add axes to a drawing, and one tooltip for each interval between `edges`."""
     across = [_SIDE * x.share(edge) for edge in edges]
     targets = [
         tag("rect", tag("title", tip), x=f"{start:.1f}", width=f"{end - start:.1f}", height=_SIDE)

@@ -1,4 +1,4 @@
-"""Tells audio from other values, and shows it as a waveform and a player."""
+"""Detects audio in a sample, and shows it as a waveform and a player."""
 
 import base64
 import io
@@ -20,7 +20,7 @@ from ladle.sources.reader import Reader
 # The page holds this much of each clip, in mono at this rate: about 200 KB.
 _SECONDS, _RATE = 10, 16_000
 _COLUMNS, _HEIGHT = 200, 48
-# A shorter array beside audio is more likely a label.
+# A shorter array in an audio sample is more likely a label than a waveform.
 _SHORTEST = 1024
 _MAGIC = (
     b"RIFF",
@@ -36,7 +36,7 @@ _MAGIC = (
 
 
 class Clip:
-    """The beginning of a recording, at its own rate, and the frames of the whole."""
+    """The first seconds of a recording at its own rate, and its total number of frames."""
 
     def __init__(self, beginning: Waveform, rate: int, frames: int) -> None:
         self.beginning, self.rate, self.frames = beginning[: _SECONDS * rate], rate, frames
@@ -75,7 +75,7 @@ def parts_of_file(reader: AudioReader, index: int) -> list[tuple[str, Any]]:
 
 
 def with_clips(parts: list[tuple[str, Any]], source: Reader) -> list[tuple[str, Any]]:
-    """Make a `Clip` of each part that is audio. An array is, if `source` decodes at one rate."""
+    """Wrap each audio part in a `Clip`. Arrays count only if `source` decodes audio at one rate."""
     rates = {leaf.rate for leaf in source.leaves() if isinstance(leaf, (AudioReader, TarReader))}
     rate = rates.pop() if len(rates) == 1 else None
     return [(name, _as_clip(value, rate) or value) for name, value in parts]

@@ -1,4 +1,4 @@
-"""Numbers and text as a person reads them, on a page or in a terminal."""
+"""Formats numbers, sizes, durations and text for the report and the terminal."""
 
 import re
 
@@ -9,7 +9,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\
 
 
 def number(value: float) -> str:
-    """Spell a number with three significant digits, or with all its whole ones."""
+    """Format a number with three significant digits, or as a whole number from 100 up."""
     if value == 0 or 100 <= abs(value) < 1e15:
         return f"{value:,.0f}"
     return f"{value:.3g}"
@@ -37,6 +37,6 @@ def duration(seconds: float) -> str:
 
 
 def printable(text: str, *, lines: bool = False) -> str:
-    """Spell out the characters that would act instead of showing. `lines` keeps line ends."""
+    """Escape control characters and other unprintable ones. `lines` keeps newlines and tabs."""
     kept = "\n\t" if lines else ""
     return _UNPRINTABLE.sub(lambda hit: hit[0] if hit[0] in kept else ascii(hit[0])[1:-1], text)

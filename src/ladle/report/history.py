@@ -1,4 +1,4 @@
-"""A loader's counts over a run, in bounded memory."""
+"""Records a loader's counters over a run, in bounded memory."""
 
 from time import perf_counter
 from typing import NamedTuple
@@ -9,7 +9,11 @@ MOST_POINTS = 1024
 
 
 class Point(NamedTuple):
-    """The first four count from the start, so any points can be left out. The rest are settings."""
+    """One reading of a loader.
+
+    The first four fields are cumulative, so dropping points loses no totals. The other fields are
+    the settings at that moment.
+    """
 
     steps: int = 0
     seconds: float = 0.0
@@ -21,10 +25,10 @@ class Point(NamedTuple):
 
 
 class History:
-    """Evenly spaced points. When there are too many, every other one goes."""
+    """Evenly spaced readings of a loader. When there are too many, every other one is dropped."""
 
     def __init__(self, loader: Loader) -> None:
-        # No setting is read yet: that would look the rank up, perhaps before there is a group.
+        # Read no setting yet. That would look up the rank, perhaps before a process group exists.
         self.loader, self.first_stats = loader, loader.stats
         self._points = [Point()]
         self._steps, self._stride = 0, 1

@@ -1,4 +1,4 @@
-"""The part of the page that shows how the batches came."""
+"""Builds the loading section of the report: throughput, waiting, batch size and stages."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -14,7 +14,7 @@ from ladle.report.markup import Content, Markup, card, tag
 T = TypeVar("T")
 _STRETCHES = 60
 _NAMED_RANKS = 8
-# For steps that the clock cannot tell apart.
+# The shortest duration, which avoids dividing by zero when two steps have the same time.
 _INSTANT = 1e-9
 
 

@@ -1,4 +1,4 @@
-"""Builds HTML. Only `tag` makes markup, so any other string stays text."""
+"""Builds HTML. Only `tag` produces markup, and every other string is escaped."""
 
 from collections.abc import Iterable
 from html import escape
@@ -10,6 +10,8 @@ _VOID = ("img", "link", "meta")
 
 
 class Markup(NamedTuple):
+    """HTML that is inserted without escaping."""
+
     html: str
 
 

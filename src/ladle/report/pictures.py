@@ -1,4 +1,4 @@
-"""Tells an image from other values, and makes a small PNG of it with NumPy alone."""
+"""Detects images in a sample, and encodes them as small PNGs without an image library."""
 
 import base64
 import struct
@@ -72,9 +72,9 @@ def png_address(pixels: NDArray[Any], longest: int = _LONGEST) -> str:
 
 
 def as_bytes(pixels: NDArray[Any], among: NDArray[Any] | None = None) -> NDArray[np.uint8]:
-    """Leave uint8 and 0 to 1 as they are, and stretch any other range from black to white.
+    """Convert pixels to uint8. Values from 0 to 1 are scaled, and any other range is stretched.
 
-    The range is that of the pixels, or of the values `among`.
+    The range is taken from `among` if it is given, and otherwise from the pixels.
     """
     if pixels.dtype == np.uint8:
         return pixels

@@ -1,4 +1,4 @@
-"""What a user holds. The page itself is imported when one is saved."""
+"""Defines `Report`. The code that builds the page is imported at the first `save`."""
 
 from __future__ import annotations
 
@@ -17,20 +17,16 @@ if TYPE_CHECKING:
 
 
 class Report:
-    """Follows a loader through a run, and shows the run as one self-contained HTML page.
+    """Records how a loader performs during a run, and saves it as one self-contained HTML page.
 
-        report = ladle.Report(loader, ledger)
-        for batch in loader.batches():
-            ledger.record(batch, train(batch))
-            report.record()
-        report.save("run.html")
+    Call `record()` after each step, and `save(path)` whenever you want the page.
 
-    Args:
-        loader: whose work to follow. The clock starts now.
-        ledger: gives the distribution of the losses, and the hardest samples.
-        title: the heading of the page.
-        hardest: how many samples to show.
-        show: `f(sample)`, which returns what to show of a sample of the source.
+    - `loader`: the `Loader` to record. Timing starts when the report is created.
+    - `ledger`: a `Ledger` for the loader's source. It adds the distribution of the losses and
+      the hardest samples to the page.
+    - `title`: the heading of the page.
+    - `hardest`: how many of the hardest samples to show.
+    - `show`: a function that takes a sample of the source and returns what to show in its place.
     """
 
     def __init__(
@@ -60,11 +56,14 @@ class Report:
         self._history = History(loader)
 
     def record(self) -> None:
-        """Note that a step has ended. Time and memory stay small however long the run is."""
+        """Record that a step has ended. Its time and memory stay small however long the run is."""
         self._history.step()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the run so far to a file, which is replaced whole or not at all."""
+        """Write the run so far as an HTML file. You may call it any number of times.
+
+        - `path`: the file to write. It is replaced atomically, and its folder is created if needed.
+        """
         from ladle.report.page import page, write
 
         write(path, page(self._title, self._history, self._ledger, self._hardest, self._show))

@@ -1,4 +1,4 @@
-"""The hardest samples, read again from the source and shown as cards."""
+"""Reads the hardest samples from the source again, and shows each as a card."""
 
 import os
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Checks of the laws for a source or an order of your own. They need no test framework."""
+"""Checks that your own source or order keeps Ladle's guarantees. No test framework is needed."""
 
 from ladle.testing._orders import check_order
 from ladle.testing._sources import check_source

@@ -1,4 +1,4 @@
-"""The laws, tried on an order."""
+"""Defines `check_order`, which tests an order against the guarantees."""
 
 import copy
 from collections.abc import Callable
@@ -29,14 +29,15 @@ _IMPURE = (
 def check_order(
     order: Any, samples: int, *, coverage: bool = True, batch_size: int | Tokens = 8
 ) -> None:
-    """Raise `AssertionError`, with the law, the case and the likely cause, if an order breaks one.
+    """Check that an order keeps Ladle's guarantees, and raise `AssertionError` if it does not.
 
-    Args:
-        order: an order, or a function that makes it. With a function, two builds are compared as
-            well, as a resume or a second rank would make them.
-        samples: the length of the source. Whole passes are made, so keep it modest.
-        coverage: whether a pass is meant to hold each sample exactly once.
-        batch_size: each rank's size in the loaders that are tried.
+    The message names the guarantee, the failing case and the likely cause.
+
+    - `order`: an order, or a function or class that makes one. With a function or class, two
+      separately built orders are also compared, as after a resume or on a second rank.
+    - `samples`: the length of the source. The check runs whole passes, so keep it modest.
+    - `coverage`: whether each pass is meant to hold every sample exactly once.
+    - `batch_size`: the batch size on each rank, for the loaders that the check runs.
     """
     samples, coverage = whole("samples", samples), flag("coverage", coverage)
     make = order if is_maker(order) else partial(_unused, order)
@@ -61,7 +62,7 @@ def check_order(
 
 
 def _unused(order: Any) -> Any:
-    """Return a copy, which has seen no call and spares the caller's order, if one can be made."""
+    """Return a fresh copy of the order, so that checks leave it untouched, if it can be copied."""
     try:
         return copy.deepcopy(order)
     except Exception:

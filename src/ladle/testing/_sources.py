@@ -1,4 +1,4 @@
-"""The laws, tried on a source."""
+"""Defines `check_source`, which tests a source against the guarantees."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -24,13 +24,15 @@ _ONE_PROCESS = Processes(1)
 
 
 def check_source(source: Any, *, limit: int = 100, workers: Workers | int = _ONE_PROCESS) -> None:
-    """Raise `AssertionError`, with the law, the case and the likely cause, if a source breaks one.
+    """Check that a source keeps Ladle's guarantees, and raise `AssertionError` if it does not.
 
-    Args:
-        source: anything that a `Loader` takes, or a function that makes it. With a function, two
-            builds are compared as well, as a resume or a second rank would make them.
-        limit: how many samples to try. They are evenly spread, or the first of a stream.
-        workers: the workers to try it on, as for a `Loader`. With 0, none are started.
+    The message names the guarantee, the failing case and the likely cause.
+
+    - `source`: anything that a `Loader` takes, or a function or class that makes it. With a
+      function or class, two separately built sources are also compared, as after a resume or on a
+      second rank.
+    - `limit`: how many samples to check. They are evenly spaced, or are a stream's first items.
+    - `workers`: the workers to read on, as for a `Loader`. With 0, no worker is started.
     """
     limit = whole("limit", limit, 2)
     first, second = (source(), source()) if is_maker(source) else (source, None)

@@ -1,4 +1,4 @@
-"""The laws, tried on a stream."""
+"""Tests a stream against the guarantees, for `check_source`."""
 
 from itertools import islice
 from typing import Any

@@ -1,4 +1,4 @@
-"""Samples by value, in a form that later writes cannot reach."""
+"""Takes snapshots of samples that later writes cannot change, and compares them."""
 
 import hashlib
 import reprlib
@@ -16,6 +16,8 @@ _OBJECT_DEPTH = 2
 
 
 class Leaf(NamedTuple):
+    """One value in a snapshot: a form to compare, and a text to show in messages."""
+
     value: Any
     text: str
 
@@ -31,7 +33,7 @@ def snapshot(sample: Any) -> Snapshot:
 def require_same(
     law: str, case: str, cause: str, ids: Sequence[int], expected: list[Snapshot], found: list[Any]
 ) -> None:
-    """Raise for the first of the samples `found` that differs. `case` has a gap for its id."""
+    """Raise for the first sample in `found` that differs. Its id replaces the `{}` in `case`."""
     for index, before, sample in zip(ids, expected, found, strict=True):
         if difference := _difference(before, snapshot(sample)):
             raise broken(law, f"{case.replace('{}', str(index), 1)} ({difference})", cause)

@@ -1,4 +1,4 @@
-"""How a check fails, and what it takes for its subject."""
+"""Helpers for the checks: they build the `AssertionError`s, and recognise factories."""
 
 import inspect
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ def broken(law: str, case: str, cause: str) -> AssertionError:
 
 @contextmanager
 def blaming(law: str, action: str, cause: str) -> Iterator[None]:
-    """Turn an error in the user's code into a verdict, which keeps it as the cause."""
+    """Turn an error in the user's code into an `AssertionError`, chained to that error."""
     try:
         yield
     except Exception as error:
@@ -23,5 +23,5 @@ def blaming(law: str, action: str, cause: str) -> Iterator[None]:
 
 
 def is_maker(subject: Any) -> bool:
-    """Tell a function or a class that makes the subject from a subject that can be called."""
+    """Tell whether `subject` is a factory (a function or class), not just a callable instance."""
     return isinstance(subject, (type, partial)) or inspect.isroutine(subject)

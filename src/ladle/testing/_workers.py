@@ -1,4 +1,4 @@
-"""Whether workers give the samples that were read inline."""
+"""Checks that workers return the same samples as an inline read."""
 
 from collections.abc import Sequence
 from itertools import chain, islice
@@ -13,7 +13,7 @@ _ROWS = 8
 
 
 def loader_on(workers: Any, source: Any, **options: Any) -> Loader:
-    """Return a loader of samples as they are, since those of a good source need not stack."""
+    """Return a loader whose batches are plain lists, since valid samples need not stack."""
     return Loader(source, _ROWS, collate=list, workers=workers, shard=None, **options)
 
 

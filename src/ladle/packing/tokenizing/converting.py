@@ -31,7 +31,7 @@ class Converter(NamedTuple):
         return chosen_field(names, self.field, TOKENS if self.tokenizer is None else "text")
 
     def usual_field(self, reader: Reader) -> Any:
-        """Return `field`, or else the one that the first documents of a source suggest."""
+        """Return `field` if it was given, or else choose one from the source's first documents."""
         if self.field is not None:
             return self.field
         with ExitStack() as closing:
@@ -62,7 +62,7 @@ class Converter(NamedTuple):
             ) from error
 
     def missing(self, columns: Columns) -> list[int]:
-        """Return the documents of a batch that have no value."""
+        """Return the indices, within a batch, of the documents that have no text or tokens."""
         column = columns[self.field_among(list(columns))]
         if isinstance(column, Ragged):
             found: list[int] = np.flatnonzero(column.starts == MISSING).tolist()
@@ -125,7 +125,7 @@ class Converter(NamedTuple):
 
 
 def _read(reader: Reader, ids: range, field: Any = None) -> Columns:
-    """Return some documents by field. Past the source's start, all of them may lack `field`."""
+    """Return documents as columns. If a batch after the first lacks `field`, it is all None."""
     if reader.traits.layout is not None:
         columnar = reader.keeping_offsets() if reader.pads_by_column() else reader
         batch = columnar.gatherer()(np.arange(ids.start, ids.stop))
@@ -153,7 +153,7 @@ def _as_tokens(documents: Any) -> TokenShard:
 
 
 def _culprit(convert: Callable[[Any], TokenShard], documents: Any) -> int | None:
-    """Find a document that fails while another does not. None if the fault is not one's alone."""
+    """Bisect for a document that fails to convert. Return None if no one document is to blame."""
 
     def fails(low: int, high: int) -> bool:
         try:

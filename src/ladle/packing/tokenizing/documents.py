@@ -31,7 +31,7 @@ def columns_of(documents: Sequence[Any]) -> Columns:
 
 
 def chosen_field(names: Sequence[Any], field: str | None, usual: str) -> Any:
-    """Return the field that holds the documents: the one given, the usual one, or the only one."""
+    """Return the field to pack: `field` if given, or else the only field, or else `usual`."""
     if field is None and len(names) == 1:
         return names[0]
     if (chosen := usual if field is None else field) in names:
@@ -44,9 +44,9 @@ def chosen_field(names: Sequence[Any], field: str | None, usual: str) -> Any:
 
 
 def shard_of(columns: Columns, field: Any, advice: str = "") -> TokenShard:
-    """Convert documents that are tokens. Where an attention mask is 0, they are only padding.
+    """Convert documents that are already tokens. Tokens whose attention mask is 0 are dropped.
 
-    `advice` takes the place of the usual remedy for a document that is anything else.
+    If a document is not tokens, the error gives `advice` in place of the default remedy.
     """
     flat = _flattened(columns[field])
     if flat is None or flat[0].dtype.kind not in "iu":

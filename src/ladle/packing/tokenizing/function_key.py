@@ -1,4 +1,4 @@
-"""Names the token files of a user's function, after its code and all that it uses."""
+"""Hashes a user's `tokenize` function, with everything it uses, to name its token files."""
 
 import os
 import re
@@ -13,15 +13,15 @@ from ladle.sources.io.indexes import cache_folder
 # The name of a token file, of a claim on one, or of a draft of either.
 _OURS = re.compile(r"\.?[0-9a-f]{32}\.(tokens|claim)(\..*)?")
 
-# For a function that Ladle's own calls have changed, its digest before them, by its digest after.
+# Maps a function's digest after Ladle has called it to its digest before those calls.
 _earlier: dict[str, str] = {}
 
 
 class FunctionKey:
-    """The digest of a function, which does not follow what tokenising does to that function.
+    """A function's digest, which stays the same even if tokenising changes the function's state.
 
-    A function may count its calls, or keep a cache. Each rank changes it in another way, and all
-    must yet give the same name to the token files of the next `Pack`.
+    A function may count its calls or keep a cache. That state then differs between ranks, yet all
+    ranks must give the token files of the next `Pack` the same names.
     """
 
     def __init__(self, function: Any) -> None:
@@ -35,7 +35,7 @@ class FunctionKey:
         self.digest = _earlier.get(digest, digest)
 
     def after_use(self, function: Any) -> None:
-        """Keep this digest for the function as it is now. Warn if other processes cannot."""
+        """Map the function's new state to the old digest. Warn if a file that it names changed."""
         with suppress(UnknownContentError):
             digest, files = _walked(function)
             _earlier[digest] = self.digest
@@ -49,13 +49,15 @@ class FunctionKey:
 
 
 class _Context(WalkContext):
+    """The context of the walk. It also records the files that the function names."""
+
     def __init__(self) -> None:
         super().__init__(cache_folder(), enters_libraries=False)
         self.files: dict[str, tuple[int, int]] = {}  # the size and the time of each that is named
 
 
 class _Walk(ObjectWalk):
-    """Passes over token files, which may lie in a folder that the function names."""
+    """Hashes a function but ignores token files, which may be in a folder that it names."""
 
     _context: _Context
 

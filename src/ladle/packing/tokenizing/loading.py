@@ -1,4 +1,4 @@
-"""Gets the tokens of a source of documents: from its own files, from token files, or anew."""
+"""Gets the tokens of a source: in place, from stored token files, or by tokenising it."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,12 +19,12 @@ from ladle.sources.io.indexes.container import digest
 from ladle.sources.io.indexes.names import names, version
 from ladle.sources.reader import Reader
 
-# Documents that are tokens already and in no file stay in memory, up to this many bytes of them.
+# In-memory documents that are already tokens stay in memory up to this size. The rest go to files.
 _KEPT_BYTES = 2**26
 
 
 class Loaded(NamedTuple):
-    """The tokens of a source, as `Corpus` takes them, and how it went."""
+    """The tokens of a source, in the form that `Corpus` takes, and counts of its token files."""
 
     shards: list[TokenShard]
     ids: Ids | None
@@ -95,6 +95,6 @@ def _parts_of(leaf: Reader, converter: Converter, eos: int | None) -> Iterator[P
     ending = None if eos is None else leaf.ending_in(eos)
     for number, array in enumerate(leaf.arrays):
         lengths = leaf.lengths_in(number)
-        # Whether a document ends in `eos` is all that is asked of its last token.
+        # `lasts` is only ever compared with `eos`, so it need not hold the real tokens.
         lasts = lengths if ending is None else np.where(ending[number], eos or 0, -1)
         yield TokenShard(lengths, lasts, {TOKENS: array}, {}, [])

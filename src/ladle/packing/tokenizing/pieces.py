@@ -16,10 +16,10 @@ from ladle.sources.formats.file_reader import FileReader
 from ladle.sources.io.files import File, identities
 from ladle.sources.reader import Reader
 
-# A file is cut into about `_PIECES` pieces, each of which takes between these bytes of it. With
-# other numbers, stored token files would not be found.
+# A file is cut into about `_PIECES` pieces, with a target size between these two limits. Changing
+# these numbers would rename the token files, so stored ones would not be found.
 _PIECES, _FEWEST_BYTES, _MOST_BYTES = 16, 2**20, 2**26
-# The documents of a piece, where they are not in files.
+# The number of documents in a piece, for a source that has no files.
 _DOCUMENTS = 2**12
 
 
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
     is_wrapped: bool = False  # whether a split or a join gives the documents other ids
 
     def name_of(self, index: int) -> str:
-        """Return what a message calls one of its documents."""
+        """Return how an error message refers to one of the piece's documents."""
         if (found := self.reader.locate(np.array([index]))) is None:
             return f"Document {index}" + f" of {self.reader!r:.80}" * self.is_wrapped
         document = "A document" if self.is_wrapped else f"Document {index}"
@@ -44,9 +44,10 @@ class Piece(NamedTuple):
 
 
 def leaves_of(reader: Reader) -> tuple[list[Reader], Ids | None]:
-    """Look through splits and joins, so that they share token files with the sources within them.
+    """Unwrap subsets and `Concat`s, so that they share token files with their underlying sources.
 
-    Return those sources, and the place of each document among all of theirs, or None for all.
+    Return the underlying sources, and each document's index in their concatenation. The indices
+    are None if all documents are used, in order.
     """
     if isinstance(reader, SubsetReader):
         leaves, ids = leaves_of(reader.whole)
@@ -87,7 +88,7 @@ def pieces_of(reader: Reader, field: Any) -> Iterator[Piece]:
 
 
 def content_digest(batches: Iterator[Mapping[Any, Any]]) -> str:
-    """Name documents that are in no file, by all their values."""
+    """Hash the contents of documents that are not stored in files."""
     digest = hashlib.sha256()
     for batch in batches:
         for values in batch.values():
@@ -120,7 +121,7 @@ def _cuts(nbytes: int, documents: int, block_starts: Ids) -> list[int]:
 
 
 def _without(identity: Any, files: list[Any]) -> Any:
-    """Return a reader's cache identity less its files, so that each file is known by itself."""
+    """Remove the file list from a cache identity, so one file's name does not depend on others."""
     if not isinstance(identity, (list, tuple)):
         return identity
     return None if identity == files else [_without(part, files) for part in identity]

@@ -21,13 +21,13 @@ from ladle.sources.io.progress import Progress
 from ladle.sources.io.threads import map_on_threads
 from ladle.steering.machine import own_resources
 
-# One reads and writes while the other waits for a tokenizer that uses all cores.
+# One thread reads and writes files while the other waits for a tokenizer that uses all cores.
 _THREADS = 2
-# Processes are started for more work than this.
+# Worker processes are started only if more than this many seconds of work remain.
 _SECONDS_FOR_PROCESSES = 3.0
-# Seconds between two looks at what another process has claimed.
+# Seconds between polls of the pieces that other processes have claimed.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0
-# After a look for all the files that others have made, the next waits this many times as long.
+# The pause between scans for other processes' files, as a multiple of the last scan's duration.
 _BETWEEN_LOOKS = 4
 
 
@@ -50,7 +50,7 @@ class Attempts:
     def attempt(
         self, name: str, turns: Turns, advance: Callable[[int], None] = lambda count: None
     ) -> tuple[bool, bool]:
-        """Make a file unless another process is at it. Tell if it is there, and if we made it."""
+        """Make a token file unless another process has claimed it. Return (exists, made here)."""
         piece = self._pieces[name]
         wanted = {name: len(piece.ids)}
         with turns.trying(name) as is_ours:
@@ -59,7 +59,7 @@ class Attempts:
             if self._store.load(wanted):
                 return True, False
             data = token_file.encoded(self._converter.piece(piece, advance))
-            # A process that stalls loses its turn. It must not replace a file that others now read.
+            # Check again: a stalled process loses its claim, and must not replace a file in use.
             if self._store.load(wanted):
                 return True, False
             self._store.save(name, data)
@@ -67,7 +67,7 @@ class Attempts:
 
 
 class Tokenizing:
-    """Gets the shard of each piece, by name.
+    """Loads the shard of each piece, and first makes any token file that is missing.
 
     Attributes:
         made: how many token files this process and its workers have written.
@@ -83,7 +83,7 @@ class Tokenizing:
         found = self._found = self._store.load(documents)
         if missing := [name for name in pieces if name not in found]:
             self._warn_of_lone_machines()
-            # Ranks start in different places, so that they seldom ask for the same turn.
+            # Ranks start at different pieces, so that they seldom try to claim the same one.
             first = len(missing) * _number("RANK", 0) // max(1, _number("WORLD_SIZE", 1))
             try:
                 self._make({name: pieces[name] for name in missing[first:] + missing[:first]})
@@ -119,7 +119,7 @@ class Tokenizing:
                 pause = min(1.5 * pause, _LONGEST_PAUSE)
 
     def _until_processes_pay(self, turns: Turns) -> Workers | None:
-        """Work on this thread. Return processes for the rest, if that leaves cores idle."""
+        """Tokenise on this thread. Stop and return processes once they would speed up the rest."""
         for name in list(self._waiting):
             made, began, cpu = self.made, perf_counter(), process_time()
             if self._try(name, turns) and self.made > made:
@@ -138,7 +138,7 @@ class Tokenizing:
                     if is_there:
                         self._note(name, made, self._weights[name])
         except SampleError as error:
-            # Its number is that of a piece, which the user would take for a document's.
+            # Raise the cause instead. This error's id is a piece's, but looks like a document's.
             cause = error.__cause__ or error
             raise cause from cause.__cause__
 
@@ -162,7 +162,7 @@ class Tokenizing:
         return is_there
 
     def _catch_up(self) -> None:
-        """Look at once for all that others have made. A turn at each would cost more requests."""
+        """Load all files that other processes have made. Claiming each would cost more requests."""
         with self._lock:
             if (began := perf_counter()) < self._next_look:
                 return

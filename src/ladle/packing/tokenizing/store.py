@@ -1,4 +1,4 @@
-"""Keeps token files in a folder, which is local or remote, under names that say what they hold."""
+"""Stores token files in a local or remote folder. Each is named by a hash of its inputs."""
 
 import hashlib
 import os
@@ -20,7 +20,7 @@ _ENDING, _REQUESTS = ".tokens", 32
 
 
 class TokenStore:
-    """The folder of token files. It is reached with the options of the documents' own files."""
+    """The folder of token files. A URL is opened with the documents' storage options."""
 
     def __init__(self, path: str | None, files: Sequence[File]) -> None:
         if path == "":
@@ -32,7 +32,7 @@ class TokenStore:
         self.folder = folder_at(path or os.path.join(cache_folder(), "tokens"), options, files)
 
     def load(self, documents: Mapping[str, int]) -> dict[str, TokenShard]:
-        """Return the shards that are here and whole, given the documents in each, by name."""
+        """Return the shards whose files are intact. `documents` maps each name to its count."""
         files = self.folder.files([name + _ENDING for name in documents])
 
         def opened(name: str) -> TokenShard | None:
@@ -64,7 +64,7 @@ class TokenStore:
             path = os.path.join(self.folder.identity, name + _ENDING)
             with replacing(path, durable=False) as file:
                 file.write(data)
-                # Nothing would find out a lost write, since the tokens have no checksum.
+                # Sync, because the tokens have no checksum that would reveal a lost write.
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:
@@ -75,8 +75,8 @@ class TokenStore:
         """Get ready to divide work with the other processes that use the folder."""
         self._make_folder()
         locks = MachineLocks()
-        # All processes that share the locks claim as one. So a claim of one that was killed is
-        # free at once for the next on its machine, and other machines wait for it to run out.
+        # The processes of one machine share one name in claims. If one is killed, another on that
+        # machine can take over its claim at once. Other machines wait for the claim to expire.
         claims = Claims(self.folder, locks.machine())
         try:
             yield Turns(locks, claims, self.folder.shown)
@@ -95,14 +95,14 @@ class TokenStore:
 
 
 class Turns:
-    """Gives each token file to one process at a time. Threads share it."""
+    """Lets one process at a time make each token file. Several threads may use it at once."""
 
     def __init__(self, locks: MachineLocks, claims: Claims, folder: str) -> None:
         self._locks, self._claims, self._folder = locks, claims, folder
 
     @contextmanager
     def trying(self, name: str) -> Iterator[bool]:
-        """Hold the turn for the block, or yield False if another process has it."""
+        """Claim a file until the `with` block ends. Yield False if another process has it."""
         with self._locks.trying(name) as is_free:
             if not is_free or self._claims.take(f"{name}.claim") is Turn.THEIRS:
                 yield False

@@ -1,4 +1,4 @@
-"""Writes and opens the file of a `TokenShard`. `docs/guides/data/packing.md` has the format."""
+"""Writes and opens the file of a `TokenShard`. `docs/reference/formats.md` has the format."""
 
 import struct
 from typing import Any
@@ -39,7 +39,7 @@ def encoded(shard: TokenShard) -> bytes:
 
 
 def opened(file: File, documents: int) -> TokenShard | None:
-    """Return the shard in a file, without reading its tokens. None if the file is not whole."""
+    """Return the shard in a file without reading its tokens, or None if the file is damaged."""
     head = file.read(0, _LIKELY_BYTES + 8 * documents)
     if len(head) < _HEADER.size or not head.startswith(_MAGIC):
         return None

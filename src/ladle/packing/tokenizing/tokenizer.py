@@ -1,4 +1,4 @@
-"""Gives a Hugging Face tokenizer and a user's function one face: texts in, a `TokenShard` out."""
+"""Wraps a Hugging Face tokenizer or a user's function, to turn texts into a `TokenShard`."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -17,8 +17,8 @@ from ladle.packing.tokenizing.documents import chosen_field, columns_of, shard_f
 from ladle.sources.memory.frames import is_a
 from ladle.sources.reader import cores
 
-# The library takes about 20 bytes for each character that it is given at once. So it gets only this
-# many for each core, and for at least `_FEWEST_CORES`.
+# The library needs about 20 bytes of memory for each character in a call. So a call gets about
+# `_CHARACTERS` for each core, counting at least `_FEWEST_CORES` cores.
 _CHARACTERS, _FEWEST_CORES = 2**20, 8
 
 
@@ -26,7 +26,7 @@ class Tokenizer(ABC):
     """Tokenises lists of texts.
 
     Attributes:
-        uses_all_cores: whether one call does. Such a tokenizer may be called by several threads.
+        uses_all_cores: whether one call runs on all cores. Such a tokenizer is also thread-safe.
     """
 
     uses_all_cores = False
@@ -39,7 +39,7 @@ class Tokenizer(ABC):
         """Return a digest of all that decides the tokens. Token files are named after it."""
 
     def after_use(self) -> None:  # noqa: B027
-        """Take note that it has been called since `key` was."""
+        """Note that the tokenizer has been called, which may have changed it since `key()`."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -69,9 +69,9 @@ def _is_of_transformers(method: Any) -> bool:
 
 
 class _Library(Tokenizer):
-    """A private copy of a tokenizer of the tokenizers library, which neither truncates nor pads.
+    """A private copy of a `tokenizers.Tokenizer`, with truncation and padding turned off.
 
-    Transformers sets both on the user's tokenizer at each call, so that one cannot be shared.
+    The user's tokenizer cannot be shared, because Transformers sets both options at each call.
     """
 
     uses_all_cores = True
@@ -115,7 +115,7 @@ class _Library(Tokenizer):
 
 
 class _Function(Tokenizer):
-    """A function that returns each text's tokens, or a dict of such lists, or a dict for each."""
+    """Wraps a function that returns a list of tokens or a dict per text, or a dict of lists."""
 
     def __init__(self, function: Callable[[list[Any]], Any]) -> None:
         self._function = function

@@ -27,7 +27,7 @@ class Clock(NamedTuple):
     """The time of each row, from the `time` argument of `Windows`."""
 
     times: NDArray[Any]  # by row
-    # They had a time zone, and are now in UTC. None if they are from a reader, which does not say.
+    # Whether the times had a zone, and so were converted to UTC. None for a reader's: unknown.
     zoned: bool | None
     local: NDArray[Any] | None = None  # the same in their own zones, if `workdays` needs them
 
@@ -68,7 +68,7 @@ class Clock(NamedTuple):
         return {"M": "date", "m": "duration"}.get(self.times.dtype.kind, "number")
 
     def moment(self, given: Any) -> Any:
-        """Return a time that can be compared with the clock's."""
+        """Convert a user's time to a value that can be compared with the clock's times."""
         time = given
         if isinstance(time, str) and self.kind == "date":
             with suppress(ValueError):
@@ -93,7 +93,7 @@ class Clock(NamedTuple):
         return time
 
     def _check_unit(self, given: Any, time: Any, own: NDArray[Any]) -> None:
-        """NumPy compares times in the finer of their units, and wraps those that do not fit it."""
+        """Raise if a time overflows the finer of the two units. NumPy would wrap it silently."""
         try:
             promoted_type([own, np.array([time])])
         except Loss:
@@ -103,7 +103,7 @@ class Clock(NamedTuple):
             ) from None
 
     def span(self, given: Any) -> Any:
-        """Return `max_step` as the clock's steps can be compared with it, or None for no limit."""
+        """Convert `max_step` to a value comparable with the clock's steps, or None for no limit."""
         span, wanted = _plain(given), "number" if self.kind == "number" else "duration"
         if _kind(span) == "number" and span == math.inf:
             return None
@@ -130,7 +130,7 @@ class Clock(NamedTuple):
 def from_iso_text(times: NDArray[Any]) -> NDArray[Any] | None:
     """Parse a column of ISO dates or times, as JSON holds them. Return None for any other column.
 
-    Times with zones come as Python's, so that each keeps its zone.
+    Times with zones are returned as `datetime` objects, so that each keeps its zone.
     """
     if times.dtype.kind not in "OTU" or not len(times) or not isinstance(times[0], str):
         return None

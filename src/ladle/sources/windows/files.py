@@ -23,7 +23,7 @@ _ROWS_AT_ONCE = 2**17
 
 
 def opened(paths: Any, names: list[Any] | None) -> Reader:
-    """Open files for some columns, so that the others can cost no time and cause no error."""
+    """Open files with only the named columns, so that the others cost no time and cannot fail."""
     if names is not None:
         with suppress(TypeError):  # The reader takes no `columns`.
             return as_reader(opening.open(paths, columns=names))
@@ -31,9 +31,10 @@ def opened(paths: Any, names: list[Any] | None) -> Reader:
 
 
 def read_all(reader: Reader, path: str, names: Sequence[Any] = (), others: bool = True) -> Any:
-    """Return all of a reader's rows as one batch of arrays. `path` is what errors call it.
+    """Return all of a reader's rows as one batch of arrays. `path` names the reader in errors.
 
-    Of a table, it reads the columns `names`, and with `others` those of its samples too.
+    From a table, read the columns in `names`. If `others` is set, also read every column that the
+    reader's samples hold.
     """
     if (own := _column_names(reader)) is None:
         return _whole(reader, path)
@@ -43,7 +44,7 @@ def read_all(reader: Reader, path: str, names: Sequence[Any] = (), others: bool 
     if set(wanted) == set(own) and reader.traits.layout is not None and len(reader):
         # All at once, or a CSV file would be parsed again for each column.
         return _whole(reader, path)
-    # A damaged row must raise. With a stand-in, a neighbour's values would enter the windows.
+    # A damaged row must raise. Replacing it would put another row's values into the windows.
     requests = {name: ColumnRequest(name, as_values, stand_ins=False) for name in wanted}
     return {name: reader.column(own, np.arange(len(reader))) for name, own in requests.items()}
 
@@ -55,7 +56,7 @@ def is_shuffled(reader: Reader) -> bool:
 
 
 def with_zone(reader: Reader, name: str, times: Any) -> Any:
-    """Return a column of times, which readers give in UTC, in the zone that its first file has."""
+    """Convert a column of times from UTC, as readers give it, to the zone of the first file."""
     tables = (own for own in reader.leaves() if isinstance(own, ColumnarReader) and len(own))
     table = next(tables, None)
     if table is None or _column_names(reader) is None or times.dtype.kind != "M":
@@ -70,7 +71,7 @@ def with_zone(reader: Reader, name: str, times: Any) -> Any:
 
 
 def _column_names(reader: Reader) -> list[Any] | None:
-    """Return the names of all that a reader's samples hold, or None if they are no flat table."""
+    """Return the column names of a reader's samples, or None if it is not a flat table."""
     if isinstance(reader, Columns):
         if any(column.shown_columns() for column in reader.children):
             return None

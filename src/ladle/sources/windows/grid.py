@@ -1,4 +1,4 @@
-"""Works out where windows stand: in each stretch, on either side of a cut, and at a series' end."""
+"""Computes where windows start: within each stretch, around a split, and at a series' end."""
 
 from typing import Any, NamedTuple
 
@@ -12,8 +12,8 @@ from ladle.sources.windows.sliding import Comb
 class Shape(NamedTuple):
     """The points of a sample, counted from its *origin*: the first point that is never padding.
 
-    Without `min_size`, the origin is the window's first point. With it, windows stand just where
-    those of `min_size` points would, and reach further back.
+    Without `min_size`, the origin is the window's first point. With `min_size`, windows are placed
+    as if they had only `min_size` points, and then extended backwards to `size`.
     """
 
     size: int
@@ -32,7 +32,7 @@ class Shape(NamedTuple):
 
     @property
     def targets(self) -> Comb:
-        """What a split keeps apart: the next points, or without any, the window itself."""
+        """The points that a split keeps apart: the horizon, or the window if there is none."""
         ahead = Comb(self.least * self.stride, self.horizon, self.stride)
         return ahead if self.horizon else self.window
 
@@ -43,13 +43,13 @@ class Shape(NamedTuple):
 
 
 class Grid:
-    """The stretches of some points, and the windows of one shape that fit them.
+    """Places windows of one shape in the stretches (runs of points without a gap) of the data.
 
-    A `Windows` shares one with its parts and its `latest()`. A *cut* has, for each series, the
-    first of its points that lies at or after some time.
+    A `Windows` shares its grid with its split parts and its `latest()`. A *cut* is an array that
+    holds, for each series, the first point at or after some time.
 
     Attributes:
-        bounds: the first point of each stretch, and then the number of all points.
+        bounds: the first point of each stretch, followed by the total number of points.
         ends: for each series, the point before which windows and their targets must end.
     """
 

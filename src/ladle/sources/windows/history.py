@@ -14,7 +14,7 @@ _BLOCK = 2**17
 
 
 def history_ends(targets: Sequence[Sliding], begins: Ids, ends: Ids) -> Ids:
-    """Move `ends` back, as far as `begins`, over the points whose targets are all missing."""
+    """Move each of `ends` back past trailing points without any target, but not past `begins`."""
     ends, width = ends.copy(), 1
     searching = np.flatnonzero(ends > begins)
     while len(searching):

@@ -1,4 +1,4 @@
-"""Tells the user which series have no window, why, and what would keep them."""
+"""Builds the warnings and errors about series that are left without a window."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def warn_of_short(grid: Grid, lost: NDArray[Any]) -> None:
 
 
 def warn_of_unaligned(grid: Grid, shift: int, begin: Ids, end: Ids, held: Any) -> None:
-    """Warn of the series that align="end" would add to the part of a split between two cuts."""
+    """Warn of series that the last part of a split lacks, but would have with align="end"."""
     points = grid.points
     firsts, counts = grid.windows(shift, "end", end)
     lasts = (firsts + (counts - 1) * shift)[counts > 0]
@@ -51,9 +51,10 @@ def warn_of_unaligned(grid: Grid, shift: int, begin: Ids, end: Ids, held: Any) -
 
 
 def check_latest(grid: Grid, absent: NDArray[Any], held: int, unknown: int) -> None:
-    """Warn of the series that `latest` leaves out, or raise if it holds none.
+    """Warn of the series that `latest` leaves out, or raise if it leaves out all of them.
 
-    `unknown` of them are long enough, and lack the rows of their future columns.
+    `held` is how many it keeps. `unknown` is how many of the absent series are long enough, but
+    lack the planned rows for their future columns.
     """
     if not len(absent):
         return

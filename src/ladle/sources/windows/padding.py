@@ -19,7 +19,7 @@ class Padding(NamedTuple):
     window: Comb  # from the origin, so its lead is not above 0
 
     def count(self, origins: Any) -> Any:
-        """Return the number of points with which each window begins before its stretch does."""
+        """Return how many points of each window lie before the start of its stretch."""
         begins = self.bounds[self.bounds.searchsorted(origins, "right") - 1]
         lead, _, stride = self.window
         return np.maximum(-lead // stride - (origins - begins) // stride, 0)
@@ -64,7 +64,7 @@ class Padded(Reader):
             windows[real] = whole.take((starts[short, None] + offsets)[real])
             if len(short) == len(starts):
                 return windows
-            # Any whole window can hold the place of a short one until that is written over it.
+            # Gather any unpadded window in place of each padded one, and then overwrite it.
             batch = unpadded(np.where(padded, starts[padded.argmin()], starts))
             batch[short] = windows
             return batch
@@ -86,7 +86,7 @@ class Padded(Reader):
 
 
 class Mask(Reader):
-    """Reads which points of the window at each origin are real."""
+    """Reads the mask of the window at each origin: True for real points, False for padding."""
 
     def __init__(self, padding: Padding) -> None:
         self._padding, self._steps = padding, np.arange(padding.window.size)

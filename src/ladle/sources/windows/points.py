@@ -1,4 +1,4 @@
-"""Lines the rows up as points: one series after another, each in time order."""
+"""Orders the rows as *points*: one series after another, each in time order."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -14,7 +14,7 @@ from ladle.sources.windows.workdays import working_steps
 
 # Rows looked at in one go, so that a long memory map needs little scratch memory.
 _BLOCK = 2**17
-# Halfway from one step to two. It leaves room for months, summer time and jitter.
+# A step above this multiple of the shortest is a gap. It allows for months, summer time and jitter.
 _GAP_FROM = 1.5
 
 
@@ -47,7 +47,7 @@ class Points:
         return points if self.rows is None else self.rows[points]
 
     def own_row(self, points: Any) -> Any:
-        """Return the rows of some points as the user counts them: anew in each series of a list."""
+        """Return the row numbers that a user sees. In a list of series, each starts from 0."""
         return self.row(points) - self.bounds[self.series(points)] * self._listed
 
     def time(self, points: Any) -> Any:
@@ -57,9 +57,9 @@ class Points:
         return self.clock.times[self.row(points)]
 
     def cut(self, time: Any) -> Ids:
-        """Return, for each series, its first point from a time on, or else its end.
+        """Return, for each series, its first point at or after `time`, or its end if it has none.
 
-        With no clock, `time` has an index for each series.
+        Without a clock, `time` holds one index for each series.
         """
         found, ends = self.bounds[:-1], self.bounds[1:]
         if self.clock is None:
@@ -152,9 +152,9 @@ class Points:
     def _steps(
         self, calendar: np.busdaycalendar | None
     ) -> Iterator[tuple[int, NDArray[Any], NDArray[np.bool_]]]:
-        """Yield blocks: a first point, the steps from it on, and which stay within a series.
+        """Yield the time steps in chunks: (first point, step sizes, which are within one series).
 
-        The days off of a calendar do not count towards a step.
+        The days off in `calendar` do not count towards a step.
         """
         for first in range(0, len(self) - 1, _BLOCK):
             block = slice(first, first + _BLOCK + 1)

@@ -14,17 +14,17 @@ from ladle.sources.windows.sliding import Slicer
 
 
 class WindowsReader(Reader):
-    """The reader behind `Windows`. It gives the windows of each *stretch* of points.
+    """The reader behind `Windows`. It maps each id to the origin of a window, and reads it.
 
-    A point is one row of a series, and a stretch is a run of points without a gap.
+    A *point* is one row of a series, and a *stretch* is a run of points without a gap.
 
     Attributes:
-        at: gives the sample whose origin is each point. `Shape` says what an origin is.
+        at: a reader whose sample `p` is the sample with its origin at point `p`. See `Shape`.
         firsts: the origin of the first window of each stretch.
-        bounds: the first id of each stretch, and then the number of windows.
-        cut: for each series, the point at which a split has ended it, or else its own end.
-        is_latest: whether it is the reader of `Windows.latest`.
-        dropped: as `Windows.dropped`. Whoever makes the reader sets these last three.
+        bounds: the first id of each stretch, followed by the number of windows.
+        cut: for each series, the point at which a split ends it, or else its own end.
+        is_latest: whether this is the reader of `Windows.latest`.
+        dropped: the value of `Windows.dropped`. The reader's creator sets these last three.
     """
 
     is_latest, dropped = False, 0
@@ -32,10 +32,10 @@ class WindowsReader(Reader):
     def __init__(
         self, at: Reader, points: Points, shift: int, firsts: Ids, counts: Ids, *, marked: bool
     ) -> None:
-        """Keep, of the stretches whose windows begin at `firsts`, those that have any.
+        """Keep the stretches that have windows. `firsts` and `counts` describe each stretch.
 
-        If `marked`, a saved state knows where every window stands, and not only what a few hold.
-        The states that users have of plain windows lack that mark.
+        If `marked`, the fingerprint in a saved state covers the position of every window, and not
+        only the values of a few. Plain windows are not marked, so that older states still load.
         """
         self.at, self._points, self.shift = at, points, shift
         self.firsts, counts = firsts[counts > 0], counts[counts > 0]

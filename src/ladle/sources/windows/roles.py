@@ -53,7 +53,7 @@ class Roles(NamedTuple):
         return list(self.targets) if np.ndim(self.targets) else [self.targets]
 
     def checked(self, data: Any) -> Roles:
-        """Return the roles for a `Table`'s columns. Those of a tuple are counted from 0."""
+        """Check the roles against a `Table`'s columns. Negative indices become positive."""
         is_array = _trees.labels(data) is None
         if is_array and (options := list(self.inputs.values())):
             raise TypeError(
@@ -83,7 +83,7 @@ class Roles(NamedTuple):
         return roles
 
     def target_reader(self, data: Any, rows: Ids | None, shape: Shape) -> Reader:
-        """Return the reader of the next points, by the origin of their window."""
+        """Return the reader of the targets, indexed by the origin of their window."""
         make = partial(Sliding, rows=rows, comb=shape.targets)
         if _trees.labels(data) is None:
             picked = list(map(int, self.target_list)) or None
@@ -102,7 +102,7 @@ class Roles(NamedTuple):
         return _joined(data, names, [_each(make, data[name]) for name in names])
 
     def input_reader(self, data: Any, grid: Grid, *, masked: bool) -> Reader:
-        """Return the reader of windows, by their origins."""
+        """Return the reader of the windows, indexed by origin."""
         shape, rows = grid.shape, grid.points.rows
         padding = Padding(grid.bounds, shape.window)
 
@@ -159,7 +159,7 @@ def _names(option: str, given: Any) -> list[Any]:
 
 
 def _known(option: str, names: list[Any], data: Any, given: Any = None) -> list[Any]:
-    """Return `names`, with no index below 0, or raise if the data lacks one."""
+    """Return `names` with negative indices resolved. Raise if the data lacks one of them."""
     labels = _trees.labels(data)
     width = len(labels) if labels else (*data[0].shape, 0)[1]
     known: Any = labels if isinstance(data, Mapping) else range(-width, width)

@@ -1,4 +1,4 @@
-"""Reads columns of points as the window that begins at each point."""
+"""Reads a column as sliding windows: sample `i` is the window that starts at point `i`."""
 
 from bisect import bisect_right
 from collections.abc import Callable
@@ -23,7 +23,7 @@ _VIEWS_KEPT = 1024
 
 
 class Comb(NamedTuple):
-    """The pattern of points that a window takes, counted from its start."""
+    """The points of a window: `size` of them, `stride` apart, from `lead` after its start."""
 
     lead: int
     size: int
@@ -38,9 +38,9 @@ class Comb(NamedTuple):
 
 
 class Sliding(Reader):
-    """Sample `i` is what the comb takes from point `i` on. It must not run out of its array.
+    """Reads sample `i` as the comb's points from point `i`. They must all lie within one array.
 
-    Views are made only for a gather, so a pickle holds no more than the arrays themselves.
+    Strided views are made only when gathering, so a pickle holds just the arrays themselves.
 
     Attributes:
         dtype, shape: those of a sample.
@@ -53,9 +53,9 @@ class Sliding(Reader):
         comb: Comb,
         picked: int | list[int] | None = None,
     ) -> None:
-        """`rows` gives each point's row in the arrays laid end to end, unless they are in order.
+        """`rows` maps each point to its row in the concatenated arrays, or is None if they match.
 
-        `picked` selects along their second axis.
+        `picked` selects along the second axis of the arrays.
         """
         self._arrays, self._rows, self._comb, self._picked = arrays, rows, comb, picked
         self._bounds = list(accumulate(map(len, arrays), initial=0))
@@ -109,7 +109,7 @@ class Sliding(Reader):
         return by_range(self.gatherer())
 
     def take(self, points: Ids) -> NDArray[Any]:
-        """Return single points, whatever the comb. Each run within one array is taken at once."""
+        """Return single points, ignoring the comb. Each run within one array is read at once."""
         rows = points if self._rows is None else self._rows[points]
         if len(self._arrays) == 1:
             return self._pick(self._arrays[0][rows])
@@ -153,7 +153,7 @@ class Sliding(Reader):
 
 
 def by_range(gather: Gather) -> Slicer:
-    """Return `gather` for a range of starts, where slices would be no quicker."""
+    """Adapt `gather` to take a range of starts. It is used where slicing would be no faster."""
     return lambda starts: gather(np.arange(starts.start, starts.stop, starts.step))
 
 

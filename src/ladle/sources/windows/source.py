@@ -1,4 +1,4 @@
-"""Defines `Windows`: its arguments, its splits, its last inputs, and the place of each id."""
+"""Defines `Windows`, with its splits, its forecast inputs (`latest`) and `locate`."""
 
 from __future__ import annotations
 
@@ -26,12 +26,20 @@ from ladle.sources.windows.sliding import Sliding
 from ladle.sources.windows.table import Wanted, read_table
 from ladle.sources.windows.workdays import calendar_of
 
-# The windows from whose times `split` finds its cuts.
+# `split` samples at most this many windows to choose its cuts.
 _SURVEYED = 2**20
 
 
 class Place(NamedTuple):
-    """The result of `Windows.locate`: the series, time and row of a point in each window."""
+    """The result of `Windows.locate`: a named tuple that describes one point of each window.
+
+    Attributes:
+
+    - `series`: the value of `by` (a tuple for several keys), or the series' index in a list of
+      series, or 0 for a single series.
+    - `time`: the point's time, as a NumPy value. Without `time`, its index within the series.
+    - `row`: the point's row in `data`. For a list of series, its row within that series.
+    """
 
     series: Any
     time: Any
@@ -39,34 +47,35 @@ class Place(NamedTuple):
 
 
 class Windows(Source[WindowsReader]):
-    """The sliding windows of one series or many. None is copied until a batch is made.
+    """A source whose samples are the sliding windows of one time series or many.
 
-        hours = ladle.Windows(frame, 48, horizon=6, by="station", time="hour", targets="rain")
+    A *point* is one row of a series. Ids run through each series in time order, and no window
+    crosses into another series or over a gap in time. Windows are copied only when a batch is made.
 
-    Ids run through each series in time order. No window crosses a series or a gap.
-
-    Args:
-        data: an array, a memory map or a tensor with time on its first axis; a data frame; a
-            tuple or dict of columns; paths or a reader, which are read into memory; or a list of
-            series, each of which is one of these.
-        size: the points in a window.
-        shift: the points from the start of one window to the start of the next.
-        stride: the points from one point of a window to the next.
-        horizon: if not 0, a sample is `(window, the next this many points)`, at the same stride.
-        by: the series of each row: a column's name, an array, or a list of either.
-        time: the time of each row: a column's name, or an array. Rows may be in any order.
-        targets: the column, or list of columns, that the next points hold. By default, those of
-            the window that are neither static nor future.
-        columns: the columns of a window, besides the static and future ones. By default, all but
-            those that `by` and `time` name. No other column is read.
-        static: columns with one value for each series, which a window holds once.
-        future: columns that are known ahead. In a window they go on through the horizon. Rows at
-            the end of a series that lack all targets are then used only by `latest`.
-        min_size: the fewest real points in a window. Windows near the start of a series are then
-            padded on the left, and every window has a mask.
-        align: "start" or "end": the side of each series from which `shift` counts.
-        max_step: a longer step of the clock is a gap. By default, 1.5 times its shortest step.
-        workdays: True for Monday to Friday, or a `numpy.busdaycalendar`. Other days are no gaps.
+    - `data`: an array, a memory map or a tensor with time on its first axis; a data frame; a
+      tuple or dict of columns; paths or a reader, which are read into memory; or a list of
+      series, each of which is one of these.
+    - `size`: the number of points in a window.
+    - `shift`: the distance, in points, between the starts of consecutive windows.
+    - `stride`: the distance between consecutive points within a window.
+    - `horizon`: how many points after the window to use as targets, at the same stride. If it is
+      not 0, a sample is `(window, targets)`.
+    - `by`: which series each row belongs to: a column's name, an array, or a list of either.
+    - `time`: the time of each row: a column's name or an array. Rows may then be in any order.
+    - `targets`: the column, or list of columns, to predict. The default is every column of the
+      window that is neither static nor future.
+    - `columns`: the columns of a window, in addition to the static and future ones. The default
+      is all columns except those named by `by` and `time`.
+    - `static`: columns that have one value for each series. A window holds that value once.
+    - `future`: columns that are known in advance. In a window they extend through the horizon.
+      Rows at the end of a series that have no targets are then used only by `latest()`.
+    - `min_size`: the fewest real points that a window may have. A window with fewer than `size`
+      is padded on the left, and every window gets a mask.
+    - `align`: `"start"` or `"end"`: the end of each series from which `shift` is counted.
+    - `max_step`: the longest time between two rows that is not a gap. The default is 1.5 times
+      the shortest such time in the data.
+    - `workdays`: `True` for Monday to Friday, or a `numpy.busdaycalendar`. Days off then do not
+      count as gaps.
     """
 
     def __init__(
@@ -124,23 +133,26 @@ class Windows(Source[WindowsReader]):
 
     @property
     def dropped(self) -> int:
-        """The windows left out because they would cross from one series to the next, or a gap.
+        """The number of windows left out because they would cross a gap or into another series.
 
-        For a part of a split: those whose targets would cross the cut that ends it.
+        For a part of a split, it counts the windows whose targets would cross the cut at its end.
+        For `latest()`, it counts the series that were left out.
         """
         return self._reader.dropped
 
     @property
     def lost(self) -> NDArray[Any]:
-        """The names of the series that have rows in the data, and no window in this source."""
+        """The names of the series that have rows in the data but no window in this source."""
         points = self._grid.points
         return points.names[(np.diff(points.bounds) > 0) & ~self._reader.holds()]
 
     def locate(self, ids: Any, *, point: int = 0) -> Place:
-        """Return `(series, time, row)` for one point of a window, or of each of an array of them.
+        """Return the series, time and row of one point of each window, as a named tuple.
 
-        `point` counts through the window and on through its horizon, as an index does. Padding
-        is located at the first row after it.
+        - `ids`: the id of a window, or an array of them such as `batch.ids`.
+        - `point`: an index into the window followed by its horizon. 0 is the first point, `size`
+          is the first target, and -1 is the last point. A point of padding is located at the first
+          real row after it.
         """
         wanted, points = np.asarray(ids), self._grid.points
         if wanted.dtype.kind not in "iu" and wanted.size:
@@ -162,10 +174,11 @@ class Windows(Source[WindowsReader]):
         return Place(points.names[points.series(found)], points.time(found), points.own_row(found))
 
     def latest(self) -> Windows:
-        """Return the last window of each series, without targets: what a forecast is made from.
+        """Return a source of forecast inputs: the last window of each series, without targets.
 
-        It ends at the series' last row that has a target or, in a part of a split, at the last
-        such row before the cut. The `future` columns go on through the rows after that.
+        Each window ends at its series' last row that has a target. In a part of a split, it ends at
+        the last such row before the cut. The `future` columns extend through the rows that follow.
+        A series that has too few rows is left out, with a warning.
         """
         grid, points, cut = self._grid, self._grid.points, self._reader.cut
         ends = history_ends(self._targets, points.bounds[:-1], cut) if self._targets else cut
@@ -178,9 +191,12 @@ class Windows(Source[WindowsReader]):
         return self._with(reader)
 
     def split(self, sizes: Sequence[float]) -> tuple[Windows, ...]:
-        """Split as `split_at` does, at the times that give about these shares of the windows.
+        """Split by time into parts that have about the given shares of the windows.
 
-        With a clock, one time cuts all series. Without one, each is cut by its own length.
+        With `time`, all series are cut at the same time. Without it, each series is cut according
+        to its own length. Windows are assigned to parts as in `split_at`.
+
+        - `sizes`: fractions that add up to 1, such as `[0.8, 0.2]`.
         """
         self._check_divisible()
         shares = list(sizes) if np.ndim(sizes) == 1 else []
@@ -202,10 +218,14 @@ class Windows(Source[WindowsReader]):
         return self._parts(list(cuts))
 
     def split_at(self, *times: Any) -> tuple[Windows, ...]:
-        """Return the windows whose targets lie before the first time, from it to the next, etc.
+        """Split at the given times, and return one `Windows` for each period.
 
-        No point is a target in two parts. With no horizon, all points of a window are targets.
-        Without a clock, a time is an index into each series, so a negative one counts from its end.
+        A window belongs to the period that holds all its targets, so no point is a target in two
+        parts. Without a horizon, every point of a window counts as a target.
+
+        - `times`: the cuts, in ascending order, as times or ISO text. A cut's own time belongs to
+          the later part. If the source has no `time`, each cut is an index into every series, and
+          a negative index counts from the series' end.
         """
         self._check_divisible()
         points = self._grid.points
@@ -270,5 +290,5 @@ class Windows(Source[WindowsReader]):
 
 
 def _share(fraction: Any, count: Any) -> Any:
-    """Return the index, among `count` things, before which a fraction of them stand."""
+    """Return the index that has `fraction` of `count` items before it."""
     return np.minimum(np.rint(fraction * count).astype(np.int64), count - 1)

@@ -1,4 +1,4 @@
-"""Takes what a user passes to `Windows` apart into plain arrays, copying none in memory."""
+"""Converts the `data` of a `Windows` to plain arrays, without copying arrays in memory."""
 
 import numbers
 import os
@@ -139,7 +139,7 @@ def _stored_fields(data: Any, name: str, by: Any, time: Any, wanted: Wanted) -> 
 
 
 def _kept(data: Any, fields: Any, name: str, keys: list[Any], wanted: Wanted) -> dict[Any, Any]:
-    """Return the columns of samples. Those of `by` and `time`, the `keys`, must be asked for."""
+    """Return the columns that samples hold. The `keys` (`by`, `time`) are kept only on request."""
     options = ({} if wanted.others else dict.fromkeys(wanted.targets, "targets")) | wanted.inputs
     for label, option in options.items():
         if label not in fields and label not in _levels(data):

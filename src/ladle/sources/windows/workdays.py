@@ -44,9 +44,9 @@ def local_times(column: Any, clock: Clock) -> NDArray[Any]:
 
 
 def working_steps(steps: NDArray[Any], local: NDArray[Any], calendar: np.busdaycalendar) -> Any:
-    """Return the steps between some times, less the days off that lie wholly within each.
+    """Subtract from each time step the days off that lie entirely within it.
 
-    So a day off that has rows counts as any other day.
+    A day off that has rows is therefore counted like any other day.
     """
     days = local.astype("M8[D]")
     apart = np.diff(days).astype(np.int64)

@@ -1,4 +1,4 @@
-"""Finds token files, and the .idx file beside each .bin of Megatron's."""
+"""Finds files of tokens, and pairs each Megatron .bin file with its .idx file."""
 
 import os
 import re
@@ -43,7 +43,7 @@ def find_pairs(storage: Storage, paths: Paths) -> list[tuple[File, File | None]]
 
 
 def _name(file: File) -> str:
-    # A signed address ends in a query.
+    # Drop the query string of a signed URL.
     return _ENDING.sub(r".\1", file.path)
 
 

@@ -1,4 +1,4 @@
-"""Builds the indexes of token files: what a file's header says, and where its documents end."""
+"""Indexes files of tokens: parses their headers, and finds where their documents end."""
 
 import io
 import math
@@ -28,7 +28,7 @@ _SCANNED_TOKENS = 2**22
 
 
 def header(file: File, advance: Advance) -> Index:
-    """Find where a file's tokens start, and their type and the rows' width if the file says."""
+    """Find the offset of a file's tokens, and their dtype and row width if it has a header."""
     held = holding_an_end(file, last=False)
     head = held.read(0, 2**14)
     facts: dict[str, Any] = {"offset": 0, "dtype": None, "width": 0, "checksum": held.checksum()}
@@ -59,7 +59,7 @@ def header(file: File, advance: Advance) -> Index:
 
 
 def megatron(file: File, advance: Advance) -> Index:
-    """Read a .idx file: the type of the tokens, and how many of them lie before each end."""
+    """Read a .idx file: the dtype of the tokens, and the token offset of each document's end."""
     data, start = file.read(), _MEGATRON_HEADER.size
     if len(data) < start or not data.startswith(_MEGATRON_MAGIC):
         raise file.damage(0, "this is not the index that Megatron writes. Move it away.")

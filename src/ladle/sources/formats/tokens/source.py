@@ -1,4 +1,4 @@
-"""The source that reads documents which are tokens already."""
+"""Defines `TokenFiles`, the source for documents that another program has tokenised."""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -35,7 +35,7 @@ _COLUMN = "tokens"
 
 
 class UnknownTokens(ValueError):
-    """Nothing tells the type of a file's tokens, or that it holds tokens at all."""
+    """A file has no header and no .idx file, and the user gave no `dtype`."""
 
     def __init__(self, file: File) -> None:
         super().__init__(file)
@@ -49,21 +49,19 @@ class UnknownTokens(ValueError):
 
 
 class TokenFiles(FileSource["TokenFilesReader"]):
-    """Documents that are stored as tokens: a flat .bin or .npy, or Megatron's .bin with its .idx.
+    """A source of documents stored as tokens: a .bin or .npy file, or Megatron's .bin and .idx.
 
-        ladle.Pack(ladle.TokenFiles("train.bin", dtype="uint16", eos=50256), 2048)
+    A sample is the array of one document's tokens. Pass the source to `Pack` to get rows of one
+    length. Megatron's .idx file lists the documents. In an .npy file with two axes, each row is a
+    document. In a flat file, each document ends with `eos`.
 
-    A sample is the array of one document's tokens. An .idx file says where the documents are, and
-    so do the rows of an .npy file with two axes. In a flat file each document ends with `eos`.
-
-    Args:
-        paths: a path, glob, folder or URL, or a list of them.
-        dtype: the type of the tokens, for files that do not say it.
-        eos: the last token of each document in a flat file. Without it the file is one document.
-        shuffle_window: the bytes of tokens that `shuffle=True` mixes at once.
-        storage_options: passed to fsspec.
-        index_dir: a folder or URL in which indexes are looked for first, and kept.
-        local_cache: a `Cache` with a path, which keeps remote blocks on a local disk.
+    - `paths`: a path, glob, folder or URL, or a list of them.
+    - `dtype`: the type of the tokens, such as `"uint16"`, for files with no header or .idx file.
+    - `eos`: the token that ends each document in a flat file. Without it, a file is one document.
+    - `shuffle_window`: how many bytes of tokens `shuffle=True` mixes at a time.
+    - `storage_options`: options for fsspec, such as credentials.
+    - `index_dir`: a folder or URL in which to look for indexes first, and to store new ones.
+    - `local_cache`: a `Cache` with a path, which keeps remote blocks on a local disk.
     """
 
     def __init__(
@@ -87,11 +85,11 @@ class TokenFiles(FileSource["TokenFilesReader"]):
 
 
 class TokenFilesReader(Tabular):
-    """The reader behind `TokenFiles`: a table of one column, which it gives bare.
+    """The reader behind `TokenFiles`: a table of one column, whose samples are arrays, not dicts.
 
     Attributes:
         arrays: the tokens of each file.
-        bounds: the tokens before each document, counted through all the files, and then their sum.
+        bounds: the token offset of each document across all files, followed by the total.
     """
 
     def __init__(
@@ -156,12 +154,12 @@ class TokenFilesReader(Tabular):
             np.add(ends[number], self._offsets[number], out=self.bounds[first + 1 : last + 1])
 
     def _stretch_starts(self) -> Ids:
-        """Return the first document of each stretch of a block's size."""
+        """Return the documents at which to start blocks, so that each has about `BLOCK` bytes."""
         places = np.arange(0, self.bounds[-1], BLOCK // self._dtype.itemsize)
         return self.bounds.searchsorted(places)
 
     def _after_each(self, eos: int, arrays: Sequence[StoredArray]) -> dict[File, Ids]:
-        """Return the place after each `eos` in some files, which are scanned for it once."""
+        """Return the offset after each `eos` in some files. Each scan is stored as an index."""
         found: dict[File, Ids] = {}
         for dtype in dict.fromkeys(array.dtype for array in arrays):
             own = {array.file: array for array in arrays if array.dtype == dtype}
