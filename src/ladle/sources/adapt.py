@@ -66,7 +66,7 @@ def as_reader(data: Any, name: str = "source", depth: int = 0) -> Reader:
 
 
 def as_whole_reader(data: Any) -> Reader:
-    """Wrap `data`, and refuse a number of samples that no order can arrange."""
+    """Return a reader of `data`, and raise if it is empty or too long for an order."""
     source = as_reader(data)
     if len(source) == 0:
         raise ValueError(
@@ -104,7 +104,7 @@ def _sparse(matrix: Any, name: str) -> Reader:
 
 
 class _Polars(Columns):
-    """A Polars frame. A saved state identifies it by length alone, as existing states do."""
+    """A Polars frame. For compatibility with saved states, only its length identifies it."""
 
     def probe(self, index: int) -> bytes:
         return b"%d:" % index

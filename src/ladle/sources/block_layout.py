@@ -1,6 +1,7 @@
-"""Lays out a reader's blocks: runs of samples that can only be decoded together.
+"""Computes the boundaries and sizes of blocks, for one reader or for combined readers.
 
-A window is the set of blocks whose samples `shuffle=True` mixes at one time.
+A block is a run of samples that can only be decoded together. A window is the set of blocks whose
+samples `shuffle=True` mixes at one time.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from ladle.orders.blocks import Blocks
 
 # The default of every reader's `shuffle_window`. It decides ids, in every release.
 WINDOW = "256MiB"
-# With over `_LARGE_BYTES` of data, a window below `_LIKELY_ROWS` was probably meant as rows.
+# With over `_LARGE_BYTES` of data, a window below `_LIKELY_ROWS` was probably meant as a row count.
 _LARGE_BYTES, _LIKELY_ROWS = 2**24, 2**17
 
 

@@ -1,4 +1,4 @@
-"""The contract between a loader and whatever keeps a reader's decoded blocks."""
+"""Defines `BlockStore`, the interface between a loader and a reader's cache of decoded blocks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -16,15 +16,15 @@ Columns = Sequence[NDArray[Any] | Ragged]
 
 
 class BlockStore(ABC):
-    """Keeps decoded blocks: the base of `WindowCache` and `RecordCache`.
+    """A cache of decoded blocks: the base of `WindowCache` and `RecordCache`.
 
-    Several loaders may share one. In a worker process it decodes nothing as a rule, since each task
-    comes with its rows, which the same store has read in the training process.
+    Several loaders may share one store. Its copy in a worker process normally decodes nothing: the
+    training process reads each task's rows, and sends them with the task.
 
     Attributes:
-        blocks: as the reader describes them, with its own `shuffle_window`.
-        remote: whether some of them have to be fetched.
-        lookahead: how many rows ahead it wants hints.
+        blocks: the reader's blocks, with the reader's own `shuffle_window`.
+        remote: whether any block has to be fetched from remote storage.
+        lookahead: how many rows ahead the store wants hints.
         supplied: the rows that came with the running task, if any.
     """
 
@@ -37,9 +37,10 @@ class BlockStore(ABC):
         self._window = blocks.window
 
     def make_room(self, loader: object, window: int) -> None:
-        """Be ready for a loader that mixes `window` bytes of blocks at a time.
+        """Resize the store for a loader that mixes `window` bytes of blocks at a time.
 
-        Loaders share the reader's own window, unless one of them needs more by itself.
+        The requests of all loaders are added up, and capped at the reader's own window. The store
+        grows beyond that only if a single loader asks for more.
         """
         self._asked[loader] = window
         asked = list(self._asked.values())
@@ -61,7 +62,7 @@ class BlockRead(NamedTuple):
 
 
 class SuppliedRows:
-    """Rows that another process has read from its blocks, for one task."""
+    """The rows of one task, which the training process has read for a worker process."""
 
     def __init__(self, ids: Ids, columns: Columns) -> None:
         self._turn = ids.argsort()

@@ -26,7 +26,7 @@ class Contents:
 
     @cached_property
     def checksum(self) -> int:
-        """One number for all that a state knows of the data."""
+        """One checksum over everything that a state records about the data."""
         return combined([self._fingerprint or 0, *self._checksums])
 
     def save(self) -> dict[str, Any]:
@@ -38,7 +38,7 @@ class Contents:
         }
 
     def check(self, saved: Mapping[str, Any], label: str = "The source") -> None:
-        """Raise `StateError` unless a state's `data` is of this source. The lengths must match."""
+        """Raise `StateError` unless a state's `data` describes this source, of equal length."""
         if saved["fingerprint"] is None or self._source is None:
             return
         if saved["parts"] and self._parts:

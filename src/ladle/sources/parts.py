@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Part(NamedTuple):
-    """One file of a source, or one in-memory source among several. `Contents` compares them."""
+    """One file of a source, or one in-memory source among several. `Contents` compares parts."""
 
     name: str  # for messages alone, so that a state holds for a copy of the files elsewhere
     checksum: int  # goes into states, so it must stay the same in every release

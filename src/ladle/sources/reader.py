@@ -1,4 +1,4 @@
-"""Defines `Reader`, the contract through which every source with ids is read."""
+"""Defines `Reader`, the interface through which every source except a stream is read."""
 
 import copy
 import operator
@@ -32,7 +32,15 @@ _PROBES = 16
 
 
 class Location(NamedTuple):
-    """The result of `locate`: each sample's file, as a path or URL, and its row there, from 0."""
+    """The result of `locate`: a named tuple that says where samples are stored.
+
+    Each field is a single value for one id, and an array for an array of ids.
+
+    Attributes:
+
+    - `files`: the path or URL of each sample's file.
+    - `rows`: each sample's row in its file, counted from 0.
+    """
 
     files: Any
     rows: Any
@@ -86,10 +94,10 @@ class Reader(ABC):
         return Reply.ENOUGH
 
     def merged(self, parts: Sequence["Reader"]) -> "Reader | None":
-        """Return one reader for all of `parts`, or None. This reader is the first of them.
+        """Return one reader that reads all of `parts`, or None. This reader is `parts[0]`.
 
-        `Concat` then need not divide each batch among its parts. It takes only samples from the
-        merged reader, and keeps the parts for cache keys and saved states.
+        With a merged reader, `Concat` need not divide each batch among its parts. It still uses
+        the separate parts for cache keys and saved states.
         """
         return None
 
@@ -106,30 +114,30 @@ class Reader(ABC):
         return BlockShuffle(blocks) if order is None else SubsetShuffle(blocks, order)
 
     def stored_blocks(self) -> Blocks | None:
-        """Return the blocks that `Stripes` deals: also those of files that are read by sample.
+        """Return the blocks that `Stripes` divides, even if the files are read sample by sample.
 
-        So a local copy of remote files gives the same ids.
+        Local files report blocks too, so that a local copy of remote files gives the same ids.
         """
         return self.traits.blocks
 
     def stored_order(self) -> Ids | None:
-        """Return the ids in the order in which they lie in their blocks, unless that is rising.
+        """Return the ids in the order in which they are stored, or None if that is 0, 1, 2, ...
 
-        Only a `subset` of unsorted ids makes it otherwise. The starts of blocks then count places
-        in this array, so an order that goes block by block must look its results up in it.
+        Only a `subset` of unsorted ids has another order. Block starts are then indices into this
+        array, so an order that goes block by block must map its results through the array.
         """
         return None
 
     def mixed_parts(self) -> Sequence["Reader"]:
-        """Return the sources that take turns, each in its own order: those of a mix, or itself."""
+        """Return the sources of a mix, each of which has its own order. By default, `[self]`."""
         return [self]
 
     def block_stores(self) -> Iterable["BlockStore"]:
-        """Return what keeps this reader's decoded blocks, in an order that pickling preserves."""
+        """Return this reader's caches of decoded blocks, in an order that survives pickling."""
         return ()
 
     def block_reads(self, ids: Ids) -> Iterable["BlockRead"]:
-        """Return what a read of `ids` would take from each of those stores."""
+        """Return the rows that a read of `ids` would take from each of `block_stores()`."""
         return ()
 
     def segments(self) -> Ids:
@@ -149,7 +157,7 @@ class Reader(ABC):
         return None
 
     def column(self, request: "ColumnRequest", ids: Ids) -> "NDArray[Any]":
-        """Return one named column for some ids, or raise `MissingColumn`. Call `column_of`."""
+        """Return a named column for some ids, or raise `MissingColumn`. Callers use `column_of`."""
         from ladle.sources.schema.whole_column import MissingColumn
 
         raise MissingColumn(
@@ -162,7 +170,7 @@ class Reader(ABC):
         return None
 
     def pads_by_column(self) -> bool:
-        """Tell whether `Pad` can work on gathered columns, with no look at any row."""
+        """Tell whether `Pad` can pad gathered columns directly, without going row by row."""
         return False
 
     def keeping_offsets(self) -> "Reader":
@@ -175,20 +183,23 @@ class Reader(ABC):
 
     @abstractmethod
     def cache_identity(self) -> list[Any]:
-        """Return the values that decide the samples. They name disk caches, in every release."""
+        """Return the values that determine the samples. Disk caches are named after them.
+
+        They must stay the same in every release.
+        """
 
     @abstractmethod
     def probe(self, index: int) -> bytes:
         """Return a few bytes that identify a sample, without running a user's code.
 
         They go into saved states, so they must stay the same in every release. A reader of files
-        may read them here: only the loading of a state calls this on such a reader.
+        may read its files here, because it is probed only when a state is loaded.
         """
 
     def listed_parts(self) -> list[Part]:
-        """Return the files or the joined sources within this one. A single piece lists none.
+        """Return the files or joined sources that make up this reader, or [] if it has neither.
 
-        It must read no file, since a state is saved even when the files are gone.
+        This must read no file, because a state can be saved even when the files are gone.
         """
         return []
 
@@ -198,7 +209,7 @@ class Reader(ABC):
 
 
 class SubsetShuffle(BlockShuffle):
-    """Shuffles the blocks of a reader that has a `stored_order`. States hold this name."""
+    """Shuffles the blocks of a reader that has a `stored_order`. States store this class name."""
 
     def __init__(self, blocks: Blocks, stored_order: Ids) -> None:
         super().__init__(blocks)
@@ -280,7 +291,7 @@ def checked_ids(ids: Any, samples: int) -> Ids:
 
 
 def locate(reader: Reader, ids: Any) -> Location:
-    """Do the work of a public source's `locate`. The result has the shape of `ids`."""
+    """Implement the `locate` method of public sources. The result has the shape of `ids`."""
     wanted = checked_ids(ids, len(reader))
     if (found := reader.locate(wanted.ravel())) is None:
         raise TypeError(

@@ -22,15 +22,18 @@ _FEW_SHARDS = 10
 
 
 class Stream(Settings):
-    """A source of unknown length: a generator, an `IterableDataset`, a streaming dataset.
+    """A source that is read from its start and has no known length, such as a generator.
 
-    Args:
-        make_iterator: a function that starts one pass, or an object that can be iterated again
-            and again. It must give the same items on every rank, and again after a restart.
-        parts: how many parts take turns, so that a rank reads only its own. `make_iterator(part)`
-            then starts one pass of one part. A Hugging Face stream deals its shards to the parts.
-        shuffle_buffer: shuffle within a sliding buffer of this many items, over all parts.
-        keep: `f(item)`, which says whether an item is used at all.
+    Use it for a generator function, an `IterableDataset` or a Hugging Face streaming dataset.
+
+    - `make_iterator`: a function that returns the items of one pass, or an object that can be
+      iterated repeatedly. It must give the same items on every rank, and after a restart.
+    - `parts`: divides the stream into this many interleaved parts, so that each rank reads only
+      its own. `make_iterator(part)` must then return one pass of the part with that number. A
+      Hugging Face streaming dataset is divided by its shards, and needs no function.
+    - `shuffle_buffer`: shuffles the items through a buffer of this many items, counted over all
+      parts. 0 keeps their order.
+    - `keep`: a filter, called as `keep(item)`. Items for which it returns false are left out.
     """
 
     def __init__(
@@ -73,10 +76,10 @@ class StreamSpec(NamedTuple):
     keep: Callable[[Any], bool] | None
     shuffle_buffer: int
     parts: int | None
-    label: str | None = None  # what messages call it, as one source of a mix
+    label: str | None = None  # its name in messages, if it is one source of a mix
 
     def iterable(self) -> Any:
-        """Return the iterable of one pass. A stream in parts has one for each `part_of` it."""
+        """Return the iterable of one pass. For a stream in parts, call this on each `part_of`."""
         made: Any = self.make
         if not isinstance(made, Iterable):
             _refuse_other_than_items(made := made())
@@ -91,7 +94,7 @@ def stream_spec(stream: Stream) -> StreamSpec:
 
 
 def labelled(stream: Stream, label: str | None) -> Stream:
-    """Return the same stream, which messages then call by `label`."""
+    """Return a copy of the stream that is called `label` in messages."""
     other = copy.copy(stream)
     other._spec = stream_spec(stream)._replace(label=label)  # noqa: SLF001
     return other
@@ -132,9 +135,9 @@ class Reading:
     ) -> None:
         """Start iterating over `made`, the iterable of one pass.
 
-        If it has a state and `number` is not 0, `state` is loaded to resume at that item. Otherwise
-        it is read from where it stands, and items count from 0. Its `set_epoch` is called with
-        `pass_index`, unless that is None.
+        If `made` or its iterator has `state_dict`, and `number` is not 0, `state` is loaded to
+        resume at that item. Otherwise items count from 0, and nothing is loaded. First,
+        `made.set_epoch(pass_index)` is called, if that method exists and `pass_index` is not None.
         """
         if pass_index is not None and hasattr(made, "set_epoch"):
             made.set_epoch(pass_index)
@@ -176,7 +179,7 @@ def is_hugging_face(value: Any) -> bool:
 
 
 def _check_parts(make: Any, parts: int) -> None:
-    """Refuse what cannot be started in this many parts."""
+    """Raise unless `make` can be divided into this many parts."""
     if is_hugging_face(make):
         _check_shards(make.num_shards, parts)
         return
@@ -187,7 +190,7 @@ def _check_parts(make: Any, parts: int) -> None:
     try:
         signature = inspect.signature(make, follow_wrapped=False)
     except (TypeError, ValueError):
-        return  # It is written in C, and does not say.
+        return  # A function written in C may have no signature.
     try:
         signature.bind(0)
     except TypeError:
@@ -220,7 +223,7 @@ def _sorted(items: Any) -> list[Any]:
 
 
 def _refuse_other_than_items(data: Any) -> None:
-    """Refuse what can be iterated, but gives letters, names or columns instead of samples."""
+    """Raise for an iterable that would yield letters, names or columns instead of samples."""
     given = f"Stream was given a {type(data).__name__}"
     if isinstance(data, (str, bytes, os.PathLike)):
         raise TypeError(

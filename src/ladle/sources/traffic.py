@@ -1,7 +1,7 @@
 """Counts the bytes that are fetched from remote storage, for the loader that asked for them.
 
-Readers are shared between loaders, so the count follows the thread. A loader sets its `Meter` while
-it reads, and a thread that works for another takes that one's meter along, through `carried`.
+Loaders can share a reader, so bytes are attributed by thread. A loader sets its `Meter` while it
+reads. Work that is handed to another thread takes the meter along, through `carried`.
 """
 
 import os
@@ -46,12 +46,12 @@ def metered(meter: Meter, work: Callable[P, T]) -> Callable[P, T]:
 
 
 def carried(work: Callable[P, T]) -> Callable[P, T]:
-    """Return `work` for another thread, so that its fetches count as this thread's do."""
+    """Wrap `work` for another thread, so that its fetches count on this thread's meter."""
     return metered(current.get(), work)
 
 
 def take_unclaimed() -> int:
-    """Return what a worker process has fetched since it last asked. In a loader's thread, 0."""
+    """Return the bytes that a worker process has fetched since the last call. Elsewhere, 0."""
     if current.get() is not _unclaimed or not _unclaimed.nbytes:
         return 0
     with _lock:

@@ -35,7 +35,7 @@ class Traits(NamedTuple):
 
     @classmethod
     def side_by_side(cls, columns: Sequence["Traits"], structure: tuple[object, ...]) -> "Traits":
-        """Return the traits of columns, in a container that `structure` describes."""
+        """Return the traits of a tuple or dict of columns. `structure` describes the container."""
         layouts = tuple(column.layout for column in columns)
         gathers = all(layout is not None for layout in layouts)
         blocks = None
@@ -47,7 +47,7 @@ class Traits(NamedTuple):
 
     @classmethod
     def end_to_end(cls, parts: Sequence["Traits"], lengths: Sequence[int]) -> "Traits":
-        """Return the traits of parts that follow one another."""
+        """Return the traits of concatenated readers."""
         layouts = {part.layout for part in parts}
         pairs = [(length, part.blocks) for length, part in zip(lengths, parts, strict=True)]
         layout = layouts.pop() if len(layouts) == 1 else None

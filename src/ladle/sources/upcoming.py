@@ -12,10 +12,10 @@ class Upcoming(NamedTuple):
     `fetch/engines/hints.py` passes it to `Reader.expect`, on the training thread.
 
     Attributes:
-        ids: those of all the batches, end to end. Nobody may write to them.
+        ids: the ids of all the batches, concatenated. Treat the array as read-only.
         ends: where in `ids` each batch ends.
-        anew: whether these replace all that were announced before. Otherwise they follow them.
-        sender: stands for the loader. Several may read one source, each with its own hints.
+        anew: whether this hint replaces all earlier hints. Otherwise it continues them.
+        sender: identifies the loader. Several loaders may read one source, and each sends hints.
     """
 
     ids: Ids

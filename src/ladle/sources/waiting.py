@@ -1,4 +1,4 @@
-"""Waits for other threads in a way that Ctrl-C always ends.
+"""Waits for other threads in short steps, so that Ctrl-C always interrupts the wait.
 
 A signal does not end a wait if another thread receives it, or if it arrives just before the wait
 begins. Python then handles it when the wait is over, so no single wait may be long.

@@ -1,7 +1,7 @@
-"""Lets a subset or a `Concat` keep such attributes of its sources as `labels` and `classes`.
+"""Forwards attributes such as `labels` and `classes` from sources to a subset or a `Concat`.
 
-They are known by their names, so a user's dataset takes part with no parent class. A new source
-joins by using these names, or by adding its own to a list here.
+Attributes are recognised by name, so a user's dataset needs no parent class. A new source should
+use these names, or add its own to a list here.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from ladle.sources.memory.dataset import Dataset
 from ladle.sources.reader import Reader, Source, checked_ids
 from ladle.sources.schema.whole_column import assembled
 
-# With an entry for each sample. `targets` is torchvision's name for the labels.
+# These have an entry for each sample. `targets` is torchvision's name for the labels.
 _PER_SAMPLE = ("labels", "targets", "lengths", "rates")
 # Methods whose first argument is an id.
 _BY_ID = ("path",)
@@ -51,7 +51,7 @@ def kept(whole: Any, name: str, in_whole: Callable[[Any], Ids], samples: int) ->
 
 
 def joined(owners: Sequence[Any], name: str, runs: Stretches) -> Any:
-    """Return an attribute of sources that lie end to end, each with one of the `runs` of ids."""
+    """Return an attribute of concatenated sources. `runs` has the range of ids of each source."""
     try:
         values = [getattr(own, name) for own in owners]
     except AttributeError as error:
@@ -78,12 +78,12 @@ def joined(owners: Sequence[Any], name: str, runs: Stretches) -> Any:
 
 
 def _is_per_sample(source: Any, name: str, value: Any) -> bool:
-    # A dataset may also use `labels` for the names of its classes, or set it to None.
+    # A dataset may instead use `labels` for the names of its classes, or set it to None.
     return name in _PER_SAMPLE and hasattr(value, "__len__") and len(value) == len(source)
 
 
 def warn_of_clashes(parts: Sequence[Reader]) -> None:
-    """Warn where readers that are joined have each found their own classes, or their own rate."""
+    """Warn if joined readers number their classes differently, or inferred other audio rates."""
     readers = [next(part.leaves()) for part in parts]
     rates = sorted({rate for reader in readers if (rate := getattr(reader, "rate", None))})
     if len(rates) > 1 and any(getattr(reader, "infers_rate", False) for reader in readers):

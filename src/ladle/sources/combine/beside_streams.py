@@ -1,4 +1,4 @@
-"""Reads the sources with ids of a mix that also holds streams."""
+"""Reads the random-access sources of a mix that also holds streams."""
 
 from collections.abc import Iterable, Sequence
 
@@ -13,15 +13,15 @@ from ladle.sources.upcoming import Reply, Upcoming
 
 
 class BesideStreams(ConcatReader):
-    """Some readers end to end, or none. Ids from its length on are the items of the streams.
+    """Concatenates a mix's random-access readers, if any. Ids from `len(self)` on are stream items.
 
-    Those items come with each task, so they are never read here. But hints and the tasks of worker
-    processes name all the ids of a batch, and the parts must see only their own.
+    Stream items come with each task, so they are never read here. But hints and the tasks of worker
+    processes list all the ids of a batch, so this reader filters out those of the streams.
     """
 
     def __init__(self, parts: Sequence[Reader]) -> None:
         super().__init__(parts, take_turns=True)
-        # No batch is one gather, and a stream is the user's code, which gets no thread by default.
+        # Stream items cannot be gathered. A stream is user code, so start no threads by default.
         self.traits = self.traits._replace(layout=None, threads=0, in_memory=False)
 
     def expect(self, upcoming: Upcoming) -> Reply:

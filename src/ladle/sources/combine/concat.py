@@ -27,10 +27,13 @@ from ladle.sources.upcoming import Reply, Upcoming
 
 
 class Concat(TableSource["ConcatReader"]):
-    """Several sources as one: `Concat([(x1, y1), (x2, y2)])`. Nothing is copied.
+    """Several sources joined end to end, as in `Concat([(x1, y1), (x2, y2)])`. Nothing is copied.
 
-    Ids run through the first source, then the second, and so on. It has the `labels`, `lengths`
-    and `path(index)` of its sources, and their `classes` if those agree.
+    Ids run through the first source, then the second, and so on. If all the sources have `labels`,
+    `targets`, `lengths`, `rates` or `path(index)`, the `Concat` has them too, for its own ids. It
+    has their `classes`, `class_to_idx` and `rate` if those are equal.
+
+    - `sources`: a list of sources of any kind, except a `Stream` or a `Mix`.
     """
 
     _owners: Sequence[Any] = ()
@@ -49,29 +52,34 @@ class Concat(TableSource["ConcatReader"]):
         self._owners = [attributes.owner(source, part) for source, part in pairs if len(part)]
 
     def locate(self, ids: Any) -> Location:
-        """Return `(files, rows)` for ids whose sources read files."""
+        """Return `(files, rows)`: the file of each sample, and its row in that file, from 0.
+
+        Raises `TypeError` if a sample does not come from one of Ladle's readers of files.
+
+        - `ids`: one id, which gives a path and an int, or an array of ids, which gives two arrays.
+        """
         return locate(self._reader, ids)
 
     def __getattr__(self, name: str) -> Any:
         if name in attributes.NAMES and self._owners:
             return attributes.joined(self._owners, name, self._reader.runs)
-        return object.__getattribute__(self, name)  # for its error
+        return object.__getattribute__(self, name)  # raises the usual AttributeError
 
 
 class ConcatReader(Wrapper):
-    """The reader behind `Concat` and `Mix`: readers end to end, less the empty ones.
+    """The reader behind `Concat` and `Mix`. It concatenates readers, and drops empty ones.
 
     It divides each batch among its parts. If `Reader.merged` gives one reader for all the parts,
     that one does the reading instead.
 
     Attributes:
-        runs: the ids of each part.
+        runs: the range of ids of each part.
     """
 
     stored_name = "Concat"
 
     def __init__(self, parts: Sequence[Reader], *, take_turns: bool = False) -> None:
-        """With `take_turns`, each part is read in an order of its own, and keeps its own blocks."""
+        """`take_turns` is set for a mix, where each part has its own order and its own blocks."""
         self.children = parts = [part for part in parts if len(part)]
         lengths = list(map(len, parts))
         self.runs, self._take_turns = Stretches(lengths), take_turns
@@ -197,7 +205,7 @@ class ConcatReader(Wrapper):
         return found
 
     def shown_columns(self) -> dict[Any, str] | None:
-        """Return the columns that all the parts have. A type that differs lists each part's."""
+        """Return the columns that all parts have. Differing types are joined with "or"."""
         each = [part.shown_columns() or {} for part in dict.fromkeys(self.children)]
         names = [name for name in (each[0] if each else ()) if all(name in own for own in each)]
         shown = {name: " or ".join(dict.fromkeys(own[name] for own in each)) for name in names}
@@ -227,9 +235,9 @@ class ConcatReader(Wrapper):
 
 
 def _interleaved(pieces: Sequence[Any], places: Sequence[Ids], order: Ids) -> Any:
-    """Merge several batches into one. `places` has the rows that each of them fills.
+    """Merge several batches into one. `places` has the output rows of each batch.
 
-    `order` has, for each row, its place among the rows of the pieces end to end.
+    `order` is the inverse: for each output row, its index in the concatenated batches.
     """
     first = pieces[0]
     if isinstance(first, np.ndarray):

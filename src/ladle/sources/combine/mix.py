@@ -1,4 +1,4 @@
-"""Mixes sources by weight. The rest is imported at first use, to keep `import ladle` quick."""
+"""Defines `Mix`. Its helpers are imported at first use, to keep `import ladle` quick."""
 
 from __future__ import annotations
 
@@ -40,29 +40,29 @@ class MixSpec(NamedTuple):
 
     @property
     def stored_names(self) -> tuple[str, ...] | None:
-        """What a state calls each source. That of a list without streams calls them nothing."""
+        """The name of each source in a state. None for a list of sources without streams."""
         numbers = tuple(map(str, range(len(self.sources))))
         return self.names or (numbers if self.length is None else None)
 
 
-# An earlier release pickled a spec of three fields, which `Mix.__setstate__` puts right.
+# An earlier release pickled a spec of three fields, which `Mix.__setstate__` upgrades.
 MixSpec.__new__.__defaults__ = (None, None, None)
 
 
 class Mix(Settings):
-    """Several sources in exact shares: `Mix({"web": web, "code": code}, {"web": 7, "code": 3})`.
+    """Interleaves several sources in exact proportions.
 
-    Each source goes on through passes of its own, from one epoch into the next. With
-    `shuffle=True` each of those passes is shuffled. Named sources can be added, removed and
-    reordered at a resume, and the others go on where they were.
+    For example, `Mix({"web": web, "code": code}, {"web": 7, "code": 3})` takes 70% of its samples
+    from `web`. Each source goes through its own passes, and continues from one epoch into the next.
+    With `shuffle=True`, each of those passes is shuffled. When you resume, you may add, remove and
+    reorder named sources, and the other sources continue where they were.
 
-    Args:
-        sources: a dict by name, or a list, of what a loader takes. Their samples must batch
-            together.
-        weights: a number of 0 or more for each source, in a dict or a list as `sources` is. By
-            default they weigh the same.
-        length: the number of samples in a pass of the mix. By default, that of all sources. A mix
-            with streams has none.
+    - `sources`: a dict of sources by name, or a list of sources. A source may be a `Stream`. It
+      must be possible to collate the samples of all the sources into one batch.
+    - `weights`: a number of 0 or more for each source, in a dict if `sources` is a dict and
+      otherwise in a list. They need not add up to 1. By default they are equal.
+    - `length`: the number of samples in one pass of the mix. The default is the total length of
+      the sources. A mix with a stream has no length, so leave this out.
     """
 
     def __init__(
@@ -97,7 +97,10 @@ class Mix(Settings):
 
     @property
     def weights(self) -> Any:
-        """Each source's share, by name or in a tuple. New ones hold for the next batch."""
+        """The share of each source, scaled to add up to 1: a dict by name, or a tuple.
+
+        Assign a whole new dict or list to change the shares, starting with the next batch.
+        """
         from ladle.sources.combine.mix_arguments import spelled_weights
 
         return spelled_weights(self._spec.names, self._spec.weights.shares)
@@ -110,9 +113,11 @@ class Mix(Settings):
         spec.weights.choose(checked_weights(weights, spec.names, len(spec.sources)))
 
     def locate(self, ids: Any) -> tuple[Ids, Ids]:
-        """Return the number of the source of each id, and the sample's own id there.
+        """Return two arrays: the number of each sample's source, and the sample's id in it.
 
-        Named sources are numbered in the order of their dict, as `list(mix.weights)` has them.
+        Named sources are numbered in the order of their dict, which `list(mix.weights)` shows.
+
+        - `ids`: ids of the mix, such as `batch.ids`.
         """
         ids, end = np.asarray(ids), 2**63 if self._spec.length is None else len(self._spec.joined)
         if ids.dtype.kind not in "iu" or ((ids < 0) | (ids > end - 1)).any():

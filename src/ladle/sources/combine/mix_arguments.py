@@ -1,4 +1,4 @@
-"""Checks the sources and the weights of a `Mix`, and spells the weights out again."""
+"""Validates the sources and the weights of a `Mix`, and formats the weights for display."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -25,7 +25,7 @@ class MixContents(Contents):
         super().__init__(None)
         self._has_names = spec.names is not None
         self._sources = {
-            # Within a `Concat`, a data frame or a library's dataset is known by its samples too.
+            # Wrap it in a `Concat`, which also checksums the samples of a library's dataset.
             name: (_kind(one), Contents(ConcatReader([one]) if isinstance(one, Reader) else None))
             for name, one in zip(spec.stored_names or (), spec.sources, strict=True)
         }
@@ -62,7 +62,7 @@ class MixContents(Contents):
 
 
 def _kind(source: Reader | Stream) -> str:
-    """Describe what a source must stay for its count of turns to hold. States store the text."""
+    """Describe a source's length or parts, which must not change at a resume. States store this."""
     if isinstance(source, Reader):
         return f"{len(source)} samples"
     parts = stream_spec(source).parts

@@ -1,4 +1,7 @@
-"""Finds the values that an argument names, or that are given source by source of a mix."""
+"""Resolves arguments such as `lengths="tokens"` to an array with a value for each sample.
+
+Such an argument names a column or an attribute, or has one entry for each source of a mix.
+"""
 
 from collections.abc import Mapping, Sized
 from contextlib import suppress
@@ -21,7 +24,7 @@ from ladle.sources.schema.whole_column import MissingColumn, assembled
 
 
 def looked_up(lookup: Lookup, source: Reader, mix: MixSpec | None) -> NDArray[Any]:
-    """Return a value for each sample of a loader's source. For a mix, they are lengths."""
+    """Return a value for each sample of a loader's source. A mix supports only lengths."""
     if mix is not None:
         labels = [f"lengths[{key!r}]" for key in mix.names or range(len(mix.parts))]
         return np.concatenate(list(map(_lengths, labels, _by_source(lookup.given, mix), mix.parts)))

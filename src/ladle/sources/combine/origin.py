@@ -1,4 +1,7 @@
-"""Translates the ids of a source that holds subsets into those of the whole, for a ledger."""
+"""Translates a subset's ids into those of the source that it was taken from, for a ledger.
+
+That original source is called the *whole*.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,25 +16,25 @@ from ladle.sources.reader import Reader, Wrapper, as_parts
 
 
 class _Route(NamedTuple):
-    """A source that a reader's samples come from, and the way to its ids."""
+    """A whole that a reader's samples come from, with the function that maps ids into it."""
 
     whole: Reader
-    translate: Callable[[Ids], Ids] | None = None  # None if it is that reader itself
+    translate: Callable[[Ids], Ids] | None = None  # None if the reader is the whole
 
     def ids(self, own: Ids) -> Ids:
         return own if self.translate is None else self.translate(own)
 
 
 class Origin:
-    """The wholes behind a loader's source. A ledger's length says which of them it is kept for."""
+    """Maps the ids of a loader's source into a whole. The ledger's length selects which whole."""
 
     def __init__(self, source: Reader | None, samples: int, *, own_first: bool) -> None:
-        """With `own_first`, a ledger of `samples` is the source's, even if a whole is as long."""
+        """`own_first` settles a tie: if a whole is as long as the source, ids stay unmapped."""
         self._source, self._samples, self._own_first = source, samples, own_first
         self._routes: dict[int, _Route | None] = {}
 
     def ids_among(self, samples: int, ids: Ids) -> Ids:
-        """Return the ids in the whole of that many samples. If there is none, they stay."""
+        """Map `ids` into the whole of length `samples`. Without one, return them unchanged."""
         if samples == self._samples and self._own_first:
             return ids
         if self._source is None:
@@ -53,7 +56,10 @@ class Origin:
 
 
 def origin_of(source: Reader, *, follows_ledger: bool) -> Origin | None:
-    """Return None for a source without subsets. An order that follows a ledger uses its own ids."""
+    """Return a source's `Origin`, or None if it holds no subset.
+
+    `follows_ledger` says that the order reads a ledger, which it does by the source's own ids.
+    """
     lengths = _lengths_of_wholes(source)
     if not lengths:
         return None
@@ -78,7 +84,7 @@ def _route(reader: Reader, samples: int) -> _Route | None:
         if len(reader) != samples:
             route = _joined(reader, [_route(part, samples) for part in reader.children])
     elif isinstance(reader, Wrapper):
-        # Columns. Those that are no subsets, such as new labels, have no say.
+        # A tuple or dict of columns. Ignore those that are not subsets, such as new labels.
         columns = (_route(column, samples) for column in reader.children)
         if routes := [one for one in columns if one is not None and one.translate is not None]:
             route = _Route(routes[0].whole, partial(_agreed, routes))

@@ -18,7 +18,7 @@ from ladle.sources.combine.order_values import values_named
 from ladle.sources.combine.subset import PermutedRange, Subset, SubsetReader
 from ladle.sources.reader import Reader
 
-# Up to here a plain split stores its ids, at 8 bytes each, since looking up beats computing.
+# Up to this many samples, a plain split stores its ids (8 bytes each): a lookup is quicker.
 _STORED_UP_TO = 2**24
 
 
@@ -32,15 +32,16 @@ def split(
 ) -> tuple[Subset, ...]:
     """Divide a source at random into disjoint parts that together hold every sample.
 
-        train, test = ladle.split((x, y), [0.8, 0.2], stratify=y)
+    For example, `train, test = ladle.split((x, y), [0.8, 0.2], stratify=y)`. The result has one
+    `Subset` for each size. No sample is copied.
 
-    Args:
-        source: anything that a `Loader` takes.
-        sizes: fractions that add up to 1, or counts that add up to the length of the source.
-        seed: decides the parts, the same on every platform and in every release.
-        stratify: one label a sample, or a column's name. Each part gets its share of each label.
-        groups: one key a sample, or a column's name. Samples with equal keys stay together, so
-            `sizes` are met as nearly as whole groups allow.
+    - `source`: any source except a `Stream` or a `Mix`.
+    - `sizes`: fractions that add up to 1, or counts that add up to the length of the source.
+    - `seed`: selects the split. A seed gives the same parts on every platform and in every release.
+    - `stratify`: a label for each sample, the name of a column, or `"labels"` for the source's own
+      labels. Each part then gets its share of each label.
+    - `groups`: a key for each sample, or the name of a column. Samples with equal keys go to the
+      same part, so the sizes are approximate. It cannot be combined with `stratify`.
     """
     whole = as_whole_reader(source)
     total = len(whole)
@@ -105,7 +106,7 @@ def _codes(name: str, values: Any, whole: Reader) -> Ids:
 
 
 def _by_label(labels: Ids, counts: list[int]) -> Ids:
-    """Return the part of each sample, dealing the parts out along the samples sorted by label.
+    """Return the part of each sample. Samples are sorted by label, and dealt out to the parts.
 
     Each part's turns are evenly spaced, so any run of samples is divided in proportion.
     """
@@ -117,7 +118,7 @@ def _by_label(labels: Ids, counts: list[int]) -> Ids:
 
 
 def _by_group(groups: Ids, counts: list[int], key: int) -> Ids:
-    """Return the part of each sample, cutting the shuffled groups nearest to `counts`."""
+    """Return the part of each sample. Shuffled groups are cut as near to `counts` as possible."""
     group_sizes = np.bincount(groups)
     number, parts = len(group_sizes), len(counts)
     if number < parts:

@@ -35,14 +35,13 @@ from ladle.sources.upcoming import Reply, Upcoming
 
 
 def subset(source: Any, ids_or_mask: Any) -> "Subset":
-    """Return a source of some samples of another, which copies none of them.
+    """Return a source that holds chosen samples of another source. No sample is copied.
 
-        adults = ladle.subset(people, people.column("age") >= 18)
+    For example, `adults = ladle.subset(people, people.column("age") >= 18)`.
 
-    Args:
-        source: anything that a `Loader` takes, other than a stream or a mix.
-        ids_or_mask: a boolean for each sample, or ids. Sample `i` is then `source[ids[i]]`, so ids
-            may repeat and come in any order.
+    - `source`: any source except a `Stream` or a `Mix`.
+    - `ids_or_mask`: a boolean for each sample, or a list or array of ids. Sample `i` of the result
+      is `source[ids[i]]`. Ids may repeat and come in any order. Negative ids count from the end.
     """
     whole, given = as_reader(source), as_array("ids_or_mask", ids_or_mask)
     if given.ndim != 1 or (given.size and given.dtype.kind not in "biu"):
@@ -76,9 +75,10 @@ class PermutedRange:
 
 
 class Subset(TableSource["SubsetReader"]):
-    """What `subset` returns, and each part of a `split`. It reads from the whole source.
+    """Some samples of another source: the result of `subset`, and each part of a `split`.
 
-    It has the whole's `labels`, `lengths` and `path(index)` for its own samples, and its `classes`.
+    If the original source has `labels`, `targets`, `lengths`, `rates` or `path(index)`, the subset
+    has them too, for its own ids. It also has the original's `classes`, `class_to_idx` and `rate`.
     """
 
     _whole: Any = None
@@ -90,13 +90,17 @@ class Subset(TableSource["SubsetReader"]):
 
     @property
     def ids(self) -> Ids:
-        """The id in the whole source of each sample of this part, as a new array."""
+        """The id that each sample has in the original source, as a new array."""
         return self._reader.ids
 
     def locate(self, ids: Any, **options: Any) -> Any:
-        """Do as the whole source's `locate` does, for ids of this part.
+        """Return where some samples are stored, as the original source's `locate` would.
 
-        That gives `(files, rows)` for files, and `(series, time, row)` for `Windows`.
+        The result is `(files, rows)` for a reader of files, and `(series, time, row)` for
+        `Windows`.
+
+        - `ids`: one id of this subset, or an array of them, such as `batch.ids`.
+        - `options`: passed on to the original source's `locate`, such as `point` for `Windows`.
         """
         if isinstance(self._whole, Source) and hasattr(self._whole, "locate"):
             return self._whole.locate(self._in_whole(ids), **options)
@@ -105,7 +109,7 @@ class Subset(TableSource["SubsetReader"]):
     def __getattr__(self, name: str) -> Any:
         if name in attributes.NAMES and self._whole is not None:
             return attributes.kept(self._whole, name, self._in_whole, len(self))
-        return object.__getattribute__(self, name)  # for its error
+        return object.__getattribute__(self, name)  # raises the usual AttributeError
 
     def _in_whole(self, ids: Any) -> Ids:
         own = checked_ids(ids, len(self))
@@ -118,10 +122,10 @@ class SubsetReader(Wrapper):
     _as_given = False  # for a part of a split that an earlier release pickled
 
     def __init__(self, whole: Reader, ids: Ids | PermutedRange, *, as_given: bool = False) -> None:
-        """With `as_given`, the ids are a user's: their order stays, and states check them all.
+        """`as_given` is set for a user's own ids. They keep their order, and states check them all.
 
-        Otherwise they are sorted where the whole has blocks, or even an unshuffled pass would jump
-        from block to block.
+        Otherwise the ids are sorted if the whole has blocks. Without that, even an unshuffled pass
+        would jump from block to block.
         """
         self.children, self._ids, self._as_given = [whole], ids, as_given
         blocks = whole.traits.blocks
@@ -165,7 +169,7 @@ class SubsetReader(Wrapper):
         return stored or self._ids.take
 
     def stored_blocks(self) -> Blocks | None:
-        # The parts of a split are dealt only in blocks that are decoded whole. That decides ids.
+        # A part of a split reports only blocks that must be decoded whole. This decides ids.
         return self._own(self.whole.stored_blocks()) if self._as_given else self.traits.blocks
 
     def stored_order(self) -> Ids | None:
@@ -190,7 +194,7 @@ class SubsetReader(Wrapper):
         return blocks._replace(starts=places.searchsorted(blocks.starts).astype(np.int64))
 
     def segments(self) -> Ids:
-        """Keep the series of the whole apart, where a user has chosen samples in their order."""
+        """Keep the whole's boundaries between series, if the user's ids are in rising order."""
         if not self._as_given or not len(ids := self.ids) or (ids[1:] < ids[:-1]).any():
             return super().segments()
         return np.unique(ids.searchsorted(self.whole.segments()))

@@ -18,7 +18,7 @@ from ladle.sources.upcoming import Upcoming
 
 
 class Field(NamedTuple):
-    """One part of a sample, as the `ladle` command lists it. A None in its shape varies."""
+    """One part of a sample, as the `ladle` command lists it. None in `shape` is a varying axis."""
 
     name: str
     dtype: str
@@ -26,7 +26,7 @@ class Field(NamedTuple):
 
 
 class FileReader(Reader):
-    """The base of readers of files. Its methods list files, fields and damage for the command."""
+    """The base of readers of files. It lists files, fields and damage for the `ladle` command."""
 
     @abstractmethod
     def all_files(self) -> Iterable[File]: ...
@@ -52,7 +52,7 @@ class FileReader(Reader):
     def with_columns(self, names: list[str]) -> "FileReader | None":
         """Return a new reader of the same rows, with only these columns of the files.
 
-        It raises `MissingColumn` if the files lack one. None means that they are no tables.
+        Raises `MissingColumn` if the files lack one. Returns None if the files are not tables.
         """
         return None
 
@@ -82,7 +82,7 @@ class FileReader(Reader):
         return np.rint(total * weights).astype(np.int64)
 
     def schema(self) -> Mapping[str, Field | None]:
-        """Return the fields that the files declare. None is one that only its values can tell."""
+        """Return the fields that the files declare. A field is None if only its values can tell."""
         return {}
 
     def named(self, sample: Any) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class FileReader(Reader):
         return {}
 
     def unread_damage(self) -> Iterator[tuple[range, FormatError]]:
-        """Check the checksums that reading passes over, and yield the ids that fail them."""
+        """Verify the checksums that normal reading skips, and yield the ids that fail them."""
         return iter(())
 
 
@@ -105,9 +105,10 @@ class FileSource(Source[F]):
     """The base of the public sources that read files."""
 
     def locate(self, ids: Any) -> Location:
-        """Return `(files, rows)`: the file of each id, and its row in that file, from 0.
+        """Return `(files, rows)`: the file of each sample, and its row in that file, from 0.
 
-        One id gives a path and an int. An array of ids, such as `batch.ids`, gives two arrays.
+        - `ids`: one id, which gives a path and an int, or an array of ids such as `batch.ids`,
+          which gives two arrays.
         """
         return locate(self._reader, ids)
 

@@ -39,7 +39,7 @@ from ladle.sources.schema.whole_column import spelled
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
 
-# Of the blocks into which a remote file is cut. It decides ids, in every release.
+# The size of the blocks of a remote file. It decides ids, in every release.
 _BLOCK_BYTES = 2**22
 _MARK_BYTES = 256
 
@@ -49,16 +49,19 @@ def is_npy(name: str) -> bool:
 
 
 class Npy(TableFiles["NpyReader"]):
-    """The rows of .npy files, or of the arrays in .npz files as a dict, end to end.
+    """Reads NumPy's .npy and .npz files as one source, with one sample for each row.
 
-    Args:
-        paths: a path, glob, folder or URL, or a list of them.
-        columns: the names of the arrays to read from .npz files. By default all.
-        shuffle_window: the bytes within which `shuffle=True` mixes the rows of files that are
-            compressed or remote. Other files get a true shuffle.
-        storage_options: for fsspec.
-        index_dir: a folder or URL in which indexes are looked for first, and kept.
-        local_cache: a `Cache` with a path, which keeps remote blocks on a local disk.
+    A sample of .npy files is an array. A sample of .npz files is a dict, with a row of each array.
+    Local, uncompressed files are memory-mapped, and get a true shuffle.
+
+    - `paths`: a path, glob, folder or URL, or a list of them.
+    - `columns`: the names of the arrays to read from .npz files. They must have one length. The
+      default is all the arrays.
+    - `shuffle_window`: how many decoded bytes of compressed or remote files `shuffle=True` mixes at
+      a time.
+    - `storage_options`: options for fsspec, such as credentials for remote files.
+    - `index_dir`: a folder or URL where indexes are looked for first, and stored.
+    - `local_cache`: a `Cache` with a path, which keeps remote blocks on a local disk.
     """
 
     def __init__(
@@ -194,7 +197,7 @@ class NpyReader(FileReader):
         return self._checked(owner, [Array(array).gatherer()(rows) for array in arrays])
 
     def _checked(self, owner: int, columns: list[NDArray[Any]]) -> list[NDArray[Any]]:
-        """Return values of one file, unless a time does not fit the finest unit of all files."""
+        """Return one file's columns. Raise if a time overflows the finest unit of all the files."""
         for number in self._converted_times:
             dtype = self._column_types[number].dtype
             if (found := first_changed(columns[number], dtype)) is not None:
@@ -240,7 +243,7 @@ class NpyReader(FileReader):
             if alike and dtype.kind != "V":
                 try:
                     dtype = np.promote_types(dtype, array.dtype)
-                except (TypeError, OverflowError):  # as for months beside days
+                except (TypeError, OverflowError):  # such as months and days
                     raise file.damage(
                         None,
                         f"the values are {array.dtype}, and in the files before it {dtype}. No "
@@ -292,7 +295,7 @@ class NpyReader(FileReader):
         return narrow
 
     def unread_damage(self) -> Iterator[tuple[range, FormatError]]:
-        # An .npz file that is not compressed is only mapped.
+        # An uncompressed .npz file is mapped, so normal reading never verifies its checksums.
         starts = self.file_starts().tolist()
         for owner, (file, arrays) in enumerate(zip(self._files, self._stored, strict=True)):
             if self._names == [""] or any(array.member for array in arrays):
@@ -307,7 +310,7 @@ class NpyReader(FileReader):
                 yield range(*starts[owner : owner + 2]), file.damage(None, problem)
 
     def cache_identity(self) -> list[Any]:
-        # Caches without this mark hold the names of such fields decoded as Latin-1.
+        # Older caches hold non-ASCII field names decoded as Latin-1. The mark keeps them unused.
         unicode = any(array.unicode for arrays in self._stored for array in arrays)
         return [identities(self._files), repr(self._names), *["UTF-8"] * unicode]
 

@@ -28,7 +28,7 @@ _HEADER_CHARACTERS = 10_000  # NumPy's own limit
 
 
 class Stored(NamedTuple):
-    """An array in a file."""
+    """The location, shape and type of one array in a file."""
 
     member: str | None  # its name in the archive, if it is compressed there
     offset: int  # of its values, or of the member
@@ -54,7 +54,7 @@ def build(wanted: list[str] | None, file: File, advance: Callable[[int], None]) 
 
 
 def contents(index: Index) -> dict[str, Any]:
-    """Return a file's arrays, with None for unwanted ones. That of an .npy file is called ""."""
+    """Return a file's arrays by name, with None for unwanted ones. An .npy file's is named ""."""
     return {name: facts and _stored(*facts) for name, facts in index.facts["arrays"].items()}
 
 
@@ -105,7 +105,7 @@ def _contents(file: File, wanted: list[str] | None) -> dict[str, Any]:
 def read_header(
     file: File, stream: IO[bytes], start: int, size: int
 ) -> tuple[tuple[int, ...], np.dtype[Any], bool, bool]:
-    """Read the header of an array that takes `size` bytes, and stands at `start` of the file."""
+    """Read the header of an array that takes `size` bytes, from the offset `start` of the file."""
     try:
         major, _ = npy.read_magic(stream)
         unicode = False

@@ -43,22 +43,26 @@ _ELSEWHERE = {
     (".h5", ".hdf5"): "h5py.File(path)",
     (".xls", ".xlsx", ".ods"): "pandas.read_excel(path)",
 }
-# Of files whose names say nothing, this many are looked into.
+# If no name shows the format, the contents of up to this many files are examined.
 _TRIED = 16
 _LOOKED_AT_BYTES = 2**16
 
 
 def open(paths: Paths, **options: Any) -> Any:
-    """Return the source that reads a path, glob, folder or URL, or a list of them.
+    """Open files with the reader that suits their contents and names, and return that source.
 
-    It is a `Parquet`, `Arrow`, `Csv`, `Jsonl`, `Npy`, `ImageFolder`, `Audio`, `Tar`, `TFRecords`
-    or `TokenFiles`, made with `options`.
+    The reader is one of `Parquet`, `Arrow`, `Csv`, `Jsonl`, `Npy`, `ImageFolder`, `Audio`, `Tar`,
+    `TFRecords` and `TokenFiles`. Files of several formats raise `ValueError`: choose among them
+    with a glob, or call the reader yourself.
+
+    - `paths`: a path, glob, folder or URL, or a list of them.
+    - `options`: keyword arguments for the reader, such as `columns`.
     """
     return opened(paths, options)
 
 
 def opened(paths: Paths, options: dict[str, Any], audio_rate: str | None = None) -> Any:
-    """Do the work of `open`. `audio_rate` is for an `Audio` whose `options` have no rate."""
+    """Implement `open`. `audio_rate` is the rate for an `Audio` whose `options` give none."""
     if not isinstance(paths, (str, bytes, os.PathLike, set, frozenset)) and hasattr(
         paths, "__iter__"
     ):
@@ -136,7 +140,7 @@ def _unknown(file: File) -> FormatError:
 
 
 def _name(file: File) -> str:
-    # A signed address ends in a query.
+    # A signed URL ends in a query string.
     return file.path.partition("?")[0] if file.path.startswith("http") else file.path
 
 

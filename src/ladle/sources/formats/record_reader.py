@@ -14,7 +14,10 @@ from ladle.sources.upcoming import Reply, Upcoming
 
 
 class RecordReader(FileReader):
-    """Leaves to its `RecordFiles` all that does not depend on what a record holds."""
+    """The base of the tar, TFRecord and JSON Lines readers.
+
+    It delegates to `RecordFiles` everything that does not depend on a record's contents.
+    """
 
     shards: RecordFiles
 

@@ -1,4 +1,4 @@
-"""The arguments that all readers of files share: how to reach the files, and what to keep where."""
+"""Handles the options that all readers share: `storage_options`, `index_dir` and `local_cache`."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -20,12 +20,12 @@ from ladle.sources.local_cache import through
 
 @dataclass
 class Command:
-    """What the `ladle` command says to the readers that are built while it runs.
+    """Settings that the `ladle` command applies to every reader that is built while it runs.
 
     Attributes:
-        index_dir: for readers that are given none.
-        strict: whether an index that cannot be kept is an error.
-        outcomes: with `strict`, that of each request for indexes.
+        index_dir: the default for readers that are given none.
+        strict: whether failing to store an index is an error.
+        outcomes: with `strict`, the outcome of each request for indexes.
     """
 
     index_dir: str | None
@@ -65,7 +65,7 @@ class Storage:
         return through(find(paths, self._options, **choice), self._local_cache)
 
     def present(self, paths: Sequence[str]) -> dict[str, File]:
-        """Return, by path, those of some single files that exist."""
+        """Look up some exact paths, and return the files that exist, by path."""
         found = present(paths, self._options)
         return dict(zip(found, through(list(found.values()), self._local_cache), strict=True))
 
@@ -81,8 +81,8 @@ class Storage:
         """Return the index of each file, and build those that are missing or stale.
 
         `kind` names the reader and the version of its index, as in "tar-1". `settings` are JSON
-        values: whatever else decides the result of `build`. Unless that `scans` whole files, the
-        indexes of local files are kept only if there is an `index_dir`.
+        values: everything else that affects the result of `build`. `scans` says that `build` reads
+        whole files. Without it, indexes of local files are stored only if there is an `index_dir`.
         """
         if not scans and not self._keeps_headers(files):
             return [build(file, lambda count: None) for file in files]
@@ -91,9 +91,9 @@ class Storage:
     def remembered(
         self, files: Sequence[File], kind: str, question: Any, answer: Callable[[], Any]
     ) -> Any:
-        """Return `answer()`, which reads from `files` as a whole, and keep it as an index is kept.
+        """Return `answer()`, a fact about all the `files` together, and store it like an index.
 
-        Both the answer and the `question`, which is all else that decides it, are JSON values.
+        `question` is the key: everything else that affects the answer. Both are JSON values.
         """
         if not self._keeps_headers(files):
             return answer()
@@ -114,7 +114,7 @@ class Storage:
             folder = folder_at(self._index_dir, self._options or {}, files)
         outcome = indexes([file.uncached() for file in files], request, folder)
         strict, problem = self._command.strict, ""
-        # A folder that is only read is no trouble, as long as nothing has to be built.
+        # A read-only folder is fine, as long as no index has to be built.
         if folder and outcome.folder_problem and (outcome.built or strict):
             problem = (
                 f"Indexes cannot be kept in {folder.shown} ({_reason(outcome.folder_problem)}), "

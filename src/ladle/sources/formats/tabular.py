@@ -1,4 +1,4 @@
-"""Gathers batches from tables in files, for the CSV and Parquet readers."""
+"""Gathers batches from tables in files, for the CSV, Parquet and Arrow readers."""
 
 import copy
 import os
@@ -27,7 +27,7 @@ from ladle.sources.schema.whole_column import listed, missing, spelled
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
 
-# Each holds a block while it decodes it.
+# Each decoding thread holds a block in memory, so their number is limited.
 _MOST_THREADS = 8
 # A ragged column is stored as the three arrays of a `Ragged`.
 _RAGGED_TYPES = (PYTHON, ColumnType(np.dtype(np.int64)), ColumnType(np.dtype(np.int64)))
@@ -108,18 +108,18 @@ class Tabular(FileReader):
         return [BlockRead(self._window_cache, ids, self._stored_rows)]
 
     def _stored_rows(self, ids: Ids) -> Columns:
-        """Return rows as they are stored, but each ragged column as one, so that it pickles."""
+        """Return rows in the cache's layout, but each ragged column as a `Ragged`, to pickle."""
         columns, plain = self._window_cache.gather(ids, self._stored_block), len(self._plain)
         places = zip(self._ragged.values(), range(plain, len(columns), 3), strict=True)
         return [*columns[:plain], *(Ragged(dtype, *columns[at : at + 3]) for dtype, at in places)]
 
     def merged(self, parts: Sequence[Reader]) -> Reader | None:
         tables = [part for part in parts if isinstance(part, Tabular) and part.can_merge()]
-        # By their text, since NumPy takes the dtype None for float64.
+        # Compare as text, because NumPy treats the dtype None as equal to float64.
         if len(tables) < len(parts) or len({repr(table.column_types) for table in tables}) > 1:
             return None
         each = [table.blocks for table in tables]
-        # Tables that are kept whole stay so. Those that are read a window at a time share one.
+        # Merge only if all tables fit their caches, or none does. Then they share one window.
         kept = {int(blocks.nbytes.sum()) <= budget(blocks) for blocks in each}
         blocks = end_to_end([(len(table), table.blocks) for table in tables])
         if len(kept) > 1 or blocks is None:
@@ -128,7 +128,7 @@ class Tabular(FileReader):
         return _Merged(tables, blocks._replace(window=window))
 
     def can_merge(self) -> bool:
-        """Tell whether `decode` alone gives all its rows and errors."""
+        """Tell whether `_Merged` may read this table, which it does through `decode` alone."""
         return True
 
     def _gather(self, ids: Ids) -> dict[str, Any]:
@@ -145,7 +145,7 @@ class Tabular(FileReader):
         return batch
 
     def _stored_block(self, number: int) -> Sequence[NDArray[Any]]:
-        """Return a block's columns as they are stored: the ragged ones last, each as three."""
+        """Return a block in the cache's layout: ragged columns last, each as three arrays."""
         columns = self.decode(number)
         plain = [column for column in columns if not isinstance(column, Ragged)]
         return plain + [own for one in columns if isinstance(one, Ragged) for own in one.arrays]
@@ -199,7 +199,7 @@ class _Merged(Tabular):
 
 
 def check_blocks_fit(blocks: Blocks, files: Sequence[File], owners: Ids, remedy: str) -> None:
-    """Refuse a block that cannot be decoded whole. `owners` has the file of each block."""
+    """Raise if a block is larger than the machine's memory. `owners` has each block's file."""
     if not len(owners) or not hasattr(os, "sysconf"):
         return
     largest = int(blocks.nbytes.argmax())
@@ -235,7 +235,7 @@ def name_list(option: str, names: Any) -> list[str] | None:
 def chosen_columns(
     columns: list[str] | None, files: Sequence[File], names: Sequence[Sequence[str]]
 ) -> list[str]:
-    """Return the columns to read, which each file must have once. `names` are each file's."""
+    """Return the columns to read. Each must occur once in `names`, the columns of each file."""
     chosen = columns or list(dict.fromkeys(name for own in names for name in own))
     if not chosen:
         raise files[0].damage(None, "there are no columns. Check the path.")
@@ -259,7 +259,7 @@ def chosen_columns(
 
 
 def dtypes_of(names: Sequence[str], dtypes: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the part of the argument `dtypes` that is for some columns."""
+    """Return the entries of the argument `dtypes` for the columns `names`."""
     return {name: dtypes[name] for name in names if name in dtypes}
 
 

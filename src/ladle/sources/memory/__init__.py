@@ -1,1 +1,1 @@
-"""Readers of what the program already holds: arrays, frames and datasets."""
+"""Readers of objects that the program already holds: arrays, data frames and datasets."""

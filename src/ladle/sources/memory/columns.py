@@ -1,4 +1,4 @@
-"""Reads sources side by side, in a tuple, a dict or any nesting of them."""
+"""Reads a tuple or a dict of sources, nested to any depth, as the columns of one source."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress

@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 
 
 class Dataset(Reader):
-    """Reads a user's dataset or list. `as_reader` makes it where no other reader fits.
+    """Reads a user's dataset or list. `as_reader` makes it when no other reader fits.
 
     The user's code runs on whichever thread or process reads. Only a dataset that has a
-    `LibraryReader` can be gathered. `forms` is given where the dataset is a data frame's column.
+    `LibraryReader` can be gathered. `forms` is given when the dataset is a data frame's column.
     """
 
     def __init__(self, dataset: Any, forms: Forms = None) -> None:

@@ -108,7 +108,7 @@ def _arrow_type(column_type: ColumnType) -> Any:
 
 
 def _ignore_loss(loss: str) -> None:
-    """Pass over a loss that was reported when the column was opened."""
+    """Ignore a loss of precision, which was already reported when the column was opened."""
 
 
 class NumpyColumn(Array):

@@ -18,7 +18,7 @@ from ladle.sources.schema.column_type import TEXT, ColumnType, column_type_of
 from ladle.sources.schema.forms import RECORDS, Fields, Form, Forms
 from ladle.sources.schema.whole_column import ColumnRequest, missing, spelled
 
-# Of a Hugging Face dataset, each worker copies at most this much for quicker reading.
+# Each worker copies at most this many bytes of a dataset, for quicker reading.
 _COPIED_BYTES = 2**23
 _PLAIN_FEATURES = ("Value", "ClassLabel")
 _LIST_FEATURES = ("List", "LargeList", "Sequence")
@@ -30,7 +30,7 @@ def check_types(dataset: Any) -> None:
 
 
 def gather_plan(dataset: Any) -> tuple[object, Callable[[Any], Gather]] | None:
-    """Return a layout and a function that makes a gather. None if that could change a batch."""
+    """Return a layout and a factory of gathers. None if a gather might differ from collation."""
     form = dataset.format
     if form["type"] not in (None, "numpy", "torch") or form["format_kwargs"]:
         return None
@@ -82,7 +82,7 @@ def forms_of(dataset: Any) -> Forms:
 
 
 def shown_columns(dataset: Any) -> dict[Any, str]:
-    """Spell the type of each stored column, whatever the dataset's format makes of it."""
+    """Return the type of each stored column as text, ignoring the dataset's format."""
     shown = {}
     for name in dataset.column_names:
         values = dataset.data[name]

@@ -1,4 +1,4 @@
-"""Reads one whole column of any table by its name: of files, frames, dicts and their wrappers."""
+"""Implements `columns` and `column(name)` for files, frames, dicts and their wrappers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ from ladle.sources.schema.whole_column import (
     spelled,
 )
 
-# The rows that are read at one time, which bounds the memory for what `convert` drops.
+# How many rows are read at a time. This bounds the memory used before `convert` shrinks them.
 ROWS_AT_ONCE = 2**13
 
 
@@ -26,7 +26,10 @@ class TableSource(Source[R]):
 
     @property
     def columns(self) -> dict[Any, str]:
-        """The type of each column by its name, such as "int64", "float32[3]" or "text"."""
+        """A dict from each column's name to its type, such as "int64", "float32[3]" or "text".
+
+        A source whose samples have no named columns raises `AttributeError`.
+        """
         if (shown := self._reader.shown_columns()) is None:
             raise AttributeError(f"{self!r:.200} has no named columns.")
         return shown
@@ -34,22 +37,24 @@ class TableSource(Source[R]):
     def column(self, name: Any) -> NDArray[Any]:
         """Return one whole column as a new array, with an entry for each sample.
 
-        A file's column is found even if `columns` leaves it out of the samples.
+        For a source of files, each call reads the files again.
+
+        - `name`: the column's name. It may be a column of the files that `columns=` left out.
         """
         return _answer(self._reader, ColumnRequest(name, as_values, stand_ins=False))
 
 
 def column_of(reader: Reader, name: Any) -> NDArray[Any]:
-    """Return a column for an argument that names one, or raise `MissingColumn`.
+    """Return the column that an argument such as `stratify` names, or raise `MissingColumn`.
 
-    A sample that is known to be damaged gets a neighbour's value. It is never delivered, and must
-    not keep a loader with `on_error="skip"` from being built.
+    A sample that is known to be damaged gets a neighbour's value. That sample is never delivered,
+    and an error here would keep a loader with `on_error="skip"` from being built.
     """
     return _answer(reader, ColumnRequest(name, as_values, stand_ins=True))
 
 
 def lengths_of(reader: Reader, name: Any) -> NDArray[Any]:
-    """Do as `column_of` does, but keep only the length of each list or text.
+    """Like `column_of`, but return only the length of each list or text.
 
     A column of single numbers is taken to hold the lengths themselves.
     """
@@ -76,7 +81,7 @@ def as_column(reader: Reader, request: ColumnRequest, ids: Ids) -> NDArray[Any]:
 
 
 def type_of(reader: Reader) -> str:
-    """Spell the type of a reader that is itself one column."""
+    """Return the type of a single-column reader, as text."""
     return spelled(*(_row_type(reader) or (object, "python")))
 
 

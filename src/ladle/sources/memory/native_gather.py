@@ -1,4 +1,4 @@
-"""Gathers array rows with the C kernel, which prefetches memory and takes many columns a call.
+"""Gathers array rows with the kernel, which prefetches memory and copies many columns in one call.
 
 NumPy's indexing is the fallback.
 """
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ladle._native import kernel
 from ladle.sources.reader import Gather
 
-# Beyond this NumPy is as quick: a long row is prefetched by the processor itself.
+# For longer rows NumPy is as quick, because the processor prefetches them by itself.
 _MOST_ROW_BYTES = 16_384
 
 _pick = kernel and kernel.pick

@@ -15,8 +15,8 @@ from ladle.sources.traits import Traits
 class MatrixRow(sparse.csr_matrix):  # type: ignore[misc]
     """A sample of a sparse matrix, of shape (1, columns).
 
-    Default collation stacks these into a matrix again, and lists any other SciPy object. SciPy's
-    arithmetic keeps the class, so a row is still known after `prepare` or `augment`.
+    Default collation stacks these rows into a matrix, but puts any other SciPy object in a list.
+    SciPy's arithmetic keeps the class, so a row is still recognised after `prepare` or `augment`.
     """
 
 
@@ -25,7 +25,7 @@ class ArrayRow(sparse.csr_array):  # type: ignore[misc]
 
 
 class Sparse(Reader):
-    """The rows of a SciPy matrix. A batch is in CSR format, to which others are converted once."""
+    """Reads the rows of a SciPy matrix as CSR batches. Other formats are converted to CSR once."""
 
     def __init__(self, matrix: Any) -> None:
         is_matrix = isinstance(matrix, sparse.spmatrix)

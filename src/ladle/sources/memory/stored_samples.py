@@ -13,7 +13,7 @@ from ladle.sources.reader import spread_ids
 
 
 def dataset_checksum(dataset: Any, length: int) -> int:
-    """Checksum some samples as they are stored. A dataset of unknown type adds none."""
+    """Checksum a few samples as they are stored. A dataset of unknown type contributes no data."""
     samples = (_stored(dataset, index) for index in spread_ids(length))
     return zlib.crc32(b"".join(_spelt(leaf) for one in samples for leaf in _trees.leaves(one)))
 
@@ -33,7 +33,7 @@ def _stored(dataset: Any, index: int) -> Any:
 
 
 def _arrow_row(dataset: Any, index: int) -> tuple[Any, ...]:
-    # `shuffle`, `select` and `filter` leave the table as it is, and note the rows beside it.
+    # `shuffle`, `select` and `filter` leave the table as it is, and list rows in `_indices`.
     chosen = dataset._indices  # noqa: SLF001
     values = [row := index if chosen is None else chosen.column(0)[index].as_py()]
     for column in dataset.data.columns:

@@ -50,7 +50,10 @@ def form_of_column(column: Any) -> Forms:
 def form_of_values(
     kind: Any, path: Path, surveys: Mapping[Path, Survey], *, nans: bool = True
 ) -> Forms:
-    """Return the form of Python values of an Arrow type. Without `nans`, None stays None."""
+    """Return the form of an Arrow type that is read as Python values.
+
+    With `nans`, a missing number becomes NaN. Otherwise it stays None.
+    """
     pa = arrow()
     if fields := record_fields(kind):
         forms = {

@@ -1,4 +1,4 @@
-"""Inspects Arrow types, and surveys a column's values for gaps and list lengths."""
+"""Inspects Arrow types, and surveys a column for missing values and the lengths of lists."""
 
 from collections import Counter
 from functools import cache
@@ -23,9 +23,9 @@ def arrow(module: str = "") -> Any:
 
 
 class Survey(NamedTuple):
-    """What a scan of a column's values found, which its Arrow type does not tell.
+    """Facts about a column's values that its Arrow type does not give.
 
-    Readers choose column types and forms from it. `|` joins the surveys of a column's parts.
+    Readers choose column types and forms from a survey. `|` joins the surveys of a column's parts.
 
     Attributes:
         gaps: whether any innermost value is missing.
@@ -132,7 +132,7 @@ def paths_of(kind: Any, path: Path) -> dict[Path, Any]:
 
 
 def field_at(array: Any, names: Path) -> Any:
-    """Return a field of some records. It is missing wherever a record is, or lacks it."""
+    """Return a nested field of a struct array. It is null where a record is null or lacks it."""
     for name in names:
         array = plain(array)
         if not arrow().types.is_struct(array.type) or (at := array.type.get_field_index(name)) < 0:

@@ -89,7 +89,7 @@ def check_python_values(array: Any, lose: Lose) -> None:
 
 
 def has_nanoseconds(kind: Any) -> bool:
-    """Tell whether a time of day in nanoseconds stands anywhere in a type."""
+    """Tell whether a type contains a time of day in nanoseconds, at any depth."""
     return "time64[ns]" in str(kind)
 
 

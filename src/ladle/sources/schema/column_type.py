@@ -56,7 +56,7 @@ class ColumnType(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """The size of a row, or that of an object without its contents. It decides ids."""
+        """The bytes of one row, or a flat 64 if the type is not fixed. This decides ids."""
         return self.dtype.itemsize * int(math.prod(self.shape)) if self.is_fixed else 64
 
 
@@ -66,7 +66,7 @@ TEXT, PYTHON = ColumnType(OBJECT, "text"), ColumnType(OBJECT, "python")
 def column_type_of(kind: Any, gaps: bool, shape: tuple[int, ...] | None) -> ColumnType:
     """Choose the column type for the Arrow type `kind`.
 
-    `gaps` says whether values are missing. `shape` is the one that all its lists have, or None.
+    `gaps` says whether values are missing. `shape` is the shape of its lists, or None if they vary.
     """
     types, (inner, depth) = arrow().types, innermost(kind)
     exact = is_exact(inner)
@@ -97,9 +97,9 @@ def _warn(loss: str) -> None:
 
 
 def to_numpy(array: Any, column_type: ColumnType, lose: Lose = _warn) -> NDArray[Any]:
-    """Convert a column, without a copy where that can be.
+    """Convert a column to NumPy, without a copy if possible.
 
-    A value that does not fit is a ValueError, and `lose` is told of any that is rounded.
+    A value that does not fit raises ValueError. A value that is rounded is reported to `lose`.
     """
     pa = arrow()
     if isinstance(array, pa.ChunkedArray):
@@ -136,7 +136,7 @@ def _texts(array: Any) -> Any:
 
 
 def to_ragged(array: Any, dtype: np.dtype[Any], lose: Lose = _warn) -> Ragged:
-    """Convert a column of lists with no Python work for each row, and no copy where that can be."""
+    """Convert a column of lists, with no Python work for each row, and no copy if possible."""
     pa = arrow()
     if isinstance(array, pa.ChunkedArray):
         return Ragged.joined([to_ragged(own, dtype, lose) for own in array.chunks or [pa.nulls(0)]])

@@ -1,8 +1,8 @@
 """Defines forms: the container that each column of a table takes in every batch.
 
-A `ColumnType` says how a column is read. Where rows are read one by one, a form says how they are
-collated. One batch is too little to decide that: its rows cannot tell a list of words from a list
-of fields, or a column of one length from a ragged one.
+A `ColumnType` says how a column is read. When rows are read one by one, a form says how they are
+collated. Forms come from the whole table, because a single batch cannot show whether a list holds
+words or fields, or whether a column is ragged.
 """
 
 from collections.abc import Mapping
@@ -17,11 +17,15 @@ class Form(NamedTuple):
     """How one column is collated. `Reader.forms` gives it to collation and to `Pad`.
 
     Attributes:
-        kind: "array" is one array. "ragged" is an object array with an array for each row. "list"
-            has a Python value for each row. So have "steps", lists of equal arrays that `Pad` can
-            pad, and "records", lists of records or maps. "null" has only missing values.
-        dtype: of the numbers. None leaves them as they come.
-        shape: of a row of an "array", or of one step of a sequence.
+        kind: one of these.
+            "array": one array.
+            "ragged": an object array with an array for each row.
+            "list": a Python value for each row.
+            "steps": like "list", but each value is a list of equal arrays, which `Pad` can pad.
+            "records": like "list", but each value is a list of records, or a map.
+            "null": only missing values.
+        dtype: the type of the numbers. None leaves them as they come.
+        shape: the shape of a row of an "array", or of one step of a sequence.
         natural: whether default collation gives this form too.
     """
 
@@ -37,9 +41,9 @@ class Form(NamedTuple):
 
 
 class Fields(NamedTuple):
-    """The forms of columns side by side, or of the fields of a record.
+    """The forms of a table's columns, or of a record's fields.
 
-    A record may be missing or lack fields, and a table's rows may not.
+    Unlike a table's row, a record may be missing or lack some fields.
     """
 
     forms: Mapping[Any, "Forms"]
@@ -90,7 +94,7 @@ def joined(one: Forms, two: Forms) -> Forms:
 
 
 def _same(one: Form | Fields, two: Form | Fields) -> bool:
-    # NumPy takes the dtype None for float64.
+    # Compare as text, because NumPy treats the dtype None as equal to float64.
     return repr(one) == repr(two)
 
 

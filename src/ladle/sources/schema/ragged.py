@@ -14,13 +14,13 @@ MISSING = -1
 
 
 class Ragged:
-    """Some rows of a column whose rows differ in length. Choosing or joining copies no values.
+    """Rows of varying length. Selecting or concatenating rows copies no values.
 
     Table readers gather it, and `Pad` copies its rows straight into the padded batch. It supports
     indexing and `np.concatenate`, which is all that the joining of batches needs.
 
     Attributes:
-        dtype: of the values.
+        dtype: the type of the values.
         owners: for each row, a memoryview of the buffer that holds its values.
         starts: where each row starts in its buffer, counted in values.
         lengths: how many values each row has.

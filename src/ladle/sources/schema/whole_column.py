@@ -19,7 +19,7 @@ _NUMBERS = (int, float, np.number, np.bool_)
 
 
 class MissingColumn(ValueError):
-    """A source has no column of some name."""
+    """A source has no column with the requested name."""
 
 
 def missing(source: str, name: Any, names: Iterable[Any]) -> MissingColumn:
@@ -32,12 +32,12 @@ def listed(names: Iterable[Any], spell: Callable[[Any], str] = repr) -> str:
 
 
 class ColumnRequest(NamedTuple):
-    """Asks `Reader.column` for a column. Wrappers pass it on as it is.
+    """A request to `Reader.column`. Wrappers pass it on unchanged.
 
     Attributes:
-        name: of the column.
-        convert: turns each piece into an array with an entry for each row, so that only what is
-            wanted of a large column is kept.
+        name: the column's name.
+        convert: turns each piece into an array with an entry for each row. It runs piece by
+            piece, so that the lengths of a large column can be found without holding it all.
         stand_ins: whether a sample that indexing found damaged takes a neighbour's value.
             Otherwise it raises its error.
     """
@@ -71,7 +71,7 @@ def as_lengths(piece: Piece) -> NDArray[Any]:
 
 
 def assembled(pieces: Sequence[NDArray[Any]], places: Ids | None = None) -> NDArray[Any]:
-    """Join arrays end to end, with no value changed, and move each row to its entry of `places`."""
+    """Concatenate arrays without changing a value. With `places`, row i goes to `places[i]`."""
     if not pieces:
         return np.empty(0)
     kinds = {piece.dtype.kind for piece in pieces}
@@ -88,7 +88,7 @@ def assembled(pieces: Sequence[NDArray[Any]], places: Ids | None = None) -> NDAr
 
 
 def spelled(dtype: Any, shape: Any) -> str:
-    """Spell the type of a column's rows, as in "float32[2]". `shape` may be a `ColumnType`'s."""
+    """Format the type of a column's rows, as in "float32[2]". `shape` is as in `ColumnType`."""
     if shape in ("text", "python"):
         return "text" if shape == "text" else "object"
     sizes = [

@@ -1,4 +1,4 @@
-"""Settles the type and form of each column of Arrow files, from the surveys in their indexes."""
+"""Chooses the type and form of each column of Arrow files, from the surveys in their indexes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -39,11 +39,11 @@ def schemas_of(files: Sequence[File], found: Sequence[Index]) -> list[Schema]:
 
 
 class Columns:
-    """Answers for the columns of the files that have a say in them. It is used only on opening."""
+    """Works out column types from the files that have rows. It is used only on opening."""
 
     def __init__(self, schemas: Sequence[Schema], found: Sequence[Index]) -> None:
         self._schemas = list({id(schema): schema for schema in schemas}.values())
-        # A file without a sound row has no surveys.
+        # A file without a readable row has no surveys.
         saved = (index.facts["surveys"] for index in found)
         self._surveys = [{tuple(path): seen for path, seen in own} for own in saved if own]
 

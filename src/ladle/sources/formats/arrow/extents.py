@@ -13,7 +13,7 @@ GAP_BYTES = 2**16
 
 
 def extents_of(batch: Message, kinds: Sequence[Any]) -> list[tuple[int, int]]:
-    """Return the range in the file of a sound batch's header, and then of each column."""
+    """Return the byte ranges of an undamaged batch: its header first, and then each column."""
     body, (buffers, variadic) = batch.start + len(batch.header), buffers_of(batch)
     extra = iter(variadic)
     counts = [_count(kind, extra) for kind in kinds]

@@ -23,7 +23,7 @@ _SPLIT_IN_CACHE = re.compile(r".*?-([\w.]+)(-\d+-of-\d+)?\.arrow")
 
 
 def arrow_files(paths: Paths, storage: Storage) -> list[File]:
-    """Return the files to read. Those that no description accounts for stay as they were found."""
+    """Return the files to read. Those that no JSON description lists keep the order found."""
     found = storage.find(paths, wanted=_is_wanted, deep=True, what="Arrow files")
     files = list(_Folders(found, storage).files())
     if not files:
@@ -34,7 +34,7 @@ def arrow_files(paths: Paths, storage: Storage) -> list[File]:
 
 
 def is_description(file: File) -> bool:
-    """Tell by its name whether a file lists those of a saved dataset."""
+    """Tell by its name whether a file is a JSON description of a saved dataset."""
     return _parts(file)[1] in (_STATE, _SPLITS)
 
 
@@ -49,7 +49,7 @@ def _parts(file: File) -> tuple[str, str]:
 
 
 def _described(files: list[File], name: str, key: str) -> dict[str, Any]:
-    """Return, by folder, the descriptions of one kind. Another program's are passed over."""
+    """Parse the JSON files called `name`, by folder. Skip those without a list under `key`."""
     described = {}
     for file in files:
         if _parts(file)[1] == name and file.size <= _MOST_JSON_BYTES:
@@ -64,7 +64,7 @@ def _described(files: list[File], name: str, key: str) -> dict[str, Any]:
 
 
 class _Folders:
-    """Sorts out the files that one search has found."""
+    """Selects and orders the data files of a listing, following its JSON descriptions."""
 
     def __init__(self, found: list[File], storage: Storage) -> None:
         self._found, self._storage = found, storage

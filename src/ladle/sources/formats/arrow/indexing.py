@@ -1,6 +1,6 @@
-"""Builds the index of an Arrow file in one reading: its blocks, their damage and their values.
+"""Builds the index of an Arrow file in one scan: its blocks, their damage and their statistics.
 
-Arrow stores no statistics, and in the stream format not even where its batches lie.
+Arrow stores no statistics. The stream format does not even store the offsets of its batches.
 """
 
 import hashlib
@@ -93,7 +93,7 @@ class _Indexer:
         return self._index()
 
     def _add(self, run: list[Message]) -> None:
-        """Add the block that some messages make. If it is damaged, each batch is one instead."""
+        """Add a run of messages as one block. If it is damaged, add each batch as its own block."""
         batches = [own for own in run if own.kind != DICTIONARY or own.problem]
         if batches:
             read, faults = self._decoded(run, batches)
@@ -114,7 +114,7 @@ class _Indexer:
     def _decoded(
         self, run: list[Message], batches: list[Message]
     ) -> tuple[dict[int, Any], dict[int | None, str]]:
-        """Return the sound columns, and the problem of each other. None stands for them all."""
+        """Return the valid columns, and the problem of each invalid one. The key None means all."""
         if batches[0].problem:
             return {}, {None: batches[0].problem}
         pieces = chain.from_iterable((own.header, own.body) for own in [*self._in_force, *run])
@@ -149,7 +149,7 @@ class _Indexer:
         for number, own in enumerate(batches, len(self._batches)):
             if self._file.remote and own.stop - own.start > GAP_BYTES and not faults:
                 self._extents[number] = extents_of(own, self._schema.types)
-        # Damage always takes the place of a sample, so that it is seen.
+        # A damaged batch counts as at least one row, so that reading it raises.
         self._batches += [(own.start, own.stop, max(own.rows, bool(faults))) for own in batches]
         sizes, bounds = [0] * len(self._schema), list[Any]([None] * len(self._schema))
         for field, chunks in read.items():
@@ -201,7 +201,7 @@ def _problem(error: Exception, place: str = "") -> str:
 
 
 def _is_shallow(kind: Any) -> bool:
-    """Tell whether a type is within the limit of nesting. Any other is refused if it is wanted."""
+    """Tell whether a type is within the nesting limit. Deeper columns raise only if selected."""
     with suppress(ValueError):
         check_nesting(kind, "")
         return True

@@ -26,9 +26,10 @@ _BYTE = np.dtype(np.uint8)
 
 
 def places_in(array: Any, batch: Message) -> tuple[int, int, int]:
-    """Return the offsets in the file of an array's validity bits, its offsets and its values.
+    """Return the file offsets of an array's three buffers: validity bits, offsets and values.
 
-    Numbers, times, text and lists of numbers have them. A list must have nothing missing.
+    Numbers, times, text and lists of numbers with nothing missing can be mapped. Any other array
+    gives `ELSEWHERE`.
     """
     if array is None or not len(array):
         return 0, 0, 0  # Its rows are damaged, or there are none, so they are never gathered.

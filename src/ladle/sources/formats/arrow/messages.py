@@ -1,8 +1,8 @@
-"""Finds the messages of an Arrow IPC file, and has pyarrow decode any choice of them.
+"""Finds the messages of an Arrow IPC file, and has pyarrow decode any selection of them.
 
-Pyarrow tells neither where a message lies, nor which dictionary it replaces, nor the rows of a
-batch that it cannot decode. So those few numbers are read here from the FlatBuffers headers, whose
-fields Message.fbs and File.fbs of the Arrow format define.
+Pyarrow does not expose a message's offset, which dictionary it replaces, or the row count of a
+batch that it cannot decode. So this module reads those numbers from the FlatBuffers headers. Their
+fields are defined in Message.fbs and File.fbs of the Arrow format.
 """
 
 import io
@@ -35,7 +35,7 @@ class Message(NamedTuple):
     stop: int
     header: bytes = b""  # with its length before it
     body: Any = b""
-    rows: int = 1  # of a batch. One that does not tell stands for one damaged sample
+    rows: int = 1  # a batch's row count. If that is unreadable, it is one damaged sample
     dictionary: int = 0  # the id of a dictionary
     is_delta: bool = False  # whether that adds to the one before it
     is_compressed: bool = False
@@ -78,12 +78,12 @@ class _Table(NamedTuple):
 
 
 class Messages:
-    """Goes through one file, for its index. One thread uses it.
+    """Iterates over the messages of one file, for its index. It is not thread-safe.
 
     Attributes:
         schema: the message that holds the schema.
-        has_footer: whether it is in the file format, where a dictionary holds for all batches.
-        is_ended: once all is read, whether the file has marked its end.
+        has_footer: whether the file is in the file format, where dictionaries apply to all batches.
+        is_ended: after iteration, whether the file had an end mark.
     """
 
     def __init__(self, file: File) -> None:
@@ -208,15 +208,15 @@ def _parsed(table: _Table, start: int, header_bytes: int) -> Message:
 
 
 def buffers_of(batch: Message) -> tuple[list[tuple[int, int]], list[int]]:
-    """Return the offset in the body and the length of each buffer, and the counts of views'."""
+    """Return each buffer's offset in the body and its length, and each view's count of buffers."""
     inner = _Table.at(batch.header, 8 if batch.header.startswith(CONTINUATION) else 4).table(2)
     return inner.vector(2, "<i8,<i8").tolist(), inner.vector(4, "<i8").tolist()
 
 
 def _as_message(footer: _Table) -> bytes:
-    """Put a message's table before a footer, pointing to the schema there.
+    """Make a schema message from a footer, by prepending a table that points to its schema.
 
-    The schema at the start of such a file is no help: some writers leave out its length.
+    The schema at the start of the file cannot be used, because some writers leave out its length.
     """
     listing = struct.pack("<5H2x", 10, 12, 4, 6, 8)  # two sizes, and the places of three fields
     table = struct.pack("<ihBxI4x", 12, footer.number(0, "<h"), SCHEMA, 8 + footer.table(1).place)

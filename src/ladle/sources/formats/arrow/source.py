@@ -36,32 +36,29 @@ from ladle.sources.schema.column_type import TEXT, ColumnType
 from ladle.sources.schema.ragged import Ragged
 from ladle.sources.upcoming import Reply, Upcoming
 
-# A map costs a copy for each column, and blocks cost one for all. It decides ids.
+# A mapped gather makes one copy per column, and a block gather one in all. This decides ids.
 _MOST_MAPPED_COLUMNS = 16
 # Casts that may round are tried on this many bytes of blocks.
 _TRIED_BYTES = 2**26
 
 
 class Arrow(TableFiles["ArrowReader"]):
-    """The rows of Arrow IPC files, as dicts of columns.
+    """Reads Arrow IPC files, Feather files, and the folders that Hugging Face's `datasets` writes.
 
-        ladle.Arrow("tokenized/train", columns=["input_ids"])
+    A sample and a batch are dicts of columns, with the same values as `Parquet` gives. The first
+    use reads each file once, and stores an index. It needs the extra `tables`.
 
-    It reads what Hugging Face's `datasets` saves and caches, and Feather files. The files are read
-    once for an index, which is kept. Values and their forms are as for `Parquet`.
-
-    Args:
-        paths: a path, glob, folder or URL, or a list of them. A folder from `save_to_disk` gives
-            the files that its state.json lists, in that order.
-        columns: the names of those to read. By default all.
-        where: the rows to keep: a dict with a value or a list of values for some columns, or a
-            pyarrow expression. Blocks whose bounds in the index rule out a match are not read.
-        dtypes: a NumPy type, `str` or `object` for any column, in place of its own.
-        shuffle_window: the decoded bytes within which `shuffle=True` mixes rows, unless the files
-            can be mapped.
-        storage_options: for fsspec.
-        index_dir: a folder or URL in which indexes are looked for first, and kept.
-        local_cache: a `Cache` with a path, which keeps remote blocks on a local disk.
+    - `paths`: a path, glob, folder or URL, or a list of them. A folder from `save_to_disk` gives
+      the files that its state.json lists, in that order.
+    - `columns`: the names of the columns to read, in this order. The default is all.
+    - `where`: the rows to keep. Give a dict from a column's name to a value or a list of values,
+      or a pyarrow expression. The source's length and ids then count only the kept rows.
+    - `dtypes`: a dict from a column's name to a NumPy type, `str` or `object`, to cast it to.
+    - `shuffle_window`: how many decoded bytes `shuffle=True` mixes at a time. Files that can be
+      memory-mapped get a true shuffle instead.
+    - `storage_options`: options for fsspec, such as credentials for remote files.
+    - `index_dir`: a folder or URL where indexes are looked for first, and stored.
+    - `local_cache`: a `Cache` with a path, which keeps remote blocks on a local disk.
     """
 
     def __init__(
@@ -87,7 +84,8 @@ class Arrow(TableFiles["ArrowReader"]):
 class ArrowReader(ColumnarReader):
     """The reader behind `Arrow`. Its blocks are runs of record batches.
 
-    Data that is larger than its window is gathered from memory maps instead, if it can be.
+    If the data is larger than the shuffle window and can be mapped, it is gathered from memory
+    maps instead of decoded blocks.
     """
 
     index_kind, smaller_blocks = indexing.KIND, "Write smaller record batches."
@@ -141,7 +139,7 @@ class ArrowReader(ColumnarReader):
         return self._stored[owner].read(file, block, names)
 
     def decode(self, number: int) -> Sequence[NDArray[Any] | Ragged]:
-        # The cache keeps ragged rows where they lie, which would be in the map or the whole block.
+        # Copy ragged rows, or the cache would keep the map or the whole block alive.
         return [own.copy() if isinstance(own, Ragged) else own for own in super().decode(number)]
 
     def place_of(self, owner: int, block: int) -> tuple[int, str]:
@@ -185,7 +183,7 @@ class ArrowReader(ColumnarReader):
         return b"%d" % self._stored[owner].marks[block]
 
     def _mapped_columns(self, columns: Columns) -> dict[str, MappedColumn] | None:
-        """Return how to gather each stored column from the maps, unless blocks are to be used."""
+        """Return how to gather each stored column from memory maps, or None to decode blocks."""
         names, is_remote = self.stored_names, any(file.remote for file in self._files)
         if is_remote or self.blocks.windows <= 1 or len(names) > _MOST_MAPPED_COLUMNS:
             return None
@@ -220,7 +218,7 @@ class ArrowReader(ColumnarReader):
         if self._is_damaged is not None:
             numbers = self._window_cache.runs.find(ids)
             for number in numbers[self._is_damaged[numbers]][:1].tolist():
-                self.decode(number)  # for its error
+                self.decode(number)  # raises the block's error
         stored = ids if self._kept is None else self._kept.take(ids)
         rows, batch = MappedRows(self._files, self._batch_owners, self._batches, stored), {}
         for name in self.column_types:

@@ -1,4 +1,4 @@
-"""Sums up a column of one block, as a Parquet footer would: its gaps, its size and its bounds."""
+"""Computes statistics of one block's column, like Parquet's: missing values, size and bounds."""
 
 import math
 from typing import Any
@@ -63,9 +63,9 @@ def bounds_of(column: Any) -> list[Any] | None:
 
 
 def guarantee(field: Any, kind: Any, bounds: list[Any] | None) -> Any:
-    """Return an expression that is true of all the rows that `bounds` sum up.
+    """Return an expression that is true of every row within `bounds`.
 
-    `field` is the column in the type of all the files, and `kind` is its type in this one.
+    `field` has the column's common type over all files, and `kind` is its type in this file.
     """
     pa, compute = arrow(), arrow("compute")
     if bounds is None:
@@ -74,6 +74,6 @@ def guarantee(field: Any, kind: Any, bounds: list[Any] | None) -> Any:
     low, high = pa.array(bounds[:2], kind).cast(field.type)
     column = compute.field(field.name)
     if bounds[2]:
-        # The library understands a missing value only beside a single comparison.
+        # Pyarrow understands `is_null` only when it is joined to a single comparison.
         return ((column >= low) | column.is_null()) & ((column <= high) | column.is_null())
     return column == low if bounds[0] == bounds[1] else (column >= low) & (column <= high)

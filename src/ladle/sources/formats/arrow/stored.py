@@ -1,4 +1,4 @@
-"""Reads the blocks of one Arrow file, from what its index says of them."""
+"""Reads the blocks of one Arrow file, using the offsets in its index."""
 
 from collections.abc import Iterator
 from functools import lru_cache

@@ -1,1 +1,1 @@
-"""What the readers of Parquet and Arrow files share, since both decode into Arrow's arrays."""
+"""Code shared by the Parquet and Arrow readers, which both decode into Arrow arrays."""

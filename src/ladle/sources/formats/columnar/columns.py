@@ -1,4 +1,4 @@
-"""Settles the one type and form that a column takes, from its Arrow type in each file."""
+"""Chooses one type and form for a column, from its Arrow type in each file."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -35,10 +35,10 @@ def settled(
     wish: ColumnType | None,
     surveys: Mapping[Path, Survey],
 ) -> Column:
-    """Complete a column whose column type has been chosen.
+    """Build the `Column` for a column type that has already been chosen.
 
-    `types` are its distinct Arrow types, and `kind` is their common one, if any. `wish` is from
-    `dtypes`. `surveys` has those of the numbers within Python values.
+    `types` are the column's distinct Arrow types, and `kind` is their common type, if any. `wish`
+    is the type from `dtypes`. `surveys` covers the numbers that are nested in Python values.
     """
     form: Forms = LIST
     if column_type != PYTHON:
@@ -52,7 +52,7 @@ def settled(
 
 
 def common_type(name: str, types: Mapping[Any, File]) -> Any:
-    """Return the type that holds all of a column's `types`, each of which has a file with it."""
+    """Return the type that holds all of `types`. Each maps to a file that has it, for errors."""
     pa = arrow()
     (kind, first), *others = types.items()
     for other, file in others:

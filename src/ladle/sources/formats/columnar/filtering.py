@@ -17,7 +17,7 @@ from ladle.sources.schema.arrow_types import arrow
 
 
 class Format(Protocol):
-    """What filtering needs of a `ColumnarReader`, which describes these members."""
+    """The part of `ColumnarReader` that filtering uses. The members are documented there."""
 
     index_kind: str
 
@@ -34,7 +34,7 @@ def kept_rows(
     keys: Mapping[str, Any],
     storage: Storage,
 ) -> list[Index]:
-    """Return the index of each file's kept rows, which is stored where its footer would be.
+    """Return an index of each file's kept rows. It is stored for remote files, or in `index_dir`.
 
     `rows` has the lengths of each file's blocks. `keys` has each file's value of the partitions
     that the condition refers to.
@@ -62,7 +62,7 @@ def _of_file(
         for name, value in keys.items()
     )
     possible: Collection[int] = range(len(rows))
-    # Where the library cannot use the statistics, the rows themselves decide.
+    # If pyarrow cannot use the statistics, read every block.
     with suppress(arrow().ArrowException):
         if not rows.any() or (keys and not condition.may_hold([known])):
             possible = ()

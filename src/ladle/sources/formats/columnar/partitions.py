@@ -1,4 +1,4 @@
-"""Makes columns of folders such as `year=2024`, by which Hive and others partition a table."""
+"""Turns Hive-style partition folders, such as `year=2024`, into columns."""
 
 import os
 import re
@@ -19,7 +19,7 @@ Partitions = dict[str, list[str | None]]
 
 
 def partitions(paths: Paths, files: list[File]) -> Partitions:
-    """Find the partitions. Folders that `paths` spells out lie above the table, and are none."""
+    """Find the partitions in the files' paths. Folders named in `paths` itself are skipped."""
     given = paths if isinstance(paths, (list, tuple, set)) else [paths]
     texts = [os.fsdecode(path) for path in given if isinstance(path, (str, os.PathLike))]
     above = {part for text in texts for part in re.split(r"[/\\]", os.path.abspath(text))}
@@ -45,7 +45,7 @@ def values_of(texts: list[str | None], asked: ColumnType | None) -> Any:
 
 
 def of_folders(name: str, texts: list[str | None], asked: ColumnType | None) -> tuple[Any, Column]:
-    """Settle a partition's column. Return each file's value too."""
+    """Return a partition's value in each file, and the `Column` that says how it is read."""
     values, codes = values_of(texts, asked), _codes(texts)
     if codes and asked is None:
         warn(

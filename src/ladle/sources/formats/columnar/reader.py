@@ -52,16 +52,18 @@ class Arguments(NamedTuple):
 
 
 class ColumnarReader(Tabular):
-    """Converts the Arrow tables that a subclass reads from blocks, and leaves out unwanted rows.
+    """Converts the Arrow tables that a subclass reads to NumPy, and applies `where`.
 
-    A *stored* number counts all the blocks of the files. `Tabular` sees only those with kept rows.
-    A subclass's constructor calls this one, settles the `stored_names`, and then calls `finish`.
+    Blocks have two numberings. *Stored* numbers count all the blocks of the files. `Tabular` sees
+    only the blocks that have kept rows. A subclass's constructor calls this one, chooses the types
+    of `stored_names`, and then calls `finish`.
 
     Attributes:
         stored_names: the columns that are read from the files, and not from their paths.
         asked: the column types that `dtypes` gives.
-        filled: the numbers of the files that have a say in the columns.
-        stored_rows, first_blocks: the rows of each stored block, and the first of each file.
+        filled: the numbers of the files that have rows. Only they determine the columns.
+        stored_rows: the number of rows in each stored block.
+        first_blocks: the stored number of each file's first block.
         numbers: the stored number of each of `blocks`.
         keys: for each partition that is read, its value in each file.
     """
@@ -69,7 +71,7 @@ class ColumnarReader(Tabular):
     # The kind of its indexes, which number the blocks, and the advice for too large a block.
     index_kind: str
     smaller_blocks: str
-    # What a value raises that does not fit its column type.
+    # The exceptions raised by a value that does not fit its column type.
     UNFIT = (ValueError, NotImplementedError, OverflowError)
 
     def __init__(self, given: Arguments, names: Sequence[list[str]], rows: Sequence[Ids]) -> None:
@@ -77,7 +79,7 @@ class ColumnarReader(Tabular):
         self._files, self._given = given.files, given
         self.stored_rows = np.concatenate(rows)
         self.first_blocks = np.append(0, np.cumsum(list(map(len, rows))))
-        # A file without rows has no say in the columns.
+        # Files without rows do not affect the columns, unless all files are empty.
         self.filled = [at for at, own in enumerate(rows) if own.any()] or list(range(len(rows)))
         stored = {name for at in self.filled for name in names[at]}
         self._texts = {name: own for name, own in given.partitions.items() if name not in stored}
@@ -106,12 +108,12 @@ class ColumnarReader(Tabular):
                     name, self._texts[name], self.asked.get(name)
                 )
         self.settled = {name: columns[name] for name in self._chosen}
-        # To ask for a type of number is to know that decimals will not stay decimals.
+        # A user who asks for a float type expects rounding, and gets no warning.
         self._warned = {name for name, own in self.asked.items() if own.dtype.kind == "f"}
         self._are_fixed = {name for name, own in self.settled.items() if own.column_type.is_fixed}
         self._selection = self._selected(given.where, type_of)
         self._given = given._replace(dtypes=dict(given.dtypes or {}), where=self._selection)
-        self._names = []  # They would be pickled for each worker.
+        self._names = []  # Drop them, or they would be pickled for each worker.
         rows = kept = self.stored_rows
         nbytes = weigh({name: column.weighed for name, column in self.settled.items()})
         self.numbers = np.arange(len(rows))
@@ -138,7 +140,7 @@ class ColumnarReader(Tabular):
 
     @abstractmethod
     def place_of(self, owner: int, block: int) -> tuple[int, str]:
-        """Return the offset of a file's block, and what messages call it."""
+        """Return the offset of a file's block, and its name for error messages."""
 
     @abstractmethod
     def within_bounds(self, owner: int, condition: Condition, keys: Any) -> Collection[int]:
@@ -215,7 +217,8 @@ class ColumnarReader(Tabular):
     def rounding_casts(self) -> dict[str, str]:
         """Describe each cast that may round values.
 
-        A subclass tries them on opening, since a worker process's warning would not reach the loop.
+        A subclass tries these casts on opening, because a warning in a worker process would not
+        reach the user.
         """
         return {
             name: f"{own.unit} {own.column_type.dtype} {own.column_type.shape}"
@@ -281,7 +284,7 @@ class ColumnarReader(Tabular):
         return [*self.identity_without_where(), *kept]
 
     def identity_without_where(self) -> list[Any]:
-        # A cache that holds these columns as they were once misread must not be found.
+        # An earlier release misread these columns. Change the key, so its caches are not used.
         mended = [name for name, column in self.settled.items() if column.renames_cache]
         return [*super().cache_identity(), *mended]
 

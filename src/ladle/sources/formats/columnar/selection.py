@@ -1,4 +1,4 @@
-"""Holds the rows that a `where` keeps, as a bit for each row of the blocks that it divides."""
+"""Records the rows that `where` keeps. A partly kept block takes one bit for each row."""
 
 import zlib
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ from ladle.sources.io.indexes import Index
 
 KIND = "where-1"
 
-# What became of one block: whether all its rows are kept, whether each is, or why none can tell.
+# The result for one block: keep all or none, a mask of kept rows, or the error from reading it.
 Verdict = bool | NDArray[np.bool_] | FormatError
 
 
 def as_index(verdicts: Sequence[Verdict], rows: Ids) -> Index:
-    """Sum up the blocks of one file. A damaged block keeps all its rows, which fail when read."""
+    """Pack one file's verdicts into an index. A damaged block keeps all rows, which then fail."""
     counts, bits, damage = rows.astype("<i8"), [np.empty(0, np.uint8)], []
     for number, verdict in enumerate(verdicts):
         if isinstance(verdict, FormatError):
@@ -68,6 +68,6 @@ class Selection:
         return self.counts[first:stop].astype("<i8").tobytes() + bits.tobytes()
 
     def mask(self, number: int) -> NDArray[np.bool_] | None:
-        """Tell for each row of a block with kept rows whether it is one. None if all are."""
+        """Return the mask of kept rows of a block that has some. None if all its rows are kept."""
         bits = self._bits[self._starts[number] : self._starts[number + 1]]
         return np.unpackbits(bits, count=self._rows[number]).view(bool) if len(bits) else None

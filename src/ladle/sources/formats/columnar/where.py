@@ -35,7 +35,7 @@ class Condition:
     """
 
     def __init__(self, where: Any, names: Sequence[str], type_of: Callable[[str], Any]) -> None:
-        """`names` are those of all the columns. `type_of` may raise for one that is unfit."""
+        """`names` lists all the columns. `type_of` may raise for a column with no usable type."""
         pa = arrow()
 
         def field(name: str) -> Any:
@@ -52,7 +52,7 @@ class Condition:
             raise TypeError(f"where gives {kind}, not True or False. Compare, as in {_EXAMPLES}.")
 
     def identity(self) -> list[str]:
-        """Return JSON values that differ for another condition. Its text may be cut short."""
+        """Return JSON values that identify the condition. Its text could be cut, so is not used."""
         return [sha256(pickle.dumps(self.expression, 4)).hexdigest(), str(self.schema.types)]
 
     def holds(self, columns: Mapping[str, Any], rows: int, path: str) -> NDArray[np.bool_]:
@@ -65,8 +65,8 @@ class Condition:
         return np.asarray(result.fill_null(False).to_numpy(), bool)
 
     def may_hold(self, guarantees: Sequence[Any]) -> list[int]:
-        """Return the places of those expressions, each true of some rows, that allow a match."""
-        # The library prunes only files, so each guarantee stands for one. None is ever opened.
+        """Return the indices of the `guarantees` that allow a match. Each describes some rows."""
+        # Pyarrow prunes only files, so give each guarantee a dummy file, which is never opened.
         dataset = arrow("dataset").FileSystemDataset.from_paths(
             list(map(str, range(len(guarantees)))),
             self.schema,
@@ -78,7 +78,7 @@ class Condition:
 
     @cached_property
     def trusts_bounds(self) -> bool:
-        """Whether least and greatest values can rule out a match, although they leave out NaN."""
+        """Whether min/max statistics may be used. They omit NaN, so not if a NaN could match."""
         pa, field = arrow(), arrow("compute").field
         leaves = (paths_of(own.type, (own.name,)).items() for own in self.schema)
         nans = [

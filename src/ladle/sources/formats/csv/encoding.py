@@ -1,7 +1,7 @@
-"""Decides whether text that is not UTF-8 can be read as Windows-1252 without a message.
+"""Decides whether text that is not UTF-8 can be read as Windows-1252 without a warning.
 
-Statistical detectors do not suit this. A table has few words, and on those they either pass
-Central European text as Western or doubt most Western text.
+Statistical detectors do not suit this. A table has few words, and on so little text they either
+accept Central European text as Western or doubt most Western text.
 """
 
 import re
@@ -41,7 +41,7 @@ class EncodingGuess:
         self._odd = self._odd or bool(_SIGN_IN_A_WORD.search(data))
 
     def doubt(self) -> str:
-        """Return the characters seen, unless they are those of one Western language."""
+        """Return the characters to warn about, or "" if they all fit one Western language."""
         letters = {character.lower() for character in self._seen - _SIGNS}
         sure = not self._odd and any(letters <= set(alphabet) for alphabet in _ALPHABETS)
         # Turkish writes its own letters with the bytes of the Icelandic ones, but has no accents.

@@ -13,7 +13,7 @@ SAMPLE_BYTES, _SAMPLE_ROWS = 2**20, 200
 _SAMPLE = f"{SAMPLE_BYTES >> 20} MiB"
 _MOST_COLUMNS = 2**18
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n|$)")
-# With this, Excel is told the delimiter.
+# A first line such as `sep=;` tells Excel the delimiter.
 _HINT = re.compile(rb'"?sep=([^\r\n])"?(?:\r\n?|\n)', re.IGNORECASE)
 _NOT_CSV = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
@@ -132,7 +132,7 @@ def _rows(data: bytes, offset: int, delimiter: str, quoting: bool) -> list[_Row]
 def _delimiter(
     text: Text, tries: dict[str, list[_Row]], sure: bool, names: list[str] | None
 ) -> tuple[str, int]:
-    """Return the delimiter under which the most rows agree, and the fields that they have."""
+    """Return the delimiter that gives the most rows an equal number of fields, and that number."""
     scores, end = {}, max((rows[-1].stop for rows in tries.values() if rows), default=0)
     for delimiter, rows in tries.items():
         widths = [len(row.fields) for row in rows]

@@ -16,7 +16,7 @@ from ladle.sources.io.files import File
 from ladle.sources.io.held import holding
 from ladle.sources.io.indexes import Index
 
-# An index of version 1 cannot show that its file reads in two ways, so none is used.
+# Indexes of version 1 do not record that a file is ambiguous, so they are never used.
 KIND = "csv-2"
 
 
@@ -30,7 +30,7 @@ class Column(NamedTuple):
 
 
 def named_columns(dialects: Sequence[Dialect], found: Sequence[Index]) -> list[list[Column]]:
-    """Return the columns of each file, but for nameless ones that are empty in all the files."""
+    """Return the columns of each file. Drop nameless columns that are empty in all the files."""
     files = []
     used = set()
     for dialect, index in zip(dialects, found, strict=True):
@@ -81,7 +81,7 @@ def _scan(
     quoting: bool,
     advance: Callable[[int], None],
 ) -> Index:
-    """Read a whole file, to count its rows and to see what each column can be."""
+    """Read a whole file, to count its rows and to find the formats that fit each column."""
     if guess:
         guess.add(text, 0, text.read(0, SAMPLE_BYTES))
     dialect, first, header = sniff(text, encoding, layout, quoting)

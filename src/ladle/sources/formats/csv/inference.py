@@ -49,7 +49,7 @@ def conventions(
             if f"float{mark}" in one and not one & {f"float{other}", f"int{mark}"}
         }
         orders = [one.intersection(ORDERS) for one in fits]
-        # Dates with the year first stand beside either of the others.
+        # Year-first dates can share a file with either other order, so they are no evidence.
         own.append(
             FileConventions(marks, {o for one in orders if len(one) == 1 for o in one} - {"ymd"})
         )
@@ -201,7 +201,7 @@ def _choose_format(stats: ColumnStats, known: FileConventions, delimiter: str) -
     elif known.marks:
         marks = {".", ","}
     elif len(marks) == 2:
-        # A mark is taken for the decimal one only beside the delimiter that goes with it.
+        # Assume the delimiter's usual decimal mark, unless the values have only the other one.
         usual = "," if delimiter == ";" else "."
         marks = {usual} if f"int{usual}" not in fits else marks
     if len(marks) > 1:

@@ -24,7 +24,7 @@ _NANOSECOND_RANGE = np.array(["1678-01-01", "2262-01-01"], "M8[D]")
 
 
 class LossStats(NamedTuple):
-    """What a column holds that a number or a date may not keep. It is stored in the index."""
+    """Values of a column that would lose something as numbers or dates. The index stores this."""
 
     shapes: list[str] = list(_SHAPES)  # noqa: RUF012
     whole: bool = False  # Some value is written as digits alone.
@@ -56,7 +56,7 @@ class LossStats(NamedTuple):
 
 
 def examine(texts: Any, seen: ColumnStats, before: LossStats) -> LossStats:
-    """Add what some trimmed strings show to `before`. `seen` already includes them."""
+    """Return `before`, updated with some trimmed strings. `seen` already includes them."""
     if not (seen.is_numeric and len(texts)):
         return before
     numeric = [name for name in ("float.", "float,", "digits") if name in seen.fits]

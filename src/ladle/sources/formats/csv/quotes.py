@@ -22,7 +22,7 @@ _REMEDY = (
 
 
 class QuoteStats(NamedTuple):
-    """What a file shows of its quotation marks. It is stored in the index."""
+    """Evidence of whether a file's quotation marks enclose fields. The index stores it."""
 
     proven: bool = False  # Some field makes sense only as a quoted one.
     bare: bool = False  # An unquoted field holds a mark, which a writer that quotes would not do.
@@ -38,7 +38,7 @@ class QuoteStats(NamedTuple):
 
 
 def examine_header(data: bytes, dialect: Dialect) -> QuoteStats:
-    """Return what the header and the titles above it show."""
+    """Return the evidence from the header and the titles above it."""
     if not dialect.quoting or b'"' not in data:
         return QuoteStats()
     fields = data.strip().splitlines()[-1].split(dialect.delimiter.encode())
@@ -49,7 +49,7 @@ def examine_header(data: bytes, dialect: Dialect) -> QuoteStats:
 def examine(
     data: bytes, rows: int, dialect: Dialect, columns: Sequence[ColumnStats], stats: QuoteStats
 ) -> QuoteStats:
-    """Add what a block of `rows` records shows to `stats`."""
+    """Return `stats`, updated with a block of `rows` records."""
     if not dialect.quoting:
         return stats
     delimiter = re.escape(dialect.delimiter)

@@ -41,27 +41,28 @@ def is_csv(name: str) -> bool:
 
 
 class Csv(TableFiles["CsvReader"]):
-    """The rows of CSV files, as dicts of columns.
+    """Reads CSV and TSV files. A sample and a batch are dicts of columns.
 
-    What is not given is worked out for each file, and an error says so where that is in doubt.
+    The first use reads each file once, and stores an index. The delimiter, header, encoding and
+    column types are detected for you. If a file can be read in two ways, an error or a warning
+    names the option to give. It needs the extra `tables`.
 
-    Args:
-        paths: a path, glob, folder or URL, or a list of them.
-        columns: the names of those to read. By default all.
-        dtypes: a NumPy type or `str` for any column, in place of the one that is inferred.
-        delimiter: one character.
-        quoting: False if quotation marks are part of the text, and True if they enclose fields.
-            By default they enclose fields, and there is a message where that is in doubt.
-        decimal: "." or ",".
-        date_order: "dmy", "mdy" or "ymd", for dates that can be read in several ways.
-        encoding: of files without a byte-order mark.
-        missing: more spellings of a missing number or date.
-        skip_lines: the number of lines above the header.
-        names: those of the columns, for files without a header.
-        shuffle_window: the decoded bytes within which `shuffle=True` mixes rows.
-        storage_options: for fsspec.
-        index_dir: a folder or URL in which indexes are looked for first, and kept.
-        local_cache: a `Cache` with a path, which keeps remote blocks on a local disk.
+    - `paths`: a path, glob, folder or URL, or a list of them.
+    - `columns`: the names of the columns to read, in this order. The default is all.
+    - `dtypes`: a dict from a column's name to a NumPy type or `str`, to replace the inferred type.
+    - `delimiter`: the one ASCII character that separates fields.
+    - `quoting`: False if quotation marks are part of the text, and True if they enclose fields. By
+      default they enclose fields, with an error or a warning if the file suggests otherwise.
+    - `decimal`: the decimal mark, "." or ",".
+    - `date_order`: "dmy", "mdy" or "ymd", for dates that can be read in several ways.
+    - `encoding`: the encoding of files that have no byte-order mark, such as "cp1250".
+    - `missing`: more spellings of a missing number or date, such as `["?"]`.
+    - `skip_lines`: the number of lines above the header.
+    - `names`: the names of the columns, for files that have no header.
+    - `shuffle_window`: how many decoded bytes `shuffle=True` mixes at a time.
+    - `storage_options`: options for fsspec, such as credentials for remote files.
+    - `index_dir`: a folder or URL where indexes are looked for first, and stored.
+    - `local_cache`: a `Cache` with a path, which keeps remote blocks on a local disk.
     """
 
     def __init__(
@@ -178,7 +179,7 @@ class CsvReader(Tabular):
                 for index, first in zip(found, self.file_starts()[:-1], strict=True)
             ]
         )
-        # This names disk caches, so each addition is made only where it changes the samples.
+        # This is part of disk cache keys, so add to it only where the samples would differ.
         self._settings = repr([settings, decimal, order]) + ("" if quoted else " unquoted")
         if any(dialect.quotes_decide_padding for dialect in self._dialects):
             self._settings += " padding outside quotes"
@@ -255,7 +256,7 @@ class CsvReader(Tabular):
             )
         table = arrow().concat_tables([parse_cells(data, dialect).table for data in blocks])
         if len(table) < rows:
-            # A bad row is never handed over. A neighbour holds its place.
+            # Fill each bad row's place with a neighbour. `_gather` raises before it is delivered.
             first = self.blocks.starts[number]
             low, high = self._bad[:, 0].searchsorted([first, first + rows])
             good = np.ones(rows, bool)

@@ -146,7 +146,7 @@ def _check_held(file: File, size: int) -> None:
 
 
 class Cells(NamedTuple):
-    """The rows of a block, less the blank ones."""
+    """The parsed rows of a block, without the blank ones."""
 
     table: Any  # of strings, with a column for each field
     # The rows that are not in the table for having too many or too few fields: the number of

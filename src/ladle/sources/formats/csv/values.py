@@ -130,7 +130,7 @@ def looks_like_a_value(text: str) -> bool:
 
 
 def examine(values: Any, gaps: bool, before: ColumnStats) -> ColumnStats:
-    """Add what some trimmed strings show to `before`. `gaps` says that others were missing."""
+    """Return `before`, updated with some trimmed strings. `gaps` says that others were missing."""
     fits: list[str] = []
     unit = "D"
     for format_name in before.fits:
@@ -210,7 +210,7 @@ def _all_fit(values: Any, format_name: str) -> bool:
 
 
 def dates(values: Any, format_name: str) -> Any:
-    """Return the moments that strings spell, in UTC if they have a zone, or None if any is none."""
+    """Parse strings as times, in UTC if they have a zone. Return None if any is not a valid one."""
     pa, compute = arrow(), arrow("compute")
     if not len(values):
         return np.array([], "M8[D]")

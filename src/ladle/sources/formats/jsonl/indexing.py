@@ -1,4 +1,4 @@
-"""Finds a file's lines, its bad lines and its columns, in one reading."""
+"""Builds the index of a JSON Lines file in one scan: its lines, bad lines and columns."""
 
 import re
 import struct
@@ -17,7 +17,7 @@ from ladle.sources.io.indexes import Index
 from ladle.sources.schema.arrow_types import MOST_NESTING
 
 KIND = "jsonl-1"
-# The index holds a message for each.
+# Bad lines are limited, because the index holds a message for each.
 MOST_BAD_LINES = 100_000
 
 # The bytes that are parsed at one time, unless a line is longer.

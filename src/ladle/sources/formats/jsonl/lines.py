@@ -31,7 +31,7 @@ def parser() -> Callable[[bytes], Any]:
 
 
 def parse_object(line: bytes) -> dict[str, Any]:
-    """Return a line's object, or raise a ValueError that completes the words "line 7 "."""
+    """Return a line's object, or raise a ValueError whose text continues "line 7 ..."."""
     line = line.rstrip(b"\r\n")
     try:
         value = parser()(line)
@@ -47,7 +47,7 @@ def starts_like_jsonl(head: bytes) -> bool:
 
 
 def refusal(head: bytes) -> str | None:
-    """Say why a file that starts so is not JSON Lines, if it is not. A few bad lines pass."""
+    """Say why a file that starts with `head` is not JSON Lines, or None. A few bad lines pass."""
     if (name := compression_of(head)) not in (None, "zlib"):
         return f"It is compressed with {name}. Unpack it, or compress it once with gzip or zstd."
     if _WIDE_TEXT.match(head):

@@ -31,27 +31,26 @@ from ladle.sources.schema.ragged import Ragged
 from ladle.sources.schema.whole_column import MissingColumn, listed, spelled
 from ladle.sources.traits import Traits
 
-# Not a plain ".json", which beside shards is usually their description.
+# A plain ".json" is excluded: in a folder of shards it is usually metadata.
 _NAME = re.compile(r"\.(jsonl|ndjson)$|\.(jsonl?|ndjson)\.(gz|zstd?)$", re.IGNORECASE)
 _ANY_JSON = re.compile(r"\.json(\.(gz|zstd?))?$", re.IGNORECASE)
 
 
 class Jsonl(TableFiles["JsonlReader"]):
-    """JSON Lines: files with one JSON object in each line, plain, gzip or zstd.
+    """Reads JSON Lines: files with one JSON object in each line, plain, gzip or zstd.
 
-        ladle.Jsonl("corpus/*.jsonl.zst", ["text"])
+    A sample and a batch are dicts of columns. A column's type follows from its values in all the
+    lines. The first use reads each file once, and stores an index. It needs the extra `jsonl`.
 
-    A sample is a dict with an entry for each column. The files are read once for an index, which
-    is kept. A column's type follows from its values in all the lines.
-
-    Args:
-        paths: a path, glob, folder or URL, or a list of them.
-        columns: the keys to read, in this order. None gives every key that any line has.
-        max_line_size: a longer line counts as damage, and is never loaded.
-        shuffle_window: the bytes of compressed or remote files that `shuffle=True` mixes at once.
-        storage_options: passed to fsspec.
-        index_dir: a folder or URL in which indexes are looked for first, and kept.
-        local_cache: a `Cache` with a path, which keeps remote blocks on a local disk.
+    - `paths`: a path, glob, folder or URL, or a list of them.
+    - `columns`: the keys to read, in this order. The default is every key that any line has.
+    - `max_line_size`: a limit in bytes, of at most 2 GiB. A longer line is never loaded, and raises
+      `FormatError` when its sample is read.
+    - `shuffle_window`: how many bytes of lines from compressed or remote files `shuffle=True` mixes
+      at a time. Plain local files get a true shuffle.
+    - `storage_options`: options for fsspec, such as credentials for remote files.
+    - `index_dir`: a folder or URL where indexes are looked for first, and stored.
+    - `local_cache`: a `Cache` with a path, which keeps remote blocks on a local disk.
     """
 
     def __init__(
@@ -105,7 +104,7 @@ class JsonlReader(RecordReader):
                 f"{files[0].path} has one line, and so gives one sample. If it is a JSON document "
                 "that holds many samples, write each in a line of its own. If not, name it .jsonl."
             )
-        # As `Tabular` has it, so that the batches of JSON Lines and of tables can be joined.
+        # Use the same layout as `Tabular`, so that batches of both kinds can be joined.
         types = tuple(self._types.values())
         layout = (dict, tuple(chosen), types) if all(own.gathers for own in types) else None
         threads = self.shards.threads(decodes=False)

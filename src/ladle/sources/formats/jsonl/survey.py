@@ -27,15 +27,15 @@ class TooDeep(Exception):
 
 @dataclass(slots=True)
 class Tally:
-    """What some lines hold at one place: a column, a field of it, or the items of its lists.
+    """A summary of the values of one column, of one of its fields, or of the items of its lists.
 
     The result is the same however the lines are divided into batches and files.
 
     Attributes:
-        count: of values, with those that are null.
+        count: the number of values, including nulls.
         kinds: the names of their types. "map" marks objects with too many fields.
-        integers: the least and the greatest, or nothing.
-        lengths: of the shortest and the longest list, or nothing.
+        integers: the least and the greatest integer, or empty.
+        lengths: the lengths of the shortest and the longest list, or empty.
     """
 
     count: int = 0
@@ -65,7 +65,7 @@ class Tally:
         if dict in types:
             groups = _by_key(only(dict))
             if depth and len(groups) > _MOST_FIELDS:
-                cls.of(list(chain.from_iterable(groups.values())), depth + 1)  # for its nesting
+                cls.of(list(chain.from_iterable(groups.values())), depth + 1)  # checks the nesting
                 tally.kinds.add("map")
             else:
                 tally.fields = {name: cls.of(own, depth + 1) for name, own in groups.items()}
@@ -90,7 +90,7 @@ class Tally:
             self.fields.setdefault(name, Tally()).add(own)
 
     def size(self) -> int:
-        """Count the fields at all levels. A map has more than any limit."""
+        """Count the fields at all levels. A map counts as over the limit."""
         inner = sum(1 + own.size() for own in self.fields.values())
         inner += self.items.size() if self.items else 0
         return inner + (_MOST_FIELDS + 1) * ("map" in self.kinds)
@@ -111,7 +111,7 @@ class Tally:
 
 
 def column_of(tally: Tally, rows: int) -> tuple[ColumnType, Forms]:
-    """Return how a column is read and collated, by the rules for tables, among `rows` lines."""
+    """Return a column's type and form, by the rules for tables. `rows` counts all the lines."""
     if tally.kinds - {"null"} == {"str"}:
         return TEXT, form_of_type(TEXT)
     form = _form_of(tally, rows)

@@ -1,7 +1,7 @@
-"""Settles the one type and form that each column takes over all the Parquet files of a source.
+"""Chooses one type and form for each column, over all the Parquet files of a source.
 
-Footers are asked first. What they cannot tell is read from the first row groups, for all the
-columns at once, so that the cost stays linear in the columns.
+The footers are used first. Facts that they lack are read from the first row groups, for all the
+columns at once, so that the cost stays linear in the number of columns.
 """
 
 import math
@@ -62,7 +62,7 @@ def stored(
         kind, column_type, wish = kinds.get(name), column_types[name], asked.get(name)
         weighed = column_type
         if name in typed and len(filled) < len(footers):
-            # Files without rows have a say in the estimate, and so in the ids.
+            # Files without rows still count for the size estimate, which decides ids.
             with suppress(FormatError, KeyError):
                 every = type_in(name, every_schema)
                 weighed = as_asked(_guess(name, every, footers, heads), wish)
@@ -156,7 +156,7 @@ def _counts_fit(path: Path, shape: tuple[int, ...], footers: list[Footer]) -> bo
 
 
 def _holds_lists(kind: Any) -> bool:
-    """Tell lists of numbers, whose column type depends on their lengths."""
+    """Tell whether a type is a list of numbers, whose column type depends on the lists' lengths."""
     return innermost(kind)[1] > 0 and not is_python(kind)
 
 

@@ -1,4 +1,4 @@
-"""Sums up the footers of Parquet files, from their indexes."""
+"""Builds a summary of each Parquet file's footer, from its index."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -45,7 +45,7 @@ class _Views(io.IOBase):
 
 @contextmanager
 def reading(file: File, offset: int, part: str) -> Iterator[None]:
-    """Turn pyarrow's complaints into a FormatError, and let the storage's own errors pass."""
+    """Turn pyarrow's decoding errors into `FormatError`, and let storage errors propagate."""
     try:
         yield
     except (arrow().ArrowException, OSError, UnicodeError) as error:

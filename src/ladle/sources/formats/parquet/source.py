@@ -36,18 +36,21 @@ def _is_part(name: str) -> bool:
 
 
 class Parquet(TableFiles["ParquetReader"]):
-    """The rows of Parquet files, as dicts of columns.
+    """Reads Parquet files, a row group at a time. A sample and a batch are dicts of columns.
 
-    Args:
-        paths: a path, glob, folder or URL, or a list of them.
-        columns: the names of those to read. By default all.
-        where: the rows to keep: a dict with a value or a list of values for some columns, or a
-            pyarrow expression. Row groups whose statistics rule out a match are never read.
-        dtypes: a NumPy type, `str` or `object` for any column, in place of its own.
-        shuffle_window: the decoded bytes within which `shuffle=True` mixes rows.
-        storage_options: for fsspec.
-        index_dir: a folder or URL in which indexes are looked for first, and kept.
-        local_cache: a `Cache` with a path, which keeps remote blocks on a local disk.
+    A folder is read with its subfolders, and folders such as `year=2024` become columns. It needs
+    the extra `tables`.
+
+    - `paths`: a path, glob, folder or URL, or a list of them.
+    - `columns`: the names of the columns to read, in this order. The default is all.
+    - `where`: the rows to keep. Give a dict from a column's name to a value or a list of values,
+      or a pyarrow expression. The source's length and ids then count only the kept rows.
+    - `dtypes`: a dict from a column's name to a NumPy type, `str` or `object`, to cast it to.
+    - `shuffle_window`: how many decoded bytes `shuffle=True` mixes at a time. Data that fits gets a
+      true shuffle.
+    - `storage_options`: options for fsspec, such as credentials for remote files.
+    - `index_dir`: a folder or URL where indexes are looked for first, and stored.
+    - `local_cache`: a `Cache` with a path, which keeps remote blocks on a local disk.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Reads the first row groups of Parquet files, for what their footers do not tell."""
+"""Reads the first row groups of Parquet files, to find facts that their footers lack."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -26,6 +26,8 @@ _GROUPS_AT_ONCE, _BYTES_AT_ONCE = 32, 2**26
 
 
 class _Group(NamedTuple):
+    """A row group to survey."""
+
     footer: Footer
     number: int
     rows: int | None  # how many of its rows to read, unless all
@@ -131,7 +133,7 @@ class Surveyor:
 
 
 def _first_rows(footer: Footer, names: list[str]) -> Any:
-    """Return the first rows of some columns, a row group at a time, so damage names its own."""
+    """Return the first rows of some columns. Row groups are read singly, so an error names one."""
     batches, wanted = [], _FIRST_ROWS
     for number in np.flatnonzero(footer.rows).tolist():
         with (

@@ -93,7 +93,7 @@ class Column:
         return column
 
     def _gaps(self, counts: Ids) -> Ids:
-        """Check the number of values in each Feature, and return those that need the default."""
+        """Check the number of values in each Feature. Return the rows that need the default."""
         form = self._form
         if self._ragged:
             gaps, odd = counts < 0, counts.clip(0) % self._count != 0

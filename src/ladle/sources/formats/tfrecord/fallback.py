@@ -1,4 +1,4 @@
-"""Does the C kernel's work in Python and NumPy, as its fallback and its reference in tests."""
+"""Implements the kernel's TFRecord functions in Python, as a fallback and a reference for tests."""
 
 import struct
 from collections.abc import Iterator
@@ -75,7 +75,10 @@ def find_header(data: Buffer) -> int:
 
 
 def scan(data: Buffer, limit: int, verify: bool) -> bytes:
-    """Return the extents of the whole, sound records of at most `limit` that `data` starts with."""
+    """Return the extents of the complete, valid records at the start of `data`.
+
+    The scan also stops at a record of over `limit` bytes.
+    """
     extents, at = [], 0
     while at + FRAMING <= len(data):
         size = _number(data[at : at + 8]) + FRAMING
@@ -119,9 +122,12 @@ def parse(
 ) -> list[Parsed] | tuple[int, int, int]:
     """Return the columns of the records `ids`, or the first fault with its row and column.
 
-    Buffer `k` holds the records from `firsts[k]` on. A column has its values end to end; the count
-    of each Feature, -1 where there is none; for a sequence, the Features of each row; and the count
-    that all have in common, or -1.
+    Buffer `k` holds the records from `firsts[k]` on. Each column is a tuple of four:
+
+    - its values, concatenated;
+    - the number of values in each Feature, or -1 where the Feature is missing;
+    - for a sequence, the number of Features in each row;
+    - the number of values that all Features have, or -1 if they differ.
     """
     columns = [(list[Any](), list[int](), list[int]()) for _ in wanted]
     owners = firsts[1:].searchsorted(ids, "right").tolist()
@@ -143,12 +149,12 @@ def parse(
 
 
 def begin(*arguments: Any) -> Any:
-    """Return a ticket for a call of `parse`. The kernel starts on it, on a thread of its own."""
+    """Return a ticket for a call of `parse`. In C, this starts the work on the kernel's thread."""
     return arguments
 
 
 def collect(ticket: Any) -> list[Parsed] | tuple[int, int, int]:
-    """Return what `parse` would have."""
+    """Return the result of the `parse` call that `ticket` stands for."""
     return parse(*ticket)
 
 

@@ -1,4 +1,4 @@
-"""Finds a file's records, its damage and its features, in one reading."""
+"""Builds the index of a TFRecord file in one scan: its records, damage and features."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -22,7 +22,7 @@ Key = tuple[int, str]  # the section and name of a feature
 
 
 class FeatureCounts(NamedTuple):
-    """What some records hold of one feature: see `fallback.TALLY`."""
+    """Counts of one feature's kinds and lengths over some records. See `fallback.TALLY`."""
 
     bytes_votes: int = 0
     float_votes: int = 0
@@ -126,7 +126,7 @@ def build(limit: int, verify: bool, file: File, advance: Callable[[int], None]) 
 
 
 def _pass_damage(scan: Scan, length: int, framed: bool, limit: int) -> str:
-    """Move to the next header, and return what is wrong with the record that stood here."""
+    """Skip a damaged record, up to the next valid header. Return a description of the damage."""
     size = length + FRAMING
     left = len(scan.peek(size + HEADER if framed and length <= limit else HEADER))
     if left < HEADER:
@@ -143,7 +143,7 @@ def _pass_damage(scan: Scan, length: int, framed: bool, limit: int) -> str:
         problem = f"{ending} after {left:,} of a record's {size:,} bytes. {REMEDY}"
     else:
         problem = BAD_CHECKSUM
-        # Not by searching, which could find a record that is nested in this one.
+        # Skip by the length. A search could find a record that is nested in this one.
         if left == size or _is_header(scan.peek(0)[size:]):
             scan.skip(size)
             return problem

@@ -30,13 +30,13 @@ _SHOWN = 20
 
 
 class FeatureSpec(NamedTuple):
-    """How one feature is read into a column. It is unrelated to `schema.forms.FeatureSpec`.
+    """How one feature is read into a column.
 
     Attributes:
         dtype: a NumPy dtype, or `bytes` or `str`.
-        shape: of the values of one Feature. None, in first place, is any length.
-        steps: for a sequence, the Features in each record, or None for any number.
-        fill: holds what stands for a missing Feature. If it is empty, that is an error.
+        shape: the shape of one Feature's values. A first axis of None has any length.
+        steps: for a sequence, the number of Features in each record, or None if it varies.
+        fill: a 1-tuple with the value for a missing Feature. If empty, a missing one is an error.
         image: the shape to which the bytes are decoded.
         pixel_type: for an image, the dtype that is to hold its stored values. None gives uint8.
     """
@@ -159,7 +159,7 @@ def _form(section: int, name: str, tally: FeatureCounts, options: Mapping[str, A
 
 
 def _kind(tally: FeatureCounts, decode: str | None, dtype: Any, default: Any) -> int:
-    """Choose the list to read: of those that can give `dtype`, the one that most records have."""
+    """Choose bytes, floats or ints: the commonest kind among those that can give `dtype`."""
     votes = dict(zip((BYTES, FLOATS, INTS), tally[:3], strict=True))
     if decode or dtype in (bytes, str):
         fitting = [BYTES]

@@ -29,7 +29,7 @@ from ladle.sources.schema.whole_column import spelled
 from ladle.sources.traits import Traits
 from ladle.sources.upcoming import Reply, Upcoming
 
-# What tools leave beside their shards.
+# Metadata files that tools write next to their shards.
 _SIDE_FILES = (".json", ".txt", ".pbtxt", ".md", ".yaml", ".yml", ".csv", ".idx", ".index")
 _PROBLEMS = {
     fallback.FRAME: MOVED,
@@ -40,23 +40,24 @@ _PROBLEMS = {
 
 
 class TFRecords(TableFiles["TFRecordsReader"]):
-    """Records of `Example` or `SequenceExample`, in files that are plain, gzip or zlib.
+    """Reads TFRecord files of `Example` or `SequenceExample` records, without TensorFlow.
 
-        ladle.TFRecords("train-*", {"image": {"decode": "raw", "shape": (28, 28)}, "label": {}})
+    A sample and a batch are dicts of features. Files may be plain, gzip or zlib. The first use
+    reads each file once, infers the schema, and stores an index.
 
-    A sample is a dict of features. The files are read once for an index, which is kept.
-
-    Args:
-        paths: a path, glob, folder or URL, or a list of them.
-        features: None for all; a list of names; a dict that gives each name any of `shape`,
-            `dtype`, `default` and `decode` ("raw" or "image"); or `bytes` for unparsed records.
-        verify: whether to check checksums.
-        max_record_size: a longer record counts as damage, and is never loaded.
-        max_pixels: likewise for an image.
-        shuffle_window: the bytes of compressed or remote files that `shuffle=True` mixes at once.
-        storage_options: passed to fsspec.
-        index_dir: a folder or URL in which indexes are looked for first, and kept.
-        local_cache: a `Cache` with a path, which keeps remote blocks on a local disk.
+    - `paths`: a path, glob, folder or URL, or a list of them.
+    - `features`: None for all features, a list of names, or `bytes` for unparsed records. It may
+      also be a dict that gives each name a dict with any of `shape`, `dtype`, `default` and
+      `decode` ("raw" or "image"), as in `{"image": {"decode": "raw", "shape": (28, 28)}}`.
+    - `verify`: whether to verify checksums, when indexing and at every read.
+    - `max_record_size`: a limit in bytes, of at most 2 GiB. A longer record is never loaded, and
+      raises `FormatError` when its sample is read.
+    - `max_pixels`: an image with more pixels is not decoded, and raises `FormatError`.
+    - `shuffle_window`: how many bytes of records from compressed or remote files `shuffle=True`
+      mixes at a time. Plain local files get a true shuffle.
+    - `storage_options`: options for fsspec, such as credentials for remote files.
+    - `index_dir`: a folder or URL where indexes are looked for first, and stored.
+    - `local_cache`: a `Cache` with a path, which keeps remote blocks on a local disk.
     """
 
     def __init__(
@@ -81,7 +82,7 @@ class TFRecords(TableFiles["TFRecordsReader"]):
 
 
 class TFRecordsReader(RecordReader):
-    """The reader behind `TFRecords`. It has the kernel parse bytes from `RecordFiles`."""
+    """The reader behind `TFRecords`. The kernel parses the bytes that `RecordFiles` reads."""
 
     def __init__(
         self,
@@ -170,7 +171,7 @@ class TFRecordsReader(RecordReader):
         return merged
 
     def parsing(self) -> tuple[object, ...]:
-        """Return what decides how a record becomes a sample."""
+        """Return the settings that determine how a record becomes a sample."""
         # Defaults may be arrays, which cannot be compared as they are.
         forms = [form._replace(fill=(pickle.dumps(form.fill),)) for form in self._forms.values()]
         return self._parses, self._verify, self._limits, *self._forms, *map(repr, forms)
@@ -218,7 +219,7 @@ class TFRecordsReader(RecordReader):
         return TFRecordsReader(files, features, *self._options)
 
     def cache_identity(self) -> list[Any]:
-        # Without an unset `pixel_type`, which the names of stored caches do not count.
+        # Leave out an unset `pixel_type`, so that the keys of existing caches stay valid.
         forms = [
             (name, *map(_plain, form[:-1] if form.pixel_type is None else form))
             for name, form in self._forms.items()
