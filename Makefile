@@ -2,25 +2,28 @@
 PYTHON ?= python3
 # Without cached bytecode, every worker process would compile Ladle anew.
 unexport PYTHONDONTWRITEBYTECODE
-# Only `make check` may try less.
+# Only `make check` and `make test-oldest` may try less.
 unexport QUICK
 
 # One for each version of Python.
 CORE := .venv-core-$(shell $(PYTHON) -c 'import sys; print(*sys.version_info[:2], sep=".")')
+# The environment that the tests run in, and their Python. `make test-oldest` changes both.
+VENV := .venv-test
+RUN = $(VENV)/bin/python
 PYTEST := -m pytest -n auto --maxprocesses 4
 
 # Ray takes over its process, and a process can have only one Keras backend. So their cases are
 # parts of their own, which a path in ARGS leaves out.
 KERAS := test-keras-tensorflow test-keras-torch test-keras-jax
 APART := $(if $(filter tests% ./tests%,$(ARGS)),,test-ray $(KERAS))
-ALONE = .venv-test/bin/python -m pytest -o cache_dir=.pytest_cache/$@
+ALONE = $(RUN) -m pytest -o cache_dir=.pytest_cache/$@
 # pytest ends with 5 if it selects no test, as ARGS may make it do in some of the parts.
 OR_NONE := $(if $(ARGS),|| test $$? = 5)
 # The first target keeps the cores busy, and the others run beside it in turn. Each prints whole.
-SIDE_BY_SIDE := --jobs=2 --keep-going --no-print-directory --old-file=.venv-test/ready \
+SIDE_BY_SIDE = --jobs=2 --keep-going --no-print-directory --old-file=$(VENV)/ready \
 	$(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
 
-.PHONY: demo check test test-quick test-main test-ray $(KERAS) test-core test-hosts lint soak ship bench clean
+.PHONY: demo check test test-quick test-main test-ray $(KERAS) test-oldest test-core test-hosts lint soak ship bench clean
 
 demo: .venv-demo/ready
 	@mkdir -p build
@@ -35,12 +38,12 @@ test: .venv-test/ready
 test-quick: .venv-test/ready
 	QUICK=1 .venv-test/bin/python $(PYTEST) -p auto_skip $(ARGS)
 
-test-main: .venv-test/ready
-	.venv-test/bin/python $(PYTEST) $(ARGS) $(if $(APART),$(OR_NONE))
+test-main: $(VENV)/ready
+	$(RUN) $(PYTEST) $(ARGS) $(if $(APART),$(OR_NONE))
 
 # The last of these files shuts Ray down. Ray's own processes import from the three folders.
 test-ray: CASES := tests/integration/ray_cases
-test-ray: .venv-test/ready
+test-ray: $(VENV)/ready
 	PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/$(CASES):$(CURDIR)/examples$${PYTHONPATH:+:$$PYTHONPATH}" \
 	OPENBLAS_NUM_THREADS=1 $(ALONE) -p cluster -x \
 		$(CASES)/on_laws.py $(CASES)/on_train.py $(CASES)/on_actors.py $(ARGS) -n 0 $(OR_NONE)
@@ -48,10 +51,17 @@ test-ray: .venv-test/ready
 # First the backend's own cases, which set up devices or fork before anything has run.
 # XLA gets two devices to distribute over, and compiles quickly instead of well.
 $(KERAS): CASES := tests/integration/keras_cases
-$(KERAS): test-keras-%: .venv-test/ready
+$(KERAS): test-keras-%: $(VENV)/ready
 	KERAS_BACKEND=$* OMP_NUM_THREADS=1 \
 	XLA_FLAGS="--xla_force_host_platform_device_count=2 --xla_backend_optimization_level=0" \
 	$(ALONE) $(CASES)/on_$*.py $(CASES)/on_all.py $(ARGS) -n 0 $(OR_NONE)
+
+# The tests on the oldest release that pyproject.toml allows of each library. Not all of those have
+# wheels for a Python after 3.12.
+test-oldest: VENV := .venv-oldest
+test-oldest: .venv-oldest/ready
+	$(RUN) tests/tools/floors.py --check
+	@$(MAKE) $(SIDE_BY_SIDE) VENV=$(VENV) RUN='QUICK=1 $(RUN)' test-main $(APART)
 
 # All the tests that need no framework, as in: make test-core PYTHON=python3.13
 test-core: $(CORE)/ready
@@ -77,9 +87,13 @@ bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv-demo .venv-test .venv-core-* .venv-bench build dist
+	rm -rf .venv-demo .venv-test .venv-oldest .venv-core-* .venv-bench build dist
 
 .venv-test/ready: GROUP = --group test
+.venv-oldest/ready: GROUP = --group oldest --requirement .venv-oldest/floors.txt
+.venv-oldest/ready: FIRST = $(PYTHON) tests/tools/floors.py | grep -v ^click > .venv-oldest/floors.txt
+# Transformers needs a newer click, but only for commands of its own. So click's floor goes in last.
+.venv-oldest/ready: BARE = $$($(PYTHON) tests/tools/floors.py | grep ^click)
 .venv-bench/ready: GROUP = --group bench
 .venv-bench/ready: BARE = --group bench-bare
 $(CORE)/ready: GROUP = --group core
@@ -87,6 +101,7 @@ $(CORE)/ready: GROUP = --group core
 .venv-%/ready: pyproject.toml setup.py $(wildcard kernel/*.[ch] kernel/*/*.h)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Ladle needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv-$*
+	$(FIRST)
 	.venv-$*/bin/python -m pip install --quiet 'pip>=25.1'
 	.venv-$*/bin/python -m pip install --quiet --editable . $(GROUP)
 	$(if $(BARE),.venv-$*/bin/python -m pip install --quiet --no-deps $(BARE))
