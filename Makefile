@@ -89,11 +89,15 @@ bench: .venv-bench/ready
 clean:
 	rm -rf .venv-demo .venv-test .venv-oldest .venv-core-* .venv-bench build dist
 
+FLOORS = $(PYTHON) tests/tools/floors.py
+# These floors are installed last, over what pip chose. huggingface_hub asks for a newer click, and
+# the last `datasets` that takes pyarrow's floor asks for an older fsspec. Both work with these.
+LAST := '^(click|fsspec|s3fs)=='
+
 .venv-test/ready: GROUP = --group test
 .venv-oldest/ready: GROUP = --group oldest --requirement .venv-oldest/floors.txt
-.venv-oldest/ready: FIRST = $(PYTHON) tests/tools/floors.py | grep -v ^click > .venv-oldest/floors.txt
-# Transformers needs a newer click, but only for commands of its own. So click's floor goes in last.
-.venv-oldest/ready: BARE = $$($(PYTHON) tests/tools/floors.py | grep ^click)
+.venv-oldest/ready: FIRST = $(FLOORS) | grep -vE $(LAST) > .venv-oldest/floors.txt
+.venv-oldest/ready: BARE = $$($(FLOORS) | grep -E $(LAST))
 .venv-bench/ready: GROUP = --group bench
 .venv-bench/ready: BARE = --group bench-bare
 $(CORE)/ready: GROUP = --group core
