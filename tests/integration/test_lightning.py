@@ -139,8 +139,12 @@ def test_a_checkpoint_of_a_crash_repeats_the_step(tmp_path):
         def training_step(self, batch):
             return 1 / 0 if batch.step == 3 else super().training_step(batch)
 
+    class SavesAtACrash(kit.lightning.Callback):
+        def on_exception(self, trainer, module, exception):
+            trainer.save_checkpoint(tmp_path / "crash.ckpt")
+
     options = {"max_epochs": 1, "accumulate_grad_batches": 2}
-    saver = kit.ModelCheckpoint(tmp_path, "crash", save_on_exception=True)
+    saver = SavesAtACrash()
     with pytest.raises(ZeroDivisionError):
         kit.fit(Crashes(), kit.DataModule(loader_of()), callbacks=[saver], **options)
     kit.fit(model := kit.Model(), kit.DataModule(loader_of()), tmp_path / "crash.ckpt", **options)

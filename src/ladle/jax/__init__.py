@@ -1,4 +1,4 @@
-"""Ladle for JAX."""
+"""Batches as JAX arrays on a device or a mesh, and gradient accumulation for JAX."""
 
 from ladle._extras import require as _require
 

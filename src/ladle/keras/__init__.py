@@ -1,4 +1,4 @@
-"""Ladle for Keras, on the TensorFlow, torch and JAX backends."""
+"""Trains, evaluates and runs Keras models from a loader, on TensorFlow, torch and JAX."""
 
 from ladle._extras import require as _require
 

@@ -1,4 +1,4 @@
-"""A loader for a model's own `fit`, `evaluate` and `predict`."""
+"""Adapts a loader to a model's own `fit`, `evaluate` and `predict`."""
 
 import threading
 import weakref
@@ -44,13 +44,23 @@ def data_and_steps(
     cut: Cut | None = None,
     class_weight: Mapping[int, float] | None = None,
 ) -> tuple[Any, int | None]:
-    """Return what to pass to a model's own loop, as its data and its number of steps.
+    """Return `(data, steps)`, to pass to a Keras model's own `fit`, `evaluate` or `predict`.
 
-        data, steps = ladle.keras.data_and_steps(model, loader)
-        model.fit(data, steps_per_epoch=steps, epochs=10)
+    ```py
+    data, steps = ladle.keras.data_and_steps(model, loader)
+    model.fit(data, steps_per_epoch=steps, epochs=10)
+    ```
 
-    In training the data runs on from epoch to epoch, and each evaluation begins with epoch 0. The
-    other arguments are as for `ladle.keras.fit`.
+    In training, the loader moves on from epoch to epoch. Each evaluation starts at the loader's
+    epoch 0. `steps` is None if the loader has no length.
+
+    - `model`: the `keras.Model` that will take the data.
+    - `loader`: the loader to read from.
+    - `feed`: `f(data)`, which returns `(x, y)` or `(x, y, sample_weight)` if the batches have
+      another form. A loader with draws needs it, and calls `f(data, draws)`.
+    - `cut`: `f(data, rows)`, which returns some rows of a batch. It is needed to divide a batch
+      among replicas after a `collate` of your own.
+    - `class_weight`: a dict from each class to its weight in the loss.
     """
     check_model(model, compiled=False)
     instance("loader", loader, Loader)
@@ -75,7 +85,7 @@ def _may_be_uneven(loader: Loader, first: Batch) -> bool:
 
 
 def _epoch_lengths(loader: Loader, steps: int, *, training: bool) -> Iterator[int]:
-    """Yield the steps of each epoch from the present one on, or of epoch 0 again and again."""
+    """Yield each epoch's steps: in training from the present epoch on, or else epoch 0's."""
     plan = view_of(loader).next_plan()
     if not plan.timeline.sized or (training and plan.place != plan.start):
         yield from repeat(steps)
@@ -90,7 +100,7 @@ def _epoch_lengths(loader: Loader, steps: int, *, training: bool) -> Iterator[in
 
 
 class _Adapter(DataAdapter):  # type: ignore[misc]
-    """Unlike a generator, this is not peeked at or prefetched, and can be begun again."""
+    """A loader as Keras's data. Unlike a generator, it is not peeked at, and can restart."""
 
     def __init__(
         self,
@@ -115,7 +125,7 @@ class _Adapter(DataAdapter):  # type: ignore[misc]
         self._lengths = weakref.WeakKeyDictionary()
 
     def on_epoch_begin(self) -> None:
-        """Give Keras's epoch the length of the loader's, if it was told to take `steps`."""
+        """Give Keras's epoch the length of the loader's, unless the user chose another length."""
         self._rewindable.thread = threading.get_ident()
         call = keras_call(self._rewindable.thread)
         if call is not None and call.use != "predict":
@@ -141,7 +151,7 @@ class _Adapter(DataAdapter):  # type: ignore[misc]
         self._rewindable.put_back()
 
     def _factor(self, batch: Batch) -> float:
-        """Return the weight that makes a mean over rows, replicas and ranks that of the step."""
+        """Return the weight that turns Keras's mean over this batch into its part of the step's."""
         if self._view.plan.shard.world_size == 1 and own_steps.only_sums(self._model):
             return 1.0
         return facts_of(batch).row_weight * len(batch)
@@ -158,7 +168,7 @@ class _Adapter(DataAdapter):  # type: ignore[misc]
         scoring, padded = self._rewindable.use in ("evaluate", "predict"), rows.real < len(batch)
         trims = scoring and padded and self._can_trim(batch)
         if self._weighted:
-            # To score, Keras itself weighs each batch and each replica by its rows.
+            # In evaluation, Keras itself weighs each batch and each replica by its rows.
             factor = 1.0 if scoring and (trims or not padded) else self._factor(batch)
             data = parts.with_sample_weight(data, parts.importance(batch) * factor)
         if scoring and padded and not trims:
@@ -218,5 +228,5 @@ class _Adapter(DataAdapter):  # type: ignore[misc]
             )
         return self._dataset
 
-    # Keras is to ask for batches, and never to count them or their rows.
+    # None, so that Keras asks for batches without counting them or their rows.
     num_batches = batch_size = has_partial_batch = partial_batch_size = None

@@ -1,4 +1,4 @@
-"""What a training step needs that `keras.ops` does not give."""
+"""The operations of a training step that `keras.ops` lacks, chosen for the active backend."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -16,19 +16,19 @@ Function = Callable[..., Any]
 
 
 class Backend(Protocol):
-    """What each of `_torch`, `_jax` and `_tensorflow` defines."""
+    """The functions that each of the modules `_torch`, `_jax` and `_tensorflow` defines."""
 
     def check(self, model: Any, compiled: bool) -> None:
-        """Refuse a way of distributing the model that these steps do not follow.
+        """Refuse a model that is distributed in a way that Ladle's steps do not support.
 
-        With `compiled`, the steps will also use its losses, metrics and optimiser.
+        With `compiled`, also check the variables of its metrics and optimiser.
         """
 
     def replicas(self, model: Any) -> "Replicas | None":
-        """Return the devices that each run a step on their own rows, if Ladle must deal those."""
+        """Return the model's replicas if Ladle must divide each batch among them, or else None."""
 
     def placed(self, column: Any) -> Any:
-        """Return an array or a tensor as a compiled function takes it."""
+        """Convert an array or a tensor to the type and device that a compiled step takes."""
 
     def compiled(self, function: Function, model: Any, variables: list[Any]) -> Function:
         """Compile a function that reads and assigns `variables`, as `model` asks."""
@@ -37,7 +37,7 @@ class Backend(Protocol):
         """Return `f(model, x, **options)`, which makes a forward pass."""
 
     def gradients(self, forward: Function, trainable: list[Any]) -> tuple[list[Any], Any]:
-        """Differentiate the first result of `forward()`, and return its second too."""
+        """Return the gradients of the first result of `forward()`, and its second result."""
 
     def dense(self, gradient: Any) -> Any: ...
 
@@ -50,10 +50,10 @@ class Backend(Protocol):
         """Run the model's `predict_step`."""
 
     def detached(self, tensor: Any) -> Any:
-        """Return a tensor that was made while a gradient was being taken, for use after it."""
+        """Detach a tensor from the gradient computation in which it was made."""
 
     def mode(self, model: Any, training: bool) -> AbstractContextManager[Any]:
-        """Return a context in which the framework itself knows whether this is training."""
+        """Return a context that puts the framework's own modules in training or evaluation mode."""
 
 
 NAME: str = keras.config.backend()

@@ -1,6 +1,6 @@
 """Checks a model, and makes its variables before the first step."""
 
-# Keras has no public way to do what this module does.
+# Keras has no public names for the private ones used here.
 # ruff: noqa: SLF001
 
 from contextlib import nullcontext
@@ -10,7 +10,7 @@ import keras
 
 from ladle.keras import _parts as parts
 from ladle.keras._backend import NAME
-from ladle.keras._steps import overrides
+from ladle.keras._steps import is_unbuilt, overrides
 
 
 def check_model(model: Any, *, compiled: bool) -> None:
@@ -30,7 +30,7 @@ def build(model: Any, data: Any, *, training: bool) -> None:
     """Make the variables of the model, its losses, metrics and optimiser. `data()` is a batch."""
     # On TensorFlow such a model need not even have a `call`, and is built by its first trace.
     lazy = NAME == "tensorflow" and overrides(model, "train_step" if training else "test_step")
-    if lazy or not any(model._get_unbuilt_components()):
+    if lazy or not is_unbuilt(model):
         return
     batch = parts.placed(supervised(model, data()))
     with scope(model):

@@ -1,7 +1,7 @@
-"""Keras on JAX.
+"""The steps' operations on Keras's JAX backend.
 
-Variables go into each compiled function and come back out of it, so between two steps the model
-holds its own values, and a callback may read or assign them.
+Each compiled function takes the variables' values and returns the new ones. So between two steps
+the model holds its own values, and a callback may read or assign them.
 """
 
 from contextlib import nullcontext
@@ -111,7 +111,7 @@ def own_prediction(model: Any, x: Any) -> Any:
 
 
 def detached(tensor: Any) -> Any:
-    # What `has_aux` does, for values that the model's own step does not pass out through it.
+    # Unwrap the tracer, as `has_aux` would if the model's own step returned this value.
     return getattr(tensor, "primal", tensor)
 
 
@@ -120,7 +120,7 @@ def mode(model: Any, training: bool) -> Any:
 
 
 def _dealt(data: Any) -> Any:
-    """Deal out the rows over the devices. Within a compiled function, they need not divide."""
+    """Shard rows over the devices. Within a compiled function, they need not divide evenly."""
     distribution = keras.distribution.distribution()
     if distribution is None:
         return data

@@ -1,6 +1,9 @@
-"""`fit`, `evaluate` and `predict`. Keras's own loops peek, prefetch and fix an epoch's length."""
+"""Ladle's `fit`, `evaluate`, `predict` and `train_on_batch`.
 
-# Keras has no public way to do what this module does.
+They replace Keras's loops, which peek at the data, prefetch it and fix the length of an epoch.
+"""
+
+# Keras has no public names for the private ones used here.
 # ruff: noqa: SLF001
 
 import warnings
@@ -32,7 +35,15 @@ Function = Callable[..., Any]
 
 
 class BatchResult(NamedTuple):
-    """The loss and metrics of one batch, and each row's unweighted loss and prediction."""
+    """The result of `ladle.keras.train_on_batch`, as a named tuple.
+
+    Attributes:
+
+    - `logs`: the batch's loss and metrics, by name.
+    - `losses`: a NumPy array of each row's unweighted loss, padding rows included. It is None if
+      the model has no compiled loss that gives one value for each row.
+    - `predictions`: the model's outputs for each row, as NumPy arrays.
+    """
 
     logs: dict[str, float]
     losses: Any
@@ -55,19 +66,29 @@ def fit(
     class_weight: Mapping[int, float] | None = None,
     verbose: Verbose = "auto",
 ) -> Any:
-    """Train a compiled model from where the loader stands, and return a Keras `History`.
+    """Train a compiled Keras model from the loader's present position, and return a `History`.
 
-    Args:
-        epochs: train until `loader.epoch` is this. By default, to the end of the present epoch.
-        validation: a loader to evaluate on, after every `validation_freq` epochs.
-        micro_batch_size: the most rows in one forward pass. A batch is still one update.
-        ledger: gets each sample's loss and prediction.
-        keep: `f(predictions)`, which returns what the ledger is to store of them, or None.
-        callbacks: Keras's. One may also define `on_train_samples(batch, losses, predictions)`,
-            and `on_test_samples` likewise.
-        feed: `f(data)` or `f(data, draws)`, which returns `(x, y)` or `(x, y, sample_weight)`.
-        cut: `f(data, rows)`, to make micro-batches after a custom `collate`.
-        class_weight: the weight of each class in the training loss.
+    Each batch is taken when the model needs it. So a callback can change `loader.batch_size` for
+    the very next batch, and `loader.state_dict()` is always the state after the last update.
+
+    - `model`: a compiled `keras.Model`.
+    - `loader`: the loader to train on.
+    - `epochs`: train until `loader.epoch` reaches this number. By default, train to the end of the
+      present epoch.
+    - `validation`, `validation_freq`: another loader, whose epoch 0 is evaluated after every
+      `validation_freq` epochs.
+    - `micro_batch_size`: the most rows in one forward pass. A batch is still one update.
+    - `ledger`: a `Ledger` that records each sample's loss and prediction.
+    - `keep`: `f(predictions)`, which returns what the ledger is to store, or None for nothing. By
+      default, the ledger stores a prediction that is one number or one vector.
+    - `callbacks`: Keras callbacks. A callback may also define `on_train_samples` and
+      `on_test_samples`, which are called with `(batch, losses, predictions)` after each batch.
+    - `feed`: `f(data)`, which returns `(x, y)` or `(x, y, sample_weight)` if the batches have
+      another form. A loader with draws needs it, and calls `f(data, draws)`.
+    - `cut`: `f(data, rows)`, which returns some rows of a batch. It is needed for micro-batches
+      after a `collate` of your own.
+    - `class_weight`: a dict from each class to its weight in the training loss.
+    - `verbose`: as in Keras: 0 is silent, 1 shows a progress bar, and 2 prints a line per epoch.
     """
     _check(model, compiled=True)
     feeder = _for(loader, Feeder(feed, micro_batch_size, cut, class_weight))
@@ -124,9 +145,18 @@ def evaluate(
     cut: Cut | None = None,
     verbose: Verbose = "auto",
 ) -> dict[str, float]:
-    """Return the loss and the metrics over the loader's epoch 0, by name.
+    """Return a dict of the model's loss and metrics over the loader's epoch 0.
 
-    The loader stays where it stands. The arguments are as for `fit`.
+    Padding rows do not count, and the loader keeps its position.
+
+    - `model`: a compiled `keras.Model`.
+    - `loader`: the loader to evaluate on.
+    - `micro_batch_size`: the most rows in one forward pass.
+    - `ledger`, `keep`: a `Ledger` that records each sample's loss and prediction, and a function
+      that chooses what it stores of the predictions, as in `fit`.
+    - `callbacks`: Keras callbacks, which may also define
+      `on_test_samples(batch, losses, predictions)`.
+    - `feed`, `cut`, `verbose`: as in `fit`.
     """
     _check(model, compiled=True)
     feeder = _for(loader, Feeder(feed, micro_batch_size, cut))
@@ -147,9 +177,17 @@ def predict(
     cut: Cut | None = None,
     verbose: Verbose = "auto",
 ) -> Any:
-    """Return the outputs over one epoch: once for each sample, in the order of the source.
+    """Return the model's outputs for the loader's next epoch, as NumPy arrays.
 
-    With `return_ids`, return `(ids, outputs)`. The other arguments are as for `fit`.
+    Each sample comes once, in the order of the source, and padding rows are left out.
+
+    - `model`: a `keras.Model`, which need not be compiled.
+    - `loader`: the loader to read from.
+    - `return_ids`: return `(ids, outputs)`. Without it, an epoch that does not hold the whole
+      source gets a warning.
+    - `micro_batch_size`: the most rows in one forward pass.
+    - `callbacks`: Keras callbacks.
+    - `feed`, `cut`, `verbose`: as in `fit`.
     """
     _check(model, compiled=False)
     feeder = _for(loader, Feeder(feed, micro_batch_size, cut))
@@ -194,7 +232,15 @@ def train_on_batch(
     cut: Cut | None = None,
     class_weight: Mapping[int, float] | None = None,
 ) -> BatchResult:
-    """Make one update, and return `(logs, losses, predictions)`. Arguments are as for `fit`."""
+    """Update the model once, and return a `BatchResult` of `(logs, losses, predictions)`.
+
+    - `model`: a compiled `keras.Model`.
+    - `batch`: a `Batch`, from `loader.batches()`.
+    - `micro_batch_size`: the most rows in one forward pass.
+    - `ledger`, `keep`: a `Ledger` that records each sample's loss and prediction, and a function
+      that chooses what it stores of the predictions, as in `fit`.
+    - `feed`, `cut`, `class_weight`: as in `fit`.
+    """
     _check(model, compiled=True)
     if not isinstance(batch, Batch):
         raise TypeError(f"batch is a {type(batch).__name__}. Iterate over loader.batches().")
@@ -249,7 +295,7 @@ def _callbacks(
 
 
 def _begin(model: Any, loader: Loader, hooks: Any) -> None:
-    """Call `on_train_begin`, where `BackupAndRestore` names the epoch to go on from."""
+    """Call `on_train_begin`, and move the loader to any epoch that `BackupAndRestore` restores."""
     before, model._initial_epoch = model._initial_epoch, None
     try:
         hooks.on_train_begin()

@@ -1,6 +1,6 @@
-"""Listens to a model's compiled losses before they are reduced, and weighs their rows."""
+"""Intercepts a model's compiled losses before they are reduced, to weigh and record rows."""
 
-# Keras has no public way to do what this module does.
+# Keras has no public names for the private ones used here.
 # ruff: noqa: SLF001
 
 from collections.abc import Callable, Iterator
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 from keras import ops
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.losses import loss as keras_losses
 from keras.src.losses.loss import apply_mask, squeeze_or_expand_to_same_rank
 
 from ladle.keras._parts import Part
@@ -23,10 +24,11 @@ _SUMS = ("sum", "none", None)
 
 
 class LossRecorder:
-    """Makes each compiled loss the mean over a part's real rows, and notes what went into it.
+    """Makes each compiled loss a mean over a micro-batch's real rows, and records each row's loss.
 
     Attributes:
-        counts: for each loss, what it is a mean over: rows, unmasked tokens or sample weights.
+
+    - `counts`: each loss's denominator: its rows, its unmasked tokens or its sum of sample weights.
     """
 
     def __init__(
@@ -37,16 +39,14 @@ class LossRecorder:
         self._rows: list[Any] = []
         self.counts: list[Any] = []
         self._outputs: Any = None
+        self._scalar: str | None = None  # the name of a loss that gave no value for each row
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         compiled = self._compiled
         with ExitStack() as stack:
             if compiled is not None:
-                calls = wrapped_in_thread(
-                    compiled, call=self._all_losses, _call_loss=self._one_loss
-                )
-                stack.enter_context(calls)
+                stack.enter_context(wrapped_in_thread(compiled, call=self._all_losses))
                 for tracker in compiled.metrics:
                     stack.enter_context(wrapped_in_thread(tracker, update_state=self._track))
             yield
@@ -71,22 +71,33 @@ class LossRecorder:
 
     def _all_losses(self, call: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         self._outputs = y_pred if self._outputs is None else self._outputs
-        return call(y_true, y_pred, sample_weight)
+        stand_in = _WithWrappedLosses(self._compiled, self._one_loss)
+        total = type(self._compiled).call(stand_in, y_true, y_pred, sample_weight)
+        # Only now, since Keras would report an error within its call as one of shapes.
+        if self._scalar is not None and self._part.weights is not None:
+            raise ValueError(
+                f"The loss {self._scalar!r} gives one number for the whole batch, which cannot "
+                "leave out padding or weigh rows. Return one value for each row."
+            )
+        return total
 
     def _track(self, update: Any, value: Any, sample_weight: Any = None) -> None:
         update(value, sample_weight=self.counts[-1])
 
-    def _one_loss(
-        self, call: Any, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any, name: str
-    ) -> Any:
+    def _one_loss(self, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
         heard = len(self.counts)
         unreduced = partial(self._values, loss, get_keras_mask(y_pred), sample_weight)
-        with wrapped_in_thread(loss, call=unreduced):
-            value = call(loss, y_true, y_pred, sample_weight, name)
+        with (
+            wrapped_in_thread(loss, call=unreduced),
+            wrapped_in_thread(keras_losses, apply_mask=_masked),
+        ):
+            value = loss(y_true, y_pred, sample_weight)
         if len(self.counts) == heard:
-            self._note_scalar(loss)
+            self._scalar = loss.name
+            self.counts.append(self._part.rows)
+            self._rows.append(None)
         if loss.reduction in _SUMS:
-            # The parts are averaged, so each must stand for the whole step.
+            # Micro-batches are averaged later, so scale this sum up to the whole step.
             return value * ops.cast(self._part.scale, value.dtype)
         if self._replicas is not None and self.counts[-1] is not self._part.rows:
             # Replicas are averaged by rows, and this loss is a mean over tokens or weights.
@@ -96,7 +107,7 @@ class LossRecorder:
         return value
 
     def _values(self, loss: Any, mask: Any, weight: Any, call: Any, *pair: Any) -> Any:
-        """Stand in for `Loss.call`. Keras reduces the result, and leaves out what it masks."""
+        """Wrap `Loss.call`, to weigh the rows and mask the padding before Keras reduces them."""
         values, part = call(*pair), self._part
         if not len(values.shape):
             return values
@@ -115,18 +126,35 @@ class LossRecorder:
         if by_row:
             self.counts.append(part.rows)
         else:
-            counted = apply_mask(weight if by_weight else None, mask, "float32", "sum")
+            counted = _masked(apply_mask, weight if by_weight else None, mask, "float32", "sum")
             self.counts.append(ops.sum(ops.cast(counted, "float32")))
         return values
 
-    def _note_scalar(self, loss: Any) -> None:
-        if self._part.weights is not None:
-            raise ValueError(
-                f"The loss {loss.name!r} gives one number for the whole batch, which cannot leave "
-                "out padding or weigh rows. Return one value for each row."
-            )
-        self.counts.append(self._part.rows)
-        self._rows.append(None)
+
+class _WithWrappedLosses:
+    """Stands in for a model's `CompileLoss`, and calls each loss as `wrapper(loss, ...)`.
+
+    The real object stays unchanged, because the replicas' threads share it.
+    """
+
+    def __init__(self, compiled: Any, wrapper: Callable[..., Any]) -> None:
+        self._compiled, self._wrapper = compiled, wrapper
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._compiled, name)
+
+    @property
+    def _flat_losses(self) -> list[Any]:
+        losses = self._compiled._flat_losses
+        return [one._replace(loss=partial(self._wrapper, one.loss)) for one in losses]
+
+
+def _masked(apply: Any, weight: Any, mask: Any, dtype: Any, reduction: Any) -> Any:
+    """Wrap `apply_mask`, which in Keras 3.15 on torch overwrites the batch's sample weights."""
+    if weight is None or mask is None:
+        return apply(weight, mask, dtype, reduction)
+    factors = apply(None, mask, dtype, reduction), ops.cast(weight, dtype)
+    return ops.multiply(*squeeze_or_expand_to_same_rank(*factors))
 
 
 def _both(first: Any, second: Any) -> Any:
@@ -138,12 +166,12 @@ def _column(by_row: Any, like: Any) -> Any:
 
 
 def _row_means(values: Any, mask: Any, weight: Any) -> Any:
-    """Average each row over its tokens. Only weights that tell tokens apart have a say."""
+    """Average each row over its tokens. Sample weights apply only if there is one per token."""
     values, axes = ops.cast(values, "float32"), tuple(range(1, len(values.shape)))
     if not axes:
         return values
     by_token = weight is not None and any(size != 1 for size in weight.shape[1:])
-    counts = apply_mask(weight if by_token else None, mask, "float32", "sum")
+    counts = _masked(apply_mask, weight if by_token else None, mask, "float32", "sum")
     if counts is None:
         return ops.mean(values, axes)
     values, counts = squeeze_or_expand_to_same_rank(values, ops.cast(counts, "float32"))

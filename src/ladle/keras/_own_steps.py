@@ -1,6 +1,6 @@
-"""Where the steps of Keras's own loops go wrong on padding or on unequal replicas."""
+"""Checks and corrections for Keras's own loops, which mishandle padding and unequal replicas."""
 
-# Keras has no public way to do what this module does.
+# Keras has no public names for the private ones used here.
 # ruff: noqa: SLF001
 
 from typing import Any
@@ -35,7 +35,7 @@ def only_sums(model: Any) -> bool:
 
 
 def differs_on_replicas(model: Any) -> str | None:
-    """Return a warning if no weights of rows can give `train_step` the update of one device."""
+    """Return a warning if `train_step` on replicas cannot give the update of one device."""
     strategy = getattr(model, "_distribute_strategy", None)
     if strategy is None or strategy.num_replicas_in_sync == 1:
         return None
@@ -67,9 +67,9 @@ def check_one_worker(strategy: Any) -> None:
 
 
 def check_divides(batch: Batch) -> None:
-    """Refuse a batch that Keras's own loops on JAX cannot deal out over this process's devices."""
+    """Refuse a batch that Keras's own loops on JAX cannot divide among this process's devices."""
     distribution = keras.distribution.distribution()
-    if distribution is None or distribution._is_multi_process:
+    if distribution is None or distribution.num_processes > 1:
         return
     mesh = distribution.device_mesh
     devices = mesh.shape[list(mesh.axis_names).index(distribution.batch_dim_name)]
@@ -92,7 +92,7 @@ class LoggedLoss:
         self._owed: list[tuple[Any, ...]] = []
 
     def expect(self, model: Any, runs: list[Batch], factors: list[float]) -> None:
-        """Note where each replica's sums stand, before a step on `runs` weighted by `factors`."""
+        """Record each replica's loss totals, before a step on `runs` weighted by `factors`."""
         even = all(rows_of(run).real == len(run) == len(runs[0]) for run in runs)
         if (even and abs(factors[0] - 1) < 1e-9) or not _reductions(model) <= _ROW_MEANS:
             return
@@ -100,7 +100,8 @@ class LoggedLoss:
             model.distribute_strategy.experimental_local_results,
             model._loss_tracker,
         )
-        penalty = sum(float(keras.ops.sum(one)) for one in model._get_regularization_losses())
+        regularized = (one for one in model.trainable_weights if one.regularizer is not None)
+        penalty = sum(float(keras.ops.sum(one.regularizer(one))) for one in regularized)
         sums = by_replica(tracker.total.value), by_replica(tracker.count.value)
         self._owed = [
             (total, count, float(total), float(count), len(run), rows_of(run).real, factor, penalty)
@@ -108,7 +109,7 @@ class LoggedLoss:
         ]
 
     def correct(self) -> None:
-        """After that step, leave in the sums what its real rows would add without the weights."""
+        """After that step, change the totals to what its real rows would have added unweighted."""
         owed, self._owed = self._owed, []
         for total, count, old_total, old_count, rows, real, factor, penalty in owed:
             # The step may not have run, or a `train_step` of the user's may not track the loss.

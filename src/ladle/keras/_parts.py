@@ -1,4 +1,4 @@
-"""From a batch to what a model takes."""
+"""Converts a batch to the `(x, y, sample_weight)` that a Keras model takes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ class Feeder:
     size: int | None = None
     cut: Cut | None = None
     class_weight: Mapping[int, float] | None = None
-    # Whether any batch may hold padding, so that one compiled step had better serve them all.
+    # Whether any batch may hold padding. All then get a mask, and share one compiled step.
     pads: bool = False
 
     def __post_init__(self) -> None:
@@ -111,7 +111,7 @@ def with_sample_weight(data: Any, weights: NDArray[np.float64]) -> tuple[Any, An
 
 
 def real_rows(data: Any, mask: NDArray[np.bool_]) -> Any:
-    """Leave the padding out of each column. A shared pool of draws has none."""
+    """Remove the padding rows from each column. A shared pool of draws is left whole."""
 
     def take(column: Any) -> Any:
         by_row = tuple(getattr(column, "shape", ())[:1]) == mask.shape

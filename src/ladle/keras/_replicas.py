@@ -1,8 +1,8 @@
 """Runs a step on every replica of a `tf.distribute` strategy, with the result of one device.
 
-Keras gives each replica an equal say, and clips each one's gradient before adding them up. Here a
+Keras weighs all replicas equally, and clips each one's gradient before adding them up. Here each
 replica computes the plain loss of its own rows. The gradients are averaged by the replicas' shares
-of the real rows, and only then does an optimiser see them.
+of the real rows, and only then passed to the optimiser.
 """
 
 from collections.abc import Callable, Iterator
@@ -71,9 +71,8 @@ class Replicas:
     ) -> list[T]:
         """Call `function` on each replica with that replica's arguments, and return the results.
 
-        Args:
-            shares: each replica's weight in the gradient. One with 0 changes no metric either.
-            averaged: variables that each replica updates for itself, and all should agree on.
+        - `shares`: each replica's weight in the gradient. A replica with 0 changes no metric.
+        - `averaged`: variables that each replica updates for itself, and that are then averaged.
         """
         results: dict[int, T] = {}
         optimizers = _optimizers(model)

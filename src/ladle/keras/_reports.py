@@ -1,6 +1,6 @@
-"""Where the losses and predictions of single samples go."""
+"""Passes each sample's loss and prediction to a ledger and to callbacks."""
 
-# Keras has no public way to do what this module does.
+# Keras has no public names for the private ones used here.
 # ruff: noqa: SLF001
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from ladle.steering.ledger.ledger import Ledger
 
 
 class Reports:
-    """A ledger, and those callbacks that have a method named `hook`."""
+    """Sends a step's results to a ledger, and to each callback that has a method named `hook`."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ def _correct(model: Any, result: Trained) -> Any:
     scores = scores.reshape(len(scores), -1).astype(np.float64)
     labels = labels.reshape(len(labels), -1)
     if name.startswith("binary"):
-        logits = losses[0].loss._fn_kwargs.get("from_logits", False)
+        logits = getattr(losses[0].loss, "from_logits", False)
         right = ((scores > (0 if logits else 0.5)) == (labels > 0.5)).all(1)
     else:
         right = scores.argmax(1) == (

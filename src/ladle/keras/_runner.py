@@ -1,6 +1,6 @@
-"""Takes a model through one batch: in parts, without its padding, and with its lanes reset."""
+"""Runs a model on one batch: makes micro-batches, leaves out padding and resets RNN states."""
 
-# Keras has no public way to do what this module does.
+# Keras has no public names for the private ones used here.
 # ruff: noqa: SLF001
 
 import warnings
@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 from keras import ops
-from keras.src.trainers.trainer import BaseTrainer
 
 from ladle import backends
 from ladle._warnings import warn
@@ -47,16 +46,21 @@ class Trained(NamedTuple):
 
 def epoch_logs(model: Any, last_logs: Any, group: RankGroup) -> Any:
     """Return an epoch's metrics over the loader's ranks. Keras itself would ask all processes."""
-    if NAME != "torch" or group.own is None:
-        return model._get_metrics_result_or_logs(last_logs)
-    from ladle.keras._torch import metrics_over
+    # On torch, Keras 3.16 adds up the metrics of all processes, and 3.15 those of only this one.
+    keras_adds_them = group.own is None and hasattr(model, "ddp_model")
+    if NAME == "torch" and backends.ranks() > 1 and not keras_adds_them:
+        from ladle.keras._torch import metrics_over
 
-    with patched(model, get_metrics_result=partial(metrics_over, model, group.process_group())):
-        return model._get_metrics_result_or_logs(last_logs)
+        metrics = metrics_over(model, group.process_group())
+    else:
+        metrics = model.get_metrics_result()
+    # A custom `train_step` or `test_step` may log other things than the model's metrics.
+    same = isinstance(last_logs, dict) and last_logs.keys() == metrics.keys()
+    return metrics if same else last_logs
 
 
 class Runner:
-    """A built model, for one epoch of training, testing or predicting."""
+    """Runs a built model on the batches of one epoch of training, testing or predicting."""
 
     def __init__(self, model: Any, feeder: Feeder, *, training: bool, reports: bool) -> None:
         self._model, self._feeder, self._steps = model, feeder, steps_of(model)
@@ -70,7 +74,7 @@ class Runner:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Set the model up. After all but training, its recurrent states are put back."""
+        """Set the model's mode. After testing or predicting, restore its recurrent states."""
         states = [] if self._training else self._steps.states
         before = list(map(ops.convert_to_numpy, states))
         try:
@@ -111,8 +115,10 @@ class Runner:
         counts, reports = [], []
         with ExitStack() as stack:
             if NAME == "torch" and backends.ranks() > 1:
+                from ladle.keras._torch import own_metrics
+
                 # Keras would ask all ranks after each part, and they may have unequally many.
-                own_results = partial(BaseTrainer.get_metrics_result, self._model)
+                own_results = partial(own_metrics, self._model)
                 stack.enter_context(patched(self._model, get_metrics_result=own_results))
             for micro in micros:
                 runs = self._dealt(micro)
@@ -128,7 +134,7 @@ class Runner:
                         for one, own in zip(done, labels, strict=False)
                     ]
                 logs = done[0].logs
-                del done  # lest its gradients live through the next part
+                del done  # to free its gradients before the next micro-batch
         if sums:
             self._apply(sums, counts, group)
         if not self._reports:
@@ -136,7 +142,7 @@ class Runner:
         return Trained(logs, *keras.tree.map_structure(partial(_joined, len(batch)), *reports))
 
     def _prepare(self, batch: Batch, *, trim: bool = False) -> list[Batch]:
-        """Reset the lanes that begin anew, and cut the batch."""
+        """Zero the states of lanes that start a new sequence, and return the micro-batches."""
         states, size = self._steps.states, self._feeder.size
         if not states:
             if trim and rows_of(batch).real < len(batch):
@@ -166,7 +172,7 @@ class Runner:
         return among_replicas(micro, min(self._replicas, len(micro)), self._feeder.cut)
 
     def _filled(self, values: list[Any]) -> list[Any]:
-        """Give each replica without rows those of the first, since not all layers can take none."""
+        """Repeat the first replica's values for replicas without rows, as some layers need rows."""
         return values + values[:1] * (self._replicas - len(values))
 
     def _ones(self) -> list[Any]:
@@ -211,7 +217,7 @@ class Runner:
     def _metrics_without_padding(
         self, data: list[Any], masks: list[Any], done: list[Done], shares: list[Any]
     ) -> Any:
-        """Update the metrics apart from the step, so that the step keeps one shape."""
+        """Update the metrics in a separate call, so that the compiled step keeps one shape."""
         arguments = []
         for own, mask, result in zip(data, masks, done, strict=True):
             # A replica with only padding has a share of 0, so its one row is not counted.

@@ -1,8 +1,9 @@
-"""A model's compiled steps. Nothing here holds the model, or stays on it."""
+"""Compiles and caches a model's steps, without keeping the model alive or changing it."""
 
-# Keras has no public way to do what this module does.
+# Keras has no public names for the private ones used here.
 # ruff: noqa: SLF001
 
+import inspect
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -21,13 +22,13 @@ T = TypeVar("T")
 
 
 class Done(NamedTuple):
-    """What a part gave. Whatever was not asked for is None."""
+    """The results of a step on one `Part`. A field that was not asked for is None."""
 
     logs: Any = None
     losses: Any = None
     outputs: Any = None
     masks: Any = None
-    # Of a part that is to be added to others. The gradients are multiplied by the first count.
+    # For accumulation: the gradients times `counts[0]`, and the denominator of each loss.
     gradients: Any = None
     counts: Any = None
 
@@ -39,6 +40,12 @@ def overrides(model: Any, method: str) -> bool:
     return method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)
 
 
+def is_unbuilt(model: Any) -> bool:
+    """Tell whether a layer, the metrics, the losses or the optimiser has yet to be built."""
+    compiled = model._compile_metrics, model._compile_loss, model.optimizer
+    return not all(one is None or one.built for one in (*model._flatten_layers(), *compiled))
+
+
 def steps_of(model: Any) -> "CompiledSteps":
     """Return the model's steps, which are made anew after `compile` or a change of variables."""
     steps = CompiledSteps(model)
@@ -48,7 +55,7 @@ def steps_of(model: Any) -> "CompiledSteps":
 
 
 class CompiledSteps:
-    """Compiles each of its methods at first need, once for each set of options."""
+    """A model's step functions. Each is compiled at first use, once for each set of options."""
 
     def __init__(self, model: Any) -> None:
         self.replicas = backend.replicas(model)
@@ -75,12 +82,16 @@ class CompiledSteps:
         ]
         self._variables = list({id(variable): variable for variable in variables}.values())
         self._caller = backend.caller(model)
+        self._call_has_mode, self._loss_has_mode = (
+            "training" in inspect.signature(method).parameters
+            for method in (model.call, model.compute_loss)
+        )
         # `make_train_function(force=True)` is how Keras is told that Python values have changed.
         how = model.run_eagerly, model.jit_compile, id(model.train_function)
         self.key = how, len(self.trainable), list(map(id, self._variables))
 
     def run(self, method: Callable[..., T], /, *arguments: Any, **options: Any) -> T:
-        """Call `method(self, model, *arguments, **options)`, where only arguments hold tensors."""
+        """Compile and call `method(self, model, ...)`. Tensors go in `arguments`, not `options`."""
         key = method, *options.items()
         if key not in self._functions:
 
@@ -105,7 +116,7 @@ class CompiledSteps:
             return [self.run(method, *arguments[0], **options)]
         if method is CompiledSteps.own_step and options["training"] not in self._stepped:
             self._stepped.add(options["training"])
-            if any((model := self._model())._get_unbuilt_components()):
+            if is_unbuilt(model := self._model()):
                 # It may make variables, which Keras cannot mirror from within a graph.
                 return self._on_replicas(model, arguments, shares, each=method, **options)
         return self.run(CompiledSteps._on_replicas, arguments, shares, each=method, **options)
@@ -153,7 +164,7 @@ class CompiledSteps:
         return Done(logs, *recorder.recorded(backend.detached))
 
     def metrics(self, model: Any, data: Any, outputs: Any, masks: list[Any], rows: Any) -> Done:
-        """Update the metrics with some `rows` of the outputs, to which `data` is already cut."""
+        """Update the metrics with some `rows` of the outputs. `data` holds only those rows."""
         if rows is not None:
 
             def take(leaf: Any) -> Any:
@@ -180,7 +191,7 @@ class CompiledSteps:
         return self._call(model, x, training=False)
 
     def _call(self, model: Any, x: Any, training: bool) -> Any:
-        options = {"training": training} if model._call_has_training_arg else {}
+        options = {"training": training} if self._call_has_mode else {}
         return self._caller(model, x, **options)
 
     def _forward(self, model: Any, part: Part, training: bool, reports: bool) -> Any:
@@ -189,8 +200,9 @@ class CompiledSteps:
             self._call(model, x, training),
             LossRecorder(model, part, self.replicas, reports=reports),
         )
+        options = {"training": training} if self._loss_has_mode else {}
         with recorder.recording():
-            loss = model._compute_loss(x, y, outputs, sample_weight=weight, training=training)
+            loss = model.compute_loss(x=x, y=y, y_pred=outputs, sample_weight=weight, **options)
         masks = list(map(get_keras_mask, keras.tree.flatten(outputs)))
         by_row = all(count is part.rows for count in recorder.counts)
         counts = [part.rows] if by_row else recorder.counts
@@ -200,7 +212,7 @@ class CompiledSteps:
 
 
 def _mean(shares: list[Any], *values: Any) -> Any:
-    """Average the replicas' values of one log. Of anything but a fraction, keep the first's."""
+    """Average the replicas' values of one log. Unless it is a float scalar, keep the first."""
     first = values[0]
     if not (ops.is_tensor(first) and keras.backend.is_float_dtype(first.dtype)) or first.shape.rank:
         return first

@@ -1,4 +1,4 @@
-"""Keras on TensorFlow."""
+"""The steps' operations on Keras's TensorFlow backend."""
 
 from contextlib import nullcontext
 from functools import partial

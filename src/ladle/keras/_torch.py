@@ -1,4 +1,4 @@
-"""Keras on torch."""
+"""The steps' operations on Keras's torch backend."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,6 @@ from typing import Any
 
 import keras
 import torch
-from keras.src.trainers.trainer import BaseTrainer
 
 from ladle.backends import Destination
 
@@ -82,10 +81,19 @@ def mode(model: Any, training: bool) -> Iterator[None]:
 
 
 def broadcast(variables: list[Any], group: Any) -> None:
-    """Give a group the values of its first rank, as `DistributedDataParallel` does at its start."""
+    """Copy the first rank's variables to all, as `DistributedDataParallel` does at its start."""
     first = 0 if group is None else torch.distributed.get_global_rank(group, 0)
     for variable in variables:
         torch.distributed.broadcast(variable.value.data, first, group=group)
+
+
+def own_metrics(model: Any) -> dict[str, Any]:
+    """Return the model's metrics as this process has them, without asking the other ranks."""
+    results: dict[str, Any] = {}
+    for metric in model.metrics:
+        result = metric.result()
+        results |= result if isinstance(result, dict) else {metric.name: result}
+    return results
 
 
 def metrics_over(model: Any, group: Any) -> Any:
@@ -94,4 +102,4 @@ def metrics_over(model: Any, group: Any) -> Any:
     for _, value in sums:
         torch.distributed.all_reduce(value, group=group)
     with keras.StatelessScope(state_mapping=sums):
-        return BaseTrainer.get_metrics_result(model)
+        return own_metrics(model)

@@ -1,4 +1,4 @@
-"""Ladle for Lightning."""
+"""Feeds a Lightning `Trainer` from loaders."""
 
 from ladle._extras import require as _require
 

@@ -18,19 +18,25 @@ Loaders = Loader | Sequence[Loader] | None
 
 
 class DataModule(LightningDataModule, FeedOwner):  # type: ignore[misc]
-    """Gives a `Trainer` the batches of some loaders, and keeps their place in its checkpoints.
+    """A `LightningDataModule` that feeds a `Trainer` from loaders, and checkpoints their state.
 
-        trainer.fit(model, ladle.lightning.DataModule(train, validation))
+    ```py
+    trainer.fit(model, ladle.lightning.DataModule(train, validation))
+    ```
 
-    Each step gets a `Batch`. The arguments are attributes, which a subclass may set in `setup`.
+    Each step gets a `Batch` on the module's device. The loaders shard themselves over the
+    strategy's data-parallel ranks. The arguments are also attributes, which a subclass may set in
+    `setup`.
 
-    Args:
-        train: a loader, which may be steered from any hook.
-        validation: a loader or a list of them. Each run starts from the beginning.
-        test: likewise.
-        predict: likewise.
-        ledger: is saved with checkpoints, and records the `losses`, `predictions` and `correct`
-            that `training_step` returns beside its `loss`.
+    - `train`: the training loader. Any hook may change its batch size.
+    - `validation`, `test`, `predict`: a loader or a list of loaders. Each run reads a loader's
+      epoch 0 from its start.
+    - `ledger`: a `Ledger`, which is saved in checkpoints. It records the `losses`, `predictions`
+      and `correct` that `training_step` returns in a dict with its `loss`.
+
+    Attributes:
+
+    - `train`, `validation`, `test`, `predict`, `ledger`: the arguments.
     """
 
     def __init__(
@@ -53,6 +59,7 @@ class DataModule(LightningDataModule, FeedOwner):  # type: ignore[misc]
 
     @property
     def trainer(self) -> Any:
+        """The `Trainer` that uses this data module. Setting it adds Ladle's callback to it."""
         return self._trainer
 
     @trainer.setter
@@ -63,10 +70,12 @@ class DataModule(LightningDataModule, FeedOwner):  # type: ignore[misc]
             attach(trainer, 0)
 
     def train_dataloader(self) -> Any:
+        """Return the training batches. Iterating over them yourself does not move the loader."""
         return TrainingFeed(self._training(), self.trainer, attach)
 
     @property
     def val_dataloader(self) -> Callable[[], Any]:
+        """The method that returns the batches of the validation loaders."""
         # Lightning decides whether to validate by whether this method is its own.
         if self.validation is None and type(self).setup is LightningDataModule.setup:
             absent: Callable[[], Any] = super().val_dataloader
@@ -74,12 +83,15 @@ class DataModule(LightningDataModule, FeedOwner):  # type: ignore[misc]
         return self._val_dataloader
 
     def test_dataloader(self) -> Any:
+        """Return the batches of the test loaders."""
         return self._feeds("test") or _missing("test")
 
     def predict_dataloader(self) -> Any:
+        """Return the batches of the prediction loaders."""
         return self._feeds("predict") or _missing("predict")
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the training loader's state at the last optimiser step, and any ledger."""
         if self.train is None:
             return {}
         state = self._training().state_dict()
@@ -88,6 +100,7 @@ class DataModule(LightningDataModule, FeedOwner):  # type: ignore[misc]
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore the training loader and the ledger, unless the trainer is only evaluating."""
         # Testing an earlier checkpoint must not turn back the loader and the ledger.
         if self.trainer is not None and self.trainer.state.fn not in (None, "fit"):
             return

@@ -1,11 +1,11 @@
-"""What Lightning iterates over.
+"""Feeds: the iterables that Lightning takes for data loaders.
 
-Lightning measures a loader once, ends each epoch at that count, and validates only there. So a
-feed corrects the count as it goes. Anyone else who iterates over a feed gets the batches of a copy
-of its loader, and so moves nothing.
+Lightning measures a data loader once, ends each epoch at that length, and validates only there. So
+a feed corrects the length whenever the batch size changes. Any other code that iterates over a
+feed gets the batches of a copy, and does not move the loader.
 """
 
-# Lightning has no public way to do what this module does.
+# Lightning has no public names for the private ones used here.
 # ruff: noqa: SLF001
 
 import math
@@ -31,6 +31,8 @@ def follow_strategy(loader: Loader, trainer: Any) -> None:
 
 
 class _Feed:
+    """Shards a loader for a trainer, and converts its batches to the trainer's precision."""
+
     def __init__(self, loader: Loader, trainer: Any) -> None:
         if trainer is not None:
             follow_strategy(loader, trainer)
@@ -60,11 +62,16 @@ class _Feed:
 
 
 class TrainingFeed(_Feed):
-    """Goes by Lightning's own count of batches, since `iter` is called too often or not at all.
+    """The training batches, taken from the loader one optimiser step at a time.
+
+    The feed finds the start of an epoch from Lightning's count of batches. It cannot rely on
+    `iter`, which Lightning calls twice for some epochs and not at all for others.
 
     Attributes:
-        first: the index in its epoch of the batch that began the present group.
-        factor: turns Lightning's equal division of the present group into one by rows.
+
+    - `first`: the index within the epoch of the present optimiser step's first batch.
+    - `factor`: scales the present batch's gradient to its share of the step's rows. Lightning
+      alone would weigh the step's batches equally.
     """
 
     def __init__(
@@ -81,9 +88,9 @@ class TrainingFeed(_Feed):
             # An error from here would be hidden by one of Lightning's own. `__next__` raises it.
             return self
         if (fetcher := self.trainer.fit_loop._data_fetcher) is not None:
-            # It would read ahead in a stream to find the last batch, which the loader knows.
+            # Lightning would read ahead in a stream to find the last batch. The feed tells it.
             fetcher.prefetch_batches = 0
-        # Only now, since a feed that was made for a look must not take the place of this one.
+        # Not in the constructor, or a feed that the user made to look at would replace this one.
         if isinstance(owner := self.trainer.datamodule, FeedOwner):
             owner._feed = self
         return self
@@ -115,6 +122,7 @@ class TrainingFeed(_Feed):
         return _limited(taken + self.groups.left(), self.trainer.limit_train_batches)
 
     def announce(self, length: int | float) -> None:
+        """Tell Lightning the epoch's length, and move any validation that depends on it."""
         trainer = self.trainer
         trainer.fit_loop.max_batches = length
         trainer.fit_loop._data_fetcher.length = None if length == math.inf else length
@@ -122,8 +130,8 @@ class TrainingFeed(_Feed):
         if isinstance(interval, float) and trainer.val_check_batch is not None:
             trainer.val_check_batch = _limited(length, interval)
 
-    # Without these two, Lightning warns that it cannot resume. It would not load the state at the
-    # end of an epoch, so the data module keeps it.
+    # Without these two methods, Lightning warns that it cannot resume. The data module keeps the
+    # real state, because Lightning does not load a feed's state that was saved at an epoch's end.
     def state_dict(self) -> dict[str, Any]:
         return {}
 
@@ -132,7 +140,7 @@ class TrainingFeed(_Feed):
 
 
 class FeedOwner:
-    """The parent of `DataModule`, by which the callback finds its loaders and its latest feed."""
+    """The base of `DataModule`. The callback reaches its loaders and its latest feed through it."""
 
     _feed: TrainingFeed | None = None
 
@@ -149,7 +157,7 @@ def feed_of(data_module: object) -> TrainingFeed | None:
 
 
 class EvaluationFeed(_Feed):
-    """Gives the loader's first epoch each time, whatever a sanity check or a limit left of it."""
+    """Yields the loader's epoch 0 from its start, even if the last run stopped halfway."""
 
     def __init__(self, loader: Loader, trainer: Any, index: int) -> None:
         super().__init__(loader, trainer)
@@ -173,9 +181,13 @@ class EvaluationFeed(_Feed):
             yield self._converted(batch)
 
     def _announce(self) -> None:
-        trainer, loop = self.trainer, self.trainer._active_loop
-        if loop is None or trainer.sanity_checking or not view_of(self.loader).has_length:
+        trainer = self.trainer
+        if not (trainer.evaluating or trainer.predicting) or not view_of(self.loader).has_length:
             return
+        if trainer.state.fn == "fit":
+            loop = trainer.fit_loop.epoch_loop.val_loop
+        else:
+            loop = getattr(trainer, f"{trainer.state.fn.value}_loop")
         limit = getattr(trainer, f"limit_{trainer.state.stage.dataloader_prefix}_batches")
         # In place, since the running iterator holds the same list.
         loop.max_batches[self._index] = _limited(len(self), limit)

@@ -1,6 +1,6 @@
 """The callback that a `DataModule` adds to its trainer."""
 
-# Lightning has no public way to do what this module does.
+# Lightning has no public names for the private ones used here.
 # ruff: noqa: SLF001
 
 import math
@@ -18,7 +18,10 @@ from ladle.training.batches import facts_of
 
 
 class Hooks(Callback):  # type: ignore[misc]
-    """It has no state, and does nothing while the trainer runs on other loaders."""
+    """Keeps Lightning's counters, gradients and checkpoints in line with the loaders.
+
+    The callback has no state, and does nothing while the trainer runs on other data loaders.
+    """
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         # Before the module's hooks, which may measure a loader and so fix its shard.
@@ -31,7 +34,7 @@ class Hooks(Callback):  # type: ignore[misc]
         if (feed := _feed(trainer)) and loop.restarting:
             done = loop.batch_progress.current.ready
             feed.announce(done if loop.batch_progress.is_last_batch else feed.length(done))
-            # The step of the loggers. Lightning adds one as it passes the place of a validation.
+            # Restore the loggers' step. Lightning will add one if a validation is due here.
             stepped = loop.batch_progress.total.ready
             stepped = trainer.global_step if module.automatic_optimization else stepped
             passes = loop._should_check_val_fx(trainer.fit_loop._data_fetcher)
@@ -65,7 +68,7 @@ class Hooks(Callback):  # type: ignore[misc]
         self._close_epoch(trainer)
 
     def _close_epoch(self, trainer: Any) -> None:
-        """A limit may have cut the loader's epoch short, which a checkpoint has to show."""
+        """End the loader's epoch if a limit ended Lightning's early, so checkpoints show it."""
         if (feed := _feed(trainer)) and trainer.is_last_batch:
             feed.groups.begin()
 

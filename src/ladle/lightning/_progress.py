@@ -1,8 +1,8 @@
-"""Lightning's counters in a checkpoint, brought into line with the loader's place.
+"""Rewrites Lightning's progress counters in a checkpoint, to match the loader's state.
 
-Lightning guesses from them in which hook the checkpoint was made. Depending on that, it would
-skip a validation, count an interrupted epoch as finished, or run an empty one. Two forms resume
-rightly: before an epoch, and between two of its batches.
+On resuming, Lightning guesses from the counters in which hook the checkpoint was made. A wrong
+guess skips a validation, counts an interrupted epoch as finished, or runs an empty epoch. So the
+counters are put in one of two forms that resume correctly: before an epoch, or between two batches.
 """
 
 from typing import Any

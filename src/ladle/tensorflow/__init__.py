@@ -1,4 +1,4 @@
-"""Ladle for TensorFlow."""
+"""A loader as a `tf.data.Dataset`, and gradient accumulation for TensorFlow."""
 
 from ladle._extras import require as _require
 

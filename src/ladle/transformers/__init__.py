@@ -1,4 +1,4 @@
-"""Ladle for Hugging Face's Transformers and Accelerate."""
+"""Feeds Hugging Face's `Trainer`, or a loop of your own under Accelerate, from loaders."""
 
 from ladle._extras import require as _require
 

@@ -1,4 +1,4 @@
-"""A loader in a loop of your own under Accelerate."""
+"""Prepares a loader for a user's own training loop under Accelerate."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,17 +14,22 @@ from ladle.transformers._ranks import follow_accelerator
 
 
 def prepare(accelerator: Any, loader: Loader, *, ledger: Ledger | None = None) -> Iterable[Batch]:
-    """Return what to train on, in place of `accelerator.prepare(loader)`.
+    """Prepare a loader for a loop under Accelerate, in place of `accelerator.prepare(loader)`.
 
-        batches = ladle.transformers.prepare(accelerator, loader)
-        for batch in batches:
-            with accelerator.accumulate(model):
-                accelerator.backward((row_losses(batch.data) * batch.loss_weights).sum())
+    ```py
+    batches = ladle.transformers.prepare(accelerator, loader)
+    for batch in batches:
+        with accelerator.accumulate(model):
+            accelerator.backward((row_losses(batch.data) * batch.loss_weights).sum())
+    ```
 
-    Each loop over it is one epoch, on the accelerator's device. The weights are exact for the
-    accumulated step, and the epoch's last batch ends a step. `accelerator.save_state` and
-    `load_state` take in the loader and the ledger. The loader is sharded over the data-parallel
-    ranks of the accelerator's `parallelism_config`.
+    Each loop over the result is one epoch of `Batch` objects on the accelerator's device. Their
+    `loss_weights` give an accumulated step the gradient of one large batch. The last batch of an
+    epoch always ends an optimiser step.
+
+    - `accelerator`: an `Accelerator`. Its `save_state` and `load_state` then include the loader.
+    - `loader`: the loader, which is sharded over the accelerator's data-parallel ranks.
+    - `ledger`: a `Ledger` to save and load with the loader. You record the losses in it yourself.
     """
     if not isinstance(loader, Loader):
         raise TypeError(
@@ -37,6 +42,8 @@ def prepare(accelerator: Any, loader: Loader, *, ledger: Ledger | None = None) -
 
 
 class _Prepared:
+    """Yields one epoch's batches, and tells the accelerator where each optimiser step ends."""
+
     def __init__(self, accelerator: Any, groups: AccumulationGroups) -> None:
         self._accelerator, self._groups = accelerator, groups
 

@@ -1,4 +1,4 @@
-"""A loader in a Trainer's evaluation loop, which expects batches of one size on all ranks."""
+"""Adapts a loader to the Trainer's evaluation loop, which expects batches of equal size."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +17,7 @@ from ladle.transformers._objective import Objective
 
 
 class TokenMean:
-    """The mean loss of all the tokens of an evaluation. The parent weighs batches by their rows."""
+    """The mean loss over all tokens of an evaluation. The stock Trainer weighs batches by rows."""
 
     def __init__(self, objective: Objective, *, finite_only: bool) -> None:
         self._objective, self._finite_only = objective, finite_only
@@ -25,7 +25,7 @@ class TokenMean:
         objective.tokens = None
 
     def add(self, inputs: Inputs, loss: Any) -> None:
-        """Take in the loss that has just been computed from `inputs`."""
+        """Add the loss that has just been computed from `inputs`."""
         head, self._objective.tokens = self._objective.tokens, None
         if not inputs.real:
             return
@@ -44,10 +44,10 @@ class TokenMean:
 
 
 class EvaluationFeed:
-    """Gives the loader's first epoch, and gathers the real rows of each step from all processes.
+    """Yields the loader's epoch 0, and gathers the real rows of each step from all processes.
 
-    Accelerate gathers from every process, also from those that take the same rows. Each sample is
-    then kept once.
+    Accelerate gathers from every process, even from those that take the same rows. The feed keeps
+    one copy of each sample.
     """
 
     def __init__(self, loader: Loader, accelerator: Any, inputs: Callable[[Batch], Inputs]) -> None:
@@ -57,8 +57,8 @@ class EvaluationFeed:
         self.end_of_dataloader, self.remainder = False, 0
         self._ids: list[Ids] = []
         self._rows = self._width = 0
-        # Where each sample first stands among the gathered rows. Then where all real rows stand,
-        # and which sample each of those is.
+        # Indexes into the gathered rows: of each sample's first copy, and of all real rows.
+        # `_samples` tells which sample each of those real rows is.
         self._places = self._all_places = self._samples = np.empty(0, np.int64)
         self._loss_comes = False
         self._latest: Inputs
@@ -80,7 +80,7 @@ class EvaluationFeed:
             state._remove_dataloader(self)  # noqa: SLF001
 
     def _lay_out(self, ranks: list[Ids]) -> None:
-        """Find the places of the step's samples, once all ranks' rows are padded and joined."""
+        """Work out where each sample will be, once all ranks' rows are padded and concatenated."""
         width = self._width = max(1, *map(len, ranks))
         places = np.concatenate(
             [rank * width + np.arange(len(own)) for rank, own in enumerate(ranks)]
@@ -92,7 +92,7 @@ class EvaluationFeed:
         self._ids.append(ids)
 
     def watching(self, step: Callable[..., Any], mean: TokenMean) -> Callable[..., Any]:
-        """Wrap `prediction_step`, to add each loss to `mean` and know that it is gathered next."""
+        """Wrap `prediction_step`, to add each loss to `mean` and tell `gather` to expect it."""
 
         def watched(*arguments: Any, **options: Any) -> Any:
             result = step(*arguments, **options)
@@ -106,7 +106,7 @@ class EvaluationFeed:
         if not self._loss_comes:
             return recursively_apply(lambda tensor: self._gather(tensor, self._places), values)
         self._loss_comes = False
-        # It has been repeated for the batch size of the training arguments.
+        # The Trainer has repeated the loss to match the batch size in its arguments.
         losses = self._gather(values[:1].repeat(self._rows), self._all_places)
         # Under context parallelism, each process that has a row gives the loss of a part of it.
         samples = torch.from_numpy(self._samples).to(losses.device)

@@ -1,7 +1,7 @@
-"""What a model's own loss is the mean of: tokens, shifted or not, or the rows of a classifier.
+"""Works out what a model's own loss averages over: tokens, shifted or not, or rows.
 
-A model returns only that mean. Exact weights need the number of its terms, and a ledger needs
-each row's part of it, so both are worked out here from the labels and the logits.
+A model returns only the mean. Exact weights need the number of its terms, and a ledger needs each
+row's loss. Both are computed here from the labels and the logits.
 """
 
 import inspect
@@ -31,7 +31,8 @@ class TokenHead(NamedTuple):
     """A cross-entropy over each token whose label is not -100.
 
     Attributes:
-        shifts: whether the logits at one position are scored against the label at the next.
+
+    - `shifts`: whether the logits at one position are scored against the label at the next.
     """
 
     shifts: bool
@@ -45,7 +46,7 @@ class TokenHead(NamedTuple):
         return self._targets(inputs).ne(IGNORED).sum(1)
 
     def sums(self, outputs: Any, inputs: Mapping[str, Any], *, widen: bool = True) -> Any:
-        """Return the sum of each row's token losses, or None if the logits do not tell."""
+        """Return the sum of each row's token losses, or None without logits that fit the labels."""
         logits, targets = logits_of(outputs), self._targets(inputs)
         if logits is None or logits.shape[:-1] != targets.shape:
             return None
@@ -57,7 +58,7 @@ class TokenHead(NamedTuple):
         return _wide(torch.stack(losses)).sum(1)
 
     def predictions(self, outputs: Any, inputs: Mapping[str, Any]) -> None:
-        """A ledger keeps predictions of one shape, which rows of tokens do not have."""
+        """Return None: a ledger keeps predictions of one shape, and rows of tokens differ."""
 
     def _targets(self, inputs: Mapping[str, Any]) -> Any:
         if "shift_labels" in inputs:
@@ -113,7 +114,7 @@ def head_of(model: Any) -> Head | None:
 
 
 def library_class(model: Any) -> type | None:
-    """Return the class of Transformers' own that a model is or extends, if there is one."""
+    """Return the Transformers model class that `model` is an instance of, or None."""
     own = (
         kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models.")
     )
@@ -140,7 +141,7 @@ def _is_listed(name: str, mappings: tuple[Mapping[str, Any], ...]) -> bool:
 
 
 def _takes_shifted_labels(kind: Any) -> bool:
-    """Tell such as `BartForCausalLM`. They are the causal models that have a loss of their own."""
+    """Tell whether a causal model computes its loss itself, unshifted, as Bart's does."""
     if not _is_listed(kind.__name__, _CAUSAL[:1]) or "forward" not in vars(kind):
         return False
     uses = inspect.unwrap(kind.forward).__code__.co_names

@@ -1,4 +1,4 @@
-"""A batch as the keyword arguments of a model, whose loss knows nothing of padding rows."""
+"""Converts a batch to a model's keyword arguments, without its padding rows."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from ladle.transformers._heads import IGNORED, TokenHead
 
 
 class Inputs(NamedTuple):
-    """What the model is given, and a batch of the same rows that holds only the labels."""
+    """A model's keyword arguments, and a batch of the same rows that holds only the labels."""
 
     arguments: dict[str, Any]
     batch: Batch
@@ -34,7 +34,7 @@ class Inputs(NamedTuple):
 
     @property
     def counted(self) -> dict[str, Any]:
-        """The arguments as the parent is to count their labels: a padding row's, not at all."""
+        """The arguments in which the Trainer is to count labels. A padding row's are all -100."""
         if self.real:
             return self.arguments
         names = self.arguments.keys() & {"labels", "shift_labels"}
@@ -42,7 +42,10 @@ class Inputs(NamedTuple):
 
 
 def as_inputs(batch: Batch, columns: Collection[str] | None) -> Inputs:
-    """Keep `columns`, or all, and the real rows. With none, keep one for the ranks' sake."""
+    """Keep the real rows of `columns`, or of all columns if that is None.
+
+    A batch with no real row keeps one padding row, since every rank must run the model.
+    """
     if not isinstance(batch.data, Mapping):
         raise TypeError(
             f"A Trainer needs batches that are dicts of the model's arguments, and this one is a "

@@ -1,4 +1,4 @@
-"""The loss that a `Trainer` minimises on a loader's batches, and what its ledger records."""
+"""Computes the loss that a `Trainer` minimises, and records each row's loss in a ledger."""
 
 import math
 from collections import deque
@@ -27,9 +27,10 @@ class Part(NamedTuple):
     """One batch of an optimiser step.
 
     Attributes:
-        share: of the step's rows, over all ranks.
-        items: its tokens that count, or its real rows if the model's loss is no mean over tokens.
-        item_weight: the weight of one of those, in a loss that is averaged over the ranks.
+
+    - `share`: its fraction of the step's rows, over all ranks.
+    - `items`: its tokens that count in the loss, or its real rows if the loss is a mean over rows.
+    - `item_weight`: the weight of one item, in a loss that is then averaged over the ranks.
     """
 
     batch: Batch
@@ -42,8 +43,9 @@ class Objective:
     """Chooses between the model's own loss and `row_losses`, and scales it to the whole step.
 
     Attributes:
-        step: the parts of the present optimiser step that have not been trained on.
-        tokens: set by each loss that is the model's own mean over tokens, to what counts them.
+
+    - `step`: the batches of the present optimiser step that have not been trained on.
+    - `tokens`: the head that counts the latest loss's tokens, if that was a mean over tokens.
     """
 
     def __init__(self, trainer: Any, row_losses: Any, ledger: Ledger | None) -> None:
@@ -84,7 +86,7 @@ class Objective:
 
     @contextmanager
     def training(self, items_in_step: Any) -> Iterator[None]:
-        """Set up the parent's `training_step` for the first part of `step`."""
+        """Set how the stock `training_step` scales the loss of the first batch in `step`."""
         trainer, (batch, share, *_) = self._trainer, self.step[0]
         scaled = trainer.loss_is_scaled_for_ga
         if scaled is None:
@@ -144,7 +146,7 @@ class Objective:
         return loss * (part.items * part.item_weight * self._divisor) if plain else loss, outputs
 
     def _as_the_parent_counts(self, inputs: dict[str, Any], items: Any) -> TokenHead | None:
-        """Trust a user's own model to divide by the count of tokens, if it takes one."""
+        """Return a head for a user's own model that is given a token count, and divides by it."""
         head = TokenHead(self._trainer._loss_shifts_labels)  # noqa: SLF001
         known = library_class(self.model) is not None
         return head if items is not None and not known and head.fits(inputs) else None

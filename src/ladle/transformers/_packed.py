@@ -1,7 +1,7 @@
-"""Keeps the documents of a packed row apart, by what Transformers' models need for that.
+"""Stops the documents of a packed row from attending to each other in Transformers' models.
 
 Eager and sdpa attention find the documents from `position_ids`, but only if there is no
-`attention_mask` and no cache. Flash attention does so only in a batch of one row.
+`attention_mask` and no cache. Flash attention finds them only in a batch of one row.
 """
 
 import inspect
@@ -16,20 +16,21 @@ from transformers.utils.generic import is_flash_attention_requested
 from ladle.packing.boundaries import varlen
 from ladle.transformers._heads import TokenHead, head_of, library_class
 
-# The types of layers that pass something from token to token past any mask.
+# Layers of these types pass state from token to token, whatever the attention mask.
 _CARRY_STATE = frozenset({"conv", "hybrid", "hybrid_sliding", "linear_attention"})
 _ALLOW = "To let documents attend to each other, drop document_ids in batch_transform."
 
 
 def is_packed(data: Any) -> bool:
-    """Tell a batch of `Pack`'s rows."""
+    """Tell whether a batch holds rows from `Pack`."""
     return isinstance(data, Mapping) and "document_ids" in data and "position_ids" in data
 
 
 def keep_apart(arguments: dict[str, Any], sure: bool, model: Any, trainer: Any) -> None:
-    """Complete a model's `arguments`, if their rows are `sure` to be packed, or may be.
+    """Change a model's `arguments` so that packed documents stay apart.
 
-    Rows may be packed if they have positions and no mask.
+    `sure` says that the rows come from `Pack`. Other rows are treated as packed if they have
+    positions and no mask.
     """
     positions = arguments.get("position_ids")
     if sure and isinstance(model, transformers.PreTrainedModel):
@@ -70,7 +71,7 @@ def _starts(positions: Any) -> Any:
 
 
 def _check_mask(mask: Any, positions: Any) -> None:
-    """Refuse a mask that is needed. Padding before a document or after it is never attended to."""
+    """Refuse a mask that hides tokens within a document. Any other mask can safely be dropped."""
     shown = mask.bool()
     if (shown[:, 1:] & ~shown[:, :-1] & ~_starts(positions)[:, 1:]).any():
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Asks Accelerate and Transformers which processes take the same rows, and share gradients."""
+"""Finds a process's data-parallel rank from Accelerate and Transformers."""
 
 from typing import Any
 
@@ -7,17 +7,17 @@ from ladle.torch._trainer_ranks import follow_trainer
 
 
 def follow_accelerator(loader: Loader, accelerator: Any, model: Any = None) -> None:
-    """Shard a loader over the data-parallel ranks. In each mesh, those are the outermost."""
+    """Shard a loader over the data-parallel ranks, which are the outermost axis of each mesh."""
     sharing = _processes_a_rank(accelerator, model)
     rank, ranks = accelerator.process_index // sharing, accelerator.num_processes // sharing
     follow_trainer(loader, rank, ranks, accelerator.device)
 
 
 def forget_evaluation(trainer: Any) -> None:
-    """Let a model that has only been evaluated be wrapped in `DistributedDataParallel`.
+    """Let Accelerate wrap a model in `DistributedDataParallel` even after an evaluation.
 
-    Evaluation marks it as prepared without that wrapper. Accelerate would then leave it so, and
-    each rank would train a model of its own in silence.
+    Evaluation marks the model as prepared, without that wrapper. Accelerate would then not add it,
+    and each rank would silently train a model of its own.
     """
     accelerator, model = trainer.accelerator, trainer.model
     replicates = accelerator.distributed_type.name.startswith("MULTI_")
@@ -39,7 +39,9 @@ def _processes_a_rank(accelerator: Any, model: Any) -> int:
         )
     # Accelerate is not told of such a model's pipeline stages.
     if getattr(model, "is_distributed_loading_by_transformers", False):
-        return int(accelerator.num_processes // model.config.distributed_config.dp_size)
+        sizes = model.config.distributed_config
+        # Before Transformers 5.23, FSDP is the only kind of data parallelism here.
+        return int(accelerator.num_processes // getattr(sizes, "dp_size", sizes.fsdp_size))
     if deepspeed is not None:
         return int(deepspeed.deepspeed_config.get("tensor_parallel", {}).get("autotp_size") or 1)
     return 1 if config is None else int(config.non_data_parallel_size)

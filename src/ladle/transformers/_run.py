@@ -1,4 +1,4 @@
-"""One call of `Trainer.train`: how many steps it has, and what its checkpoints hold."""
+"""Counts the steps of one call of `Trainer.train`, and saves and loads the loader's state."""
 
 import json
 import math
@@ -16,7 +16,7 @@ STATE, LEDGER = "ladle_state.json", "ladle_ledger.npz"
 
 
 class Pace(NamedTuple):
-    """From `step` on, the learning rate moves through its schedule from `place`, at `rate`."""
+    """Maps steps to the learning rate's schedule: `step` is at `place`, and a step adds `rate`."""
 
     step: int = 0
     place: float = 0
@@ -27,10 +27,12 @@ class Pace(NamedTuple):
 
 
 class Run:
-    """What the Trainer takes for its training loader.
+    """One call of `train` on a loader. The Trainer takes this object for its data loader.
 
     Attributes:
-        planned: the optimiser steps over which the learning rate's schedule was laid.
+
+    - `planned`: the number of optimiser steps that the learning rate's schedule was made for.
+    - `pace`: stretches that schedule when a new batch size changes the number of steps.
     """
 
     def __init__(
@@ -44,7 +46,7 @@ class Run:
         return len(self.loader)
 
     def __iter__(self) -> Any:
-        """For a user's look. The Trainer takes its batches from `groups`, and never from this."""
+        """Yield a copy's batches, for user code. The Trainer takes its own from `groups`."""
         return (self._inputs(batch).arguments for batch in batches_of_a_copy(self.loader))
 
     @property
@@ -78,7 +80,7 @@ class Run:
         return steps
 
     def epochs_done(self) -> float:
-        """Return the loader's place in epochs, by the batches of the present one."""
+        """Return the epochs done, with the present one as the fraction of its batches taken."""
         plan, left = self.groups.view.plan, self.groups.left()
         taken = plan.place.step - plan.start.step
         return float(plan.epoch + taken / (taken + left))
@@ -109,7 +111,7 @@ class Run:
             if self.groups.ledger is not None and ledger.exists():
                 state["ledger"] = ledger.read_bytes()
             self.groups.load_state_dict(state)
-            # With another goal the schedule is laid anew, as it is without Ladle.
+            # With other epochs, steps or accumulation, make a new schedule, as Transformers does.
             if (schedule := state["schedule"])["goal"] == self._goal:
                 self.planned, self.pace = int(schedule["planned"]), Pace(*schedule["pace"])
         except FileNotFoundError:

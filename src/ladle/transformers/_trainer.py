@@ -27,19 +27,22 @@ from ladle.transformers._run import STATE, Run
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """Transformers' `Trainer`, for which any dataset may be a `ladle.Loader`.
+    """Transformers' `Trainer`, in which any dataset may be a `ladle.Loader`.
 
-        ladle.transformers.Trainer(model, args, train_dataset=loader).train()
+    ```py
+    ladle.transformers.Trainer(model, args, train_dataset=loader).train()
+    ```
 
-    The loader decides the batches, their size and each rank's part, and its place is saved in each
-    checkpoint. All other arguments are the parent's.
+    The loader decides the batches, their size and each rank's rows, and its state is saved in each
+    checkpoint. A batch must be a dict of the model's arguments.
 
-    Args:
-        row_losses: `f(outputs, inputs)` returns one loss a row, or `(losses, predictions)`, in
-            place of the model's own loss. Beside a ledger, one that only repeats a language
-            model's loss is recorded, and the objective stays the mean over tokens.
-        ledger: records each row's loss in training, and is saved with checkpoints. Any model but
-            Transformers' language models and classifiers needs `row_losses` for that.
+    - `*arguments`, `**options`: those of `transformers.Trainer`. `train_dataset` and `eval_dataset`
+      may be loaders, and so may the datasets given to `evaluate` and `predict`.
+    - `row_losses`: `f(outputs, inputs)`, which replaces the model's own loss. It returns one loss
+      for each row, or `(losses, predictions)`. If there is a ledger and `f` only repeats a language
+      model's own token losses, its values are recorded and the loss stays the mean over tokens.
+    - `ledger`: a `Ledger` that records each row's training loss, and is saved in checkpoints. It
+      needs `row_losses`, unless the model is one of Transformers' language models or classifiers.
     """
 
     def __init__(
@@ -91,7 +94,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def get_train_dataloader(self) -> Any:
         if self.is_in_train and self._follow.run is not None:
-            return self._follow.run  # for a callback's look
+            return self._follow.run  # for a callback that looks at the batches
         self._follow.run = None
         if not isinstance(self.train_dataset, Loader):
             return super().get_train_dataloader()
@@ -163,10 +166,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _run_epoch(self, **options: Any) -> Any:
         if self._follow.run is not None:
-            # As good as endless: the epoch ends when `get_batch_samples` finds nothing.
+            # Practically endless. The epoch ends when `get_batch_samples` finds no more batches.
             steps = 2**40
             options["num_update_steps_per_epoch"] = steps
-            options["steps_in_epoch"] = steps * self.args.gradient_accumulation_steps
+            batches = steps * self.args.gradient_accumulation_steps
+            options["steps_in_epoch"] = _EpochLength(batches, self._objective)
             self._follow.run.groups.begin()
         return super()._run_epoch(**options)
 
@@ -210,9 +214,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         step, count = feed.watching(self.prediction_step, mean), self._get_num_items_in_batch
 
         def own_items(*arguments: Any) -> Any:
-            # The parent divides by this, as if it had summed the count over all processes.
-            items = count(*arguments)
-            return None if items is None else items * self.get_tp_size()
+            # The parent would divide by these sizes, as if it had summed the count over all
+            # processes, and older releases round the result down.
+            with patched(self, get_tp_size=lambda: 1, get_cp_size=lambda: 1):
+                items = count(*arguments)
+            return None if items is None else items / self.get_cp_size()
 
         with (
             patched(self, prediction_step=step, gather_function=feed.gather),
@@ -228,7 +234,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return feed.in_order(output) if self.args.eval_do_concat_batches else output
 
     def _counting(self) -> AbstractContextManager[None]:
-        """Have the parent count the labels that the model scores, which it misjudges for some."""
+        """Tell the parent whether this model shifts its labels, which it misjudges for some."""
         head = self._objective.head
         return (
             patched(self, _loss_shifts_labels=head.shifts)
@@ -263,11 +269,32 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return inputs
 
 
+class _EpochLength(int):
+    """A number of batches that compares equal to any count at the last batch of an optimiser step.
+
+    Before release 5.27, the parent updates the weights after a short group of batches only if its
+    count of batches equals the epoch's length. Steering can change that length at any step.
+    """
+
+    _objective: Objective
+
+    def __new__(cls, batches: int, objective: Objective) -> "_EpochLength":
+        length = super().__new__(cls, batches)
+        length._objective = objective
+        return length
+
+    def __eq__(self, other: object) -> bool:
+        return len(self._objective.step) == 1
+
+    __hash__ = int.__hash__
+
+
 class _Follow(transformers.TrainerCallback):  # type: ignore[misc]
-    """Keeps the Trainer's state in line with the loader.
+    """A callback that keeps the Trainer's state in line with the loader.
 
     Attributes:
-        run: the present call of `train`, if it is on a loader.
+
+    - `run`: the present call of `train`, or None if that is not on a loader.
     """
 
     def __init__(self, trainer: Trainer, objective: Objective) -> None:

@@ -105,6 +105,10 @@ def test_a_look_at_a_dataset_moves_nothing(size):
     assert [sorted(ids_in(x)) for x, _ in data] == planned(size, 1, {})
 
 
+# Keras 3.15 gives this warning at the end of any dataset whose length it does not know.
+@pytest.mark.filterwarnings(
+    "ignore:Your input ran out" if keras.__version__.startswith("3.15.") else "error::UserWarning"
+)
 def test_keras_validates_on_the_same_rows_of_a_dataset():
     model, tests = linear(metrics=()), shuffled(4, epoch_length=ladle.Steps(2))
     model.optimizer.learning_rate, rows = 0.0, [batch.ids for batch in tests.copy().batches()]

@@ -24,6 +24,7 @@ from transformers.distributed import DistributedConfig
 
 import ladle
 from ladle import Loader, Shard, backends
+from ladle._extras import minor
 from ladle.lightning import DataModule
 
 # In steps of 5 rows the ranks get 3 and 2, and in the last one a rank gets none.
@@ -187,12 +188,13 @@ def check_accelerate(rank, expected, loss):
     assert train("accelerate")[2] == seen[2:]
 
     # Each layout gives the rows that Accelerate gives to a loader of torch's.
-    layouts = (
+    layouts = [
         {"tp_size": 4},
-        {"dp_replicate_size": 2, "tp_size": 2},
         {"dp_shard_size": 2, "cp_size": 2},
         {"dp_replicate_size": 2, "dp_shard_size": 2},
-    )
+    ]
+    if minor(accelerate.__version__) >= (1, 16):  # 1.12 refuses this layout itself
+        layouts.append({"dp_replicate_size": 2, "tp_size": 2})
     for sizes in layouts:
         accelerator = accelerator_of(**sizes)
         stock = accelerator.prepare_data_loader(torch.utils.data.DataLoader(range(8)))
