@@ -136,9 +136,10 @@ def test_an_empty_shard_has_no_say_but_in_the_ids(tmp_path):
 
 
 def test_records_batch_as_plain_columns_do(tmp_path):
-    first = {"r": [{"n": 1, "id": LARGE, "xs": [1]}, None]}
-    source = ladle.Parquet(files(tmp_path, first, {"r": [{"n": 2, "alt": "x", "xs": [2, 3]}]}))
-    expected = {"n": np.array([1, np.nan, 2]), "id": [LARGE, None, None]}
+    # In alphabetical order, into which older releases of pyarrow put the fields of a record.
+    first = {"r": [{"id": LARGE, "n": 1, "xs": [1]}, None]}
+    source = ladle.Parquet(files(tmp_path, first, {"r": [{"alt": "x", "n": 2, "xs": [2, 3]}]}))
+    expected = {"id": [LARGE, None, None], "n": np.array([1, np.nan, 2])}
     expected |= {"xs": objects([1], None, [2, 3]), "alt": [None, None, "x"]}
     assert_same(whole(source)["r"], expected)
     assert whole(source, 1)["r"]["n"].dtype == np.float64

@@ -93,7 +93,7 @@ def test_columns_too_large_to_join_are_read_in_their_chunks():
 @pytest.mark.parametrize("kind", ["table", "parquet"])
 def test_nested_values_are_collated_like_any_sample(kind, tmp_path):
     rows = [
-        {"words": ["a"] * n, "box": {"x": n, "tag": "b"}, "at": datetime.time(n)} for n in (1, 2)
+        {"words": ["a"] * n, "box": {"tag": "b", "x": n}, "at": datetime.time(n)} for n in (1, 2)
     ]
     assert_same(whole(KINDS[kind](pa.Table.from_pylist(rows), tmp_path)), whole(rows))
 

@@ -43,7 +43,9 @@ def listed(column):
 
 
 def tf_feature(kind, values):
-    return {f"{kind}_list": {"value": list(values)}}
+    import tensorflow as tf
+
+    return tf.train.Feature(**{f"{kind}_list": {"value": list(values)}})
 
 
 @pytest.mark.parametrize("compression", ["", "GZIP", "ZLIB"])
@@ -60,7 +62,7 @@ def test_examples_equal_tensorflows(tmp_path, compression):
                 "raw": tf_feature("bytes", [rng.bytes(12)]),
                 "ragged": tf_feature("int64", rng.integers(-500, 500, row % 4)),
                 "naïve/words": tf_feature("bytes", [b"a", b"", b"c"][: row % 4]),
-                **[{"rare": tf_feature("int64", [row])}, {"rare": {}}, {}][row % 3],
+                **[{"rare": tf_feature("int64", [row])}, {"rare": tf.train.Feature()}, {}][row % 3],
             }
             writer.write(tf.train.Example(features={"feature": features}).SerializeToString())
     fixed = tf.io.FixedLenFeature
@@ -100,9 +102,10 @@ def test_sequence_examples_equal_tensorflows(tmp_path):
                 "boxes": [tf_feature("int64", range(step + row % 2)) for step in range(row % 3)],
                 "words": [tf_feature("bytes", [b"w%d" % step]) for step in range(row % 3)],
             }
+            lists = {name: tf.train.FeatureList(feature=own) for name, own in steps.items() if own}
             message = tf.train.SequenceExample(
                 context={"feature": {"id": tf_feature("int64", [row])}},
-                feature_lists={"feature_list": {n: {"feature": s} for n, s in steps.items() if s}},
+                feature_lists={"feature_list": lists},
             )
             writer.write(message.SerializeToString())
     ours, dense = ladle.TFRecords(path), tf.io.FixedLenSequenceFeature
