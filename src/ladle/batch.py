@@ -1,4 +1,4 @@
-"""A batch with its facts."""
+"""`Batch`: the data of one step with its ids, mask and loss weights, and its micro-batches."""
 
 from __future__ import annotations
 
@@ -17,21 +17,23 @@ Cut = Callable[[Any, slice], Any]
 
 
 class Converter(Protocol):
+    """Turns NumPy arrays into a framework's tensors."""
+
     def data(self, data: Any) -> Any: ...
     def weights(self, weights: NDArray[np.float64]) -> Any: ...
 
 
 class Facts(NamedTuple):
-    """What a batch shares with its micro-batches."""
+    """The values that a batch shares with its micro-batches."""
 
     step: int
     epoch: int
     row_weight: float
     custom_collate: bool
-    flat_draws: list[str | None]  # the names of those that a custom collate has left so
-    # Handed in, because a batch lies below the backends and may not import them.
-    find_converter: Callable[[Any], Converter]
-    group: Any  # the loader's `RankGroup`, which is of the backends too
+    flat_draws: list[str | None]  # the draws to which a custom collate gave no axis of rows
+    # The loader's `Destinations` and `RankGroup`. This module may not import the backends.
+    find_converter: Callable[[Any], Any]
+    group: Any
     origin: Any  # an `Origin`, if the source holds subsets. It knows their ids in the whole
     signature: tuple[int, ...] | None  # what all ranks must have in common, if there are several
 
@@ -43,27 +45,51 @@ class Facts(NamedTuple):
             )
 
 
+class SentRows(NamedTuple):
+    """The tensors that went to a device with a batch, so that reading them needs no other copy."""
+
+    converter: Converter
+    device: Any
+    mask: Any
+    importance: Any  # the loss weights before the factor `row_weight`, with 0 for padding
+    resets: Any
+
+    def part(self, rows: slice) -> SentRows:
+        resets = None if self.resets is None else self.resets[rows]
+        return SentRows(self.converter, self.device, self.mask[rows], self.importance[rows], resets)
+
+    def as_padding(self) -> SentRows:
+        return self._replace(mask=self.mask & False, importance=self.importance * 0)
+
+
 class Rows(NamedTuple):
-    """What is known of each row. Without a mask, the real ones come first and weigh the same."""
+    """Which rows of a batch are real, and how much each weighs.
+
+    Without a mask, the real rows come first and weigh the same.
+    """
 
     real: int
     mask: NDArray[np.bool_] | None = None
     importance: NDArray[np.float64] | None = None
     resets: NDArray[np.bool_] | None = None
     widest: int = 0  # the most rows that any rank has of this step, if there are several ranks
+    sent: SentRows | None = None
 
     @classmethod
     def of(cls, mask: NDArray[np.bool_], *rest: Any) -> Rows:
         return cls(int(np.count_nonzero(mask)), mask, *rest)
 
     def part(self, rows: Any, real: Any = True) -> Rows:
-        """Return a slice of the rows or, given a mask, any of them."""
+        """Return a slice of the rows. With a stored mask, `rows` may also be an index array."""
+        sent = None
+        if self.sent is not None and isinstance(rows, slice) and real is True:
+            sent = self.sent.part(rows)
         if self.mask is None:
-            return Rows(max(0, min(self.real, rows.stop) - rows.start))
+            return Rows(max(0, min(self.real, rows.stop) - rows.start), None, None, None, 0, sent)
         rest = (
             None if values is None else values[rows] for values in (self.importance, self.resets)
         )
-        return Rows.of(self.mask[rows] & real, *rest)
+        return Rows.of(self.mask[rows] & real, *rest, 0, sent)
 
     def full_mask(self, length: int) -> NDArray[np.bool_]:
         """Return a new mask for a batch of `length` rows, whether or not one is stored."""
@@ -92,14 +118,17 @@ class Internals(NamedTuple):
 
 
 class Batch:
-    """One rank's rows for one step, made by `Loader.batches()`.
+    """One rank's rows for one step, with their ids, mask and loss weights.
+
+    `Loader.batches()` yields these. `len(batch)` is the number of rows, padding rows included.
 
     Attributes:
-        data: what plain iteration yields.
-        ids: the index in the source of each row, as NumPy int64.
-        draws: the samples of the loader's `Draws`, by name if there are several, or None.
-        draw_ids: their ids, as NumPy int64.
-        is_last: False for every micro-batch but the last of its step.
+
+    - `data`: what a plain `for` loop over the loader yields, without the draws.
+    - `ids`: each row's index in the source, as a NumPy array of int64.
+    - `draws`: the extra samples of the loader's `Draws`, or None. With several, a dict by name.
+    - `draw_ids`: the ids of those samples, as NumPy arrays of int64, or None.
+    - `is_last`: False for a micro-batch that is not the last of its step, and otherwise True.
     """
 
     __slots__ = ("_converter", "_facts", "_rows", "data", "draw_ids", "draws", "ids", "is_last")
@@ -129,39 +158,58 @@ class Batch:
 
     @property
     def epoch(self) -> int:
+        """The number of this batch's epoch, counted from 0."""
         return self._facts.epoch
 
     @property
     def mask(self) -> Any:
-        """True for each real row, False for padding."""
+        """A boolean for each row: True for a real row, and False for a padding row."""
+        if (sent := self._rows.sent) and sent.converter is self._converter:
+            return sent.mask.clone()
         return self._converted(self._rows.full_mask(len(self.ids)))
 
     @property
     def resets(self) -> Any:
-        """Under `Lanes`, True for each row that does not continue the last batch's. Else None."""
+        """Under `Lanes`, a boolean for each row, and under other orders None.
+
+        A row is True if it does not continue the same row of the batch before. Reset a recurrent
+        model's state for those rows.
+        """
+        if (sent := self._rows.sent) and sent.converter is self._converter:
+            return None if sent.resets is None else sent.resets.clone()
         resets = self._rows.resets
         return None if resets is None else self._converted(resets.copy())
 
     @property
     def loss_weights(self) -> Any:
-        """The weight of each row's loss, in float64.
+        """The weight of each row's loss, in float64. A padding row has 0.
 
         `(row_losses * loss_weights).sum()`, added over micro-batches and averaged over ranks,
         is the mean loss of the whole step.
         """
+        if (sent := self._rows.sent) and sent.converter is self._converter:
+            return sent.importance * self._facts.row_weight
         weights = self._rows.weights(len(self.ids), self._facts.row_weight)
         return weights if self._converter is None else self._converter.weights(weights)
 
     @property
     def weight(self) -> float:
-        """The sum of `loss_weights`: the factor for a mean loss over the real rows."""
+        """The sum of `loss_weights`. Multiply a mean loss over the real rows by it."""
         if self._rows.importance is not None:
             return float(self._rows.weights(len(self.ids), self._facts.row_weight).sum())
         return self._rows.real * self._facts.row_weight
 
     def to(self, device: Any) -> Batch:
-        """Return this batch on a device or in a framework. Takes what the loader's `to` takes."""
+        """Return a batch of the same rows in a framework or on a device.
+
+        The draws, mask, resets and loss weights follow the data, and the ids stay NumPy arrays.
+        A copy to CUDA goes through the loader's pinned buffers and side stream.
+
+        - `device`: `"torch"`, `"jax"`, `"tensorflow"`, or a torch or JAX device such as `"cuda:0"`.
+        """
         converter = self._facts.find_converter(device)
+        if converter.sends:
+            return send_batch(self, converter)
         data, draws = converter.data((self.data, self.draws))
         rest = self._rows, self._facts, converter, self.is_last
         return Batch(data, self.ids, draws, self.draw_ids, *rest)
@@ -169,13 +217,14 @@ class Batch:
     def microbatches(
         self, size: int, *, cut: Callable[[Any, slice], Any] | None = None
     ) -> Iterator[Batch]:
-        """Yield consecutive parts of at most `size` rows, as views of this batch.
+        """Yield consecutive parts of this batch, each a `Batch` whose data is a view of this one's.
 
         All ranks get the same number of parts, as FSDP needs. A rank with fewer rows gets smaller
-        parts. If it has fewer rows than parts, each of the rest is one row of padding.
+        parts. If it has fewer rows than parts, each remaining part is one padding row.
 
-        `cut(data, rows)` returns the data of a slice of rows. It is needed after a custom
-        `collate`, whose layout Ladle cannot know.
+        - `size`: the most rows in a part.
+        - `cut`: `cut(data, rows)` returns the data for a slice of rows. It is needed after a
+          custom `collate`, whose layout Ladle cannot know.
         """
         size = whole("The size of a micro-batch", size)
         return _parts(self, size, cut, self._rows.widest)
@@ -205,6 +254,20 @@ def internals_of(batch: Batch) -> Internals:
     return Internals(batch._rows, batch._facts, batch._converter)  # noqa: SLF001
 
 
+def send_batch(batch: Batch, destination: Any) -> Batch:
+    """Move a batch to a torch device, together with its mask, weights and resets."""
+    rows, facts, _ = internals_of(batch)
+    device, sent = destination.device(), rows.sent
+    if sent is not None and sent.device == device:
+        own = sent.mask, sent.importance, sent.resets
+    else:
+        importance = destination.host_weights(rows.weights(len(batch), 1.0))
+        own = rows.full_mask(len(batch)), importance, rows.resets
+    data, draws, own = destination.data((batch.data, batch.draws, own))
+    rows = rows._replace(sent=SentRows(destination, device, *own))
+    return Batch(data, batch.ids, draws, batch.draw_ids, rows, facts, destination, batch.is_last)
+
+
 def own_microbatches(batch: Batch, size: int, cut: Cut | None) -> Iterator[Batch]:
     """Like `microbatches`, but in as few parts as this rank needs."""
     return _parts(batch, size, cut, 0)
@@ -232,7 +295,8 @@ def _parts_in_lockstep(batch: Batch, size: int, cut: Cut | None, widest: int) ->
             part = slice_batch(batch, slice(start, start + length), cut)
         rows, facts, converter = internals_of(part)
         if not length:
-            rows = rows._replace(real=0, mask=np.zeros(1, bool))
+            sent = rows.sent and rows.sent.as_padding()
+            rows = rows._replace(real=0, mask=np.zeros(1, bool), sent=sent)
         # With its limit, a part can be cut in lockstep again.
         rest = rows._replace(widest=limits[number]), facts, converter
         is_last = batch.is_last and number == len(limits) - 1

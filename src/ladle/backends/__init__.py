@@ -1,4 +1,4 @@
-"""The little that Ladle needs from each framework. None is imported until it is asked for."""
+"""Tensor conversion and collectives for torch, JAX and TensorFlow, each imported at first use."""
 
 import sys
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _TORCH_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
 class Backend(Protocol):
-    """What each of `_torch`, `_jax` and `_tensorflow` defines."""
+    """The functions that each of `_torch`, `_jax` and `_tensorflow` defines."""
 
     def is_tensor(self, value: Any) -> bool: ...
     def is_device(self, value: Any) -> bool: ...
@@ -152,10 +152,37 @@ def torch_generator_state() -> bytes:
     return b"" if torch is None else bytes(torch.default_generator.get_state().numpy())
 
 
-class Destination:
-    """A framework, and perhaps a device, to hand batches to."""
+class Destinations:
+    """Makes the `Destination`s of one loader, which all share one `Transfer` to torch devices."""
 
-    def __init__(self, to: Any, *, sharding: Any = None) -> None:
+    _transfer: Any = None
+
+    def __call__(self, to: Any) -> "Destination":
+        return Destination(to, owner=self)
+
+    @property
+    def transfer(self) -> Any:
+        if self._transfer is None:
+            self._transfer = _backend("transfer").Transfer()
+        return self._transfer
+
+    def close(self) -> None:
+        if self._transfer is not None:
+            self._transfer.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Destinations, ()
+
+
+class Destination:
+    """A framework, and perhaps a device, to hand batches to.
+
+    Attributes:
+        to: what the user gave as `to`.
+        sends: whether it is a torch device other than the CPU, so that data goes by `transfer`.
+    """
+
+    def __init__(self, to: Any, *, sharding: Any = None, owner: Destinations | None = None) -> None:
         """A JAX `sharding` takes the place of a device."""
         name: str | None
         if isinstance(to, str) and to in FRAMEWORKS:
@@ -173,16 +200,40 @@ class Destination:
                 f"to is {to!r}. Use 'torch', 'jax', 'tensorflow', a torch or JAX device such as "
                 "'cuda:0', or None for NumPy."
             )
-        self._to, self._name, self._backend = to, name, backend
+        self.to, self._name, self._backend = to, name, backend
         self._device = device if sharding is None else sharding
         self._may_round = name == "jax"  # until that has been warned of
+        self.sends = (
+            name == "torch" and device is not None and _backend(name).needs_transfer(device)
+        )
+        if self.sends:
+            # `_column` then makes tensors on the host, and the transfer moves them.
+            self._device, self.transfer = None, (owner or Destinations()).transfer
 
     def data(self, data: Any) -> Any:
         """Convert each numeric array in `data`. Strings and other objects stay as they are."""
+        if self.sends:
+            return self.start(data, self.to).finish()
         return _trees.map_columns(self._column, data)
 
     def weights(self, weights: NDArray[np.float64]) -> Any:
+        if self.sends:
+            return self.data(self.host_weights(weights))
         return self._backend.convert_weights(weights, self._device)
+
+    # The next three are only for a destination that `sends`.
+
+    def device(self) -> Any:
+        """Return the torch device that `to` means on the calling thread."""
+        return self.transfer.resolve(self.to)
+
+    def host_weights(self, weights: NDArray[np.float64]) -> Any:
+        """Return weights in the widest float that the device has."""
+        return _backend("torch").weights_for(weights, self.to)
+
+    def start(self, data: Any, device: Any) -> Any:
+        """Convert `data`, and queue its copies. Any thread may call this. Return a `Moving`."""
+        return self.transfer.start(_trees.map_columns(self._column, data), device)
 
     def _column(self, value: Any) -> Any:
         if is_tensor(value):
@@ -211,4 +262,4 @@ class Destination:
             ) from error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Destination, (self._to,)
+        return Destination, (self.to,)

@@ -1,4 +1,4 @@
-"""JAX."""
+"""Converts arrays to and from JAX arrays, and sums over JAX's processes."""
 
 from functools import cache
 from typing import Any, NamedTuple

@@ -11,6 +11,8 @@ _FEWEST_BYTES = 1024
 
 
 class Collectives(NamedTuple):
+    """One rank's collectives, built on an `all_reduce` that sums an array over all ranks."""
+
     all_reduce: Callable[[NDArray[Any]], NDArray[Any]]
     rank: int
     world_size: int

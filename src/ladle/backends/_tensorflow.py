@@ -1,4 +1,4 @@
-"""TensorFlow."""
+"""Converts arrays to and from TensorFlow's tensors, and sums over a cluster's workers."""
 
 import itertools
 from typing import Any

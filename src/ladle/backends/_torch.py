@@ -1,12 +1,18 @@
-"""PyTorch."""
+"""Converts arrays to and from torch tensors, pickles tensors, and runs torch's collectives."""
 
 import functools
 import operator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from ladle.backends import _cuda
+
+# The types of device to which a copy can run during a step. Others get a plain `tensor.to`.
+LINKS = {"cuda": _cuda.CudaLink}
 
 
 def is_tensor(value: Any) -> bool:
@@ -19,6 +25,11 @@ def is_device(value: Any) -> bool:
     except (RuntimeError, TypeError):
         return False
     return True
+
+
+def needs_transfer(device: Any) -> bool:
+    kind = torch.device(device).type
+    return kind != "cpu" or kind in LINKS
 
 
 def to_numpy(tensor: Any) -> NDArray[Any]:
@@ -79,9 +90,13 @@ def convert(value: Any, device: Any) -> Any:
 
 
 def convert_weights(weights: NDArray[np.float64], device: Any) -> Any:
+    return convert(weights_for(weights, device), device)
+
+
+def weights_for(weights: NDArray[np.float64], device: Any) -> NDArray[Any]:
     # Apple's GPUs have no float64.
     narrow = device is not None and torch.device(device).type == "mps"
-    return convert(weights.astype(np.float32) if narrow else weights, device)
+    return weights.astype(np.float32) if narrow else weights
 
 
 def reduce(value: Any) -> Any:
@@ -156,12 +171,24 @@ def _wire_device(device: Any, group: Any) -> Any:
     served = [each.type for each in group._device_types]  # noqa: SLF001
     if not served or device.type in served:
         return device
-    return group.bound_device_id or served[0]
+    if group.bound_device_id is not None:
+        return group.bound_device_id
+    return _cuda.gpu_of_this_rank() if served[0] == "cuda" else torch.device(served[0])
+
+
+def _on_wire_device(group: Any) -> AbstractContextManager[Any]:
+    """Make this rank's GPU the current one, where torch puts the objects of a collective."""
+    device = _wire_device(torch.device("cpu"), group)
+    context: AbstractContextManager[Any] = (
+        torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    )
+    return context
 
 
 def gather_over_ranks(value: Any, group: Any = None) -> list[Any]:
     values = [None] * torch.distributed.get_world_size(group)
-    torch.distributed.all_gather_object(values, value, group=group)
+    with _on_wire_device(group):
+        torch.distributed.all_gather_object(values, value, group=group)
     return values
 
 
@@ -169,5 +196,6 @@ def broadcast(value: Any, group: Any) -> Any:
     """Return the value of the group's first rank."""
     values = [value]
     first = torch.distributed.get_global_rank(group, 0)
-    torch.distributed.broadcast_object_list(values, first, group=group)
+    with _on_wire_device(group):
+        torch.distributed.broadcast_object_list(values, first, group=group)
     return values[0]

@@ -1,4 +1,4 @@
-"""The global generators of `random`, NumPy and torch, taken together."""
+"""Saves and restores the global generators of `random`, NumPy and torch together."""
 
 import random
 import sys

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import weakref
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ladle._keys import Ids
+from ladle.backends import Destination, Destinations
 from ladle.fetch.auto.choice import Choose, WorkerChoice
 from ladle.fetch.cache.options import Cache, cache_spec
 from ladle.fetch.engines.engine import Engine, Gatherers
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from ladle.fetch.draws.draws import Draw
     from ladle.fetch.draws.scheduler import DrawScheduler
     from ladle.fetch.engines.hints import Hints
+    from ladle.fetch.engines.sent_ahead import SentAhead
     from ladle.fetch.samples.failure import Failure
     from ladle.fetch.samples.stats_snapshot import Stats
     from ladle.fetch.streams.stream_state import StreamState
@@ -51,7 +54,7 @@ class Fetched(NamedTuple):
 
 
 class Fetcher:
-    """The reading side of one loader: owns its engine, prefetch hints and draw scheduler.
+    """The reading side of one loader: owns its engine, hints, draw scheduler and transfer.
 
     The iterators call it on the training thread. Other threads may use only `abort` and
     `all_started`. After `close`, or in a forked child, the next fetch starts a new engine.
@@ -77,6 +80,8 @@ class Fetcher:
         self.contents = contents or Contents(None if spec.streams else spec.source)
         self._choice = WorkerChoice(workers, choose)
         self._hints: Hints | None = None
+        self._sent: SentAhead | None = None
+        self.destinations = Destinations()
         self._start_afresh()
         self._cache_file: int | None = None
         self._engine: Engine | None = None
@@ -141,10 +146,35 @@ class Fetcher:
                 data, ids, repair, *self._draw_scheduler.fetch(engine, plan, step, ids, repair)
             )
         except BaseException:
+            self._sent = None
             engine.recover()
             if not engine.usable:
                 self.close()
             raise
+
+    def send_ahead(self, plan: Plan, step: Step, destination: Destination) -> None:
+        """Start to copy the batch after `step` to a GPU, unless that needs a wait or user code."""
+        from ladle.fetch.engines.sent_ahead import SentAhead, next_gather
+
+        engine = self._running()
+        if engine is None or not destination.transfer.overlaps(destination.to):
+            return
+        # Any error belongs to the next step, which will raise it.
+        with suppress(Exception):
+            coming = None
+            traits = self.spec.source.traits
+            # A reader that takes hints does its own work ahead, and expects each read once.
+            plain = self.spec.reads_by_column and traits.in_memory and not traits.lookahead
+            if plain and (gatherers := engine.gatherers()):
+                coming = next_gather(step, gatherers.by_ids)
+            self._sent = coming and SentAhead(coming, destination)
+
+    def sent_data(self, step: Step, fetched: Fetched, destination: Destination) -> Any:
+        """Return a step's data: on the device as far as it was sent ahead, else on the host."""
+        sent, self._sent = self._sent, None
+        if sent is None:
+            return fetched.data
+        return sent.instead_of(fetched.data, fetched.ids, step, destination)
 
     def read_stream_ahead(self, plan: Plan, moved: bool = True) -> None:
         """For a stream, read far enough that the plan can work out its next step."""
@@ -179,10 +209,13 @@ class Fetcher:
         self._start_afresh()
 
     def close(self) -> None:
-        if self._engine is not None:
-            self._engine = None
-            self._start_afresh()
-            self._stop()
+        try:
+            self.destinations.close()  # first, since its thread may be reading from the engine
+        finally:
+            if self._engine is not None:
+                self._engine = None
+                self._start_afresh()
+                self._stop()
 
     def abort(self, failure: Failure) -> None:
         """From another thread, make the thread that waits for the workers raise `failure`."""
@@ -252,7 +285,8 @@ class Fetcher:
         return self._hints
 
     def _start_afresh(self) -> None:
-        """Discard the prefetch hints and the prefetched draws."""
+        """Discard the prefetch hints, the prefetched draws, and any batch that was sent ahead."""
+        self._sent = None
         self._hints = None
         self._draw_scheduler: DrawScheduler | None = None
         if self.draws:

@@ -13,9 +13,9 @@ import numpy as np
 
 from ladle import _trees
 from ladle._keys import Ids
-from ladle.backends import Destination
+from ladle.backends import Destination, Destinations
 from ladle.backends.rank_group import RankGroup
-from ladle.batch import Batch, Facts, Rows
+from ladle.batch import Batch, Facts, Rows, send_batch
 from ladle.fetch.fetcher import Fetched, Fetcher
 from ladle.fetch.samples.collate import PADDED_LABELS
 from ladle.fetch.samples.stats import StatsCollector
@@ -46,6 +46,12 @@ class LoaderCore:
         self.cursor, self.fetcher, self.destination = cursor, fetcher, destination
         self.steer, self.signer = steer, RankSigner(fetcher.contents)
         self._warned_of: set[str] = set()
+        self._use_own_transfer()
+
+    def _use_own_transfer(self) -> None:
+        """Bind the destination to this loader's transfer. A copy is given its original's."""
+        if self.destination is not None and self.destination.sends:
+            self.destination = self.fetcher.destinations(self.destination.to)
 
     @cached_property
     def origin(self) -> Any:
@@ -101,6 +107,10 @@ class LoaderCore:
         # A copy's fetcher has a new collector, to which its own check must report.
         return {name: own for name, own in vars(self).items() if name != "budget_check"}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._use_own_transfer()
+
     def warn(self, messages: dict[str, str]) -> None:
         """Issue the warnings, which are keyed by topic. Each topic is reported only once."""
         for topic in [topic for topic in messages if topic not in self._warned_of]:
@@ -123,6 +133,8 @@ class DataIterator:
             core.undo_look()
         self._loop = core.cursor.new_loop()
         self._converts = core.destination is not None
+        # Set if batches go to a device. They then take no fast path, and are copied ahead.
+        self._sender = core.destination if core.destination and core.destination.sends else None
         self._waiting: list[Ids] | list[range] = []
         self._take_waiting: Callable[[], Sized] = self._waiting.pop
         self._gather: Any = None
@@ -180,6 +192,8 @@ class DataIterator:
             item = self._wrap(step, fetched, rows)
             if collector.in_loop.warnings or collector.in_workers.warnings:
                 core.warn(collector.in_loop.warnings | collector.in_workers.warnings)
+            if self._sender is not None:
+                core.fetcher.send_ahead(cursor.plan, step, self._sender)
             # Move the cursor last, so that neither an error nor a checkpoint can skip a batch.
             jumped = cursor.commit(self._loop, step)
         finally:
@@ -189,7 +203,7 @@ class DataIterator:
             core.fetcher.pass_over()
         if measured:
             collector.over_budget += over
-        elif step.repeats > 1 and self._can_repeat(rows):
+        elif step.repeats > 1 and self._sender is None and self._can_repeat(rows):
             self._buffer_repeats(step)
         return item
 
@@ -216,6 +230,12 @@ class DataIterator:
                 f"{step.timeline.order!r} biases the loss unless its rows are weighted. Iterate "
                 "over loader.batches(), and use batch.loss_weights."
             )
+        if self._sender is not None:
+            started = perf_counter()
+            fetched = fetched._replace(
+                data=self._core.fetcher.sent_data(step, fetched, self._sender)
+            )
+            self._collector.in_loop.seconds["to"] += perf_counter() - started
         return self._core.plain(fetched)
 
 
@@ -225,8 +245,13 @@ class BatchIterator(DataIterator):
     # These describe the latest batch. The fast path reuses them for the repeats of its step.
     _number: int
     _rows: Rows
-    _same_facts: tuple[int, float, bool, list[str | None], type[Destination], RankGroup, Any]
+    _same_facts: tuple[int, float, bool, list[str | None], Destinations, RankGroup, Any]
     _signature: RankSignature | None
+
+    def send_to(self, device: Any) -> None:
+        """Deliver on a trainer's GPU, unless the loader has a device. Call it before any batch."""
+        if self._sender is None and (found := self._core.fetcher.destinations(device)).sends:
+            self._sender = found if found.transfer.overlaps(device) else None
 
     def __next__(self) -> Batch:
         waiting = self._waiting
@@ -266,9 +291,16 @@ class BatchIterator(DataIterator):
         if custom or spec.batch_transform is not None:
             self._check_rows(fetched, custom)
         self._number, self._rows, self._signature = step.number, rows, signature
-        group = self._cursor.group
-        self._same_facts = step.epoch, row_weight, custom, flat, Destination, group, core.origin
+        group, find = self._cursor.group, core.fetcher.destinations
+        self._same_facts = step.epoch, row_weight, custom, flat, find, group, core.origin
         facts = Facts(step.number, *self._same_facts, signature)
+        if self._sender is not None:
+            started = perf_counter()
+            data = core.fetcher.sent_data(step, fetched, self._sender)
+            batch = Batch(data, fetched.ids, fetched.draws, fetched.draw_ids, rows, facts, None)
+            batch = send_batch(batch, self._sender)
+            self._collector.in_loop.seconds["to"] += perf_counter() - started
+            return batch
         data, drawn = core.convert(fetched.data), None
         if draws:
             drawn = core.convert(fetched.draws)

@@ -1,4 +1,4 @@
-"""Picks and starts the engine that suits a loader."""
+"""Chooses the engine for a loader's source and workers, and starts it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ladle for PyTorch."""
+"""Ladle for PyTorch: the drop-in `DataLoader`, gradient accumulation and a timer for ranks."""
 
 from ladle._extras import require as _require
 

@@ -23,7 +23,7 @@ from ladle.training.accumulation import (
     Size,
     Sums,
 )
-from ladle.training.batches import facts_of
+from ladle.training.batches import facts_of, is_sent
 
 
 def accumulate(
@@ -41,24 +41,25 @@ def accumulate(
 ) -> Accumulated:
     """Set each parameter's `grad` to the gradient of the whole step, a few rows at a time.
 
-        for batch in loader.batches():
-            step = ladle.torch.accumulate(model, batch, loss_fn, 8, reduction="none")
-            optimizer.step()
+    Call it once for each batch, and then step the optimiser. It returns an `Accumulated`, which
+    holds the step's loss, each row's loss and any outputs.
 
-    Args:
-        model: a module that holds every parameter being trained. Earlier gradients are dropped.
-            It may be under DDP, `fully_shard` or tensor parallelism.
-        batch: from `loader.batches()`. NumPy arrays are moved to the model's device.
-        loss_fn: `loss_fn(model, micro, *args)` returns the loss, or `(loss, outputs)`.
-        micro_batch_size: the most rows at a time, or "auto" to halve that when memory runs out.
-        reduction: what the loss is: "none" for one a row, "mean", "sum", or "tokens" for
-            `(losses, weights)` with one of each a token.
-        args: further arguments of `loss_fn`.
-        cut: `cut(data, rows)`, after a custom `collate`.
-        loss_scale: a number, or a function such as `scaler.scale`. The gradients stay scaled.
-        noise_scale: is given this step's gradient norms.
-        all_reduce: sums a list of tensors over ranks. False keeps the gradients on this rank.
-            By default the loader's process group does it, if there is one.
+    - `model`: a module that holds every parameter being trained. Its earlier gradients are
+      dropped. It may be under DDP, `fully_shard` or tensor parallelism.
+    - `batch`: a batch from `loader.batches()`. NumPy arrays are moved to the model's device.
+    - `loss_fn`: `loss_fn(model, micro, *args)` returns the loss of a micro-batch, or
+      `(loss, outputs)`.
+    - `micro_batch_size`: the most rows at a time. `"auto"` starts with the whole batch, and halves
+      the size whenever memory runs out.
+    - `reduction`: what `loss_fn` returns. `"none"` is one loss for each row, `"mean"` and `"sum"`
+      are one number, and `"tokens"` is `(losses, weights)` with one of each for every token.
+    - `args`: a tuple of further arguments for `loss_fn`.
+    - `cut`: `cut(data, rows)` returns the data of some rows. It is needed after a custom `collate`.
+    - `loss_scale`: for float16, a number or a function such as `scaler.scale`. The gradients stay
+      scaled.
+    - `noise_scale`: a `NoiseScale`, which is given this step's gradient norms.
+    - `all_reduce`: a function that sums a list of tensors over the ranks, or False to keep the
+      gradients on this rank. By default the loader's process group sums them, if there is one.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(
@@ -76,7 +77,17 @@ _OPS = micro.Ops(
 )
 
 
+# Only torch's GPU allocator raises `OutOfMemoryError`. Others raise a RuntimeError with such words.
+_NO_MEMORY = (
+    *("can't allocate memory", "out of memory", "not enough memory", "bad_alloc"),
+    "_STATUS_ALLOC_FAILED",  # cuBLAS, cuDNN, cuSPARSE and cuSOLVER
+    "CUDNN_STATUS_NOT_SUPPORTED",  # cuDNN found no algorithm that fits
+)
+
+
 class _Torch(Accumulation):
+    """One call of `accumulate`."""
+
     def prepare(self) -> None:
         self.parallel = Parallelism(self.model, self.group)
         self.parameters = self.parallel.parameters
@@ -85,12 +96,15 @@ class _Torch(Accumulation):
         device = self.parameters[0].device
         on_host = not isinstance(mask := self.batch.mask, torch.Tensor)
         batch, device = (self.batch.to(device), device) if on_host else (self.batch, mask.device)
+        # A plain copy would make the host wait for all the work that the GPU has queued.
+        sender = facts_of(batch).find_converter(device) if is_sent(batch) else None
 
         def convert(column: Any) -> Any:
-            numeric = isinstance(column, np.ndarray) and column.dtype.kind in "fiub"
-            return _torch.convert(column, device) if numeric else column
+            if not (isinstance(column, np.ndarray) and column.dtype.kind in "fiub"):
+                return column
+            return _torch.convert(column, device) if sender is None else sender.data(column)
 
-        weights = _torch.convert_weights(self.weights, device)
+        weights = batch.loss_weights if sender else _torch.convert_weights(self.weights, device)
         self.whole = micro.from_batch(batch, weights, convert)
         if self.reduction in micro.SCALARS:
             self.whole = self.whole._replace(mask=torch.ones_like(self.whole.mask))
@@ -277,10 +291,9 @@ class _Torch(Accumulation):
         return gradients
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        # The CPU's allocator, and Apple's, raise a plain RuntimeError.
-        signs = ("can't allocate memory", "out of memory", "not enough memory", "bad_alloc")
         return isinstance(error, RuntimeError) and (
-            isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+            isinstance(error, torch.OutOfMemoryError)
+            or any(sign in str(error) for sign in _NO_MEMORY)
         )
 
     def release(self) -> None:

@@ -1,4 +1,4 @@
-"""What `accumulate` needs of DTensors and of FSDP2. Neither is imported unless the user has."""
+"""Helpers with which `accumulate` handles DTensors and FSDP2, without importing either."""
 
 import math
 import sys

@@ -12,15 +12,14 @@ _MOST_STRETCHES = 4096
 
 
 class ComputeTimer:
-    """Measures what `RankBalancer.report` asks for.
+    """Measures how long this rank works on each step, for `RankBalancer.report`.
 
-        timer = ladle.torch.ComputeTimer(model)
-        for batch in loader.batches():
-            ...
-            balancer.report(timer.lap())
+    Call `balancer.report(timer.lap())` once a step. A lap covers loading, and each forward and
+    backward pass up to its last gradient. It leaves out DDP's broadcast of buffers, the wait for
+    the all-reduce, and the optimiser.
 
-    A lap covers loading, and each forward and backward pass up to its last gradient. So it leaves
-    out DDP's broadcast of buffers, the wait for the all-reduce, and the optimiser.
+    - `model`: the module being trained, with its DDP wrapper if it has one. The timer adds hooks
+      to it.
     """
 
     def __init__(self, model: Any) -> None:
@@ -56,7 +55,7 @@ class ComputeTimer:
         return float(seconds)
 
     def close(self) -> None:
-        """Take the hooks off the model, as pickling it needs."""
+        """Remove the timer's hooks from the model. Call this before you pickle the model."""
         while self._hooks:
             self._hooks.pop().remove()
 

@@ -51,7 +51,7 @@ def kept(make: Callable[[], T], *owners: Any) -> T:
 
 
 class Memory:
-    """What one step leaves for the next, for a model and the code of a loss function."""
+    """Values kept from step to step for one model and loss function, such as the size that fits."""
 
     def __init__(self) -> None:
         self.ceiling: float = math.inf
@@ -61,7 +61,7 @@ class Memory:
 
 
 class Sums(NamedTuple):
-    """What the micro-batches of one rank add up to."""
+    """The gradients, loss and outputs of one rank, summed over its micro-batches."""
 
     gradients: list[Any]
     loss: Any
@@ -76,9 +76,10 @@ class Accumulated:
     """The result of `accumulate`.
 
     Attributes:
-        gradients: those of the whole step, over all ranks.
-        loss: the step's mean loss, over all ranks, as a scalar tensor.
-        micro_batch_size: the size that was used.
+
+    - `gradients`: the gradients of the whole step, over all micro-batches and ranks.
+    - `loss`: the step's mean loss over all ranks, as a scalar tensor.
+    - `micro_batch_size`: the size that was used, which `"auto"` may have lowered.
     """
 
     def __init__(

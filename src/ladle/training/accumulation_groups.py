@@ -1,4 +1,4 @@
-"""A loader as a trainer needs it: the batches of one optimiser step at a time."""
+"""Takes a loader's batches in groups, one group for each optimiser step of a trainer."""
 
 import math
 import tempfile
@@ -36,7 +36,11 @@ class AccumulationGroups:
 
     `queue` holds what the trainer has not had yet. Until it calls `stepped`, a checkpoint stands
     before the group, since no trainer saves the gradients that it has accumulated.
+
+    An adapter sets `device` to its trainer's, so that batches for a GPU are copied ahead.
     """
+
+    device: Any = None
 
     def __init__(self, loader: Loader, ledger: Ledger | None) -> None:
         if ledger is not None and not isinstance(ledger, Ledger):
@@ -64,7 +68,7 @@ class AccumulationGroups:
         if self.view.restarts_on_break or not self.queue:
             self.view.end_loop()
             self._forget()
-            self._loop, self._fresh = EpochBatches(self.loader), True
+            self._loop, self._fresh = EpochBatches(self.loader, self.device), True
 
     def take(self, count: int) -> None:
         """Queue the next `count` batches, or as many as the epoch has left."""

@@ -1,4 +1,4 @@
-"""What adapters need of a batch beyond its public members. No function here changes a batch."""
+"""Gives adapters access to the internals of a batch. No function here changes a batch."""
 
 from itertools import pairwise
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ladle._keys import Ids
+from ladle.backends import Destination
 from ladle.batch import Batch, Converter, Cut, Facts, Rows, internals_of, slice_batch
 
 
@@ -27,6 +28,23 @@ def host_weights(batch: Batch) -> NDArray[np.float64]:
     """Return `batch.loss_weights` as a NumPy array, without a trip to the batch's device."""
     rows, facts, _ = internals_of(batch)
     return rows.weights(len(batch), facts.row_weight)
+
+
+def is_sent(batch: Batch) -> bool:
+    """Tell whether a batch is on a torch device, and its mask and weights went there with it."""
+    rows, _, converter = internals_of(batch)
+    return rows.sent is not None and rows.sent.converter is converter
+
+
+def as_gpu(device: Any) -> Any:
+    """Return a torch device if copies to it can run during a step, and otherwise None."""
+    destination = Destination(device)
+    return device if destination.sends and destination.transfer.overlaps(device) else None
+
+
+def sent_like(batch: Batch, data: Any, gpu: Any) -> Any:
+    """Move data that was made from a batch by its loader's transfer. With no GPU, return it."""
+    return data if gpu is None else facts_of(batch).find_converter(gpu).data(data)
 
 
 def is_even(batch: Batch) -> bool:

@@ -20,7 +20,14 @@ from ladle.training.batches import (
 
 
 class Evaluated(NamedTuple):
-    """The ids that were seen, in ascending order, their predictions, and each metric's mean."""
+    """The result of an `Evaluation`, as a named tuple.
+
+    Attributes:
+
+    - `ids`: the ids of the samples that were added, each once, in ascending order.
+    - `predictions`: the predictions for those ids in the same order, or None.
+    - `metrics`: a dict with each metric's mean over those samples.
+    """
 
     ids: Ids
     predictions: Any
@@ -28,6 +35,8 @@ class Evaluated(NamedTuple):
 
 
 class _Part(NamedTuple):
+    """The real rows of one call to `Evaluation.add`."""
+
     ids: Ids
     predictions: Any
     # For each row, the weighted sum of a metric and the sum of its weights.
@@ -35,12 +44,10 @@ class _Part(NamedTuple):
 
 
 class Evaluation:
-    """Collects what a model says about each row, and gives it back in the source's order.
+    """Collects predictions and metrics for each row, and returns them in the source's order.
 
-    evaluation = ladle.Evaluation()
-    for batch in loader.batches():
-        evaluation.add(batch, logits.argmax(1), loss=row_losses)
-    ids, predictions, metrics = evaluation.result()
+    Call `add` for each batch, and `result` at the end. Padding rows are left out and each sample
+    counts once, so the result does not depend on the batch size or the number of ranks.
     """
 
     def __init__(self) -> None:
@@ -49,12 +56,14 @@ class Evaluation:
         self._group = WORLD
 
     def add(self, batch: Batch | Any, predictions: Any = None, **metrics: Any) -> None:
-        """Keep copies of the values for a batch, a micro-batch or an array of ids.
+        """Record copies of the predictions and metrics for some rows.
 
-        Args:
-            batch: says which sample each row is, and which rows are padding.
-            predictions: one entry a row: an array or a tensor, or a tuple or dict of them.
-            metrics: one number a row, or `(values, weights)` with one of each a token.
+        - `batch`: a batch, a micro-batch or an array of ids. It says which sample each row is, and
+          which rows are padding.
+        - `predictions`: an array or a tensor with one entry for each row, or a tuple or dict of
+          those.
+        - `**metrics`: for each name, one number for each row, or `(values, weights)` with one of
+          each for every token.
         """
         ids, mask = identify(batch)
         predictions, metrics = own_rows(batch, (predictions, metrics))
@@ -71,10 +80,10 @@ class Evaluation:
             self._signature, self._group = facts_of(batch).signature, group_of(batch)
 
     def result(self, *, gather: bool = True) -> Evaluated:
-        """Return each sample once, as it was first added.
+        """Return `(ids, predictions, metrics)`, with each sample as it was first added.
 
-        Every rank of the loader's process group must call this, and gets the rows of all. Pass
-        `gather=False` for this rank's alone.
+        - `gather`: if true, every rank of the loader's process group must call this, and each gets
+          the rows of all ranks. If false, the result has only this rank's rows.
         """
         parts = self._parts
         if flag("gather", gather):

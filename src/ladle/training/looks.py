@@ -1,7 +1,7 @@
-"""Ways to take batches that cost a loader nothing: a look at one, and a validation.
+"""Lets an adapter inspect a batch, or run a validation, without moving the loader.
 
 A loop that takes a single batch and asks for no second has only *looked*. The cursor remembers
-where such a loop began, and an adapter goes back there before it begins its own.
+where such a loop began, and an adapter goes back there before it begins its own loop.
 """
 
 import weakref

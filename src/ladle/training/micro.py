@@ -1,4 +1,4 @@
-"""Where a step is cut, what a loss function is given, and how its answer is weighed."""
+"""Cuts a batch into micro-batches, and weights the losses that a loss function returns."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -25,7 +25,17 @@ Cut = Callable[[Any, Any], Any]
 
 
 class MicroBatch(NamedTuple):
-    """Some rows of a batch, in a form that can be traced. `rows` are their places in the batch."""
+    """The rows that `accumulate` gives to a loss function, as a named tuple that can be traced.
+
+    Attributes:
+
+    - `data`: the batch's data, cut to these rows.
+    - `mask`: True for each real row. For a mean or a sum, it is all True.
+    - `loss_weights`: each row's weight. `accumulate` applies these, so the loss function must not.
+    - `rows`: the places of these rows in the batch.
+    - `draws`, `draw_ids`: the draws of these rows and their ids, or None.
+    - `resets`: the batch's `resets` for these rows, or None.
+    """
 
     data: Any
     mask: Any
@@ -37,7 +47,7 @@ class MicroBatch(NamedTuple):
 
 
 class Ops(NamedTuple):
-    """The little that the frameworks spell differently."""
+    """The few tensor operations that each framework spells in its own way."""
 
     widen: Callable[[Any], Any]  # to float32 at least
     like: Callable[[Any, Any], Any]  # the first, in the dtype and the place of the second
@@ -46,7 +56,7 @@ class Ops(NamedTuple):
 
 
 class Weighed(NamedTuple):
-    """What to differentiate and the gradient to start from, then each row's loss and weight.
+    """A loss to differentiate and the gradient to start from, then each row's loss and weight.
 
     A mean or a sum counts as one row.
     """

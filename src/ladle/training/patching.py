@@ -1,4 +1,4 @@
-"""How an adapter changes a trainer's objects for one call, and leaves no trace."""
+"""Temporarily replaces attributes of a trainer's objects, and restores them afterwards."""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""A loader for tf.data and for Keras's own loops, which begin iterators as they please."""
+"""Wraps a loader for tf.data and Keras's own loops, which may start an iterator at any time."""
 
 import math
 import threading

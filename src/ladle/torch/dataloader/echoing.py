@@ -9,11 +9,11 @@ from ladle.sources.stream import Stream
 from ladle.torch.dataloader.epoch import Epoch, length_of_loop
 from ladle.torch.dataloader.progress import Place, Progress
 from ladle.torch.dataloader.state import load_place, save_place
-from ladle.torch.dataloader.transfer import Transfer
+from ladle.torch.dataloader.transfer import Delivery
 
 
 class _Samples:
-    """An epoch's samples, one by one. They can be taken up again at any of them."""
+    """An epoch's samples, one by one, with a state that can resume at any sample."""
 
     _samples: list[Any]  # the list that the epoch gave last
     _place: Place  # before that list
@@ -66,7 +66,7 @@ class EchoedEpoch:
     """The iterator of a `DataLoader` with `echo`. Its progress keeps the epoch's first place."""
 
     def __init__(self, loader: Any, before: Progress) -> None:
-        self._loader, self._transfer = loader, Transfer.of(loader)
+        self._loader, self._delivery = loader, Delivery.of(loader)
         self._samples = samples = _Samples(loader, before)
         assert samples.first.origin is not None and samples.first.origin.seed is not None
         echoing = _echoing(loader, samples, samples.first.origin.seed)
@@ -107,7 +107,7 @@ class EchoedEpoch:
             raise error.__cause__ or error from None
         if self.progress.echo.epoch:
             self._finish()
-        return data if self._transfer is None else self._transfer.finish(self._transfer.start(data))
+        return data if self._delivery is None else self._delivery.deliver(data)
 
     def resize(self, size: int) -> None:
         self.progress.echo.batch_size = size

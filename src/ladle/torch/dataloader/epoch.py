@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, Self
 
 from torch._utils import ExceptionWrapper
@@ -16,7 +16,7 @@ from ladle.torch.dataloader.reader import DatasetSpec, End
 from ladle.torch.dataloader.replay import Generators, sampler_epochs, set_epochs
 from ladle.torch.dataloader.snapshots import SELDOM, Snapshot, Tracker, has_state
 from ladle.torch.dataloader.state import present_place
-from ladle.torch.dataloader.transfer import Transfer
+from ladle.torch.dataloader.transfer import Delivery
 from ladle.torch.dataloader.workers import Failed, InlineWorker, Request, WorkerGroup, wait
 
 # Fixed, since it decides how the workers of an iterable interleave, which a saved echo relies on.
@@ -39,9 +39,10 @@ class Epoch:
             raise AssertionError("prefetch_factor must be greater than 0")
         self._loader, self._raw, self._batches = loader, raw, own_batch_sampler(loader)
         self._internals = internals_of(loader)
-        self._transfer = None if raw else Transfer.of(loader)
-        self._stages = self._transfer is not None and self._transfer.runs_ahead
-        self._depth = (loader.prefetch_factor or 2) if loader.num_workers else int(self._stages)
+        self._delivery = delivery = None if raw else Delivery.of(loader)
+        # Without workers nothing is read ahead, or the dataset's random draws would not be torch's.
+        self._stages = delivery is not None and delivery.runs_ahead and loader.num_workers > 0
+        self._depth = (loader.prefetch_factor or 2) if loader.num_workers else 0
         self._iterable = isinstance(loader.dataset, IterableDataset)
         self._in_order = loader.in_order or raw or not loader.num_workers
         self._persists = loader.persistent_workers and loader.num_workers > 0
@@ -257,8 +258,12 @@ class Epoch:
         if self._iterable:
             self._check_length(place.steps)
         failed = isinstance(data, (ExceptionWrapper, Failed))
-        if self._transfer is not None and not failed:
-            data = self._transfer.finish(request.staged or self._transfer.start(data))
+        if self._delivery is not None and not failed:
+            try:
+                data = self._delivery.deliver(data, request.staged)
+            except Exception as error:
+                # Like an error in reading, it takes this batch's place, and the epoch can go on.
+                data, failed = Failed(error), True
         if self._depth:
             self._ask(worker)
         if self._stages:
@@ -310,16 +315,21 @@ class Epoch:
         if self._group is not None and self._group is not self._internals.group:
             self._group.close()
         self._group = None
+        if self._delivery is not None:
+            self._delivery.rest()
 
     def _stage_next(self) -> None:
-        worker = self._turn[0]
-        worker.collect()
-        if self._transfer is not None and worker.requests and (request := worker.requests[0]).done:
-            good = request.data is not End and not isinstance(
-                request.data, (ExceptionWrapper, Failed)
-            )
-            if good and request.staged is None:
-                request.staged = self._transfer.start(request.data)
+        """Start to pin or copy the next batch, if its worker has sent it."""
+        worker = next((one for one in self._turn if one.requests), None)
+        if worker is None or self._delivery is None:
+            return
+        # If that worker has died, the wait for its batch will say so.
+        with suppress(RuntimeError):
+            worker.collect()
+        request = worker.requests[0]
+        good = request.data is not End and not isinstance(request.data, (ExceptionWrapper, Failed))
+        if request.done and good and request.staged is None:
+            request.staged = self._delivery.stage(request.data)
 
     def _check_length(self, steps: int) -> None:
         told = self._loader._IterableDataset_len_called  # noqa: SLF001

@@ -1,8 +1,10 @@
-"""What a `DataLoader` keeps for its loops and its saved state, out of its users' sight."""
+"""The private state that a `DataLoader` keeps from one loop to the next."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
+from ladle.backends import Destinations
 from ladle.torch.dataloader.workers import WorkerGroup
 
 
@@ -21,9 +23,15 @@ class Internals:
         self.group: WorkerGroup | None = None
         self.row_bytes: dict[object, Any] = {}
 
+    @cached_property
+    def destinations(self) -> Destinations:
+        """The owner of the pinned buffers and the side stream, which all of the loops share."""
+        return Destinations()
+
     def __getstate__(self) -> dict[str, Any]:
-        """A copy starts workers of its own."""
-        return vars(self) | {"group": None}
+        """A copy has workers and a transfer of its own."""
+        kept = {name: own for name, own in vars(self).items() if name != "destinations"}
+        return kept | {"group": None}
 
 
 def internals_of(loader: Any) -> Internals:

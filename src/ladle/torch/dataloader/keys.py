@@ -1,4 +1,4 @@
-"""A sampler's keys for one epoch, from the same generators at the same moments as in torch."""
+"""Takes one epoch's keys (dataset indices) from a sampler, with the same random draws as torch."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -40,9 +40,10 @@ def sampler_tracker(loader: Any, every: int = 1) -> Tracker:
 
 
 class Keys:
-    """Single keys where the loader cuts the batches, and otherwise whole indices.
+    """A sampler's output for one epoch.
 
-    A key's position is its number in the sampler's order.
+    A key is one dataset index if the loader has a `batch_size`, and otherwise whatever the sampler
+    gives for a whole batch. A key's position is its number in the sampler's order.
     """
 
     def __init__(self, loader: Any, saved: Snapshot | None, every: int) -> None:

@@ -1,4 +1,4 @@
-"""The drop-in itself: torch's arguments, and what Ladle adds to them."""
+"""The drop-in `DataLoader`: torch's arguments, plus resizing, a state, `echo` and `to`."""
 
 import copy
 import warnings
@@ -24,14 +24,20 @@ _T_co = TypeVar("_T_co", covariant=True)
 
 
 class DataLoader(data.DataLoader[_T_co]):  # type: ignore[misc]
-    """`torch.utils.data.DataLoader`, with the same arguments, batches and errors.
+    """A replacement for `torch.utils.data.DataLoader`, with the same batches and errors.
 
-    Its workers hand batches over through reused shared memory. It also has a `batch_size` that
-    can be set between any two batches, `state_dict` and `load_state_dict`, and two more arguments.
+    Its workers hand batches over through reused shared memory. You can set `batch_size` between
+    any two batches, and resume in mid-epoch with `state_dict` and `load_state_dict`.
 
-    Args:
-        echo: an `Echo`, to use each loaded sample several times.
-        to: a device for the batches. For CUDA they are copied one batch ahead, on a side stream.
+    - `dataset`, `*args`, `**kwargs`: as for torch's `DataLoader`.
+    - `echo`: an `Echo`, to use each loaded sample several times. Give its buffer in samples.
+    - `to`: a torch device for the batches. With workers, the next batch is copied to a CUDA device
+      during the step.
+
+    Attributes:
+
+    - `echo`: the `Echo` that was given, or None.
+    - `to`: the `torch.device` that was given, or None.
     """
 
     to: Any = None
@@ -100,15 +106,19 @@ class DataLoader(data.DataLoader[_T_co]):  # type: ignore[misc]
         return steps + max(0, rows - taken + (0 if batches.drop_last else size - 1)) // size
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the place after the last batch handed over.
+        """Return the position after the last batch that the loop got, for a checkpoint.
 
-        It is plain JSON values, apart from any state of the dataset's or the sampler's own.
+        The state is plain JSON values, apart from the states of a dataset or sampler that has its
+        own `state_dict`. Each rank saves its own.
         """
         self._warn_if_rebuilt()
         return state.save(self, self._progress)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next loop go on from a saved place, at the saved batch size."""
+        """Make the next loop continue from a saved position, at the saved batch size.
+
+        - `state_dict`: what `state_dict()` returned, on a loader that was built in the same way.
+        """
         self._warn_if_rebuilt()
         self._progress.idle = None, None
         progress, size = state.load(self, state_dict)

@@ -1,4 +1,4 @@
-"""How far a `DataLoader` has come in its epoch."""
+"""Records how far a `DataLoader` has come in its epoch."""
 
 import copy
 import zlib
@@ -11,7 +11,7 @@ from ladle.torch.dataloader.snapshots import Snapshot, Tracker
 
 
 class Origin(NamedTuple):
-    """What an epoch began with."""
+    """The workers' seed and the random generators at the start of an epoch."""
 
     seed: int | None  # of the workers. None until an epoch has begun
     # The generators as the sampler's iterator was made, and as it was first advanced.
@@ -43,7 +43,7 @@ class Place(NamedTuple):
 
 
 class Progress:
-    """Outlives the iterator that keeps it up to date, so that a `break` can be saved."""
+    """A loop's place. It outlives the loop's iterator, so a state can be saved after a `break`."""
 
     def __init__(self, place: Place | None = None) -> None:
         self.place = place or Place()

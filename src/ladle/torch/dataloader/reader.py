@@ -29,6 +29,8 @@ class End:
 
 
 class _Raised(NamedTuple):
+    """An iterable's error, kept among its items so that it comes again after a resize."""
+
     error: Exception
 
 
@@ -142,7 +144,7 @@ class Reader:
 
 
 def _gather(dataset: Any, keys: Any) -> list[Any] | None:
-    """Return the batch of a `TensorDataset` with one call a column, or None for the long way."""
+    """Return the batch of a `TensorDataset` by one call for each column, or None if it cannot."""
     subsets = []
     while type(dataset) is Subset:
         subsets.append(dataset.indices)
@@ -160,7 +162,7 @@ def _gather(dataset: Any, keys: Any) -> list[Any] | None:
         rows = torch.from_numpy(np.array(keys))
         return [tensor.index_select(0, rows) for tensor in dataset.tensors]
     except (IndexError, RuntimeError, TypeError, ValueError):
-        # Negative keys, another device, or a fault for which the long way has torch's own error.
+        # Negative keys, another device, or a fault that reading by sample reports as torch does.
         return None
 
 

@@ -1,4 +1,4 @@
-"""The random generators that a sampler may draw from, noted so that it can be run again."""
+"""Saves and restores the generators that a sampler may draw from, so that it can be run again."""
 
 import base64
 import random
@@ -61,7 +61,7 @@ class Generators:
 
     @contextmanager
     def at(self, mark: Mark, *, own: bool = True) -> Iterator[None]:
-        """Go back to a mark. The global generators are the user's, and come forward again."""
+        """Set the generators to a saved mark. The global ones are restored when the block ends."""
         now = list(map(_get, _GLOBALS))
         try:
             if own:

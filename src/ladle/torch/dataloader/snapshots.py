@@ -51,6 +51,8 @@ def has_state(value: Any) -> bool:
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles equal states to equal bytes, also if they hold tensors."""
+
     def reducer_override(self, value: Any) -> Any:
         # Torch's own pickle of a tensor holds its address, so equal states would differ.
         return backends.reduce_tensor(value)

@@ -1,4 +1,4 @@
-"""The saved form of a `DataLoader`'s progress. `docs/frameworks/torch.md` describes the format."""
+"""The saved form of a `DataLoader`'s progress. `docs/reference/formats.md` describes it."""
 
 import copy
 import json

@@ -1,4 +1,4 @@
-"""The life of a `DataLoader`'s worker. It is started, seeded and told of itself as torch's are."""
+"""The main loop of a `DataLoader`'s worker, with the same seeds and worker info as in torch."""
 
 import os
 import pickle

@@ -1,4 +1,4 @@
-"""What makes a `DataLoader`'s batches: the loop's own thread, or a group of processes."""
+"""The workers that make a `DataLoader`'s batches: processes, or the loop's own thread."""
 
 import math
 import os
@@ -46,7 +46,7 @@ class Request:
 
 
 class Failed:
-    """What the loop's own thread raised, kept until its batch is due."""
+    """An error of the training process, kept until its batch is due."""
 
     def __init__(self, error: Exception) -> None:
         self._error = error
@@ -193,7 +193,10 @@ class Worker(WorkerProcess):
         frames, wanted, request.reached = pickle.loads(message)
         if frames is not None:
             self._result_buffers.note(None, len(request.keys), wanted)
-            request.data = pickling.PickledResult(frames, request.result_buffer).open()
+            try:
+                request.data = pickling.PickledResult(frames, request.result_buffer).open()
+            except Exception as error:
+                request.data = Failed(error)
         request.done, request.result_buffer = True, None
 
 
