@@ -25,9 +25,7 @@ def as_device(to: Any) -> Any:
 
 def pinning_device() -> int | None:
     """Return the index of the current accelerator, or None if none can use pinned memory."""
-    accelerator = getattr(torch, "accelerator", None)  # Torch 2.5 has none.
-    if accelerator is None:
-        return torch.cuda.current_device() if torch.cuda.is_available() else None
+    accelerator = torch.accelerator
     if not accelerator.is_available() or accelerator.current_accelerator().type == "mps":
         return None
     return int(accelerator.current_device_index())
