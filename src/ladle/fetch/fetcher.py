@@ -161,7 +161,7 @@ class Fetcher:
             return
         # Any error belongs to the next step, which will raise it.
         with suppress(Exception):
-            coming = None
+            coming = engine.coming(plan)
             traits = self.spec.source.traits
             # A reader that takes hints does its own work ahead, and expects each read once.
             plain = self.spec.reads_by_column and traits.in_memory and not traits.lookahead

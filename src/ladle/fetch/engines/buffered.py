@@ -16,6 +16,7 @@ from ladle.fetch.engines.load_tracker import LoadTracker
 from ladle.fetch.engines.lookahead import Lookahead
 from ladle.fetch.engines.pooled import STEPS_SCHEDULED_AT_ONCE, PooledEngine
 from ladle.fetch.engines.prefetch_policy import PrefetchPolicy
+from ladle.fetch.engines.sent_ahead import Coming, assembled
 from ladle.fetch.pipeline.tasks import AssembleFromBuffer
 from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.samples.stats import StatsCollector
@@ -153,6 +154,23 @@ class BufferedEngine(PooledEngine):
         data = self._collate(run.places[rows], ids)
         run.taken += not peek
         return data, ids
+
+    def coming(self, plan: Plan) -> Coming | None:
+        if self._assemblies:
+            step, job = self._assemblies[0]
+            ids = step.padded([step.timeline.uses(span)[0] for span in step.spans])
+            return assembled(step, ids, job)
+        steps: list[Step] = []
+        if self._policy.reads_ahead and not (self._needs_assembly or self.holder):
+            self.lookahead(plan).advance(steps.append)
+        if not steps or last(steps[0].spans[-1]) > self._requested_to:
+            return None
+        step = steps[0]
+        places, ids = self._places(step, [step.timeline.uses(span) for span in step.spans])
+        if not self._loads.have_arrived(places):
+            return None
+        data = self._collate(places, ids)  # now, since the next fetch changes the buffer
+        return Coming(step, ids, lambda: data)
 
     def _begin_run(self, plan: Plan, step: Step) -> _Run | None:
         if self.holder or not (self._policy.reads_ahead and self._loads.buffer.by_column):

@@ -14,6 +14,7 @@ from ladle.sources.reader import Gather, Reader
 
 if TYPE_CHECKING:
     from ladle.fetch.engines.holder import Holder
+    from ladle.fetch.engines.sent_ahead import Coming
     from ladle.fetch.samples.failure import Failure
     from ladle.fetch.workers.job_queue import Position
     from ladle.fetch.workers.pool import Pool
@@ -86,6 +87,10 @@ class Engine(ABC):
     def lookahead(self, plan: Plan) -> Lookahead:
         """Return a lookahead that starts after the plan's next step."""
         return Lookahead(plan).skip()
+
+    def coming(self, plan: Plan) -> Coming | None:
+        """After a fetch, return the next step if workers have finished it. Nothing is taken."""
+        return None
 
     def position(self, step: Step) -> Position:
         """Return the queue priority of a step's jobs. The lowest position runs first."""

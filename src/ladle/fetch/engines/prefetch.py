@@ -10,6 +10,7 @@ from ladle.fetch.engines.chunks import ChunkSlice, ChunkStore, first, last
 from ladle.fetch.engines.lookahead import Lookahead
 from ladle.fetch.engines.pooled import STEPS_SCHEDULED_AT_ONCE, PooledEngine
 from ladle.fetch.engines.prefetch_policy import PrefetchPolicy
+from ladle.fetch.engines.sent_ahead import Coming, assembled
 from ladle.fetch.pipeline.tasks import AssembleBatch, ReadSamples
 from ladle.fetch.samples.columnar import ColumnarSamples, Layout, Part, Slab, join
 from ladle.fetch.samples.spec import PipelineSpec
@@ -95,6 +96,21 @@ class PrefetchEngine(PooledEngine):
             for chunk_slice in scheduled.slices:
                 self._store.discard(chunk_slice)
         return data, scheduled.ids
+
+    def coming(self, plan: Plan) -> Coming | None:
+        if not self._scheduled_steps:
+            return None
+        step, ids, slices, slab, assembly = self._scheduled_steps[0]
+        if assembly is not None:
+            return assembled(step, ids, assembly)
+        parts = [
+            Part(outcome.value, one.start, one.start + one.rows)
+            for one in slices
+            if (outcome := one.chunk.job.outcome) is not None
+        ]
+        if len(parts) < len(slices):
+            return None
+        return Coming(step, ids, lambda: join(parts, ids.tolist(), slab, private=False))
 
     def _start_over(self, plan: Plan, step: Step) -> None:
         """Discard the predicted steps, keep their samples as spare, and schedule `step`."""
