@@ -29,6 +29,7 @@ from ladle.training.batches import (
     host_mask,
     is_even,
     rows_of,
+    sent_like,
     with_rows,
 )
 from ladle.training.callers import keras_call
@@ -201,10 +202,11 @@ class _Adapter(DataAdapter):  # type: ignore[misc]
         return runs
 
     def _elements(self) -> Iterator[Any]:
+        gpu = parts.gpu()
         for batch in self._rewindable.batches(repeat=self._steps is not None):
             if NAME == "jax" and self._rewindable.use != "build":
                 own_steps.check_divides(batch)
-            yield self._element(batch)
+            yield sent_like(batch, self._element(batch), gpu)
 
     def get_numpy_iterator(self) -> Any:
         return data_adapter_utils.get_numpy_iterator(self._elements())

@@ -14,9 +14,10 @@ from ladle import _trees, backends
 from ladle._casts import named_array, warn_of_rounding
 from ladle._checks import whole
 from ladle.batch import Batch, own_microbatches
-from ladle.keras._backend import backend
+from ladle.keras._backend import NAME, backend
 from ladle.steering.loader_view import view_of
 from ladle.training.batches import (
+    as_gpu,
     facts_of,
     host_weights,
 )
@@ -86,6 +87,11 @@ def unpack(data: Any) -> tuple[Any, Any, Any]:
         )
     x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
     return x, y, weight
+
+
+def gpu() -> Any:
+    """Return the GPU on which Keras on torch computes, or None."""
+    return as_gpu(keras.ops.zeros((0,)).device) if NAME == "torch" else None
 
 
 def placed(data: Any) -> Any:

@@ -6,7 +6,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import keras
@@ -24,7 +24,7 @@ from ladle.keras._parts import Feeder, Part
 from ladle.keras._steps import CompiledSteps, Done, overrides, steps_of
 from ladle.steering import agreement
 from ladle.steering.rows import group_of
-from ladle.training.batches import among_replicas, facts_of, host_mask, is_even, rows_of
+from ladle.training.batches import among_replicas, facts_of, host_mask, is_even, rows_of, sent_like
 from ladle.training.micro import BATCH_NORM_WARNING
 from ladle.training.patching import patched
 
@@ -89,7 +89,8 @@ class Runner:
         outputs = []
         for micro in self._prepare(batch):
             data = [self._feeder.data(run.data, run.draws) for run in self._dealt(micro)]
-            inputs = [(parts.placed(parts.unpack(one)[0]),) for one in data]
+            xs = sent_like(micro, [parts.unpack(one)[0] for one in data], self._gpu)
+            inputs = [(parts.placed(x),) for x in xs]
             results = self._steps.run_each(
                 CompiledSteps.predict, self._filled(inputs), self._ones()
             )
@@ -175,6 +176,10 @@ class Runner:
         """Repeat the first replica's values for replicas without rows, as some layers need rows."""
         return values + values[:1] * (self._replicas - len(values))
 
+    @cached_property
+    def _gpu(self) -> Any:
+        return parts.gpu()
+
     def _ones(self) -> list[Any]:
         if self._steps.replicas is None:
             return []
@@ -200,7 +205,7 @@ class Runner:
             if masks is not None:
                 weights = parts.importance(runs[replica]).astype(np.float32)
                 part = part._replace(real=masks[replica], weights=weights)
-            placed.append(parts.placed(part))
+            placed.append(parts.placed(sent_like(runs[replica], part, self._gpu)))
         arguments, shares = [(part,) for part in placed], [part.share for part in placed]
         options = {"training": self._training, "reports": self._reports}
         if self._own_step:

@@ -12,6 +12,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
 from ladle import backends
 from ladle.batch import Batch
 from ladle.loader import Loader
@@ -19,6 +21,7 @@ from ladle.steering.loader_view import view_of
 from ladle.torch._trainer_ranks import follow_trainer
 from ladle.training.accumulation_groups import AccumulationGroups
 from ladle.training.callers import lightning_is_fetching
+from ladle.training.epoch import batches_for
 from ladle.training.looks import batches_of_a_copy, rewind
 
 
@@ -50,6 +53,14 @@ class _Feed:
                 "This came from a DataModule that has no Trainer. Pass the DataModule itself, as "
                 "in trainer.fit(model, datamodule)."
             )
+
+    def _device(self) -> Any:
+        """Return the device to copy batches to ahead, or None if a hook wants them on the host."""
+        owners = self.trainer.lightning_module, self.trainer.datamodule
+        hooks = "on_before_batch_transfer", "transfer_batch_to_device"
+        if any(is_overridden(hook, owner) for hook in hooks for owner in owners):
+            return None
+        return self.trainer.strategy.root_device
 
     def _converted(self, batch: Batch) -> Batch:
         # Lightning moves a batch to the device, but does not look inside to set the precision.
@@ -90,6 +101,7 @@ class TrainingFeed(_Feed):
         if (fetcher := self.trainer.fit_loop._data_fetcher) is not None:
             # Lightning would read ahead in a stream to find the last batch. The feed tells it.
             fetcher.prefetch_batches = 0
+        self.groups.device = self._device()
         # Not in the constructor, or a feed that the user made to look at would replace this one.
         if isinstance(owner := self.trainer.datamodule, FeedOwner):
             owner._feed = self
@@ -171,7 +183,8 @@ class EvaluationFeed(_Feed):
     def _batches(self) -> Iterator[Batch]:
         self._check_trainer()
         rewind(self.loader)
-        batches, view, sizing = self.loader.batches(), view_of(self.loader), None
+        batches = batches_for(self.loader, self._device())
+        view, sizing = view_of(self.loader), None
         while True:
             if view.plan.sizing is not sizing and view.plan.epoch == 0:
                 sizing = view.plan.sizing

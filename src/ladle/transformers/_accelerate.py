@@ -37,6 +37,7 @@ def prepare(accelerator: Any, loader: Loader, *, ledger: Ledger | None = None) -
         )
     follow_accelerator(loader, accelerator)
     groups = AccumulationGroups(loader, ledger)
+    groups.device = accelerator.device
     accelerator.register_for_checkpointing(groups)
     return _Prepared(accelerator, groups)
 

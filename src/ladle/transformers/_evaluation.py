@@ -11,6 +11,7 @@ from ladle import backends
 from ladle._keys import Ids
 from ladle.batch import Batch
 from ladle.loader import Loader
+from ladle.training.epoch import batches_for
 from ladle.training.looks import rewind
 from ladle.transformers._inputs import Inputs
 from ladle.transformers._objective import Objective
@@ -71,7 +72,7 @@ class EvaluationFeed:
         self._ids, state = [], self._accelerator.gradient_state
         state._add_dataloader(self)  # noqa: SLF001
         try:
-            for inputs in map(self._inputs, self.loader.batches()):
+            for inputs in map(self._inputs, batches_for(self.loader, self._accelerator.device)):
                 self.end_of_dataloader, self._rows = self.loader.epoch > 0, len(inputs.batch)
                 self._lay_out(backends.gather_over_ranks(inputs.batch.ids[: inputs.real]))
                 self._latest = inputs

@@ -100,6 +100,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return super().get_train_dataloader()
         forget_evaluation(self)
         groups = AccumulationGroups(self._sharded(self.train_dataset), self._ledger)
+        groups.device = self.args.device
         self._follow.run = Run(groups, self.args, self._inputs)
         return self._follow.run
 
