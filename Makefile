@@ -23,7 +23,7 @@ OR_NONE := $(if $(ARGS),|| test $$? = 5)
 SIDE_BY_SIDE = --jobs=2 --keep-going --no-print-directory --old-file=$(VENV)/ready \
 	$(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
 
-.PHONY: demo check test test-quick test-main test-ray $(KERAS) test-oldest test-core test-hosts lint soak ship bench clean
+.PHONY: demo check test test-quick test-main test-ray $(KERAS) test-oldest test-core test-gpu test-hosts lint soak ship bench clean
 
 demo: .venv-demo/ready
 	@mkdir -p build
@@ -67,6 +67,18 @@ test-oldest: .venv-oldest/ready
 test-core: $(CORE)/ready
 	$(CORE)/bin/python $(PYTEST) -p auto_skip $(ARGS)
 
+# The tests of tests/gpu on a real GPU, and then the timings. `make test` runs them on a CPU double.
+test-gpu:
+	@if nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU'; \
+	then $(MAKE) --no-print-directory on-gpu; \
+	else echo "test-gpu was skipped: nvidia-smi finds no GPU."; fi
+
+.PHONY: on-gpu
+on-gpu: .venv-gpu/ready
+	@.venv-gpu/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and f"torch {torch.__version__} cannot use this GPU. Install a build for your driver in .venv-gpu, and run this again.")'
+	LADLE_TEST_DEVICE=cuda .venv-gpu/bin/python -m pytest tests/gpu $(ARGS) -n 0
+	.venv-gpu/bin/python -m benchmarks.gpu
+
 # Four hosts and an S3 server, as network namespaces. It needs Linux, root and iproute2.
 test-hosts: .venv-test/ready
 	.venv-test/bin/python tests/tools/hosts $(ARGS)
@@ -87,7 +99,7 @@ bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv-demo .venv-test .venv-oldest .venv-core-* .venv-bench build dist
+	rm -rf .venv-demo .venv-test .venv-oldest .venv-core-* .venv-bench .venv-gpu build dist
 
 FLOORS = $(PYTHON) tests/tools/floors.py
 # These floors are installed last, over what pip chose. huggingface_hub asks for a newer click, and
@@ -98,6 +110,7 @@ LAST := '^(click|fsspec|s3fs)=='
 .venv-oldest/ready: GROUP = --group oldest --requirement .venv-oldest/floors.txt
 .venv-oldest/ready: FIRST = $(FLOORS) | grep -vE $(LAST) > .venv-oldest/floors.txt
 .venv-oldest/ready: BARE = $$($(FLOORS) | grep -E $(LAST))
+.venv-gpu/ready: GROUP = --group gpu
 .venv-bench/ready: GROUP = --group bench
 .venv-bench/ready: BARE = --group bench-bare
 $(CORE)/ready: GROUP = --group core
