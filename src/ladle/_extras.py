@@ -13,7 +13,7 @@ from ladle._warnings import warn
 # - newest: the newest that is tested. A newer one gets a warning. Only the trainers have this,
 #   since their adapters use private names, which any minor release may change.
 RELEASES: dict[str, tuple[str | None, str, str | None]] = {
-    "accelerate": ("1.12", "1.12", "1.16"),
+    "accelerate": ("1.13", "1.13", "1.16"),
     "keras": ("3.15", "3.15", "3.16"),
     "lightning": ("2.5", "2.5", "2.6"),
     "transformers": ("5.19", "5.19", "5.27"),

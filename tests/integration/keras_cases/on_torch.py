@@ -132,7 +132,7 @@ def test_each_reduction_with_sample_weights_padding_and_micro_batches(reduction)
 def test_padding_and_a_weight_for_each_row_of_sequences():
     model = keras.Sequential([keras.Input((3, 1)), layers.Dense(1)])
     model.compile(loss="mse")
-    x, weights = X[:, :, None], np.arange(N, dtype=np.float32)
+    x, weights = X[:, :, None], np.arange(N, dtype=np.float32)[:, None]
     wanted = model.test_on_batch(x, x, weights)
     batch = next(Loader((x, x, weights), 24, last="pad").batches())
     assert train_on_batch(model, batch).logs["loss"] == pytest.approx(wanted, rel=1e-5)

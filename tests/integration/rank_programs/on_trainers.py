@@ -193,7 +193,7 @@ def check_accelerate(rank, expected, loss):
         {"dp_shard_size": 2, "cp_size": 2},
         {"dp_replicate_size": 2, "dp_shard_size": 2},
     ]
-    if minor(accelerate.__version__) >= (1, 16):  # 1.12 refuses this layout itself
+    if minor(accelerate.__version__) >= (1, 16):  # older releases refuse this layout
         layouts.append({"dp_replicate_size": 2, "tp_size": 2})
     for sizes in layouts:
         accelerator = accelerator_of(**sizes)

@@ -48,6 +48,9 @@ def crashing(log, crashes):
         del os.environ["RANK"], os.environ["WORLD_SIZE"]
         with pytest.raises(StateError, match=r"Ray Train has 2 worker.*world_size=1"):
             ladle.ray.restore(with_ray.make_loader(0))
+        # Ray 2.53 fails at the end if it finds no group to destroy.
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
 
     return train
 
