@@ -108,7 +108,14 @@ def as_parquet(tables, folder, statistics=True):
         path = folder / f"{number}.parquet"
         # pyarrow cannot cut a record of string views into row groups.
         rows = None if "string_view" in str(table.schema) else 2
-        pq.write_table(table, path, row_group_size=rows, write_statistics=statistics)
+        try:
+            pq.write_table(table, path, row_group_size=rows, write_statistics=statistics)
+        except pa.ArrowNotImplementedError:
+            assert rows is None  # pyarrow 18 cannot write string views at all.
+            return None
+        read, written = (str(own.types) for own in (pq.read_schema(path), table.schema))
+        if read.count("duration") < written.count("duration"):
+            tables[number] = pq.read_table(path)  # pyarrow 18 reads those in a map as integers.
     return ladle.Parquet(folder)
 
 

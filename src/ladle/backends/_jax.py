@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from ladle._casts import warn_of_rounding
+from ladle._extras import require
 
 
 class GlobalRows(NamedTuple):
@@ -80,6 +81,7 @@ def all_reduce(values: NDArray[Any], processes: tuple[int, ...] | None = None) -
 
 @cache
 def _over_devices(processes: tuple[int, ...] | None) -> tuple[Any, Any]:
+    require("jax", "jax", "Training on several processes", needed="0.8")
     devices = [one for one in jax.devices() if processes is None or one.process_index in processes]
     mesh = Mesh(devices, "all")
     everywhere = NamedSharding(mesh, PartitionSpec())

@@ -98,6 +98,6 @@ def _tokenizer(name: str) -> Any:
             ) from error
     if ":" in name and not os.path.isdir(name):
         return users_code.find(name)
-    return require("transformers", "transformers", "--tokenizer").AutoTokenizer.from_pretrained(
-        name
-    )
+    # Unlike the Trainer, `AutoTokenizer` needs no recent release.
+    transformers = require("transformers", "transformers", "--tokenizer", needed="4.0")
+    return transformers.AutoTokenizer.from_pretrained(name)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ladle import _trees, backends
+from ladle._extras import require
 from ladle.backends import _jax
 from ladle.batch import Batch
 from ladle.jax._global_placement import spans_processes
@@ -76,10 +77,16 @@ def accumulate(
     own_params, own_args, own_scale = jax.tree.map(_own_copy, (params, args, loss_scale))
     options = reduction, own_args, cut, own_scale, noise_scale, all_reduce
     spans = any(map(spans_processes, jax.tree.leaves((params, args))))
-    with jax.set_mesh(None) if spans else nullcontext():
+    with _without_a_mesh() if spans else nullcontext():
         step = _Jax(own_params, batch, loss_fn, micro_batch_size, *options)()
         step.gradients = jax.tree.map(_laid_out_like, step.gradients, params)
     return step
+
+
+def _without_a_mesh() -> Any:
+    require("jax", "jax", "Training on several processes", needed="0.8")
+    # An empty mesh, since jax 0.8 does not take None.
+    return jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ()))
 
 
 def _own_part(batch: Batch) -> Batch:

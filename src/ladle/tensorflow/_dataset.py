@@ -189,7 +189,7 @@ def _spec_maker(loader: Loader) -> Callable[[Any], Any]:
 
     def spec(column: Any) -> Any:
         if column is None:
-            return tf.NoneTensorSpec()
+            return tf.type_spec_from_value(None)
         shape = [None if axis < free else size for axis, size in enumerate(column.shape)]
         if isinstance(column, tf.RaggedTensor):
             shape[1 : 1 + column.ragged_rank] = [None] * column.ragged_rank

@@ -69,10 +69,18 @@ def _objects(values: list[Any]) -> Reader:
     return Dataset(values, RECORDS if isinstance(next(items, None), (dict, tuple)) else None)
 
 
+def _nbytes(column: Any) -> int:
+    try:
+        return int(column.nbytes)
+    except TypeError:
+        # Older releases of pyarrow cannot measure the view types. This counts whole buffers.
+        return int(column.get_total_buffer_size())
+
+
 def arrow_column(column: Any, name: str, joined_up_to: int = _JOINED_UP_TO) -> Reader:
     """Return a reader of an Arrow column, and warn if its values cannot be read exactly."""
     check_nesting(column.type, name)
-    joins = column.nbytes <= joined_up_to or len(_chunks(column)) == 1
+    joins = _nbytes(column) <= joined_up_to or len(_chunks(column)) == 1
     seen = survey(column)
     column_type, losses = column_type_of(column.type, seen.gaps, seen.shape()), list[str]()
     source: Reader
