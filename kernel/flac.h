@@ -111,7 +111,7 @@ static ALWAYS_INLINE bool flac_residuals(FlacBits *bits, int32_t *block, unsigne
     return true;
 }
 
-static ALWAYS_INLINE void flac_predict(int32_t *block, unsigned size, const int64_t *restrict weights,
+static ALWAYS_INLINE void flac_predict(int32_t *block, unsigned size, const int64_t *__restrict weights,
                                        int order, unsigned shift) {
     int64_t last = block[order - 1];
     for (int32_t *at = block + order; at < block + size; at++) {
@@ -190,7 +190,7 @@ static unsigned flac_block_header(FlacBits *bits, FlacStream stream, uint64_t nu
 }
 
 /* Turn a pair that is stored as a difference into left and right. */
-static void flac_unmix(int32_t *restrict first, int32_t *restrict second, unsigned size, unsigned layout) {
+static void flac_unmix(int32_t *__restrict first, int32_t *__restrict second, unsigned size, unsigned layout) {
     for (unsigned at = 0; at < size; at++) {
         uint32_t one = first[at], other = second[at];
         if (layout == FLAC_LEFT_SIDE) {
@@ -206,8 +206,8 @@ static void flac_unmix(int32_t *restrict first, int32_t *restrict second, unsign
 }
 
 /* Write one channel as float32, and tell whether all its samples fit the depth. */
-static ALWAYS_INLINE bool flac_scale(const int32_t *restrict block, unsigned size, unsigned depth,
-                                     float *restrict out, size_t step) {
+static ALWAYS_INLINE bool flac_scale(const int32_t *__restrict block, unsigned size, unsigned depth,
+                                     float *__restrict out, size_t step) {
     const uint32_t half = 1u << (depth - 1);
     const float scale = 1.0f / (float)half;
     uint32_t seen = 0;

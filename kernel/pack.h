@@ -130,7 +130,7 @@ static int find_values(const Py_buffer *segments, const Py_buffer *starts, PyObj
     }                                                               \
     break
 
-static ALWAYS_INLINE void widen(Values values, int32_t count, int64_t *restrict out) {
+static ALWAYS_INLINE void widen(Values values, int32_t count, int64_t *__restrict out) {
     switch (values.kind) {
     case 1: WIDEN(uint8_t);
     case -1: WIDEN(int8_t);
@@ -150,9 +150,9 @@ typedef struct {
     int64_t *out, *marks, closing, padding;
 } Packing;
 
-static ALWAYS_INLINE void mark(Segment segment, const int64_t *restrict tokens,
-                               int64_t *restrict labels, size_t places) {
-    int64_t *restrict positions = labels + places, *restrict documents = positions + places;
+static ALWAYS_INLINE void mark(Segment segment, const int64_t *__restrict tokens,
+                               int64_t *__restrict labels, size_t places) {
+    int64_t *__restrict positions = labels + places, *__restrict documents = positions + places;
     if (segment.document < 0)
         for (int64_t at = 0; at < segment.size; at++) labels[at] = IGNORED_LABEL;
     else if (segment.size) {
