@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -82,7 +83,7 @@ def command(report_path: str | None) -> None:
         resumed = _broken_run(images, labels)
     runs = {
         "unbroken, on 8 threads": unbroken,
-        "inline, then on 2 processes": resumed,
+        "inline, then on 2 workers": resumed,
     }
     rows = [(name, *_score(model, *test)) for name, model in runs.items()]
     print_table(rows, ("", "cyan", "cyan"), header=("Run", "Test accuracy", "Hash of the weights"))
@@ -159,7 +160,8 @@ def _broken_run(images: Any, labels: Any) -> digits.Model:
 
 def _resume(folder: Path) -> None:
     model, data = _load(folder / "model.npz"), _load(folder / "data.npz")
-    with _loader((data["images"], data["labels"]), 2) as loader:
+    workers = 2 if os.name == "posix" else Threads(2)  # Windows has no worker processes.
+    with _loader((data["images"], data["labels"]), workers) as loader:
         loader.load_state_dict(json.loads((folder / "loader.json").read_text()))
         for batch in islice(_steered(loader), _STEPS - _STOP):
             digits.learn(model, batch)
