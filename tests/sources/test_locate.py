@@ -81,3 +81,13 @@ def test_what_cannot_be_located_is_refused(tmp_path):
         ladle.Concat([source, {"id": np.arange(3)}]).locate([0, 10])
     with pytest.raises(TypeError, match="not all read from files"):
         ladle.split(np.arange(4), [2, 2])[0].locate(0)
+
+
+def test_a_mix_locates_no_ids():
+    sources, ids = ladle.Mix([range(3), range(4)]).locate([])
+    assert sources.tolist() == ids.tolist() == []
+
+
+def test_an_option_for_windows_is_refused_elsewhere():
+    with pytest.raises(TypeError, match="point=, which only a subset of Windows takes"):
+        ladle.subset(range(5), [1, 2]).locate(0, point=1)

@@ -120,7 +120,7 @@ class Mix(Settings):
         - `ids`: ids of the mix, such as `batch.ids`.
         """
         ids, end = np.asarray(ids), 2**63 if self._spec.length is None else len(self._spec.joined)
-        if ids.dtype.kind not in "iu" or ((ids < 0) | (ids > end - 1)).any():
+        if ids.size and (ids.dtype.kind not in "iu" or ((ids < 0) | (ids > end - 1)).any()):
             raise IndexError(f"The ids of this Mix run from 0 to {end - 1}.")
         return self._spec.ids.locate(ids.astype(np.int64))
 

@@ -104,7 +104,9 @@ class Subset(TableSource["SubsetReader"]):
         """
         if isinstance(self._whole, Source) and hasattr(self._whole, "locate"):
             return self._whole.locate(self._in_whole(ids), **options)
-        return locate(self._reader, ids, **options)
+        if options:
+            raise TypeError(f"locate got {min(options)}=, which only a subset of Windows takes.")
+        return locate(self._reader, ids)
 
     def __getattr__(self, name: str) -> Any:
         if name in attributes.NAMES and self._whole is not None:
