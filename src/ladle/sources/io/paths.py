@@ -66,8 +66,6 @@ def find(
         raise ValueError("The list of paths is empty. If it came from a glob, check the pattern.")
     files: list[File] = []
     choice = _Choice(wanted, deep, hidden)
-    # Skip the warning for images, where numbers in the names do not imply an order.
-    checks_order = warn and what != "images"
     remote = RemoteFiles(storage_options or {}, choice.takes, deep)
     entries = sorted(entries, key=str) if isinstance(paths, (set, frozenset)) else entries
     remote.look_ahead(_urls(entries))
@@ -96,8 +94,8 @@ def find(
             raise ValueError("A path is empty. Write '.' for the working folder.")
         for found in _expanded(text, files_at_each):
             files += found
-            if checks_order and (pair := _misordered(found)):
-                checks_order = False
+            if warn and (pair := _misordered(found)):
+                warn = False
                 _warnings.warn(
                     f"Files are sorted as text, so {pair[0]} comes before {pair[1]}. For the order "
                     'of their numbers, give a range, as in "part.{0..11}", or a list; that '

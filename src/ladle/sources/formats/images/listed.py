@@ -222,7 +222,7 @@ def _found(name: str, files: Any, storage: Storage) -> list[File]:
                 if held
                 else f"Row {row} of {name} is {entry!r:.80}. Give a path, or leave that row out."
             )
-    return storage.find(files, wanted=is_image, deep=True, hidden=HIDDEN, what="images")
+    return storage.find(files, wanted=is_image, deep=True, hidden=HIDDEN, what="images", warn=False)
 
 
 def _paired(images: list[File], masks: list[File]) -> list[File]:

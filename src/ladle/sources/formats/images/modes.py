@@ -78,17 +78,17 @@ def stored(data: bytes, reopen: Callable[[bytes], Any], losses: list[Loss]) -> N
     if image.tile and image.tile[0][0] == "libtiff":
         raw = _NATIVE.get(raw, raw)
     if raw == "LA;16B":
-        pixels = _window_cache(image, "RGBA").view(">u2").astype(np.uint16)
+        pixels = _decoded_as(image, "RGBA").view(">u2").astype(np.uint16)
     elif bits == 16 and len(image.getbands()) > 1:
-        low = _window_cache(reopen(data), raw[:-1] + _OPPOSITE[raw[-1]])
-        pixels = _window_cache(image, raw).astype(np.uint16) << 8 | low
+        low = _decoded_as(reopen(data), raw[:-1] + _OPPOSITE[raw[-1]])
+        pixels = _decoded_as(image, raw).astype(np.uint16) << 8 | low
     else:
-        pixels = _restored(_window_cache(image, raw), image, raw, bits)
+        pixels = _restored(_decoded_as(image, raw), image, raw, bits)
     losses += _left_out(image)
     return pixels
 
 
-def _window_cache(image: Any, raw: str) -> NDArray[Any]:
+def _decoded_as(image: Any, raw: str) -> NDArray[Any]:
     """Decode an image by the raw mode `raw`."""
     if raw != _raw_mode(image):
         image.tile = [_with_raw_mode(tile, raw) for tile in image.tile]

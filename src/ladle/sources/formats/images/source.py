@@ -172,6 +172,7 @@ def image_files(root: Path, storage: Storage, reader: str) -> list[File]:
         deep=True,
         hidden=HIDDEN,
         what="images",
+        warn=False,  # numbers in the names of images do not imply an order
     )
     others = [file.path for file in files if file.path.lower().endswith(_OTHER_ENDINGS)]
     if not others:
