@@ -24,7 +24,6 @@ class OutOfTime(LadleError):
     """A trial did not finish before the profile's deadline."""
 
 
-
 class TimeLimit:
     """Runs work on a thread, and abandons the thread if it has not ended by the deadline."""
 

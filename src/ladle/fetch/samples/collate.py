@@ -17,7 +17,7 @@ from ladle.fetch.copying import private_copy, too_deep
 from ladle.fetch.samples.on_error import filled, with_repair
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
-_MOST_AXES = 63  # NumPy has 64, and one is for the rows
+MOST_AXES = 63  # NumPy has 64, and one is for the rows
 _NUMERIC = (*_NUMBERS, np.ndarray)
 # NumPy may change the values of these scalars, even when all rows have the same class.
 _CHANGEABLE = (int, np.datetime64, np.timedelta64, np.flexible)
@@ -65,9 +65,9 @@ def as_array(value: Any) -> NDArray[Any] | None:
             first, depth = first[0], depth + 1
         if not isinstance(first, _NUMBERS):
             return None
-        if depth > _MOST_AXES:
+        if depth > MOST_AXES:
             raise Loss(
-                f"Its numbers have {depth} axes, and the limit is {_MOST_AXES}. Flatten them."
+                f"Its numbers have {depth} axes, and the limit is {MOST_AXES}. Flatten them."
             )
         try:
             array = exact_array(value)

@@ -44,7 +44,7 @@ class Failure:
             return cls(error, cause.__cause__)
         message = (
             f"Sample {index} failed in {stage}: {describe(cause)}. "
-            "Mend that sample, or leave it out of the source."
+            "Mend that sample or the code that failed on it, or leave the sample out."
         )
         return cls(SampleError(message, index), cause)
 

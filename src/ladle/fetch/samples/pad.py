@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ladle import _warnings
 from ladle._assignments import Settings
 from ladle._checks import one_of, whole
-from ladle.fetch.samples.collate import PADDED_LABELS, OwnCollate, pending_warnings
+from ladle.fetch.samples.collate import MOST_AXES, PADDED_LABELS, OwnCollate, pending_warnings
 from ladle.fetch.samples.pad_columns import pad_columns
 from ladle.fetch.samples.pad_rule import MASK, Padded, Rule, Sizes, spell
 from ladle.fetch.samples.pad_samples import pad_samples
@@ -19,7 +19,6 @@ from ladle.sources.schema.forms import Forms
 
 _VALUES = (numbers.Number, np.generic, str)
 _MOST_LENGTH = 100_000_000
-_MOST_AXES = 63  # NumPy has 64, and one is for the rows
 
 
 class Padding(NamedTuple):
@@ -182,7 +181,7 @@ def varying_axes(pad: Pad) -> int:
     def count(axis: Any) -> int:
         if isinstance(axis, (dict, tuple)):
             return max(map(count, axis.values() if isinstance(axis, dict) else axis))
-        return _MOST_AXES if axis < 0 else int(axis) + 1
+        return MOST_AXES if axis < 0 else int(axis) + 1
 
     return count(pad._axis)  # noqa: SLF001
 
@@ -254,8 +253,8 @@ def _checked_length(length: Any) -> Any:
 
 def _checked_axis(axis: Any) -> int | tuple[int, ...]:
     if not isinstance(axis, (tuple, list)):
-        return whole("axis", axis, -_MOST_AXES, _MOST_AXES - 1)
-    axes = tuple(whole("axis", own, -_MOST_AXES, _MOST_AXES - 1) for own in axis)
+        return whole("axis", axis, -MOST_AXES, MOST_AXES - 1)
+    axes = tuple(whole("axis", own, -MOST_AXES, MOST_AXES - 1) for own in axis)
     if not axes or len(set(axes)) < len(axes):
         raise ValueError(f"axis is {axis!r:.80}. Name at least one axis, and each once.")
     return axes

@@ -19,11 +19,10 @@ from ladle.fetch.samples.spec import PipelineSpec
 from ladle.fetch.transport.arena import Address, Arena, Bytes, Mappings
 from ladle.fetch.transport.basics import file_behind
 from ladle.fetch.transport.packed import pack_if_worthwhile
-from ladle.fetch.transport.pickling import register_classes, set_aside
+from ladle.fetch.transport.pickling import aligned, register_classes, set_aside
 from ladle.sources.memory.dataset import Dataset
 
 _SHARED_FROM_BYTES = 1024
-_ALIGNMENT = 64
 
 
 class PickledSpec(NamedTuple):
@@ -65,7 +64,7 @@ def load(pickled: bytes, buffers: list[Any]) -> tuple[PipelineSpec, dict[int, ty
 def pack(spec: PipelineSpec, arena: Arena) -> tuple[PickledSpec, Bytes | None]:
     """Return what to send to each worker, and the shared memory to keep while any may start."""
     pickled, buffers = dump(spec, Pickler, _SHARED_FROM_BYTES)
-    sizes = [-(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT for buffer in buffers]
+    sizes = [aligned(buffer.nbytes) for buffer in buffers]
     memory = arena.allocate(sum(sizes)) if buffers else None
     if memory is None:
         return PickledSpec(pickled, [bytearray(buffer) for buffer in buffers]), None
