@@ -1,11 +1,12 @@
 """Measure Ladle beside its peers. Exits with 1 if a target is missed or a contender fails.
 
-A headline row that is run whole, five times or more, replaces its line in the manual.
+A run of all the default rows replaces the figures in the manual. A run of some rows only prints.
 """
 
 import argparse
 import json
 import sys
+import time
 from dataclasses import asdict
 
 from . import manual, report, runner
@@ -17,7 +18,10 @@ OUTPUT = runner.ROOT / "build" / "benchmarks.json"
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "rows", nargs="*", metavar="ROW", help=f"{', '.join(ROWS)} (default: up to growth)"
+        "rows",
+        nargs="*",
+        metavar="ROW",
+        help=f"{', '.join(ROWS)} (default: up to {[*HEADLINES][-1]})",
     )
     parser.add_argument("--repeats", type=int, default=5, help="runs per contender (default: 5)")
     parser.add_argument("--only", metavar="NAMES", help="the contenders to run, such as ladle,bare")
@@ -37,32 +41,39 @@ def parse_arguments():
     return tables, chosen, args.repeats
 
 
+def is_whole(record):
+    """Tell whether a run has every contender of every default row, five times or more."""
+    runs = {name: set(table["runs"]) for name, table in record["tables"].items()}
+    tables = (table for row in HEADLINES.values() for table in row)
+    return record["repeats"] >= 5 and all(
+        runs.get(one.name) == set(one.contenders) for one in tables
+    )
+
+
 def main():
     tables, chosen, repeats = parse_arguments()
     record = {"machine": report.machine(), "repeats": repeats, "tables": {}}
     print(report.heading(record["machine"], repeats), flush=True)
     OUTPUT.parent.mkdir(exist_ok=True)
-    failed, published = [], [table.name for tables in HEADLINES.values() for table in tables]
+    failed = []
     for table in tables:
         names = [name for name in table.contenders if name in chosen]
         if not names:
             continue
+        began = time.monotonic()
         result = runner.run_table(table, names, repeats)
+        result["seconds"] = round(time.monotonic() - began)
         targets = table.targets(report.medians(result["runs"], table.metrics))
         print(report.section(table, result, targets), flush=True)
         if result["failures"] or any(target.verdict == "MISSED" for target in targets):
             failed.append(table.name)
-        if (
-            table.name in published
-            and repeats >= 5
-            and len(result["runs"]) == len(table.contenders)
-        ):
-            manual.publish(table, result, targets, published)
 
         verdicts = [asdict(target) | {"verdict": target.verdict} for target in targets]
         record["tables"][table.name] = result | {"metrics": table.metrics, "targets": verdicts}
         # After every table, so that an interrupted run keeps what it measured.
         OUTPUT.write_text(json.dumps(record, indent=2) + "\n")
+    if is_whole(record):
+        manual.publish(record)
     if failed:
         sys.exit(f"Missed or failed: {', '.join(failed)}.")
 

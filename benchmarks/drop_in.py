@@ -60,10 +60,12 @@ def beside(table, names, metric="rate", goal=1, run=None):
     )
 
 
-TABLES = [
+HEADLINES = [
     beside(in_memory.ARRAYS, ["torch", "torch-slices"]),
-    beside(in_memory.TABULAR, ["torch"]),
     beside(workers.TRANSPORT, ["torch"], goal=5),
+]
+OTHERS = [
+    beside(in_memory.TABULAR, ["torch"]),
     beside(workers.PYTHON, ["torch"]),
     beside(workers.LATENCY, ["torch-32", "torch"]),
     beside(resize.RESIZE, ["torch"], "delay", run=Resized),

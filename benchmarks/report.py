@@ -3,10 +3,15 @@
 import os
 import platform
 import statistics
+import subprocess
 from importlib import metadata
 from pathlib import Path
 
-PACKAGES = ["ladle", "numpy", "torch", "torchdata", "grain", "spdl", "tensorflow"]
+PACKAGES = [
+    *("numpy", "torch", "torchdata", "grain", "spdl", "tensorflow", "keras", "jax", "pyarrow"),
+    *("pillow", "datasets", "tokenizers", "zephon", "megatron-core", "lhotse", "litdata"),
+    *("webdataset", "mosaicml-streaming"),
+]
 
 
 def version(package):
@@ -19,7 +24,9 @@ def version(package):
 def machine():
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    git = subprocess.run(["git", "describe", "--always", "--dirty"], capture_output=True, text=True)
     return {
+        "commit": git.stdout.strip() or "(unknown)",
         "cpu": next(models, platform.machine()),
         "cores": len(os.sched_getaffinity(0)),
         "system": f"{platform.system()} {platform.release()}",

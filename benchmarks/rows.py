@@ -58,20 +58,21 @@ HEADLINES = {
     "fill": [fill.FILL],
     "auto": auto.TABLES,
     "growth": [growth.GROWTH],
-}
-
-ROWS = HEADLINES | {
-    "echo-auto": [echo.AUTO],
-    "echo-memory": [echo.MEMORY],
+    "drop-in": drop_in.HEADLINES,
+    "text-memory": [memory.MEMORY],
+    "ledger": [step.LEDGER],
     "draws": series.DRAWS,
     "parquet": [files.VECTORS, files.COLUMNS],
     "accumulate": [step.ACCUMULATE],
-    "ledger": [step.LEDGER],
-    "grow": [training.GROW],
     "flipped": [training.FLIPPED],
-    "text-memory": [memory.MEMORY],
+    "grow": [training.GROW],
+    "echo-auto": [echo.AUTO],
+    "echo-memory": [echo.MEMORY],
+}
+
+ROWS = HEADLINES | {
     "open": opening.TABLES,
-    "drop-in": drop_in.TABLES,
+    "drop-in-more": drop_in.OTHERS,
 }
 
 TABLES = {table.name: table for tables in ROWS.values() for table in tables}

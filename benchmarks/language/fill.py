@@ -49,7 +49,7 @@ FILL = Table(
         "ladle": Contender("ladle", '`method="fit"`', with_ladle),
         "unpacked": Contender("numpy", "a row each", lambda sizes: (len(sizes), len(sizes))),
     },
-    dict.fromkeys(PADDING, "%") | {"cut": "documents"},
+    {name: f"{name.replace('_', ', ')}, %" for name in PADDING} | {"cut": "documents cut"},
     lambda contender, settings: None,
     measure,
     lambda medians: [

@@ -81,7 +81,7 @@ MEMORY = Table(
         "ladle-parquet": Contender("ladle", "text in Parquet", lambda: "parquet"),
         "ladle-jsonl": Contender("ladle", "text in JSON Lines", lambda: "jsonl"),
     },
-    {"million": "MiB", "after": "bytes a document", "peak": "bytes a document"},
+    {"million": "MiB at 1 million", "after": "bytes a document", "peak": "the same at the peak"},
     lambda contender, settings: None,
     measure,
     lambda medians: [

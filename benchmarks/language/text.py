@@ -242,7 +242,10 @@ TEXT = Table(
         "grain": Contender("grain", "a batched `map` on 2 threads, then rebatched", with_grain),
         "zephon": Contender("zephon", "`tokenize` on 2 threads, then `pack_flat`", with_zephon),
     },
-    dict.fromkeys(["first_run", "later_epoch", "later_run"], "tokens/s"),
+    {
+        name: f"{name.replace('_', ' ')}, tokens/s"
+        for name in ("first_run", "later_epoch", "later_run")
+    },
     check,
     measure,
     targets,
