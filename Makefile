@@ -5,6 +5,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # Only `make check` and `make test-oldest` may try less.
 unexport QUICK
 
+# The folder of an environment's programs, for the commands that also run on Windows.
+BIN := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # One for each version of Python.
 CORE := .venv-core-$(shell $(PYTHON) -c 'import sys; print(*sys.version_info[:2], sep=".")')
 # The environment that the tests run in, and their Python. `make test-oldest` changes both.
@@ -23,11 +25,12 @@ OR_NONE := $(if $(ARGS),|| test $$? = 5)
 SIDE_BY_SIDE = --jobs=2 --keep-going --no-print-directory --old-file=$(VENV)/ready \
 	$(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
 
-.PHONY: demo check test test-quick test-main test-ray $(KERAS) test-oldest test-core test-gpu test-hosts lint soak ship bench clean
+.PHONY: demo check test test-quick test-main test-ray $(KERAS) test-oldest test-core test-portable
+.PHONY: test-gpu on-gpu test-hosts lint soak docs wheels ship bench clean
 
 demo: .venv-demo/ready
 	@mkdir -p build
-	.venv-demo/bin/ladle demo --report build/demo.html
+	.venv-demo/$(BIN)/ladle demo --report build/demo.html
 
 check: .venv-test/ready
 	@$(MAKE) $(SIDE_BY_SIDE) test-quick lint
@@ -65,7 +68,12 @@ test-oldest: .venv-oldest/ready
 
 # All the tests that need no framework, as in: make test-core PYTHON=python3.13
 test-core: $(CORE)/ready
-	$(CORE)/bin/python $(PYTEST) -p auto_skip $(ARGS)
+	$(CORE)/$(BIN)/python $(PYTEST) -p auto_skip $(ONLY) $(ARGS)
+
+# Those of them that need nothing of Linux: orders, plans, batches, and the ids that a seed gives.
+test-portable: ONLY = tests/orders/test_orders.py tests/plan/test_plan.py tests/plan/test_state.py \
+	tests/test_arguments.py tests/test_batch.py $(wildcard tests/compatibility/test_stable_*.py)
+test-portable: test-core
 
 # The tests of tests/gpu on a real GPU, and then the timings. `make test` runs them on a CPU double.
 test-gpu:
@@ -73,7 +81,6 @@ test-gpu:
 	then $(MAKE) --no-print-directory on-gpu; \
 	else echo "test-gpu was skipped: nvidia-smi finds no GPU."; fi
 
-.PHONY: on-gpu
 on-gpu: .venv-gpu/ready
 	@.venv-gpu/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and f"torch {torch.__version__} cannot use this GPU. Install a build for your driver in .venv-gpu, and run this again.")'
 	LADLE_TEST_DEVICE=cuda .venv-gpu/bin/python -m pytest tests/gpu $(ARGS) -n 0
@@ -92,6 +99,14 @@ lint: .venv-test/ready
 soak: $(CORE)/ready
 	$(CORE)/bin/python tests/tools/soak.py $(ARGS)
 
+# The reference is written in the tests' environment, since it imports every framework.
+docs: .venv-test/ready .venv-docs/ready
+	.venv-test/bin/python docs/tools/reference.py
+	.venv-docs/bin/mkdocs build
+
+wheels: .venv-wheels/ready
+	.venv-wheels/$(BIN)/cibuildwheel --output-dir dist $(ARGS)
+
 ship:
 	.ci/ship $(PYTHON)
 
@@ -99,7 +114,7 @@ bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv-demo .venv-test .venv-oldest .venv-core-* .venv-bench .venv-gpu build dist
+	rm -rf .venv-* build dist
 
 FLOORS = $(PYTHON) tests/tools/floors.py
 # These floors are installed last, over what pip chose. huggingface_hub asks for a newer click, and
@@ -110,6 +125,8 @@ LAST := '^(click|fsspec|s3fs)=='
 .venv-oldest/ready: GROUP = --group oldest --requirement .venv-oldest/floors.txt
 .venv-oldest/ready: FIRST = $(FLOORS) | grep -vE $(LAST) > .venv-oldest/floors.txt
 .venv-oldest/ready: BARE = $$($(FLOORS) | grep -E $(LAST))
+.venv-docs/ready: GROUP = --group docs
+.venv-wheels/ready: GROUP = --group wheels
 .venv-gpu/ready: GROUP = --group gpu
 .venv-bench/ready: GROUP = --group bench
 .venv-bench/ready: BARE = --group bench-bare
@@ -119,7 +136,7 @@ $(CORE)/ready: GROUP = --group core
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Ladle needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv-$*
 	$(FIRST)
-	.venv-$*/bin/python -m pip install --quiet 'pip>=25.1'
-	.venv-$*/bin/python -m pip install --quiet --editable . $(GROUP)
-	$(if $(BARE),.venv-$*/bin/python -m pip install --quiet --no-deps $(BARE))
+	.venv-$*/$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	.venv-$*/$(BIN)/python -m pip install --quiet --editable . $(GROUP)
+	$(if $(BARE),.venv-$*/$(BIN)/python -m pip install --quiet --no-deps $(BARE))
 	touch $@

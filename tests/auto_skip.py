@@ -1,7 +1,8 @@
 """A pytest plugin that skips each test which turns out to need what a run has to do without.
 
 `make test-core` lacks the frameworks. `make check` sets QUICK, which hides the frameworks and stops
-a test as it starts a process. `make test` does not load this, so it never passes over a test.
+a test as it starts a process. Windows lacks what worker processes and caches need. `make test` does
+not load this, so it never passes over a test.
 """
 
 import os
@@ -16,6 +17,7 @@ import pytest
 FRAMEWORKS = "accelerate jax keras lightning ml_dtypes ray tensorflow torch transformers"
 # Python's words or Ladle's, in a traceback of this process or of another.
 MISSED = re.compile(r"ModuleNotFoundError: (?:No module named '|ladle\.\w+ needs )(\w+)")
+NO_POSIX = re.compile(r"^E .*needs? Linux or macOS\.", re.MULTILINE)
 STARTS = {"os.fork", "os.forkpty", "os.posix_spawn", "os.system", "subprocess.Popen"}
 # The standard library asks these programs about the system, and they answer at once.
 QUERIES = {"ldconfig", "uname"}
@@ -46,7 +48,9 @@ ABSENT = [name for name in FRAMEWORKS.split() if not find_spec(name)]
 
 
 def _missed(text):
-    """Return the reason to skip, if the text tells of a framework that is absent."""
+    """Return the reason to skip, if the text tells of something that is absent."""
+    if NO_POSIX.search(text):
+        return "needs Linux or macOS"
     names = set(MISSED.findall(text)).intersection(ABSENT)
     return f"needs {min(names)}" if names else None
 
