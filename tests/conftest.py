@@ -17,6 +17,9 @@ os.environ["LADLE_CACHE_DIR"] = _CACHE.name
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Only `make test-gpu` uses a GPU. The other tests expect what the frameworks do without one.
+if os.environ.get("LADLE_TEST_DEVICE") != "cuda":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 # Hypothesis also draws the constants in those of Ladle's modules that are imported so far. The
 # examples of a test would depend on the tests that ran before it.
