@@ -1,6 +1,9 @@
 """`ladle.torch.DataLoader` with `to` and `pin_memory`."""
 
+import gc
+import os
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -106,6 +109,23 @@ def test_packed_sequences_and_sparse_tensors(device, tally, kind):
     assert tally.tensors == 1
     packed = next(iter(kind(range(2), 2, to=torch.device("meta"), **option)))[0]
     assert packed.data.is_meta and packed.batch_sizes.tolist() == [2, 2, 1]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_worker_does_not_free_its_parents_dropped_batch(device, tally):
+    def survives(_):
+        gc.collect()
+        return dropped() is not None
+
+    cycle = Own(next(iter(DataLoader(TensorDataset(X), 4, to=device))))
+    cycle.calls, dropped = cycle, weakref.ref(cycle)
+    gc.disable()
+    try:
+        del cycle
+        (alive,) = DataLoader(Calls(1, survives), num_workers=1, multiprocessing_context="fork")
+    finally:
+        gc.enable()
+    assert alive.item()
 
 
 def test_echo_shares_the_transfer(device, tally):

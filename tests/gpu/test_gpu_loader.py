@@ -13,6 +13,7 @@ from support.links import settle
 
 import ladle
 from ladle import Loader
+from ladle.torch import accumulate
 from ladle.training.batches import with_scaled_weights
 from ladle.training.epoch import batches_for
 
@@ -152,6 +153,15 @@ def test_weights_mask_resets_and_draws_travel_once(device, tally, by_loader):
                 else:
                     assert value.device.type == device and same(value, getattr(other, name))
     assert tally.tensors == before and len(tally.links) == 2
+
+
+def test_a_delivered_batch_does_not_wait_for_the_next_ones_copy(device):
+    loader, model = Loader(table(), 4, to=device), torch.nn.Linear(50, 1).to(device)
+    batch = next(loader.batches())
+    with loader._fetcher.destinations.transfer._lock:  # as the copying thread holds it
+        assert batch.to("torch").to(device).data is batch.data
+        accumulate(model, batch, lambda m, micro: m(micro.data)[:, 0], 2, reduction="none")
+    assert np.allclose(model.weight.grad.cpu()[0], table()[:4].mean(0))
 
 
 def test_a_padding_micro_batch_weighs_nothing(device):

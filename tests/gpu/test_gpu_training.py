@@ -30,7 +30,7 @@ def test_gradients_are_exact(device, tally, by_loader):
     gradient_of(
         lambda model, micro: model(micro.data)[:, 0], device, 3, device if by_loader else None
     )
-    assert tally.tensors == 4  # data, mask, weights and row numbers
+    assert tally.tensors == 3  # data, mask and weights
 
 
 def test_running_out_of_memory_halves_the_micro_batch(device, tally):

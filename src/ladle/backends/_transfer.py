@@ -5,11 +5,14 @@ copies from there on a side stream. Any thread may call it. `Moving.finish` runs
 will use the batch, and makes that thread's stream wait for the copies.
 """
 
+import functools
+import gc
 import os
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -82,27 +85,38 @@ class Transfer:
         device = self.resolve(device)
         if device.type not in LINKS:
             return Moving(data, device, own_to, None, None, [], True)
-        targets, rest = [], []
-        # A buffer that was made under `inference_mode` could not be written to outside it.
-        with self._lock, torch.inference_mode(False):
-            if (link := self._links.get(device)) is None:
-                link = self._links[device] = LINKS[device.type](device)
-            writer = _Writer(link, self._buffers)
+        link = self._links.get(device) or self._link_to(device)
+        targets: list[Any] = []
+        rest: list[Any] = []
+        events: list[Any] = []
+        writer, writing = _Writer(link, self._buffers), ExitStack()
 
-            def send(value: Any) -> Any:
-                if isinstance(value, torch.Tensor) and link.holds(value):
-                    return value
-                if not _is_plain(value):
-                    rest.append(value)
-                    return value
-                targets.append(writer.send(value))
-                return targets[-1]
+        def send(value: Any) -> Any:
+            if isinstance(value, torch.Tensor) and link.holds(value):
+                return value
+            if not _is_plain(value):
+                rest.append(value)
+                return value
+            if not targets:
+                # Only now: a batch that is on the device must not wait for the next one's copy.
+                writing.enter_context(self._lock)
+                # A buffer that was made under `inference_mode` could not be written to outside it.
+                writing.enter_context(torch.inference_mode(False))
+                writing.callback(lambda: events.append(writer.end_buffer()))
+            targets.append(writer.send(value))
+            return targets[-1]
 
-            try:
-                data = _each_movable(send, data, own_to)
-            finally:
-                event = writer.end_buffer()
+        with writing:
+            data = _each_movable(send, data, own_to)
+        event = events[0] if events else None
         return Moving(data, device, own_to, link, event, targets, bool(rest))
+
+    def _link_to(self, device: Any) -> CudaLink:
+        _freeze_garbage_in_forks()
+        with self._lock:
+            if device not in self._links:
+                self._links[device] = LINKS[device.type](device)
+            return self._links[device]
 
     def in_background(self, work: Callable[[], T]) -> Future[T]:
         """Run `work` on the copying thread, after whatever that has been given before."""
@@ -171,6 +185,16 @@ class _Writer:
             return self._link.pinned(BUFFER_BYTES)
         buffers[0][1].synchronize()
         return buffers.popleft()[0]
+
+
+@functools.cache
+def _freeze_garbage_in_forks() -> None:
+    """Stop a forked worker from collecting its parent's dropped batches and pinned buffers.
+
+    Freeing those makes a CUDA call, which aborts a forked process.
+    """
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=gc.freeze)
 
 
 def _is_plain(value: Any) -> bool:

@@ -96,15 +96,18 @@ class _Torch(Accumulation):
         device = self.parameters[0].device
         on_host = not isinstance(mask := self.batch.mask, torch.Tensor)
         batch, device = (self.batch.to(device), device) if on_host else (self.batch, mask.device)
-        # A plain copy would make the host wait for all the work that the GPU has queued.
-        sender = facts_of(batch).find_converter(device) if is_sent(batch) else None
+        sent = is_sent(batch)
 
         def convert(column: Any) -> Any:
             if not (isinstance(column, np.ndarray) and column.dtype.kind in "fiub"):
                 return column
-            return _torch.convert(column, device) if sender is None else sender.data(column)
+            if not sent:
+                return _torch.convert(column, device)
+            # Row numbers and ids. A blocking copy would wait for all the work that the GPU has
+            # queued, and one on the side stream would wait for the next batch's copy.
+            return _torch.convert(column, None).to(device, non_blocking=device.type == "cuda")
 
-        weights = batch.loss_weights if sender else _torch.convert_weights(self.weights, device)
+        weights = batch.loss_weights if sent else _torch.convert_weights(self.weights, device)
         self.whole = micro.from_batch(batch, weights, convert)
         if self.reduction in micro.SCALARS:
             self.whole = self.whole._replace(mask=torch.ones_like(self.whole.mask))
