@@ -16,6 +16,9 @@ import ladle
 from ladle.torch import DataLoader
 from ladle.torch.dataloader import transfer
 
+# JAX warns of every fork, if another test has started it in this process.
+pytestmark = pytest.mark.filterwarnings("ignore:os.fork", "ignore:.*use of fork")
+
 X = torch.arange(24 * 50.0).reshape(24, 50)
 some_workers = pytest.mark.parametrize("workers", [0, 2])
 
