@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import signal
 import sys
 import tempfile
 
@@ -20,6 +21,9 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # Only `make test-gpu` uses a GPU. The other tests expect what the frameworks do without one.
 if os.environ.get("LADLE_TEST_DEVICE") != "cuda":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+# A shell starts a background job with Ctrl-C ignored, and the tests that send it would hang.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Hypothesis also draws the constants in those of Ladle's modules that are imported so far. The
 # examples of a test would depend on the tests that ran before it.
